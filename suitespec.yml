@@ -34,7 +34,7 @@ components:
     - vllm_tracing/guard.py
     - vllm_tracing/py.typed
     - vllm_tracing/settings.py
-    - vllm_tracing/export/names.py
+    - vllm_tracing/names.py
     - tests/__init__.py
     - tests/conftest.py
     - tests/support
@@ -46,9 +46,9 @@ components:
     - vllm_tracing/extractors
     - vllm_tracing/transport
     - vllm_tracing/journeys
-  export: [vllm_tracing/export]
+  export: [vllm_tracing/daemon, vllm_tracing/telemetry, vllm_tracing/otlp]
   content: [vllm_tracing/content]
-  commands: [vllm_tracing/__main__.py, vllm_tracing/cli]
+  commands: [vllm_tracing/__main__.py, vllm_tracing/cli, vllm_tracing/demo]
   readers: [vllm_tracing/reading, vllm_tracing/report]
   simulator: [vllm_tracing/simulator]
   dashboards: [dashboards]

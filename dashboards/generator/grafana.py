@@ -21,7 +21,7 @@ from grafana_foundation_sdk.models.tempo import SearchTableType
 
 from dashboards.generator import promql
 from dashboards.generator.panels import ROWS, TRACE_SEARCHES, Panel
-from vllm_tracing.export import names
+from vllm_tracing import names
 
 FILE = Path(__file__).parents[1] / "vllm-tracing.json"
 METRICS = style.DataSourceRef("prometheus", "${metrics}")

@@ -12,7 +12,7 @@ from dashboards.generator.promql import (
     select,
     total,
 )
-from vllm_tracing.export import names
+from vllm_tracing import names
 
 
 class Panel(NamedTuple):

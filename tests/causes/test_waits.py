@@ -6,7 +6,7 @@ import pytest
 
 from tests.causes import incidents
 from tests.support.traces import seconds
-from vllm_tracing.export import names
+from vllm_tracing import names
 
 TIMED = sorted(names.WAIT_REASONS.keys() - {"token_budget", "unknown"})
 

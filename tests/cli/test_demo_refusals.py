@@ -3,8 +3,8 @@
 import pytest
 
 from tests.cli.support import TOOL, run
-from vllm_tracing.cli.demo_client import DemoError
-from vllm_tracing.cli.demo_output import claimed
+from vllm_tracing.demo.client import DemoError
+from vllm_tracing.demo.output import claimed
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from tests.demo.support import Demo
 from tests.support.receiver import Receiver, spans_in_file
 from tests.support.traces import check_spans, events, finish
-from vllm_tracing.cli.demo_output import claimed
+from vllm_tracing.demo.output import claimed
 
 
 def name_of(trace):

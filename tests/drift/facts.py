@@ -3,7 +3,7 @@
 import collections
 import re
 
-from vllm_tracing.export import names
+from vllm_tracing import names
 
 MEASURED = "a time"  # These differ from run to run, so only their presence is compared.
 _TIMES = ("vllm.time.", "gen_ai.latency.", "vllm.stall.", "vllm.bottleneck")

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.receiver import Receiver
 from vllm_tracing import guard
-from vllm_tracing.export.exporter import Exporter
+from vllm_tracing.otlp.exporter import Exporter
 
 
 @pytest.fixture(autouse=True)

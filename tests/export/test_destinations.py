@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from vllm_tracing import settings
-from vllm_tracing.export import otel_settings, resource
-from vllm_tracing.export.destinations import resolve
-from vllm_tracing.export.exporter import describe
+from vllm_tracing.otlp import otel_settings, resource
+from vllm_tracing.otlp.destinations import resolve
+from vllm_tracing.otlp.exporter import describe
 
 SECRET = "s3cr3t-t0ken"
 
@@ -170,9 +170,9 @@ def test_the_resource():
 def test_nothing_heavy_is_imported_before_it_is_used(tmp_path):
     script = """
 import sys
-import vllm_tracing.export.otel_settings
+import vllm_tracing.otlp.otel_settings
 assert not [name for name in sys.modules if name.startswith("opentelemetry")]
-from vllm_tracing.export.exporter import Exporter, send_test_span
+from vllm_tracing.otlp.exporter import Exporter, send_test_span
 Exporter().shutdown(5)
 assert [error for _, error in send_test_span(20)] == [None]
 assert not {"grpc", "urllib3", "google.protobuf"} & sys.modules.keys()

@@ -10,7 +10,7 @@ import pytest
 from tests.faults import staging
 from tests.faults.staging import BACK_WITHIN, PROMPT, kill_export_process, otlp_health
 from tests.support.waiting import eventually
-from vllm_tracing.export import names
+from vllm_tracing import names
 
 SPANS_EACH = 5  # llm_request, llm_core, and queue, prefill and decode.
 

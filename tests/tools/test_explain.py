@@ -2,7 +2,7 @@ import pytest
 
 from tests.tools import tracefile
 from tests.tools.tracefile import CALM, journey
-from vllm_tracing.export.names import OUTCOMES, WAIT_REASONS
+from vllm_tracing.names import OUTCOMES, WAIT_REASONS
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import itertools
 
 from vllm_tracing import records as r
-from vllm_tracing.export.spans import SpanBuilder
 from vllm_tracing.journeys.source import Source
 from vllm_tracing.journeys.summary import summarize
 from vllm_tracing.journeys.table import JourneyTable
+from vllm_tracing.telemetry.spans import SpanBuilder
 
 MS = 1_000_000
 ORIGIN = "0000aaaa"

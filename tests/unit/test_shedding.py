@@ -2,8 +2,8 @@
 
 from tests.support.receiver import Receiver
 from tests.unit.story import Script
-from vllm_tracing.export import publisher
-from vllm_tracing.export.exporter import Exporter
+from vllm_tracing.daemon import publisher
+from vllm_tracing.otlp.exporter import Exporter
 
 
 def test_whole_traces_are_shed_and_counted_and_failed_ones_are_kept(monkeypatch, capsys):

@@ -20,14 +20,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_tracing import settings, simulator
-from vllm_tracing.cli import demo_output
-from vllm_tracing.cli.demo_client import Call, DemoError
-from vllm_tracing.cli.demo_server import Server
-from vllm_tracing.cli.demo_traffic import ATTEMPTS, SCENES, STEP_MS, TOKEN_US, Traffic
 from vllm_tracing.cli.report import write_report
 from vllm_tracing.cli.terminal import Progress, Terminal, error, warn
 from vllm_tracing.cli.trace_files import load
 from vllm_tracing.cli.waterfall import waterfall
+from vllm_tracing.demo import output as demo_output
+from vllm_tracing.demo.client import Call, DemoError
+from vllm_tracing.demo.server import Server
+from vllm_tracing.demo.traffic import ATTEMPTS, SCENES, STEP_MS, TOKEN_US, Traffic
 from vllm_tracing.reading.model import Traces
 from vllm_tracing.reading.source import UnreadableFile
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from vllm_tracing import __version__, guard, settings, simulator
 from vllm_tracing.cli import interpreter
 from vllm_tracing.cli.terminal import Progress, Terminal, quiet_exits
-from vllm_tracing.export import otel_settings
+from vllm_tracing.otlp import otel_settings
 from vllm_tracing.transport import address
 
 TEST_SPAN_TIMEOUT = 5.0
@@ -174,7 +174,7 @@ def _socket(found: _Findings) -> None:
 
 
 def _delivery(found: _Findings) -> None:
-    from vllm_tracing.export import exporter
+    from vllm_tracing.otlp import exporter
 
     if endpoint := _builtin_endpoint(found.command):
         os.environ[settings.BUILTIN_ENDPOINT] = endpoint

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, width_of
-from vllm_tracing.export.names import TIME_PARTS
+from vllm_tracing.names import TIME_PARTS
 from vllm_tracing.reading.causes import diagnose
 from vllm_tracing.reading.facts import facts_of
 from vllm_tracing.reading.model import Core, Phase, Request

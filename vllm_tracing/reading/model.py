@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_tracing.export.names import TIME_PARTS
+from vllm_tracing.names import TIME_PARTS
 
 _TIMES = struct.Struct(f"{len(TIME_PARTS)}d")
 

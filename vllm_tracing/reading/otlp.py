@@ -8,7 +8,7 @@ import re
 from sys import intern
 from typing import Any
 
-from vllm_tracing.export import names
+from vllm_tracing import names
 from vllm_tracing.reading.model import Core, Phase, Request, pack_times
 
 Json = dict[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from vllm_tracing.export import names
+from vllm_tracing import names
 from vllm_tracing.reading import otlp, source
 from vllm_tracing.reading.model import Core, Phase, Request, Traces, pack_times
 from vllm_tracing.reading.source import UnreadableFile

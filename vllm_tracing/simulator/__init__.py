@@ -10,8 +10,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_tracing import guard
-from vllm_tracing.export import names
+from vllm_tracing import guard, names
 
 # Only their configurations and tokenizers are downloaded.
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

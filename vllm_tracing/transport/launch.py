@@ -17,7 +17,7 @@ _PATH = settings.INTERNAL_PREFIX + "PYTHON_PATH"
 _BOOT = (
     "import os,sys;os.fork() and os._exit(0);"
     f"sys.path[:]=os.environ.pop({_PATH!r}).split(os.pathsep);"
-    "from vllm_tracing.export.process import main;main()"
+    "from vllm_tracing.daemon.process import main;main()"
 )
 
 # A core forked in the middle of a launch would inherit the lock and the listening socket.

@@ -3,9 +3,9 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from vllm_tracing.export import otel_settings as otel
-from vllm_tracing.export.attempts import Client, Failure
-from vllm_tracing.export.destinations import TRACES, Destination
+from vllm_tracing.otlp import otel_settings as otel
+from vllm_tracing.otlp.attempts import Client, Failure
+from vllm_tracing.otlp.destinations import TRACES, Destination
 
 if TYPE_CHECKING:
     import ssl
@@ -47,10 +47,10 @@ class OtlpClient:
 
     def _connect(self) -> Client:
         if self._destination.protocol == otel.GRPC:
-            from vllm_tracing.export.otlp_grpc import GrpcConnection
+            from vllm_tracing.otlp.otlp_grpc import GrpcConnection
 
             return GrpcConnection(self._destination)
-        from vllm_tracing.export.otlp_http import HttpConnection
+        from vllm_tracing.otlp.otlp_http import HttpConnection
 
         return HttpConnection(self._destination)
 

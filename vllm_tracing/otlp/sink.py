@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vllm_tracing import guard
-from vllm_tracing.export import names
-from vllm_tracing.export import otel_settings as otel
-from vllm_tracing.export.attempts import Client, Failure, backoff
-from vllm_tracing.export.backlog import Backlog, Entry
-from vllm_tracing.export.instruments import Instruments
-from vllm_tracing.export.sink_log import SinkLog
+from vllm_tracing import guard, names
+from vllm_tracing.otlp import otel_settings as otel
+from vllm_tracing.otlp.attempts import Client, Failure, backoff
+from vllm_tracing.otlp.backlog import Backlog, Entry
+from vllm_tracing.otlp.instruments import Instruments
+from vllm_tracing.otlp.sink_log import SinkLog
 
 # Well under gRPC's 4 MB, and under the 1 MB that nginx takes by default.
 BATCH_BYTES = 900_000

@@ -3,7 +3,7 @@
 import time
 
 from vllm_tracing import guard
-from vllm_tracing.export import otel_settings as otel
+from vllm_tracing.otlp import otel_settings as otel
 
 
 class SinkLog:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from vllm_tracing import settings
-from vllm_tracing.export.addresses import Endpoint, Headers
+from vllm_tracing.otlp.addresses import Endpoint, Headers
 from vllm_tracing.settings import Setting
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii
 
 from vllm_tracing import __version__
-from vllm_tracing.export.encoding import (
+from vllm_tracing.otlp.encoding import (
     LOCAL_FLAGS,
     REMOTE_FLAGS,
     AttributeEncoder,
@@ -15,9 +15,9 @@ from vllm_tracing.export.encoding import (
     SpanEncoder,
     utf8,
 )
-from vllm_tracing.export.model import Attributes, Span
-from vllm_tracing.export.otel_settings import Limits
-from vllm_tracing.export.resource import SCOPE_NAME
+from vllm_tracing.otlp.model import Attributes, Span
+from vllm_tracing.otlp.otel_settings import Limits
+from vllm_tracing.otlp.resource import SCOPE_NAME
 
 
 def _string(text: str) -> bytes:

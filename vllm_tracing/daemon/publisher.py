@@ -5,12 +5,12 @@ from collections import deque
 from typing import NamedTuple
 
 from vllm_tracing import guard, settings
-from vllm_tracing.export.exporter import Exporter
-from vllm_tracing.export.measure import measure
-from vllm_tracing.export.spans import MAX_CORES, SpanBuilder
 from vllm_tracing.journeys.journey import SHORT_GRACE, Journey
 from vllm_tracing.journeys.summary import Summary, summarize
+from vllm_tracing.otlp.exporter import Exporter
 from vllm_tracing.records import DECISION, OUTSIDE_RATIO, SAMPLED
+from vllm_tracing.telemetry.measure import measure
+from vllm_tracing.telemetry.spans import MAX_CORES, SpanBuilder
 
 MAX_WAITING = 4096
 

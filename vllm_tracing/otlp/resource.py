@@ -6,8 +6,8 @@ import uuid
 from urllib.parse import unquote
 
 from vllm_tracing import guard, settings
-from vllm_tracing.export import otel_settings as otel
-from vllm_tracing.export.model import Attributes
+from vllm_tracing.otlp import otel_settings as otel
+from vllm_tracing.otlp.model import Attributes
 
 SCOPE_NAME = "vllm_tracing"
 

@@ -6,11 +6,11 @@ import threading
 import time
 
 from vllm_tracing import guard
-from vllm_tracing.export import otel_settings as otel
-from vllm_tracing.export.attempts import Client, Failure, backoff
-from vllm_tracing.export.instruments import Instruments, Series, Table
-from vllm_tracing.export.model import Attributes
-from vllm_tracing.export.trace_file import Console
+from vllm_tracing.otlp import otel_settings as otel
+from vllm_tracing.otlp.attempts import Client, Failure, backoff
+from vllm_tracing.otlp.instruments import Instruments, Series, Table
+from vllm_tracing.otlp.model import Attributes
+from vllm_tracing.otlp.trace_file import Console
 
 # Seconds between warnings, and between tries of a back end that takes no metrics.
 _RARELY = 600.0
@@ -89,7 +89,7 @@ class MetricReporter:
     def _export(self) -> Failure | None:
         if not self._tables:
             return None
-        from vllm_tracing.export import encode_metrics
+        from vllm_tracing.otlp import encode_metrics
 
         now = max(time.time_ns(), self._delivered_ns + 2 * _MILLISECOND)
         period = encode_metrics.Period(self._start_ns, self._delivered_ns, now, self._delta)

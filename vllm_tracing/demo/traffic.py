@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vllm_tracing import simulator
-from vllm_tracing.cli.demo_client import Call, DemoError, fetch
+from vllm_tracing.demo.client import Call, DemoError, fetch
 
 STEP_MS = 10.0
 TOKEN_US = 100.0

@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import suppress
 
-from vllm_tracing.export.attempts import Failure
+from vllm_tracing.otlp.attempts import Failure
 
 ROTATED_FILES = 3
 _PATIENCE = 1.0  # Seconds to wait for another writer's lock.

@@ -1,8 +1,8 @@
 """A finished journey's contribution to the metrics. No label comes from client text."""
 
-from vllm_tracing.export import names
-from vllm_tracing.export.instruments import Instruments
+from vllm_tracing import names
 from vllm_tracing.journeys.summary import CoreSummary, RequestSummary, Summary
+from vllm_tracing.otlp.instruments import Instruments
 from vllm_tracing.records import REQUEST_SPAN_ID, TRACE_ID
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vllm_tracing.cli.demo_client import DemoError
+from vllm_tracing.demo.client import DemoError
 
 TRACES = "traces.jsonl"
 REPORT = "report.html"

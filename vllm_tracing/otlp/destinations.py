@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from vllm_tracing import guard, settings
-from vllm_tracing.export import otel_settings as otel
-from vllm_tracing.export.addresses import MASK, Endpoint
+from vllm_tracing.otlp import otel_settings as otel
+from vllm_tracing.otlp.addresses import MASK, Endpoint
 
 TRACES, METRICS = "traces", "metrics"
 _BUILTIN_FLAG = "--otlp-traces-endpoint"

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_tracing import __version__
-from vllm_tracing.export import otel_settings as otel
-from vllm_tracing.export.attempts import Failure
-from vllm_tracing.export.destinations import Destination
-from vllm_tracing.export.otlp_client import (
+from vllm_tracing.otlp import otel_settings as otel
+from vllm_tracing.otlp.attempts import Failure
+from vllm_tracing.otlp.destinations import Destination
+from vllm_tracing.otlp.otlp_client import (
     UnusableSetting,
     partial_success,
     tls_context,

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 
 from vllm_tracing import __version__
-from vllm_tracing.export.encoding import (
+from vllm_tracing.otlp.encoding import (
     LOCAL_FLAGS,
     REMOTE_FLAGS,
     AttributeEncoder,
@@ -16,9 +16,9 @@ from vllm_tracing.export.encoding import (
     SpanEncoder,
     utf8,
 )
-from vllm_tracing.export.model import Attributes, Span
-from vllm_tracing.export.otel_settings import Limits
-from vllm_tracing.export.resource import SCOPE_NAME
+from vllm_tracing.otlp.model import Attributes, Span
+from vllm_tracing.otlp.otel_settings import Limits
+from vllm_tracing.otlp.resource import SCOPE_NAME
 
 _FIELD_1, _FIELD_2 = b"\x0a", b"\x12"  # Length-delimited, as all but the varints below are.
 _STRING, _BOOL, _INT, _DOUBLE, _ARRAY = b"\x0a", b"\x10", b"\x18", b"\x21", b"\x2a"

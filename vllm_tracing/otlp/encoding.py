@@ -9,8 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from vllm_tracing.export.model import Attributes, Event, Span
-from vllm_tracing.export.otel_settings import Limits
+from vllm_tracing.otlp.model import Attributes, Event, Span
+from vllm_tracing.otlp.otel_settings import Limits
 
 K = TypeVar("K")
 Plain = str | bool | int | float | list["Plain"]

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vllm_tracing import settings, simulator
-from vllm_tracing.cli import demo_traffic
-from vllm_tracing.cli.demo_client import HOST, DemoError, fetch
+from vllm_tracing.demo import traffic as demo_traffic
+from vllm_tracing.demo.client import HOST, DemoError, fetch
 
 _STOP_SECONDS = 20.0
 # The export process leaves within 5 s of the server.

@@ -13,17 +13,16 @@ import time
 from time import monotonic_ns
 from typing import Any
 
-from vllm_tracing import guard, settings
-from vllm_tracing.export import names
-from vllm_tracing.export.exporter import Exporter
-from vllm_tracing.export.publisher import Publisher, wall_offset
-from vllm_tracing.export.receipts import Receipts
-from vllm_tracing.export.step_spans import StepSpans
+from vllm_tracing import guard, names, settings
+from vllm_tracing.daemon.publisher import Publisher, wall_offset
+from vllm_tracing.daemon.receipts import Receipts
 from vllm_tracing.journeys import live
 from vllm_tracing.journeys.journey import SECOND, SHORT_GRACE
 from vllm_tracing.journeys.source import Source
 from vllm_tracing.journeys.table import JourneyTable
+from vllm_tracing.otlp.exporter import Exporter
 from vllm_tracing.records import Flush, Health, Record, StatusQuery, Stopping
+from vllm_tracing.telemetry.step_spans import StepSpans
 from vllm_tracing.transport import address, frames
 from vllm_tracing.transport.listener import Listener, Peer
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 from vllm_tracing import __version__
-from vllm_tracing.export.encoding import Plain, plain, utf8
-from vllm_tracing.export.instruments import OVERFLOW, Labels, Series, Table
-from vllm_tracing.export.model import Attributes
-from vllm_tracing.export.names import Metric
-from vllm_tracing.export.resource import SCOPE_NAME
+from vllm_tracing.names import Metric
+from vllm_tracing.otlp.encoding import Plain, plain, utf8
+from vllm_tracing.otlp.instruments import OVERFLOW, Labels, Series, Table
+from vllm_tracing.otlp.model import Attributes
+from vllm_tracing.otlp.resource import SCOPE_NAME
 
 _DELTA, _CUMULATIVE = 1, 2
 

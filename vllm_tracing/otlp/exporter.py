@@ -6,21 +6,21 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from vllm_tracing import guard, settings
-from vllm_tracing.export import names, resource
-from vllm_tracing.export import otel_settings as otel
-from vllm_tracing.export.attempts import Client
-from vllm_tracing.export.destinations import METRICS, TRACES, Destination, resolve
-from vllm_tracing.export.encode_json import JsonEncoder
-from vllm_tracing.export.encode_protobuf import ProtobufEncoder
-from vllm_tracing.export.encoding import SpanEncoder
-from vllm_tracing.export.instruments import Instruments
-from vllm_tracing.export.metric_reporter import MetricReporter
-from vllm_tracing.export.model import Attributes, Span
-from vllm_tracing.export.otlp_client import OtlpClient
-from vllm_tracing.export.sink import BATCH_BYTES, Sink
-from vllm_tracing.export.sink_log import FileLog, MisconfiguredLog, SinkLog
-from vllm_tracing.export.trace_file import Console, TraceFile
+from vllm_tracing import guard, names, settings
+from vllm_tracing.otlp import otel_settings as otel
+from vllm_tracing.otlp import resource
+from vllm_tracing.otlp.attempts import Client
+from vllm_tracing.otlp.destinations import METRICS, TRACES, Destination, resolve
+from vllm_tracing.otlp.encode_json import JsonEncoder
+from vllm_tracing.otlp.encode_protobuf import ProtobufEncoder
+from vllm_tracing.otlp.encoding import SpanEncoder
+from vllm_tracing.otlp.instruments import Instruments
+from vllm_tracing.otlp.metric_reporter import MetricReporter
+from vllm_tracing.otlp.model import Attributes, Span
+from vllm_tracing.otlp.otlp_client import OtlpClient
+from vllm_tracing.otlp.sink import BATCH_BYTES, Sink
+from vllm_tracing.otlp.sink_log import FileLog, MisconfiguredLog, SinkLog
+from vllm_tracing.otlp.trace_file import Console, TraceFile
 
 TEST_SPAN = "vllm_tracing.test"
 # A trace above this goes in parts, to stay under gRPC's 4 MB with the resource added.

@@ -5,7 +5,7 @@ import threading
 from bisect import bisect_left
 
 from vllm_tracing import guard
-from vllm_tracing.export.names import Metric
+from vllm_tracing.names import Metric
 
 Labels = tuple[str | None, ...]
 Exemplar = tuple[str, str, int]  # Trace id, span id, Unix nanoseconds.

@@ -3,13 +3,12 @@
 import random
 from collections.abc import Sequence
 
-from vllm_tracing import content, guard, settings
-from vllm_tracing.export import names
-from vllm_tracing.export.model import KIND_INTERNAL, KIND_SERVER, Attributes, Event, Link, Span
+from vllm_tracing import content, guard, names, settings
 from vllm_tracing.journeys.core import Milestone
 from vllm_tracing.journeys.journey import NATURAL_ENDINGS
 from vllm_tracing.journeys.outcome import ending_of
 from vllm_tracing.journeys.summary import CoreSummary, RequestSummary, Summary
+from vllm_tracing.otlp.model import KIND_INTERNAL, KIND_SERVER, Attributes, Event, Link, Span
 from vllm_tracing.records import CORE_SPAN_ID, NO_SPAN, REQUEST_SPAN_ID, TRACE_ID, CallEnd
 
 MAX_CORES = 128

@@ -1,0 +1,1 @@
+"""A traced vLLM server on the simulated device, with staged traffic."""

@@ -1,1 +1,0 @@
-"""Journeys to OpenTelemetry. Runs in the export process, never inside vLLM."""

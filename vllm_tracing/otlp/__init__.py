@@ -1,0 +1,1 @@
+"""Encodes spans and metrics, and delivers them. It knows nothing of journeys."""

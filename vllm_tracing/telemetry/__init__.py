@@ -1,0 +1,1 @@
+"""Turns journeys into spans and metrics."""
