@@ -131,7 +131,7 @@ class Policy:
                 caller = _from_span_context(found.get_span_context())
         return caller
 
-    def new_token(self, caller: Caller | None) -> str:
+    def new_join_key(self, caller: Caller | None) -> str:
         ids = _new_ids()
         if caller is not None:
             ids = caller.trace_id + ids[32:]
@@ -139,7 +139,7 @@ class Policy:
             return self.origin + SAMPLED + ids
         return self.origin + self._decide(ids, caller) + ids
 
-    def lone_core_token(self, caller: Caller | None) -> str:
+    def core_only_join_key(self, caller: Caller | None) -> str:
         """For a request that reached the core through no API side of ours."""
         ids = _new_ids()[:32] + NO_SPAN
         if caller is not None:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 # A token joins the two sides of one engine request. It is the origin (whose export process
 # hears the API side), the sampling decision, and the ids of the trace and of the two spans.
-TOKEN_HEADER = "vllm-tracing"
+JOIN_HEADER = "vllm-tracing"
 ORIGIN, DECISION, TRACE_ID = slice(0, 8), 8, slice(9, 41)
 REQUEST_SPAN_ID, CORE_SPAN_ID = slice(41, 57), slice(57, 73)
-TOKEN_LENGTH = 73
+JOIN_KEY_LENGTH = 73
 NO_ORIGIN, NO_SPAN = "-" * 8, "0" * 16
 SAMPLED, OUTSIDE_RATIO, REFUSED_BY_CALLER = "1", "0", "x"
 
@@ -27,7 +27,7 @@ Chunk = tuple[int, int, int, int]  # serial, first token, tokens, tokens known i
 class CallStart(NamedTuple):
     """An HTTP request arrived. `prefix` is a token without its core span id."""
 
-    prefix: str
+    request_key: str
     parent: Parent | None
     time: int
     route: str | None
@@ -53,7 +53,7 @@ class CallEnd(NamedTuple):
 class Handoff(NamedTuple):
     """The API side handed one engine request to the core. `arrival` is None within a call."""
 
-    token: str
+    join_key: str
     parent: Parent | None
     arrival: int | None
     time: int
@@ -71,7 +71,7 @@ class Handoff(NamedTuple):
     kind: str = "handoff"
 
 
-class FrontEnd(NamedTuple):
+class ApiEnd(NamedTuple):
     """The API side is done with an engine request.
 
     `ending` is vLLM's finish reason (`core_abort` for its `abort`), or else an outcome.
@@ -90,7 +90,7 @@ class FrontEnd(NamedTuple):
     kind: str = "front_end"
 
 
-class Frontend(NamedTuple):
+class ApiInfo(NamedTuple):
     """An API side introduces itself."""
 
     model: str | None
@@ -98,7 +98,7 @@ class Frontend(NamedTuple):
     kind: str = "frontend"
 
 
-class Engine(NamedTuple):
+class EngineInfo(NamedTuple):
     """A scheduler introduces itself. `engine` and `serial` numbers are unique in a process."""
 
     engine: int
@@ -110,7 +110,7 @@ class Engine(NamedTuple):
 class Queued(NamedTuple):
     engine: int
     serial: int
-    token: str
+    join_key: str
     step: int
     time: int
     prompt_tokens: int | None
@@ -230,9 +230,9 @@ Record = (
     CallStart
     | CallEnd
     | Handoff
-    | FrontEnd
-    | Frontend
-    | Engine
+    | ApiEnd
+    | ApiInfo
+    | EngineInfo
     | Queued
     | Plan
     | StepDone
@@ -248,7 +248,7 @@ Record = (
     | StatusQuery
 )
 _TYPES: dict[str, Any] = {kind._field_defaults["kind"]: kind for kind in Record.__args__}
-_STARTS: dict[Any, Any] = {CallEnd: CallStart, FrontEnd: Handoff, CoreEnd: Queued}
+_STARTS: dict[Any, Any] = {CallEnd: CallStart, ApiEnd: Handoff, CoreEnd: Queued}
 
 
 def from_row(row: list[Any]) -> Record:

@@ -40,7 +40,7 @@ class Bench:
         vllm_tracing.flush()
         servers = (s for s in running_servers() if self.modes.sender._export_pid == s["export_pid"])
         self._export_pid = next(servers)["export_pid"]
-        self._courier = time.pthread_getcpuclockid(self.modes.sender._courier.ident)
+        self._thread = time.pthread_getcpuclockid(self.modes.sender._thread.ident)
 
     def _add(self, mode: str, count: int, prompt: int, tokens: int) -> list[str]:
         from vllm import SamplingParams
@@ -62,7 +62,7 @@ class Bench:
         began = time.thread_time()
         self.modes.flush(mode)
         self.modes.spent["send"] += int((time.thread_time() - began) * 1e9)
-        thread = time.clock_gettime(self._courier) if mode == TIMED_OURS else 0
+        thread = time.clock_gettime(self._thread) if mode == TIMED_OURS else 0
         return sum(self.modes.in_wrappers().values()) + thread
 
     def requests(

@@ -25,16 +25,16 @@ class Traffic:
         self.made = self.failed = self._step = 0
         self._running: deque[list[tuple[r.CallStart, r.Handoff, r.Queued]]] = deque()
         self._policy = context.Policy(sender.origin)
-        sender.note(r.Engine(1, 0, MODEL))
+        sender.note(r.EngineInfo(1, 0, MODEL))
 
     def _arrive(self, now: int) -> tuple[r.CallStart, r.Handoff, r.Queued]:
         self.made += 1
-        token, name = self._policy.new_token(None), f"chatcmpl-{self.made:016x}"
+        join_key, name = self._policy.new_join_key(None), f"chatcmpl-{self.made:016x}"
         route = "/v1/chat/completions", "chat", MODEL, name, {"http.request.method": "POST"}
-        call = r.CallStart(token[: r.CORE_SPAN_ID.start], None, now - 900_000, *route)
+        call = r.CallStart(join_key[: r.CORE_SPAN_ID.start], None, now - 900_000, *route)
         sampling = 0, 1, PROMPT, TOKENS, 0.7, 0.9, None, "text_completion"
-        handoff = r.Handoff(token, None, None, now - 300_000, MODEL, name, name, *sampling)
-        queued = r.Queued(1, self.made, token, self._step, now, PROMPT, TOKENS, None)
+        handoff = r.Handoff(join_key, None, None, now - 300_000, MODEL, name, name, *sampling)
+        queued = r.Queued(1, self.made, join_key, self._step, now, PROMPT, TOKENS, None)
         for record in (call, call, handoff, queued):
             sender.note(record)
         return call, handoff, queued
@@ -64,9 +64,7 @@ class Traffic:
         status = "error" if fails else "length"
         error = "EngineDeadError" if fails else None
         sender.note(r.CoreEnd(queued, at, status, first, first, TOKENS, 0, (0, 0), None, None))
-        sender.note(
-            r.FrontEnd(handoff, now, status, first[1], PROMPT, TOKENS, 0, None, error, None)
-        )
+        sender.note(r.ApiEnd(handoff, now, status, first[1], PROMPT, TOKENS, 0, None, error, None))
         sender.note(r.CallEnd(call, now, 200, None, None, call.request_id, (PROMPT, TOKENS, None)))
 
 

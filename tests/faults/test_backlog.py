@@ -33,8 +33,8 @@ def test_the_sender_never_waits_and_counts_what_it_drops(receiver, monkeypatch):
         pid = running_servers(10)[0]["export_pid"]
         os.kill(pid, signal.SIGSTOP)
         for number in range(1, REQUESTS + 1):
-            prefix = f"{sender.origin}{r.SAMPLED}{number:032x}{number:016x}"
-            start = r.CallStart(prefix, None, 1, None, None, None, None, {"a": "b" * 4096})
+            request_key = f"{sender.origin}{r.SAMPLED}{number:032x}{number:016x}"
+            start = r.CallStart(request_key, None, 1, None, None, None, None, {"a": "b" * 4096})
             sender.note(r.CallEnd(start, 2, 400, "validation_error"))
             sender.send()
         os.kill(pid, signal.SIGCONT)

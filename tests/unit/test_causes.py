@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.story import Script
+from tests.unit.scenario import Script
 from vllm_tracing import records as r
 from vllm_tracing.journeys import stalls
 
@@ -21,7 +21,7 @@ def test_the_larger_prefill_is_the_culprit_though_its_chunks_are_no_slower():
     assert core.attributes["vllm.stall.time"] == pytest.approx(0.06 + 2 * 0.05)
     assert core.attributes["vllm.stall.culprit.request_id"] == large.name
     assert core.attributes["vllm.stall.culprit.prefill_tokens"] == 1000
-    assert core.links == [(large.token[r.TRACE_ID], large.token[r.REQUEST_SPAN_ID])]
+    assert core.links == [(large.join_key[r.TRACE_ID], large.join_key[r.REQUEST_SPAN_ID])]
 
 
 def test_a_hiccup_in_a_step_with_a_tiny_prefill_blames_nobody():

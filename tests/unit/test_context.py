@@ -30,13 +30,13 @@ def test_sampling_agrees_with_the_sdk(monkeypatch, name, flags):
     for _ in range(200):
         header = f"00-{ids.getrandbits(128):032x}-{'cd' * 8}-{flags}"
         headers = {"traceparent": header} if flags else {}
-        token = policy.new_token(policy.caller_in(headers))
+        join_key = policy.new_join_key(policy.caller_in(headers))
         parent = TraceContextTextMapPropagator().extract(headers)
-        result = SAMPLERS[name].should_sample(parent, int(token[r.TRACE_ID], 16), "span")
-        assert (token[r.DECISION] == r.SAMPLED) == result.decision.is_sampled()
-        assert len(token) == r.TOKEN_LENGTH
+        result = SAMPLERS[name].should_sample(parent, int(join_key[r.TRACE_ID], 16), "span")
+        assert (join_key[r.DECISION] == r.SAMPLED) == result.decision.is_sampled()
+        assert len(join_key) == r.JOIN_KEY_LENGTH
         if flags == "00":
-            assert token[r.DECISION] != r.OUTSIDE_RATIO, "a caller's refusal must be final"
+            assert join_key[r.DECISION] != r.OUTSIDE_RATIO, "a caller's refusal must be final"
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -72,6 +72,6 @@ def test_ids_neither_follow_nor_disturb_the_global_generator():
     for _ in range(2):
         random.seed(0)
         before = random.getstate()
-        tokens.add(policy.new_token(None))
+        tokens.add(policy.new_join_key(None))
         assert random.getstate() == before
     assert len(tokens) == 2

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.story import MS, START, Script, World
+from tests.unit.scenario import MS, START, Script, World
 from vllm_tracing import records as r
 from vllm_tracing.journeys import table
 
@@ -46,7 +46,7 @@ def test_a_stop_string_is_no_abort_and_its_surplus_tokens_do_not_count():
 
 
 def test_end_records_alone_give_a_partial_trace_with_true_figures(whole):
-    ends = [n for n in whole.notes if isinstance(n[1], r.CallEnd | r.FrontEnd | r.CoreEnd)]
+    ends = [n for n in whole.notes if isinstance(n[1], r.CallEnd | r.ApiEnd | r.CoreEnd)]
     world = World().hear(ends).wait()
     assert world.one("llm_request").attributes["vllm.partial"]
     assert world.one("vllm.decode").end_ns - world.one("vllm.decode").start_ns == 20 * MS
@@ -74,7 +74,7 @@ def test_a_request_given_up_behind_a_frozen_step_only_queued():
 
 
 def test_a_core_that_reports_elsewhere_gets_no_second_span_here(whole):
-    world = World().hear([("api", r.Frontend("model", remote_cores=True)), *sides(whole, "api")])
+    world = World().hear([("api", r.ApiInfo("model", remote_cores=True)), *sides(whole, "api")])
     assert [span.name for span in world.wait().spans] == ["llm_request"]
 
 
@@ -84,7 +84,7 @@ def test_a_core_alone_cannot_confirm_an_abort():
     script.core_ends(request, "aborted")
     core = World().hear(sides(script, "core")).one("llm_core")
     assert core.attributes["vllm.abort.unconfirmed"]
-    assert core.parent_id == request.token[r.REQUEST_SPAN_ID]
+    assert core.parent_id == request.join_key[r.REQUEST_SPAN_ID]
 
 
 def test_a_late_api_side_does_not_repeat_the_core(whole):
@@ -124,7 +124,11 @@ def test_a_request_that_its_processes_no_longer_hold_is_forgotten_and_counted():
     world = script.world().hear([("api", empty), ("core", empty)])
     assert world.table.open, "one snapshot may have raced with its end record"
     world.hear([("api", empty), ("core", empty)])
-    assert (world.table.open, world.sources["core"].stories, world.table.abandoned) == ({}, {}, 1)
+    assert (world.table.open, world.sources["core"].core_requests, world.table.abandoned) == (
+        {},
+        {},
+        1,
+    )
 
 
 def test_past_the_cap_requests_are_told_from_their_end_records(monkeypatch):

@@ -1,6 +1,6 @@
 """The join's side of a core that dies under a silent API side."""
 
-from tests.unit.story import MS, Script
+from tests.unit.scenario import MS, Script
 from vllm_tracing import records as r
 
 
@@ -12,7 +12,7 @@ def test_requests_close_after_the_grace_and_a_late_end_adds_nothing():
     world = script.world()
     world.table.source_gone(world.sources["core"], script.now)
     script.now += MS
-    snapshot = r.Snapshot(script.now, 2, [(running.token, 7), (unread.token, 0)], True)
+    snapshot = r.Snapshot(script.now, 2, [(running.join_key, 7), (unread.join_key, 0)], True)
     for_another_engine = script.arrive(http=False)
     world.hear([("api", snapshot), ("api", for_another_engine.handoff)])
     assert world.wait(1).journeys == []
@@ -24,4 +24,4 @@ def test_requests_close_after_the_grace_and_a_late_end_adds_nothing():
     assert [span.attributes["error.type"] for span in requests] == ["process_died"] * 2
     assert [span.attributes["gen_ai.usage.output_tokens"] for span in requests] == [7, 0]
     assert len(world.named("llm_core")) == 2
-    assert list(world.table.open) == [for_another_engine.token[r.REQUEST_SPAN_ID]]
+    assert list(world.table.open) == [for_another_engine.join_key[r.REQUEST_SPAN_ID]]

@@ -6,7 +6,7 @@ import socket
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.unit.story import MS, Script, World
+from tests.unit.scenario import MS, Script, World
 from vllm_tracing.transport import address, frames
 from vllm_tracing.transport.listener import Listener
 
@@ -46,7 +46,7 @@ def check(world, end):
         world.table.source_gone(source, end)
     world.wait(3600)
     assert not world.table.open and not world.table.settling
-    assert not any(source.stories for source in world.sources.values())
+    assert not any(source.core_requests for source in world.sources.values())
     spans = world.spans
     assert len({span.span_id for span in spans}) == len(spans)
     for span in spans:

@@ -59,7 +59,7 @@ def test_the_launcher_adds_us_to_an_allowlist(monkeypatch, allowed, then):
     assert activation.launcher_environment()["VLLM_PLUGINS"] == then
 
 
-class Engine:
+class EngineInfo:
     pass
 
 
@@ -69,7 +69,7 @@ def test_the_guard_warns_once_without_the_message_and_keeps_nothing(capsys):
         with guard.guarded("a site"):
             raise ValueError("the prompt", engine)
 
-    engine = Engine()
+    engine = EngineInfo()
     reference = weakref.ref(engine)
     gc.disable()
     try:

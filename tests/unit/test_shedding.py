@@ -1,7 +1,7 @@
 """What goes first when journeys finish faster than their spans can be built."""
 
 from tests.support.receiver import Receiver
-from tests.unit.story import Script
+from tests.unit.scenario import Script
 from vllm_tracing.daemon import publisher
 from vllm_tracing.otlp.exporter import Exporter
 

@@ -112,7 +112,7 @@ class ExportProcess:
         if record is None:
             self._dropped_records(peer.decoder.unreadable)
             if gone := self._sources.pop(peer, None):
-                held_requests = bool(gone.stories)
+                held_requests = bool(gone.core_requests)
                 self._table.source_gone(gone, monotonic_ns())
                 if held_requests:
                     self._ask_for_snapshots()  # Only the API side still knows their progress.
@@ -233,9 +233,9 @@ class ExportProcess:
         snapshots = {peer: source.snapshot for peer, source in fresh.items() if source.snapshot}
         tokens: dict[str, int] = {}
         for snapshot in snapshots.values():
-            for token, count in snapshot.rows:
+            for join_key, count in snapshot.rows:
                 if count is not None:
-                    tokens[token] = max(count, tokens.get(token, 0))
+                    tokens[join_key] = max(count, tokens.get(join_key, 0))
         introductions = [*(s.frontend for s in sources), *(engine.about for engine in engines)]
         return {
             "export_pid": os.getpid(),

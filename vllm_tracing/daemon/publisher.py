@@ -44,7 +44,7 @@ class Publisher:
         with guard.guarded("the analysis of a request"):
             summary = summarize(journey)
             request = summary.request
-            decision = (request.prefix if request else next(iter(journey.legs)))[DECISION]
+            decision = (request.request_key if request else next(iter(journey.children)))[DECISION]
             kept_for = self._reason_to_keep(summary) if decision == OUTSIDE_RATIO else None
             kept = decision == SAMPLED or kept_for is not None
             if kept:
@@ -62,13 +62,15 @@ class Publisher:
     def _reason_to_keep(self, summary: Summary) -> str | None:
         request = summary.request
         # A core that reports elsewhere follows head sampling, so the trace would not be whole.
-        if request is None or (summary.journey.remote_cores and request.legs and not summary.cores):
+        if request is None or (
+            summary.journey.remote_cores and request.children and not summary.cores
+        ):
             return None
         if request.verdict.outcome in ("engine_error", "validation_error"):
             return "error"
         if request.verdict.outcome not in ("success", None):
             return "aborted"
-        if any(core.leg.core and core.leg.core.preemptions for core in summary.cores):
+        if any(core.child.core and core.child.core.preemptions for core in summary.cores):
             return "preempted"
         if self._slow is not None and request.end - request.start > self._slow * 1e9:
             return "slow"

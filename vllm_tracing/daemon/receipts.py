@@ -24,7 +24,7 @@ class Receipts:
         mark: Callable[[], Callable[[], bool]],
     ) -> None:
         self._peers, self._is_published, self._mark = peers, is_published, mark
-        self._told: dict[Peer, int] = {}
+        self._confirmed: dict[Peer, int] = {}
         self._counts: dict[Peer, int] | None = None
         self._counted_at = 0
         self._are_sent: Callable[[], bool] | None = None
@@ -38,6 +38,6 @@ class Receipts:
             self._are_sent = self._mark()
         if self._are_sent is not None and self._are_sent():
             for peer, count in self._counts.items():
-                if count > self._told.get(peer, 0):
+                if count > self._confirmed.get(peer, 0):
                     peer.tell(frames.SETTLED, count)
-            self._told, self._counts, self._are_sent = self._counts, None, None
+            self._confirmed, self._counts, self._are_sent = self._counts, None, None

@@ -34,9 +34,9 @@ class HttpCall:
             self.start = self.start._replace(request_id=name[:MAX_ID_LENGTH])
             # The application's own server span begins inside our wrapper, and shows only now.
             if caller := context.current_span(only_recording=True):
-                prefix = policy.new_token(caller)[: REQUEST_SPAN_ID.start]
-                prefix += self.start.prefix[REQUEST_SPAN_ID]
-                self.start = self.start._replace(prefix=prefix, parent=caller.parent)
+                request_key = policy.new_join_key(caller)[: REQUEST_SPAN_ID.start]
+                request_key += self.start.request_key[REQUEST_SPAN_ID]
+                self.start = self.start._replace(request_key=request_key, parent=caller.parent)
             sender.note(self.start)
         return self.start
 

@@ -18,9 +18,9 @@ from vllm_tracing.hooks.frontend_state import FrontendState
 from vllm_tracing.records import (
     CORE_SPAN_ID,
     MAX_ID_LENGTH,
+    ApiInfo,
     CallEnd,
     CallStart,
-    Frontend,
     Stopping,
 )
 from vllm_tracing.transport.sender import sender
@@ -28,14 +28,14 @@ from vllm_tracing.transport.sender import sender
 _SETTINGS = ("TRACE_VLLM_", "DD_TRACE_VLLM_", "OTEL_")
 
 
-def starting(engine: Any, vllm_config: Any) -> Frontend:
+def starting(engine: Any, vllm_config: Any) -> ApiInfo:
     """Start the export process now, so that it is up before the core."""
     builtin_endpoint.adopt(config.builtin_endpoint(vllm_config))
     sender.start()
-    return Frontend(config.served_model(vllm_config), config.cores_may_be_remote(vllm_config))
+    return ApiInfo(config.served_model(vllm_config), config.cores_may_be_remote(vllm_config))
 
 
-def started(engine: Any, introduction: Frontend | None, _: Any) -> None:
+def started(engine: Any, introduction: ApiInfo | None, _: Any) -> None:
     processor = extract.processor_of(engine)
     if processor is not None:
         state = FrontendState.of(processor)
@@ -140,10 +140,10 @@ def _note_refusal(
         call.turned_away(outcome, kind.__name__)
     elif not adding.opened:
         caller = state.caller(None)
-        prefix = state.policy.new_token(caller)[: CORE_SPAN_ID.start]
+        request_key = state.policy.new_join_key(caller)[: CORE_SPAN_ID.start]
         name = str(request_id)[:MAX_ID_LENGTH]
         start = CallStart(
-            prefix, caller and caller.parent, arrival, None, None, state.model, name, None
+            request_key, caller and caller.parent, arrival, None, None, state.model, name, None
         )
         sender.note(CallEnd(start, monotonic_ns(), None, outcome, kind.__name__))
     sender.send()

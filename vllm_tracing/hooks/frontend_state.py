@@ -12,10 +12,10 @@ from vllm_tracing.hooks.calls import HttpCall, current_add, current_call, curren
 from vllm_tracing.hooks.owned import ATTRIBUTE, Owned
 from vllm_tracing.records import (
     CORE_SPAN_ID,
+    JOIN_HEADER,
     MAX_ID_LENGTH,
-    TOKEN_HEADER,
-    FrontEnd,
-    Frontend,
+    ApiEnd,
+    ApiInfo,
     Handoff,
     Parent,
 )
@@ -59,7 +59,7 @@ class FrontendState(Owned):
         self.policy = context.Policy(sender.origin)
         super().__init__(processor)
 
-    def introduce(self, introduction: Frontend) -> None:
+    def introduce(self, introduction: ApiInfo) -> None:
         self.introduction, self.model = introduction, introduction.model
         sender.note(introduction)
 
@@ -75,26 +75,31 @@ class FrontendState(Owned):
         if not self._joins or headers is UNREADABLE:
             headers = self._check_joining(request, headers)
         if (known := self.open.get(request_id)) is not None:
-            token = known.start.token
+            join_key = known.start.join_key
             self._next_chunk(request_id, known, extract.chunk_tokens(request), states)
         else:
             state = UNREADABLE if states is None else states.get(request_id, UNREADABLE)
-            token = self._open(request_id, state, headers, arrival_time, pooling)
+            join_key = self._open(request_id, state, headers, arrival_time, pooling)
         if self._joins:
             # A new dict, as the choices of one prompt share the old one. Only our string goes in.
             request.trace_headers = (
-                {**headers, TOKEN_HEADER: token} if headers else {TOKEN_HEADER: token}
+                {**headers, JOIN_HEADER: join_key} if headers else {JOIN_HEADER: join_key}
             )
 
     def _place(self, family: Any, headers: Any, name: str | None) -> Place:
         if (call := current_call.get()) is not None:
             within = call.join(self.policy, name or "")
-            return within.prefix + context.new_span_id(), within.parent, within.request_id, call
+            return (
+                within.request_key + context.new_span_id(),
+                within.parent,
+                within.request_id,
+                call,
+            )
         if family is not None and (sibling := getattr(family, ATTRIBUTE, None)):
             return sibling[0][: CORE_SPAN_ID.start] + context.new_span_id(), *sibling[1:]
         caller, chats = self.caller(headers), current_chats.get()
         chat = chats.popleft() if chats else None
-        place = self.policy.new_token(caller), caller and caller.parent, name, chat
+        place = self.policy.new_join_key(caller), caller and caller.parent, name, chat
         if family is not None and family is not UNREADABLE:
             setattr(family, ATTRIBUTE, place)
         return place
@@ -104,7 +109,7 @@ class FrontendState(Owned):
         if self._joins is not False:
             self._joins = headers is not UNREADABLE and extract.takes_our_header(request)
             if not self._joins:
-                self.introduce(Frontend(self.model, remote_cores=True))
+                self.introduce(ApiInfo(self.model, remote_cores=True))
         return None if headers is UNREADABLE else headers
 
     def _next_chunk(
@@ -122,7 +127,7 @@ class FrontendState(Owned):
     ) -> str:
         family, name = extract.ORIGIN.of(state)
         name = name or extract.external_id(family, request_id)
-        token, parent, name, via = self._place(family, headers, name)
+        join_key, parent, name, via = self._place(family, headers, name)
         now = monotonic_ns()
         detokenizer, choice, prompt_tokens, max_tokens, temperature, top_p, lora = extract.STATE.of(
             state
@@ -139,7 +144,7 @@ class FrontendState(Owned):
             if self._content_limit and not choice:
                 messages = self._input_messages(state, via)
         start = Handoff(
-            token,
+            join_key,
             parent,
             arrival,
             now,
@@ -160,7 +165,7 @@ class FrontendState(Owned):
         sender.note(start)
         if (adding := current_add.get()) is not None:
             adding.opened.append(request_id)
-        return token
+        return join_key
 
     def _input_messages(self, state: Any, chat: Any) -> str | None:
         with guard.guarded("content capture"):
@@ -186,7 +191,7 @@ class FrontendState(Owned):
             text = extract.output_text(request.detokenizer)
             content = request.messages, text and text[: self._content_limit]
         sender.note(
-            FrontEnd(
+            ApiEnd(
                 start,
                 monotonic_ns(),
                 ending,
@@ -218,4 +223,4 @@ class FrontendState(Owned):
 
     def rows(self) -> Iterator[tuple[str, int | None]]:
         for request in list(self.open.values()):
-            yield request.start.token, extract.output_tokens(request.detokenizer)
+            yield request.start.join_key, extract.output_tokens(request.detokenizer)

@@ -69,7 +69,7 @@ class AppState(Owned):
         return len(self.open)
 
     def rows(self) -> Iterator[tuple[str, int | None]]:
-        return ((call.start.prefix, None) for call in list(self.open))
+        return ((call.start.request_key, None) for call in list(self.open))
 
 
 def choose(app: Any, scope: Any, receive: Any, send: Any) -> Any:
@@ -97,7 +97,7 @@ class Exchange:
         headers = request_headers.decoded(scope["headers"])
         caller = context.current_span(only_recording=True) or app.policy.caller_in(headers)
         start = CallStart(
-            app.policy.new_token(caller)[: CORE_SPAN_ID.start],
+            app.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
             caller and caller.parent,
             now,
             path if path in OPERATIONS else None,
@@ -110,7 +110,7 @@ class Exchange:
         self._scores = start.operation in ("score", "rerank")
         self._usage: Usage | None = None
         self._capture = None
-        if app.content_limit and start.route and start.prefix[DECISION] != REFUSED_BY_CALLER:
+        if app.content_limit and start.route and start.request_key[DECISION] != REFUSED_BY_CALLER:
             from vllm_tracing.content import HttpCapture
 
             self._capture = HttpCapture(app.content_limit)
@@ -172,8 +172,8 @@ class Exchange:
             self._status = int(message["status"])
         if not (self._app.traceresponse and self._is_traced()):
             return message
-        prefix = self._call.start.prefix
-        value = f"00-{prefix[TRACE_ID]}-{prefix[REQUEST_SPAN_ID]}-0{prefix[DECISION] == SAMPLED:d}"
+        request_key = self._call.start.request_key
+        value = f"00-{request_key[TRACE_ID]}-{request_key[REQUEST_SPAN_ID]}-0{request_key[DECISION] == SAMPLED:d}"
         added = (b"traceresponse", value.encode())
         return {**message, "headers": [*message.get("headers", ()), added]}
 

@@ -19,13 +19,13 @@ from vllm_tracing.hooks.obstacles import Obstacles
 from vllm_tracing.hooks.owned import Owned
 from vllm_tracing.records import (
     DECISION,
+    JOIN_HEADER,
+    JOIN_KEY_LENGTH,
     MAX_ID_LENGTH,
     REFUSED_BY_CALLER,
-    TOKEN_HEADER,
-    TOKEN_LENGTH,
     Chunk,
     CoreEnd,
-    Engine,
+    EngineInfo,
     FirstTokens,
     Moment,
     Plan,
@@ -55,12 +55,12 @@ class SchedulerState(Owned):
         self._steps_in_flight: dict[int, int] = {}
         self._running_before: int | None = None
         self._last_idle_plan: Any = None
-        self._preempted = self._has_news = self._saw_token = False
+        self._preempted = self._has_news = self._saw_join_key = False
         self._traces_steps = settings.STEP_SAMPLE_RATE.get() > 0
         self._obstacles = Obstacles(scheduler, self.waiting)
         vllm_config = read(scheduler, "Scheduler", "vllm_config")
         rank, model = config.data_parallel_rank(vllm_config), config.served_model(vllm_config)
-        self.introduction = Engine(self._engine, rank, model)
+        self.introduction = EngineInfo(self._engine, rank, model)
         self._policy = context.Policy()
         builtin_endpoint.adopt(config.builtin_endpoint(vllm_config))
         sender.start(self)
@@ -71,24 +71,24 @@ class SchedulerState(Owned):
             extract.NEW_REQUEST.of(request)
         )
         if headers is UNREADABLE:
-            headers, self._saw_token = None, True  # The API side will tell of it.
-        token = headers.get(TOKEN_HEADER) if headers else None
-        if token is not None:
+            headers, self._saw_join_key = None, True  # The API side will tell of it.
+        join_key = headers.get(JOIN_HEADER) if headers else None
+        if join_key is not None:
             # vLLM would echo it on every output.
             request.trace_headers = (
-                {name: value for name, value in headers.items() if name != TOKEN_HEADER}
+                {name: value for name, value in headers.items() if name != JOIN_HEADER}
                 if len(headers) > 1
                 else None
             )
-            self._saw_token = True
+            self._saw_join_key = True
         if request_id is None or request_id in self.open:
             return
-        if type(token) is not str or len(token) != TOKEN_LENGTH:
-            token = self._lone_token(request, headers)
-        name = None if token.startswith(sender.origin) else request_id[:MAX_ID_LENGTH]
+        if type(join_key) is not str or len(join_key) != JOIN_KEY_LENGTH:
+            join_key = self._core_only_join_key(request, headers)
+        name = None if join_key.startswith(sender.origin) else request_id[:MAX_ID_LENGTH]
         now = monotonic_ns()
         start = Queued(
-            self._engine, next(_numbers), token, self._step, now, prompt_tokens, max_tokens, name
+            self._engine, next(_numbers), join_key, self._step, now, prompt_tokens, max_tokens, name
         )
         self.open[request_id] = self.waiting[request_id] = tracked = OpenRequest(start)
         _note(start)
@@ -99,17 +99,17 @@ class SchedulerState(Owned):
         if grammar is not None:
             self._obstacles.set(request_id, waiting.own_reason(scheduler, request, ()), now)
 
-    def _lone_token(self, request: Any, headers: Mapping[str, Any] | None) -> str:
-        token = self._policy.lone_core_token(self._policy.caller_in(headers or {}))
-        if self._saw_token or extract.is_stub(request):
+    def _core_only_join_key(self, request: Any, headers: Mapping[str, Any] | None) -> str:
+        join_key = self._policy.core_only_join_key(self._policy.caller_in(headers or {}))
+        if self._saw_join_key or extract.is_stub(request):
             # Its API side chose not to trace it. We follow it still, as it can stall others.
-            return token[:DECISION] + REFUSED_BY_CALLER + token[DECISION + 1 :]
+            return join_key[:DECISION] + REFUSED_BY_CALLER + join_key[DECISION + 1 :]
         guard.warn_once(
             "lone core",
             "Requests reach this core through no traced Python API server (the Rust frontend?), "
             "so they get llm_core spans but no llm_request.",
         )
-        return token
+        return join_key
 
     def begin_plan(self, scheduler: Any) -> None:
         if self.sessions:
@@ -359,4 +359,4 @@ class SchedulerState(Owned):
     def rows(self) -> Iterator[tuple[str, int | None]]:
         requests = read(self._owner(), "Scheduler", "requests", Mapping) or {}
         for request_id, tracked in list(self.open.items()):
-            yield tracked.start.token, extract.output_tokens(requests.get(request_id))
+            yield tracked.start.join_key, extract.output_tokens(requests.get(request_id))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_tracing.journeys.engine import EngineLog
-from vllm_tracing.journeys.stalls import Stall, Suspect
+from vllm_tracing.journeys.stalls import RequestRef, Stall
 from vllm_tracing.records import (
     REQUEST_SPAN_ID,
     TRACE_ID,
@@ -42,7 +42,7 @@ class Milestone(NamedTuple):
     detail: str | None = None  # schedule.kind or finish.status
 
 
-class CoreStory:
+class CoreRequest:
     # Defaults live here, so that a request that only waits stays small.
     end: CoreEnd | None = None
     scheduled: Moment | None = None
@@ -61,9 +61,11 @@ class CoreStory:
 
     def __init__(self, queued: Queued, engine: EngineLog) -> None:
         self.queued, self.engine = queued, engine
-        engine.stories[queued.serial] = self
-        token = queued.token
-        self.suspect = Suspect(token[TRACE_ID], token[REQUEST_SPAN_ID], queued.engine_request_id)
+        engine.core_requests[queued.serial] = self
+        join_key = queued.join_key
+        self.ref = RequestRef(
+            join_key[TRACE_ID], join_key[REQUEST_SPAN_ID], queued.engine_request_id
+        )
         self.prefill_total = queued.prompt_tokens
         self.busy_on_arrival = engine.busy_stretch(queued.time)
         self.phases = [Phase("queue", queued.time, {})]
@@ -196,23 +198,23 @@ class CoreStory:
 
     def ended(self, end: CoreEnd) -> None:
         self.end = end
-        del self.engine.stories[self.queued.serial]
+        del self.engine.core_requests[self.queued.serial]
         if end.first_token and end.first_token[0] >= end.at[0]:
             self.got_first_token(end.first_token, end.output_tokens, goes_on=False)
         heard = self.scheduled is not None, self.first_token is not None, self.preemptions
         if heard != (end.scheduled is not None, end.first_token is not None, end.preemptions):
             self.partial = True
         if self.partial:
-            self._retell(end)
+            self._rebuild_from_end(end)
         else:
             self._book_wait(end.at[1])
             self._end_run(self.engine.history.done, continues=False)
-            own_span = self.suspect.span_id
+            own_span = self.ref.span_id
             self.stall = self.engine.history.stall(self._runs, self._left_out or (), own_span)
         if end.output_tokens is not None or self.first_token or not self.followed:
             self.decode_done = end.output_tokens
 
-    def _retell(self, end: CoreEnd) -> None:
+    def _rebuild_from_end(self, end: CoreEnd) -> None:
         """Records are missing, so keep only what the end record vouches for."""
         self.phases = [Phase("queue", self.queued.time)]
         del self.milestones[1:]

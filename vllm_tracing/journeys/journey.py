@@ -1,8 +1,8 @@
 """One `llm_request` while its records come in, and when it is ready to be told."""
 
-from vllm_tracing.journeys.core import CoreStory
+from vllm_tracing.journeys.core import CoreRequest
 from vllm_tracing.journeys.engine import EngineLog
-from vllm_tracing.records import CallEnd, CallStart, FrontEnd, Handoff, Queued
+from vllm_tracing.records import ApiEnd, CallEnd, CallStart, Handoff, Queued
 
 SECOND = 1_000_000_000
 # An abort reaches the core only after the step that it is running.
@@ -17,16 +17,16 @@ NATURAL_ENDINGS = ("stop", "length", "repetition")
 _MAYBE_SHUTDOWN = ("core_abort", "engine_error")
 
 
-class Leg:
+class EngineRequest:
     """One engine request, seen from either side or both."""
 
-    __slots__ = ("core", "front", "handoff", "token")
+    __slots__ = ("api_end", "core", "handoff", "join_key")
 
-    def __init__(self, token: str) -> None:
-        self.token = token
+    def __init__(self, join_key: str) -> None:
+        self.join_key = join_key
         self.handoff: Handoff | None = None
-        self.front: FrontEnd | None = None
-        self.core: CoreStory | None = None
+        self.api_end: ApiEnd | None = None
+        self.core: CoreRequest | None = None
 
     @property
     def start(self) -> Handoff | Queued:
@@ -42,21 +42,21 @@ class Journey:
     first: Handoff | None = None
     source: object = None  # The API process that tells of it.
     remote_cores = False
-    lone = False  # Only llm_core is ours to export.
+    core_only = False  # Only llm_core is ours to export.
     foreign = False  # Its API side reports to another export process, or to none.
     lost_records = False
     stopped = False  # The server was being stopped on purpose when it ended.
     may_be_shutdown = False
     cores_in_step_since: int | None = None  # Set if every core is still in a step, or died in one.
-    open_fronts = ended_cores = 0
+    open_api_sides = ended_cores = 0
 
     def __init__(self, key: str) -> None:
         self.key = key
-        self.legs: dict[str, Leg] = {}
+        self.children: dict[str, EngineRequest] = {}
 
     @property
     def in_call(self) -> bool:
-        if self.lone:
+        if self.core_only:
             return False
         return self.call is not None or (self.first is not None and self.first.arrival is None)
 
@@ -66,61 +66,63 @@ class Journey:
         end = self.call_end
         if end is None or end.start.route != BACKGROUND_ROUTE or end.outcome is not None:
             return False
-        fronts = [leg.front for leg in self.legs.values() if leg.front]
+        api_ends = [child.api_end for child in self.children.values() if child.api_end]
         # A client that hangs up also ends its engine request just after the call.
-        return not fronts or any(
-            front.time > end.time
-            and (front.ending != "client_disconnect" or front.time > end.time + SECOND // 10)
-            or front.start.time > end.time
-            for front in fronts
+        return not api_ends or any(
+            api_end.time > end.time
+            and (api_end.ending != "client_disconnect" or api_end.time > end.time + SECOND // 10)
+            or api_end.start.time > end.time
+            for api_end in api_ends
         )
 
-    def leg(self, token: str) -> Leg:
-        if token not in self.legs:
-            self.legs[token] = Leg(token)
-        return self.legs[token]
+    def child(self, join_key: str) -> EngineRequest:
+        if join_key not in self.children:
+            self.children[join_key] = EngineRequest(join_key)
+        return self.children[join_key]
 
-    def handed_off(self, handoff: Handoff) -> Leg:
-        leg = self.leg(handoff.token)
-        if leg.handoff is None:
-            leg.handoff = handoff
+    def handed_off(self, handoff: Handoff) -> EngineRequest:
+        child = self.child(handoff.join_key)
+        if child.handoff is None:
+            child.handoff = handoff
             self.first = self.first or handoff
-            self.open_fronts += 1
-            self._name_suspect(leg)
-        return leg
+            self.open_api_sides += 1
+            self._name_ref(child)
+        return child
 
-    def front_ended(self, end: FrontEnd) -> None:
-        leg = self.handed_off(end.start)
-        if leg.front is None:
-            leg.front = end
-            self.open_fronts -= 1
+    def api_ended(self, end: ApiEnd) -> None:
+        child = self.handed_off(end.start)
+        if child.api_end is None:
+            child.api_end = end
+            self.open_api_sides -= 1
             self.may_be_shutdown |= end.ending in _MAYBE_SHUTDOWN
 
     def call_ended(self, end: CallEnd) -> None:
-        if self.call_end is None or (end.outcome and not self.legs and self.runs_in_background):
+        if self.call_end is None or (end.outcome and not self.children and self.runs_in_background):
             self.call, self.call_end = end.start, end
             self.may_be_shutdown |= end.outcome == "engine_error"
 
     def queued(self, record: Queued, engine: EngineLog) -> None:
-        leg = self.leg(record.token)
-        if leg.core is None:
-            leg.core = CoreStory(record, engine)
-            self._name_suspect(leg)
+        child = self.child(record.join_key)
+        if child.core is None:
+            child.core = CoreRequest(record, engine)
+            self._name_ref(child)
 
-    def _name_suspect(self, leg: Leg) -> None:
-        if leg.core and leg.handoff:
-            leg.core.suspect.request_id = leg.handoff.request_id
+    def _name_ref(self, child: EngineRequest) -> None:
+        if child.core and child.handoff:
+            child.core.ref.request_id = child.handoff.request_id
 
     def grace(self) -> int | None:
         """How long to wait for more before telling it; None while it is still running."""
-        cores_open = self.ended_cores < len(self.legs)
+        cores_open = self.ended_cores < len(self.children)
         if self.call is None and self.first is None:
-            return None if cores_open else 0 if self.lone else FRONTEND_GRACE
-        if self.open_fronts or (self.in_call and self.call_end is None):
+            return None if cores_open else 0 if self.core_only else FRONTEND_GRACE
+        if self.open_api_sides or (self.in_call and self.call_end is None):
             return None
         if cores_open:
-            elsewhere = self.remote_cores and not any(leg.core for leg in self.legs.values())
+            elsewhere = self.remote_cores and not any(
+                child.core for child in self.children.values()
+            )
             return SHORT_GRACE if elsewhere or self.may_be_shutdown else CORE_GRACE
-        choices = 1 if self.lone or self.first is None else self.first.choices or 1
-        expects_more = len(self.legs) < choices and not self.in_call
+        choices = 1 if self.core_only or self.first is None else self.first.choices or 1
+        expects_more = len(self.children) < choices and not self.in_call
         return SHORT_GRACE if expects_more or self.may_be_shutdown or self.runs_in_background else 0

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_tracing.journeys.core import WAITING
 from vllm_tracing.journeys.engine import EngineLog
-from vllm_tracing.journeys.journey import Journey, Leg
+from vllm_tracing.journeys.journey import EngineRequest, Journey
 from vllm_tracing.records import TRACE_ID
 
 MAX_LISTED = 5000
@@ -15,7 +15,11 @@ MAX_LISTED = 5000
 def engine_row(engine: EngineLog, now: int) -> dict[str, Any]:
     plan, last = engine.last_plan, engine.last_step
     began = engine.in_step_since
-    phases = [story.phase for story in engine.stories.values() if story.engine is engine]
+    phases = [
+        core_request.phase
+        for core_request in engine.core_requests.values()
+        if core_request.engine is engine
+    ]
     waiting = sum(phase in WAITING for phase in phases)
     return {
         "index": engine.rank,
@@ -34,45 +38,49 @@ def request_rows(
     """A row for each open engine request, or for a call that has none. Oldest first."""
     # Until the core reads its input, a request is in no scheduler.
     unseen = engines[0].wait_reason if len(engines) == 1 else "unknown"
-    if engines and unseen != "paused" and all(engine.flights for engine in engines):
+    if engines and unseen != "paused" and all(engine.pending_steps for engine in engines):
         unseen = "running_step"
     rows = []
     for journey in islice(journeys, MAX_LISTED):
         call = journey.call
-        legs = [leg for leg in journey.legs.values() if _is_open(leg)]
-        for leg in legs:
+        children = [child for child in journey.children.values() if _is_open(child)]
+        for child in children:
             since = call.time if call else None
-            row = _leg_row(leg, since, now, None if journey.remote_cores else unseen)
-            rows.append(row | {"decode_done": tokens.get(leg.token, row["decode_done"])})
-        if call is not None and not legs and journey.call_end is None:
-            phase = "respond" if journey.legs else "preprocess"
-            rows.append(_row(call.request_id, call.prefix, now - call.time, phase))
+            row = _child_row(child, since, now, None if journey.remote_cores else unseen)
+            rows.append(row | {"decode_done": tokens.get(child.join_key, row["decode_done"])})
+        if call is not None and not children and journey.call_end is None:
+            phase = "respond" if journey.children else "preprocess"
+            rows.append(_row(call.request_id, call.request_key, now - call.time, phase))
     return sorted(rows, key=lambda row: -row["age"])
 
 
-def _is_open(leg: Leg) -> bool:
-    if leg.handoff is not None:
-        return leg.front is None
-    return leg.core is not None and leg.core.end is None
+def _is_open(child: EngineRequest) -> bool:
+    if child.handoff is not None:
+        return child.api_end is None
+    return child.core is not None and child.core.end is None
 
 
-def _row(name: str | None, token: str, age: int, phase: str | None) -> dict[str, Any]:
+def _row(name: str | None, join_key: str, age: int, phase: str | None) -> dict[str, Any]:
     unknown = "wait_reason", "prefill_done", "prefill_total", "decode_done", "decode_max"
-    row = {"id": name, "trace_id": token[TRACE_ID], "age": max(age, 0) / 1e9, "phase": phase}
+    row = {"id": name, "trace_id": join_key[TRACE_ID], "age": max(age, 0) / 1e9, "phase": phase}
     return row | dict.fromkeys(unknown)
 
 
-def _leg_row(leg: Leg, since: int | None, now: int, unseen: str | None) -> dict[str, Any]:
-    story, start = leg.core, leg.start
-    name = leg.handoff.request_id if leg.handoff else start.engine_request_id
-    row = _row(name, leg.token, now - (since or start.time), "queue" if unseen else None)
+def _child_row(
+    child: EngineRequest, since: int | None, now: int, unseen: str | None
+) -> dict[str, Any]:
+    core_request, start = child.core, child.start
+    name = child.handoff.request_id if child.handoff else start.engine_request_id
+    row = _row(name, child.join_key, now - (since or start.time), "queue" if unseen else None)
     row |= {"prefill_total": start.prompt_tokens, "decode_max": start.max_tokens}
-    if story is None:
+    if core_request is None:
         return row | {"wait_reason": unseen}
-    waits = story.phase in WAITING and story.end is None
+    waits = core_request.phase in WAITING and core_request.end is None
     return row | {
-        "phase": story.phase if story.end is None else "respond",
-        "wait_reason": (story.own_reason or story.engine.wait_reason) if waits else None,
-        "prefill_done": story.prefill_done,
-        "decode_done": None if story.first_token else 0,
+        "phase": core_request.phase if core_request.end is None else "respond",
+        "wait_reason": (core_request.own_reason or core_request.engine.wait_reason)
+        if waits
+        else None,
+        "prefill_done": core_request.prefill_done,
+        "decode_done": None if core_request.first_token else 0,
     }

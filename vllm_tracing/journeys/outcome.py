@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vllm_tracing.journeys.journey import DIED, NATURAL_ENDINGS, Journey, Leg
+from vllm_tracing.journeys.journey import DIED, NATURAL_ENDINGS, EngineRequest, Journey
 
 _FROM_CORE = {
     "stopped": "stop",
@@ -21,16 +21,16 @@ class Verdict(NamedTuple):
     error_type: str | None = None
 
 
-def ending_of(leg: Leg) -> str | None:
-    if leg.front is not None and leg.front.ending is not None:
-        return leg.front.ending
-    status = leg.core.end.status if leg.core and leg.core.end else None
+def ending_of(child: EngineRequest) -> str | None:
+    if child.api_end is not None and child.api_end.ending is not None:
+        return child.api_end.ending
+    status = child.core.end.status if child.core and child.core.end else None
     # To the core alone, a stop string and a hang-up look the same.
-    return None if status == "aborted" and leg.front else _FROM_CORE.get(status or "")
+    return None if status == "aborted" and child.api_end else _FROM_CORE.get(status or "")
 
 
-def judge_leg(leg: Leg, stopped: bool) -> Verdict:
-    ending = ending_of(leg)
+def judge_child(child: EngineRequest, stopped: bool) -> Verdict:
+    ending = ending_of(child)
     if ending is None:
         return Verdict(None)
     if ending in NATURAL_ENDINGS:
@@ -38,19 +38,22 @@ def judge_leg(leg: Leg, stopped: bool) -> Verdict:
     outcome = _OUTCOME_OF.get(ending, ending)
     if outcome not in _GRAVEST_FIRST:
         return Verdict("success")  # A finish reason that is new to us.
-    crash = leg.core.end.error_type if leg.core and leg.core.end else None
+    crash = child.core.end.error_type if child.core and child.core.end else None
     if outcome == "shutdown" and crash and not stopped:
         return Verdict("engine_error", crash)
     # Stopping kills the core, or has it abort everything, before the API side knows why.
     if stopped and crash in (None, DIED) and (crash or ending in ("core_abort", "engine_error")):
         return Verdict("shutdown")
     if outcome == "engine_error":
-        return Verdict(outcome, crash or (leg.front and leg.front.error_type) or "error")
+        return Verdict(
+            outcome,
+            crash or (child.api_end and child.api_end.error_type) or "error",
+        )
     return Verdict(outcome)
 
 
-def judge(journey: Journey, of_legs: list[Verdict]) -> Verdict:
-    verdicts = list(of_legs)
+def judge(journey: Journey, of_children: list[Verdict]) -> Verdict:
+    verdicts = list(of_children)
     end = journey.call_end
     if end is not None and end.outcome == "engine_error" and journey.stopped:
         if not any(verdict.outcome == "engine_error" for verdict in verdicts):
@@ -71,4 +74,6 @@ def judge(journey: Journey, of_legs: list[Verdict]) -> Verdict:
 def _blames_the_client(journey: Journey) -> bool:
     """Older releases give any failure of a stream the code 400, even the engine's death."""
     refused = journey.call_end is not None and journey.call_end.outcome == "validation_error"
-    return refused and any(ending_of(leg) == "engine_error" for leg in journey.legs.values())
+    return refused and any(
+        ending_of(child) == "engine_error" for child in journey.children.values()
+    )

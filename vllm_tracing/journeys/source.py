@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from vllm_tracing.journeys.core import CoreStory
+from vllm_tracing.journeys.core import CoreRequest
 from vllm_tracing.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.records import (
+    ApiInfo,
     Blocked,
     FirstTokens,
-    Frontend,
     Plan,
     Preempted,
     Snapshot,
@@ -20,61 +20,61 @@ _TRIM_EVERY = 256
 
 class Source:
     def __init__(self) -> None:
-        stories: dict[int, CoreStory] = {}
-        self.stories = stories
-        self.engines: defaultdict[int, EngineLog] = defaultdict(lambda: EngineLog(stories))
-        self.frontend: Frontend | None = None
+        core_requests: dict[int, CoreRequest] = {}
+        self.core_requests = core_requests
+        self.engines: defaultdict[int, EngineLog] = defaultdict(lambda: EngineLog(core_requests))
+        self.frontend: ApiInfo | None = None
         self.snapshot: Snapshot | None = None
         self.suspected: set[str] = set()  # Missing from the last snapshot.
 
     def planned(self, plan: Plan) -> None:
-        flight = self.engines[plan.engine].plan(plan)
-        if flight is None:
+        pending = self.engines[plan.engine].plan(plan)
+        if pending is None:
             return
         for chunk in plan.chunks:
-            story = self.stories.get(chunk[0])
-            flight.prefills.append((story.suspect if story else None, chunk[2]))
-            if story is not None:
-                story.chunk_planned(chunk, (plan.step, plan.time), flight.number)
-                flight.riders.append((story, chunk, story.preemptions))
+            core_request = self.core_requests.get(chunk[0])
+            pending.prefills.append((core_request.ref if core_request else None, chunk[2]))
+            if core_request is not None:
+                core_request.chunk_planned(chunk, (plan.step, plan.time), pending.number)
+                pending.prefilling.append((core_request, chunk, core_request.preemptions))
         for serial in plan.left_out:
-            if story := self.stories.get(serial):
-                story.left_out(flight.number)
+            if core_request := self.core_requests.get(serial):
+                core_request.left_out(pending.number)
 
     def step_done(self, record: StepDone) -> StepSummary | None:
         engine = self.engines[record.engine]
-        flight = engine.done(record.step, record.time)
-        if flight is None:
+        pending = engine.done(record.step, record.time)
+        if pending is None:
             return None
-        for story, chunk, preemptions in flight.riders:
-            if story.end is None:
-                story.chunk_done(chunk, record.time, preemptions)
-        if flight.number % _TRIM_EVERY == 0:
-            needed = (s.oldest_step for s in self.stories.values() if s.engine is engine)
-            oldest = min((index for index in needed if index is not None), default=flight.number)
+        for core_request, chunk, preemptions in pending.prefilling:
+            if core_request.end is None:
+                core_request.chunk_done(chunk, record.time, preemptions)
+        if pending.number % _TRIM_EVERY == 0:
+            needed = (s.oldest_step for s in self.core_requests.values() if s.engine is engine)
+            oldest = min((index for index in needed if index is not None), default=pending.number)
             engine.history.forget_before(oldest)
         return engine.last_step
 
     def first_tokens(self, record: FirstTokens) -> None:
         for serial, count in record.counts:
-            if story := self.stories.get(serial):
-                story.got_first_token(record.at, count)
+            if core_request := self.core_requests.get(serial):
+                core_request.got_first_token(record.at, count)
 
     def preempted(self, record: Preempted) -> None:
-        if story := self.stories.get(record.serial):
-            story.engine.preempted += 1
-            story.preempted(record)
+        if core_request := self.core_requests.get(record.serial):
+            core_request.engine.preempted += 1
+            core_request.preempted(record)
 
     def blocked(self, record: Blocked) -> None:
-        if story := self.stories.get(record.serial):
-            story.block(record.reason, record.time)
+        if core_request := self.core_requests.get(record.serial):
+            core_request.block(record.reason, record.time)
 
     def turned(self, record: Turn) -> None:
-        if story := self.stories.get(record.serial):
-            story.turned(record)
+        if core_request := self.core_requests.get(record.serial):
+            core_request.turned(record)
 
     def lost_records(self) -> None:
-        for story in self.stories.values():
-            story.partial = True
+        for core_request in self.core_requests.values():
+            core_request.partial = True
         for engine in self.engines.values():
             engine.history.trusted_from = engine.planned

@@ -18,7 +18,7 @@ _BASELINE_STEPS = 9
 
 
 @dataclass(slots=True, eq=False)
-class Suspect:
+class RequestRef:
     """All that is remembered of a request after it has gone."""
 
     trace_id: str
@@ -26,13 +26,13 @@ class Suspect:
     request_id: str | None
 
 
-Prefills = Sequence[tuple[Suspect | None, int]]
+Prefills = Sequence[tuple[RequestRef | None, int]]
 
 
 class Stall(NamedTuple):
     longest_gap: int | None
     lost: int | None
-    culprit: Suspect | None = None
+    culprit: RequestRef | None = None
     culprit_tokens: int | None = None
 
 
@@ -126,19 +126,19 @@ class StepHistory:
         enough = max(MIN_CULPRIT_NS, self._usual)
         if lost < enough:
             return Stall(longest_gap, lost)
-        costs: dict[Suspect | None, list[float]] = {}
+        costs: dict[RequestRef | None, list[float]] = {}
         for a, b in shared:
             for extra, prefills in zip(self._extra[a:b], self._prefills[a:b], strict=True):
                 if prefills:
                     per_token = extra / (sum([tokens for _, tokens in prefills]) or 1)
-                    for suspect, tokens in prefills:
-                        cost = costs.setdefault(suspect, [0, 0])
+                    for ref, tokens in prefills:
+                        cost = costs.setdefault(ref, [0, 0])
                         cost[0] += per_token * tokens
                         cost[1] += tokens
         likely = [
-            (suspect, time, tokens)
-            for suspect, (time, tokens) in costs.items()
-            if tokens >= MIN_CULPRIT_TOKENS and (suspect is None or suspect.span_id != own_span)
+            (ref, time, tokens)
+            for ref, (time, tokens) in costs.items()
+            if tokens >= MIN_CULPRIT_TOKENS and (ref is None or ref.span_id != own_span)
         ]
         culprit, time, total = max(likely, key=lambda entry: entry[1], default=(None, 0, 0))
         if culprit is None or time < enough:

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_tracing.journeys.core import CoreStory, Milestone
-from vllm_tracing.journeys.journey import NATURAL_ENDINGS, Journey, Leg
-from vllm_tracing.journeys.outcome import Verdict, ending_of, judge, judge_leg
+from vllm_tracing.journeys.core import CoreRequest, Milestone
+from vllm_tracing.journeys.journey import NATURAL_ENDINGS, EngineRequest, Journey
+from vllm_tracing.journeys.outcome import Verdict, ending_of, judge, judge_child
 from vllm_tracing.records import Parent
 
 _BEAM = re.compile(r"-beam-\d+(-[0-9a-f]{8})?$")
@@ -22,7 +22,7 @@ class TimedPhase(NamedTuple):
 
 @dataclass(slots=True)
 class CoreSummary:
-    leg: Leg
+    child: EngineRequest
     start: int
     end: int
     phases: list[TimedPhase]  # They fill start to end exactly, or there are none.
@@ -39,14 +39,14 @@ class Usage(NamedTuple):
 
 @dataclass(slots=True)
 class RequestSummary:
-    prefix: str
+    request_key: str
     parent: Parent | None
     start: int
     end: int
     verdict: Verdict
     operation: str | None
     model: str | None
-    legs: list[Leg]  # Those that the API side told of, in the order of the choices.
+    children: list[EngineRequest]  # Those that the API side told of, in the order of the choices.
     is_beam_search: bool
     usage: Usage
     first_output: int | None
@@ -63,32 +63,32 @@ class Summary(NamedTuple):
 
 
 def summarize(journey: Journey) -> Summary:
-    legs = list(journey.legs.values())
-    verdicts = [judge_leg(leg, journey.stopped) for leg in legs]
+    children = list(journey.children.values())
+    verdicts = [judge_child(child, journey.stopped) for child in children]
     overall = judge(journey, verdicts)
     cores = []
-    for leg, verdict in zip(legs, verdicts, strict=True):
+    for child, verdict in zip(children, verdicts, strict=True):
         # vLLM cancels the rest of a request that fails or is refused; name the real cause.
         if verdict.outcome == "client_disconnect":
             verdict = overall
-        if leg.core is not None:
-            cores.append(_heard_core(leg, leg.core, verdict))
-        elif leg.front is not None and not journey.remote_cores and not _never_ran(leg):
-            cores.append(_unheard_core(leg, verdict, journey.cores_in_step_since))
-    has_request = not journey.lone and (journey.call or journey.first)
+        if child.core is not None:
+            cores.append(_recorded_core(child, child.core, verdict))
+        elif child.api_end is not None and not journey.remote_cores and not _never_ran(child):
+            cores.append(_unrecorded_core(child, verdict, journey.cores_in_step_since))
+    has_request = not journey.core_only and (journey.call or journey.first)
     return Summary(journey, _request(journey, overall, cores) if has_request else None, cores)
 
 
-def _never_ran(leg: Leg) -> bool:
+def _never_ran(child: EngineRequest) -> bool:
     """vLLM refused it after the hand-off, and before the scheduler."""
-    if leg.core is not None or leg.front is None or leg.front.first_output is not None:
+    if child.core is not None or child.api_end is None or child.api_end.first_output is not None:
         return False
-    return leg.front.ending == "validation_error" or leg.front.error_type == "engine_paused"
+    return child.api_end.ending == "validation_error" or child.api_end.error_type == "engine_paused"
 
 
-def _finish_status(leg: Leg, verdict: Verdict, cores_own: str | None) -> str | None:
-    if leg.front is not None and leg.front.ending in NATURAL_ENDINGS:
-        return _FINISH_STATUS[leg.front.ending]  # Only the API side knows of a stop string.
+def _finish_status(child: EngineRequest, verdict: Verdict, cores_own: str | None) -> str | None:
+    if child.api_end is not None and child.api_end.ending in NATURAL_ENDINGS:
+        return _FINISH_STATUS[child.api_end.ending]  # Only the API side knows of a stop string.
     if cores_own in ("stopped", "length", "ignored"):
         return cores_own
     if verdict.outcome == "engine_error":
@@ -98,43 +98,53 @@ def _finish_status(leg: Leg, verdict: Verdict, cores_own: str | None) -> str | N
     return "error" if cores_own == "error" and verdict.outcome != "shutdown" else "aborted"
 
 
-def _heard_core(leg: Leg, story: CoreStory, verdict: Verdict) -> CoreSummary:
-    assert story.end is not None
-    front, queued_at = leg.front, story.queued.time
-    start = min(leg.handoff.time, queued_at) if leg.handoff else queued_at
-    end = max(story.end.at[1], story.phases[-1].start, story.milestones[-1].time)
-    tokens = story.decode_done
-    if front is not None and front.output_tokens is not None:
+def _recorded_core(
+    child: EngineRequest, core_request: CoreRequest, verdict: Verdict
+) -> CoreSummary:
+    assert core_request.end is not None
+    api_end, queued_at = child.api_end, core_request.queued.time
+    start = min(child.handoff.time, queued_at) if child.handoff else queued_at
+    end = max(
+        core_request.end.at[1], core_request.phases[-1].start, core_request.milestones[-1].time
+    )
+    tokens = core_request.decode_done
+    if api_end is not None and api_end.output_tokens is not None:
         # After a stop string the core runs on a little; those tokens are in no response.
-        if tokens is None or front.ending in NATURAL_ENDINGS or front.output_tokens > tokens:
-            tokens = front.output_tokens
-    answered = bool(tokens) or (front is not None and front.first_output is not None)
-    contradicted = (tokens and story.first_token is None) or (answered and not story.scheduled)
+        if tokens is None or api_end.ending in NATURAL_ENDINGS or api_end.output_tokens > tokens:
+            tokens = api_end.output_tokens
+    answered = bool(tokens) or (api_end is not None and api_end.first_output is not None)
+    contradicted = (tokens and core_request.first_token is None) or (
+        answered and not core_request.scheduled
+    )
     phases = []
-    if story.followed and not contradicted and not (story.partial and story.preemptions):
-        starts = [start, *(phase.start for phase in story.phases[1:]), end]
+    if (
+        core_request.followed
+        and not contradicted
+        and not (core_request.partial and core_request.preemptions)
+    ):
+        starts = [start, *(phase.start for phase in core_request.phases[1:]), end]
         phases = [
             TimedPhase(phase.name, starts[n], starts[n + 1], phase.waits)
-            for n, phase in enumerate(story.phases)
+            for n, phase in enumerate(core_request.phases)
         ]
-        _book_input_queue(phases[0].waits, start, queued_at, story.busy_on_arrival)
-    unsure_of_prefill = contradicted or (story.partial and not story.first_token)
+        _book_input_queue(phases[0].waits, start, queued_at, core_request.busy_on_arrival)
+    unsure_of_prefill = contradicted or (core_request.partial and not core_request.first_token)
     finished = Milestone(
         "FINISHED",
         end,
-        story.end.at[0] if story.end.status else None,
-        story.phase if phases else None,
-        None if unsure_of_prefill else story.prefill_done,
-        story.prefill_total,
+        core_request.end.at[0] if core_request.end.status else None,
+        core_request.phase if phases else None,
+        None if unsure_of_prefill else core_request.prefill_done,
+        core_request.prefill_total,
         tokens,
-        story.preemptions if story.followed else None,
-        _finish_status(leg, verdict, story.end.status),
+        core_request.preemptions if core_request.followed else None,
+        _finish_status(child, verdict, core_request.end.status),
     )
-    partial = story.partial or not phases or story.end.status is None
-    milestones = [*story.milestones, finished]
-    if not story.followed:
+    partial = core_request.partial or not phases or core_request.end.status is None
+    milestones = [*core_request.milestones, finished]
+    if not core_request.followed:
         milestones = [milestone._replace(step=None) for milestone in milestones]
-    return CoreSummary(leg, start, end, phases, milestones, verdict, partial)
+    return CoreSummary(child, start, end, phases, milestones, verdict, partial)
 
 
 def _book_input_queue(
@@ -149,40 +159,42 @@ def _book_input_queue(
                 waits[reason] = waits.get(reason, 0) + time
 
 
-def _unheard_core(leg: Leg, verdict: Verdict, in_step_since: int | None) -> CoreSummary:
+def _unrecorded_core(
+    child: EngineRequest, verdict: Verdict, in_step_since: int | None
+) -> CoreSummary:
     """The core died or froze before it told of this one, or its records were lost."""
-    assert leg.front is not None
-    handoff = leg.front.start
-    end = max(leg.front.time, handoff.time)
-    status = _finish_status(leg, verdict, None)
-    if in_step_since and in_step_since <= handoff.time and leg.front.first_output is None:
+    assert child.api_end is not None
+    handoff = child.api_end.start
+    end = max(child.api_end.time, handoff.time)
+    status = _finish_status(child, verdict, None)
+    if in_step_since and in_step_since <= handoff.time and child.api_end.first_output is None:
         # The core reads its input between steps, and has finished none since this came.
         queue = TimedPhase("queue", handoff.time, end, {"running_step": end - handoff.time})
-        counts = 0, handoff.prompt_tokens, leg.front.output_tokens, 0
+        counts = 0, handoff.prompt_tokens, child.api_end.output_tokens, 0
         finished = Milestone("FINISHED", end, None, "queue", *counts, status)
-        return CoreSummary(leg, handoff.time, end, [queue], [finished], verdict, partial=True)
-    progress = None, handoff.prompt_tokens, leg.front.output_tokens, None
+        return CoreSummary(child, handoff.time, end, [queue], [finished], verdict, partial=True)
+    progress = None, handoff.prompt_tokens, child.api_end.output_tokens, None
     finished = Milestone("FINISHED", end, None, None, *progress, status)
-    return CoreSummary(leg, handoff.time, end, [], [finished], verdict, partial=True)
+    return CoreSummary(child, handoff.time, end, [], [finished], verdict, partial=True)
 
 
 def _request(journey: Journey, verdict: Verdict, cores: list[CoreSummary]) -> RequestSummary:
-    legs = [leg for leg in journey.legs.values() if leg.front]
-    legs.sort(key=lambda leg: leg.handoff.time if leg.handoff else 0)
-    fronts = [leg.front for leg in legs if leg.front]
-    call, first = journey.call_end, fronts[0].start if fronts else None
-    last_output = max([front.time for front in fronts], default=None)
+    children = [child for child in journey.children.values() if child.api_end]
+    children.sort(key=lambda child: child.handoff.time if child.handoff else 0)
+    api_ends = [child.api_end for child in children if child.api_end]
+    call, first = journey.call_end, api_ends[0].start if api_ends else None
+    last_output = max([api_end.time for api_end in api_ends], default=None)
     if call is not None:
         about = call.start
-        prefix, parent, start, end = about.prefix, about.parent, about.time, call.time
+        request_key, parent, start, end = about.request_key, about.parent, about.time, call.time
         operation = about.operation or (first.operation if first else None)
         model = about.model or (first.model if first else None)
         if last_output and journey.runs_in_background:
             end = max(end, last_output)
     else:
         assert first is not None and last_output is not None
-        prefix, parent, start, end = (
-            first.token,
+        request_key, parent, start, end = (
+            first.join_key,
             first.parent,
             first.arrival or first.time,
             last_output,
@@ -190,47 +202,49 @@ def _request(journey: Journey, verdict: Verdict, cores: list[CoreSummary]) -> Re
         operation, model = first.operation, first.model
     end = max(start, end)
     is_beam_search = False
-    if first is not None and (len(legs) > 1 or (call is not None and first.max_tokens == 1)):
+    if first is not None and (len(children) > 1 or (call is not None and first.max_tokens == 1)):
         is_beam_search = bool(_BEAM.search(first.engine_request_id))
-    timed = [core for core in cores if core.leg.front]
-    last_core = max(timed, key=_front_end_time, default=None)
-    turned_away = all(_never_ran(leg) and not journey.remote_cores for leg in journey.legs.values())
+    timed = [core for core in cores if core.child.api_end]
+    last_core = max(timed, key=_api_end_time, default=None)
+    turned_away = all(
+        _never_ran(child) and not journey.remote_cores for child in journey.children.values()
+    )
     parts = {"preprocess": end - start} if turned_away and verdict.outcome != "success" else {}
-    if last_core is not None and _front_end_time(last_core) == last_output:
+    if last_core is not None and _api_end_time(last_core) == last_output:
         path = _beam_path(timed, last_core) if is_beam_search else [last_core]
         parts = _parts(path, start, end)
-    missing_choices = first is not None and len(legs) < (first.choices or 1)
+    missing_choices = first is not None and len(children) < (first.choices or 1)
     unsure = journey.lost_records or (missing_choices and verdict.outcome == "success")
     unsure = unsure or (call is None and first is not None and first.choices is None)
-    outputs = [front.first_output for front in fronts if front.first_output]
+    outputs = [api_end.first_output for api_end in api_ends if api_end.first_output]
     return RequestSummary(
-        prefix,
+        request_key,
         parent,
         start,
         end,
         verdict,
         operation,
         model,
-        legs,
+        children,
         is_beam_search,
-        _usage(journey, legs, can_add=not (unsure or is_beam_search)),
+        _usage(journey, children, can_add=not (unsure or is_beam_search)),
         None if unsure or not outputs else min(max(min(outputs), start), end),
         last_output and min(max(last_output, start), end),
         last_core,
-        {} if journey.lost_records and not journey.legs else parts,
+        {} if journey.lost_records and not journey.children else parts,
         unsure or not parts or any(core.partial for core in cores),
     )
 
 
-def _front_end_time(core: CoreSummary) -> int:
-    return core.leg.front.time if core.leg.front else 0
+def _api_end_time(core: CoreSummary) -> int:
+    return core.child.api_end.time if core.child.api_end else 0
 
 
 def _beam_path(cores: list[CoreSummary], last: CoreSummary) -> list[CoreSummary]:
     """Each round of beams waits for the slowest of the round before."""
     path = [last]
-    for core in sorted(cores, key=_front_end_time, reverse=True):
-        if _front_end_time(core) <= path[-1].start and core is not last:
+    for core in sorted(cores, key=_api_end_time, reverse=True):
+        if _api_end_time(core) <= path[-1].start and core is not last:
             path.append(core)
     return path[::-1]
 
@@ -242,7 +256,7 @@ def _parts(path: list[CoreSummary], start: int, end: int) -> dict[str, int]:
     for core in path:
         if not core.phases:
             return {}
-        limit = min(_front_end_time(core), end)
+        limit = min(_api_end_time(core), end)
         stages = [("preprocess", core.start), *((phase.name, phase.end) for phase in core.phases)]
         for name, until in stages:
             until = max(min(until, limit), reached)
@@ -253,25 +267,25 @@ def _parts(path: list[CoreSummary], start: int, end: int) -> dict[str, int]:
     return parts
 
 
-def _usage(journey: Journey, legs: list[Leg], *, can_add: bool) -> Usage:
+def _usage(journey: Journey, children: list[EngineRequest], *, can_add: bool) -> Usage:
     """The response's own figures where vLLM keeps them; otherwise the sum over the prompts."""
     told = Usage(*(journey.call_end and journey.call_end.usage or ()))
-    fronts = [leg.front for leg in legs if leg.front]
-    if not can_add or not fronts or any(front.start.choice is None for front in fronts):
+    api_ends = [child.api_end for child in children if child.api_end]
+    if not can_add or not api_ends or any(api_end.start.choice is None for api_end in api_ends):
         return told
     # The choices of one prompt count it once, and the later ones find it cached by the first.
-    prompts = [front for front in fronts if not front.start.choice]
+    prompts = [api_end for api_end in api_ends if not api_end.start.choice]
     if len(prompts) == 1:
-        hits = [front.cached_tokens for front in fronts if front.cached_tokens is not None]
+        hits = [api_end.cached_tokens for api_end in api_ends if api_end.cached_tokens is not None]
         cached = min(hits, default=None)
     else:
-        cached = _total([front.cached_tokens for front in prompts])
+        cached = _total([api_end.cached_tokens for api_end in prompts])
     added = Usage(
-        _total([front.prompt_tokens for front in prompts]),
-        _total([front.output_tokens for front in fronts]),
+        _total([api_end.prompt_tokens for api_end in prompts]),
+        _total([api_end.output_tokens for api_end in api_ends]),
         cached,
     )
-    if any(ending_of(leg) not in NATURAL_ENDINGS for leg in legs):
+    if any(ending_of(child) not in NATURAL_ENDINGS for child in children):
         return added  # A handler that was cut short may have counted only some.
     return Usage(
         *(ours if theirs is None else theirs for theirs, ours in zip(told, added, strict=True))

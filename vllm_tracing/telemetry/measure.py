@@ -16,8 +16,10 @@ def measure(metrics: Instruments, summary: Summary, wall: int, *, kept: bool) ->
 def _request(metrics: Instruments, request: RequestSummary, wall: int, kept: bool) -> None:
     model, outcome = (request.model,), request.verdict.outcome
     labels = (request.operation, "vllm", request.model)
-    prefix = request.prefix
-    exemplar = (prefix[TRACE_ID], prefix[REQUEST_SPAN_ID], request.end + wall) if kept else None
+    request_key = request.request_key
+    exemplar = (
+        (request_key[TRACE_ID], request_key[REQUEST_SPAN_ID], request.end + wall) if kept else None
+    )
     error = None if outcome == "success" else outcome
     duration = (request.end - request.start) / 1e9
     metrics.record(names.REQUEST_DURATION, (*labels, error), duration, exemplar)
@@ -34,27 +36,27 @@ def _request(metrics: Instruments, request: RequestSummary, wall: int, kept: boo
         first = (request.first_output - request.start) / 1e9
         metrics.record(names.TIME_TO_FIRST_TOKEN, labels, first, exemplar)
     time = gaps = 0
-    for leg in request.legs:
-        front = None if leg.core and leg.core.had_turns else leg.front
-        if front and front.first_output and front.output_tokens and front.output_tokens > 1:
-            time += max(front.time - front.first_output, 0)
-            gaps += front.output_tokens - 1
+    for child in request.children:
+        api_end = None if child.core and child.core.had_turns else child.api_end
+        if api_end and api_end.first_output and api_end.output_tokens and api_end.output_tokens > 1:
+            time += max(api_end.time - api_end.first_output, 0)
+            gaps += api_end.output_tokens - 1
     if gaps:
         metrics.record(names.TIME_PER_OUTPUT_TOKEN, labels, time / gaps / 1e9, exemplar)
 
 
 def _core(metrics: Instruments, core: CoreSummary, name: str | None) -> None:
-    story = core.leg.core
-    if story is None:
+    core_request = core.child.core
+    if core_request is None:
         return
-    name = name or (story.engine.about.model if story.engine.about else None)
+    name = name or (core_request.engine.about.model if core_request.engine.about else None)
     model = (name,)
     for phase in core.phases:
         if phase.waits:
             for reason, time in phase.waits.items():
                 metrics.add(names.WAIT_TIME, (name, reason), time / 1e9)
-    stall = story.stall
-    metrics.add(names.PREEMPTIONS, model, story.preemptions)
-    metrics.add(names.RECOMPUTED_TOKENS, model, story.recomputed or 0)
+    stall = core_request.stall
+    metrics.add(names.PREEMPTIONS, model, core_request.preemptions)
+    metrics.add(names.RECOMPUTED_TOKENS, model, core_request.recomputed or 0)
     metrics.add(names.STALL_TIME, model, (stall and stall.lost or 0) / 1e9)
     metrics.add(names.STALLED_REQUESTS, model, int(bool(stall and stall.culprit)))

@@ -75,8 +75,8 @@ class SpanBuilder:
                 attributes.update(self._content(request, call))
         parent_id, state, is_remote = request.parent or ("", "", False)
         return Span(
-            request.prefix[TRACE_ID],
-            request.prefix[REQUEST_SPAN_ID],
+            request.request_key[TRACE_ID],
+            request.request_key[REQUEST_SPAN_ID],
             parent_id,
             names.REQUEST_SPAN,
             request.start + wall,
@@ -91,7 +91,11 @@ class SpanBuilder:
 
     def _content(self, request: RequestSummary, call: CallEnd | None) -> Attributes:
         asked, answered = call and call.content or (None, None)
-        notes = [leg.front.content for leg in request.legs if leg.front and leg.front.content]
+        notes = [
+            child.api_end.content
+            for child in request.children
+            if child.api_end and child.api_end.content
+        ]
         if call is None and notes:
             asked, reasons = notes[0][0], _finish_reasons(request) or ()
             texts = [text for _, text in notes if text is not None]
@@ -101,21 +105,23 @@ class SpanBuilder:
         return {"gen_ai.input.messages": asked, "gen_ai.output.messages": answered}
 
     def _core(self, core: CoreSummary, wall: int, state: str, foreign: bool) -> list[Span]:
-        leg, start = core.leg, core.leg.start
+        child, start = core.child, core.child.start
         status = core.milestones[-1].detail
-        unconfirmed = status == "aborted" and leg.front is None and core.verdict.outcome == "abort"
+        unconfirmed = (
+            status == "aborted" and child.api_end is None and core.verdict.outcome == "abort"
+        )
         attributes: Attributes = {
             "vllm.request.id": start.engine_request_id,
             "vllm.abort.reason": core.verdict.outcome
             if status == "aborted" and not unconfirmed
             else None,
             "vllm.abort.unconfirmed": unconfirmed or None,
-            "vllm.partial": core.partial or (leg.front is None and not foreign) or None,
+            "vllm.partial": core.partial or (child.api_end is None and not foreign) or None,
             "error.type": (core.verdict.error_type or "error") if status == "error" else None,
         }
         links = self._add_causes(core, attributes)
-        trace_id, span_id = leg.token[TRACE_ID], leg.token[CORE_SPAN_ID]
-        parent_id = leg.token[REQUEST_SPAN_ID]
+        trace_id, span_id = child.join_key[TRACE_ID], child.join_key[CORE_SPAN_ID]
+        parent_id = child.join_key[REQUEST_SPAN_ID]
         spans = [
             Span(
                 trace_id,
@@ -147,18 +153,22 @@ class SpanBuilder:
         return spans
 
     def _add_causes(self, core: CoreSummary, attributes: Attributes) -> Sequence[Link]:
-        story = core.leg.core
-        if story is None or story.end is None:
+        core_request = core.child.core
+        if core_request is None or core_request.end is None:
             return ()
-        attributes["vllm.engine.index"] = story.engine.rank
-        attributes["vllm.preemption.count"] = story.preemptions if story.followed else None
-        attributes["vllm.preemption.recomputed_tokens"] = story.recomputed if core.phases else None
-        if hits := story.end.cache_hits:
+        attributes["vllm.engine.index"] = core_request.engine.rank
+        attributes["vllm.preemption.count"] = (
+            core_request.preemptions if core_request.followed else None
+        )
+        attributes["vllm.preemption.recomputed_tokens"] = (
+            core_request.recomputed if core.phases else None
+        )
+        if hits := core_request.end.cache_hits:
             attributes["vllm.cache.local_tokens"], attributes["vllm.cache.external_tokens"] = hits
-        if drafts := story.end.drafts:
+        if drafts := core_request.end.drafts:
             attributes["vllm.spec_decode.drafted_tokens"] = drafts[0]
             attributes["vllm.spec_decode.accepted_tokens"] = drafts[1]
-        stall = story.stall
+        stall = core_request.stall
         if stall is None:
             return ()
         attributes["vllm.stall.longest_gap"] = _seconds(stall.longest_gap)
@@ -173,10 +183,10 @@ class SpanBuilder:
 
 
 def _finish_reasons(request: RequestSummary) -> list[str] | None:
-    endings = [ending_of(leg) for leg in request.legs[:MAX_CORES]]
+    endings = [ending_of(child) for child in request.children[:MAX_CORES]]
     if request.is_beam_search or not endings or None in endings:
         return None
-    first = request.legs[0].handoff
+    first = request.children[0].handoff
     if first and first.choices is None and first.arrival is not None:
         return None  # Without HTTP, nothing shows that these are all of its choices.
     return [
@@ -187,8 +197,8 @@ def _finish_reasons(request: RequestSummary) -> list[str] | None:
 
 
 def _gen_ai(request: RequestSummary, call: CallEnd | None) -> Attributes:
-    front = request.legs[0].front if request.legs else None
-    first = front.start if front else None
+    api_end = request.children[0].api_end if request.children else None
+    first = api_end.start if api_end else None
     name = call and (call.response_id or call.start.request_id) or first and first.request_id
     usage = request.usage
     attributes: Attributes = {
@@ -203,16 +213,16 @@ def _gen_ai(request: RequestSummary, call: CallEnd | None) -> Attributes:
         "gen_ai.usage.completion_tokens": usage.output,
         "gen_ai.latency.e2e": _seconds(request.last_output, request.start),
     }
-    if front is None or first is None:
+    if api_end is None or first is None:
         return attributes
     attributes["gen_ai.response.id"] = name or None
     attributes["vllm.lora.name"] = first.lora
     if request.operation == "embeddings":
-        attributes["gen_ai.embeddings.dimension.count"] = front.dimensions
+        attributes["gen_ai.embeddings.dimension.count"] = api_end.dimensions
     if request.is_beam_search:
         return attributes  # The engine saw single steps, not what the client asked for.
     attributes["gen_ai.latency.time_to_first_token"] = _seconds(request.first_output, request.start)
-    if first.max_tokens is not None or front.output_tokens is not None:
+    if first.max_tokens is not None or api_end.output_tokens is not None:
         attributes["gen_ai.request.temperature"] = first.temperature
         attributes["gen_ai.request.top_p"] = first.top_p
         attributes["gen_ai.request.max_tokens"] = first.max_tokens
@@ -225,16 +235,16 @@ def _gen_ai(request: RequestSummary, call: CallEnd | None) -> Attributes:
 
 def _engine_latencies(core: CoreSummary) -> Attributes:
     """As vLLM's built-in span defines them."""
-    story, front = core.leg.core, core.leg.front
-    if story is None or front is None or story.scheduled is None:
+    core_request, api_end = core.child.core, core.child.api_end
+    if core_request is None or api_end is None or core_request.scheduled is None:
         return {}
-    scheduled, end = story.scheduled[1], min(core.end, front.time)
-    generates = front.start.operation in ("text_completion", "chat", None)
-    pooled = not generates and front.first_output is not None
-    first_token = story.first_token[1] if story.first_token else None
-    last = None if story.had_turns else end
+    scheduled, end = core_request.scheduled[1], min(core.end, api_end.time)
+    generates = api_end.start.operation in ("text_completion", "chat", None)
+    pooled = not generates and api_end.first_output is not None
+    first_token = core_request.first_token[1] if core_request.first_token else None
+    last = None if core_request.had_turns else end
     return {
-        "gen_ai.latency.time_in_queue": _seconds(scheduled, story.queued.time),
+        "gen_ai.latency.time_in_queue": _seconds(scheduled, core_request.queued.time),
         "gen_ai.latency.time_in_model_prefill": _seconds(end if pooled else first_token, scheduled),
         "gen_ai.latency.time_in_model_decode": _seconds(last, first_token),
         "gen_ai.latency.time_in_model_inference": _seconds(last, scheduled),
@@ -243,7 +253,7 @@ def _engine_latencies(core: CoreSummary) -> Attributes:
 
 def _request_events(request: RequestSummary, wall: int) -> list[Event]:
     events = [Event("api.ARRIVED", request.start + wall, {})]
-    handoff = request.legs[0].handoff if request.legs else None
+    handoff = request.children[0].handoff if request.children else None
     if handoff is not None:
         time = min(max(handoff.time, request.start), request.end)
         events.append(Event("api.HANDOFF_TO_CORE", time + wall, {}))

@@ -8,7 +8,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 
-from vllm_tracing.records import CallEnd, FrontEnd, Record, from_row
+from vllm_tracing.records import ApiEnd, CallEnd, Record, from_row
 
 MAX_FRAME = 8 << 20
 
@@ -32,13 +32,13 @@ def _encode(records: Sequence[Record]) -> bytes:
 
 def ends_request(record: Record) -> bool:
     """True for one record of each `llm_request`. Both ends count these, to agree on a loss."""
-    if type(record) is FrontEnd:
+    if type(record) is ApiEnd:
         return record.start.arrival is not None and not record.start.choice
     return type(record) is CallEnd
 
 
 def count_ends(records: Sequence[Record]) -> int:
-    return sum([ends_request(r) for r in records if type(r) is FrontEnd or type(r) is CallEnd])
+    return sum([ends_request(r) for r in records if type(r) is ApiEnd or type(r) is CallEnd])
 
 
 def encode(records: Sequence[Record]) -> tuple[bytes, int]:

@@ -65,15 +65,15 @@ class Sender:
         self._backlog_bytes = self._dropped = 0
         self._ends_written = self._ends_settled = self._unconfirmed = 0
         self._sending_parent: str | None = None
-        self._failures_told = guard.failures.total()
+        self._failures_reported = guard.failures.total()
         self._writing = threading.Lock()
-        self._courier: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
         self._stop = threading.Event()
         self._answered = threading.Condition()
         self._answers: dict[int, bool | None] = {}
         self._flush_numbers = itertools.count(1)
         self._export_pid = self._silent_ticks = self._failed_starts = 0
-        self._heard = b""
+        self._received = b""
         self.origin = NO_ORIGIN
 
     def forget_parent(self) -> None:
@@ -86,22 +86,22 @@ class Sender:
             self.trackers.add(tracker)
             if tracker.introduction is not None:
                 self.note(tracker.introduction)
-        if self._courier is None:
+        if self._thread is None:
             with contextlib.suppress(OSError):  # The courier will report it.
                 self.origin = address.origin_of(address.socket_path())
             self._sending_parent = os.environ.get(_NEAREST_SENDER)
             os.environ[_NEAREST_SENDER] = str(os.getpid())
-            courier = threading.Thread(target=self._run, name="vllm-tracing", daemon=True)
-            courier.start()
-            self._courier = courier
+            thread = threading.Thread(target=self._run, name="vllm-tracing", daemon=True)
+            thread.start()
+            self._thread = thread
             atexit.unregister(self.stop)
             atexit.register(self.stop)
 
     def stop(self) -> None:
         """Close what is open as `shutdown`, wait briefly for delivery, and leave nothing."""
         with guard.guarded("exit"):
-            courier = self._courier
-            if courier is None:
+            thread = self._thread
+            if thread is None:
                 return
             atexit.unregister(self.stop)
             self.note(Stopping(time.monotonic_ns(), leaving=True))
@@ -116,7 +116,7 @@ class Sender:
             if self._socket is not None:
                 with contextlib.suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
-            courier.join(0.5)
+            thread.join(0.5)
             self._reset()
 
     def _drain(self) -> None:
@@ -126,7 +126,7 @@ class Sender:
             time.sleep(0.005)
 
     def wait_for_delivery(self, timeout: float) -> bool:
-        if self._courier is None:
+        if self._thread is None:
             return True
         if self._failed_starts > 2:
             return False
@@ -205,7 +205,7 @@ class Sender:
         else:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
             self._export_pid = self._silent_ticks = 0
-            self._heard = b""
+            self._received = b""
             known = [t.introduction for t in list(self.trackers) if t.introduction is not None]
             with self._writing:
                 greeting, _ = frames.encode(known)
@@ -231,7 +231,7 @@ class Sender:
             self._disconnect(connection)
             return
         self._silent_ticks = 0
-        *lines, self._heard = (self._heard + data).split(b"\n")
+        *lines, self._received = (self._received + data).split(b"\n")
         for line in lines:
             word, number = line.split()
             self._obey(word, int(number))
@@ -285,12 +285,12 @@ class Sender:
             )
 
     def _report_health(self) -> None:
-        failures = guard.failures.total() - self._failures_told
+        failures = guard.failures.total() - self._failures_reported
         has_news = self._dropped or failures or self._unconfirmed
         if has_news and self._backlog_bytes <= MAX_BACKLOG // 2:
             with self._writing:
                 dropped, self._dropped = self._dropped, 0
-            self._failures_told += failures
+            self._failures_reported += failures
             self.note(Health(dropped, failures, self._unconfirmed))
             self._unconfirmed = 0
         elif self._dropped:

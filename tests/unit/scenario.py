@@ -43,21 +43,21 @@ class World:
         return span
 
     def core_of(self, request):
-        return next(s for s in self.named("llm_core") if s.span_id == request.token[-16:])
+        return next(s for s in self.named("llm_core") if s.span_id == request.join_key[-16:])
 
 
 class Request:
     def __init__(self, number, now, prompt, http, origin, decision):
         self.serial, self.name, self.prompt = number, f"request-{number}", prompt
-        self.token = f"{origin}{decision}{number:032x}{number:016x}{number + 10**6:016x}"
+        self.join_key = f"{origin}{decision}{number:032x}{number:016x}{number + 10**6:016x}"
         self.call = None
         if http:
             facts = "/v1/completions", "text_completion", "model", self.name, {"a": "b"}
-            self.call = r.CallStart(self.token[:-16], None, now - 2 * MS, *facts)
+            self.call = r.CallStart(self.join_key[:-16], None, now - 2 * MS, *facts)
         names = "model", self.name, self.name
         sampling = 0, 1, prompt, 99, 1.0, 1.0, None, "text_completion"
         arrival = None if http else now - 2 * MS
-        self.handoff = r.Handoff(self.token, None, arrival, now, *names, *sampling)
+        self.handoff = r.Handoff(self.join_key, None, arrival, now, *names, *sampling)
         self.scheduled = self.first_token = self.queued = None
         self.computed = self.tokens = self.preemptions = 0
 
@@ -66,7 +66,7 @@ class Script:
     """`notes` is a list of (side, record), in the order of time."""
 
     def __init__(self):
-        self.notes, self.now, self.steps = [("core", r.Engine(1, 0, "model"))], START, 0
+        self.notes, self.now, self.steps = [("core", r.EngineInfo(1, 0, "model"))], START, 0
         self._numbers = itertools.count(1)
 
     def api(self, record):
@@ -80,7 +80,7 @@ class Script:
         if http:
             self.api(request.call)
         self.api(request.handoff)
-        facts = request.serial, request.token, self.steps, self.now, prompt, 99, None
+        facts = request.serial, request.join_key, self.steps, self.now, prompt, 99, None
         request.queued = r.Queued(1, *facts)
         self.core(request.queued)
         return request
@@ -122,7 +122,7 @@ class Script:
     def api_ends(self, request, ending="length", error=None):
         first = request.first_token and request.first_token[1]
         counts = request.prompt, request.tokens, 0 if first else None, None
-        self.api(r.FrontEnd(request.handoff, self.now, ending, first, *counts, error, None))
+        self.api(r.ApiEnd(request.handoff, self.now, ending, first, *counts, error, None))
         if request.call:
             self.api(r.CallEnd(request.call, self.now + MS, 200, None))
 
