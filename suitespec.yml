@@ -20,11 +20,12 @@ pythons:
   py3.13: {pythons: ["3.13"]}
 
 lint:
-  requirements: [ruff~=0.17.8, mypy~=2.5.0]
+  requirements: [ruff~=0.17.8, mypy~=2.5.0, import-linter]
   commands:
     - ruff check .
     - ruff format --check .
     - mypy vllm_tracing scripts
+    - lint-imports --no-cache --no-logo
 
 # Files, directories or globs. Every file belongs to a component, or to a suite's `tests`.
 components:
@@ -34,18 +35,20 @@ components:
     - vllm_tracing/guard.py
     - vllm_tracing/py.typed
     - vllm_tracing/settings.py
-    - vllm_tracing/names.py
+    - vllm_tracing/names
     - tests/__init__.py
     - tests/conftest.py
     - tests/support
   tracer:
     - vllm_tracing/activation.py
     - vllm_tracing/context.py
-    - vllm_tracing/records.py
+    - vllm_tracing/records
     - vllm_tracing/hooks
     - vllm_tracing/extractors
     - vllm_tracing/transport
     - vllm_tracing/journeys
+    - vllm_tracing/causes
+    - vllm_tracing/endings.py
   export: [vllm_tracing/daemon, vllm_tracing/telemetry, vllm_tracing/otlp]
   content: [vllm_tracing/content]
   commands: [vllm_tracing/__main__.py, vllm_tracing/cli, vllm_tracing/demo]

@@ -10,7 +10,8 @@ from vllm_tracing.journeys.summary import Summary, summarize
 from vllm_tracing.otlp.exporter import Exporter
 from vllm_tracing.records import DECISION, OUTSIDE_RATIO, SAMPLED
 from vllm_tracing.telemetry.measure import measure
-from vllm_tracing.telemetry.spans import MAX_CORES, SpanBuilder
+from vllm_tracing.telemetry.spans import SpanBuilder
+from vllm_tracing.telemetry.values import MAX_CORES
 
 MAX_WAITING = 4096
 

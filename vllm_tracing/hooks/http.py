@@ -173,7 +173,8 @@ class Exchange:
         if not (self._app.traceresponse and self._is_traced()):
             return message
         request_key = self._call.start.request_key
-        value = f"00-{request_key[TRACE_ID]}-{request_key[REQUEST_SPAN_ID]}-0{request_key[DECISION] == SAMPLED:d}"
+        sampled = request_key[DECISION] == SAMPLED
+        value = f"00-{request_key[TRACE_ID]}-{request_key[REQUEST_SPAN_ID]}-0{sampled:d}"
         added = (b"traceresponse", value.encode())
         return {**message, "headers": [*message.get("headers", ()), added]}
 

@@ -8,7 +8,7 @@ from vllm_tracing import names, settings
 from vllm_tracing.journeys.engine import StepSummary
 from vllm_tracing.otlp import otel_settings
 from vllm_tracing.otlp.model import Attributes, Event, Span
-from vllm_tracing.telemetry.spans import new_id
+from vllm_tracing.telemetry.values import new_id
 
 MAX_EVENTS = 100
 _MAX_AGE = 2_000_000_000

@@ -1,11 +1,10 @@
-"""Every place where we attach. A new vLLM release should change only this and the extractors."""
+"""Where we attach on the API side."""
 
-from vllm_tracing.hooks import engine, frontend, http, scheduler
+from vllm_tracing.hooks import engine, frontend, http
 from vllm_tracing.hooks.patching import Hook
 from vllm_tracing.hooks.wrappers import deciding, observing
 
 _PROCESSOR = ("vllm.v1.engine.output_processor", "OutputProcessor")
-_SCHEDULER = ("vllm.v1.core.sched.scheduler", "Scheduler")
 _ASYNC = ("vllm.v1.engine.async_llm", "AsyncLLM")
 _OFFLINE = ("vllm.v1.engine.llm_engine", "LLMEngine")
 _API_SERVERS = ("vllm.v1.utils", "APIServerProcessManager")
@@ -127,68 +126,5 @@ HOOKS = (
         deciding(frontend.replace_builtin_span),
         "one llm_request, not two, beside the built-in tracing",
         needed=False,
-    ),
-    Hook(
-        *_SCHEDULER,
-        "__init__",
-        (),
-        observing(after=scheduler.built),
-        "an early start, and scheduler subclasses",
-    ),
-    Hook(
-        *_SCHEDULER,
-        "add_request",
-        ("request",),
-        observing(scheduler.adding),
-        "llm_core",
-        overridable=True,
-    ),
-    Hook(
-        *_SCHEDULER,
-        "schedule",
-        (),
-        observing(scheduler.planning, scheduler.planned, scheduler.interrupted),
-        "phases and wait reasons",
-        overridable=True,
-    ),
-    Hook(
-        *_SCHEDULER,
-        "update_from_output",
-        ("scheduler_output",),
-        observing(scheduler.updating, scheduler.updated, scheduler.interrupted),
-        "the first token and stalls",
-        overridable=True,
-    ),
-    # Before it, as it zeroes the count of computed tokens. Without it we look for victims.
-    Hook(
-        *_SCHEDULER,
-        "_preempt_request",
-        ("request",),
-        observing(scheduler.preempting),
-        "preemptions outside a step",
-        needed=False,
-    ),
-    # Every finish passes here.
-    Hook(
-        *_SCHEDULER,
-        "_free_request",
-        ("request",),
-        observing(scheduler.freeing),
-        "how llm_core ended",
-    ),
-    Hook(
-        *_SCHEDULER,
-        "set_pause_state",
-        (),
-        observing(after=scheduler.pause_changed),
-        "the wait reason `paused`",
-        needed=False,
-    ),
-    Hook(
-        *_SCHEDULER,
-        "shutdown",
-        (),
-        observing(scheduler.shutting_down),
-        "the progress of requests in a core that stops",
     ),
 )

@@ -1,0 +1,73 @@
+"""Where we attach in an engine core."""
+
+from vllm_tracing.hooks import scheduler
+from vllm_tracing.hooks.patching import Hook
+from vllm_tracing.hooks.wrappers import observing
+
+_SCHEDULER = ("vllm.v1.core.sched.scheduler", "Scheduler")
+
+HOOKS = (
+    Hook(
+        *_SCHEDULER,
+        "__init__",
+        (),
+        observing(after=scheduler.built),
+        "an early start, and scheduler subclasses",
+    ),
+    Hook(
+        *_SCHEDULER,
+        "add_request",
+        ("request",),
+        observing(scheduler.adding),
+        "llm_core",
+        overridable=True,
+    ),
+    Hook(
+        *_SCHEDULER,
+        "schedule",
+        (),
+        observing(scheduler.planning, scheduler.planned, scheduler.interrupted),
+        "phases and wait reasons",
+        overridable=True,
+    ),
+    Hook(
+        *_SCHEDULER,
+        "update_from_output",
+        ("scheduler_output",),
+        observing(scheduler.updating, scheduler.updated, scheduler.interrupted),
+        "the first token and stalls",
+        overridable=True,
+    ),
+    # Before it, as it zeroes the count of computed tokens. Without it we look for victims.
+    Hook(
+        *_SCHEDULER,
+        "_preempt_request",
+        ("request",),
+        observing(scheduler.preempting),
+        "preemptions outside a step",
+        needed=False,
+    ),
+    # Every finish passes here.
+    Hook(
+        *_SCHEDULER,
+        "_free_request",
+        ("request",),
+        observing(scheduler.freeing),
+        "how llm_core ended",
+    ),
+    Hook(
+        *_SCHEDULER,
+        "set_pause_state",
+        (),
+        observing(after=scheduler.pause_changed),
+        "the wait reason `paused`",
+        needed=False,
+    ),
+    Hook(
+        *_SCHEDULER,
+        "shutdown",
+        (),
+        observing(scheduler.shutting_down),
+        "the progress of requests in a core that stops",
+    ),
+)

@@ -1,0 +1,28 @@
+"""The metrics that are about the tracer itself."""
+
+from vllm_tracing.names.metric import Metric
+
+SPANS_SENT = Metric(
+    "vllm.tracing.spans.sent",
+    "counter",
+    "{span}",
+    "Spans delivered. The sink is `otlp` or `file`.",
+    ("vllm.tracing.sink",),
+)
+SPANS_DROPPED = Metric(
+    "vllm.tracing.spans.dropped",
+    "counter",
+    "{span}",
+    "Spans given up. The sink is `otlp`, `file`, or `overload` for spans shed before either.",
+    ("vllm.tracing.sink",),
+)
+RECORDS_DROPPED = Metric(
+    "vllm.tracing.records.dropped",
+    "counter",
+    "{record}",
+    "Records that no export process took, and one for each request that a killed one held.",
+)
+GUARD_FAILURES = Metric(
+    "vllm.tracing.guard.failures", "counter", "{failure}", "Faults that the error guard caught."
+)
+OPEN_JOURNEYS = Metric("vllm.tracing.journeys.open", "gauge", "{request}", "Requests in flight.")

@@ -1,0 +1,13 @@
+"""The strings that tie records of one request together, and how to take them apart."""
+
+# A join key ties together the two sides of one engine request. It is the origin (which
+# export process the API side reports to), the sampling decision, and the ids of the trace and of
+# the two spans. A request key is a join key without the last of these.
+JOIN_HEADER = "vllm-tracing"
+ORIGIN, DECISION, TRACE_ID = slice(0, 8), 8, slice(9, 41)
+REQUEST_SPAN_ID, CORE_SPAN_ID = slice(41, 57), slice(57, 73)
+JOIN_KEY_LENGTH = 73
+NO_ORIGIN, NO_SPAN = "-" * 8, "0" * 16
+SAMPLED, OUTSIDE_RATIO, REFUSED_BY_CALLER = "1", "0", "x"
+
+MAX_ID_LENGTH = 256
