@@ -18,7 +18,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tests.browser.chromium import chromium
 from tests.tools import tracefile
 
 MOST_MEGABYTES = 1000
@@ -125,6 +124,8 @@ def measure_reading(folder: Path, most_spans: int) -> list[str]:
 
 
 def measure_page(folder: Path) -> list[str]:
+    from tests.browser.chromium import chromium  # Only this part needs Playwright.
+
     report, missed = folder / "report.html", []
     run("report", tracefile.write(folder / "page", tracefile.traffic(PAGE_REQUESTS)), "-o", report)
     with chromium() as browser:

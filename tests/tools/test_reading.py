@@ -6,6 +6,7 @@ import copy
 import gzip
 import json
 import random
+import re
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -16,7 +17,7 @@ from tests.tools.tracefile import journey, line, text_of
 from vllm_tracing.cli.overview import overview
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.waterfall import waterfall
-from vllm_tracing.reading import source
+from vllm_tracing.reading import scanner
 from vllm_tracing.reading.as_json import request_json, summary_json
 from vllm_tracing.reading.reader import read_traces
 from vllm_tracing.reading.source import UnreadableFile
@@ -89,6 +90,23 @@ FORMS = {
     "indented": lambda text: "\n".join(
         json.dumps(json.loads(row), indent=2) for row in text.splitlines()
     ),
+    "an array": lambda text: json.dumps(list(map(json.loads, text.splitlines()))),
+    "an indented, sorted array": lambda text: json.dumps(
+        list(map(json.loads, text.splitlines())), indent="\t", sort_keys=True
+    ),
+    "joined with no newline": lambda text: text.replace("\n", ""),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "behind a log's prefix": lambda text: "".join(
+        f"vllm-1  | 2026-12-25T14:05:00.123Z {row}" for row in text.splitlines(True)
+    ),
+    "protobuf's own field names": lambda text: re.sub(
+        r'"\w+":', lambda key: re.sub("[A-Z]", lambda m: "_" + m[0].lower(), key[0]), text
+    ),
+    "Tempo's first API": lambda text: FORMS["base64 ids"](text).replace("resourceSpans", "batches"),
+    "Tempo's second API": lambda text: "\n".join(
+        f'{{"trace":{row},"metrics":{{"inspectedBytes":"9"}}}}'
+        for row in FORMS["base64 ids"](text).splitlines()
+    ),
     "upper-case ids": lambda text: rewrite_fields(text, ID_FIELDS, str.upper),
     "base64 ids": lambda text: rewrite_fields(
         text, ID_FIELDS, lambda value: base64.b64encode(bytes.fromhex(value)).decode()
@@ -131,7 +149,28 @@ def test_a_batch_written_after_a_torn_one_is_read(read):
     torn = line(journey("torn").spans)[:500]
     traces = read(torn + text_of([journey("next", 1)]) + "oops\n" + text_of([journey("last", 2)]))
     assert ids(traces) == ["next", "last"]
-    assert traces.warnings[0].endswith("skipped 2 damaged lines, the first at line 1.")
+    assert traces.warnings[0].endswith("2 lines of damage or other text, the first at line 1.")
+
+
+def test_traces_are_found_after_any_length_of_log(read, incidents):
+    traces = read("INFO 12-25 14:05:00 Loading {weights}\n" * 5000 + text_of(incidents.values()))
+    assert ids(traces) == list(incidents)
+    assert traces.warnings[0].endswith("5,000 lines of damage or other text, the first at line 1.")
+
+
+@pytest.mark.parametrize("cut", range(1, 60, 7))
+def test_a_first_line_without_its_start_is_a_warning(read, cut):
+    traces = read(text_of([journey("headless"), journey("whole")])[cut:])
+    assert ids(traces) == ["whole"]
+    assert traces.warnings[0].endswith("1 line of damage or other text, the first at line 1.")
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_may_be_longer_than_a_line_may(read, monkeypatch, indent):
+    monkeypatch.setattr(scanner, "MAX_LINE", 50_000)
+    rows = text_of(tracefile.traffic(1000 if indent is None else 50)).splitlines()
+    traces = read(json.dumps(list(map(json.loads, rows)), indent=indent))
+    assert (len(traces.requests), traces.warnings) == (len(rows), [])
 
 
 def test_cut_off_gzip_gives_what_came_before(read):
@@ -144,7 +183,7 @@ def test_cut_off_gzip_gives_what_came_before(read):
 
 
 def test_a_line_too_long_to_hold_is_skipped(read, monkeypatch):
-    monkeypatch.setattr(source, "MAX_LINE", 20_000)
+    monkeypatch.setattr(scanner, "MAX_LINE", 20_000)
     long = journey("long", values={"gen_ai.input.messages": "x" * 50_000})
     traces = read(text_of([journey("before"), long, journey("after", 1)]))
     assert ids(traces) == ["before", "after"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FIXTURES = Path(__file__).with_name("fixtures")
+RECORDINGS = sorted(path for path in FIXTURES.iterdir() if "client" not in path.name)
 EPOCH_NS = 1_800_000_000 * 10**9
 _ids = random.Random(0)
 

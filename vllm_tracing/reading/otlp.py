@@ -58,8 +58,8 @@ def is_true(value: object) -> bool:
 
 
 def _id(text: str, digits: int) -> str:
-    if len(text) == digits and _is_hex(lower := text.lower()):
-        return lower
+    if len(text) <= digits and _is_hex(lower := text.lower()):
+        return lower.zfill(digits)  # Jaeger and Tempo drop leading zeros.
     # Protobuf's generic JSON printer writes ids in base64.
     decoded = base64.b64decode(text, validate=True).hex()
     if len(decoded) != digits:
@@ -69,6 +69,11 @@ def _id(text: str, digits: int) -> str:
 
 def key_of(span: Json, field: str = "spanId") -> str:
     return _id(span["traceId"], 32) + _id(span[field], 16)
+
+
+def _has_parent(span: Json) -> bool:
+    """Grafana gives a root span a parent of zeros."""
+    return bool(str(span.get("parentSpanId") or "").strip("0"))
 
 
 def _interval(span: Json) -> tuple[int, int]:
@@ -88,7 +93,10 @@ def core_from(span: Json) -> Core:
     events = span.get("events") or ()
     finished = [event for event in events if event.get("name") == "journey.FINISHED"]
     last = attributes_of((finished or events or [{}])[-1]).get
-    preempted = sum(event.get("name") == "journey.PREEMPTED" for event in events)
+    # Grafana can drop the events' names, so the last event's own count comes first.
+    preempted = _count(last("num_preemptions")) or sum(
+        event.get("name") == "journey.PREEMPTED" for event in events
+    )
     culprit_key = None
     if links := span.get("links"):
         try:
@@ -97,7 +105,7 @@ def core_from(span: Json) -> Core:
             pass  # The culprit's id still finds it.
     return Core(
         key_of(span),
-        key_of(span, "parentSpanId") if span.get("parentSpanId") else "",
+        key_of(span, "parentSpanId") if _has_parent(span) else "",
         *_interval(span),
         id=_text(get("vllm.request.id")),
         engine=_count(get("vllm.engine.index")),
@@ -148,7 +156,7 @@ def request_from(span: Json) -> Request | None:
         error_type=_word(get("error.type")),
         kept_for=_word(get("vllm.kept_for")),
         partial=is_true(get("vllm.partial")),
-        has_caller=bool(span.get("parentSpanId")),
+        has_caller=_has_parent(span),
         input_tokens=_count(get("gen_ai.usage.input_tokens")),
         output_tokens=_count(get("gen_ai.usage.output_tokens")),
         cached_tokens=_count(get("gen_ai.usage.cache_read.input_tokens")),

@@ -7,20 +7,13 @@ from operator import attrgetter
 from typing import Any
 
 from vllm_tracing import names
-from vllm_tracing.reading import otlp, source
+from vllm_tracing.reading import formats, otlp, source
 from vllm_tracing.reading.model import Core, Phase, Request, Traces, pack_times
 from vllm_tracing.reading.source import UnreadableFile
 from vllm_tracing.reading.wording import count
 
 # Told the share of the input that is read (None for a pipe), and the spans so far.
 OnProgress = Callable[[float | None, int], None]
-
-_OTHER_JSON = {
-    "resourceMetrics": "holds OTLP metrics, not traces.",
-    "resourceLogs": "holds OTLP logs, not traces.",
-    "traceEvents": f"is a Perfetto trace. {source.EXPECTED}",
-    "data": f"is not OTLP JSON (it may be Jaeger's own). {source.EXPECTED}",
-}
 
 
 def read_traces(paths: Sequence[str], on_progress: OnProgress | None = None) -> Traces:
@@ -58,19 +51,13 @@ class _Joiner:
         self._foreign_requests = 0
 
     def read(self, path: str, on_bytes: Callable[[int], None]) -> None:
-        name, has_traces, other_kind = source.name_of(path), False, None
-        for document in source.documents(path, on_bytes, self.traces.warnings.append):
-            # Tempo's export calls the same list "batches".
-            batches = document.get("resourceSpans", document.get("batches"))
-            if isinstance(batches, list):
-                has_traces = True
-                for batch in batches:
+        name = source.name_of(path)
+        try:
+            for document in source.documents(path, on_bytes, self.traces.warnings.append):
+                for batch in formats.batches_of(document):
                     self._add_batch(batch)
-            elif document and other_kind is None:
-                kinds = (kind for key, kind in _OTHER_JSON.items() if key in document)
-                other_kind = next(kinds, f"is JSON, but not a trace file. {source.EXPECTED}")
-        if other_kind and not has_traces:
-            raise UnreadableFile(f"{name} {other_kind}")
+        except MemoryError:
+            raise UnreadableFile(f"{name} needs more memory than this process may use.") from None
         if self._malformed:
             self.traces.warnings.append(
                 f"{name}: skipped {count(self._malformed, 'malformed span')}."
@@ -80,15 +67,15 @@ class _Joiner:
     def _add_batch(self, batch: Any) -> None:
         known = len(self._requests) + len(self._cores)
         try:
-            for scope in batch.get("scopeSpans") or ():
-                for span in scope.get("spans") or ():
-                    self.traces.spans += 1
-                    try:
-                        self._add_span(span)
-                    except otlp.MALFORMED:
-                        self._malformed += 1
+            resource, spans = formats.unpack(batch)
+            for span in spans:
+                self.traces.spans += 1
+                try:
+                    self._add_span(span)
+                except otlp.MALFORMED:
+                    self._malformed += 1
             if not self.traces.simulated and len(self._requests) + len(self._cores) > known:
-                resource = otlp.attributes_of(batch.get("resource") or {})
+                resource = otlp.attributes_of(resource)
                 self.traces.simulated = otlp.is_true(resource.get(names.SIMULATED_RESOURCE))
         except otlp.MALFORMED:
             self._malformed += 1

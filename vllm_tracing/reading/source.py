@@ -1,10 +1,9 @@
-"""A trace file as a stream of JSON documents, whatever its compression and encoding."""
+"""Opens a trace file as text, whatever its compression and encoding."""
 
 import codecs
 import contextlib
 import gzip
 import io
-import json
 import os
 import stat
 import sys
@@ -12,22 +11,33 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vllm_tracing.reading.wording import count
+from vllm_tracing.reading.scanner import Json, Scanner
 
-# Parsed JSON takes several times the room of its text.
-MAX_LINE = 96 << 20
-_BAD_LINES_BEFORE_GIVING_UP = 1000
-_BATCH_START = '{"resourceSpans"'
-EXPECTED = "Expected OTLP JSON Lines, as TRACE_VLLM_FILE or the Collector's file exporter writes."
+EXPECTED = (
+    "Expected OTLP JSON, as TRACE_VLLM_FILE or the Collector's file exporter writes, or a "
+    "download from Grafana, Tempo or Jaeger."
+)
 
 _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "is compressed with zstd. Pipe it in: zstd -dc FILE | vllm-tracing ... -",
     b"\xfd7zXZ": "is compressed with xz. Pipe it in: xz -dc FILE | vllm-tracing ... -",
-    b"BZh9": "is compressed with bzip2. Pipe it in: bzip2 -dc FILE | vllm-tracing ... -",
+    b"BZh": "is compressed with bzip2. Pipe it in: bzip2 -dc FILE | vllm-tracing ... -",
     b"PK\x03\x04": "is a zip archive. Unpack it first.",
+    b"\x1f\x8b": "is compressed twice. Pipe it in: gzip -dc FILE | vllm-tracing ... -",
     b"<!doctype html": f"is an HTML page, not a trace file. {EXPECTED}",
     b"<!DOCTYPE html": f"is an HTML page, not a trace file. {EXPECTED}",
-    b'{"traceEvents"': f"is a Perfetto trace, which ui.perfetto.dev opens. {EXPECTED}",
+}
+# Text that gives away what a file without traces holds instead. The first match wins.
+_OTHER_CONTENT = {
+    '\\"resourceSpans\\"': "holds traces inside JSON strings, as in Docker's own log files. "
+    "Pipe them in: docker logs CONTAINER | vllm-tracing ... -",
+    '"resourceMetrics"': "holds OTLP metrics, not traces.",
+    '"resourceLogs"': "holds OTLP logs, not traces.",
+    '"traceEvents"': f"is a Perfetto trace, which ui.perfetto.dev opens. {EXPECTED}",
+    '"rootServiceName"': "is the result of a Tempo search, which lists traces without their "
+    "spans. Fetch each one from /api/traces/ID.",
+    '"localEndpoint"': f"is in Zipkin's format. {EXPECTED}",
+    '"traceID"': "looks like Jaeger's JSON, but holds no spans.",
 }
 
 
@@ -36,7 +46,7 @@ class UnreadableFile(Exception):
 
 
 class _CountingReader(io.RawIOBase):
-    """Tells the bytes taken from disk, which a pipe or a gzip stream cannot."""
+    """Reports the bytes read so far, as a pipe or a gzip stream has no position to ask for."""
 
     def __init__(self, file: io.BufferedIOBase, on_bytes: Callable[[int], None]) -> None:
         self._file, self._on_bytes = file, on_bytes
@@ -52,7 +62,7 @@ class _CountingReader(io.RawIOBase):
 
 def size_of(path: str) -> int | None:
     try:
-        status = os.fstat(sys.stdin.fileno()) if path == "-" else os.stat(path)
+        status = os.fstat(0) if path == "-" else os.stat(path)
     except (OSError, ValueError):
         return None
     return status.st_size if stat.S_ISREG(status.st_mode) else None
@@ -70,16 +80,13 @@ def _encoding_of(head: bytes, name: str) -> str:
             raise UnreadableFile(f"{name} {problem}")
     if head[257:262] == b"ustar":
         raise UnreadableFile(f"{name} is a tar archive. Unpack it first.")
-    if any(byte < 9 for byte in head[:64]) and b'"resource' not in head:
-        raise UnreadableFile(
-            f"{name} is binary. If the Collector's file exporter wrote it, set `format: json` "
-            "and no `compression` there."
-        )
     return "utf-8"
 
 
 @contextlib.contextmanager
 def _open_text(path: str, on_bytes: Callable[[int], None]) -> Iterator[io.TextIOWrapper]:
+    if path == "-" and sys.stdin is None:
+        raise UnreadableFile("Cannot read standard input: it is closed.")
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
         data: Any = io.BufferedReader(_CountingReader(file, on_bytes), 1 << 18)
         if data.peek(2).startswith(b"\x1f\x8b"):
@@ -89,81 +96,57 @@ def _open_text(path: str, on_bytes: Callable[[int], None]) -> Iterator[io.TextIO
             yield text
 
 
-def _records(text: io.TextIOWrapper) -> Iterator[tuple[int, str | None]]:
-    """Each document's first line number and text; None for one that is too long to hold."""
-    number = 0
-    while line := text.readline(MAX_LINE):
-        number += 1
-        first = number
-        if len(line) == MAX_LINE and not line.endswith("\n"):
-            while line and not line.endswith("\n"):
-                line = text.readline(1 << 20)
-            yield first, None
-            continue
-        # Files joined with cat have a BOM in the middle, and a crash can leave NULs.
-        line = line.strip("\ufeff\0 \t\r\n")
-        if line == "{":
-            # Indented, as by jq: it ends with a brace in the first column.
-            document = io.StringIO(newline="")
-            document.write(line)
-            while not line.startswith("}") and (line := text.readline(MAX_LINE)):
-                number += 1
-                if document.tell() < MAX_LINE:
-                    document.write(line)
-            yield first, document.getvalue() if document.tell() < MAX_LINE else None
-        elif line:
-            yield first, line
-
-
-def _parse(text: str) -> dict[str, Any] | None:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return document if isinstance(document, dict) else None
+def _what_it_is(head: str) -> str:
+    if any(char < "\t" for char in head[:64]):
+        return (
+            "is binary, or UTF-16 without a byte order mark. If the Collector's file exporter "
+            "wrote it, set `format: json` and no `compression` there."
+        )
+    for clue, problem in _OTHER_CONTENT.items():
+        if clue in head:
+            return problem
+    if head.lstrip("\ufeff[ \t\r\n").startswith("{"):
+        return f"is JSON, but not a trace file. {EXPECTED}"
+    return f"is not a trace file. {EXPECTED}"
 
 
 def documents(
     path: str, on_bytes: Callable[[int], None], warn: Callable[[str], None]
-) -> Iterator[dict[str, Any]]:
-    """Every JSON object in the file. Damage is passed to `warn`, and the rest is read."""
+) -> Iterator[Json]:
+    """Every JSON object with spans in the file. Damage goes to `warn`, and the rest is read."""
     name = name_of(path)
-    good = bad = first_bad = 0
-    cut_off = None
+    broken: Exception | None = None
+
+    def warn_of(problem: str) -> None:
+        warn(f"{name}: {problem}")
+
+    def read(size: int) -> str:
+        """In small pieces, so that damaged gzip data costs none of the text before the damage."""
+        nonlocal broken
+        pieces, left = [], size
+        try:
+            while left > 0 and not broken and (piece := text.read(min(left, 4096))):
+                pieces.append(piece)
+                left -= len(piece)
+            if not broken:
+                pieces.append(text.readline(1 << 22))
+        except (EOFError, zlib.error, gzip.BadGzipFile) as problem:
+            broken = problem
+        return "".join(pieces)
+
+    scanner = Scanner(read, warn_of)
     try:
         with _open_text(path, on_bytes) as text:
-            for number, record in _records(text):
-                cut_off = None
-                if record is None:
-                    warn(
-                        f"{name}: line {number:,} is over {MAX_LINE >> 20} MB and was skipped. "
-                        "Write smaller batches (the Collector's `send_batch_max_size`)."
-                    )
-                    continue
-                document = _parse(record)
-                if document is None:
-                    bad, first_bad = bad + 1, first_bad or number
-                    # A writer that was killed mid-line leaves its successor's batch on that line.
-                    start = record.rfind(_BATCH_START, 1)
-                    document = _parse(record[start:]) if start > 0 else None
-                    if document is None and _BATCH_START.startswith(record[:10]):
-                        cut_off = number
-                if document is not None:
-                    good += 1
-                    yield document
-                elif not good and bad >= _BAD_LINES_BEFORE_GIVING_UP:
-                    break
+            yield from scanner
     except (EOFError, zlib.error, gzip.BadGzipFile) as problem:
-        damage = "is cut off" if isinstance(problem, EOFError) else "is damaged"
-        warn(f"{name}: the gzip data {damage}. Everything before that point was read.")
+        broken = problem
     except IsADirectoryError:
         raise UnreadableFile(f"{name} is a directory. Name the trace files in it.") from None
     except OSError as problem:
         raise UnreadableFile(f"Cannot read {name}: {problem.strerror or problem}.") from None
-    if cut_off:
-        bad -= 1
-        warn(f"{name}: the last line ({cut_off:,}) is cut off and was skipped.")
-    if bad and not good:
-        raise UnreadableFile(f"{name} is not a trace file: no line is a JSON object. {EXPECTED}")
-    if bad:
-        warn(f"{name}: skipped {count(bad, 'damaged line')}, the first at line {first_bad:,}.")
+    if broken:
+        damage = "is cut off" if isinstance(broken, EOFError) else "is damaged"
+        warn_of(f"the gzip data {damage}. Everything before that point was read.")
+    if scanner.head and not scanner.began_a_document:
+        raise UnreadableFile(f"{name} {_what_it_is(scanner.head)}")
+    scanner.report_damage()

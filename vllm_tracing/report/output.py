@@ -15,8 +15,8 @@ class UnsafeOutput(OSError):
 
 def _holds_traces(path: str) -> bool:
     with contextlib.suppress(source.UnreadableFile):
-        for document in source.documents(path, lambda _: None, lambda _: None):
-            return any(key.startswith("resource") for key in document)
+        for _ in source.documents(path, lambda _: None, lambda _: None):
+            return True
     return False
 
 
