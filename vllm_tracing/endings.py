@@ -19,11 +19,37 @@ class Ending(str, Enum):
     ENGINE_ERROR = "engine_error"
     SHUTDOWN = "shutdown"
     ABORT = "abort"
+    OVERLOADED = "overloaded"  # Shed on purpose, by a limit on the queue.
+    UNAUTHORIZED = "unauthorized"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Ending | None":
+        """A finish reason that a later vLLM adds keeps its name, and counts as a natural end."""
+        if not isinstance(value, str) or not value:
+            return None
+        new = str.__new__(cls, value)
+        new._name_, new._value_ = value.upper(), value
+        return new
 
     @property
     def is_natural(self) -> bool:
         """It ran to its end."""
-        return self in _FINISH_STATUS
+        return self not in _CUT_SHORT
+
+    @property
+    def is_refusal(self) -> bool:
+        """The server did not take it."""
+        return self is Ending.VALIDATION_ERROR or self.is_routine_refusal
+
+    @property
+    def is_routine_refusal(self) -> bool:
+        """Refused as configured. These come in floods, so sampling must not keep them all."""
+        return self in (Ending.OVERLOADED, Ending.UNAUTHORIZED)
+
+    @property
+    def is_failure(self) -> bool:
+        """The server's fault, which gives a span the status ERROR."""
+        return self in (Ending.ERROR, Ending.ENGINE_ERROR)
 
     @property
     def outcome(self) -> str:
@@ -35,20 +61,15 @@ class Ending(str, Enum):
         """An entry of `gen_ai.response.finish_reasons`."""
         if self.is_natural:
             return "length" if self is Ending.IGNORED else self.value
-        return "error" if self.outcome in ("engine_error", "validation_error") else "abort"
+        return "error" if self.is_failure or self.is_refusal else "abort"
 
     @property
     def finish_status(self) -> str:
         """The value of `finish.status` on `journey.FINISHED`."""
-        return _FINISH_STATUS.get(self) or (
-            "error" if self.outcome == "engine_error" else "aborted"
-        )
+        if self.is_natural:
+            return self.value if self in (Ending.LENGTH, Ending.IGNORED) else "stopped"
+        return "error" if self.is_failure else "aborted"
 
 
-_FINISH_STATUS = {
-    Ending.STOP: "stopped",
-    Ending.REPETITION: "stopped",
-    Ending.LENGTH: "length",
-    Ending.IGNORED: "ignored",
-}
+_CUT_SHORT = frozenset(Ending) - {Ending.STOP, Ending.LENGTH, Ending.REPETITION, Ending.IGNORED}
 _OUTCOME = {Ending.ERROR: "engine_error", Ending.CORE_ABORT: "abort"}

@@ -1,5 +1,6 @@
 """What we need from vLLM's configuration."""
 
+import os
 from typing import Any
 
 from vllm_tracing.extractors.fields import optional, read
@@ -22,6 +23,13 @@ def model_of_app(app: Any) -> str | None:
     return served_model(read(app, "FastAPI", "state.engine_client.vllm_config", required=False))
 
 
+def api_keys(app: Any) -> list[str]:
+    """The keys that the server accepts, in the operator's order."""
+    given = read(app, "FastAPI", "state.args.api_key", str | list, required=False)
+    keys = [given] if isinstance(given, str) else given or [os.environ.get("VLLM_API_KEY")]
+    return [key for key in keys if key and isinstance(key, str)]
+
+
 def builtin_endpoint(config: Any) -> str | None:
     path = "observability_config.otlp_traces_endpoint"
     endpoint: str | None = read(config, "VllmConfig", path, str)
@@ -40,6 +48,19 @@ def data_parallel_rank(config: Any) -> int | None:
     if rank is None:
         rank = read(parallel, "ParallelConfig", "data_parallel_rank", int)
     return rank
+
+
+def repeats_another_rank(config: Any) -> bool:
+    """Under `external_launcher`, each rank of a model replica runs the same requests through its
+    own engine and scheduler. Only the replica's first rank reports them.
+    """
+    parallel = read(config, "VllmConfig", "parallel_config")
+    if optional(parallel, "ParallelConfig", "distributed_executor_backend") != "external_launcher":
+        return False
+    ranks = 1
+    for kind in ("tensor", "pipeline", "prefill_context"):
+        ranks *= optional(parallel, "ParallelConfig", f"{kind}_parallel_size", int) or 1
+    return int(os.environ.get("RANK", 0)) % ranks != 0
 
 
 def cores_may_be_remote(config: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_tracing import context, guard, settings
 from vllm_tracing.extractors import frontend as extract
+from vllm_tracing.extractors import request_ids
 from vllm_tracing.extractors.fields import UNREADABLE
 from vllm_tracing.hooks.calls import HttpCall, current_add, current_call, current_chats
 from vllm_tracing.hooks.owned import ATTRIBUTE, Owned
@@ -126,14 +127,14 @@ class FrontendState(Owned):
         self, request_id: str, state: Any, headers: Any, arrived: float | None, pooling: Any
     ) -> str:
         family, name = extract.ORIGIN.of(state)
-        name = name or extract.external_id(family, request_id)
+        name = external_id = name or extract.external_id(family, request_id)
         join_key, parent, name, via = self._place(family, headers, name)
         now = monotonic_ns()
         detokenizer, choice, prompt_tokens, max_tokens, temperature, top_p, lora = extract.STATE.of(
             state
         )
         operation = "text_completion" if pooling is None else extract.pooling_operation(pooling)
-        arrival = messages = None
+        arrival = messages = role = None
         if type(via) is not HttpCall:
             # vLLM's arrival time is the wall clock's, and the caller may have supplied it.
             arrival = now - int((time.time() - arrived) * 1e9) if arrived else now
@@ -143,6 +144,8 @@ class FrontendState(Owned):
                 operation = "chat"
             if self._content_limit and not choice:
                 messages = self._input_messages(state, via)
+        else:
+            role = request_ids.role(external_id or "", max_tokens)
         start = Handoff(
             join_key,
             parent,
@@ -159,6 +162,8 @@ class FrontendState(Owned):
             top_p,
             lora and lora[:MAX_ID_LENGTH],
             operation,
+            via.start.tenant if type(via) is HttpCall else None,
+            role,
         )
         self.open[request_id] = OpenRequest(start, detokenizer, messages)
         self.without_output.add(request_id)

@@ -1,6 +1,6 @@
 """The request headers and baggage that the operator asked to see on a span."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,15 +9,23 @@ from vllm_tracing.context import MAX_HEADER
 from vllm_tracing.records import MAX_ID_LENGTH
 
 _CREDENTIALS = ("authorization", "cookie", "api-key", "apikey", "token", "secret", "password")
+_CREDENTIALS_TOO = ("subscription-key", "access-key", "auth-key", "jwt-assertion")
 # A client must not be able to overwrite what we measured.
-_OURS = ("gen_ai.usage.", "gen_ai.latency.", "gen_ai.request.", "vllm.", "http.", "error.")
+_OURS = (
+    *("gen_ai.usage.", "gen_ai.latency.", "gen_ai.request.", "gen_ai.response."),
+    *("vllm.", "http.", "error."),
+)
+
+
+def holds_credential(name: str) -> bool:
+    return name.lower().replace("_", "-").endswith(_CREDENTIALS + _CREDENTIALS_TOO)
 
 
 class AllowList:
     def __init__(self) -> None:
         self._headers = []
         for name in settings.REQUEST_HEADERS.get():
-            if name.endswith(_CREDENTIALS):
+            if holds_credential(name):
                 _refuse(settings.REQUEST_HEADERS.variable, name, "it holds a credential")
             else:
                 self._headers.append(name)
@@ -35,11 +43,17 @@ class AllowList:
             if name in headers
         }
         if self._baggage:
-            for member in headers.get("baggage", "")[:MAX_HEADER].split(","):
-                key, equals, value = member.partition(";")[0].partition("=")
-                if equals and key.strip() in self._baggage:
-                    found[key.strip()] = unquote(value.strip())[:MAX_ID_LENGTH]
+            found.update(baggage_in(headers, self._baggage))
         return found
+
+
+def baggage_in(headers: Mapping[str, str], keys: Container[str]) -> dict[str, str]:
+    found = {}
+    for member in headers.get("baggage", "")[:MAX_HEADER].split(","):
+        key, equals, value = member.partition(";")[0].partition("=")
+        if equals and key.strip() in keys:
+            found[key.strip()] = unquote(value.strip())[:MAX_ID_LENGTH]
+    return found
 
 
 def _refuse(variable: str, name: str, reason: str) -> None:
@@ -47,7 +61,7 @@ def _refuse(variable: str, name: str, reason: str) -> None:
 
 
 def decoded(raw: Any) -> dict[str, str]:
-    """ASGI's header pairs. Repeats are joined, which rightly spoils a repeated traceparent."""
+    """ASGI's header pairs. Repeats are joined, so a repeated traceparent is invalid, as it must."""
     headers: dict[str, str] = {}
     for raw_name, raw_value in raw:
         name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")

@@ -12,6 +12,7 @@ from vllm_tracing.extractors import frontend as extract
 from vllm_tracing.hooks import headers as request_headers
 from vllm_tracing.hooks.calls import HttpCall, current_call
 from vllm_tracing.hooks.owned import ATTRIBUTE, Owned
+from vllm_tracing.hooks.tenants import Tenants
 from vllm_tracing.records import (
     CORE_SPAN_ID,
     DECISION,
@@ -59,6 +60,7 @@ class AppState(Owned):
         self.open: set[HttpCall] = set()
         self.model = config.model_of_app(app)
         self.allowed = request_headers.AllowList()
+        self.tenants = Tenants(config.api_keys(app))
         self.traceresponse = settings.TRACERESPONSE.get()
         self.content_limit = settings.content_limit()
         sender.start(self)
@@ -105,6 +107,7 @@ class Exchange:
             app.model,
             headers.get("x-request-id", "")[:MAX_ID_LENGTH] or None,
             {"http.request.method": "POST", **app.allowed.attributes(headers)},
+            app.tenants.in_headers(headers),
         )
         self._call = HttpCall(start, scope)
         self._scores = start.operation in ("score", "rerank")

@@ -2,78 +2,88 @@
 
 from typing import NamedTuple
 
-from vllm_tracing.journeys.journey import DIED, NATURAL_ENDINGS, EngineRequest, Journey
+from vllm_tracing.endings import Ending
+from vllm_tracing.journeys.journey import DIED, EngineRequest, Journey
 
-_FROM_CORE = {
-    "stopped": "stop",
-    "length": "length",
-    "ignored": "length",
-    "aborted": "core_abort",
-    "error": "error",
-    "shutdown": "shutdown",
-}
-_OUTCOME_OF = {"error": "engine_error", "core_abort": "abort"}
-_GRAVEST_FIRST = ("shutdown", "validation_error", "engine_error", "client_disconnect", "abort")
+_FROM_CORE = {"stopped": Ending.STOP, "aborted": Ending.CORE_ABORT}
+# When the parts of a request end in different ways, the first of these names the whole.
+_GRAVEST_FIRST = (
+    Ending.SHUTDOWN,
+    Ending.UNAUTHORIZED,
+    Ending.VALIDATION_ERROR,
+    Ending.ENGINE_ERROR,
+    Ending.OVERLOADED,
+    Ending.CLIENT_DISCONNECT,
+    Ending.ABORT,
+)
 
 
 class Verdict(NamedTuple):
-    outcome: str | None
+    """`ending` is None if unknown, and never ERROR or CORE_ABORT, which only one side can see."""
+
+    ending: Ending | None
     error_type: str | None = None
 
+    @property
+    def outcome(self) -> str | None:
+        """The value of `vllm.outcome`."""
+        return None if self.ending is None else self.ending.outcome
 
-def ending_of(child: EngineRequest) -> str | None:
+    @property
+    def succeeded(self) -> bool:
+        return self.ending is not None and self.ending.is_natural
+
+
+def ending_of(child: EngineRequest) -> Ending | None:
     if child.api_end is not None and child.api_end.ending is not None:
-        return child.api_end.ending
+        return Ending(child.api_end.ending)
     status = child.core.end.status if child.core and child.core.end else None
+    ending = None if status is None else _FROM_CORE.get(status) or Ending(status)
     # To the core alone, a stop string and a hang-up look the same.
-    return None if status == "aborted" and child.api_end else _FROM_CORE.get(status or "")
+    return None if ending is Ending.CORE_ABORT and child.api_end else ending
 
 
 def judge_child(child: EngineRequest, stopped: bool) -> Verdict:
+    """`stopped` says that the server was being stopped on purpose."""
     ending = ending_of(child)
-    if ending is None:
-        return Verdict(None)
-    if ending in NATURAL_ENDINGS:
-        return Verdict("success")
-    outcome = _OUTCOME_OF.get(ending, ending)
-    if outcome not in _GRAVEST_FIRST:
-        return Verdict("success")  # A finish reason that is new to us.
+    if ending is None or ending.is_natural:
+        return Verdict(ending)
     crash = child.core.end.error_type if child.core and child.core.end else None
-    if outcome == "shutdown" and crash and not stopped:
-        return Verdict("engine_error", crash)
+    if ending is Ending.SHUTDOWN and crash and not stopped:
+        return Verdict(Ending.ENGINE_ERROR, crash)
     # Stopping kills the core, or has it abort everything, before the API side knows why.
-    if stopped and crash in (None, DIED) and (crash or ending in ("core_abort", "engine_error")):
-        return Verdict("shutdown")
-    if outcome == "engine_error":
-        return Verdict(
-            outcome,
-            crash or (child.api_end and child.api_end.error_type) or "error",
-        )
-    return Verdict(outcome)
+    cut_off = crash == DIED or (not crash and ending in (Ending.CORE_ABORT, Ending.ENGINE_ERROR))
+    if stopped and cut_off:
+        return Verdict(Ending.SHUTDOWN)
+    if ending.is_failure:
+        error_type = crash or (child.api_end and child.api_end.error_type) or "error"
+        return Verdict(Ending.ENGINE_ERROR, error_type)
+    return Verdict(Ending.ABORT if ending is Ending.CORE_ABORT else ending)
 
 
 def judge(journey: Journey, of_children: list[Verdict]) -> Verdict:
     verdicts = list(of_children)
     end = journey.call_end
-    if end is not None and end.outcome == "engine_error" and journey.stopped:
-        if not any(verdict.outcome == "engine_error" for verdict in verdicts):
-            return Verdict("shutdown")
-    elif end is not None and end.outcome is not None and not _blames_the_client(journey):
-        verdicts.append(Verdict(end.outcome, end.error_type))
-    if all(verdict.outcome == "success" for verdict in verdicts):
-        return Verdict("success")
-    for outcome in _GRAVEST_FIRST:
+    if end is not None and end.outcome is not None:
+        of_call = Verdict(Ending(end.outcome), end.error_type)
+        if of_call.ending is Ending.ENGINE_ERROR and journey.stopped:
+            if not any(verdict.ending is Ending.ENGINE_ERROR for verdict in verdicts):
+                return Verdict(Ending.SHUTDOWN)
+        elif not _wrongly_blames_the_client(of_call, journey):
+            verdicts.append(of_call)
+    if all(verdict.succeeded for verdict in verdicts):
+        return verdicts[-1] if verdicts else Verdict(Ending.STOP)
+    for ending in _GRAVEST_FIRST:
         for verdict in verdicts:
-            if verdict.outcome == outcome:
-                if outcome == "client_disconnect" and journey.runs_in_background:
-                    return Verdict("abort")  # It had no client; someone cancelled it.
-                return verdict if outcome == "engine_error" else Verdict(outcome)
+            if verdict.ending is ending:
+                if ending is Ending.CLIENT_DISCONNECT and journey.runs_in_background:
+                    return Verdict(Ending.ABORT)  # It had no client; someone cancelled it.
+                return verdict if ending is Ending.ENGINE_ERROR else Verdict(ending)
     return Verdict(None)
 
 
-def _blames_the_client(journey: Journey) -> bool:
+def _wrongly_blames_the_client(of_call: Verdict, journey: Journey) -> bool:
     """Older releases give any failure of a stream the code 400, even the engine's death."""
-    refused = journey.call_end is not None and journey.call_end.outcome == "validation_error"
-    return refused and any(
-        ending_of(child) == "engine_error" for child in journey.children.values()
+    return of_call.ending is Ending.VALIDATION_ERROR and any(
+        ending_of(child) is Ending.ENGINE_ERROR for child in journey.children.values()
     )

@@ -1,24 +1,14 @@
 """A request whose records are in, worked out into what `llm_request` will say."""
 
-import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from vllm_tracing.journeys.core_summary import (
-    CoreSummary,
-    never_ran,
-)
-from vllm_tracing.journeys.journey import NATURAL_ENDINGS, EngineRequest, Journey
+from vllm_tracing.journeys.core_summary import CoreSummary, never_ran
+from vllm_tracing.journeys.journey import EngineRequest, Journey
 from vllm_tracing.journeys.outcome import Verdict, ending_of
-from vllm_tracing.records import Parent
+from vllm_tracing.journeys.stages import Stage, followed_cores, stages_along, time_by_stage
+from vllm_tracing.records import BEAM, PROBE, ApiEnd, Parent, Usage
 
-_BEAM = re.compile(r"-beam-\d+(-[0-9a-f]{8})?$")
-
-
-class Usage(NamedTuple):
-    input: int | None = None
-    output: int | None = None
-    cached: int | None = None
+SESSION_OPERATION = "realtime"
 
 
 @dataclass(slots=True)
@@ -30,113 +20,89 @@ class RequestSummary:
     verdict: Verdict
     operation: str | None
     model: str | None
-    children: list[EngineRequest]  # Those that the API side told of, in the order of the choices.
+    tenant: str | None
+    # The engine requests that the API side reported, in the order of the choices, without probes.
+    children: list[EngineRequest]
     is_beam_search: bool
     usage: Usage
     first_output: int | None
     last_output: int | None
-    last_core: CoreSummary | None
-    parts: dict[str, int]  # They add up to end - start, or there are none.
+    followed: list[CoreSummary]  # The cores that `stages` follows, in order.
+    last_core: CoreSummary | None  # The one that the API side saw end last.
+    stages: list[Stage]  # They fill start to end exactly, or there are none.
+    parts: dict[str, int]  # The stages' time, summed by name.
     partial: bool
 
 
 def summarize_request(
     journey: Journey, verdict: Verdict, cores: list[CoreSummary]
 ) -> RequestSummary:
-    children = [child for child in journey.children.values() if child.api_end]
-    children.sort(key=lambda child: child.handoff.time if child.handoff else 0)
-    api_ends = [child.api_end for child in children if child.api_end]
+    reported = [(child, child.api_end) for child in journey.children.values() if child.api_end]
+    reported.sort(key=lambda pair: pair[1].start.time)
+    every_end = [api_end for _, api_end in reported]
+    children = [child for child, api_end in reported if api_end.start.role != PROBE]
+    api_ends = [api_end for api_end in every_end if api_end.start.role != PROBE]
     call, first = journey.call_end, api_ends[0].start if api_ends else None
-    last_output = max([api_end.time for api_end in api_ends], default=None)
+    last_output = max([api_end.time for api_end in every_end], default=None)
     if call is not None:
         about = call.start
         request_key, parent, start, end = about.request_key, about.parent, about.time, call.time
         operation = about.operation or (first.operation if first else None)
-        model = about.model or (first.model if first else None)
+        model, tenant = about.model or (first.model if first else None), about.tenant
         if last_output and journey.runs_in_background:
             end = max(end, last_output)
     else:
-        assert first is not None and last_output is not None
-        request_key, parent, start, end = (
-            first.join_key,
-            first.parent,
-            first.arrival or first.time,
-            last_output,
-        )
-        operation, model = first.operation, first.model
+        assert last_output is not None
+        handoff = every_end[0].start
+        request_key, parent = handoff.join_key, handoff.parent
+        start, end = handoff.arrival or handoff.time, last_output
+        operation, model, tenant = handoff.operation, handoff.model, handoff.tenant
     end = max(start, end)
-    is_beam_search = False
-    if first is not None and (len(children) > 1 or (call is not None and first.max_tokens == 1)):
-        is_beam_search = bool(_BEAM.search(first.engine_request_id))
-    timed = [core for core in cores if core.child.api_end]
-    last_core = max(timed, key=_api_end_time, default=None)
-    turned_away = all(
-        never_ran(child) and not journey.remote_cores for child in journey.children.values()
-    )
-    parts = {"preprocess": end - start} if turned_away and verdict.outcome != "success" else {}
-    if last_core is not None and _api_end_time(last_core) == last_output:
-        path = _beam_path(timed, last_core) if is_beam_search else [last_core]
-        parts = _parts(path, start, end)
+
+    followed = followed_cores(every_end, cores)
+    is_session = operation == SESSION_OPERATION
+    stages = stages_along(followed, start, end, is_session=is_session)
+    if not followed and not verdict.succeeded and _never_reached_a_core(journey):
+        stages = [Stage("preprocess", start, end)]
+
+    is_beam_search = first is not None and first.role == BEAM
     missing_choices = first is not None and len(children) < (first.choices or 1)
-    unsure = journey.lost_records or (missing_choices and verdict.outcome == "success")
+    unsure = journey.lost_records or (missing_choices and verdict.succeeded)
     unsure = unsure or (call is None and first is not None and first.choices is None)
     outputs = [api_end.first_output for api_end in api_ends if api_end.first_output]
+    stated = Usage(*(call and call.usage or ()))
     return RequestSummary(
-        request_key,
-        parent,
-        start,
-        end,
-        verdict,
-        operation,
-        model,
-        children,
-        is_beam_search,
-        _usage(journey, children, can_add=not (unsure or is_beam_search)),
-        None if unsure or not outputs else min(max(min(outputs), start), end),
-        last_output and min(max(last_output, start), end),
-        last_core,
-        {} if journey.lost_records and not journey.children else parts,
-        unsure or not parts or any(core.partial for core in cores),
+        request_key=request_key,
+        parent=parent,
+        start=start,
+        end=end,
+        verdict=verdict,
+        operation=operation,
+        model=model,
+        tenant=tenant,
+        children=children,
+        is_beam_search=is_beam_search,
+        usage=stated if unsure or is_beam_search else _usage(stated, children, api_ends),
+        first_output=None if unsure or not outputs else min(max(min(outputs), start), end),
+        last_output=last_output and min(max(last_output, start), end),
+        followed=followed,
+        last_core=followed[-1] if followed else None,
+        stages=stages,
+        parts=time_by_stage(stages),
+        partial=unsure or not stages or any(core.partial for core in cores),
     )
 
 
-def _api_end_time(core: CoreSummary) -> int:
-    return core.child.api_end.time if core.child.api_end else 0
+def _never_reached_a_core(journey: Journey) -> bool:
+    if not journey.children:
+        return not journey.lost_records
+    return not journey.remote_cores and all(map(never_ran, journey.children.values()))
 
 
-def _beam_path(cores: list[CoreSummary], last: CoreSummary) -> list[CoreSummary]:
-    """Each round of beams waits for the slowest of the round before."""
-    path = [last]
-    for core in sorted(cores, key=_api_end_time, reverse=True):
-        if _api_end_time(core) <= path[-1].start and core is not last:
-            path.append(core)
-    return path[::-1]
-
-
-def _parts(path: list[CoreSummary], start: int, end: int) -> dict[str, int]:
-    """A core can outlast its request, so everything is clipped to the request."""
-    parts: dict[str, int] = {}
-    reached = start
-    for core in path:
-        if not core.phases:
-            return {}
-        limit = min(_api_end_time(core), end)
-        stages = [("preprocess", core.start), *((phase.name, phase.end) for phase in core.phases)]
-        for name, until in stages:
-            until = max(min(until, limit), reached)
-            if until > reached or name == "preprocess":
-                parts[name] = parts.get(name, 0) + until - reached
-            reached = until
-    parts["respond"] = end - reached
-    return parts
-
-
-def _usage(journey: Journey, children: list[EngineRequest], *, can_add: bool) -> Usage:
+def _usage(stated: Usage, children: list[EngineRequest], api_ends: list[ApiEnd]) -> Usage:
     """The response's own figures where vLLM keeps them; otherwise the sum over the prompts."""
-    told = Usage(*(journey.call_end and journey.call_end.usage or ()))
-    api_ends = [child.api_end for child in children if child.api_end]
-    if not can_add or not api_ends or any(api_end.start.choice is None for api_end in api_ends):
-        return told
+    if not api_ends or any(api_end.start.choice is None for api_end in api_ends):
+        return stated
     # The choices of one prompt count it once, and the later ones find it cached by the first.
     prompts = [api_end for api_end in api_ends if not api_end.start.choice]
     if len(prompts) == 1:
@@ -145,14 +111,14 @@ def _usage(journey: Journey, children: list[EngineRequest], *, can_add: bool) ->
     else:
         cached = _total([api_end.cached_tokens for api_end in prompts])
     added = Usage(
-        _total([api_end.prompt_tokens for api_end in prompts]),
-        _total([api_end.output_tokens for api_end in api_ends]),
-        cached,
+        input=_total([api_end.prompt_tokens for api_end in prompts]),
+        output=_total([api_end.output_tokens for api_end in api_ends]),
+        cached=cached,
     )
-    if any(ending_of(child) not in NATURAL_ENDINGS for child in children):
+    if not all((ending := ending_of(child)) and ending.is_natural for child in children):
         return added  # A handler that was cut short may have counted only some.
     return Usage(
-        *(ours if theirs is None else theirs for theirs, ours in zip(told, added, strict=True))
+        *(ours if theirs is None else theirs for theirs, ours in zip(stated, added, strict=True))
     )
 
 

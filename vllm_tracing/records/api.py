@@ -1,13 +1,56 @@
-"""The records of the API side: HTTP calls, and the engine requests that they hand to a core."""
+"""The records of the API side: calls, the engine requests that they make, and the event loop.
 
+A call is an HTTP request, a WebSocket connection or a row of `run-batch`. JSON turns a nested
+tuple into a list and an `Ending` into a string, so readers rebuild them: `Stream(*end.stream)`.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from vllm_tracing.endings import Ending
+
 Parent = tuple[str, str, bool]  # span id, tracestate, is remote
-Usage = tuple[int | None, int | None, int | None]  # input, output and cached tokens
+
+# Values of `Handoff.role`, for engine requests that are not themselves what the client asked for.
+BEAM = "beam"  # One step of one beam.
+PROBE = "probe"  # It prepares the real request, as Whisper's language detection does.
+
+# Values of `LoopBlocked.by`.
+BY_REQUEST, BY_GC, BY_LOAD, BY_UNKNOWN = "request", "gc", "load", "unknown"
+
+
+class Usage(NamedTuple):
+    """Token counts."""
+
+    input: int | None = None
+    output: int | None = None
+    cached: int | None = None
+    reasoning: int | None = None
+
+
+class Stream(NamedTuple):
+    """When the chunks of a streamed response were sent, from the first that had content."""
+
+    first_content: int
+    gap_start: int  # The longest gap between two chunks.
+    gap_end: int
+    # Waits for the client to read; None under a web server that does not show them.
+    client_wait: int | None = None
+    client_wait_in_gap: int = 0
+    client_wait_before_content: int = 0
+
+
+class PreprocessPart(NamedTuple):
+    """A stretch of the work before the engine, and how much of it was a wait for a thread."""
+
+    name: str
+    start: int
+    end: int
+    wait: int = 0
 
 
 class CallStart(NamedTuple):
-    """An HTTP request arrived."""
+    """A call arrived. It is sent again when its first engine request has given it an id."""
 
     request_key: str
     parent: Parent | None
@@ -17,6 +60,7 @@ class CallStart(NamedTuple):
     model: str | None
     request_id: str | None
     attributes: dict[str, Any] | None
+    tenant: str | None = None
     kind: str = "call"
 
 
@@ -24,11 +68,14 @@ class CallEnd(NamedTuple):
     start: CallStart
     time: int
     status: int | None
-    outcome: str | None  # Only what the HTTP layer can tell by itself.
+    outcome: Ending | None  # Only what the HTTP layer can tell by itself.
     error_type: str | None = None
     response_id: str | None = None
     usage: Usage | None = None
-    content: tuple[str | None, str | None] | None = None
+    content: tuple[str | None, str | None] | None = None  # Input and output messages, as JSON.
+    attributes: dict[str, Any] | None = None  # What only the bodies show, such as the tools.
+    stream: Stream | None = None
+    preprocess: Sequence[PreprocessPart] = ()
     kind: str = "call_end"
 
 
@@ -50,25 +97,25 @@ class Handoff(NamedTuple):
     top_p: float | None
     lora: str | None
     operation: str | None
+    tenant: str | None = None
+    role: str | None = None
+    shape: dict[str, Any] | None = None  # `vllm.request.*` attributes. Always None offline.
     kind: str = "handoff"
 
 
 class ApiEnd(NamedTuple):
-    """The API side is done with an engine request.
-
-    `ending` is vLLM's finish reason (`core_abort` for its `abort`), or else an outcome.
-    """
+    """The API side is done with an engine request."""
 
     start: Handoff
     time: int
-    ending: str | None
+    ending: Ending | None
     first_output: int | None
     prompt_tokens: int | None
     output_tokens: int | None
     cached_tokens: int | None
     dimensions: int | None
     error_type: str | None
-    content: tuple[str | None, str | None] | None  # input messages as JSON, output text
+    content: tuple[str | None, str | None] | None  # Input messages as JSON, and the output's text.
     kind: str = "front_end"
 
 

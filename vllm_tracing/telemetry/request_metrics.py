@@ -20,7 +20,7 @@ def measure_request(metrics: Instruments, request: RequestSummary, wall: int, ke
     for part, time in request.parts.items():
         metrics.add(names.PHASE_TIME, (request.model, part), time / 1e9)
     counters = names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHED_TOKENS
-    for counter, tokens in zip(counters, request.usage, strict=True):
+    for counter, tokens in zip(counters, request.usage, strict=False):
         if tokens is not None:
             metrics.add(counter, model, tokens)
     if outcome != "success" or request.is_beam_search or not request.usage.output:

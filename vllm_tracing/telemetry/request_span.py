@@ -2,7 +2,6 @@
 
 from vllm_tracing import content, guard, names
 from vllm_tracing.journeys.core_summary import CoreSummary
-from vllm_tracing.journeys.journey import NATURAL_ENDINGS
 from vllm_tracing.journeys.outcome import ending_of
 from vllm_tracing.journeys.request_summary import RequestSummary
 from vllm_tracing.otlp.model import KIND_INTERNAL, KIND_SERVER, Attributes, Event, Span
@@ -10,13 +9,12 @@ from vllm_tracing.records import REQUEST_SPAN_ID, TRACE_ID, CallEnd
 from vllm_tracing.telemetry.values import MAX_CORES, seconds
 
 _TIME_ATTRIBUTES = {part: f"vllm.time.{part}" for part in names.TIME_PARTS}
-_FINISH_REASONS = {"engine_error": "error", "validation_error": "error", "error": "error"}
 
 
 def request_span(
     request: RequestSummary, call: CallEnd | None, wall: int, extra: Attributes, content_limit: int
 ) -> Span:
-    outcome, error_type = request.verdict
+    outcome, error_type = request.verdict.outcome, request.verdict.error_type
     status = call.status if call else None
     failed = outcome == "engine_error" or (status or 0) >= 500
     attributes = _gen_ai(request, call)
@@ -26,6 +24,7 @@ def request_span(
         attributes.update(call.start.attributes or ())
     attributes["error.type"] = (error_type or str(status)) if failed else None
     attributes["vllm.outcome"] = outcome
+    attributes["vllm.tenant"] = request.tenant
     for part, time in request.parts.items():
         attributes[_TIME_ATTRIBUTES[part]] = time / 1e9
     if request.parts:
@@ -75,11 +74,7 @@ def _finish_reasons(request: RequestSummary) -> list[str] | None:
     first = request.children[0].handoff
     if first and first.choices is None and first.arrival is not None:
         return None  # Without HTTP, nothing shows that these are all of its choices.
-    return [
-        ending if ending in NATURAL_ENDINGS else _FINISH_REASONS.get(ending, "abort")
-        for ending in endings
-        if ending is not None
-    ]
+    return [ending.finish_reason for ending in endings if ending is not None]
 
 
 def _gen_ai(request: RequestSummary, call: CallEnd | None) -> Attributes:
