@@ -59,6 +59,17 @@ class Spec:
         self.aliases = {v["alias"]: k for k, v in self.releases.items() if "alias" in v}
         self.aliases["newest"] = max(self.releases, key=_numbers)
         self._vllm_pythons = tuple(data["vllm"]["pythons"])
+        self.cpu_builds = {
+            name: Environment(
+                f"{build['distribution']}-{build['release']}",
+                self._vllm_pythons,
+                requirements=tuple(build.get("pins", ())),
+                release=build["release"],
+                distribution=build["distribution"],
+                without=tuple(build.get("without", ())),
+            )
+            for name, build in data["vllm"].get("cpu_builds", {}).items()
+        }
         self.pythons = {
             name: Environment(name, tuple(v.get("pythons", ())), lowest=v.get("lowest", False))
             for name, v in data["pythons"].items()
@@ -69,17 +80,22 @@ class Spec:
         for suite in self.suites.values():
             unknown = set(suite.components) - set(self.components)
             unknown |= set(suite.pythons) - set(self.pythons)
-            unknown |= set(suite.vllm) - {*self.releases, *self.aliases}
+            unknown |= set(suite.vllm) - {*self.releases, *self.aliases, *self.cpu_builds}
             if unknown:
                 raise ValueError(f"suite {suite.name} names {sorted(unknown)}, which is undefined")
             if bool(suite.vllm) == bool(suite.pythons):
                 raise ValueError(f"suite {suite.name} needs either `vllm` or `pythons`")
 
     def vllm(self, release: str) -> Environment:
-        """Any release, or an alias. An unlisted one takes the pins of the listed one before it."""
+        """Any release, an alias or a CPU build.
+
+        A release that is not listed takes the pins of the listed one before it.
+        """
+        if release in self.cpu_builds:
+            return self.cpu_builds[release]
         release = self.aliases.get(release, release.removeprefix("v"))
         if not re.fullmatch(r"\d+\.\d+\.\d+[\w.+]*", release):
-            known = ", ".join([*self.releases, *self.aliases])
+            known = ", ".join([*self.releases, *self.aliases, *self.cpu_builds])
             raise SetupError(f"{release!r} is not a vLLM release. Those listed are: {known}")
         earlier = [listed for listed in self.releases if _numbers(listed) <= _numbers(release)]
         if not earlier:
