@@ -9,8 +9,10 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from vllm_tracing import guard, names
+from vllm_tracing.simulator.timing import DeviceSettings
 
 # Only their configurations and tokenizers are downloaded.
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +37,7 @@ SWITCH = "TRACE_VLLM_SIMULATOR"
 SWITCH_ON = "fake-the-forward-pass"
 STEP_MS = SWITCH + "_STEP_MS"
 TOKEN_US = SWITCH + "_TOKEN_US"
+DEVICE = SWITCH + "_DEVICE"
 LOG = SWITCH + "_LOG"
 
 PLUGIN_NAME = "vllm_tracing_simulator"
@@ -52,7 +55,7 @@ def environment(
     """The variables to add to `base` (default: our own environment) for a simulated vLLM.
 
     A step takes `step_ms`, plus `token_us` for each token in its batch. `log` names a file that
-    gets a JSON line for each step.
+    gets a JSON line for each step. Add the variables of `device()` for a step time like a GPU's.
     """
     if not (step_ms >= 0 and token_us >= 0):
         raise ValueError(f"step_ms and token_us must be 0 or more, not {step_ms} and {token_us}")
@@ -84,6 +87,26 @@ def environment(
     return added
 
 
+def device(
+    curve: str | Mapping[str, Any] = "stairs",
+    *,
+    scale: float = 1.0,
+    noise: float = 0.03,
+    seed: int = 0,
+    sliding_window: int = 0,
+) -> dict[str, str]:
+    """The variables to add to `environment()` for a curved, noisy step time.
+
+    `curve` is a name in `curves.NAMED`, or the fields of `curves.Terms`. Every step takes `scale`
+    times what the curve says, with a relative standard deviation of `noise`. A `sliding_window`
+    gives half of the layers a window of that many tokens, and so makes the KV cache hybrid.
+    """
+    settings = DeviceSettings(
+        curve, scale=scale, noise=noise, seed=seed, sliding_window=sliding_window
+    )
+    return {DEVICE: settings.to_json()}
+
+
 def make_adapter(directory: str | os.PathLike[str]) -> str:
     """Write a LoRA adapter for MODEL that the simulated device can load; return its path."""
     config = {
@@ -112,7 +135,7 @@ def _with(listing: str, item: str, separator: str) -> str:
 
 
 def _cache_root(base: Mapping[str, str]) -> str:
-    """One for each release: in a shared one they evict each other's model descriptions."""
+    """A cache for each release, as releases that share one evict each other's model details."""
     try:
         release = importlib.metadata.version("vllm")
     except importlib.metadata.PackageNotFoundError:

@@ -1,48 +1,109 @@
-"""How long each step takes, and the log that says so."""
+"""Runs the device on the wall clock, stages what requests order, and writes the device log."""
 
+import gc
 import json
 import os
 import time
 from typing import Any
 
 from vllm_tracing import simulator
+from vllm_tracing.simulator.curves import Member
 from vllm_tracing.simulator.model import Answer
+from vllm_tracing.simulator.timing import Booking, Device, DeviceSettings
 
 
 class DeviceClock:
-    """Steps queue up behind each other, as kernels do on one stream."""
-
-    def __init__(self, engine_index: int, *, keeps_log: bool) -> None:
-        self._step_seconds = float(os.environ.get(simulator.STEP_MS) or 0) / 1e3
-        self._token_seconds = float(os.environ.get(simulator.TOKEN_US) or 0) / 1e6
+    def __init__(self, engine_index: int, *, stages: int, keeps_log: bool) -> None:
+        chosen = os.environ.get(simulator.DEVICE)
+        self._is_linear = not chosen
+        self.settings = DeviceSettings(**json.loads(chosen)) if chosen else _linear_device()
+        self._device = Device(self.settings, stages=stages)
         self._engine_index = engine_index
-        self._busy_until = 0.0
         path = os.environ.get(simulator.LOG) if keeps_log else None
         # One appending write for each line, so that several engines can share the file.
         self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) if path else None
 
     def book(self, batch: Any, answer: Answer) -> float:
         """Take the batch on, and return the wall-clock time at which it will be done."""
-        start = max(time.time(), self._busy_until)
-        work: float = self._step_seconds + self._token_seconds * batch.total_num_scheduled_tokens
-        self._busy_until = start + work + answer.frozen_seconds
-        if self._log is not None:
-            results: list[Any] = answer.tokens or [vector is not None for vector in answer.vectors]
-            line = {
-                "start": start,
-                "end": self._busy_until,
-                "engine": self._engine_index,
-                "requests": {
-                    request_id: [computed, batch.num_scheduled_tokens[request_id]]
-                    for request_id, computed in zip(answer.ids, answer.computed, strict=True)
-                },
-                "answered": [i for i, result in zip(answer.ids, results, strict=True) if result],
-                "drafts": answer.drafts,
-            }
-            os.write(self._log, (json.dumps(line) + "\n").encode())
-        return self._busy_until
+        staged: dict[str, Any] = {}
+        if answer.gc_seconds:
+            staged["gc"] = _collect_garbage_for(answer.gc_seconds)
+        now = time.time()
+        if answer.crashes:
+            self._write(batch, answer, Booking(now, now, 0.0, 0.0), {"crashed": True})
+            raise RuntimeError("simulated device fault")
+        if slowdown := answer.slowdown:
+            self._device.slow_down(slowdown.slow_factor, until=now + slowdown.slow_seconds)
+        booking = self._device.book(now, self._members(batch, answer), answer.frozen_seconds)
+        if answer.frozen_seconds:
+            staged["frozen"] = answer.frozen_seconds
+        if booking.slowed:
+            staged["slowed"] = booking.slowed
+        self._write(batch, answer, booking, staged)
+        return booking.end
+
+    def _members(self, batch: Any, answer: Answer) -> list[Member]:
+        if self._is_linear:
+            # Only the total counts. The cost benchmarks need a device that does next to nothing.
+            return [Member(0, batch.total_num_scheduled_tokens, is_prefill=False)]
+        scheduled, drafts = batch.num_scheduled_tokens, batch.scheduled_spec_decode_tokens
+        return [
+            Member(position, scheduled[id_], scheduled[id_] - len(drafts.get(id_, ())) > 1)
+            for id_, position in zip(answer.ids, answer.computed, strict=True)
+        ]
+
+    def _write(self, batch: Any, answer: Answer, booking: Booking, staged: dict[str, Any]) -> None:
+        if self._log is None:
+            return
+        results: list[Any] = answer.tokens or [vector is not None for vector in answer.vectors]
+        answered = [id_ for id_, result in zip(answer.ids, results, strict=True) if result]
+        line = {
+            "start": booking.start,
+            "end": booking.end,
+            "price": booking.price,
+            "engine": self._engine_index,
+            "requests": {
+                request_id: [computed, batch.num_scheduled_tokens[request_id]]
+                for request_id, computed in zip(answer.ids, answer.computed, strict=True)
+            },
+            "answered": [] if answer.crashes else answered,
+            "drafts": answer.drafts,
+            **staged,
+        }
+        os.write(self._log, (json.dumps(line) + "\n").encode())
 
     def close(self) -> None:
         if self._log is not None:
             os.close(self._log)
             self._log = None
+
+
+def _linear_device() -> DeviceSettings:
+    return DeviceSettings(
+        {
+            "constant": float(os.environ.get(simulator.STEP_MS) or 0) / 1e3,
+            "per_token": float(os.environ.get(simulator.TOKEN_US) or 0) / 1e6,
+        }
+    )
+
+
+class _SlowGarbage:
+    """Only the cycle collector can free it, and freeing it keeps the CPU busy."""
+
+    def __init__(self, until: float) -> None:
+        self._until, self._cycle = until, self
+
+    def __del__(self) -> None:
+        while time.time() < self._until:
+            pass
+
+
+def _collect_garbage_for(seconds: float) -> tuple[float, float]:
+    """Run a real collection that takes this long, and return when it began and ended.
+
+    A heap that is large enough would take longer to build than to collect.
+    """
+    start = time.time()
+    _SlowGarbage(until=start + seconds)
+    gc.collect()
+    return start, time.time()

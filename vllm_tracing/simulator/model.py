@@ -15,16 +15,17 @@ CLOSING_TEXTS = ('"', "}", "]", ",")
 
 
 class Sequence:
-    __slots__ = ("generated", "known", "logprobs", "orders", "params", "verified")
+    __slots__ = ("generated", "known", "logprobs", "orders", "params", "script", "verified")
 
-    def __init__(self, new: Any) -> None:
+    def __init__(self, new: Any, script: list[int]) -> None:
         # A resumed request that is listed as new brings its earlier output along.
         self.known = len(getattr(new, "prefill_token_ids", None) or new.prompt_token_ids)
         self.generated = self.known - len(new.prompt_token_ids)
         self.params = new.sampling_params or new.pooling_params
         self.orders = orders.of(new.sampling_params)
         self.logprobs: Any = getattr(new.sampling_params, "logprobs", None)
-        self.verified = 0
+        self.script = script  # The tokens of its answer, which repeat.
+        self.verified = 0  # How many of its drafts have been checked.
 
 
 class Answer:
@@ -35,7 +36,11 @@ class Answer:
         self.tokens: list[list[int]] = []
         self.vectors: list[Any] = []
         self.drafts: dict[str, tuple[int, int]] = {}  # (drafted, accepted)
+        # What the requests in it have ordered for this step.
+        self.crashes = False
         self.frozen_seconds = 0.0
+        self.gc_seconds = 0.0
+        self.slowdown: orders.Orders | None = None
 
 
 class ScriptedModel:
@@ -45,9 +50,10 @@ class ScriptedModel:
         self.draft_length = getattr(config.speculative_config, "num_speculative_tokens", 0)
         self._sequences: dict[str, Sequence] = {}
         self._want_logprobs: set[str] = set()
+        self._script: list[int] = []
         if not self.pooling:
-            tokenizer = AutoTokenizer.from_pretrained(self._config.tokenizer)
-            self._script: list[int] = tokenizer.encode(simulator.SCRIPT, add_special_tokens=False)
+            tokenizer = self._tokenizer = AutoTokenizer.from_pretrained(self._config.tokenizer)
+            self._script = tokenizer.encode(simulator.SCRIPT, add_special_tokens=False)
             self._closing: list[int] = [tokenizer.eos_token_id] + [
                 tokenizer.encode(text, add_special_tokens=False)[-1] for text in CLOSING_TEXTS
             ]
@@ -69,7 +75,7 @@ class ScriptedModel:
             if computed + scheduled[request_id] < sequence.known:
                 append([])
             elif drafts or sequence.orders is not orders.NONE:
-                append(self._sample_with_care(request_id, drafts.get(request_id), answer))
+                append(self._sample(request_id, drafts.get(request_id), answer))
             else:
                 append([script[sequence.generated % loop]])
                 sequence.generated += 1
@@ -89,14 +95,18 @@ class ScriptedModel:
             sequence.known -= sequence.generated - kept
             sequence.generated = kept
         for new in batch.scheduled_new_reqs:
-            sequence = self._sequences[new.req_id] = Sequence(new)
+            sequence = self._sequences[new.req_id] = Sequence(new, self._script)
+            if sequence.orders.text is not None:
+                tokens = self._tokenizer.encode(sequence.orders.text, add_special_tokens=False)
+                sequence.script = [*tokens, self._tokenizer.eos_token_id]
             if sequence.logprobs is not None:
                 self._want_logprobs.add(new.req_id)
             answer.ids.append(new.req_id)
             answer.computed.append(new.num_computed_tokens)
         return answer
 
-    def _sample_with_care(self, request_id: str, draft: Any, answer: Answer) -> list[int]:
+    def _sample(self, request_id: str, draft: Any, answer: Answer) -> list[int]:
+        """The general case, for a request with a draft or with orders."""
         sequence = self._sequences[request_id]
         count = 1
         if draft:
@@ -106,15 +116,19 @@ class ScriptedModel:
             count += accepted
         positions = range(sequence.generated, sequence.generated + count)
         if sequence.orders.crash_after in positions:
-            raise RuntimeError("simulated device fault")
+            answer.crashes = True
         if sequence.orders.freeze_after in positions:
             answer.frozen_seconds += sequence.orders.freeze_seconds
+        if sequence.orders.gc_after in positions:
+            answer.gc_seconds += sequence.orders.gc_seconds
+        if sequence.orders.slow_after in positions:
+            answer.slowdown = sequence.orders
         sequence.generated += count
         sequence.known += count
-        return [self._script[position % len(self._script)] for position in positions]
+        return [sequence.script[position % len(sequence.script)] for position in positions]
 
     def _right_guesses(self, sequence: Sequence) -> int:
-        """0, 1, ... up to the whole draft, in turn."""
+        """How many tokens of its next draft are right: 0, 1, ... up to all of them, in turn."""
         return 0 if _has_grammar(sequence) else sequence.verified % (self.draft_length + 1)
 
     def propose(self, answer: Answer) -> Any:
@@ -123,9 +137,9 @@ class ScriptedModel:
         for request_id, tokens in zip(answer.ids, answer.tokens, strict=True):
             sequence = self._sequences.get(request_id)
             if tokens and sequence and not _has_grammar(sequence):
-                right = self._right_guesses(sequence)
+                right, script = self._right_guesses(sequence), sequence.script
                 drafts[request_id] = [
-                    self._script[(sequence.generated + i + (i >= right)) % len(self._script)]
+                    script[(sequence.generated + i + (i >= right)) % len(script)]
                     for i in range(self.draft_length)
                 ]
         return outputs.DraftTokenIds(list(drafts), list(drafts.values()))
@@ -144,7 +158,8 @@ class ScriptedModel:
             tokens = answer.tokens[answer.ids.index(request_id)]
             if tokens:
                 allowed = np.unpackbits(masks[row].view(np.uint8), bitorder="little")
-                liked = (token for token in (*self._closing, tokens[0]) if allowed[token])
+                ordered = tokens[:1] if self._sequences[request_id].orders.text is not None else []
+                liked = (token for token in (*ordered, *self._closing, tokens[0]) if allowed[token])
                 tokens[0] = next(liked, int(allowed.argmax()))
             row += 1 + (self.draft_length if padded else answer.drafts.get(request_id, (0,))[0])
 

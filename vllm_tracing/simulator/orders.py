@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from vllm_tracing import guard
+from vllm_tracing.simulator.curves import is_amount
 
 PREFIX = "sim_"
 
@@ -15,6 +16,15 @@ class Orders:
     crash_after: float | None = None
     freeze_after: float | None = None
     freeze_seconds: float = 0.0
+    # The worker's process, which by default is the core, collects garbage before that step.
+    gc_after: float | None = None
+    gc_seconds: float = 0.0
+    # From that step on, for `slow_seconds`, every step takes `slow_factor` times as long.
+    slow_after: float | None = None
+    slow_factor: float = 1.0
+    slow_seconds: float = math.inf
+    # Its answer, which the end-of-sequence token follows.
+    text: str | None = None
     # Added to the time that its grammar takes to compile.
     grammar_seconds: float = 0.0
     # How much of its prompt the simulated KV connector holds, how long loading that takes, and
@@ -25,6 +35,7 @@ class Orders:
 
 
 NONE = Orders()
+_TEXT = PREFIX + "text"
 _KNOWN = [PREFIX + field.name for field in dataclasses.fields(Orders)]
 
 
@@ -32,14 +43,14 @@ def of(sampling_params: Any) -> Orders:
     extra = getattr(sampling_params, "extra_args", None)
     if not extra:
         return NONE
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in extra.items():
-        if name in _KNOWN and isinstance(value, int | float) and 0 <= value < math.inf:
+        if name in _KNOWN and (isinstance(value, str) if name == _TEXT else is_amount(value)):
             values[name.removeprefix(PREFIX)] = value
         elif name.startswith(PREFIX):
             guard.warn(
                 "simulator orders",
-                f"The simulator ignores {name[:40]!r}: it takes a number of 0 or more for "
-                f"{', '.join(_KNOWN)}.",
+                f"The simulator ignores {name[:40]!r}: it takes a string for {_TEXT}, and a number "
+                f"of 0 or more for {', '.join(known for known in _KNOWN if known != _TEXT)}.",
             )
     return Orders(**values) if values else NONE

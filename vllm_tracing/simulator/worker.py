@@ -42,9 +42,12 @@ class SimulatedWorker(worker_base.WorkerBase):
         if parallel.distributed_executor_backend == "mp":
             self._join_process_groups()
         index = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
-        self._clock = DeviceClock(index, keeps_log=self.rank == 0)
+        stages = parallel.pipeline_parallel_size
+        self._clock = DeviceClock(index, stages=stages, keeps_log=self.rank == 0)
         self._model = ScriptedModel(self.vllm_config)
-        self._overlapped = self.scheduler_config.async_scheduling and not self._model.pooling
+        self._overlapped = stages > 1 or (
+            self.scheduler_config.async_scheduling and not self._model.pooling
+        )
         self._answer = Answer([], [])
         self._ready_at = 0.0
         self._loads_done_at: dict[str, float] = {}
@@ -53,7 +56,7 @@ class SimulatedWorker(worker_base.WorkerBase):
         _let_requests_slow_their_grammars()
 
     def _join_process_groups(self) -> None:
-        """Nothing is sent over them, but a worker in a process of its own is named after them."""
+        """Nothing is sent over them, but vLLM reads them to give a worker's process its title."""
         from vllm import distributed, envs
 
         parallel, meeting = self.parallel_config, self.distributed_init_method
@@ -80,7 +83,8 @@ class SimulatedWorker(worker_base.WorkerBase):
         self._answer, self._ready_at = answer, self._clock.book(scheduler_output, answer)
         if SAMPLES_SEPARATELY and not self._model.pooling:
             return None
-        return self.sample_tokens(scheduler_output)  # Which then holds the grammar's bitmask.
+        # In releases that sample in this call, the grammar's bitmask is on the scheduler's output.
+        return self.sample_tokens(scheduler_output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         self._model.obey(grammar_output, self._answer)
@@ -135,26 +139,37 @@ class SimulatedWorker(worker_base.WorkerBase):
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("embed",) if self._model.pooling else ("generate",)
 
-    def _attention(self, spec_class: type) -> Any:
+    def _attention(self, spec_class: type, **more: Any) -> Any:
         values = {
             "block_size": self.cache_config.block_size,
             "num_kv_heads": 1,
             "head_size": 8,
             "dtype": torch.float16,
             "use_mla": False,
+            **more,
         }
         known = {field.name for field in dataclasses.fields(spec_class)}
         return spec_class(**{name: value for name, value in values.items() if name in known})
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        return {"layer": self._attention(kv_cache_interface.FullAttentionSpec)}
+        layers = {"layer": self._attention(kv_cache_interface.FullAttentionSpec)}
+        if window := self._clock.settings.sliding_window:
+            windowed = kv_cache_interface.SlidingWindowSpec
+            layers["windowed"] = self._attention(windowed, sliding_window=window)
+        return layers
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """Takes the place of `get_kv_cache_spec` in newer releases."""
-        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+        from vllm.v1.core import single_type_kv_cache_manager as managers
 
+        if self._model.pooling:
+            return {}
         spec = self._attention(kv_cache_interface.AttentionSpec)
-        return {} if self._model.pooling else {"layer": FullAttentionManager.layer_config(spec)}
+        layers = {"layer": managers.FullAttentionManager.layer_config(spec)}
+        if window := self._clock.settings.sliding_window:
+            windowed = managers.SlidingWindowManager
+            layers["windowed"] = windowed.layer_config(spec, sliding_window=window)
+        return layers
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]
@@ -181,7 +196,7 @@ class SimulatedWorker(worker_base.WorkerBase):
 
 @functools.cache
 def _let_requests_slow_their_grammars() -> None:
-    """A grammar that is slow of itself would take a core, and a different time on each machine."""
+    """Delays compilation, as a grammar that is really slow takes a different time everywhere."""
 
     def slowly(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         time.sleep(orders.of(args[0].sampling_params).grammar_seconds)

@@ -1,0 +1,105 @@
+"""Prices and bookings, with no vLLM and on a virtual clock."""
+
+import statistics
+
+import pytest
+
+from vllm_tracing import simulator
+from vllm_tracing.simulator import curves
+from vllm_tracing.simulator.curves import Member
+from vllm_tracing.simulator.timing import Device, DeviceSettings
+
+ONE_SECOND = {"constant": 1.0}
+STEP = [Member(0, 1, is_prefill=False)]
+
+
+def decoders(count, context):
+    return [Member(context, 1, is_prefill=False)] * count
+
+
+def chunk(tokens, position=0):
+    return [Member(position, tokens, is_prefill=True)]
+
+
+# Sums of the layer timings that LLMServingSim published, in milliseconds.
+PUBLISHED = [
+    (decoders(1, 128), 11.3),
+    (decoders(32, 128), 12.1),
+    (decoders(32, 8192), 35.1),
+    (decoders(32, 8192) + chunk(16), 49.3),
+    (chunk(512), 23.7),
+    (chunk(512, position=16384), 45.3),
+    (chunk(2048), 82.9),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("stairs", 0.05), ("fitted", 0.21), ("roofline", 0.3)]
+)
+def test_named_curves_are_near_the_published_timings(name, tolerance):
+    for members, ms in PUBLISHED:
+        assert curves.load(name).seconds(members) * 1e3 == pytest.approx(ms, rel=tolerance)
+
+
+def test_stairs_rise_in_jumps_and_go_on_past_the_last():
+    price = curves.Stairs([(128, 1.0), (256, 1.5)], 0, 0, 0).seconds
+    sizes = (2, 128, 129, 256, 257, 512, 513)
+    assert [price(chunk(size)) for size in sizes] == [1.0, 1.0, 1.5, 1.5, 2.5, 3.0, 4.0]
+
+
+def test_a_small_prefill_is_free_under_the_roofline():
+    price, busy = curves.load("roofline").seconds, decoders(100, 1000)
+    assert price(busy + chunk(200)) == price(busy) < price(busy + chunk(1000))
+
+
+def test_coefficients_make_a_curve():
+    terms = {"constant": 1, "per_token": 2, "knees": [[10, 3]], "per_attention": 0.5}
+    curve = curves.load({**terms, "per_context": 0.1, "per_context_with_prefill": 0.2})
+    assert curve.seconds(decoders(2, 50)) == pytest.approx(1 + 4 + 10)
+    assert curve.seconds(decoders(2, 50) + chunk(10, 5)) == pytest.approx(1 + 24 + 6 + 50 + 30)
+
+
+def test_a_window_caps_the_context_of_half_the_layers():
+    device = Device(DeviceSettings({"per_context": 1}, sliding_window=100))
+    assert device.price(decoders(1, 60) + decoders(1, 300)) == 60 + (300 + 100) / 2
+
+
+def test_noise_is_seeded_and_has_no_bias():
+    def lengths(seed):
+        device = Device(DeviceSettings(ONE_SECOND, scale=2, noise=0.03, seed=seed))
+        bookings = [device.book(0, STEP) for _ in range(2000)]
+        assert {booking.price for booking in bookings} == {2}
+        return [booking.end - booking.start for booking in bookings]
+
+    assert lengths(1) == lengths(1) != lengths(2)
+    assert statistics.mean(lengths(1)) == pytest.approx(2, rel=0.003)
+    assert statistics.stdev(lengths(1)) == pytest.approx(0.06, rel=0.1)
+
+
+def test_steps_queue_and_a_slowdown_ends():
+    device = Device(DeviceSettings(ONE_SECOND))
+    assert device.book(10, STEP, frozen=2) == (10, 13, 1, 0)
+    device.slow_down(1.5, until=14)
+    assert [device.book(11, STEP) for _ in range(2)] == [(13, 14.5, 1, 0.5), (14.5, 15.5, 1, 0)]
+    assert device.book(20, STEP).start == 20
+
+
+def test_a_pipeline_overlaps_steps_and_keeps_their_order():
+    device = Device(DeviceSettings({"per_token": 1}), stages=2)
+    times = [device.book(0, chunk(tokens))[:2] for tokens in (8, 2, 2)]
+    assert times == [(0, 8), (4, 9), (5, 10)]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"curve": "h100"}, "Choose from: fitted, stairs, roofline"),
+        ({"curve": {"per_tokens": 1}}, "no term 'per_tokens'"),
+        ({"curve": {"constant": -1}}, "`constant` must be a number of 0 or more"),
+        ({"curve": {"knees": [256, 1]}}, "pairs of tokens and seconds"),
+        ({"noise": float("nan")}, "`noise` must be a number of 0 or more"),
+    ],
+)
+def test_bad_settings_are_refused_before_vllm_starts(options, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        simulator.device(**options)
