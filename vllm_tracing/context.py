@@ -8,16 +8,21 @@ from typing import Any, NamedTuple
 
 from vllm_tracing import guard, settings
 from vllm_tracing.records import (
+    DECISION,
     NO_ORIGIN,
     NO_SPAN,
     OUTSIDE_RATIO,
     REFUSED_BY_CALLER,
+    REQUEST_SPAN_ID,
     SAMPLED,
+    TRACE_ID,
     Parent,
 )
+from vllm_tracing.records.keys import has_random_trace_id
 
 MAX_TRACESTATE = 512
 MAX_HEADER = 8192
+_SAMPLED, _RANDOM = 0x01, 0x02  # W3C trace flags.
 _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 _TRACESTATE_MEMBER = re.compile(r"[a-z0-9][a-z0-9_*/@-]{0,255}=[ -+\--<>-~]{1,256}")
 
@@ -30,6 +35,16 @@ class Caller(NamedTuple):
     trace_id: str
     sampled: bool
     parent: Parent
+
+
+class _Sampler(NamedTuple):
+    follows_parent: bool
+    off: bool
+    bound: int  # A trace is sampled if the low 64 bits of its id are below this.
+
+
+_ALL_IDS = 2**64
+_DEFAULT_SAMPLER = _Sampler(follows_parent=True, off=False, bound=_ALL_IDS)
 
 
 def _new_ids() -> str:
@@ -85,6 +100,13 @@ def _from_w3c(headers: Mapping[str, str]) -> Caller | None:
     return Caller(match[2], bool(int(match[4], 16) & 1), parent)
 
 
+def response_headers(key: str, parent: Parent | None) -> list[tuple[bytes, bytes]]:
+    """The two headers that lead a client to its trace. `key` is a request key or a join key."""
+    flags = (key[DECISION] == SAMPLED) | (_RANDOM if has_random_trace_id(parent) else 0)
+    value = f"00-{key[TRACE_ID]}-{key[REQUEST_SPAN_ID]}-{flags:02x}".encode()
+    return [(b"traceresponse", value), (b"server-timing", b"trace;desc=" + value)]
+
+
 def _load_propagator(name: str) -> Any:
     from importlib.metadata import entry_points
 
@@ -108,13 +130,27 @@ class Policy:
     def __init__(self, origin: str = NO_ORIGIN) -> None:
         self.origin = origin
         sampler = settings.SAMPLER.get()
-        self._follows_parent = sampler.startswith("parentbased_")
-        self._off = sampler.endswith("always_off")
-        self._ratio = settings.SAMPLER_ARG.get() if sampler.endswith("ratio") else 1.0
+        self.set_sampler(sampler, settings.SAMPLER_ARG.get() if sampler.endswith("ratio") else 1.0)
         names = settings.PROPAGATORS.get()
         self._w3c = "tracecontext" in names
         others = (name for name in names if name not in ("tracecontext", "baggage", "none"))
         self._propagators = [found for found in map(_load_propagator, others) if found]
+
+    def set_sampler(self, sampler: str, ratio: float = 1.0) -> None:
+        """Takes effect from the next request. Only the ratio samplers use `ratio`.
+
+        A plug-in sampler decides later, in the export process. Until then, every request that its
+        caller has not declined counts as sampled.
+        """
+        if sampler not in settings.STANDARD_SAMPLERS:
+            sampler = settings.SAMPLER.default
+        chosen = _Sampler(
+            follows_parent=sampler.startswith("parentbased_"),
+            off=sampler.endswith("always_off"),
+            bound=round((ratio if sampler.endswith("ratio") else 1.0) * _ALL_IDS),
+        )
+        # One assignment, so that a request on another thread never sees half of a change.
+        self._sampler = _DEFAULT_SAMPLER if chosen == _DEFAULT_SAMPLER else chosen
 
     def caller_in(self, headers: Mapping[str, Any]) -> Caller | None:
         texts = {
@@ -135,7 +171,7 @@ class Policy:
         ids = _new_ids()
         if caller is not None:
             ids = caller.trace_id + ids[32:]
-        elif self._ratio == 1 and not self._off:
+        elif self._sampler is _DEFAULT_SAMPLER:
             return self.origin + SAMPLED + ids
         return self.origin + self._decide(ids, caller) + ids
 
@@ -147,10 +183,11 @@ class Policy:
         return NO_ORIGIN + self._decide(ids, caller) + ids + new_span_id()
 
     def _decide(self, ids: str, caller: Caller | None) -> str:
-        if caller is not None and self._follows_parent:
+        follows_parent, off, bound = self._sampler
+        if caller is not None and follows_parent:
             return SAMPLED if caller.sampled else REFUSED_BY_CALLER
-        if self._off:
+        if off:
             return REFUSED_BY_CALLER
-        if self._ratio == 1 or int(ids[16:32], 16) < round(self._ratio * 2**64):
+        if int(ids[16:32], 16) < bound:
             return SAMPLED
         return OUTSIDE_RATIO if caller is None or caller.sampled else REFUSED_BY_CALLER

@@ -214,15 +214,14 @@ DISABLED_INSTRUMENTATIONS: Setting[tuple[str, ...]] = Setting(
     (),
     "`vllm` or `*` in this list acts as the kill switch.",
 )
+STANDARD_SAMPLERS = tuple(
+    prefix + sampler
+    for prefix in ("", "parentbased_")
+    for sampler in ("always_on", "always_off", "traceidratio")
+)
 SAMPLER = Setting(
     "OTEL_TRACES_SAMPLER",
-    one_of(
-        *(
-            prefix + sampler
-            for prefix in ("", "parentbased_")
-            for sampler in ("always_on", "always_off", "traceidratio")
-        )
-    ),
+    one_of(*STANDARD_SAMPLERS),
     "parentbased_always_on",
     "`always_on`, `always_off` or `traceidratio`, each also with `parentbased_` in front.",
 )

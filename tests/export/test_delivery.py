@@ -11,7 +11,7 @@ import pytest
 from tests.export.samples import eventually, numbers, sink, trace, warnings
 from vllm_tracing import guard
 from vllm_tracing.otlp.attempts import backoff
-from vllm_tracing.otlp.exporter import TEST_SPAN, send_test_span
+from vllm_tracing.otlp.diagnosis import TEST_SPAN, send_test_span
 
 SECRET = "s3cr3t-t0ken"
 NO_TIMER = {"OTEL_BSP_SCHEDULE_DELAY": "10m"}
@@ -90,7 +90,7 @@ def test_only_retryable_answers_are_retried(start, receiver, protocol, status, r
     receiver.fail(status, message="the reason", times=1)
     exporter = start(protocol, OTEL_BSP_SCHEDULE_DELAY=1)
     exporter.export(trace(0), important=False)
-    eventually(lambda: not sink(exporter)["queued"])
+    eventually(lambda: not sink(exporter)["queued"] and logged)
     assert (len(receiver.calls), sink(exporter)["dropped"]) == ((2, 0) if retried else (1, 5))
     [warning] = warnings(logged)
     assert "the reason" in warning and f"{0 if retried else 5} spans dropped" in warning
@@ -275,9 +275,9 @@ def test_common_mistakes_are_named(start, receiver):
     assert receiver.calls == []
 
 
-def test_the_console(start, capsys):
+def test_the_console(start, capfd):
     exporter = start(OTEL_TRACES_EXPORTER="console", OTEL_METRICS_EXPORTER="console")
     exporter.export(trace(0), important=False)
     exporter.shutdown(10)
-    lines = capsys.readouterr().err.splitlines()
+    lines = capfd.readouterr().err.splitlines()
     assert [line.split('"')[1] for line in lines] == ["resourceSpans", "resourceMetrics"]

@@ -9,7 +9,7 @@ import pytest
 from vllm_tracing import settings
 from vllm_tracing.otlp import otel_settings, resource
 from vllm_tracing.otlp.destinations import resolve
-from vllm_tracing.otlp.exporter import describe
+from vllm_tracing.otlp.diagnosis import describe
 
 SECRET = "s3cr3t-t0ken"
 
@@ -172,7 +172,8 @@ def test_nothing_heavy_is_imported_before_it_is_used(tmp_path):
 import sys
 import vllm_tracing.otlp.otel_settings
 assert not [name for name in sys.modules if name.startswith("opentelemetry")]
-from vllm_tracing.otlp.exporter import Exporter, send_test_span
+from vllm_tracing.otlp.diagnosis import send_test_span
+from vllm_tracing.otlp.exporter import Exporter
 Exporter().shutdown(5)
 assert [error for _, error in send_test_span(20)] == [None]
 assert not {"grpc", "urllib3", "google.protobuf"} & sys.modules.keys()

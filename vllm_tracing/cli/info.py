@@ -174,17 +174,17 @@ def _socket(found: _Findings) -> None:
 
 
 def _delivery(found: _Findings) -> None:
-    from vllm_tracing.otlp import exporter
+    from vllm_tracing.otlp import diagnosis
 
     if endpoint := _builtin_endpoint(found.command):
         os.environ[settings.BUILTIN_ENDPOINT] = endpoint
-    for label, value in exporter.describe():
+    for label, value in diagnosis.describe():
         found.row(label, value)
     if settings.switched_off_by():
         found.row("test span", "not sent, as tracing is off")
         return
     _socket(found)
-    results = exporter.send_test_span(TEST_SPAN_TIMEOUT)
+    results = diagnosis.send_test_span(TEST_SPAN_TIMEOUT)
     for target, error in results:
         if error:
             cause = f"The test span did not reach {target}: {error}"

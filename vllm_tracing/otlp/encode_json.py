@@ -8,6 +8,7 @@ from json.encoder import encode_basestring_ascii
 from vllm_tracing import __version__
 from vllm_tracing.otlp.encoding import (
     LOCAL_FLAGS,
+    RANDOM_FLAG,
     REMOTE_FLAGS,
     AttributeEncoder,
     Cache,
@@ -76,6 +77,8 @@ class JsonEncoder(SpanEncoder):
         if span.trace_state:
             parts += b',"traceState":', _string(span.trace_state)
         flags = REMOTE_FLAGS if span.parent_is_remote else LOCAL_FLAGS
+        if span.random_trace_id:
+            flags |= RANDOM_FLAG
         parts.append(
             b',"flags":%d,"name":%b,"kind":%d,"startTimeUnixNano":"%d","endTimeUnixNano":"%d"'
             % (flags, self._strings[span.name], span.kind, span.start_ns, span.end_ns)
@@ -105,3 +108,7 @@ class JsonEncoder(SpanEncoder):
 
     def request(self, fragments: Sequence[bytes]) -> bytes:
         return b"%b%b]}]}]}" % (self._head, b",".join(fragments))
+
+    def lines(self, traces: Sequence[bytes]) -> bytes:
+        """The format of the trace file: one request on each line, for each encoded trace."""
+        return b"".join([b"%b%b]}]}]}\n" % (self._head, trace) for trace in traces])

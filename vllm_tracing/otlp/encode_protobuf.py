@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from vllm_tracing import __version__
 from vllm_tracing.otlp.encoding import (
     LOCAL_FLAGS,
+    RANDOM_FLAG,
     REMOTE_FLAGS,
     AttributeEncoder,
     Cache,
@@ -92,6 +93,8 @@ class ProtobufEncoder(SpanEncoder):
 
     def span(self, span: Span) -> bytes:
         flags = REMOTE_FLAGS if span.parent_is_remote else LOCAL_FLAGS
+        if span.random_trace_id:
+            flags |= RANDOM_FLAG
         parts = [
             _ids(span.trace_id, span.span_id),
             self._span_names[span.name],

@@ -21,6 +21,7 @@ _LONGEST_CACHED = 256
 _JSON_VALUED = ("gen_ai.input.messages", "gen_ai.output.messages")
 # W3C's "sampled", and OTLP's "it is known whether the parent is remote" and "it is".
 LOCAL_FLAGS, REMOTE_FLAGS = 0x101, 0x301
+RANDOM_FLAG = 0x02
 
 
 class Cache(dict[K, bytes]):

@@ -1,114 +1,142 @@
-"""The way out for finished traces and for metrics, set up from the environment."""
+"""Hands finished traces to every destination, and holds the metrics. See `routes` for the list."""
 
-import os
-import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 from vllm_tracing import guard, names, settings
+from vllm_tracing.otlp import drops, resource, trace_file
 from vllm_tracing.otlp import otel_settings as otel
-from vllm_tracing.otlp import resource
-from vllm_tracing.otlp.attempts import Client
-from vllm_tracing.otlp.destinations import METRICS, TRACES, Destination, resolve
 from vllm_tracing.otlp.encode_json import JsonEncoder
-from vllm_tracing.otlp.encode_protobuf import ProtobufEncoder
-from vllm_tracing.otlp.encoding import SpanEncoder
-from vllm_tracing.otlp.instruments import Instruments
-from vllm_tracing.otlp.metric_reporter import MetricReporter
+from vllm_tracing.otlp.metric_reporter import start_metrics
 from vllm_tracing.otlp.model import Attributes, Span
-from vllm_tracing.otlp.otlp_client import OtlpClient
-from vllm_tracing.otlp.sink import BATCH_BYTES, Sink
-from vllm_tracing.otlp.sink_log import FileLog, MisconfiguredLog, SinkLog
-from vllm_tracing.otlp.trace_file import Console, TraceFile
+from vllm_tracing.otlp.routes import FILE, Encoder, Route, configured_routes, file_route
+from vllm_tracing.otlp.sink import Sink
 
-TEST_SPAN = "vllm_tracing.test"
 # A trace above this goes in parts, to stay under gRPC's 4 MB with the resource added.
 _LARGEST_ENTRY = 3_500_000
 
 
-class _Route(NamedTuple):
-    log: SinkLog
-    client: Client
-    encoder: SpanEncoder
-    payload_of: Callable[[list[bytes]], bytes]
-    batch_bytes: int = BATCH_BYTES
-    stuck_after: float = 3.0
+class Extensions(Protocol):
+    """What third parties add to the export. `vllm_tracing.plugins.Plugins` implements it."""
 
+    resource: Attributes
 
-def _routes(attributes: Attributes) -> Iterator[_Route]:
-    limits = otel.limits()
-    json = JsonEncoder(attributes, limits)
+    def routes(self) -> Iterable[Route]: ...
 
-    def lines(traces: list[bytes]) -> bytes:
-        return b"".join([json.request([trace]) + b"\n" for trace in traces])
+    def process(self, spans: list[Span]) -> list[Span] | None: ...
 
-    if isinstance(to := resolve(TRACES), Destination):
-        encoder = json if to.protocol == otel.HTTP_JSON else ProtobufEncoder(attributes, limits)
-        log = (MisconfiguredLog if to.problem else SinkLog)("otlp", to.target)
-        yield _Route(log, OtlpClient(to), encoder, encoder.request, stuck_after=to.timeout + 3)
-    if path := settings.FILE.get():
-        max_size = settings.FILE_MAX_SIZE.get()
-        # A batch is never split between two files, so it must be small beside one.
-        batch_bytes = min(BATCH_BYTES, max_size // 16)
-        yield _Route(FileLog("file", path), TraceFile(path, max_size), json, lines, batch_bytes)
-    if "console" in otel.TRACES_EXPORTER.get():
-        yield _Route(SinkLog("console", "stderr"), Console(), json, lines)
+    def health(self) -> list[dict[str, Any]]: ...
+
+    def shutdown(self, timeout: float) -> None: ...
 
 
 class Exporter:
-    """Encodes on the caller's thread. Its own threads do all the waiting."""
+    """Encodes on the caller's thread. Its own threads do all the waiting for destinations."""
 
-    def __init__(self) -> None:
-        attributes = resource.detect()
-        to = resolve(METRICS)
-        otlp = to if isinstance(to, Destination) and not to.problem else None
-        console = "console" in otel.METRICS_EXPORTER.get()
-        self.metrics = Instruments(
-            enabled=bool(otlp or console), exemplars=otel.EXEMPLAR_FILTER.get() != "always_off"
-        )
+    def __init__(self, plugins: Extensions | None = None) -> None:
+        attributes = plugins.resource if plugins else resource.detect()
+        self.metrics, self._reporter = start_metrics(attributes)
         for counter in (names.RECORDS_DROPPED, names.GUARD_FAILURES):
             self.metrics.add(counter, (), 0)
         self.metrics.add(names.SPANS_DROPPED, ("overload",), 0)
-        self._reporter = None
-        if self.metrics.enabled:
-            self._reporter = MetricReporter(
-                self.metrics,
-                attributes,
-                OtlpClient(otlp) if otlp else None,
-                otlp.target if otlp else "stderr",
-                as_json=otlp is not None and otlp.protocol == otel.HTTP_JSON,
-                console=console,
-            )
+        self._plugins = plugins
         self._shed = 0
-        self._sinks: list[Sink] = []
-        self._sinks_of: dict[SpanEncoder, list[Sink]] = {}
-        for route in _routes(attributes):
-            sink = Sink(
-                route.log,
-                route.client,
-                route.payload_of,
-                self.metrics,
-                batch_bytes=route.batch_bytes,
-                stuck_after=route.stuck_after,
-            )
-            self._sinks.append(sink)
-            self._sinks_of.setdefault(route.encoder, []).append(sink)
+        self._json = JsonEncoder(attributes, otel.limits())
+        self._repeated_lines: dict[str, bytes] = {}
+        routes = [
+            *configured_routes(attributes, self._json),
+            *(plugins.routes() if plugins else ()),
+        ]
+        # Both lists are replaced, never changed in place, as flushes read them from other threads.
+        self._sinks = [Sink(route, self.metrics) for route in routes]
+        self._replaced_sinks: list[Sink] = []
 
-    def export(self, spans: list[Span], *, important: bool) -> None:
-        """Queue one whole trace. When a queue is full, `important` ones are the last to go."""
-        for encoder, sinks in self._sinks_of.items():
-            try:
-                fragments = [encoder.span(span) for span in spans]
-            except Exception as error:
-                guard.failed("span encoding", error)
-                for sink in sinks:
-                    sink.lose(len(spans))
-                continue
-            for part in _parts(fragments):
-                data = encoder.separator.join(part)
-                for sink in sinks:
-                    sink.put(data, len(part), important)
+    def export(
+        self,
+        spans: list[Span],
+        *,
+        important: bool,
+        file_only: bool = False,
+        repeat_as: str | None = None,
+        processed: bool = False,
+    ) -> None:
+        """Queue one whole trace. When a queue is full, `important` ones are the last to go.
+
+        With `repeat_as`, the trace also begins each later trace file, until another one is given
+        under that name. `processed` says that the spans are a result of `process`.
+        """
+        sinks = [s for s in self._sinks if s.name == FILE] if file_only else self._sinks
+        if not sinks and repeat_as is None:
+            return
+        result = spans if processed else self.process(spans)
+        if result is None:
+            for sink in sinks:
+                sink.lose(len(spans), drops.PROCESSOR)
+            return
+        if repeat_as is not None:
+            with guard.guarded("span encoding"):
+                self._repeated_lines[repeat_as] = self.encode_line(result, processed=True)
+                self._pass_on_repeated_lines()
+        encoded: dict[Encoder, list[tuple[bytes, int]] | None] = {}
+        for sink in sinks:
+            encoder = sink.route.encoder
+            if encoder not in encoded:
+                encoded[encoder] = _encode(encoder, result)
+            entries = encoded[encoder]
+            if entries is None:
+                sink.lose(len(result), drops.ENCODING)
+            for data, span_count in entries or ():
+                sink.put(data, span_count, important)
+
+    def process(self, spans: list[Span]) -> list[Span] | None:
+        """The spans as the user's span processor leaves them, or None if they must be dropped."""
+        return self._plugins.process(spans) if self._plugins else spans
+
+    def encode_line(self, spans: list[Span], *, processed: bool = False) -> bytes:
+        """One trace as a line of a trace file. Empty if the span processor failed on it."""
+        result = spans if processed else self.process(spans)
+        return self._json.lines([b",".join(map(self._json.span, result))]) if result else b""
+
+    @property
+    def file(self) -> str | None:
+        """The path of the trace file in force."""
+        return next((sink.route.log.target for sink in self._sinks if sink.name == FILE), None)
+
+    def set_file(self, path: str | None) -> None:
+        """Write later traces to `path`, or to no file. Those queued still go to the earlier file.
+
+        Raises ValueError, and changes nothing, unless `path` is new, empty or a trace file.
+        """
+        if path == self.file:
+            return
+        added = []
+        if path is not None:
+            trace_file.claim(path)
+            added.append(Sink(file_route(path, self._json), self.metrics))
+        replaced = [sink for sink in self._sinks if sink.name == FILE]
+        self._replaced_sinks = [s for s in self._replaced_sinks if not s.closed] + replaced
+        self._sinks = [sink for sink in self._sinks if sink.name != FILE] + added
+        self._pass_on_repeated_lines()
+        for sink in replaced:
+            sink.close_when_empty()
+
+    def has_room(self) -> bool:
+        """False while a destination that is making progress has a half-full queue.
+
+        One that is dead, stuck or failing is left out, and sheds what does not fit. Plug-in
+        exporters count only when none of ours works, and then the fastest sets the pace.
+        """
+        if not any(sink.half_full for sink in self._sinks):
+            return True
+        working = [sink for sink in self._sinks if sink.is_working()]
+        if own := [sink for sink in working if not sink.route.is_plugin]:
+            return not any(sink.half_full for sink in own)
+        return not working or not all(sink.half_full for sink in working)
+
+    def is_making_progress(self) -> bool:
+        """Whether any destination has traces waiting, and is taking them."""
+        return any(sink.queued and sink.is_working() for sink in self._all_sinks())
 
     def shed(self, span_count: int) -> None:
         """Count spans that were given up before they came here."""
@@ -131,35 +159,61 @@ class Exporter:
 
     def mark(self) -> Callable[[], bool]:
         """The result tells whether the traces exported so far have all left the queues."""
-        marks = [sink.mark() for sink in self._sinks]
+        marks = [sink.mark() for sink in self._all_sinks()]
         return lambda: all(passed() for passed in marks)
 
-    def shutdown(self, timeout: float) -> None:
-        """Deliver what can be within `timeout`, and log what could not. Safe to repeat."""
-        deadline = time.monotonic() + timeout
-        # The metrics go last, so that they count the last spans; they keep a share of the time.
-        self._flush(deadline - (timeout / 4 if self._reporter else 0), closing=True)
-        for sink in self._sinks:
+    def shutdown(self, timeout: float, *, longest: float = 0) -> None:
+        """Deliver what can be within `timeout`, and log what could not. Safe to repeat.
+
+        While a destination keeps taking traces, this goes on, up to `longest` seconds in all.
+        """
+        started, sinks = time.monotonic(), self._all_sinks()
+        # The metrics go last, so that they count the last spans. They keep a share of the time.
+        reserve = max(timeout / 4, 0)
+        self._flush(started + timeout - (reserve if self._reporter else 0), closing=True)
+        while time.monotonic() < started + longest - reserve and any(
+            sink.queued and sink.has_just_delivered() for sink in sinks
+        ):
+            time.sleep(0.02)
+        for sink in sinks:
             sink.close()
         if self._shed:
             guard.log.warning(f"{self._shed} spans dropped in all because of overload.")
             self._shed = 0
+        deadline = max(started + timeout, time.monotonic() + reserve)
         if self._reporter:
             self._reporter.shutdown(deadline - time.monotonic())
+        if self._plugins:
+            self._plugins.shutdown(deadline - time.monotonic())
 
     def health(self) -> dict[str, Any]:
-        return {"sinks": [sink.health() for sink in self._sinks]}
+        return {
+            "sinks": [sink.health() for sink in self._sinks],
+            "plugins": self._plugins.health() if self._plugins else [],
+        }
 
-    def describe(self) -> list[tuple[str, str]]:
-        return describe()
+    def _all_sinks(self) -> list[Sink]:
+        return self._sinks + self._replaced_sinks
 
-    def send_test_span(self, timeout: float) -> list[tuple[str, str | None]]:
-        return send_test_span(timeout)
+    def _pass_on_repeated_lines(self) -> None:
+        for sink in self._sinks:
+            if isinstance(sink.route.client, trace_file.TraceFile):
+                sink.route.client.repeated_lines = tuple(self._repeated_lines.values())
 
     def _flush(self, deadline: float, *, closing: bool) -> bool:
-        waits = [sink.start_flush(closing=closing) for sink in self._sinks]
+        waits = [sink.start_flush(closing=closing) for sink in self._all_sinks() if not sink.closed]
         results = [wait(deadline) for wait in waits]
         return all(results)
+
+
+def _encode(encoder: Encoder, spans: list[Span]) -> list[tuple[bytes, int]] | None:
+    """The queue entries of one trace, each with its number of spans."""
+    try:
+        fragments = [encoder.span(span) for span in spans]
+    except Exception as error:
+        guard.failed("span encoding", error)
+        return None
+    return [(encoder.separator.join(part), len(part)) for part in _parts(fragments)]
 
 
 def _parts(fragments: list[bytes]) -> list[list[bytes]]:
@@ -167,43 +221,3 @@ def _parts(fragments: list[bytes]) -> list[list[bytes]]:
         return [fragments] if fragments else []
     middle = len(fragments) // 2
     return _parts(fragments[:middle]) + _parts(fragments[middle:])
-
-
-def describe() -> list[tuple[str, str]]:
-    """The destinations in force, as (label, text), without secrets."""
-    rows = [("service", resource.service_name())]
-    for signal, exporters in ((TRACES, otel.TRACES_EXPORTER), (METRICS, otel.METRICS_EXPORTER)):
-        to = resolve(signal)
-        if isinstance(to, str) or to.problem:
-            text = f"not sent over OTLP: {to if isinstance(to, str) else to.problem}"
-        else:
-            traits = [to.protocol, "TLS" if to.tls else "plain text"] + ["gzip"] * to.gzip
-            traits += [f"header {name}=***" for name in to.headers]
-            text = f"{to.target} ({', '.join(traits)})"
-        rows.append(
-            (signal, text + ("; printed to stderr" if "console" in exporters.get() else ""))
-        )
-    if path := settings.FILE.get():
-        rows.append(("file", path))
-    return rows
-
-
-def send_test_span(timeout: float) -> list[tuple[str, str | None]]:
-    """Try each destination of traces once, all within `timeout`. Gives (target, error or None)."""
-    deadline, now = time.monotonic() + timeout, time.time_ns()
-    span = Span(os.urandom(16).hex(), os.urandom(8).hex(), "", TEST_SPAN, now, now + 1_000_000, {})
-    routes = list(_routes(resource.detect()))
-    errors: list[str | None] = [f"no answer within {timeout:g} s"] * len(routes)
-
-    def attempt(index: int, route: _Route) -> None:
-        with guard.guarded("test span"):
-            failure = route.client.send(route.payload_of([route.encoder.span(span)]), timeout)
-            errors[index] = failure.cause if failure and failure.rejected != 0 else None
-            route.client.close()
-
-    threads = [threading.Thread(target=attempt, args=job, daemon=True) for job in enumerate(routes)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
-    return [(route.log.target, error) for route, error in zip(routes, errors, strict=True)]

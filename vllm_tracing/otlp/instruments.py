@@ -4,7 +4,6 @@ import math
 import threading
 from bisect import bisect_left
 
-from vllm_tracing import guard
 from vllm_tracing.names import Metric
 
 Labels = tuple[str | None, ...]
@@ -41,8 +40,6 @@ class Table(dict[Labels, Series]):
 
     def __missing__(self, labels: Labels) -> Series:
         if len(self) >= MAX_SERIES:
-            name = self.metric.name
-            guard.warn_once(name, f"{name} has {MAX_SERIES} series; further ones share one.")
             labels = OVERFLOW
         return self.setdefault(labels, Series(self.metric))
 

@@ -8,14 +8,36 @@ import time
 from vllm_tracing import guard
 from vllm_tracing.otlp import otel_settings as otel
 from vllm_tracing.otlp.attempts import Client, Failure, backoff
-from vllm_tracing.otlp.instruments import Instruments, Series, Table
+from vllm_tracing.otlp.console import Console
+from vllm_tracing.otlp.destinations import METRICS, Destination, resolve
+from vllm_tracing.otlp.instruments import MAX_SERIES, OVERFLOW, Instruments, Series, Table
 from vllm_tracing.otlp.model import Attributes
-from vllm_tracing.otlp.trace_file import Console
+from vllm_tracing.otlp.otlp_client import OtlpClient
 
 # Seconds between warnings, and between tries of a back end that takes no metrics.
 _RARELY = 600.0
 # Prometheus keeps one sample a millisecond.
 _MILLISECOND = 1_000_000
+
+
+def start_metrics(resource: Attributes) -> tuple[Instruments, "MetricReporter | None"]:
+    """The instruments, and their reporter if the settings give metrics a destination."""
+    to = resolve(METRICS)
+    otlp = to if isinstance(to, Destination) and not to.problem else None
+    console = "console" in otel.METRICS_EXPORTER.get()
+    instruments = Instruments(
+        enabled=bool(otlp or console), exemplars=otel.EXEMPLAR_FILTER.get() != "always_off"
+    )
+    if not instruments.enabled:
+        return instruments, None
+    return instruments, MetricReporter(
+        instruments,
+        resource,
+        OtlpClient(otlp) if otlp else None,
+        otlp.target if otlp else "stderr",
+        as_json=otlp is not None and otlp.protocol == otel.HTTP_JSON,
+        console=console,
+    )
 
 
 class MetricReporter:
@@ -41,6 +63,7 @@ class MetricReporter:
         self._start_ns = time.time_ns()
         self._delivered_ns = self._start_ns + _MILLISECOND
         self._paused_until = 0.0
+        self._printing: threading.Thread | None = None
         # An event asks for an export, and is set after it. None asks for the last one.
         self._orders: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="vllm-tracing-metrics", daemon=True)
@@ -85,6 +108,9 @@ class MetricReporter:
                     table[labels].total = series.total
                 else:
                     table[labels].absorb(series)
+            if OVERFLOW in table:
+                message = f"{metric.name} has {MAX_SERIES} series; further ones share one."
+                guard.warn_once(metric.name, message)
 
     def _export(self) -> Failure | None:
         if not self._tables:
@@ -96,13 +122,20 @@ class MetricReporter:
         request = encode_metrics.build(self._resource, self._tables.values(), period, self._known)
         text = encode_metrics.to_json(request) if self._as_json or self._console else b""
         if self._console:
-            Console().send(text)
+            self._print(text)
         failure = None
         if self._client:
             failure = self._client.send(text if self._as_json else request.SerializeToString())
         if failure is None or failure.rejected is not None:
             self._mark_delivered(now)
         return failure
+
+    def _print(self, text: bytes) -> None:
+        """On a thread of its own, so that a full pipe does not stop the export over OTLP."""
+        if self._printing is None or not self._printing.is_alive():
+            self._printing = threading.Thread(target=Console().send, args=(text,), daemon=True)
+            self._printing.start()
+            self._printing.join(0.2)
 
     def _mark_delivered(self, now: int) -> None:
         self._delivered_ns = now

@@ -39,3 +39,5 @@ class Span(NamedTuple):
     failed: bool = False
     trace_state: str = ""
     parent_is_remote: bool = False
+    # The W3C flag by which the caller says that its trace id is random.
+    random_trace_id: bool = False

@@ -1,18 +1,31 @@
 """What the operator reads when a destination is in trouble."""
 
+import logging
 import time
+from collections import deque
+from contextlib import suppress
 
 from vllm_tracing import guard
 from vllm_tracing.otlp import otel_settings as otel
 
 
 class SinkLog:
-    """For a collector: each kind of trouble at most once a minute, with the running count."""
+    """For a collector: each kind of trouble at most once a minute, with the running count.
+
+    The methods only compose lines, as they are called under the sink's lock. `write` logs them.
+    """
 
     def __init__(self, name: str, target: str) -> None:
         self.name, self.target = name, target
         self._warned = False
         self._quiet_until: dict[str, float] = {}
+        self._unwritten: deque[tuple[int, str]] = deque()
+        self._remarked = False
+
+    def write(self) -> None:
+        while self._unwritten:
+            with suppress(IndexError):  # Another thread took the last one.
+                guard.log.log(*self._unwritten.popleft())
 
     def will_retry(self, cause: str, dropped: int) -> None:
         self._warn(
@@ -35,17 +48,23 @@ class SinkLog:
         )
 
     def delivered(self, dropped: int, remark: str) -> None:
-        if remark:
-            guard.warn_once(
-                f"{self.target} remark", f"{self.target} took the traces, but {remark}."
-            )
+        if remark and not self._remarked:
+            self._remarked = True
+            self._add(logging.WARNING, f"{self.target} took the traces, but {remark}.")
         if self._warned:
             self._warned = False
-            guard.log.info(f"Traces reach {self.target} again; {dropped} spans dropped so far.")
+            self._add(
+                logging.INFO, f"Traces reach {self.target} again; {dropped} spans dropped so far."
+            )
 
     def final_count(self, dropped: int, cause: str) -> None:
         ending = f": {cause}." if cause else "."
-        guard.log.warning(f"{dropped} spans dropped in all, never sent to {self.target}{ending}")
+        self._add(
+            logging.WARNING, f"{dropped} spans dropped in all, never sent to {self.target}{ending}"
+        )
+
+    def _add(self, level: int, message: str) -> None:
+        self._unwritten.append((level, message))
 
     def _warn(self, kind: str, message: str) -> None:
         """Remembers whether it was shown, so that a flapping collector cannot flood the log."""
@@ -53,7 +72,7 @@ class SinkLog:
         if now >= self._quiet_until.get(kind, 0):
             self._quiet_until[kind] = now + guard.REPEAT_AFTER_SECONDS
             self._warned = True
-            guard.log.warning(message)
+            self._add(logging.WARNING, message)
 
 
 class FileLog(SinkLog):
@@ -73,7 +92,7 @@ class FileLog(SinkLog):
 
     def final_count(self, dropped: int, cause: str) -> None:
         if self._quiet_until:
-            guard.log.info(f"{dropped} spans dropped in all, never written.")
+            self._add(logging.INFO, f"{dropped} spans dropped in all, never written.")
         else:
             super().final_count(dropped, cause)
 
@@ -85,4 +104,4 @@ class MisconfiguredLog(SinkLog):
         """Nothing new to say."""
 
     def final_count(self, dropped: int, cause: str) -> None:
-        guard.log.info(f"{dropped} spans dropped in all, for want of a valid endpoint.")
+        self._add(logging.INFO, f"{dropped} spans dropped in all, for want of a valid endpoint.")

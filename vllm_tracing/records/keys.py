@@ -1,5 +1,7 @@
 """The strings that tie records of one request together, and how to take them apart."""
 
+from collections.abc import Sequence
+
 # A join key ties together the two sides of one engine request. It is the origin (which
 # export process the API side reports to), the sampling decision, and the ids of the trace and of
 # the two spans. A request key is a join key without the last of these.
@@ -11,3 +13,8 @@ NO_ORIGIN, NO_SPAN = "-" * 8, "0" * 16
 SAMPLED, OUTSIDE_RATIO, REFUSED_BY_CALLER = "1", "0", "x"
 
 MAX_ID_LENGTH = 256
+
+
+def has_random_trace_id(parent: Sequence[object] | None) -> bool:
+    """Whether the caller's `traceparent` had the random flag, which all our spans then carry."""
+    return parent is not None and len(parent) > 3 and bool(parent[3])

@@ -1,0 +1,1 @@
+"""Third-party exporters, samplers and span processors, which run in the export process."""
