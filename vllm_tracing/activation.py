@@ -25,6 +25,9 @@ def patch() -> None:
         if settings.DEBUG.get():
             guard.log.setLevel(logging.DEBUG)
         _pass_on(os.environ)
+        if settings.RESOURCE_DETECTORS.get():
+            process = f"{os.getpid()} {os.getppid()} {sys.argv[0] if sys.argv else ''}"
+            os.environ.setdefault(settings.SERVER_PROCESS, process)
         from vllm_tracing.hooks import install
 
         install()
@@ -68,7 +71,7 @@ def _pass_on(environment: MutableMapping[str, str]) -> None:
     """Set what makes vLLM's other processes join in."""
     environment[settings.ACTIVATED] = "1"
     environment.setdefault(settings.SERVER_ID, os.urandom(6).hex())
-    for path in (settings.FILE, settings.RUNTIME_DIR):
+    for path in (settings.FILE, settings.RUNTIME_DIR, settings.DUMP_DIR):
         if absolute := path.get():
             environment[path.variable] = absolute
     if "VLLM_PLUGINS" in environment:
@@ -87,6 +90,15 @@ class Instrumentor:
         return ("vllm >= 0.10.2",)
 
     def instrument(self, **options: Any) -> None:
+        given = [name for name in ("tracer_provider", "meter_provider") if options.get(name)]
+        if given:
+            guard.warn_once(
+                "providers",
+                f"instrument() cannot use {' or '.join(given)}, as spans and metrics are made in a "
+                "separate process. Name the exporter in OTEL_TRACES_EXPORTER, the sampler in "
+                f"{settings.SAMPLER.variable} and the span processor in "
+                f"{settings.SPAN_PROCESSOR.variable}.",
+            )
         patch()
 
     def uninstrument(self, **options: Any) -> None:

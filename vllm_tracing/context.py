@@ -22,6 +22,8 @@ from vllm_tracing.records.keys import has_random_trace_id
 
 MAX_TRACESTATE = 512
 MAX_HEADER = 8192
+_MOST_MEMBERS, _LONG_MEMBER = 32, 128
+_LONGEST_TRACESTATE = _MOST_MEMBERS * (256 + 256 + 3)
 _SAMPLED, _RANDOM = 0x01, 0x02  # W3C trace flags.
 _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 _TRACESTATE_MEMBER = re.compile(r"[a-z0-9][a-z0-9_*/@-]{0,255}=[ -+\--<>-~]{1,256}")
@@ -57,6 +59,11 @@ def _new_ids() -> str:
         return ids
 
 
+def forget_spare_ids() -> None:
+    """For a process restored from a snapshot, whose other copies hold the same spare ids."""
+    _spare_ids.clear()
+
+
 def new_span_id() -> str:
     return _new_ids()[:16]
 
@@ -81,13 +88,25 @@ def _from_span_context(context: Any) -> Caller | None:
 
 
 def _tracestate(header: str) -> str:
-    """The well-formed members that fit, as the W3C text says to cut it."""
-    kept = ""
-    for member in header[:MAX_HEADER].split(",")[:32]:
-        member = member.strip()
-        if _TRACESTATE_MEMBER.fullmatch(member) and len(kept) + len(member) <= MAX_TRACESTATE:
-            kept += member + ","
-    return kept[:-1]
+    """The well-formed members that fit. W3C says to drop long ones first, then from the end."""
+    if not header:
+        return ""
+    members = header[:_LONGEST_TRACESTATE].split(",", 64)
+    if len(header) > _LONGEST_TRACESTATE or len(members) > 64:
+        members.pop()  # It was cut short, or holds all the rest.
+    by_key: dict[str, str] = {}
+    for member in map(str.strip, members):
+        if len(by_key) < _MOST_MEMBERS and _TRACESTATE_MEMBER.fullmatch(member):
+            by_key.setdefault(member.partition("=")[0], member)
+    kept = list(by_key.values())
+    excess = len(",".join(kept)) - MAX_TRACESTATE
+    if excess > 0:
+        for member in sorted(kept[::-1], key=lambda member: len(member) <= _LONG_MEMBER):
+            kept.remove(member)
+            excess -= len(member) + 1
+            if excess <= 0:
+                break
+    return ",".join(kept)
 
 
 def _from_w3c(headers: Mapping[str, str]) -> Caller | None:
@@ -121,7 +140,7 @@ def _load_propagator(name: str) -> Any:
 
 
 class Policy:
-    """The propagators and the sampler, read once for an engine.
+    """The propagators, read once for an engine, and the sampler, which follows its settings.
 
     The standard samplers are three lines; importing the SDK for them would cost every vLLM
     process far more.
@@ -129,12 +148,15 @@ class Policy:
 
     def __init__(self, origin: str = NO_ORIGIN) -> None:
         self.origin = origin
-        sampler = settings.SAMPLER.get()
-        self.set_sampler(sampler, settings.SAMPLER_ARG.get() if sampler.endswith("ratio") else 1.0)
+        settings.follow(self._read_sampler)
         names = settings.PROPAGATORS.get()
         self._w3c = "tracecontext" in names
         others = (name for name in names if name not in ("tracecontext", "baggage", "none"))
         self._propagators = [found for found in map(_load_propagator, others) if found]
+
+    def _read_sampler(self) -> None:
+        sampler = settings.SAMPLER.get()
+        self.set_sampler(sampler, settings.SAMPLER_ARG.get() if sampler.endswith("ratio") else 1.0)
 
     def set_sampler(self, sampler: str, ratio: float = 1.0) -> None:
         """Takes effect from the next request. Only the ratio samplers use `ratio`.
@@ -156,7 +178,7 @@ class Policy:
         texts = {
             name.lower(): value
             for name, value in headers.items()
-            if isinstance(value, str) and len(value) <= MAX_HEADER
+            if isinstance(value, str) and (len(value) <= MAX_HEADER or name.lower() == "tracestate")
         }
         caller = _from_w3c(texts) if self._w3c else None
         for propagator in self._propagators:

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -13,16 +14,36 @@ T = TypeVar("T")
 # What one process of a server hands to the next. Not for users to set.
 INTERNAL_PREFIX = "TRACE_VLLM_INTERNAL_"
 SERVER_ID = INTERNAL_PREFIX + "SERVER"
+SERVER_PROCESS = INTERNAL_PREFIX + "SERVER_PROCESS"
 ACTIVATED = INTERNAL_PREFIX + "ACTIVATED"
 BUILTIN_ENDPOINT = INTERNAL_PREFIX + "BUILTIN_ENDPOINT"
 USER_TRACES_ENDPOINT = INTERNAL_PREFIX + "USER_TRACES_ENDPOINT"
 
 ALL: list["Setting[Any]"] = []
 
+_overrides: dict[str, str] = {}
+_followers: list["weakref.WeakMethod[Callable[[], None]]"] = []
+
+
+def follow(read: Callable[[], None]) -> None:
+    """Call this bound method now, and whenever `override` changes a setting. It is held weakly."""
+    _followers[:] = [*(f for f in _followers if f() is not None), weakref.WeakMethod(read)]
+    read()
+
+
+def override(values: dict[str, str]) -> None:
+    """Put these in front of the environment, in place of the previous ones."""
+    global _overrides
+    _overrides = values
+    for follower in list(_followers):
+        if (read := follower()) is not None:
+            with guard.guarded("a change of settings"):
+                read()
+
 
 def text_of(variable: str) -> str:
     """A variable's value without the stray spaces and quotes that people type; '' if unset."""
-    text = os.environ.get(variable, "").strip()
+    text = _overrides.get(variable, os.environ.get(variable, "")).strip()
     while len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1].strip()
     return text
@@ -35,7 +56,7 @@ class Setting(Generic[T]):
         self, variable: str, parse: Callable[[str], T], default: T, meaning: str, alias: str = ""
     ) -> None:
         self.variable, self.default, self.meaning, self.alias = variable, default, meaning, alias
-        self._parse = parse
+        self.parse = parse
         ALL.append(self)
 
     def get(self) -> T:
@@ -44,7 +65,7 @@ class Setting(Generic[T]):
         if not text:
             return self.default
         try:
-            return self._parse(text)
+            return self.parse(text)
         except ValueError as error:
             _warn_once_per_server(variable, f"{text[:80]!r} is ignored: expected {error}.")
             return self.default
@@ -67,7 +88,7 @@ def boolean(text: str) -> bool:
 
 
 def _quantity(text: str, units: dict[str, float], expected: str, most: float = math.inf) -> float:
-    match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?|\d+\.)\s*([a-z%]*)", text.lower())
+    match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?|\d+\.)\s*([a-zµ%]*)", text.lower())
     if not match or match[2] not in units:
         raise ValueError(expected)
     value = float(match[1]) * units[match[2]]
@@ -77,9 +98,20 @@ def _quantity(text: str, units: dict[str, float], expected: str, most: float = m
 
 
 def seconds(text: str) -> float:
-    units = {"ms": 1e-3, **dict.fromkeys(("", "s", "sec", "second", "seconds"), 1.0)}
-    units.update(dict.fromkeys(("m", "min", "minute", "minutes"), 60.0))
-    return _quantity(text, units, "seconds, such as 2.5 or 800ms")
+    """A number of seconds, a time with its unit, or several of those as in `1h30m`."""
+    spellings = {
+        1e-6: ("us", "µs"),
+        1e-3: ("ms", "msec", "millisecond", "milliseconds"),
+        1.0: ("s", "sec", "secs", "second", "seconds"),
+        60.0: ("m", "min", "mins", "minute", "minutes"),
+        3600.0: ("h", "hr", "hrs", "hour", "hours"),
+        86400.0: ("d", "day", "days"),
+    }
+    units = {unit: length for length, group in spellings.items() for unit in group}
+    parts = re.split(r"(?<=[a-df-zµ])\s*(?=\d)", text.lower())
+    if len(parts) == 1:
+        units[""] = 1.0
+    return sum(_quantity(part, units, "seconds, such as 2.5, 800ms or 1h") for part in parts)
 
 
 def share(text: str) -> float:
@@ -88,13 +120,33 @@ def share(text: str) -> float:
 
 def size(text: str) -> int:
     units: dict[str, float] = {"": 1, "b": 1}
-    for power, letter in enumerate("kmg", start=1):
-        units.update(dict.fromkeys((letter, f"{letter}b", f"{letter}ib"), 1024**power))
-    expected = "a size of at least 256 bytes, such as 16KB or 100MB"
+    for power, letter in enumerate("kmgt", start=1):
+        units.update({letter + ending: 1024**power for ending in ("", "b", "i", "ib")})
+    expected = "a size of at least 256 bytes, such as 16KB, 100MB or 64Mi"
     value = int(_quantity(text, units, expected))
     if value < 256:
         raise ValueError(expected)
     return value
+
+
+def size_or_off(text: str) -> int:
+    return 0 if text.lower() in ("0", "off", "false", "no") else size(text)
+
+
+def rate(text: str) -> float:
+    return _quantity(text.removesuffix("/s"), {"": 1}, "a number, 0 or more")
+
+
+def plugin_name(text: str) -> str:
+    """An entry point's name in lower case, or `module:attribute` as it was typed."""
+    if not re.fullmatch(r"[\w./-]+|[\w.]+:[\w.]+", text):
+        raise ValueError("the name of an installed plug-in, or module:attribute")
+    return text if ":" in text else text.lower()
+
+
+def _sampler_argument(text: str) -> float:
+    # Any other sampler gets the text as it is.
+    return share(text) if SAMPLER.get() in STANDARD_SAMPLERS else 1.0
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -166,7 +218,7 @@ TRACERESPONSE = Setting(
     "TRACE_VLLM_TRACERESPONSE",
     boolean,
     False,
-    "Add a `traceresponse` header to responses, so that a client can find its own trace.",
+    "Add `traceresponse` and `server-timing` headers, so that a client can find its own trace.",
 )
 REQUEST_HEADERS: Setting[tuple[str, ...]] = Setting(
     "TRACE_VLLM_REQUEST_HEADERS",
@@ -201,6 +253,33 @@ RUNTIME_DIR: Setting[str | None] = Setting(
     "The directory for the local socket, or for a private `vllm-tracing-UID` if others can enter "
     "it. Unset: `/tmp`, or `/dev/shm` where that is read-only.",
 )
+SPOOL_SIZE = Setting(
+    "TRACE_VLLM_SPOOL_SIZE",
+    size,
+    1 << 30,
+    "How many bytes of records may wait for the export process in a burst: 16 MB in memory, the "
+    "rest in unnamed files in the runtime directory.",
+)
+RECORDER_SIZE = Setting(
+    "TRACE_VLLM_RECORDER_SIZE",
+    size_or_off,
+    32 << 20,
+    "Memory for the recorder, which holds the latest requests whatever the sampling ratio. `0` "
+    "turns it off.",
+)
+DUMP_DIR: Setting[str | None] = Setting(
+    "TRACE_VLLM_DUMP_DIR",
+    path,
+    None,
+    "Where a freeze or a crash saves the recorder. Unset: `dumps` in the runtime directory.",
+)
+KEEP_RATE = Setting(
+    "TRACE_VLLM_KEEP_RATE",
+    rate,
+    5.0,
+    "Traces a second that sampling may keep beyond the ratio, for each reason. A minute's worth "
+    "may come at once.",
+)
 DEBUG = Setting(
     guard.DEBUG_VARIABLE,
     boolean,
@@ -221,11 +300,31 @@ STANDARD_SAMPLERS = tuple(
 )
 SAMPLER = Setting(
     "OTEL_TRACES_SAMPLER",
-    one_of(*STANDARD_SAMPLERS),
+    plugin_name,
     "parentbased_always_on",
-    "`always_on`, `always_off` or `traceidratio`, each also with `parentbased_` in front.",
+    "`always_on`, `always_off` or `traceidratio`, each also with `parentbased_` in front; or an "
+    "installed sampler.",
 )
-SAMPLER_ARG = Setting("OTEL_TRACES_SAMPLER_ARG", share, 1.0, "The ratio for `traceidratio`.")
+SAMPLER_ARG = Setting(
+    "OTEL_TRACES_SAMPLER_ARG",
+    _sampler_argument,
+    1.0,
+    "The ratio for `traceidratio`, or the argument of an installed sampler.",
+)
+# This parser never raises: to ignore a mistyped name would let traces out unredacted.
+SPAN_PROCESSOR: Setting[tuple[str, ...]] = Setting(
+    "TRACE_VLLM_SPAN_PROCESSOR",
+    names,
+    (),
+    "Your own `SpanProcessor`, as `module:attribute`, or several with commas. It sees and can "
+    "change each span before any destination does.",
+)
+RESOURCE_DETECTORS: Setting[tuple[str, ...]] = Setting(
+    "OTEL_EXPERIMENTAL_RESOURCE_DETECTORS",
+    names,
+    (),
+    "Installed resource detectors to run. `process` describes the server, without its arguments.",
+)
 PROPAGATORS: Setting[tuple[str, ...]] = Setting(
     "OTEL_PROPAGATORS",
     lower_names,

@@ -92,7 +92,7 @@ def test_none_turns_one_signal_off():
         ("OTEL_EXPORTER_OTLP_TIMEOUT", "-5"),
         ("OTEL_EXPORTER_OTLP_COMPRESSION", "zip"),
         ("OTEL_EXPORTER_OTLP_INSECURE", "maybe"),
-        ("OTEL_TRACES_EXPORTER", "zipkin"),
+        ("OTEL_TRACES_EXPORTER", "the usual one"),
         ("OTEL_ATTRIBUTE_COUNT_LIMIT", "²"),
         ("OTEL_RESOURCE_ATTRIBUTES", "just words"),
     ],

@@ -6,6 +6,7 @@ import weakref
 import pytest
 
 from vllm_tracing import activation, guard, settings
+from vllm_tracing.otlp import otel_settings
 
 
 @pytest.mark.parametrize(
@@ -16,6 +17,15 @@ from vllm_tracing import activation, guard, settings
         (settings.ENABLED, "", None),
         (settings.KEEP_SLOWER_THAN, "800 ms", 0.8),
         (settings.KEEP_SLOWER_THAN, ".5", 0.5),
+        (settings.KEEP_SLOWER_THAN, "1h", 3600),
+        (settings.KEEP_SLOWER_THAN, "1m 30s", 90),
+        (settings.KEEP_SLOWER_THAN, "1e3ms", 1),
+        (otel_settings.METRIC_INTERVAL, "1h", 3_600_000),
+        (otel_settings.SCHEDULE_DELAY, "500ms", 500),
+        (otel_settings.QUEUE_SIZE, "64Mi", 64 << 20),
+        (settings.FILE_MAX_SIZE, "2Gi", 2 << 30),
+        (settings.RECORDER_SIZE, "off", 0),
+        (settings.SAMPLER, "Jaeger_Remote", "jaeger_remote"),
         (settings.STEP_SAMPLE_RATE, "5%", 0.05),
         (settings.FILE_MAX_SIZE, "1.5MB", 3 << 19),
         (settings.CAPTURE_CONTENT, "span_only", True),
@@ -36,7 +46,9 @@ def test_a_value_is_read_as_it_was_meant(monkeypatch, capsys, setting, typed, va
         (settings.KEEP_SLOWER_THAN, "1e999"),
         (settings.STEP_SAMPLE_RATE, "50"),
         (settings.CAPTURE_CONTENT, "EVENT_ONLY"),
-        (settings.SAMPLER, "jaeger_remote"),
+        (settings.SAMPLER, "one in ten"),
+        (settings.KEEP_SLOWER_THAN, "1h30"),
+        (settings.FILE_MAX_SIZE, "64Mx"),
     ],
 )
 def test_nonsense_gets_one_warning_that_names_the_variable(monkeypatch, capsys, setting, typed):

@@ -12,11 +12,13 @@ import shutil
 import socket
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from vllm_tracing import __version__, guard, settings, simulator
 from vllm_tracing.cli import interpreter
 from vllm_tracing.cli.terminal import Progress, Terminal, quiet_exits
 from vllm_tracing.otlp import otel_settings
+from vllm_tracing.otlp.destinations import plugin_exporters
 from vllm_tracing.transport import address
 
 TEST_SPAN_TIMEOUT = 5.0
@@ -124,6 +126,10 @@ def _shown(value: object) -> str:
     return "unset" if value is None else _SECRET_PAIR.sub(r"\1***", str(value))
 
 
+def _sampler_is_plugin() -> bool:
+    return settings.SAMPLER.get() not in settings.STANDARD_SAMPLERS
+
+
 def _settings(found: _Findings) -> None:
     known = {name for setting in settings.ALL for name in (setting.variable, setting.alias)}
     rows = []
@@ -133,10 +139,13 @@ def _settings(found: _Findings) -> None:
             # People paste the key itself where its path belongs.
             pasted = "PRIVATE" in given or setting.variable.endswith("_KEY")
             value = "***" if pasted and not os.path.isfile(given) else _shown(setting.get())
+            if setting is settings.SAMPLER_ARG and _sampler_is_plugin():
+                value = "*** (for the sampler)"
             rows.append((setting.variable, value, "" if given else "(default)"))
     for name in sorted(os.environ.keys() - known):
         if name.startswith("OTEL_"):
-            rows.append((name, "***", "(not read here)"))
+            readers = plugin_exporters() or _sampler_is_plugin()
+            rows.append((name, "***", "(left to the plug-ins)" if readers else "(not read here)"))
         elif name.startswith(("TRACE_VLLM_", "VLLM_TRACING_")) and not name.startswith(
             (settings.INTERNAL_PREFIX, simulator.SWITCH)
         ):
@@ -173,8 +182,19 @@ def _socket(found: _Findings) -> None:
         found.row("local socket", f"in {directory}")
 
 
+def _show_plugins(found: _Findings, plugins: list[dict[str, Any]]) -> None:
+    for plugin in plugins:
+        kind, name, error = plugin["kind"], plugin["name"], plugin["last_error"]
+        if error:
+            cause = f"The {kind} {name} failed: {error}. {plugin['fallback']}."
+            found.problem(f"{kind} plug-in", f"{name}: FAILED", cause)
+        else:
+            found.row(f"{kind} plug-in", f"{name}: loaded", "green")
+
+
 def _delivery(found: _Findings) -> None:
     from vllm_tracing.otlp import diagnosis
+    from vllm_tracing.plugins import Plugins
 
     if endpoint := _builtin_endpoint(found.command):
         os.environ[settings.BUILTIN_ENDPOINT] = endpoint
@@ -184,7 +204,18 @@ def _delivery(found: _Findings) -> None:
         found.row("test span", "not sent, as tracing is off")
         return
     _socket(found)
-    results = diagnosis.send_test_span(TEST_SPAN_TIMEOUT)
+    plugins, span = Plugins(), diagnosis.new_test_span()
+    for exporter in plugins.exporters:
+        exporter.wait_until_loaded()
+    if plugins.sampler:
+        plugins.sampler.keeps([span])
+    processed = plugins.process([span])
+    _show_plugins(found, plugins.health())
+    if processed is None:
+        found.row("test span", "not sent, as the span processor failed", "red")
+        return
+    results = diagnosis.send_test_span(TEST_SPAN_TIMEOUT, plugins.routes(), processed[0])
+    plugins.shutdown(TEST_SPAN_TIMEOUT)
     for target, error in results:
         if error:
             cause = f"The test span did not reach {target}: {error}"

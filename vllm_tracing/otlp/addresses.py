@@ -1,5 +1,6 @@
 """Endpoints and headers as people type them. Both can hold secrets, and print without them."""
 
+import ipaddress
 import re
 from urllib.parse import quote, unquote, urlsplit
 
@@ -10,12 +11,24 @@ _HEADER_VALUE = re.compile(r"[ -~]*")
 _URL_PUNCTUATION = "/%:@!$&'()*+,;=?"
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 class Endpoint:
     """A URL whose scheme may be missing. Its other fields mean nothing unless it is `valid`."""
 
     def __init__(self, text: str) -> None:
         self.scheme = self.host = self.path = self.query = self.userinfo = ""
         self.port: int | None = None
+        if text.startswith("unix:/"):
+            self.scheme, self.host = "unix", "localhost"
+            self.path = "/" + text.removeprefix("unix:").lstrip("/")
+            self.valid = self.path != "/" and self.path.isprintable()
+            return
         try:
             # gRPC's own spelling of a host name, which Kubernetes recipes often use.
             text = text.removeprefix("dns:///")
@@ -39,6 +52,8 @@ class Endpoint:
         )
 
     def masked(self, scheme: str, port: int | None, path: str) -> str:
+        if self.scheme == "unix":
+            return f"unix://{self.path}"
         return "".join(
             (
                 f"{scheme}://" if scheme else "",

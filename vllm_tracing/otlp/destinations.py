@@ -1,14 +1,15 @@
 """Where each signal goes, from the `OTEL_*` variables."""
 
-import ipaddress
+import os
 import re
 from base64 import b64encode
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from vllm_tracing import guard, settings
 from vllm_tracing.otlp import otel_settings as otel
-from vllm_tracing.otlp.addresses import MASK, Endpoint
+from vllm_tracing.otlp.addresses import MASK, Endpoint, is_loopback
 
 TRACES, METRICS = "traces", "metrics"
 _BUILTIN_FLAG = "--otlp-traces-endpoint"
@@ -27,6 +28,7 @@ class Destination:
     tls: bool = False
     timeout: float = 0
     gzip: bool = False
+    unix_socket: str = ""
     path: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     secrets: tuple[str, ...] = field(default=(), repr=False)
@@ -37,10 +39,7 @@ class Destination:
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)
 
     def quote(self, text: str) -> str:
         """A server's words, fit for a log: short, printable, and without our credentials."""
@@ -49,17 +48,65 @@ class Destination:
         return " ".join("".join(c if c.isprintable() else " " for c in text[:300]).split())
 
 
+class CredentialProvider(NamedTuple):
+    variable: str
+    exporter: str  # The SDK's exporter that understands it.
+
+
+def credential_provider(signal: str) -> CredentialProvider | None:
+    """The provider that is set for a signal. If both transports have one, the protocol decides."""
+    transports = ("GRPC", "HTTP") if otel.PROTOCOL.get(signal) == otel.GRPC else ("HTTP", "GRPC")
+    for transport in transports:
+        generic = otel.CREDENTIAL_PROVIDERS[transport, ""].variable
+        for variable in (generic.replace("_CREDENTIAL", f"_{signal.upper()}_CREDENTIAL"), generic):
+            if settings.text_of(variable):
+                return CredentialProvider(variable, otel.OFFICIAL_EXPORTERS[transport])
+    return None
+
+
+def plugin_exporters() -> list[str]:
+    """The names of the installed exporters that are to get traces."""
+    chosen = list(otel.TRACES_EXPORTER.get())
+    if "otlp" in chosen and (provider := credential_provider(TRACES)):
+        chosen.append(provider.exporter)
+    return [name for name in dict.fromkeys(chosen) if name not in otel.OWN_EXPORTERS]
+
+
+def restore_users_endpoint() -> None:
+    """The SDK's exporters read the environment, where vLLM may have put its own flag's value."""
+    variable = otel.ENDPOINT.specific[TRACES].variable
+    builtin = settings.text_of(settings.BUILTIN_ENDPOINT)
+    if builtin and settings.text_of(variable) in ("", builtin):
+        generic = settings.text_of(otel.ENDPOINT.generic.variable)
+        os.environ.pop(variable, None)
+        if endpoint := settings.text_of(settings.USER_TRACES_ENDPOINT) or (not generic and builtin):
+            os.environ[variable] = endpoint
+
+
 def resolve(signal: str) -> Destination | str:
     """The signal's OTLP destination, or why it has none."""
     exporters = otel.TRACES_EXPORTER if signal == TRACES else otel.METRICS_EXPORTER
     if "otlp" not in exporters.get():
         return f"{exporters.variable} is {','.join(exporters.get())}"
+    if provider := credential_provider(signal):
+        if signal == TRACES:
+            return f"{provider.variable} selects the SDK's exporter {provider.exporter}"
+        guard.warn_once(
+            provider.variable,
+            f"Metrics cannot use {provider.variable}, so none are sent. To get them, name the "
+            "provider in the _TRACES_CREDENTIAL_PROVIDER variable only and give metrics an "
+            f"endpoint of their own; or set {exporters.variable}=none.",
+        )
+        return f"they cannot use {provider.variable}"
     if configured := _configured_endpoint(signal):
         return _destination(signal, *configured)
     if settings.FILE.get() and not _configured_endpoint(TRACES):
         return f"{settings.FILE.variable} is set, and no endpoint for {signal}"
     if signal == METRICS and _configured_endpoint(TRACES):
         return f"only traces have an endpoint; set {otel.ENDPOINT.specific[METRICS].variable}"
+    speaks_otlp = {"otlp", *otel.OFFICIAL_EXPORTERS.values()} & set(otel.TRACES_EXPORTER.get())
+    if signal == METRICS and plugin_exporters() and not speaks_otlp:
+        return "traces go to another kind of exporter, and metrics have no endpoint"
     return _destination(signal, Endpoint("localhost"), otel.ENDPOINT.generic.variable)
 
 
@@ -83,8 +130,10 @@ def _destination(signal: str, endpoint: Endpoint, source: str) -> Destination:
         problem = f"{source} is not a URL such as http://collector:4317"
         guard.warn_once(source, f"{problem}, so nothing is sent there. It is not shown here.")
         return Destination(signal, repr(endpoint), problem)
-    protocol = otel.GRPC if endpoint.scheme.startswith("grpc") else otel.PROTOCOL.get(signal)
-    tls = _uses_tls(signal, endpoint)
+    grpc_only = endpoint.scheme in ("grpc", "grpcs", "unix")
+    protocol = otel.GRPC if grpc_only else otel.PROTOCOL.get(signal)
+    headers = _headers(signal)
+    tls = _uses_tls(signal, endpoint, bool(headers or endpoint.userinfo or endpoint.query))
     if endpoint.port:
         port = endpoint.port
     elif endpoint.scheme == "https":
@@ -94,7 +143,6 @@ def _destination(signal: str, endpoint: Endpoint, source: str) -> Destination:
     else:
         port = 80 if endpoint.scheme else 4318
     path = "" if protocol == otel.GRPC else _http_path(signal, endpoint.path, source)
-    headers = _headers(signal)
     if endpoint.userinfo:
         basic = b64encode(endpoint.userinfo.encode(errors="replace")).decode()
         headers.setdefault("authorization", f"Basic {basic}")
@@ -108,12 +156,13 @@ def _destination(signal: str, endpoint: Endpoint, source: str) -> Destination:
         timeout=otel.TIMEOUT.get(signal) / 1000,
         gzip=otel.COMPRESSION.get(signal) == "gzip",
         path=f"{path}?{endpoint.query}" if endpoint.query else path,
+        unix_socket=endpoint.path if endpoint.scheme == "unix" else "",
         headers=headers,
         secrets=_secrets(*headers.values(), endpoint.userinfo, endpoint.query),
     )
 
 
-def _uses_tls(signal: str, endpoint: Endpoint) -> bool:
+def _uses_tls(signal: str, endpoint: Endpoint, has_credentials: bool) -> bool:
     files = (otel.CERTIFICATE, otel.CLIENT_CERTIFICATE, otel.CLIENT_KEY)
     given = [setting.variable(signal) for setting in files if setting.get(signal)]
     if endpoint.scheme == "http" and given:
@@ -121,10 +170,14 @@ def _uses_tls(signal: str, endpoint: Endpoint) -> bool:
             given[0],
             f"{given[0]} is not used for {endpoint}: http:// means plain text. Write https://.",
         )
-    if endpoint.scheme not in ("", "grpc"):
+    if endpoint.scheme not in ("", "grpc", "unix"):
         return endpoint.scheme != "http"
     insecure = otel.INSECURE.get(signal)
-    return bool(given) or (endpoint.port == 443 if insecure is None else not insecure)
+    if insecure is not None:
+        return bool(given) or not insecure
+    # Any header may be a credential, and it crosses a network in the clear only on request.
+    exposed = has_credentials and not is_loopback(endpoint.host)
+    return bool(given) or endpoint.port == 443 or exposed
 
 
 def _http_path(signal: str, path: str, source: str) -> str:

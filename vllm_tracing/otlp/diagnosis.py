@@ -22,7 +22,9 @@ def describe() -> list[tuple[str, str]]:
     for signal, exporters in ((TRACES, otel.TRACES_EXPORTER), (METRICS, otel.METRICS_EXPORTER)):
         to = resolve(signal)
         if isinstance(to, str) or to.problem:
-            text = f"not sent over OTLP: {to if isinstance(to, str) else to.problem}"
+            text = (
+                f"not sent by the built-in OTLP client: {to if isinstance(to, str) else to.problem}"
+            )
         else:
             traits = [to.protocol, "TLS" if to.tls else "plain text"] + ["gzip"] * to.gzip
             traits += [f"header {name}=***" for name in to.headers]

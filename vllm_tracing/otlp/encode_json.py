@@ -14,6 +14,7 @@ from vllm_tracing.otlp.encoding import (
     Cache,
     Plain,
     SpanEncoder,
+    kept_events,
     utf8,
 )
 from vllm_tracing.otlp.model import Attributes, Span
@@ -93,7 +94,7 @@ class JsonEncoder(SpanEncoder):
                     self._strings[name],
                     _attributes(*self._event_attributes(attributes)) if attributes else b"",
                 )
-                for name, time_ns, attributes in self._kept_events(span.events)
+                for name, time_ns, attributes in kept_events(span.events, self._limits.events)
             ]
             parts.append(b',"events":[%b]' % b",".join(events))
             if dropped := len(span.events) - len(events):

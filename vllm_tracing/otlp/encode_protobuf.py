@@ -15,6 +15,7 @@ from vllm_tracing.otlp.encoding import (
     Cache,
     Plain,
     SpanEncoder,
+    kept_events,
     utf8,
 )
 from vllm_tracing.otlp.model import Attributes, Span
@@ -113,7 +114,7 @@ class ProtobufEncoder(SpanEncoder):
             if dropped:
                 parts += _DROPPED_ATTRIBUTES, _varint(dropped)
         if span.events:
-            events = self._kept_events(span.events)
+            events = kept_events(span.events, self._limits.events)
             for name, time_ns, attributes in events:
                 event = b"\x09" + _fixed64(time_ns) + self._event_names[name]
                 if attributes:

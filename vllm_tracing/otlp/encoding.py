@@ -18,8 +18,9 @@ Plain = str | bool | int | float | list["Plain"]
 CACHE_ENTRIES = 4096
 _LONGEST_CACHED = 256
 # Cut short, these would no longer be JSON. They are made to fit where they are captured.
-_JSON_VALUED = ("gen_ai.input.messages", "gen_ai.output.messages")
-# W3C's "sampled", and OTLP's "it is known whether the parent is remote" and "it is".
+JSON_VALUED = ("gen_ai.input.messages", "gen_ai.output.messages")
+# A span's flags. 0x1 is W3C's "sampled". OTLP adds 0x100, "it is known whether the parent is
+# remote", and 0x200, "the parent is remote".
 LOCAL_FLAGS, REMOTE_FLAGS = 0x101, 0x301
 RANDOM_FLAG = 0x02
 
@@ -63,6 +64,13 @@ def plain(value: Any, length_limit: int | None = None) -> Plain:
     return str(value)[:length_limit]
 
 
+def kept_events(events: Sequence[Event], limit: int) -> Sequence[Event]:
+    """Over the limit, the middle goes: the two ends show how a request began and ended."""
+    if len(events) <= limit:
+        return events
+    return [*events[: limit // 2], *events[len(events) - (limit + 1) // 2 :]]
+
+
 class AttributeEncoder:
     """Encodes each attribute as one `KeyValue`, within the limits."""
 
@@ -102,7 +110,7 @@ class AttributeEncoder:
         if type(value) is int and -(2**63) <= value < 2**63:
             return self._pair(key, value)
         limited = plain(value, self._length_limit)
-        if key in _JSON_VALUED and isinstance(value, str) and limited != value:
+        if key in JSON_VALUED and isinstance(value, str) and limited != value:
             return b""
         return self._pair(key, limited)
 
@@ -133,10 +141,3 @@ class SpanEncoder(ABC):
 
     @abstractmethod
     def request(self, fragments: Sequence[bytes]) -> bytes: ...
-
-    def _kept_events(self, events: Sequence[Event]) -> Sequence[Event]:
-        """Over the limit, the middle goes: the two ends tell how a journey began and ended."""
-        limit = self._limits.events
-        if len(events) <= limit:
-            return events
-        return [*events[: limit // 2], *events[len(events) - (limit + 1) // 2 :]]

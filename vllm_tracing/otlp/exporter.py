@@ -148,9 +148,9 @@ class Exporter:
             f"so far. Sampling ({settings.SAMPLER.variable}) lowers its load.",
         )
 
-    def flush(self, timeout: float) -> bool:
-        """Deliver the traces exported so far. Returns False as soon as an attempt has failed."""
-        return self._flush(time.monotonic() + timeout, closing=False)
+    def flush(self, timeout: float, *, retry: bool = False) -> bool:
+        """Deliver the traces exported so far. Without `retry`, a failed attempt ends the wait."""
+        return self._flush(time.monotonic() + timeout, closing=False, retry=retry)
 
     def flush_metrics(self, timeout: float) -> None:
         """Export the metrics now, ahead of their interval."""
@@ -200,8 +200,12 @@ class Exporter:
             if isinstance(sink.route.client, trace_file.TraceFile):
                 sink.route.client.repeated_lines = tuple(self._repeated_lines.values())
 
-    def _flush(self, deadline: float, *, closing: bool) -> bool:
-        waits = [sink.start_flush(closing=closing) for sink in self._all_sinks() if not sink.closed]
+    def _flush(self, deadline: float, *, closing: bool, retry: bool = False) -> bool:
+        waits = [
+            sink.start_flush(closing=closing, retry=retry)
+            for sink in self._all_sinks()
+            if not sink.closed
+        ]
         results = [wait(deadline) for wait in waits]
         return all(results)
 

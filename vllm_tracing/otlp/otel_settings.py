@@ -10,6 +10,9 @@ from vllm_tracing.settings import Setting
 T = TypeVar("T")
 
 GRPC, HTTP_PROTOBUF, HTTP_JSON = "grpc", "http/protobuf", "http/json"
+OWN_EXPORTERS = ("otlp", "console", "none")
+# The entry points of the SDK's OTLP exporters, by transport.
+OFFICIAL_EXPORTERS = {"GRPC": "otlp_proto_grpc", "HTTP": "otlp_proto_http"}
 
 
 class PerSignal(Generic[T]):
@@ -71,11 +74,18 @@ def _positive(text: str) -> int:
     return _count(text, least=1)
 
 
-def _exporters(text: str) -> tuple[str, ...]:
+def _trace_exporters(text: str) -> tuple[str, ...]:
+    chosen = tuple(dict.fromkeys(map(settings.plugin_name, settings.names(text))))
+    if not chosen:
+        raise ValueError("otlp, console, none or the name of an installed exporter")
+    return chosen
+
+
+def _metric_exporters(text: str) -> tuple[str, ...]:
     # opentelemetry-distro and opentelemetry-instrument use the names of the SDK's entry points.
-    aliases = {"otlp_proto_grpc": "otlp", "otlp_proto_http": "otlp"}
+    aliases = dict.fromkeys(OFFICIAL_EXPORTERS.values(), "otlp")
     chosen = tuple(aliases.get(name, name) for name in settings.lower_names(text))
-    if not chosen or set(chosen) - {"otlp", "console", "none"}:
+    if not chosen or set(chosen) - set(OWN_EXPORTERS):
         raise ValueError("otlp, console or none")
     return chosen
 
@@ -104,18 +114,36 @@ CLIENT_KEY: PerSignal[str | None] = PerSignal(
     "CLIENT_KEY", settings.path, None, "The client's PEM private key, for mutual TLS."
 )
 INSECURE: PerSignal[bool | None] = PerSignal(
-    "INSECURE", settings.boolean, None, "`false` turns TLS on for an endpoint with no scheme."
+    "INSECURE",
+    settings.boolean,
+    None,
+    "For an endpoint with no scheme, `false` means TLS and `true` plain text. Unset: TLS if "
+    "credentials would cross a network.",
 )
 
 TRACES_EXPORTER: Setting[tuple[str, ...]] = Setting(
     "OTEL_TRACES_EXPORTER",
-    _exporters,
+    _trace_exporters,
     ("otlp",),
-    "`otlp`, `console` (OTLP JSON on stderr) or `none`. The trace file does not depend on it.",
+    "A list of `otlp`, `console` (OTLP JSON on stderr), `none` and installed exporters such as "
+    "`zipkin_json`. The trace file does not depend on it.",
 )
 METRICS_EXPORTER: Setting[tuple[str, ...]] = Setting(
-    "OTEL_METRICS_EXPORTER", _exporters, ("otlp",), "`otlp`, `console` or `none`."
+    "OTEL_METRICS_EXPORTER", _metric_exporters, ("otlp",), "`otlp`, `console` or `none`."
 )
+# By transport and signal, where "" stands for both signals.
+CREDENTIAL_PROVIDERS: dict[tuple[str, str], Setting[str | None]] = {
+    (transport, signal): Setting(
+        f"OTEL_PYTHON_EXPORTER_OTLP_{transport}_{signal.upper()}_CREDENTIAL_PROVIDER".replace(
+            "__", "_"
+        ),
+        str,
+        None,
+        f"An installed credential provider. Traces then go through the SDK's `{exporter}`.",
+    )
+    for transport, exporter in OFFICIAL_EXPORTERS.items()
+    for signal in ("", "traces")
+}
 
 SERVICE_NAME = Setting("OTEL_SERVICE_NAME", str, "vllm", "The resource's `service.name`.")
 RESOURCE_ATTRIBUTES: Setting[str | None] = Setting(

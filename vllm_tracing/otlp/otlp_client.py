@@ -10,6 +10,8 @@ from vllm_tracing.otlp.destinations import TRACES, Destination
 if TYPE_CHECKING:
     import ssl
 
+NO_TLS = "This port does not speak TLS. For plain text, write http:// in the endpoint"
+
 
 class UnusableSetting(Exception):
     """Its message names the variable."""

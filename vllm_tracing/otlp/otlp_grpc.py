@@ -9,6 +9,7 @@ from vllm_tracing.otlp import otel_settings as otel
 from vllm_tracing.otlp.attempts import Failure
 from vllm_tracing.otlp.destinations import Destination
 from vllm_tracing.otlp.otlp_client import (
+    NO_TLS,
     UnusableSetting,
     partial_success,
     tls_context,
@@ -48,6 +49,9 @@ class GrpcConnection:
         ]
         # Without "dns:", a host called "unix" or "xds" would be taken for a scheme.
         target = f"dns:///{destination.authority}"
+        if destination.unix_socket:
+            target = f"unix://{destination.unix_socket}"
+            options.append(("grpc.default_authority", "localhost"))
         if destination.tls:
             self._channel = grpc.secure_channel(target, _credentials(destination.signal), options)
         else:
@@ -95,7 +99,7 @@ class GrpcConnection:
         if "verif" in details:
             return f"The certificate is not trusted: check {otel.CERTIFICATE.variable(signal)}"
         if "wrong_version_number" in details:
-            return "This port does not speak TLS"
+            return NO_TLS
         if "http/1" in details or "http1" in details or "alpn" in details:
             return _HTTP_PORT
         closed = ("socket closed", "reset by peer", "end of tcp", "broken pipe", "settings frame")

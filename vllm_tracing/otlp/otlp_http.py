@@ -21,6 +21,7 @@ from vllm_tracing.otlp.addresses import Endpoint
 from vllm_tracing.otlp.attempts import Failure
 from vllm_tracing.otlp.destinations import Destination
 from vllm_tracing.otlp.otlp_client import (
+    NO_TLS,
     UnusableSetting,
     partial_success,
     tls_context,
@@ -118,7 +119,7 @@ class HttpConnection:
         if isinstance(error, ssl.SSLError):
             reason = error.reason or type(error).__name__
             plain = reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
-            hint = "This port does not speak TLS" if plain else "It may need a client certificate"
+            hint = NO_TLS if plain else "It may need a client certificate"
             return f"TLS failed ({reason}). {hint}"
         if isinstance(error, TimeoutError):
             return f"{through}no answer within {timeout:.3g} s"

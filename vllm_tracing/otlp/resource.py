@@ -25,10 +25,22 @@ def detect() -> Attributes:
             found |= dict(Resource.create().attributes)  # type: ignore[arg-type,unused-ignore]
     finally:
         os.environ.update(hidden)
+    if "process.pid" in found:
+        found = _describing_the_server(found)
     # Series of two export processes must differ, even if both were given the same id.
     instance, unique = given.get("service.instance.id"), uuid.uuid4()
     instance = f"{instance}-{unique.hex[:8]}" if instance else str(unique)
     return {**found, **given, "service.instance.id": instance}
+
+
+def _describing_the_server(found: Attributes) -> Attributes:
+    """The SDK's detector has described this process. Arguments stay out: they can hold a key."""
+    own = ("process.pid", "process.parent_pid", "process.command")
+    result = {key: value for key, value in found.items() if not key.startswith(own)}
+    if server := os.environ.get(settings.SERVER_PROCESS):
+        pid, parent_pid, command = server.split(" ", 2)
+        result |= dict(zip(own, (int(pid), int(parent_pid), command), strict=True))
+    return result
 
 
 def service_name() -> str:

@@ -110,8 +110,8 @@ class Sink:
 
         return passed
 
-    def start_flush(self, *, closing: bool = False) -> Callable[[float], bool]:
-        """Send now. The result waits until a monotonic deadline, and tells if all arrived."""
+    def start_flush(self, *, closing: bool, retry: bool) -> Callable[[float], bool]:
+        """Send now. The result waits until a monotonic deadline, and says if all arrived."""
         with self._changed:
             through = self._flush_through = self._newest
             attempts, dropped = self._attempts, self._dropped
@@ -134,7 +134,7 @@ class Sink:
                     failed = self._last_failed_attempt > attempts
                     if left <= 0 or self._paused_until > deadline:
                         return False
-                    if failed and (not closing or self._failures_in_a_row >= allowed):
+                    if failed and not retry and (not closing or self._failures_in_a_row >= allowed):
                         return False
                     self._changed.wait(min(left, 3600))
                 return self._dropped == dropped and self._last_error is None

@@ -1,1 +1,77 @@
-"""Third-party exporters, samplers and span processors, which run in the export process."""
+"""Third-party exporters, samplers and span processors, which run in the export process.
+
+Each runs on a thread of its own. The SDK's tracing modules are imported only if one is named.
+"""
+
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from vllm_tracing import guard, settings
+from vllm_tracing.otlp import otel_settings as otel
+from vllm_tracing.otlp import resource
+from vllm_tracing.otlp.destinations import plugin_exporters
+from vllm_tracing.otlp.model import Span
+from vllm_tracing.otlp.routes import Route
+from vllm_tracing.plugins.loading import Plugin
+
+if TYPE_CHECKING:
+    from vllm_tracing.plugins.exporter import ExporterPlugin
+    from vllm_tracing.plugins.processor import ProcessorPlugin
+    from vllm_tracing.plugins.sampler import SamplerPlugin
+
+
+class Plugins:
+    """The plug-ins that the settings name. Give it to `Exporter`, and ask `sampler` per request."""
+
+    def __init__(self) -> None:
+        self.resource = resource.detect()
+        self.exporters: list[ExporterPlugin] = []
+        self.sampler: SamplerPlugin | None = None
+        self.processor: ProcessorPlugin | None = None
+        for variable in ("OTEL_CONFIG_FILE", "OTEL_EXPERIMENTAL_CONFIG_FILE"):
+            if settings.text_of(variable):
+                guard.warn_once(
+                    variable,
+                    f"{variable} is not read. Name the exporter in "
+                    f"{otel.TRACES_EXPORTER.variable}, the sampler in {settings.SAMPLER.variable} "
+                    f"and the span processor in {settings.SPAN_PROCESSOR.variable}.",
+                )
+        exporters, sampler = plugin_exporters(), settings.SAMPLER.get()
+        processors = settings.SPAN_PROCESSOR.get()
+        if exporters or processors or sampler not in settings.STANDARD_SAMPLERS:
+            self._load(exporters, sampler, processors)
+
+    def _load(self, exporters: list[str], sampler: str, processors: tuple[str, ...]) -> None:
+        from vllm_tracing.plugins.exporter import ExporterPlugin
+        from vllm_tracing.plugins.processor import ProcessorPlugin
+        from vllm_tracing.plugins.sampler import SamplerPlugin
+        from vllm_tracing.plugins.sdk_spans import Converter
+
+        converter = Converter(self.resource)
+        self.exporters = [ExporterPlugin(name, converter) for name in exporters]
+        if sampler not in settings.STANDARD_SAMPLERS:
+            self.sampler = SamplerPlugin(sampler)
+        if processors:
+            self.processor = ProcessorPlugin(processors, converter)
+
+    def routes(self) -> Iterable[Route]:
+        return [exporter.route for exporter in self.exporters]
+
+    def process(self, spans: list[Span]) -> list[Span] | None:
+        """The spans as every destination is to see them, or None if the processor failed."""
+        if self.sampler:
+            spans = self.sampler.annotate(spans)
+        return self.processor.process(spans) if self.processor else spans
+
+    def health(self) -> list[dict[str, Any]]:
+        return [plugin.health() for plugin in self._all()]
+
+    def shutdown(self, timeout: float) -> None:
+        """Let each plug-in send what it has buffered. One that hangs is left behind."""
+        deadline = time.monotonic() + timeout
+        for finished in [plugin.start_shutdown() for plugin in self._all()]:
+            finished.wait(max(deadline - time.monotonic(), 0))
+
+    def _all(self) -> list[Plugin]:
+        return [plugin for plugin in (*self.exporters, self.sampler, self.processor) if plugin]
