@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from vllm_tracing.endings import Ending
 
-Parent = tuple[str, str, bool]  # span id, tracestate, is remote
+Parent = tuple[str, str, bool, bool]  # span id, tracestate, is remote, has the random flag
 
 # Values of `Handoff.role`, for engine requests that are not themselves what the client asked for.
 BEAM = "beam"  # One step of one beam.
@@ -127,4 +127,24 @@ class ApiInfo(NamedTuple):
     kind: str = "frontend"
 
 
-ApiRecord = CallStart | CallEnd | Handoff | ApiEnd | ApiInfo
+class LoopBlocked(NamedTuple):
+    """The event loop ran nothing else for a while. These never overlap within a process."""
+
+    start: int
+    end: int
+    by: str
+    request_key: str | None = None  # With BY_REQUEST. A `Blocker` record says more.
+    others: int = 0  # How many other calls were open.
+    kind: str = "loop_blocked"
+
+
+class Blocker(NamedTuple):
+    """A call that blocked the event loop. It is sent again when vLLM has given it an id."""
+
+    request_key: str
+    request_id: str | None
+    tenant: str | None
+    kind: str = "blocker"
+
+
+ApiRecord = CallStart | CallEnd | Handoff | ApiEnd | ApiInfo | LoopBlocked | Blocker

@@ -34,7 +34,7 @@ def request_span(
     if content_limit:
         with guard.guarded("content capture"):
             attributes.update(_content(request, call, content_limit))
-    parent_id, state, is_remote = request.parent or ("", "", False)
+    parent_id, state, is_remote = request.parent[:3] if request.parent else ("", "", False)
     return Span(
         request.request_key[TRACE_ID],
         request.request_key[REQUEST_SPAN_ID],
