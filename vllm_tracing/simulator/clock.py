@@ -25,21 +25,21 @@ class DeviceClock:
 
     def book(self, batch: Any, answer: Answer) -> float:
         """Take the batch on, and return the wall-clock time at which it will be done."""
-        staged: dict[str, Any] = {}
+        notes: dict[str, Any] = {"submitted": time.time()}
         if answer.gc_seconds:
-            staged["gc"] = _collect_garbage_for(answer.gc_seconds)
+            notes["gc"] = _collect_garbage_for(answer.gc_seconds)
         now = time.time()
         if answer.crashes:
-            self._write(batch, answer, Booking(now, now, 0.0, 0.0), {"crashed": True})
+            self._write(batch, answer, Booking(now, now, 0.0, 0.0), {**notes, "crashed": True})
             raise RuntimeError("simulated device fault")
         if slowdown := answer.slowdown:
             self._device.slow_down(slowdown.slow_factor, until=now + slowdown.slow_seconds)
         booking = self._device.book(now, self._members(batch, answer), answer.frozen_seconds)
         if answer.frozen_seconds:
-            staged["frozen"] = answer.frozen_seconds
+            notes["frozen"] = answer.frozen_seconds
         if booking.slowed:
-            staged["slowed"] = booking.slowed
-        self._write(batch, answer, booking, staged)
+            notes["slowed"] = booking.slowed
+        self._write(batch, answer, booking, notes)
         return booking.end
 
     def _members(self, batch: Any, answer: Answer) -> list[Member]:
@@ -52,7 +52,7 @@ class DeviceClock:
             for id_, position in zip(answer.ids, answer.computed, strict=True)
         ]
 
-    def _write(self, batch: Any, answer: Answer, booking: Booking, staged: dict[str, Any]) -> None:
+    def _write(self, batch: Any, answer: Answer, booking: Booking, notes: dict[str, Any]) -> None:
         if self._log is None:
             return
         results: list[Any] = answer.tokens or [vector is not None for vector in answer.vectors]
@@ -68,7 +68,7 @@ class DeviceClock:
             },
             "answered": [] if answer.crashes else answered,
             "drafts": answer.drafts,
-            **staged,
+            **notes,
         }
         os.write(self._log, (json.dumps(line) + "\n").encode())
 

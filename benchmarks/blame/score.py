@@ -1,0 +1,212 @@
+"""Holds each request's verdict against its truth, for every measure."""
+
+import dataclasses
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.blame import incidents
+from benchmarks.blame.recording import Period, Recording, Sent, name_in, request_spans
+from benchmarks.blame.truth import PREFILL, Truth, Truths
+
+# A loss matters from a tenth of the request, or from half a second. A culprit's share matters, and
+# is a third of the loss. Near those lines either verdict is fair: a named culprit is right from
+# LENIENT times them, and a culprit is plain from PLAIN times them.
+MATTERS_SHARE, MATTERS_SECONDS, CULPRIT_SHARE = 0.1, 0.5, 1 / 3
+LENIENT, PLAIN = 0.75, 1.5
+# An error is relative to the true loss, or to this many seconds if that is more.
+SMALLEST_LOSS = 0.05
+OWED_CAUSES = (
+    PREFILL,
+    "preempted",
+    "queue_running_step",
+    *(f"queue_{reason}" for reason in ("max_num_seqs", "token_budget", "kv_cache", "priority")),
+)
+OWN_WORK = ("own_prefill", "own_decode")
+TIME = "vllm.cause.time."
+
+
+class Case(NamedTuple):
+    request: Sent
+    truth: Truth
+    span: dict[str, Any]  # Empty if it has no trace.
+    during: str
+
+    @property
+    def matters(self) -> float:
+        return min(MATTERS_SECONDS, MATTERS_SHARE * (self.request.ended - self.request.sent))
+
+    @property
+    def said_prefill(self) -> float:
+        return self.span.get(TIME + PREFILL, 0.0)
+
+    @property
+    def prefill_error(self) -> float:
+        truth = self.truth.losses[PREFILL]
+        return (self.said_prefill - truth) / max(truth, SMALLEST_LOSS)
+
+    @property
+    def culprit(self) -> str | None:
+        request_id = self.span.get("vllm.culprit.request_id")
+        return name_in(request_id) if request_id else self.span.get("vllm.culprit.tenant")
+
+
+@dataclasses.dataclass
+class Tally:
+    right: int = 0
+    misses: list[Case] = dataclasses.field(default_factory=list)
+
+    def add(self, case: Case, *, right: bool) -> None:
+        if right:
+            self.right += 1
+        else:
+            self.misses.append(case)
+
+    @property
+    def total(self) -> int:
+        return self.right + len(self.misses)
+
+
+@dataclasses.dataclass
+class Score:
+    recording: Recording
+    truths: Truths
+    cases: list[Case]
+    warm: list[Case]  # Those that ended after the first step that only decoded.
+    cold: list[Case]
+    named: Tally
+    plain: Tally
+    ordinary: Tally  # Right means that it has no culprit.
+    slow_steps: Tally  # Right means that no request was charged for one.
+    causes: dict[str, Tally]
+    lost: float
+    owed: float
+    tenants: dict[str, tuple[float, float]]  # What each owes by the traces, and in truth.
+
+
+def of(recording: Recording, spans_path: Path) -> Score:
+    truths = Truths(recording)
+    spans = {name_in(span["gen_ai.request.id"]): span for span in request_spans(spans_path)}
+    cases = [
+        Case(request, truths.of[name], spans.get(name, {}), _during(request, recording.periods))
+        for name, request in recording.requests.items()
+    ]
+    staged = [period for period in recording.periods if period.kind in incidents.INCIDENTS]
+    staging = {recording.requests[name].tenant for period in staged for name in period.requests}
+    (calm,) = (period for period in recording.periods if period.kind == incidents.ORDINARY)
+    warm_from = truths.first_decode_only_step()
+    named, plain, ordinary, slow_steps = Tally(), Tally(), Tally(), Tally()
+    said: Counter[str] = Counter()
+    true: Counter[str] = Counter()
+    for case in cases:
+        request, truth = case.request, case.truth
+        if case.culprit:
+            named.add(case, right=_names_a_true_culprit(case))
+        if party := _plain_culprit(case, staging):
+            parties = case.culprit, case.span.get("vllm.culprit.tenant")
+            plain.add(case, right=party in parties)
+        if calm.start <= request.sent and request.ended <= calm.end:
+            ordinary.add(case, right=not case.culprit)
+        if truth.staged_excess > 0.2 or truth.excess_beside_its_prefill > 0.2:
+            slow_steps.add(case, right=not _charged_for_a_slow_step(case))
+        said[request.tenant] += case.span.get("vllm.delayed_others.time", 0.0)
+        true[request.tenant] += truth.owes
+    return Score(
+        recording,
+        truths,
+        cases,
+        warm=[case for case in cases if case.request.ended >= warm_from],
+        cold=[case for case in cases if case.request.ended < warm_from],
+        named=named,
+        plain=plain,
+        ordinary=ordinary,
+        slow_steps=slow_steps,
+        causes={period.kind: _causes(period, cases) for period in staged},
+        lost=sum(span.get(TIME + cause, 0.0) for span in spans.values() for cause in OWED_CAUSES),
+        owed=said.total(),
+        tenants={tenant: (said[tenant], seconds) for tenant, seconds in true.most_common()},
+    )
+
+
+def _during(request: Sent, periods: list[Period]) -> str:
+    return ", ".join(p.kind for p in periods if p.start < request.ended and request.sent < p.end)
+
+
+def culprits(case: Case, *, tenants: bool, margin: float) -> Counter[str]:
+    """Those who meet the rule for a culprit at `margin` times its lines, with their shares."""
+    found: Counter[str] = Counter()
+    shares = case.truth.by_tenant if tenants else case.truth.by_request
+    for cause, parties in shares.items():
+        least = margin * max(case.matters, CULPRIT_SHARE * case.truth.losses[cause])
+        for party, seconds in parties.items():
+            if seconds >= least:
+                found[party] = true_share(case, party, tenants=tenants)
+    return found
+
+
+def true_share(case: Case, party: str, *, tenants: bool) -> float:
+    shares = case.truth.by_tenant if tenants else case.truth.by_request
+    return sum(parties[party] for parties in shares.values())
+
+
+def _names_a_true_culprit(case: Case) -> bool:
+    """It meets the rule, and no other culprit of its kind cost the victim far more."""
+    tenants = "vllm.culprit.request_id" not in case.span
+    share = culprits(case, tenants=tenants, margin=LENIENT)[case.culprit or ""]
+    largest = max(culprits(case, tenants=tenants, margin=1).values(), default=0)
+    return share > 0 and share >= LENIENT * largest
+
+
+def _plain_culprit(case: Case, staging_tenants: set[str]) -> str | None:
+    """A request, or another tenant that staged an incident, that stands out from all others."""
+    requests = culprits(case, tenants=False, margin=PLAIN)
+    tenants = culprits(case, tenants=True, margin=PLAIN)
+    for tenant in tenants.keys() - (staging_tenants - {case.request.tenant}):
+        del tenants[tenant]
+    if not requests and not tenants:
+        return None
+    # A tenant with one request has that request's share, and the request comes first.
+    party, share = max([*requests.items(), *tenants.items()], key=lambda item: round(item[1], 2))
+    rivals = culprits(case, tenants=False, margin=1)
+    # A request's name begins with its tenant's.
+    rival = max((s for name, s in rivals.items() if not name.startswith(party)), default=0)
+    return party if share >= PLAIN * rival else None
+
+
+def _charged_for_a_slow_step(case: Case) -> bool:
+    """Whether a figure exceeds its truth by a fair error and by part of the slow step too."""
+    span, truth = case.span, case.truth
+
+    def inflated(said: float, true: float, excess: float) -> bool:
+        return excess > 0.2 and said > 1.25 * true + 0.1 * excess + SMALLEST_LOSS
+
+    share = true_share(case, case.culprit or "", tenants="vllm.culprit.request_id" not in span)
+    owes = span.get("vllm.delayed_others.time", 0.0)
+    return (
+        inflated(case.said_prefill, truth.losses[PREFILL], truth.staged_excess)
+        or inflated(span.get("vllm.culprit.time", 0.0), share, truth.staged_excess)
+        or inflated(owes, truth.owes, truth.excess_beside_its_prefill)
+    )
+
+
+def _causes(period: Period, cases: list[Case]) -> Tally:
+    """Scores `vllm.cause.name` on the requests whose largest loss was plainly this incident."""
+    tally, causes = Tally(), incidents.INCIDENTS[period.kind].causes
+    for case in cases:
+        request, said = case.request, case.span.get("vllm.cause.name")
+        if period.kind == "many prompts" and request.name in period.requests:
+            lost = max(case.truth.losses.values(), default=0)
+            if lost < LENIENT * case.matters:
+                tally.add(case, right=said in OWN_WORK and not case.culprit)
+            continue
+        if request.ended < period.start or period.end < request.sent:
+            continue
+        (cause, seconds), (_, second), *_ = [*case.truth.losses.most_common(2), ("", 0), ("", 0)]
+        if cause not in causes or seconds < PLAIN * max(second, case.matters):
+            continue
+        if cause == PREFILL:
+            shares = case.truth.by_request[PREFILL]
+            if sum(shares[name] for name in period.requests) < seconds / 2:
+                continue  # It lost this to ordinary traffic.
+        tally.add(case, right=said == cause)
+    return tally

@@ -1,0 +1,110 @@
+"""The traced `vllm serve` of a run, on the simulated device."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.blame import recording, tee
+from vllm_tracing import simulator
+
+ROOT = Path(__file__).resolve().parents[2]
+TENANT_HEADER = "x-tenant"
+MAX_MODEL_LEN = 32768
+START_TIMEOUT = 600
+
+
+class Server(NamedTuple):
+    url: str
+    core_pid: int
+
+
+@contextlib.contextmanager
+def serving(directory: Path, setup: recording.Setup, seed: int) -> Iterator[Server]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    log = directory / recording.SERVER_LOG
+    with tempfile.TemporaryDirectory(prefix="vt-", dir="/tmp") as runtime, log.open("wb") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", tee.__name__, "serve", *_arguments(setup), f"--port={port}"],
+            env={**_environment(directory, setup, seed), "TRACE_VLLM_RUNTIME_DIR": runtime},
+            cwd=ROOT,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            url = f"http://127.0.0.1:{port}"
+            _wait_until_ready(process, url, log)
+            yield Server(url, _core_of(process.pid))
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _arguments(setup: recording.Setup) -> list[str]:
+    return [
+        simulator.MODEL,
+        *simulator.SERVE_ARGS,
+        f"--max-model-len={MAX_MODEL_LEN}",
+        f"--hf-overrides={json.dumps({'max_position_embeddings': MAX_MODEL_LEN})}",
+        f"--max-num-seqs={setup.slots}",
+        f"--max-num-batched-tokens={setup.token_budget}",
+        f"--num-gpu-blocks-override={setup.kv_tokens // recording.BLOCK_SIZE}",
+        f"--pipeline-parallel-size={setup.stages}",
+        f"--scheduling-policy={'priority' if setup.priorities else 'fcfs'}",
+        *([] if setup.overlapped else ["--no-async-scheduling"]),
+        "--disable-uvicorn-access-log",
+    ]
+
+
+def _environment(directory: Path, setup: recording.Setup, seed: int) -> dict[str, str]:
+    # The user's own collector, sampler and trace file have no part in this.
+    base = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("OTEL_", "TRACE_VLLM_", "VLLM_"))
+    }
+    return {
+        **base,
+        **simulator.environment(log=str(directory / recording.DEVICE_LOG), base=base),
+        simulator.DEVICE: setup.device(seed).to_json(),
+        tee.FILE: str(directory.absolute() / recording.RECORDS),
+        "TRACE_VLLM_ENABLED": "true",
+        "TRACE_VLLM_FILE": str(directory.absolute() / recording.SPANS),
+        "TRACE_VLLM_TENANT": f"header:{TENANT_HEADER}",
+        # A forked core starts sooner, and inherits the tee.
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    }
+
+
+def _wait_until_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> None:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + START_TIMEOUT
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), direct.open(f"{url}/health", timeout=10):
+            return
+        time.sleep(0.25)
+    raise RuntimeError(f"vLLM did not start. See {log}.")
+
+
+def _core_of(server_pid: int) -> int:
+    import psutil  # vLLM depends on it.
+
+    (core,) = (p for p in psutil.Process(server_pid).children() if "EngineCor" in p.name())
+    return core.pid

@@ -1,0 +1,123 @@
+"""Saves what the export process reads, and plays it to a new one with no vLLM and no waiting.
+
+So a change to the analysis can be scored in seconds. A change to the records themselves needs a
+new recording. Run as a module, this is the `vllm` command with the tee put in.
+"""
+
+import itertools
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FILE = "ACCURACY_BENCHMARK_RECORDS"
+_TICK_NS = 20_000_000
+# A socket's buffer takes this much at once.
+_PIECE = 32 << 10
+
+
+class Received(NamedTuple):
+    time: int  # On the monotonic clock.
+    peer: int
+    data: bytes  # Empty at the peer's end-of-file.
+
+
+def serve() -> None:
+    from vllm.entrypoints.cli.main import main
+
+    from vllm_tracing.transport import launch
+
+    last_call = ";main()"
+    assert launch._BOOT.endswith(last_call), "the export process is started in another way now"
+    tee = f";import {__spec__.name} as tee;tee.record()"
+    launch._BOOT = launch._BOOT.removesuffix(last_call) + tee + last_call
+    main()
+
+
+def record() -> None:
+    """Runs in the export process, before its `main`."""
+    from vllm_tracing.transport import frames
+
+    file = open(os.environ[FILE], "wb", buffering=0)
+    settings = {name: value for name, value in os.environ.items() if name.startswith("TRACE_VLLM_")}
+    start = {"settings": settings, "socket": sys.argv[-1]}
+    file.write(pickle.dumps({**start, "monotonic": time.monotonic_ns(), "wall": time.time_ns()}))
+    feed, numbers = frames.Decoder.feed, itertools.count()
+
+    def feed_and_save(decoder: Any, data: bytes) -> Any:
+        if not hasattr(decoder, "tee_number"):
+            decoder.tee_number = next(numbers)
+        file.write(pickle.dumps((time.monotonic_ns(), decoder.tee_number, data)))
+        return feed(decoder, data)
+
+    frames.Decoder.feed = feed_and_save
+
+
+def replay(records: Path, spans: Path) -> None:
+    """Become an export process that gets the saved bytes at their saved times. Never returns."""
+    file = records.open("rb")
+    start = pickle.load(file)
+    directory = tempfile.mkdtemp(prefix="vt-", dir="/tmp")
+    for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACE_VLLM_"))]:
+        del os.environ[name]
+    os.environ.update(start["settings"], TRACE_VLLM_FILE=str(spans))
+    os.environ["TRACE_VLLM_RUNTIME_DIR"] = directory
+    spans.unlink(missing_ok=True)
+
+    # Before the import, as modules take these functions by name.
+    now = start["monotonic"]
+    real_sleep = time.sleep
+    time.monotonic_ns = lambda: now
+    time.time_ns = lambda: now - start["monotonic"] + start["wall"]
+    time.sleep = lambda seconds: real_sleep(0)
+    from vllm_tracing.daemon.process import main
+    from vllm_tracing.transport.listener import Listener
+
+    path = os.path.join(directory, os.path.basename(start["socket"]))
+    listening = socket.socket(socket.AF_UNIX)
+    listening.bind(path)
+    listening.listen(64)
+    senders: dict[int, socket.socket] = {}
+    saved, read = _saved(file), Listener.read
+    due = next(saved, None)
+
+    def read_what_is_due(listener: Any, timeout: float) -> Iterator[Any]:
+        nonlocal now, due
+        now += _TICK_NS
+        while due and due.time <= now:
+            if due.peer not in senders:
+                senders[due.peer] = socket.socket(socket.AF_UNIX)
+                senders[due.peer].connect(path)
+                yield from read(listener, 0)
+            for offset in range(0, len(due.data), _PIECE):
+                senders[due.peer].sendall(due.data[offset : offset + _PIECE])
+                yield from read(listener, 0)
+            if not due.data:
+                senders[due.peer].shutdown(socket.SHUT_WR)
+            due = next(saved, None)
+        if due is None:
+            for sender in senders.values():
+                sender.close()
+        yield from read(listener, 0)
+
+    Listener.read = read_what_is_due
+    now = max(now, due.time if due else 0)
+    sys.argv = ["vllm-tracing-export", str(listening.detach()), path]
+    main()
+
+
+def _saved(file: Any) -> Iterator[Received]:
+    while file.peek(1):
+        yield Received(*pickle.load(file))
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "replay":
+        replay(*map(Path, sys.argv[2:]))
+    else:
+        serve()
