@@ -101,7 +101,9 @@ def _tracestate(header: str) -> str:
     kept = list(by_key.values())
     excess = len(",".join(kept)) - MAX_TRACESTATE
     if excess > 0:
-        for member in sorted(kept[::-1], key=lambda member: len(member) <= _LONG_MEMBER):
+        long = [member for member in kept if len(member) > _LONG_MEMBER]
+        short = [member for member in kept if len(member) <= _LONG_MEMBER]
+        for member in reversed(short + long):
             kept.remove(member)
             excess -= len(member) + 1
             if excess <= 0:

@@ -9,6 +9,7 @@ import pytest
 
 import vllm_tracing
 from tests.cli.support import LAUNCHER, bare_python, run, script
+from tests.support.example_plugins import REDACTOR, install_examples
 from tests.support.receiver import Receiver, spans_in_file
 
 
@@ -167,3 +168,19 @@ def test_a_vllm_that_fails_to_import_is_the_cause(info, tmp_path):
     (tmp_path / "vllm.py").write_text("raise OSError('libcuda.so.1 is missing')")
     done = info(PYTHONPATH=tmp_path)
     assert done.returncode == 1 and "libcuda.so.1 is missing" in done.stderr
+
+
+def test_the_plugins_in_force_are_shown_and_tried(info, receiver, tmp_path):
+    done = info(
+        PYTHONPATH=f"{install_examples(tmp_path)}:{Path(__file__).parents[2]}",
+        OTEL_TRACES_EXPORTER="otlp_proto_grpc,absent",
+        OTEL_TRACES_SAMPLER="raising",
+        OTEL_TRACES_SAMPLER_ARG="endpoint=anything",
+        TRACE_VLLM_SPAN_PROCESSOR=REDACTOR,
+    )
+    assert done.returncode == 1 and "is ignored" not in done.stderr
+    assert [span.attributes for span in receiver.spans] == [{"team": "search"}]
+    assert "otlp_proto_grpc: loaded" in done.stdout and "absent: FAILED" in done.stdout
+    assert line_with("span processor plug-in", done).endswith(f"{REDACTOR}: loaded")
+    assert line_with("sampler plug-in", done).endswith("raising: FAILED")
+    assert "1% of requests" in done.stderr

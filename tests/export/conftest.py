@@ -8,6 +8,7 @@ import pytest
 from tests.support.receiver import Receiver
 from vllm_tracing import guard
 from vllm_tracing.otlp.exporter import Exporter
+from vllm_tracing.plugins import Plugins
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +60,7 @@ def start(receiver):
                 **{name: str(value) for name, value in variables.items()},
             }
         )
-        exporters.append(Exporter())
+        exporters.append(Exporter(Plugins()))
         return exporters[-1]
 
     yield start

@@ -1,5 +1,6 @@
 """Reading the settings. Nothing here connects to the addresses that it resolves."""
 
+import json
 import os
 import subprocess
 import sys
@@ -38,6 +39,14 @@ def test_with_nothing_set_both_signals_go_to_localhost():
         ({"ENDPOINT": "collector:5", "CERTIFICATE": "ca.pem"}, "https://collector:5"),
         ({"ENDPOINT": "https://collector:5", "INSECURE": "true"}, "https://collector:5"),
         ({"ENDPOINT": "grpc://collector:5", "PROTOCOL": "http"}, "http://collector:5"),
+        ({"ENDPOINT": "vendor.example:4317", "HEADERS": "k=v"}, "https://vendor.example:4317"),
+        ({"ENDPOINT": "grpc://c:5", "TRACES_HEADERS": "k=v"}, "https://c:5"),
+        ({"ENDPOINT": "me:word@c:5"}, "https://***@c:5"),
+        ({"ENDPOINT": "c:5?key=1", "PROTOCOL": "http"}, "https://c:5/v1/traces?***"),
+        ({"ENDPOINT": "c:5", "HEADERS": "k=v", "INSECURE": "true"}, "http://c:5"),
+        ({"ENDPOINT": "http://c:5", "HEADERS": "k=v"}, "http://c:5"),
+        ({"ENDPOINT": "localhost:5", "HEADERS": "k=v"}, "http://localhost:5"),
+        ({"ENDPOINT": "unix:/run/otel.sock", "HEADERS": "k=v"}, "unix:///run/otel.sock"),
         ({"ENDPOINT": "c:5/", "PROTOCOL": '"HTTP"'}, "http://c:5/v1/traces"),
         ({"ENDPOINT": "https://c/otel/", "PROTOCOL": "http"}, "https://c:443/otel/v1/traces"),
         ({"ENDPOINT": "http://c/v1/traces", "PROTOCOL": "http/json"}, "http://c:80/v1/traces"),
@@ -167,6 +176,21 @@ def test_the_resource():
     assert os.environ["OTEL_RESOURCE_ATTRIBUTES"] == given
 
 
+def test_the_process_detector_describes_the_server():
+    script = """
+import json, os, subprocess, sys, vllm_tracing
+vllm_tracing.patch()
+child = "from vllm_tracing.otlp import resource; import json; print(json.dumps(resource.detect()))"
+print(os.getpid(), flush=True)
+subprocess.run([sys.executable, "-c", child, "--api-key", sys.argv[1]])
+"""
+    os.environ["OTEL_EXPERIMENTAL_RESOURCE_DETECTORS"] = "process"
+    output = subprocess.check_output([sys.executable, "-c", script, SECRET], text=True)
+    pid, found = map(json.loads, output.splitlines())
+    assert (found["process.pid"], found["process.parent_pid"]) == (pid, os.getpid())
+    assert SECRET not in output
+
+
 def test_nothing_heavy_is_imported_before_it_is_used(tmp_path):
     script = """
 import sys
@@ -174,9 +198,10 @@ import vllm_tracing.otlp.otel_settings
 assert not [name for name in sys.modules if name.startswith("opentelemetry")]
 from vllm_tracing.otlp.diagnosis import send_test_span
 from vllm_tracing.otlp.exporter import Exporter
-Exporter().shutdown(5)
+from vllm_tracing.plugins import Plugins
+Exporter(Plugins()).shutdown(5)
 assert [error for _, error in send_test_span(20)] == [None]
-assert not {"grpc", "urllib3", "google.protobuf"} & sys.modules.keys()
+assert not {"grpc", "urllib3", "google.protobuf", "opentelemetry.sdk.trace"} & sys.modules.keys()
 """
     os.environ["TRACE_VLLM_FILE"] = str(tmp_path / "t")
     subprocess.run([sys.executable, "-c", script], check=True)

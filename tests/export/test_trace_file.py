@@ -150,3 +150,41 @@ def test_a_blocked_pipe_holds_up_nothing_else(start, receiver, path, logged):
         assert exporter.flush(10)
     [warning] = warnings(logged)
     assert "blocked" in warning
+
+
+def test_rotation_counts_what_it_deletes_and_repeats_the_settings(start, receiver, path):
+    exporter = start(TRACE_VLLM_FILE=path, TRACE_VLLM_FILE_MAX_SIZE="10KB")
+    exporter.export(trace(1000, spans=1), important=False, file_only=True, repeat_as="settings")
+    for number in range(100):
+        exporter.export(trace(number, spans=1), important=False, file_only=True)
+    assert exporter.flush(10) and receiver.calls == []
+    files = [numbers(spans_in_file(file)) for file in path.parent.iterdir()]
+    assert [(file[0], file.count(1000)) for file in files] == [(1000, 1)] * 4
+    deleted = 100 - sum(len(file) - 1 for file in files)
+    assert 0 < deleted <= sink(exporter, "file")["traces_deleted_by_rotation"] < deleted * 1.2
+
+
+def test_the_file_can_be_changed_while_running(start, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "new" / "second"
+    exporter = start(OTEL_BSP_SCHEDULE_DELAY="1h", **ONLY_THE_FILE)
+    exporter.export(trace(9, spans=1), important=False, repeat_as="settings")
+    for number, file in enumerate([first, second, None]):
+        exporter.set_file(file and str(file))
+        exporter.export(trace(number, spans=1), important=False)
+    assert exporter.flush(10) and exporter.health()["sinks"] == []
+    assert [numbers(spans_in_file(file)) for file in (first, second)] == [[9, 0], [9, 1]]
+    exporter.set_file(str(first))
+    assert exporter.file == str(first)
+
+
+@pytest.mark.parametrize("name", ["notes", "link", "pipe", "folder", "rotated", "notes/inside"])
+def test_a_change_of_file_never_touches_another_kind_of_file(start, path, tmp_path, name):
+    for other in ("notes", "rotated.2"):
+        (tmp_path / other).write_text("mine")
+    (tmp_path / "link").symlink_to("notes")
+    (tmp_path / "folder").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    exporter = start(TRACE_VLLM_FILE=path, **ONLY_THE_FILE)
+    with pytest.raises(ValueError, match="not a trace file|cannot be written"):
+        exporter.set_file(str(tmp_path / name))
+    assert exporter.file == str(path) and (tmp_path / "notes").read_text() == "mine"

@@ -239,7 +239,17 @@ class _Handler(BaseHTTPRequestHandler):
 class Receiver:
     """`certificate` and `key` are PEM files that turn TLS on; `client_ca` demands mutual TLS."""
 
-    def __init__(self, *, certificate=None, key=None, client_ca=None, grpc_port=0, http_port=0):
+    def __init__(
+        self,
+        *,
+        certificate=None,
+        key=None,
+        client_ca=None,
+        grpc_port=0,
+        http_port=0,
+        unix_socket=None,
+    ):
+        self._unix_socket = unix_socket
         self._tls = certificate, key, client_ca
         self.grpc_port, self.http_port = grpc_port, http_port
         self._changed = threading.Condition()
@@ -333,6 +343,8 @@ class Receiver:
             )
         else:
             self.grpc_port = self._grpc.add_insecure_port(address)
+        if self._unix_socket:
+            self._grpc.add_insecure_port(f"unix://{self._unix_socket}")
         self._grpc.start()
         threading.Thread(target=self._http.serve_forever, args=(0.1,), daemon=True).start()
         return self

@@ -9,8 +9,10 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import sampling
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from tests.support.example_plugins import install_examples
 from vllm_tracing import context
 from vllm_tracing import records as r
+from vllm_tracing.settings import override
 
 PARENT = "00-" + "ab" * 16 + "-" + "cd" * 8 + "-01"
 SAMPLERS = {
@@ -61,10 +63,60 @@ def test_propagators_can_be_switched_off_and_an_unknown_one_is_named(monkeypatch
     assert "OTEL_PROPAGATORS names 'b4'" in capsys.readouterr().err
 
 
-def test_another_propagator_is_asked_through_its_entry_point(monkeypatch):
-    monkeypatch.setenv("OTEL_PROPAGATORS", "other")
-    monkeypatch.setattr(context, "_load_propagator", lambda _: TraceContextTextMapPropagator())
-    assert context.Policy().caller_in({"traceparent": PARENT}).trace_id == "ab" * 16
+def test_another_propagator_is_asked_through_its_entry_point(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(install_examples(tmp_path))
+    monkeypatch.setenv("OTEL_PROPAGATORS", "example")
+    policy = context.Policy()
+    assert policy.caller_in({"X-Parent": PARENT}).trace_id == "ab" * 16
+    assert policy.caller_in({"traceparent": PARENT}) is None
+
+
+@pytest.mark.parametrize("large_members, kept", [(2, 1), (30, 1)])
+def test_a_long_tracestate_loses_its_large_members_first(large_members, kept):
+    large = [f"large{n}{'k' * 40}={'v' * 250}" for n in range(large_members)]
+    headers = {"traceparent": PARENT, "tracestate": ",".join([*large, "a=1", "b=2", "a=3"])}
+    state = context.Policy().caller_in(headers).parent[1]
+    assert state.split(",") == [*large[:kept], "a=1", "b=2"]
+
+
+def test_a_live_policy_follows_a_change_of_the_sampler():
+    policy = context.Policy()
+
+    def sampled():
+        return sum(policy.new_join_key(None)[r.DECISION] == r.SAMPLED for _ in range(2000))
+
+    try:
+        override({"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": "25%"})
+        assert 350 < sampled() < 650
+        override({"OTEL_TRACES_SAMPLER": "always_off"})
+        assert sampled() == 0
+    finally:
+        override({})
+    assert sampled() == 2000
+
+
+def test_a_plugin_sampler_leaves_the_decision_open_unless_the_caller_declined(monkeypatch, capsys):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "jaeger_remote")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "endpoint=http://127.0.0.1:1")
+    policy = context.Policy()
+    declined = policy.caller_in({"traceparent": PARENT[:-1] + "0"})
+    assert policy.new_join_key(None)[r.DECISION] == r.SAMPLED
+    assert policy.new_join_key(declined)[r.DECISION] == r.REFUSED_BY_CALLER
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "flags, answered", [("01", "01"), ("02", "02"), ("03", "03"), ("ff", "03")]
+)
+def test_the_response_headers_keep_the_sampled_and_random_flags(flags, answered):
+    policy = context.Policy()
+    caller = policy.caller_in({"traceparent": PARENT[:-2] + flags})
+    key = policy.new_join_key(caller)
+    value = f"00-{'ab' * 16}-{key[r.REQUEST_SPAN_ID]}-{answered}".encode()
+    assert dict(context.response_headers(key, caller.parent)) == {
+        b"traceresponse": value,
+        b"server-timing": b"trace;desc=" + value,
+    }
 
 
 def test_ids_neither_follow_nor_disturb_the_global_generator():

@@ -91,6 +91,8 @@ class _FinishedSpan(sdk.ReadableSpan):
 class EditableSpan(sdk.Span):
     """What a span processor gets. Unlike the SDK's own, it can still be changed in `on_end`."""
 
+    _attributes: Any
+
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         for key, value in attributes.items():
             self.set_attribute(key, value)
