@@ -62,7 +62,7 @@ def launcher_environment() -> dict[str, str]:
     environment = dict(os.environ)
     if not switched_off:
         _pass_on(environment)
-        # Each engine-running process of a wrapper script then makes an id of its own.
+        # The command may be a script that starts several servers. Each must make its own id.
         del environment[settings.SERVER_ID]
     return environment
 

@@ -28,7 +28,8 @@ _SAMPLED, _RANDOM = 0x01, 0x02  # W3C trace flags.
 _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 _TRACESTATE_MEMBER = re.compile(r"[a-z0-9][a-z0-9_*/@-]{0,255}=[ -+\--<>-~]{1,256}")
 
-# Not from `random`: vLLM seeds that, and its draws are not ours to take.
+# Ids come from the OS, in bulk. vLLM seeds `random`, so using it would repeat our ids and change
+# the numbers that vLLM draws.
 _spare_ids: list[str] = []
 os.register_at_fork(after_in_child=_spare_ids.clear)
 
@@ -83,7 +84,8 @@ def _from_span_context(context: Any) -> Caller | None:
     if not context.is_valid:
         return None
     state = _tracestate(context.trace_state.to_header()) if context.trace_state else ""
-    parent = (f"{context.span_id:016x}", state, bool(context.is_remote))
+    is_random = bool(context.trace_flags & _RANDOM)
+    parent = (f"{context.span_id:016x}", state, bool(context.is_remote), is_random)
     return Caller(f"{context.trace_id:032x}", bool(context.trace_flags.sampled), parent)
 
 
@@ -112,13 +114,15 @@ def _tracestate(header: str) -> str:
 
 
 def _from_w3c(headers: Mapping[str, str]) -> Caller | None:
+    """The API's parser would be imported into every vLLM process, and keeps any length of state."""
     match = _TRACEPARENT.fullmatch(headers.get("traceparent", "").strip())
     if not match or (match[1] == "00" and match[5]):
         return None
     if not int(match[2], 16) or not int(match[3], 16):
         return None
-    parent = (match[3], _tracestate(headers.get("tracestate", "")), True)
-    return Caller(match[2], bool(int(match[4], 16) & 1), parent)
+    flags = int(match[4], 16)
+    parent = (match[3], _tracestate(headers.get("tracestate", "")), True, bool(flags & _RANDOM))
+    return Caller(match[2], bool(flags & _SAMPLED), parent)
 
 
 def response_headers(key: str, parent: Parent | None) -> list[tuple[bytes, bytes]]:
@@ -200,7 +204,7 @@ class Policy:
         return self.origin + self._decide(ids, caller) + ids
 
     def core_only_join_key(self, caller: Caller | None) -> str:
-        """For a request that reached the core through no API side of ours."""
+        """For a request with no join key, such as one from the Rust frontend or an untraced host."""
         ids = _new_ids()[:32] + NO_SPAN
         if caller is not None:
             ids = caller.trace_id + caller.parent[0]

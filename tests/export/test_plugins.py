@@ -115,17 +115,14 @@ def test_exporters_that_fail_or_hang_cost_only_their_own_spans(start, receiver, 
     assert "no installed package offers it" in log and PROMPT not in log
 
 
-def test_a_slow_exporter_sets_the_pace_only_when_it_is_alone(start):
-    for names, holds_back in (("slow", True), ("slow,otlp", False)):
-        exporter = start(OTEL_TRACES_EXPORTER=names, OTEL_BSP_MAX_QUEUE_SIZE=200)
-        os.environ["OTEL_BSP_MAX_EXPORT_BATCH_SIZE"] = "1"
-        exporter = start()
-        for number in range(190):
-            exporter.export(trace(number, spans=1), important=False)
-        eventually(
-            lambda exporter=exporter, expected=not holds_back: exporter.has_room() == expected
-        )
-        assert sink(exporter, "slow")["queued"] > 100
+@pytest.mark.parametrize("names, has_room", [("slow", False), ("slow,otlp", True)])
+def test_a_slow_exporter_sets_the_pace_only_when_it_is_alone(start, receiver, names, has_room):
+    limits = {"OTEL_BSP_MAX_QUEUE_SIZE": 4000, "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": 10}
+    exporter = start(OTEL_TRACES_EXPORTER=names, **limits)
+    for number in range(390):
+        exporter.export(trace(number, spans=10), important=False)
+    eventually(lambda: exporter.has_room() == has_room)
+    assert sink(exporter, "slow")["queued"] > 2000
 
 
 def test_the_processor_comes_before_every_destination(start, receiver, tmp_path):

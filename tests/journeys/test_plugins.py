@@ -1,4 +1,4 @@
-"""A live engine with a third party's exporter, sampler and span processor, driven by async tests."""
+"""A live engine with a plug-in exporter, sampler and span processor, driven by async tests."""
 
 from pathlib import Path
 

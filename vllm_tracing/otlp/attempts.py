@@ -1,15 +1,15 @@
-"""What one attempt to deliver can come to, and when to make the next."""
+"""What a destination's client must offer, how an attempt can fail, and the wait before a retry."""
 
 import random
 from typing import NamedTuple, Protocol
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 4.0
-# A server that asks for more would outlast the queue.
+# The cap on Retry-After, in seconds. In a longer pause the queue would overflow.
 _LONGEST_RETRY_AFTER = 300.0
 
 
 class Failure(NamedTuple):
-    """Holds words only, never an exception, and no secret."""
+    """`cause` is logged, so it holds no secret. No exception is kept, as it would pin its frames."""
 
     cause: str
     retry: bool = False

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    number: int
+    number: int  # Counts up in the order of arrival.
     data: bytes
     spans: int
     important: bool
@@ -25,8 +25,8 @@ class Backlog:
 
     @property
     def oldest_number(self) -> float:
-        lane = self._oldest_lane()
-        return lane[0].number if lane else math.inf
+        queue = self._queue_with_oldest()
+        return queue[0].number if queue else math.inf
 
     def add(self, entry: Entry) -> int:
         """Returns the number of spans shed to make room, as `put_back` does."""
@@ -43,16 +43,16 @@ class Backlog:
     def take(self, max_bytes: float, max_spans: float) -> list[Entry]:
         """The oldest entries that fit, and at least one."""
         batch: list[Entry] = []
-        while lane := self._oldest_lane():
-            max_bytes -= len(lane[0].data)
-            max_spans -= lane[0].spans
+        while queue := self._queue_with_oldest():
+            max_bytes -= len(queue[0].data)
+            max_spans -= queue[0].spans
             if batch and (max_bytes < 0 or max_spans < 0):
                 break
-            batch.append(lane.popleft())
+            batch.append(queue.popleft())
             self._count(batch[-1], -1)
         return batch
 
-    def _oldest_lane(self) -> deque[Entry]:
+    def _queue_with_oldest(self) -> deque[Entry]:
         ordinary, important = self._ordinary, self._important
         if ordinary and important:
             return ordinary if ordinary[0].number < important[0].number else important

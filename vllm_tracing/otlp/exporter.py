@@ -158,7 +158,7 @@ class Exporter:
             self._reporter.flush(timeout)
 
     def mark(self) -> Callable[[], bool]:
-        """The result tells whether the traces exported so far have all left the queues."""
+        """The result says whether the traces exported so far have all left the queues."""
         marks = [sink.mark() for sink in self._all_sinks()]
         return lambda: all(passed() for passed in marks)
 

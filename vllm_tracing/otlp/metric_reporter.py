@@ -16,7 +16,7 @@ from vllm_tracing.otlp.otlp_client import OtlpClient
 
 # Seconds between warnings, and between tries of a back end that takes no metrics.
 _RARELY = 600.0
-# Prometheus keeps one sample a millisecond.
+# Prometheus keeps one sample for each millisecond, so points must be at least that far apart.
 _MILLISECOND = 1_000_000
 
 
@@ -64,7 +64,8 @@ class MetricReporter:
         self._delivered_ns = self._start_ns + _MILLISECOND
         self._paused_until = 0.0
         self._printing: threading.Thread | None = None
-        # An event asks for an export, and is set after it. None asks for the last one.
+        # An Event in this queue asks for an export now, and is set when that is done. None asks
+        # for the final export.
         self._orders: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="vllm-tracing-metrics", daemon=True)
         self._thread.start()

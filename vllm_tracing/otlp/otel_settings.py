@@ -60,7 +60,8 @@ def _milliseconds(text: str, least: float = 1) -> float:
 
 
 def _timeout(text: str) -> float:
-    # Python's SDK reads this variable as seconds. Its "10" would time every attempt out here.
+    # Python's SDK reads this variable as seconds, against the specification. A value such as "10"
+    # that was meant for the SDK would make every attempt time out, so it is refused. 0 is no limit.
     return 3_600_000 if text == "0" else _milliseconds(text, least=100)
 
 

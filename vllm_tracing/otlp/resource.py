@@ -14,7 +14,8 @@ SCOPE_NAME = "vllm_tracing"
 
 def detect() -> Attributes:
     given = _given()
-    # The SDK would read these two with their stray quotes, and warn in words of its own.
+    # These two are hidden from the SDK while it detects the rest. It would keep stray quotes in
+    # them, and its warning about a malformed entry would print the entry, which may be a secret.
     variables = (otel.SERVICE_NAME.variable, otel.RESOURCE_ATTRIBUTES.variable)
     hidden = {name: os.environ.pop(name) for name in variables if name in os.environ}
     found: Attributes = {"host.name": socket.gethostname()}

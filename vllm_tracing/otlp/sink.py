@@ -101,7 +101,7 @@ class Sink:
             self._drop(spans, reason)
 
     def mark(self) -> Callable[[], bool]:
-        """The result tells whether all that is queued now has been sent or counted as dropped."""
+        """The result says whether all that is queued now has been sent or counted as dropped."""
         through = self._newest
 
         def passed() -> bool:
