@@ -204,7 +204,7 @@ class Policy:
         return self.origin + self._decide(ids, caller) + ids
 
     def core_only_join_key(self, caller: Caller | None) -> str:
-        """For a request with no join key, such as one from the Rust frontend or an untraced host."""
+        """For a request with no join key, as from the Rust frontend or an untraced host."""
         ids = _new_ids()[:32] + NO_SPAN
         if caller is not None:
             ids = caller.trace_id + caller.parent[0]

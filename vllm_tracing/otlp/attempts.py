@@ -9,7 +9,7 @@ _LONGEST_RETRY_AFTER = 300.0
 
 
 class Failure(NamedTuple):
-    """`cause` is logged, so it holds no secret. No exception is kept, as it would pin its frames."""
+    """`cause` is logged, so it holds no secret. No exception is kept: it would pin its frames."""
 
     cause: str
     retry: bool = False
