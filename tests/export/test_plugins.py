@@ -12,8 +12,10 @@ from opentelemetry.sdk.trace import ReadableSpan
 from tests.export.samples import eventually, numbers, sink, trace, warnings
 from tests.support import example_plugins as examples
 from tests.support.example_plugins import PROMPT, REDACTOR
-from tests.support.receiver import spans_in_file
+from tests.support.receiver import Receiver, spans_in_file
+from vllm_tracing import names, settings
 from vllm_tracing.activation import Instrumentor
+from vllm_tracing.names import Metric
 from vllm_tracing.otlp.model import KIND_SERVER, Event, Link, Span
 from vllm_tracing.plugins import Plugins, processor
 
@@ -87,14 +89,32 @@ def test_the_zipkin_exporter_alone(start, receiver, logged):
 def test_a_credential_provider_selects_the_official_exporter(start, receiver, logged):
     exporter = start("http/protobuf", OTEL_METRICS_EXPORTER="otlp", **{HTTP_PROVIDER: "example"})
     exporter.export(trace(0), important=False)
+    histogram = Metric("latency", "histogram", "s", "A time.", ("route",), (1.0, 2.0))
+    exporter.metrics.record(histogram, ("/v1",), 1.5, ("ab" * 16, "cd" * 8, 7))
+    exporter.metrics.set(names.OPEN_JOURNEYS, (), 3)
     delivered = exporter.flush(60)
-    exporter.shutdown(10)
-    assert f"Metrics cannot use {HTTP_PROVIDER}" in "".join(logged)
+    exporter.shutdown(60)
     if HTTP_PROVIDER in vars(environment_variables).values():
-        [call] = receiver.calls
-        assert delivered and call.headers["x-provided-key"] == "from the provider"
+        keys = {call.signal: call.headers["x-provided-key"] for call in receiver.calls}
+        assert delivered and keys == dict.fromkeys(["traces", "metrics"], "from the provider")
+        [point] = receiver.latest("latency")
+        assert (point.attributes, point.bucket_counts) == ({"route": "/v1"}, [0, 1, 0])
+        assert point.exemplars == [("ab" * 16, "cd" * 8, 1.5)]
+        assert point.resource == receiver.spans[0].resource
+        assert [point.value for point in receiver.latest(names.SPANS_SENT.name)] == [5]
+        assert [point.value for point in receiver.latest(names.OPEN_JOURNEYS.name)] == [3]
     else:
         assert receiver.calls == [] and "needs a newer" in "".join(logged)
+
+
+def test_the_official_exporter_gets_the_users_endpoint_and_not_vllms_flag(start, receiver):
+    with Receiver() as flag:
+        variables = dict.fromkeys(
+            [settings.BUILTIN_ENDPOINT, "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"], flag.grpc_endpoint
+        )
+        exporter = start(OTEL_TRACES_EXPORTER="otlp_proto_grpc", **variables)
+        exporter.export(trace(0), important=False)
+        assert exporter.flush(60) and (len(receiver.spans), flag.calls) == (5, [])
 
 
 def test_exporters_that_fail_or_hang_cost_only_their_own_spans(start, receiver, logged):
@@ -115,10 +135,10 @@ def test_exporters_that_fail_or_hang_cost_only_their_own_spans(start, receiver, 
     assert "no installed package offers it" in log and PROMPT not in log
 
 
-@pytest.mark.parametrize("names, has_room", [("slow", False), ("slow,otlp", True)])
-def test_a_slow_exporter_sets_the_pace_only_when_it_is_alone(start, receiver, names, has_room):
+@pytest.mark.parametrize("chosen, has_room", [("slow", False), ("slow,otlp", True)])
+def test_a_slow_exporter_sets_the_pace_only_when_it_is_alone(start, receiver, chosen, has_room):
     limits = {"OTEL_BSP_MAX_QUEUE_SIZE": 4000, "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": 10}
-    exporter = start(OTEL_TRACES_EXPORTER=names, **limits)
+    exporter = start(OTEL_TRACES_EXPORTER=chosen, **limits)
     for number in range(390):
         exporter.export(trace(number, spans=10), important=False)
     eventually(lambda: exporter.has_room() == has_room)

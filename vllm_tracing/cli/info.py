@@ -205,8 +205,7 @@ def _delivery(found: _Findings) -> None:
         return
     _socket(found)
     plugins, span = Plugins(), diagnosis.new_test_span()
-    for exporter in plugins.exporters:
-        exporter.wait_until_loaded()
+    plugins.wait_until_loaded()
     if plugins.sampler:
         plugins.sampler.keeps([span])
     processed = plugins.process([span])

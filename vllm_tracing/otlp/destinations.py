@@ -57,10 +57,9 @@ def credential_provider(signal: str) -> CredentialProvider | None:
     """The provider that is set for a signal. If both transports have one, the protocol decides."""
     transports = ("GRPC", "HTTP") if otel.PROTOCOL.get(signal) == otel.GRPC else ("HTTP", "GRPC")
     for transport in transports:
-        generic = otel.CREDENTIAL_PROVIDERS[transport, ""].variable
-        for variable in (generic.replace("_CREDENTIAL", f"_{signal.upper()}_CREDENTIAL"), generic):
-            if settings.text_of(variable):
-                return CredentialProvider(variable, otel.OFFICIAL_EXPORTERS[transport])
+        for scope in (signal, ""):
+            if (setting := otel.CREDENTIAL_PROVIDERS[transport, scope]).get():
+                return CredentialProvider(setting.variable, otel.OFFICIAL_EXPORTERS[transport])
     return None
 
 
@@ -88,16 +87,8 @@ def resolve(signal: str) -> Destination | str:
     exporters = otel.TRACES_EXPORTER if signal == TRACES else otel.METRICS_EXPORTER
     if "otlp" not in exporters.get():
         return f"{exporters.variable} is {','.join(exporters.get())}"
-    if provider := credential_provider(signal):
-        if signal == TRACES:
-            return f"{provider.variable} selects the SDK's exporter {provider.exporter}"
-        guard.warn_once(
-            provider.variable,
-            f"Metrics cannot use {provider.variable}, so none are sent. To get them, name the "
-            "provider in the _TRACES_CREDENTIAL_PROVIDER variable only and give metrics an "
-            f"endpoint of their own; or set {exporters.variable}=none.",
-        )
-        return f"they cannot use {provider.variable}"
+    if signal == TRACES and (provider := credential_provider(signal)):
+        return f"{provider.variable} selects the SDK's exporter {provider.exporter}"
     if configured := _configured_endpoint(signal):
         return _destination(signal, *configured)
     if settings.FILE.get() and not _configured_endpoint(TRACES):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from vllm_tracing import guard, settings
 from vllm_tracing.otlp import otel_settings as otel
 from vllm_tracing.otlp import resource
-from vllm_tracing.otlp.destinations import METRICS, TRACES, resolve
+from vllm_tracing.otlp.destinations import METRICS, TRACES, credential_provider, resolve
 from vllm_tracing.otlp.encode_json import JsonEncoder
 from vllm_tracing.otlp.model import Span
 from vllm_tracing.otlp.routes import Route, configured_routes
@@ -25,6 +25,8 @@ def describe() -> list[tuple[str, str]]:
             text = (
                 f"not sent by the built-in OTLP client: {to if isinstance(to, str) else to.problem}"
             )
+        elif provider := credential_provider(signal):
+            text = f"sent by the SDK's exporter {provider.exporter}, for {provider.variable}"
         else:
             traits = [to.protocol, "TLS" if to.tls else "plain text"] + ["gzip"] * to.gzip
             traits += [f"header {name}=***" for name in to.headers]

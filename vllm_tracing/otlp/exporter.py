@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from vllm_tracing import guard, names, settings
 from vllm_tracing.otlp import drops, resource, trace_file
 from vllm_tracing.otlp import otel_settings as otel
+from vllm_tracing.otlp.attempts import Client
 from vllm_tracing.otlp.encode_json import JsonEncoder
 from vllm_tracing.otlp.metric_reporter import start_metrics
 from vllm_tracing.otlp.model import Attributes, Span
@@ -24,6 +25,8 @@ class Extensions(Protocol):
 
     def routes(self) -> Iterable[Route]: ...
 
+    def metric_client(self) -> Client | None: ...
+
     def process(self, spans: list[Span]) -> list[Span] | None: ...
 
     def health(self) -> list[dict[str, Any]]: ...
@@ -36,7 +39,9 @@ class Exporter:
 
     def __init__(self, plugins: Extensions | None = None) -> None:
         attributes = plugins.resource if plugins else resource.detect()
-        self.metrics, self._reporter = start_metrics(attributes)
+        self.metrics, self._reporter = start_metrics(
+            attributes, plugins.metric_client() if plugins else None
+        )
         for counter in (names.RECORDS_DROPPED, names.GUARD_FAILURES):
             self.metrics.add(counter, (), 0)
         self.metrics.add(names.SPANS_DROPPED, ("overload",), 0)

@@ -20,7 +20,9 @@ _RARELY = 600.0
 _MILLISECOND = 1_000_000
 
 
-def start_metrics(resource: Attributes) -> tuple[Instruments, "MetricReporter | None"]:
+def start_metrics(
+    resource: Attributes, plugin: Client | None
+) -> tuple[Instruments, "MetricReporter | None"]:
     """The instruments, and their reporter if the settings give metrics a destination."""
     to = resolve(METRICS)
     otlp = to if isinstance(to, Destination) and not to.problem else None
@@ -33,9 +35,9 @@ def start_metrics(resource: Attributes) -> tuple[Instruments, "MetricReporter | 
     return instruments, MetricReporter(
         instruments,
         resource,
-        OtlpClient(otlp) if otlp else None,
-        otlp.target if otlp else "stderr",
-        as_json=otlp is not None and otlp.protocol == otel.HTTP_JSON,
+        (plugin or OtlpClient(otlp)) if otlp else None,
+        "the SDK's metric exporter" if plugin else otlp.target if otlp else "stderr",
+        as_json=plugin is None and otlp is not None and otlp.protocol == otel.HTTP_JSON,
         console=console,
     )
 

@@ -140,10 +140,10 @@ CREDENTIAL_PROVIDERS: dict[tuple[str, str], Setting[str | None]] = {
         ),
         str,
         None,
-        f"An installed credential provider. Traces then go through the SDK's `{exporter}`.",
+        f"An installed credential provider. It selects the SDK's exporter `{exporter}`.",
     )
     for transport, exporter in OFFICIAL_EXPORTERS.items()
-    for signal in ("", "traces")
+    for signal in ("", "traces", "metrics")
 }
 
 SERVICE_NAME = Setting("OTEL_SERVICE_NAME", str, "vllm", "The resource's `service.name`.")

@@ -100,7 +100,7 @@ class GrpcConnection:
             return f"The certificate is not trusted: check {otel.CERTIFICATE.variable(signal)}"
         if "wrong_version_number" in details:
             return NO_TLS
-        if "http/1" in details or "http1" in details or "alpn" in details:
+        if any(sign in details for sign in ("http/1", "http1", "alpn", "parsing http/2")):
             return _HTTP_PORT
         closed = ("socket closed", "reset by peer", "end of tcp", "broken pipe", "settings frame")
         if "failed to connect" in details and any(sign in details for sign in closed):

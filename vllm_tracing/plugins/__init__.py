@@ -8,15 +8,15 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from vllm_tracing import guard, settings
+from vllm_tracing.otlp import destinations, resource
 from vllm_tracing.otlp import otel_settings as otel
-from vllm_tracing.otlp import resource
-from vllm_tracing.otlp.destinations import plugin_exporters
+from vllm_tracing.otlp.attempts import Client
 from vllm_tracing.otlp.model import Span
 from vllm_tracing.otlp.routes import Route
 from vllm_tracing.plugins.loading import Plugin
 
 if TYPE_CHECKING:
-    from vllm_tracing.plugins.exporter import ExporterPlugin
+    from vllm_tracing.plugins.exporter import ExporterPlugin, SpanExporterPlugin
     from vllm_tracing.plugins.processor import ProcessorPlugin
     from vllm_tracing.plugins.sampler import SamplerPlugin
 
@@ -26,7 +26,8 @@ class Plugins:
 
     def __init__(self) -> None:
         self.resource = resource.detect()
-        self.exporters: list[ExporterPlugin] = []
+        self.exporters: list[SpanExporterPlugin] = []
+        self._metric_exporter: ExporterPlugin | None = None
         self.sampler: SamplerPlugin | None = None
         self.processor: ProcessorPlugin | None = None
         for variable in ("OTEL_CONFIG_FILE", "OTEL_EXPERIMENTAL_CONFIG_FILE"):
@@ -37,19 +38,26 @@ class Plugins:
                     f"{otel.TRACES_EXPORTER.variable}, the sampler in {settings.SAMPLER.variable} "
                     f"and the span processor in {settings.SPAN_PROCESSOR.variable}.",
                 )
-        exporters, sampler = plugin_exporters(), settings.SAMPLER.get()
+        exporters, sampler = destinations.plugin_exporters(), settings.SAMPLER.get()
         processors = settings.SPAN_PROCESSOR.get()
         if exporters or processors or sampler not in settings.STANDARD_SAMPLERS:
             self._load(exporters, sampler, processors)
+        provider = destinations.credential_provider(destinations.METRICS)
+        if provider and not isinstance(destinations.resolve(destinations.METRICS), str):
+            from vllm_tracing.plugins.metric_exporter import MetricExporterPlugin
+
+            self._metric_exporter = MetricExporterPlugin(provider.exporter)
 
     def _load(self, exporters: list[str], sampler: str, processors: tuple[str, ...]) -> None:
-        from vllm_tracing.plugins.exporter import ExporterPlugin
+        from vllm_tracing.plugins.exporter import SpanExporterPlugin
         from vllm_tracing.plugins.processor import ProcessorPlugin
         from vllm_tracing.plugins.sampler import SamplerPlugin
         from vllm_tracing.plugins.sdk_spans import Converter
 
+        if set(exporters) & set(otel.OFFICIAL_EXPORTERS.values()):
+            destinations.restore_users_endpoint()
         converter = Converter(self.resource)
-        self.exporters = [ExporterPlugin(name, converter) for name in exporters]
+        self.exporters = [SpanExporterPlugin(name, converter) for name in exporters]
         if sampler not in settings.STANDARD_SAMPLERS:
             self.sampler = SamplerPlugin(sampler)
         if processors:
@@ -57,6 +65,14 @@ class Plugins:
 
     def routes(self) -> Iterable[Route]:
         return [exporter.route for exporter in self.exporters]
+
+    def metric_client(self) -> Client | None:
+        """What sends the metrics in place of the built-in client, if anything does."""
+        return self._metric_exporter.client if self._metric_exporter else None
+
+    def wait_until_loaded(self) -> None:
+        for plugin in self._all():
+            plugin.wait_until_loaded()
 
     def process(self, spans: list[Span]) -> list[Span] | None:
         """The spans as every destination is to see them, or None if the processor failed."""
@@ -74,4 +90,5 @@ class Plugins:
             finished.wait(max(deadline - time.monotonic(), 0))
 
     def _all(self) -> list[Plugin]:
-        return [plugin for plugin in (*self.exporters, self.sampler, self.processor) if plugin]
+        plugins = (*self.exporters, self._metric_exporter, self.sampler, self.processor)
+        return [plugin for plugin in plugins if plugin]

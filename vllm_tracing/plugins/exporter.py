@@ -23,7 +23,7 @@ _BATCH_BYTES = 256 << 10
 
 
 class _Pickler:
-    """Spans wait as bytes, so that the queue's limit on memory holds. They never leave it so."""
+    """Spans wait as bytes, so that the limit on a queue holds. Only this process reads them."""
 
     separator = b""
 
@@ -39,20 +39,46 @@ class _Client:
         self._plugin = plugin
 
     def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
-        return self._plugin.export(payload)
+        return self._plugin.send(payload)
 
     def close(self) -> None:
         self._plugin.start_shutdown()
 
 
 class ExporterPlugin(Plugin):
+    """What the exporters of spans and of metrics share. `client` takes encoded batches."""
+
+    def __init__(self, kind: str, name: str, fallback: str) -> None:
+        self.client = _Client(self)
+        self._shutdown_lock = threading.Lock()
+        super().__init__(kind, name, fallback)
+
+    def export(self, exporter: Any, payload: bytes) -> None:
+        """Decode one batch and hand it to the exporter. Runs on the plug-in's thread."""
+        raise NotImplementedError
+
+    def send(self, payload: bytes) -> Failure | None:
+        """A failed batch is not tried again: by the SDK's contract, the exporter has done that."""
+        self.wait_until_loaded(threading.TIMEOUT_MAX)
+        try:
+            self.call(lambda exporter: self.export(exporter, payload), timeout=None)
+        except PluginError as error:
+            self.failed(str(error), log=False)  # The caller logs it, with what was lost.
+            return Failure(str(error))
+        return None
+
+    def start_shutdown(self) -> threading.Event:
+        with self._shutdown_lock:  # Both the client's thread and the export process ask for it.
+            return super().start_shutdown()
+
+
+class SpanExporterPlugin(ExporterPlugin):
     def __init__(self, name: str, converter: Converter) -> None:
         self._converter = converter
-        self._shutdown_lock = threading.Lock()
         super().__init__("exporter", name, "Its spans are dropped and counted, and go nowhere else")
         self.route = Route(
             SinkLog(name, f"the exporter {name}"),
-            _Client(self),
+            self.client,
             _PICKLER,
             b"".join,
             batch_bytes=_BATCH_BYTES,
@@ -62,29 +88,19 @@ class ExporterPlugin(Plugin):
 
     def create(self) -> Any:
         if self.name in otel.OFFICIAL_EXPORTERS.values():
-            destinations.restore_users_endpoint()
-            provider = destinations.credential_provider(destinations.TRACES)
-            if provider and provider.variable not in vars(environment_variables).values():
-                raise PluginError(f"{provider.variable} needs a newer opentelemetry-exporter-otlp")
+            check_credential_provider(destinations.TRACES)
         return find(self.name, GROUP)()
 
-    def export(self, payload: bytes) -> Failure | None:
-        """A failed batch is not tried again: by the SDK's contract, the exporter has done that."""
-        self.wait_until_loaded(threading.TIMEOUT_MAX)
-        try:
-            self.call(lambda exporter: self._export(exporter, payload), timeout=None)
-        except PluginError as error:
-            self.failed(str(error), log=False)  # The sink logs it, with the number of spans.
-            return Failure(str(error))
-        return None
-
-    def start_shutdown(self) -> threading.Event:
-        with self._shutdown_lock:  # Both the sink's thread and the export process ask for it.
-            return super().start_shutdown()
-
-    def _export(self, exporter: Any, payload: bytes) -> None:
+    def export(self, exporter: Any, payload: bytes) -> None:
         stream, spans = io.BytesIO(payload), []
         while stream.tell() < len(payload):
             spans.append(self._converter.readable(pickle.load(stream)))
         if exporter.export(spans) is SpanExportResult.FAILURE:
             raise PluginError("it reported a failure")
+
+
+def check_credential_provider(signal: str) -> None:
+    """An older SDK would ignore the provider, and send without its credentials."""
+    provider = destinations.credential_provider(signal)
+    if provider and provider.variable not in vars(environment_variables).values():
+        raise PluginError(f"{provider.variable} needs a newer opentelemetry-exporter-otlp")
