@@ -134,7 +134,7 @@ def _pool(destination: Destination, scheme: str) -> urllib3.PoolManager:
     options: dict[str, Any] = {}
     if destination.tls:
         options["ssl_context"] = tls_context(destination.signal)
-        if urllib3.__version__.startswith("1."):
+        if not hasattr(urllib3, "BaseHTTPResponse"):  # That class came with urllib3 2.
             # urllib3 1 hands `ssl` no name for an IP address. With this, it checks names itself.
             options["ssl_context"].check_hostname = False
     address = urllib.request.getproxies().get(scheme)
