@@ -1,4 +1,5 @@
 import json
+import time
 from typing import NamedTuple
 
 import pytest
@@ -29,6 +30,20 @@ def _plain_terminal(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
 
 
+@pytest.fixture(autouse=True)
+def local_zone():
+    """Times are printed and read in the local zone: UTC, unless a test sets another."""
+    with pytest.MonkeyPatch.context() as patch:
+
+        def set_zone(name):
+            patch.setenv("TZ", name)
+            time.tzset()
+
+        set_zone("UTC")
+        yield set_zone
+    time.tzset()
+
+
 @pytest.fixture
 def tool(capsys):
     def run(*words):
@@ -45,3 +60,11 @@ def incidents():
 @pytest.fixture
 def incident_file(tmp_path, incidents):
     return tracefile.write(tmp_path / "traces.jsonl", incidents.values())
+
+
+@pytest.fixture
+def explain(tool, tmp_path):
+    def run(journeys, *words, resource=None):
+        return tool("explain", tracefile.write(tmp_path / "t.jsonl", journeys, resource), *words)
+
+    return run

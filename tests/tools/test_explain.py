@@ -1,16 +1,15 @@
+import re
+
 import pytest
 
 from tests.tools import tracefile
 from tests.tools.tracefile import CALM, journey
-from vllm_tracing.names import OUTCOMES, WAIT_REASONS
+from vllm_tracing.names import OUTCOMES
 
-
-@pytest.fixture
-def explain(tool, tmp_path):
-    def run(journeys, *words, resource=None):
-        return tool("explain", tracefile.write(tmp_path / "t.jsonl", journeys, resource), *words)
-
-    return run
+# The wait reasons of 0.1.0. Any later one comes with a verdict, which has its own words.
+FIRST_REASONS = (
+    "max_num_seqs token_budget kv_cache lora_slots grammar remote_kv paused running_step unknown"
+).split()
 
 
 def test_the_summary_splits_time_by_cause(tool, incident_file):
@@ -38,8 +37,8 @@ def test_the_summary_as_text(tool, incident_file):
     result = tool("explain", incident_file, "--top", 2)
     assert (result.code, result.err) == (0, "")
     assert "queue: max_num_seqs 2.50 s 29%" in result.prose
-    assert "victim 2.00 s stalled by others' prefill success Worst culprits" in result.prose
-    assert "big-prompt 6,000 1 1.10 s" in result.prose
+    assert "victim 2.00 s others' prefill success Worst culprits" in result.prose
+    assert "big-prompt 1 1.10 s others' prefill" in result.prose
     assert "simulated" not in result.out
 
 
@@ -83,13 +82,13 @@ def test_simulation_and_biased_sampling_are_disclosed(explain):
         ),
         (
             "big-prompt",
-            "It spent 1.20 s (92%) on its own prompt of 6,000 tokens. "
+            "It spent 1.20 s (92%) in prefill, with a prompt of 6,000 tokens. "
             "Its prefill stalled 1 other request.",
             ["--max-num-batched-tokens"],
         ),
         (
             "queued",
-            "It waited 2.50 s (84%) in the queue because every sequence slot was taken.",
+            "It waited 2.50 s (84%) in the queue, mainly because every sequence slot was taken.",
             ["--max-num-seqs"],
         ),
         (
@@ -98,14 +97,14 @@ def test_simulation_and_biased_sampling_are_disclosed(explain):
             "120 tokens computed twice.",
             ["--gpu-memory-utilization"],
         ),
-        ("calm", "It spent 400 ms (80%) generating 11 tokens.", ["max_tokens"]),
+        ("calm", "It spent 400 ms (80%) generating 11 tokens.", []),
         (
             "gone",
             "The client hung up after 310 ms, still in the queue. "
-            "It waited 300 ms (97%) in the queue because the KV cache was full.",
+            "It waited 300 ms (97%) in the queue, mainly because the KV cache was full.",
             ["--gpu-memory-utilization"],
         ),
-        ("refused", "vLLM refused it with HTTP 400 after 10 ms.", ["--max-model-len"]),
+        ("refused", "vLLM refused it with HTTP 400 after 10 ms.", []),
     ],
 )
 def test_each_incident_gets_its_sentence_and_setting(tool, incident_file, name, sentence, settings):
@@ -113,20 +112,21 @@ def test_each_incident_gets_its_sentence_and_setting(tool, incident_file, name, 
     assert story["explanation"] == sentence
     assert [advice["setting"] for advice in story["settings"]] == settings
     text = tool("explain", incident_file, "--request", name).prose
-    assert sentence in text and f"Setting: {settings[0]}" in text
+    assert sentence in text and re.findall(r"Setting: (\S+)", text) == settings
 
 
 def test_every_wait_reason_and_outcome_has_its_own_words(explain):
     def story(*args, **options):
         return explain([journey("r", 0, *args, **options)], "-r", "r", "--json").json
 
-    waits = {reason: story([("queue", 5, reason), *CALM[1:]]) for reason in WAIT_REASONS}
-    assert len({told["explanation"] for told in waits.values()}) == len(WAIT_REASONS)
-    assert {why for why, told in waits.items() if not told["settings"]} == {"paused", "unknown"}
+    waits = {reason: story([("queue", 5, reason), *CALM[1:]]) for reason in FIRST_REASONS}
+    assert len({each["explanation"] for each in waits.values()}) == len(FIRST_REASONS)
+    no_advice = {why for why, each in waits.items() if not each["settings"]}
+    assert no_advice == {"paused", "running_step", "unknown"}
     assert len({story(outcome=outcome)["explanation"] for outcome in OUTCOMES}) == len(OUTCOMES)
 
 
-def test_an_incident_is_told_before_ordinary_work(explain):
+def test_an_incident_comes_before_ordinary_work(explain):
     victim = journey("r", culprit=journey("other"), stall=0.1)
     story = explain([victim], "-r", "r", "--json").json
     assert story["explanation"].startswith("It lost 100 ms (20%)")
@@ -153,7 +153,7 @@ def test_the_waterfall_is_to_scale(explain, monkeypatch):
     ]
 
 
-def test_many_cores_are_capped_and_the_last_is_told(explain):
+def test_many_cores_are_capped_and_the_last_is_shown(explain):
     request = journey("beam", 0, [("queue", 3, "lora_slots"), *CALM[1:]])
     for index in range(20):
         request.spans += tracefile.core_spans(request.spans[0], f"{index}_beam", 0.001, CALM)
@@ -216,7 +216,7 @@ def test_a_frozen_engine_is_not_blamed_on_the_answers_length(
     request = journey("r", 0, phases, tokens=(100, tokens), stall=stall, core_values=seen)
     story = explain([request], "-r", "r", "--json").json
     assert ("One gap between two tokens took" in story["explanation"]) == stood_still
-    assert bool(story["settings"]) != stood_still
+    assert story["settings"] == []
 
 
 def test_the_finish_and_a_callers_trace_are_named(explain):

@@ -18,10 +18,11 @@ from vllm_tracing.cli.overview import overview
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.waterfall import waterfall
 from vllm_tracing.reading import scanner
-from vllm_tracing.reading.as_json import request_json, summary_json
+from vllm_tracing.reading.as_json import summary_json
+from vllm_tracing.reading.investigation import investigate
 from vllm_tracing.reading.reader import read_traces
+from vllm_tracing.reading.request_json import request_json
 from vllm_tracing.reading.source import UnreadableFile
-from vllm_tracing.reading.summary import summarize
 from vllm_tracing.report.page import page
 from vllm_tracing.report.perfetto import perfetto
 
@@ -285,9 +286,9 @@ def test_junk_in_any_field_spares_the_other_requests(read, changes):
         node[key] = junk
     traces = read(json.dumps(document) + "\n" + text_of([journey("sound")]))
     assert "sound" in ids(traces)
-    summary = summarize(traces)
-    json.dumps([stories(traces), summary_json(summary, traces)], allow_nan=False)
-    lines = overview(summary, traces, Terminal())
+    summary = investigate(traces)
+    json.dumps([stories(traces), summary_json(summary)], allow_nan=False)
+    lines = overview(summary, Terminal())
     lines += [row for request in traces.requests for row in waterfall(request, Terminal())]
     assert "\x1b" not in "".join([*lines, *page(traces)])
     assert all(e.get("dur", 0) >= 0 for e in json.loads("".join(perfetto(traces)))["traceEvents"])

@@ -46,7 +46,7 @@ def test_it_agrees_with_what_the_client_saw(tool, recorded):
         ("four-choices", "48 tokens in 4 sequences"),
     ],
 )
-def test_the_staged_incidents_are_told(tool, recorded, name, words):
+def test_the_staged_incidents_are_explained(tool, recorded, name, words):
     assert words in tool("explain", recorded, "--request", name).prose
 
 

@@ -176,6 +176,28 @@ def journey(
     return Journey(request_id, [root, *core])
 
 
+def decided(
+    request_id, start=0.0, *, lost=None, own=(0.1, 2.0), culprit=None, values=None, **options
+):
+    """A request with a verdict. `lost` is seconds by cause; `culprit` is (journey, own share)."""
+    lost = lost or {}
+    waits = [("queue", s, cause[6:]) for cause, s in lost.items() if cause.startswith("queue_")]
+    in_steps = sum(lost.values()) - sum(wait[1] for wait in waits)
+    phases = [*waits, ("prefill", own[0]), ("decode", own[1] + in_steps)]
+    ledger = {"preprocess": 0.005, "own_prefill": own[0], "own_decode": own[1], "respond": 0.005}
+    worst = max(lost, key=lost.get, default=None)
+    verdict = {f"vllm.cause.time.{cause}": float(s) for cause, s in (ledger | lost).items()}
+    verdict["vllm.cause.name"] = worst if worst and lost[worst] >= 0.3 else "own_decode"
+    verdict["vllm.device.time"] = own[0] + own[1] / 20
+    if culprit:
+        verdict["vllm.culprit.request_id"], verdict["vllm.culprit.cause"] = culprit[0].id, worst
+        verdict["vllm.culprit.time"] = float(culprit[1])
+    request = journey(request_id, start, phases, values=verdict | (values or {}), **options)
+    if culprit:
+        request.spans[0]["links"] = [{"traceId": culprit[0].trace_id, "spanId": culprit[0].span_id}]
+    return request
+
+
 def line(spans, resource=None):
     batch = {
         "resource": {"attributes": attributes({"service.name": "vllm", **(resource or {})})},

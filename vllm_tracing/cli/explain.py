@@ -1,4 +1,4 @@
-"""Say where the time went in a trace file, or why one request was slow."""
+"""Say what went wrong in a trace file and where the time went, or why one request was slow."""
 
 import argparse
 import json
@@ -6,16 +6,22 @@ import sys
 
 from vllm_tracing.cli.overview import candidates, overview
 from vllm_tracing.cli.terminal import Terminal, error
-from vllm_tracing.cli.trace_files import add_file_arguments, load
-from vllm_tracing.cli.waterfall import waterfall
-from vllm_tracing.reading.as_json import brief_json, request_json, summary_json
-from vllm_tracing.reading.model import Traces
+from vllm_tracing.cli.trace_files import add_file_arguments, add_where_argument, load
+from vllm_tracing.cli.waterfall import across_nodes, waterfall
+from vllm_tracing.reading.as_json import summary_json
+from vllm_tracing.reading.clock import EXAMPLES, TypedTime, parse_time, resolve
+from vllm_tracing.reading.handover import handover_of
+from vllm_tracing.reading.investigation import during, investigate
+from vllm_tracing.reading.model import Request, Traces
+from vllm_tracing.reading.request_json import brief_json, handover_json, request_json
 from vllm_tracing.reading.search import find_requests
+from vllm_tracing.reading.selection import BadSelection, attributes_among, where
 from vllm_tracing.reading.source import UnreadableFile
-from vllm_tracing.reading.summary import SIMULATED_NOTE, summarize
+from vllm_tracing.reading.summary import notes_on_request
 from vllm_tracing.reading.wording import count
 
 _MOST_CANDIDATES = 20
+_TOP, _TOP_GROUPS = 5, 20
 
 
 def _positive(text: str) -> int:
@@ -24,61 +30,100 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _time(text: str) -> TypedTime:
+    try:
+        return parse_time(text)
+    except ValueError as problem:
+        raise argparse.ArgumentTypeError(str(problem)) from None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file_arguments(parser)
-    parser.add_argument(
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument(
         "-r",
         "--request",
         metavar="ID",
         help="show one request: its id or a part of it, a trace id, a span id or a traceparent",
     )
+    view.add_argument(
+        "--by", metavar="KEY", help="a row for each tenant, model, server, engine or any attribute"
+    )
+    parser.add_argument(
+        "--since",
+        type=_time,
+        metavar="TIME",
+        help=f"only a period, and how it differs from the rest. TIME is like {EXAMPLES}. It is "
+        "local unless it has a zone, and 10m means ten minutes ago",
+    )
+    parser.add_argument("--until", type=_time, metavar="TIME", help="the end of that period")
+    add_where_argument(parser)
     parser.add_argument(
         "--top",
         type=_positive,
-        default=5,
         metavar="N",
-        help="how many slow requests and culprits the summary lists (default: 5)",
+        help=f"how many rows each list has (default: {_TOP}, and {_TOP_GROUPS} for --by)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
 def run(args: argparse.Namespace) -> int:
+    keys = [condition.key for condition in args.where] + ([args.by] if args.by else [])
+    top, terminal = args.top or _TOP, Terminal()
     try:
-        traces = load(args.files)
-    except UnreadableFile as problem:
+        everything = load(args.files, keep=attributes_among(keys))
+        traces, period = where(everything, args.where), None
+        if args.since or args.until:
+            period = resolve(args.since, args.until, everything.extent())
+        if args.request is not None:
+            found = find_requests(during(traces, period).requests, args.request)
+            return _explain_request(found, everything, args)
+        answer = investigate(traces, period=period, by=args.by, top=top)
+    except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1
-    if args.request is not None:
-        return _explain_request(traces, args.request, args.json)
-    summary, terminal = summarize(traces, args.top), Terminal()
     if args.json:
-        terminal.print(json.dumps(summary_json(summary, traces), indent=2))
+        terminal.print(json.dumps(summary_json(answer, top), indent=2))
     else:
-        hint = terminal.paint("For one request's story, add --request and part of its id.", "dim")
-        terminal.print(*overview(summary, traces, terminal), "", hint)
+        terminal.print(
+            *overview(answer, terminal, top=args.top or (_TOP_GROUPS if args.by else top))
+        )
     return 0
 
 
-def _explain_request(traces: Traces, query: str, as_json: bool) -> int:
-    found, terminal = find_requests(traces.requests, query), Terminal()
-    if len(found) == 1:
-        if as_json:
-            terminal.print(json.dumps(request_json(found[0], traces), indent=2))
-        else:
-            note = ["", *terminal.wrap(SIMULATED_NOTE, "dim")] if traces.simulated else []
-            terminal.print(*waterfall(found[0], terminal), *note)
+def _explain_request(found: list[Request], traces: Traces, args: argparse.Namespace) -> int:
+    terminal = Terminal()
+    handover = handover_of(found[0], traces.requests) if len(found) in (1, 2) else None
+    if handover and set(found) == set(handover):
+        found = [handover.decode]
+    if len(found) != 1:
+        return _refuse(found, traces, args)
+    if args.json:
+        halves = {"handover": handover and handover_json(handover, traces)}
+        terminal.print(json.dumps(request_json(found[0], traces) | halves, indent=2))
         return 0
+    lines = across_nodes(handover, terminal) if handover else waterfall(found[0], terminal)
+    for note in notes_on_request(found[0], traces):
+        lines += ["", *terminal.wrap(note, "dim")]
+    terminal.print(*lines)
+    return 0
+
+
+def _refuse(found: list[Request], traces: Traces, args: argparse.Namespace) -> int:
+    query = args.request
     if found:
         problem = f"'{query}' matches {len(found):,} requests. Give more of the id, or a span id."
+    elif args.where or args.since or args.until:
+        problem = f"'{query}' matches none of the requests that --where, --since and --until leave."
     else:
         problem = (
             f"'{query}' matches none of the {count(len(traces.requests), 'request')} read. It may "
             "be in flight still (see vllm-tracing status), in a rotated file, or not sampled."
         )
     error(problem)
-    if as_json:
+    if args.json:
         matches = [brief_json(request) for request in found]
-        terminal.print(json.dumps({"error": problem, "matches": matches}, indent=2))
+        Terminal().print(json.dumps({"error": problem, "matches": matches}, indent=2))
     elif found:
         errors = Terminal(sys.stderr)
         errors.print(*candidates(found[:_MOST_CANDIDATES], errors))

@@ -1,104 +1,174 @@
-"""All of a file's requests in the terminal: percentiles, causes, the slowest, the culprits."""
+"""Many requests in the terminal: bad periods, percentiles, causes, the slowest, the culprits."""
 
 from collections.abc import Sequence
 
+from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
 from vllm_tracing.cli.waterfall import outcome_text
-from vllm_tracing.reading.causes import main_cause
-from vllm_tracing.reading.model import Request, Traces
+from vllm_tracing.reading.causes import label_of, main_cause, phase_of
+from vllm_tracing.reading.figures import MEASURES, Figures
+from vllm_tracing.reading.investigation import Investigation
+from vllm_tracing.reading.model import Request
+from vllm_tracing.reading.period_words import title_of, what_happened, why
+from vllm_tracing.reading.periods import BadPeriod
 from vllm_tracing.reading.summary import Summary
-from vllm_tracing.reading.wording import count, duration, moment, percent
-
-_MEASURES = {
-    "duration": "whole request",
-    "first_token": "first token",
-    "per_token": "each later token",
-    "longest_gap": "longest gap",
-    "queue": "queue",
-}
+from vllm_tracing.reading.wording import clock, count, duration, moment, percent
 
 
-def overview(summary: Summary, traces: Traces, terminal: Terminal) -> list[str]:
-    period = duration((summary.end_ns - summary.start_ns) / 1e9)
-    title = terminal.paint(f"{count(len(traces.requests), 'request')} in {period}", "bold")
-    outcomes = [f"{n:,} {outcome_text(name, terminal)}" for name, n in summary.outcomes.items()]
-    lines = [f"{title}, from {moment(summary.start_ns)}", "  " + terminal.dot.join(outcomes)]
-    if summary.preempted or summary.stalled:
-        lines.append(
-            f"  {summary.preempted:,} preempted{terminal.dot}"
-            f"{summary.stalled:,} stalled by another request"
-        )
+def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str]:
+    summary, figures = found.summary, found.summary.figures
+    hint = "For one request, add --request and part of its id."
+    if found.group_key and found.groups:
+        latency, time = group_tables(found.group_key, found.groups, terminal, top)
+        sections = {"Latency": latency, "Time used, cost to others and lost": time}
+        hint = f"For one of them, add --where {terminal.text(found.group_key)}=VALUE."
+    else:
+        sections = {"Bad periods": _bad_periods(found, terminal, top)}
+        if found.against_the_rest:
+            sections |= comparison_sections(found.against_the_rest, terminal, period=True)
+        else:
+            sections["Latency"] = _latency(figures, terminal)
+            sections["Where the time went"] = _causes(figures, terminal)
+        sections["Prefix cache"] = _cache(figures, terminal)
+        if len(summary.tenants) > 1:
+            _, sections["Tenants"] = group_tables("Tenant", summary.tenants, terminal, top)
+        sections["Slowest requests"] = _slowest(summary, terminal)
+        sections["Worst culprits"] = _culprits(summary, terminal)
+    return [
+        *_header(found, terminal),
+        *terminal.sections(sections),
+        "",
+        terminal.paint(hint, "dim"),
+    ]
+
+
+def _header(found: Investigation, terminal: Terminal) -> list[str]:
+    summary, figures = found.summary, found.summary.figures
+    start_ns, end_ns = found.period or (summary.start_ns, summary.end_ns)
+    length = duration((end_ns - start_ns) / 1e9)
+    title = (
+        f"{count(figures.requests, 'request')} {'in flight ' if found.period else ''}in {length}"
+    )
+    lines = [f"{terminal.paint(title, 'bold')}, from {moment(start_ns)}"]
+    counts = [f"{n:,} {outcome_text(name, terminal)}" for name, n in figures.outcomes.items()]
+    counts += [f"{figures.preempted:,} preempted"] if figures.preempted else []
+    lines += terminal.flow(counts)
     if summary.models:
         more = f" and {len(summary.models) - 3:,} more" if len(summary.models) > 3 else ""
         lines += terminal.wrap(", ".join(summary.models[:3]) + more, "dim")
-    for note in summary.notes:
+    rest = found.against_the_rest
+    for note in (*summary.notes, *(rest.warnings if rest else ())):
         lines += terminal.wrap(note, "yellow")
-    sections = {
-        "Latency": _latency(summary, terminal),
-        "Where the time went": _causes(summary, terminal),
-        "Slowest requests": _slowest(summary, terminal),
-        "Worst culprits": _culprits(summary, terminal),
-    }
-    for heading, body in sections.items():
-        if body:
-            lines += ["", terminal.paint(heading, "bold"), *body]
+    if found.period and not rest:
+        lines += terminal.wrap("No request lies outside this period to compare it with.", "yellow")
     return lines
 
 
-def _latency(summary: Summary, terminal: Terminal) -> list[str]:
+def _bad_periods(found: Investigation, terminal: Terminal, top: int) -> list[str]:
+    periods, with_date = found.bad_periods, found.spans_days
+    if periods is None:
+        return terminal.wrap("Too little traffic to tell: it takes over a minute's worth.", "dim")
+    if not periods:
+        return ["  None: nothing stayed far from its usual level."]
+    worst = sorted(periods, key=lambda period: -period.severity)[: max(top, 10)]
+    lines = []
+    for period in (each for each in periods if each in worst):
+        server = f" on {period.server.name}" if len(found.traces.servers) > 1 else ""
+        when = f"{clock(period.start_ns, with_date=with_date)} to {_end(period, False)}"
+        title = terminal.paint(terminal.text(title_of(period)), "red", "bold")
+        lines.append(f"  {when} ({duration(period.seconds)}){terminal.text(server)}  {title}")
+        lines += terminal.wrap(f"{what_happened(period)} {why(period)}", indent="    ")
+    if len(periods) > len(worst):
+        lines.append(f"  and {len(periods) - len(worst):,} milder ones (--top)")
+    if not found.period:
+        times = clock(worst[0].start_ns, with_date=with_date), _end(worst[0], with_date)
+        since, until = (f"'{time}'" if with_date else time for time in times)
+        lines += terminal.wrap(f"For more on one, add --since {since} --until {until}", "dim")
+    return lines
+
+
+def _end(period: BadPeriod, with_date: bool) -> str:
+    """Rounded up, so that --until takes in all of it."""
+    return clock(period.end_ns + 10**9 - 1, with_date=with_date)
+
+
+def _latency(figures: Figures, terminal: Terminal) -> list[str]:
     rows = [
-        [_MEASURES[name], *map(duration, figures[1:]), f"{figures.samples:,}"]
-        for name, figures in summary.latency.items()
+        [MEASURES[name], *map(duration, each[1:]), f"{each.samples:,}"]
+        for name, each in figures.latency.items()
+        if figures.shows(name)
     ]
-    header = ("", "p50", "p90", "p99", "max", "Requests")
-    return terminal.table(header, rows, "<>>>>>") if rows else []
+    return terminal.table(("", "p50", "p90", "p99", "max", "Count"), rows, "<>>>>>") if rows else []
 
 
-def _causes(summary: Summary, terminal: Terminal) -> list[str]:
-    width = min(max(terminal.width - 64, 6), 30)
+def _causes(figures: Figures, terminal: Terminal) -> list[str]:
+    width = min(max(terminal.width - 68, 6), 30)
     rows = [
         [
-            terminal.text(cause.label, 26),
+            terminal.text(label_of(cause), 26),
             duration(seconds),
             percent(share),
-            terminal.bar(share, width, PHASE_STYLES.get(cause.phase, "cyan")),
+            terminal.bar(share, width, PHASE_STYLES.get(phase_of(cause), "cyan")),
             f"{requests:,}" if requests else "",
         ]
-        for cause, seconds, share, requests in summary.causes
+        for cause, seconds, share, requests in figures.causes
+        if share >= 0.001 or requests
     ]
     header = ("Cause", "Time", "Share", "", "Main cause of")
     return terminal.table(header, rows, "<>><>") if rows else []
 
 
+def _cache(figures: Figures, terminal: Terminal) -> list[str]:
+    misses = [miss for miss in figures.cache_misses if miss.reason != "new"]
+    if not figures.cache_hit_rate and not misses:
+        return []
+    text = f"It held {percent(figures.cache_hit_rate or 0)} of the prompt tokens."
+    if not figures.cache_misses:
+        return terminal.wrap(text)
+    rows = [
+        [terminal.text(reason, 26), f"{requests:,}", f"{tokens:,}" if tokens else "-"]
+        for reason, requests, tokens in figures.cache_misses
+    ]
+    header = ("Missed as", "Requests", "Tokens computed again")
+    return terminal.wrap(text) + terminal.table(header, rows, "<>>")
+
+
 def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
-    rows = []
-    for request in summary.slowest:
-        cause = main_cause(request)
-        rows.append(
-            [
-                terminal.text(request.id, max(terminal.width - 59, 20)),
-                duration(request.seconds),
-                terminal.text(cause.label, 26) if cause else "",
-                outcome_text(request.outcome, terminal),
-            ]
-        )
-    return terminal.table(("Request", "Time", "Main cause", "Outcome"), rows, "<><<")
+    rows = [
+        [
+            terminal.text(request.id, max(terminal.width - 59, 20)),
+            duration(request.seconds),
+            terminal.text(label_of(main_cause(request) or ""), 26),
+            outcome_text(request.outcome, terminal),
+        ]
+        for request in summary.slowest
+    ]
+    return (
+        terminal.table(("Request", "Time", "Main cause", "Outcome"), rows, "<><<") if rows else []
+    )
 
 
 def _culprits(summary: Summary, terminal: Terminal) -> list[str]:
     if not summary.culprits:
-        return ["  No trace names a culprit."]
-    rows = [
-        [
-            terminal.text(culprit.id, max(terminal.width - 59, 20)),
-            f"{culprit.prefill_tokens:,}" if culprit.prefill_tokens else "-",
-            f"{culprit.victims:,}",
-            duration(culprit.stall_time),
-            "" if culprit.request else terminal.paint("not in the file", "dim"),
-        ]
-        for culprit in summary.culprits
-    ]
-    return terminal.table(("Request", "Prefill tokens", "Victims", "They lost", ""), rows, "<>>><")
+        return ["  No request names a culprit."] if summary.figures.requests else []
+    rows = []
+    for culprit in summary.culprits:
+        name = culprit.id or f"tenant {culprit.tenant}"
+        is_missing = culprit.id and not culprit.request
+        rows.append(
+            [
+                terminal.text(name, max(terminal.width - 59, 20)) + ("*" if is_missing else ""),
+                f"{culprit.victims:,}",
+                duration(culprit.seconds),
+                terminal.text(label_of(culprit.cause or ""), 26),
+            ]
+        )
+    figures = summary.figures
+    note = f"{figures.with_culprit:,} of {count(figures.requests, 'request')} name one."
+    if any(culprit.id and not culprit.request for culprit in summary.culprits):
+        note += " * Its own trace is not in the file."
+    table = terminal.table(("Culprit", "Victims", "Its share", "Through"), rows, "<>><")
+    return table + terminal.wrap(note, "dim")
 
 
 def candidates(requests: Sequence[Request], terminal: Terminal) -> list[str]:

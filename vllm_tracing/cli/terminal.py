@@ -8,7 +8,7 @@ import sys
 import textwrap
 import time
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ParamSpec, TextIO
 
 from vllm_tracing.reading.wording import escape
@@ -121,6 +121,21 @@ class Terminal:
             return gap + cell if side == ">" else cell + gap
 
         return [("  " + "  ".join(map(pad, line, widths, align))).rstrip() for line in lines]
+
+    def flow(self, pieces: Iterable[str]) -> list[str]:
+        """Joins pieces that are safe to print with dots, and breaks lines only between them."""
+        lines: list[str] = []
+        for piece in pieces:
+            if lines and width_of(lines[-1] + self.dot + piece) <= self.width:
+                lines[-1] += self.dot + piece
+            else:
+                lines.append("  " + piece)
+        return lines
+
+    def sections(self, bodies: Mapping[str, Sequence[str]]) -> list[str]:
+        """Each under its heading. An empty one is left out."""
+        blocks = (["", self.paint(title, "bold"), *body] for title, body in bodies.items() if body)
+        return [line for block in blocks for line in block]
 
     def print(self, *lines: str) -> None:
         self.stream.write(self._encodable("\n".join(lines)) + "\n")

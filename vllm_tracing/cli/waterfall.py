@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
-from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, width_of
+from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
 from vllm_tracing.names import TIME_PARTS
-from vllm_tracing.reading.causes import diagnose
+from vllm_tracing.reading.causes import label_of, matters, phase_of
+from vllm_tracing.reading.diagnosis import diagnose
 from vllm_tracing.reading.facts import facts_of
+from vllm_tracing.reading.handover import Handover
 from vllm_tracing.reading.model import Core, Phase, Request
-from vllm_tracing.reading.wording import count, duration, moment
+from vllm_tracing.reading.undecided import Advice
+from vllm_tracing.reading.wording import count, duration, moment, percent
 
 _MOST_CORES = 8
 _MOST_VICTIMS = 5
@@ -20,7 +23,7 @@ def outcome_text(outcome: str, terminal: Terminal) -> str:
 
 
 def waterfall(request: Request, terminal: Terminal, *, brief: bool = False) -> list[str]:
-    """`brief` leaves out the ids and the advice, for a list of many requests."""
+    """`brief` leaves out the ids, the ledger and the advice, for a list of many requests."""
     title = terminal.paint(terminal.text(request.id), "bold")
     lines = [f"{title}  {outcome_text(request.outcome, terminal)}  {duration(request.seconds)}"]
     facts = [f"{label} {value}" for label, value in facts_of(request)]
@@ -31,39 +34,31 @@ def waterfall(request: Request, terminal: Terminal, *, brief: bool = False) -> l
         facts += [moment(request.start_ns), trace, f"span {request.span_id}"]
     elif request.has_caller:
         facts.append(trace)
-    lines += _flow(facts, terminal)
+    lines += _facts(facts, terminal)
     gap = [] if brief else [""]
-    lines += [*gap, *terminal.table((), _rows(request, terminal), "<><<"), *gap]
+    lines += [*gap, *terminal.table((), _rows(request, request, terminal), "<><<"), *gap]
     diagnosis = diagnose(request)
+    lines += [] if brief else _ledger(request, terminal)
     lines += terminal.wrap(diagnosis.sentence)
     if brief:
         return lines
-    for advice in diagnosis.advice:
-        lines += ["", f"  Setting: {terminal.paint(advice.setting, 'cyan', 'bold')}"]
-        lines += terminal.wrap(advice.effect, indent="    ")
-    return lines + _relations(request, terminal)
+    return lines + _advice(diagnosis.advice, terminal) + _relations(request, terminal)
 
 
-def _flow(facts: list[str], terminal: Terminal) -> list[str]:
-    """Breaks lines between facts, never inside one."""
-    lines: list[str] = []
-    for fact in (terminal.text(fact, max(terminal.width - 2, 40)) for fact in facts):
-        if lines and width_of(lines[-1] + terminal.dot + fact) <= terminal.width:
-            lines[-1] += terminal.dot + fact
-        else:
-            lines.append("  " + fact)
+def _facts(facts: list[str], terminal: Terminal) -> list[str]:
+    lines = terminal.flow(terminal.text(fact, max(terminal.width - 2, 40)) for fact in facts)
     return [terminal.paint(line, "dim") for line in lines]
 
 
-def _track(phases: Sequence[Phase], request: Request, terminal: Terminal) -> str:
+def _track(phases: Sequence[Phase], axis: Request | Handover, terminal: Terminal) -> str:
     width = max(terminal.width - _ROOM_BESIDE_THE_BARS, 12)
-    scale = width / max(request.end_ns - request.start_ns, 1)
+    scale = width / max(axis.end_ns - axis.start_ns, 1)
     full, sliver, empty = "█▏·" if terminal.unicode else "#|."
     cells = [terminal.paint(empty, "dim")] * width
     # Longer phases are drawn last, and win a cell that several share.
     for phase in sorted(phases, key=lambda phase: phase.seconds):
-        start = min(max((phase.start_ns - request.start_ns) * scale, 0), width)
-        end = min(max((phase.end_ns - request.start_ns) * scale, 0), width)
+        start = min(max((phase.start_ns - axis.start_ns) * scale, 0), width)
+        end = min(max((phase.end_ns - axis.start_ns) * scale, 0), width)
         first = min(round(start), width - 1)
         mark = terminal.paint(
             full if end - start >= 0.5 else sliver, PHASE_STYLES.get(phase.name, "cyan")
@@ -93,43 +88,119 @@ def _note(name: str, phases: list[Phase], request: Request, core: Core | None) -
     return ", ".join(notes)
 
 
-def _rows(request: Request, terminal: Terminal) -> list[list[str]]:
-    timeline, last = request.timeline(), request.last_core
+def _preprocess_parts(request: Request, terminal: Terminal) -> list[list[str]]:
+    """Only where preprocess took long enough for its parts to be of interest."""
+    whole = request.parts.get("preprocess") or 0.0
+    if not request.preprocess_parts or whole < 0.05 or not matters(whole, request):
+        return []
+    fetch = request.api.media_fetch_time
+    notes = {"render": f"{duration(fetch)} fetching media" if fetch else "", "wait": "for a thread"}
+    return [
+        [f"  {terminal.text(part, 8)}", duration(seconds), "", notes.get(part, "")]
+        for part, seconds in request.preprocess_parts.unpack().items()
+        if seconds >= 0.01 * whole
+    ]
+
+
+def _rows(request: Request, axis: Request | Handover, terminal: Terminal) -> list[list[str]]:
+    timeline, last, followed = request.timeline(), request.main_core, request.followed_cores
     rows = []
     for name in TIME_PARTS:
         if phases := [phase for phase in timeline if phase.name == name]:
             seconds = sum(phase.seconds for phase in phases)
-            note = terminal.text(_note(name, phases, request, last), 25)
+            note = terminal.text(
+                _note(name, phases, request, last if len(followed) == 1 else None), 25
+            )
             label = terminal.paint(name, "bold") if name == request.bottleneck else name
-            rows.append([label, duration(seconds), _track(phases, request, terminal), note])
+            rows.append([label, duration(seconds), _track(phases, axis, terminal), note])
+            rows += _preprocess_parts(request, terminal) if name == "preprocess" else []
     if len(request.cores) > 1:
         rows.append(["", "", "", ""])
         for number, core in enumerate(request.cores, start=1):
             if number <= _MOST_CORES or core is last:
                 note = count(core.output_tokens, "token") if core.output_tokens else ""
-                note += (", " if note else "") + "shown above" if core is last else ""
+                note += (", " if note else "") + "shown above" if core in followed else ""
                 length = duration((core.end_ns - core.start_ns) / 1e9)
-                rows.append(
-                    [f"core {number}", length, _track(core.phases, request, terminal), note]
-                )
+                rows.append([f"core {number}", length, _track(core.phases, axis, terminal), note])
         shown = len({*request.cores[:_MOST_CORES], last})
         if hidden := len(request.cores) - shown + request.cores_omitted:
             rows.append([f"{hidden:,} more", "", "", ""])
     return rows
 
 
+def _ledger(request: Request, terminal: Terminal) -> list[str]:
+    """Only a recorded one: a derived one would repeat the phases."""
+    ledger = request.verdict.ledger.unpack() if request.verdict and request.cores else {}
+    width, whole = max(terminal.width - _ROOM_BESIDE_THE_BARS - 10, 6), sum(ledger.values())
+    rows = [
+        [
+            terminal.text(label_of(cause), 26),
+            duration(seconds),
+            percent(seconds / whole),
+            terminal.bar(seconds / whole, width, PHASE_STYLES.get(phase_of(cause), "cyan")),
+        ]
+        for cause, seconds in sorted(ledger.items(), key=lambda item: -item[1])
+        if seconds >= 0.005 * whole > 0
+    ]
+    return [*terminal.table(("Cause", "Time", "Share", ""), rows, "<>><"), ""] if rows else []
+
+
+def _advice(advice: list[Advice], terminal: Terminal) -> list[str]:
+    lines = []
+    for setting, effect in advice:
+        title = f"Setting: {terminal.paint(setting, 'cyan', 'bold')}" if setting else "Advice:"
+        lines += ["", f"  {title}", *terminal.wrap(effect, indent="    ")]
+    return lines
+
+
 def _relations(request: Request, terminal: Terminal) -> list[str]:
     lines = []
-    if request.culprit_id:
-        where = f"span {request.culprit.span_id}" if request.culprit else "not in the file"
-        name = terminal.paint(terminal.text(request.culprit_id), "bold")
-        lines += ["", f"  Culprit: {name} {terminal.paint(f'({where})', 'dim')}"]
+    if blame := request.blame:
+        name = terminal.text(blame.request_id or f"tenant {blame.tenant}")
+        about = [f"tenant {blame.tenant}"] if blame.request_id and blame.tenant else []
+        about += [f"its share {duration(blame.seconds)}"] if request.verdict else []
+        if blame.request_id:
+            about.append(f"span {blame.request.span_id}" if blame.request else "not in the file")
+        details = terminal.paint(terminal.text(f"({', '.join(about)})"), "dim")
+        lines += ["", f"  Culprit: {terminal.paint(name, 'bold')} {details}"]
     if request.victims:
         rows = [
-            [terminal.text(victim.id, 48), duration(victim.stall_time), victim.span_id]
+            [terminal.text(victim.id, 48), duration(victim.blame.seconds), victim.span_id]
             for victim in request.victims[:_MOST_VICTIMS]
+            if victim.blame
         ]
-        lines += ["", *terminal.table(("Victim", "Stalled", "Span"), rows, "<><")]
+        lines += ["", *terminal.table(("Victim", "Cost it", "Span"), rows, "<><")]
         if len(request.victims) > _MOST_VICTIMS:
             lines.append(f"  and {len(request.victims) - _MOST_VICTIMS:,} more")
+    return lines
+
+
+def across_nodes(handover: Handover, terminal: Terminal) -> list[str]:
+    """A request's halves on a prefill node and a decode node, on one time axis."""
+    prefill, decode = handover
+    title = terminal.paint(terminal.text(decode.id), "bold")
+    length = duration((handover.end_ns - handover.start_ns) / 1e9)
+    lines = [f"{title}  {outcome_text(decode.outcome, terminal)}  {length} across two nodes"]
+    tokens = dict(facts_of(decode)).get("tokens")
+    lines += _facts([f"tokens {tokens}", moment(handover.start_ns)][not tokens :], terminal)
+    rows = _rows(prefill, handover, terminal)
+    split = len(rows)
+    if handover.between > 0:
+        gap = [Phase(start_ns=prefill.end_ns, end_ns=decode.start_ns, name="hand-over")]
+        track = _track(gap, handover, terminal)
+        rows.append(["hand-over", duration(handover.between), track, "between the nodes"])
+    resume = len(rows)
+    table = terminal.table((), rows + _rows(decode, handover, terminal), "<><<")
+
+    def heading(role: str, half: Request) -> str:
+        name = terminal.paint(terminal.text(half.server.name, 40), "bold")
+        return f"  {role} node {name} {terminal.paint(f'(span {half.span_id})', 'dim')}"
+
+    lines += ["", heading("Prefill", prefill), *table[:split], "", *table[split:resume]]
+    lines += [""] if resume > split else []
+    lines += [heading("Decode", decode), *table[resume:], "", *terminal.wrap(handover.describe())]
+    for role, half in (("prefill", prefill), ("decode", decode)):
+        diagnosis = diagnose(half)
+        lines += ["", *terminal.wrap(f"On the {role} node: {diagnosis.sentence}")]
+        lines += _advice(diagnosis.advice, terminal) + _relations(half, terminal)
     return lines

@@ -1,111 +1,167 @@
-"""The shapes that `explain --json` prints. Lengths are seconds, and null means unknown."""
+"""What `explain --json` and `compare --json` print. Lengths are seconds; null is unknown.
 
-from typing import Any
+`time_by_cause`, `stalled` and `culprits` are about phases and decode stalls, as they were in 0.1.0.
+`causes` and `worst_culprits` are from the ledgers.
+"""
 
-from vllm_tracing.reading.causes import diagnose, main_cause
-from vllm_tracing.reading.model import Core, Request, Traces
-from vllm_tracing.reading.summary import Summary
+from collections import defaultdict
 
-_REQUEST_FIELDS = (
-    "model operation route http_status error_type kept_for partial core_only input_tokens "
-    "output_tokens cached_tokens first_token longest_gap stall_time preemptions times bottleneck "
-    "cores_omitted"
+from vllm_tracing.reading.causes import time_by_phase
+from vllm_tracing.reading.comparison import Comparison
+from vllm_tracing.reading.figures import Figures
+from vllm_tracing.reading.investigation import Investigation
+from vllm_tracing.reading.model import Request
+from vllm_tracing.reading.period_words import title_of, what_happened, why
+from vllm_tracing.reading.periods import BadPeriod
+from vllm_tracing.reading.request_json import brief_json, ids_json
+from vllm_tracing.reading.scanner import Json
+from vllm_tracing.reading.selection import Group
+from vllm_tracing.reading.summary import Culprit
+
+_PLAIN_FIGURES = (
+    "requests outcomes preempted with_culprit mean_input_tokens mean_output_tokens cache_hit_rate "
+    "device_time time_lost delayed_others"
 ).split()
-_CORE_FIELDS = (
-    "id engine finish_status abort_reason prompt_tokens output_tokens local_cached_tokens "
-    "external_cached_tokens drafted_tokens accepted_tokens preemptions recomputed_tokens "
-    "longest_gap stall_time culprit_id culprit_tokens"
-).split()
 
 
-def brief_json(request: Request) -> dict[str, Any]:
-    cause = main_cause(request)
+def figures_json(figures: Figures) -> Json:
     return {
-        "id": request.id,
-        "trace_id": request.trace_id,
-        "span_id": request.span_id,
-        "start_unix_nano": request.start_ns,
-        "duration": request.seconds,
-        "outcome": request.outcome,
-        "main_cause": cause._asdict() if cause else None,
+        **{name: getattr(figures, name) for name in _PLAIN_FIGURES},
+        "latency": {name: each._asdict() for name, each in figures.latency.items()},
+        "causes": [total._asdict() for total in figures.causes],
+        "cache_misses": [miss._asdict() for miss in figures.cache_misses],
+        "engine": figures.engine._asdict() if figures.engine else None,
     }
 
 
-def _core_json(core: Core, origin_ns: int) -> dict[str, Any]:
-    phases = [
+def _time_by_phase(requests: list[Request]) -> list[Json]:
+    totals: defaultdict[tuple[str, str | None], float] = defaultdict(float)
+    largest: defaultdict[tuple[str, str | None], int] = defaultdict(int)
+    for request in requests:
+        if parts := time_by_phase(request):
+            largest[max(parts, key=parts.__getitem__)] += 1
+            for part, seconds in parts.items():
+                totals[part] += seconds
+    whole = sum(totals.values())
+    return [
         {
-            "name": phase.name,
-            "offset": (phase.start_ns - origin_ns) / 1e9,
-            "duration": phase.seconds,
-            "wait_reason": phase.wait_reason,
+            "phase": phase,
+            "wait_reason": reason,
+            "seconds": seconds,
+            "share": seconds / whole,
+            "main_cause_of": largest[phase, reason],
         }
-        for phase in core.phases
+        for (phase, reason), seconds in sorted(totals.items(), key=lambda item: -item[1])
+        if seconds
     ]
-    return {name: getattr(core, name) for name in _CORE_FIELDS} | {"phases": phases}
 
 
-def _culprit_json(request: Request) -> dict[str, Any] | None:
-    core = request.stalled_core
-    if core is None or core.culprit_id is None:
-        return None
-    key = request.culprit.key if request.culprit else core.culprit_key
+def _stall_culprits(requests: list[Request]) -> list[Json]:
+    culprits: dict[str, Json] = {}
+    for victim in requests:
+        if (core := victim.stalled_core) and core.culprit_id:
+            key = core.culprit.key if core.culprit else None
+            first = {"id": core.culprit_id, **ids_json(key), "victims": 0, "victims_stall_time": 0}
+            culprit = culprits.setdefault(key or core.culprit_key or core.culprit_id, first)
+            culprit["victims"] += 1
+            culprit["victims_stall_time"] += core.stall_time or 0.0
+            tokens = max(culprit.get("prefill_tokens") or 0, core.culprit_tokens or 0)
+            culprit["prefill_tokens"] = tokens or None
+    return sorted(culprits.values(), key=lambda culprit: -culprit["victims_stall_time"])
+
+
+def _culprit_json(culprit: Culprit) -> Json:
+    fields = ("id", "tenant", "cause", "victims", "seconds", "delayed_others")
+    key = culprit.request.key if culprit.request else None
+    return {name: getattr(culprit, name) for name in fields} | ids_json(key)
+
+
+def _times_json(start_ns: int, end_ns: int) -> Json:
+    return {"start_unix_nano": start_ns, "end_unix_nano": end_ns}
+
+
+def period_json(period: BadPeriod) -> Json:
     return {
-        "id": core.culprit_id,
-        "trace_id": key[:32] if key else None,
-        "span_id": key[32:] if key else None,
-        "prefill_tokens": core.culprit_tokens,
-        "in_file": request.culprit is not None,
+        **_times_json(period.start_ns, period.end_ns),
+        "server": period.server.name,
+        "title": title_of(period),
+        "explanation": f"{what_happened(period)} {why(period)}".strip(),
+        "requests": len(period.requests),
+        "cause": period.causes[0].cause if period.causes else None,
+        "causes": [excess._asdict() for excess in period.causes],
+        "symptoms": [
+            {
+                "kind": s.kind,
+                **_times_json(s.start_ns, s.end_ns),
+                "value": s.value,
+                "usual": s.usual,
+            }
+            for s in period.symptoms
+        ],
+        "culprit_id": period.culprit_id,
+        "culprit_tenant": period.culprit_tenant,
     }
 
 
-def request_json(request: Request, traces: Traces) -> dict[str, Any]:
-    diagnosis = diagnose(request)
+def _groups_json(groups: list[Group]) -> list[Json]:
+    return [{"value": group.value, **figures_json(group.figures)} for group in groups]
+
+
+def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", "after")) -> Json:
+    def pair(before: object, after: object) -> Json:
+        return dict(zip(names, (before, after), strict=True))
+
+    sides = [
+        {
+            "files": side.traces.files,
+            "simulated": side.traces.simulated,
+            "arrivals_a_second": side.arrivals_a_second,
+            **figures_json(side.figures),
+        }
+        for side in (comparison.before, comparison.after)
+    ]
+    settings = comparison.settings
     return {
-        **brief_json(request),
-        **{name: getattr(request, name) for name in _REQUEST_FIELDS},
-        "explanation": diagnosis.sentence,
-        "settings": [advice._asdict() for advice in diagnosis.advice],
-        "culprit": _culprit_json(request),
-        "victims": [brief_json(victim) for victim in request.victims],
-        "cores": [_core_json(core, request.start_ns) for core in request.cores],
-        "simulated": traces.simulated,
-        "warnings": traces.warnings,
+        **pair(*sides),
+        "settings": settings and [{"name": s.name, **pair(s.before, s.after)} for s in settings],
+        "rows": [
+            {"section": row.section, "key": row.key, **pair(row.before, row.after)}
+            | {"ratio": row.ratio}
+            for row in comparison.rows
+        ],
+        "warnings": comparison.warnings,
     }
 
 
-def summary_json(summary: Summary, traces: Traces) -> dict[str, Any]:
+def summary_json(found: Investigation, top: int = 5) -> Json:
+    traces, summary, periods = found.traces, found.summary, found.bad_periods
+    stall_culprits, rest = _stall_culprits(traces.requests), found.against_the_rest
     return {
         "files": traces.files,
         "simulated": traces.simulated,
-        "requests": len(traces.requests),
         "spans": {
             "read": traces.spans,
             "duplicate": traces.duplicate_spans,
             "other": traces.other_spans,
         },
-        "start_unix_nano": summary.start_ns,
-        "end_unix_nano": summary.end_ns,
+        **_times_json(summary.start_ns, summary.end_ns),
         "models": summary.models,
-        "outcomes": summary.outcomes,
-        "preempted": summary.preempted,
-        "stalled": summary.stalled,
-        "latency": {name: figures._asdict() for name, figures in summary.latency.items()},
-        "time_by_cause": [
-            {**cause._asdict(), "seconds": seconds, "share": share, "main_cause_of": requests}
-            for cause, seconds, share, requests in summary.causes
+        "servers": [
+            {"name": server.name, "resource": server.resource, "settings": server.settings}
+            for server in traces.servers
         ],
+        "bad_periods": periods and [period_json(period) for period in periods],
+        **figures_json(summary.figures),
+        "tenants": _groups_json(summary.tenants),
+        "worst_culprits": [_culprit_json(culprit) for culprit in summary.culprits],
         "slowest": [brief_json(request) for request in summary.slowest],
-        "culprits": [
-            {
-                "id": culprit.id,
-                "trace_id": culprit.request.trace_id if culprit.request else None,
-                "span_id": culprit.request.span_id if culprit.request else None,
-                "victims": culprit.victims,
-                "victims_stall_time": culprit.stall_time,
-                "prefill_tokens": culprit.prefill_tokens,
-            }
-            for culprit in summary.culprits
-        ],
+        "period": _times_json(*found.period) if found.period else None,
+        "against_the_rest": comparison_json(rest, names=("rest", "period")) if rest else None,
+        "by": found.group_key,
+        "groups": found.groups and _groups_json(found.groups),
+        "time_by_cause": _time_by_phase(traces.requests),
+        "stalled": sum(culprit["victims"] for culprit in stall_culprits),
+        "culprits": stall_culprits[:top],
         "notes": summary.notes,
         "warnings": traces.warnings,
     }

@@ -3,19 +3,32 @@
 Times are Unix nanoseconds, lengths are seconds, and None means that the trace does not say.
 """
 
-import struct
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from sys import intern
 from typing import NamedTuple
 
-from vllm_tracing.names import TIME_PARTS
-
-_TIMES = struct.Struct(f"{len(TIME_PARTS)}d")
+from vllm_tracing.reading.engines import Event, Server, Timeline
 
 
-def pack_times(times: dict[str, float]) -> bytes:
-    """A dict of floats would be the largest part of a request."""
-    return _TIMES.pack(*[times.get(part, -1.0) for part in TIME_PARTS])
+class Seconds:
+    """Lengths by name. A dict of floats would be the largest part of a request."""
+
+    __slots__ = ("_names", "_packed")
+
+    def __init__(self, names: tuple[str, ...], values: Iterable[float]) -> None:
+        self._names, self._packed = names, array("d", values).tobytes()
+
+    @classmethod
+    def of(cls, lengths: Mapping[str, float]) -> "Seconds":
+        return cls(tuple(map(intern, lengths)), lengths.values())
+
+    def unpack(self) -> dict[str, float]:
+        return dict(zip(self._names, array("d", self._packed), strict=False))
+
+    def get(self, name: str) -> float | None:
+        return array("d", self._packed)[self._names.index(name)] if name in self._names else None
 
 
 class Phase(NamedTuple):
@@ -37,6 +50,7 @@ class Core:
     parent_key: str
     start_ns: int
     end_ns: int
+    server: Server
     id: str | None = None
     engine: int | None = None
     finish_status: str | None = None
@@ -45,20 +59,73 @@ class Core:
     abort_unconfirmed: bool = False
     error_type: str | None = None
     partial: bool = False
+    followed: bool = False  # Among several, it is one of those that `vllm.time.*` follows.
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     local_cached_tokens: int | None = None
     external_cached_tokens: int | None = None
+    miss_reason: str | None = None
+    missed_tokens: int | None = None
+    miss_age: float | None = None
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
     preemptions: int = 0
     recomputed_tokens: int | None = None
     longest_gap: float | None = None
     stall_time: float | None = None
+    # These are `vllm.stall.culprit.*`, which is about decode only. See also `Request.blame`.
     culprit_id: str | None = None
     culprit_tokens: int | None = None
     culprit_key: str | None = None
+    culprit: "Request | None" = None
     phases: Sequence[Phase] = ()
+    labels: Mapping[str, str] | None = None  # The attributes that the reader was asked to keep.
+
+
+class Verdict(NamedTuple):
+    """What the tracer decided when it wrote the span: `vllm.cause.*` and what it cost others."""
+
+    ledger: Seconds
+    cause: str | None
+    text: str | None
+    advice: str | None
+    unusual: bool
+    shared_by: int | None
+    delayed_others: float | None
+    device_time: float | None
+
+
+class Held(NamedTuple):
+    """Tokens that the engine had made, and that the client was sent late."""
+
+    by: str
+    at: str | None
+    seconds: float
+
+
+class ApiNotes(NamedTuple):
+    """What only a few requests have to say about the API server."""
+
+    custom_id: str | None = None
+    held: Held | None = None
+    blocked_time: float | None = None
+    blocked_by: str | None = None
+    blocking_time: float | None = None
+    media_fetch_time: float | None = None
+    refusal_kind: str | None = None
+    refusal_parameter: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Blame:
+    """A request's culprit, which is a request, a tenant or both, and the culprit's own share."""
+
+    request_id: str | None
+    tenant: str | None
+    seconds: float
+    cause: str | None
+    key: str | None
+    request: "Request | None" = None  # None if the culprit's own trace is not in the files.
 
 
 @dataclass(slots=True, eq=False)
@@ -69,9 +136,11 @@ class Request:
     id: str
     start_ns: int
     end_ns: int
+    server: Server
     outcome: str
-    packed_times: bytes
+    parts: Seconds
     model: str | None = None
+    tenant: str | None = None
     operation: str | None = None
     route: str | None = None
     http_status: int | None = None
@@ -84,10 +153,20 @@ class Request:
     output_tokens: int | None = None
     cached_tokens: int | None = None
     first_token: float | None = None
+    # These three are as the client was sent them, where the engine's own view can differ.
+    first_chunk: float | None = None
+    stream_gap: float | None = None
+    client_finish: str | None = None
+    preprocess_parts: Seconds | None = None
+    api: ApiNotes = ApiNotes()
+    shape: Sequence[tuple[str, str]] = ()  # `vllm.request.*`, without the prefix.
+    labels: Mapping[str, str] | None = None  # The attributes that the reader was asked to keep.
     cores_omitted: int = 0
     cores: Sequence[Core] = ()
-    culprit: "Request | None" = None
-    victims: Sequence["Request"] = ()
+    main_core: Core | None = None  # The one that `times` follows, or the last of several in turn.
+    verdict: Verdict | None = None  # None in the files of 0.1.0.
+    blame: Blame | None = None
+    victims: Sequence["Request"] = ()  # Those whose `blame` names it, the worst hit first.
 
     @property
     def trace_id(self) -> str:
@@ -104,8 +183,7 @@ class Request:
     @property
     def times(self) -> dict[str, float]:
         """`vllm.time.*`, for the parts that it reached."""
-        parts = zip(TIME_PARTS, _TIMES.unpack(self.packed_times), strict=True)
-        return {part: seconds for part, seconds in parts if seconds >= 0}
+        return self.parts.unpack()
 
     @property
     def bottleneck(self) -> str | None:
@@ -113,13 +191,29 @@ class Request:
         return max(times, key=times.__getitem__, default=None)
 
     @property
-    def last_core(self) -> Core | None:
-        """The core that `times` follows."""
-        return max(self.cores, key=lambda core: core.end_ns, default=None)
+    def was_turned_away(self) -> bool:
+        return self.outcome in ("validation_error", "unauthorized", "overloaded")
+
+    @property
+    def followed_cores(self) -> Sequence[Core]:
+        """A call can make engine requests in turn: beams, long audio, a tool loop."""
+        followed = [core for core in self.cores if core.followed]
+        return followed or ([self.main_core] if self.main_core else [])
+
+    @property
+    def culprit(self) -> "Request | None":
+        return self.blame.request if self.blame else None
+
+    @property
+    def culprit_id(self) -> str | None:
+        """Known even when the culprit's own trace is not in the file."""
+        return self.blame.request_id if self.blame else None
 
     @property
     def stalled_core(self) -> Core | None:
         """The core that lost most to other requests' prefill; one with a culprit comes first."""
+        if len(self.cores) == 1:
+            return core if (core := self.cores[0]).stall_time or core.culprit_id else None
         return max(
             (core for core in self.cores if core.stall_time or core.culprit_id),
             key=lambda core: (core.culprit_id is not None, core.stall_time or 0),
@@ -132,41 +226,56 @@ class Request:
         return core.stall_time or 0.0 if core else 0.0
 
     @property
-    def culprit_id(self) -> str | None:
-        """Known even when the culprit's own trace is not in the file."""
-        core = self.stalled_core
-        return core.culprit_id if core else None
+    def longest_gap(self) -> float | None:
+        return max([core.longest_gap or 0.0 for core in self.cores] or [0.0]) or None
 
     @property
-    def longest_gap(self) -> float | None:
-        return max((core.longest_gap for core in self.cores if core.longest_gap), default=None)
+    def per_token(self) -> float | None:
+        """TPOT: the mean time for each token after the first."""
+        core = self.main_core
+        if core is None or (tokens := core.output_tokens or 0) < 2 or self.parts.get("idle"):
+            return None
+        for phase in core.phases:
+            if phase.name == "decode":
+                return (core.phases[-1].end_ns - phase.start_ns) / 1e9 / (tokens - 1)
+        return None
 
     @property
     def preemptions(self) -> int:
-        return sum(core.preemptions for core in self.cores)
+        return sum([core.preemptions for core in self.cores])
 
     def wait_reason(self, phase_name: str) -> str | None:
-        """What held the longest `queue` or `preempted` phase of the last core."""
-        core = self.last_core
-        waits = [phase for phase in core.phases if phase.name == phase_name] if core else []
-        return max(waits, key=lambda phase: phase.seconds).wait_reason if waits else None
+        """What held the main core longest, in its longest `queue` or `preempted` phase."""
+        reason, longest = None, -1
+        for start_ns, end_ns, name, its_reason in self.main_core.phases if self.main_core else ():
+            if name == phase_name and end_ns - start_ns > longest:
+                reason, longest = its_reason, end_ns - start_ns
+        return reason
 
     def timeline(self) -> list[Phase]:
-        """Its life in order, along the last core, clipped to the request."""
-        core = self.last_core
-        if core is None or not core.phases:
+        """Its life in order, along the followed cores, clipped to the request."""
+        cores = self.followed_cores
+        if not cores or not all(core.phases for core in cores) or self._lacks_rounds():
             return self._timeline_from_times()
         # After a stop string or a disconnect, the core runs on while the response is ending.
-        respond_ns = self.end_ns - round(self.times.get("respond", 0.0) * 1e9)
+        respond_ns = self.end_ns - round((self.parts.get("respond") or 0.0) * 1e9)
         timeline, cursor = [], self.start_ns
-        for phase in (Phase(self.start_ns, core.phases[0].start_ns, "preprocess"), *core.phases):
-            start, end = max(phase.start_ns, cursor), min(phase.end_ns, respond_ns)
-            if end > start:
-                timeline.append(Phase(start, end, phase.name, phase.wait_reason))
-                cursor = end
+        for core in cores:
+            for phase in (Phase(cursor, core.phases[0].start_ns, "preprocess"), *core.phases):
+                start, end = max(phase.start_ns, cursor), min(phase.end_ns, respond_ns)
+                if end > start:
+                    timeline.append(Phase(start, end, phase.name, phase.wait_reason))
+                    cursor = end
         if cursor < self.end_ns:
             timeline.append(Phase(cursor, self.end_ns, "respond"))
         return timeline
+
+    def _lacks_rounds(self) -> bool:
+        """Earlier rounds that are unmarked or left out would be drawn as a long preprocess."""
+        if len(self.cores) < 2:
+            return False
+        preprocess = self.parts.get("preprocess") or 0.0
+        return (self.followed_cores[0].start_ns - self.start_ns) / 1e9 > preprocess + 0.001
 
     def _timeline_from_times(self) -> list[Phase]:
         timeline, cursor = [], self.start_ns
@@ -180,12 +289,22 @@ class Request:
 
 @dataclass(slots=True)
 class Traces:
-    """Everything read from one or more files. Requests are in order of arrival."""
+    """Everything read from one or more files. Requests and events are in order of their start."""
 
     files: list[str]
     requests: list[Request] = field(default_factory=list)
+    timelines: list[Timeline] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    servers: list[Server] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Every attribute seen on a request, if the reader was asked to keep any.
+    attribute_names: set[str] = field(default_factory=set)
     simulated: bool = False
     spans: int = 0
     duplicate_spans: int = 0
     other_spans: int = 0
+
+    def extent(self) -> tuple[int, int]:
+        """From the first arrival to the last end; of the events, if there is no request."""
+        spans: Sequence[Request | Event] = self.requests or self.events
+        return spans[0].start_ns, max([span.end_ns for span in spans])

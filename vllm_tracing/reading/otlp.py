@@ -1,165 +1,218 @@
-"""Spans in OTLP's JSON form to the readers' own types. A value of the wrong type counts as unknown.
+"""A request's spans, from OTLP's JSON form to the readers' own types."""
 
-A span with no usable id or time raises one of `MALFORMED`.
-"""
-
-import base64
-import re
-from sys import intern
-from typing import Any
+import functools
+from typing import NamedTuple
 
 from vllm_tracing import names
-from vllm_tracing.reading.model import Core, Phase, Request, pack_times
+from vllm_tracing.reading.engines import Server
+from vllm_tracing.reading.model import ApiNotes, Blame, Core, Held, Phase, Request, Seconds, Verdict
+from vllm_tracing.reading.scanner import Json
+from vllm_tracing.reading.values import (
+    attributes_of,
+    first_link,
+    has_parent,
+    interval,
+    is_true,
+    key_of,
+    label,
+    number,
+    sentence,
+    text,
+    whole,
+    word,
+)
 
-Json = dict[str, Any]
-
-MALFORMED = (AttributeError, KeyError, TypeError, ValueError, OverflowError)
 PHASE_SPANS = {f"vllm.{phase}": phase for phase in names.CORE_PHASES}
-_TIME_ATTRIBUTES = [(part, f"vllm.time.{part}") for part in names.TIME_PARTS]
-_MAX_TEXT = 256
-_is_hex = re.compile("[0-9a-f]+").fullmatch
+_API_NOTES = {"vllm.request.custom_id", "vllm.stream.held.by", "vllm.refusal.kind"}
+_API_NOTES |= {"vllm.api.blocked.time", "vllm.api.blocking.time", "vllm.media.fetch_time"}
 
 
-def attributes_of(owner: Json) -> Json:
-    """Each attribute's bare value. OTLP writes 64-bit integers as strings, and they stay so."""
-    return {
-        pair.get("key"): value
-        for pair in owner.get("attributes") or ()
-        for value in (pair.get("value") or {}).values()
-    }
+class _Family(NamedTuple):
+    """The attributes under one prefix, and their names without it."""
+
+    keys: tuple[str, ...]
+    names: tuple[str, ...]
 
 
-def _text(value: object) -> str | None:
-    return value[:_MAX_TEXT] if isinstance(value, str) and value else None
+class _Layout(NamedTuple):
+    times: _Family
+    ledger: _Family
+    preprocess: _Family
+    shape: _Family
+    has_api_notes: bool
 
 
-def _word(value: object) -> str | None:
-    """Text that many spans share."""
-    return intern(value[:_MAX_TEXT]) if isinstance(value, str) and value else None
+@functools.lru_cache(maxsize=4096)
+def _layout(keys: tuple[str, ...]) -> _Layout:
+    """Spans share a few sets of keys, so each set is searched for the prefixes only once."""
+
+    def family(prefix: str) -> _Family:
+        found = [key for key in keys if isinstance(key, str) and key.startswith(prefix)]
+        found = [key for key in found if key not in _API_NOTES]
+        return _Family(tuple(found), tuple(key[len(prefix) :][:64] for key in found))
+
+    parts = tuple(part for part in names.TIME_PARTS if f"vllm.time.{part}" in keys)
+    return _Layout(
+        times=_Family(tuple(f"vllm.time.{part}" for part in parts), parts),
+        ledger=family("vllm.cause.time."),
+        preprocess=family("vllm.preprocess."),
+        shape=family("vllm.request."),
+        has_api_notes=not _API_NOTES.isdisjoint(keys),
+    )
 
 
-def _seconds(value: Any) -> float | None:
-    if value is None:
-        return None
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if 0 <= number < 2.0**63 else None
+def _seconds(family: _Family, attributes: Json) -> Seconds:
+    values = [number(attributes[key]) for key in family.keys]
+    if None in values:
+        pairs = zip(family.names, values, strict=True)
+        return Seconds.of({name: value for name, value in pairs if value is not None})
+    return Seconds(family.names, values)  # type: ignore[arg-type]
 
 
-def _count(value: Any) -> int | None:
-    number = _seconds(value)
-    return None if number is None else int(number)
-
-
-def is_true(value: object) -> bool:
-    return value is True or value == "true"
-
-
-def _id(text: str, digits: int) -> str:
-    if len(text) <= digits and _is_hex(lower := text.lower()):
-        return lower.zfill(digits)  # Jaeger and Tempo drop leading zeros.
-    # Protobuf's generic JSON printer writes ids in base64.
-    decoded = base64.b64decode(text, validate=True).hex()
-    if len(decoded) != digits:
-        raise ValueError("not an id")
-    return decoded
-
-
-def key_of(span: Json, field: str = "spanId") -> str:
-    return _id(span["traceId"], 32) + _id(span[field], 16)
-
-
-def _has_parent(span: Json) -> bool:
-    """Grafana gives a root span a parent of zeros."""
-    return bool(str(span.get("parentSpanId") or "").strip("0"))
-
-
-def _interval(span: Json) -> tuple[int, int]:
-    start, end = int(span["startTimeUnixNano"]), int(span["endTimeUnixNano"])
-    if not (0 < start < 2**64 and 0 < end < 2**64):
-        raise ValueError("not a time")
-    return start, max(start, end)
+@functools.lru_cache(maxsize=4096)
+def _shared(pairs: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    return pairs
 
 
 def phase_from(span: Json) -> Phase:
-    reason = attributes_of(span).get("vllm.wait.reason") if span.get("attributes") else None
-    return Phase(*_interval(span), PHASE_SPANS[span["name"]], _word(reason))
+    reason = word(attributes_of(span).get("vllm.wait.reason")) if span.get("attributes") else None
+    return Phase(*interval(span), PHASE_SPANS[span["name"]], reason)
 
 
-def core_from(span: Json) -> Core:
-    get = attributes_of(span).get
-    events = span.get("events") or ()
-    finished = [event for event in events if event.get("name") == "journey.FINISHED"]
-    last = attributes_of((finished or events or [{}])[-1]).get
-    # Grafana can drop the events' names, so the last event's own count comes first.
-    preempted = _count(last("num_preemptions")) or sum(
-        event.get("name") == "journey.PREEMPTED" for event in events
-    )
-    culprit_key = None
-    if links := span.get("links"):
-        try:
-            culprit_key = key_of(links[0])
-        except MALFORMED:
-            pass  # The culprit's id still finds it.
+def core_from(span: Json, attributes: Json, server: Server) -> Core:
+    get = attributes.get
+    events = span.get("events") or [{}]
+    final = events[-1]
+    if final.get("name") != "journey.FINISHED":
+        final = next((e for e in events if e.get("name") == "journey.FINISHED"), final)
+    last = attributes_of(final).get
+    preemptions = whole(get("vllm.preemption.count"))
+    if preemptions is None:
+        # Grafana can drop the events' names, so the last event's own count comes first.
+        preemptions = whole(last("num_preemptions")) or sum(
+            [event.get("name") == "journey.PREEMPTED" for event in events]
+        )
+    start_ns, end_ns = interval(span)
     return Core(
-        key_of(span),
-        key_of(span, "parentSpanId") if _has_parent(span) else "",
-        *_interval(span),
-        id=_text(get("vllm.request.id")),
-        engine=_count(get("vllm.engine.index")),
-        finish_status=_word(last("finish.status")),
-        last_phase=_word(last("phase")),
-        abort_reason=_word(get("vllm.abort.reason")),
+        key=key_of(span),
+        parent_key=key_of(span, "parentSpanId") if has_parent(span) else "",
+        start_ns=start_ns,
+        end_ns=end_ns,
+        server=server,
+        id=text(get("vllm.request.id")),
+        engine=whole(get("vllm.engine.index")),
+        finish_status=word(last("finish.status")),
+        last_phase=word(last("phase")),
+        abort_reason=word(get("vllm.abort.reason")),
         abort_unconfirmed=is_true(get("vllm.abort.unconfirmed")),
-        error_type=_word(get("error.type")),
+        error_type=word(get("error.type")),
         partial=is_true(get("vllm.partial")),
-        prompt_tokens=_count(last("prefill.total_tokens")),
-        output_tokens=_count(last("decode.done_tokens")),
-        local_cached_tokens=_count(get("vllm.cache.local_tokens")),
-        external_cached_tokens=_count(get("vllm.cache.external_tokens")),
-        drafted_tokens=_count(get("vllm.spec_decode.drafted_tokens")),
-        accepted_tokens=_count(get("vllm.spec_decode.accepted_tokens")),
-        preemptions=_count(get("vllm.preemption.count")) or preempted,
-        recomputed_tokens=_count(get("vllm.preemption.recomputed_tokens")),
-        longest_gap=_seconds(get("vllm.stall.longest_gap")),
-        stall_time=_seconds(get("vllm.stall.time")),
-        culprit_id=_text(get("vllm.stall.culprit.request_id")),
-        culprit_tokens=_count(get("vllm.stall.culprit.prefill_tokens")),
-        culprit_key=culprit_key,
+        followed=is_true(get("vllm.followed")),
+        prompt_tokens=whole(last("prefill.total_tokens")),
+        output_tokens=whole(last("decode.done_tokens")),
+        local_cached_tokens=whole(get("vllm.cache.local_tokens")),
+        external_cached_tokens=whole(get("vllm.cache.external_tokens")),
+        miss_reason=word(get("vllm.cache.miss.reason")),
+        missed_tokens=whole(get("vllm.cache.miss.tokens")),
+        miss_age=number(get("vllm.cache.miss.age")),
+        drafted_tokens=whole(get("vllm.spec_decode.drafted_tokens")),
+        accepted_tokens=whole(get("vllm.spec_decode.accepted_tokens")),
+        preemptions=preemptions,
+        recomputed_tokens=whole(get("vllm.preemption.recomputed_tokens")),
+        longest_gap=number(get("vllm.stall.longest_gap")),
+        stall_time=number(get("vllm.stall.time")),
+        culprit_id=text(get("vllm.stall.culprit.request_id")),
+        culprit_tokens=whole(get("vllm.stall.culprit.prefill_tokens")),
+        culprit_key=first_link(span),
     )
 
 
-def request_from(span: Json) -> Request | None:
-    """None for another tracer's span of the same name, such as vLLM's built-in one."""
-    get = attributes_of(span).get
-    times = {
-        part: seconds
-        for part, attribute in _TIME_ATTRIBUTES
-        if (seconds := _seconds(get(attribute))) is not None
-    }
-    outcome = _word(get("vllm.outcome"))
-    if outcome is None and not times:
+def _verdict(attributes: Json, ledger: _Family) -> Verdict:
+    get = attributes.get
+    return Verdict(
+        ledger=_seconds(ledger, attributes),
+        cause=word(get("vllm.cause.name")),
+        text=sentence(get("vllm.cause.text")),
+        advice=sentence(get("vllm.cause.advice")),
+        unusual=is_true(get("vllm.cause.unusual")),
+        shared_by=whole(get("vllm.cause.shared_by")),
+        delayed_others=number(get("vllm.delayed_others.time")),
+        device_time=number(get("vllm.device.time")),
+    )
+
+
+def _blame(span: Json, attributes: Json) -> Blame | None:
+    get = attributes.get
+    request_id, tenant = text(get("vllm.culprit.request_id")), word(get("vllm.culprit.tenant"))
+    if request_id is None and tenant is None:
         return None
-    key = key_of(span)
-    return Request(
-        key,
-        _text(get("gen_ai.request.id")) or _text(get("gen_ai.response.id")) or key[32:],
-        *_interval(span),
-        outcome=outcome or "unknown",
-        packed_times=pack_times(times),
-        model=_word(get("gen_ai.request.model")),
-        operation=_word(get("gen_ai.operation.name")),
-        route=_word(get("http.route")),
-        http_status=_count(get("http.response.status_code")),
-        error_type=_word(get("error.type")),
-        kept_for=_word(get("vllm.kept_for")),
-        partial=is_true(get("vllm.partial")),
-        has_caller=_has_parent(span),
-        input_tokens=_count(get("gen_ai.usage.input_tokens")),
-        output_tokens=_count(get("gen_ai.usage.output_tokens")),
-        cached_tokens=_count(get("gen_ai.usage.cache_read.input_tokens")),
-        first_token=_seconds(get("gen_ai.latency.time_to_first_token")),
-        cores_omitted=_count(get("vllm.cores.omitted")) or 0,
+    return Blame(
+        request_id=request_id,
+        tenant=tenant,
+        seconds=number(get("vllm.culprit.time")) or 0.0,
+        cause=word(get("vllm.culprit.cause")),
+        key=first_link(span) if request_id else None,
     )
+
+
+def _api_notes(attributes: Json) -> ApiNotes:
+    get, held = attributes.get, None
+    if (by := word(get("vllm.stream.held.by"))) and (time := number(get("vllm.stream.held.time"))):
+        held = Held(by=by, at=word(get("vllm.stream.held.at")), seconds=time)
+    return ApiNotes(
+        custom_id=text(get("vllm.request.custom_id")),
+        held=held,
+        blocked_time=number(get("vllm.api.blocked.time")),
+        blocked_by=word(get("vllm.api.blocked.by")),
+        blocking_time=number(get("vllm.api.blocking.time")),
+        media_fetch_time=number(get("vllm.media.fetch_time")),
+        refusal_kind=word(get("vllm.refusal.kind")),
+        refusal_parameter=word(get("vllm.refusal.parameter")),
+    )
+
+
+def request_from(span: Json, attributes: Json, server: Server) -> Request | None:
+    """None for another tracer's span of the same name, such as vLLM's built-in one."""
+    get, layout = attributes.get, _layout(tuple(attributes))
+    outcome = word(get("vllm.outcome"))
+    if outcome is None and not layout.times.keys:
+        return None
+    key, (start_ns, end_ns) = key_of(span), interval(span)
+    request = Request(
+        key=key,
+        id=text(get("gen_ai.request.id")) or text(get("gen_ai.response.id")) or key[32:],
+        start_ns=start_ns,
+        end_ns=end_ns,
+        server=server,
+        outcome=outcome or "unknown",
+        parts=_seconds(layout.times, attributes),
+        model=word(get("gen_ai.request.model")),
+        tenant=word(get("vllm.tenant")),
+        operation=word(get("gen_ai.operation.name")),
+        route=word(get("http.route")),
+        http_status=whole(get("http.response.status_code")),
+        error_type=word(get("error.type")),
+        kept_for=word(get("vllm.kept_for")),
+        partial=is_true(get("vllm.partial")),
+        has_caller=has_parent(span),
+        input_tokens=whole(get("gen_ai.usage.input_tokens")),
+        output_tokens=whole(get("gen_ai.usage.output_tokens")),
+        cached_tokens=whole(get("gen_ai.usage.cache_read.input_tokens")),
+        first_token=number(get("gen_ai.latency.time_to_first_token")),
+        first_chunk=number(get("gen_ai.response.time_to_first_chunk")),
+        stream_gap=number(get("vllm.stream.longest_gap")),
+        cores_omitted=whole(get("vllm.cores.omitted")) or 0,
+    )
+    if layout.ledger.keys:
+        request.verdict = _verdict(attributes, layout.ledger)
+        request.blame = _blame(span, attributes)
+    if layout.has_api_notes:
+        request.api = _api_notes(attributes)
+    if layout.preprocess.keys:
+        request.preprocess_parts = _seconds(layout.preprocess, attributes)
+    if layout.shape.keys:
+        values = [label(attributes[key]) for key in layout.shape.keys]
+        request.shape = _shared(tuple(zip(layout.shape.names, values, strict=True)))
+    if finishes := get("vllm.response.finish_reasons"):
+        request.client_finish = label(finishes)
+    return request

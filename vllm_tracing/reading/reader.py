@@ -2,23 +2,31 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from typing import Any
 
 from vllm_tracing import names
-from vllm_tracing.reading import formats, otlp, source
-from vllm_tracing.reading.model import Core, Phase, Request, Traces, pack_times
+from vllm_tracing.reading import formats, otlp, source, values
+from vllm_tracing.reading.blame import link_culprits
+from vllm_tracing.reading.engines import Server, name_servers
+from vllm_tracing.reading.model import Core, Phase, Request, Seconds, Traces
+from vllm_tracing.reading.scanner import Json
 from vllm_tracing.reading.source import UnreadableFile
 from vllm_tracing.reading.wording import count
 
-# Told the share of the input that is read (None for a pipe), and the spans so far.
+# Called with the share of the input that is read (None for a pipe), and the spans so far.
 OnProgress = Callable[[float | None, int], None]
 
 
-def read_traces(paths: Sequence[str], on_progress: OnProgress | None = None) -> Traces:
-    """Raises UnreadableFile for a file of the wrong kind, or if no file holds a request."""
-    joiner = _Joiner(Traces([source.name_of(path) for path in paths]))
+def read_traces(
+    paths: Sequence[str], on_progress: OnProgress | None = None, keep: Collection[str] = ()
+) -> Traces:
+    """`keep` names the attributes to hold in `labels`.
+
+    Raises UnreadableFile for a file of the wrong kind, or if no file holds a request.
+    """
+    joiner = _Joiner(Traces([source.name_of(path) for path in paths]), keep)
     sizes = [source.size_of(path) for path in paths]
     total = 0 if None in sizes else sum(filter(None, sizes))
     done = 0
@@ -42,11 +50,13 @@ def read_traces(paths: Sequence[str], on_progress: OnProgress | None = None) -> 
 
 
 class _Joiner:
-    def __init__(self, traces: Traces) -> None:
-        self.traces = traces
+    def __init__(self, traces: Traces, keep: Collection[str]) -> None:
+        self.traces, self._keep = traces, keep
         self._requests: dict[str, Request] = {}
         self._cores: dict[str, Core] = {}
         self._phases: defaultdict[str, dict[str, Phase]] = defaultdict(dict)
+        self._servers: dict[tuple[str | None, ...], Server] = {}
+        self._last_resource: tuple[Json, Server] | None = None
         self._malformed = 0
         self._foreign_requests = 0
 
@@ -64,49 +74,70 @@ class _Joiner:
             )
             self._malformed = 0
 
+    def _server(self, resource: Json) -> Server:
+        if self._last_resource is None or self._last_resource[0] != resource:
+            try:
+                found = values.attributes_of(resource).items()
+            except values.MALFORMED:
+                found = {}.items()
+            labels = {str(key): values.label(value) for key, value in found}
+            identity = tuple(map(labels.get, ("service.instance.id", "host.name", "service.name")))
+            self._last_resource = resource, self._servers.setdefault(identity, Server(labels))
+        return self._last_resource[1]
+
     def _add_batch(self, batch: Any) -> None:
-        known = len(self._requests) + len(self._cores)
         try:
             resource, spans = formats.unpack(batch)
+            server = self._server(resource)
             for span in spans:
                 self.traces.spans += 1
                 try:
-                    self._add_span(span)
-                except otlp.MALFORMED:
+                    self._add_span(span, server)
+                except values.MALFORMED:
                     self._malformed += 1
-            if not self.traces.simulated and len(self._requests) + len(self._cores) > known:
-                resource = otlp.attributes_of(resource)
-                self.traces.simulated = otlp.is_true(resource.get(names.SIMULATED_RESOURCE))
-        except otlp.MALFORMED:
+        except values.MALFORMED:
             self._malformed += 1
 
-    def _add_span(self, span: otlp.Json) -> None:
+    def _add_span(self, span: Json, server: Server) -> None:
         name = span.get("name")
         if name in otlp.PHASE_SPANS:
-            phase, span_id = otlp.phase_from(span), otlp.key_of(span)[32:]
-            kept = self._phases[otlp.key_of(span, "parentSpanId")].setdefault(span_id, phase)
+            phase, span_id = otlp.phase_from(span), values.key_of(span)[32:]
+            kept = self._phases[values.key_of(span, "parentSpanId")].setdefault(span_id, phase)
             self.traces.duplicate_spans += kept is not phase
         elif name == names.CORE_SPAN:
-            core = otlp.core_from(span)
+            attributes = values.attributes_of(span)
+            core = otlp.core_from(span, attributes, server)
+            core.labels = self._labels(attributes)
             self.traces.duplicate_spans += self._cores.setdefault(core.key, core) is not core
-        elif name == names.REQUEST_SPAN and (request := otlp.request_from(span)):
-            first = self._requests.setdefault(request.key, request)
-            self.traces.duplicate_spans += first is not request
+        elif name == names.REQUEST_SPAN:
+            attributes = values.attributes_of(span)
+            if request := otlp.request_from(span, attributes, server):
+                request.labels = self._labels(attributes)
+                first = self._requests.setdefault(request.key, request)
+                self.traces.duplicate_spans += first is not request
+            else:
+                self._foreign_requests += 1
+                self.traces.other_spans += 1
         else:
-            self._foreign_requests += name == names.REQUEST_SPAN
             self.traces.other_spans += 1
+
+    def _labels(self, attributes: Json) -> dict[str, str] | None:
+        if not self._keep:
+            return None
+        self.traces.attribute_names.update(attributes)
+        return {k: values.label(attributes[k]) for k in self._keep if k in attributes} or None
 
     def finish(self) -> Traces:
         traces, requests = self.traces, self._requests
         families: defaultdict[str, list[Core]] = defaultdict(list)
         for core in self._cores.values():
-            phases = self._phases.pop(core.key, {}).values()
-            core.phases = tuple(sorted(phases, key=lambda phase: phase[:3]))
+            core.phases = tuple(sorted(self._phases.pop(core.key, {}).values(), key=_PHASE_ORDER))
             families[core.parent_key].append(core)
         while families:
             parent_key, cores = families.popitem()
             if parent := requests.get(parent_key):
-                parent.cores = tuple(sorted(cores, key=lambda core: (core.start_ns, core.key)))
+                parent.cores = tuple(sorted(cores, key=_ORDER) if len(cores) > 1 else cores)
+                parent.main_core = cores[0] if len(cores) == 1 else _main_core(parent)
             else:
                 requests.update((core.key, _request_for(core)) for core in cores)
         if not requests:
@@ -119,7 +150,14 @@ class _Joiner:
         # Two passes, since a tuple for each request would raise the peak.
         traces.requests = sorted(requests.values(), key=attrgetter("key"))
         traces.requests.sort(key=attrgetter("start_ns"))
-        _link_culprits(traces.requests, requests)
+        link_culprits(traces.requests, requests)
+        # Other services' resources are in `_servers` too, and are no vLLM servers.
+        spans = (*traces.requests, *self._cores.values(), *traces.timelines, *traces.events)
+        traces.servers = list(dict.fromkeys(map(attrgetter("server"), spans)))
+        name_servers(traces.servers)
+        traces.simulated = any(
+            server.resource.get(names.SIMULATED_RESOURCE) == "true" for server in traces.servers
+        )
         return traces
 
     def _why_empty(self) -> str:
@@ -135,6 +173,33 @@ class _Joiner:
         return f"{subject} no spans. A request is written a moment after it ends."
 
 
+_ORDER = attrgetter("start_ns", "key")
+_PHASE_ORDER = attrgetter("start_ns", "end_ns", "name")
+
+
+def _main_core(request: Request) -> Core:
+    """The core whose phases `vllm.time.*` gives.
+
+    It need not be the last to end, as a core runs on for a moment after a stop string. Where none
+    is marked, take the one whose phases, cut where the response began to end, fit those times best.
+    """
+    if marked := [core for core in request.cores if core.followed]:
+        return marked[-1]
+    times = request.times
+    limit = request.end_ns - round(times.get("respond", 0.0) * 1e9)
+
+    def misfit(core: Core) -> tuple[float, int]:
+        own = dict.fromkeys(names.CORE_PHASES, 0.0)
+        for phase in core.phases:
+            own[phase.name] += max(min(phase.end_ns, limit) - phase.start_ns, 0) / 1e9
+        error = sum(abs(seconds - times.get(name, 0.0)) for name, seconds in own.items())
+        return round(error, 5), abs(core.end_ns - limit)
+
+    best = min(request.cores, key=misfit)
+    # If none fits, the times follow several in turn.
+    return best if misfit(best)[0] < 0.05 else max(request.cores, key=attrgetter("end_ns"))
+
+
 def _request_for(core: Core) -> Request:
     """A core with no `llm_request`: under the Rust frontend, on another host, or in a cut file."""
     times: dict[str, float] = {}
@@ -145,38 +210,18 @@ def _request_for(core: Core) -> Request:
     if not core.abort_reason and (core.error_type or core.finish_status == "error"):
         outcome = "engine_error"
     return Request(
-        core.key,
-        core.id or core.key[32:],
-        core.start_ns,
-        core.end_ns,
-        outcome,
-        pack_times(times),
+        key=core.key,
+        id=core.id or core.key[32:],
+        start_ns=core.start_ns,
+        end_ns=core.end_ns,
+        server=core.server,
+        outcome=outcome,
+        parts=Seconds.of({part: times[part] for part in names.TIME_PARTS if part in times}),
         error_type=core.error_type,
         partial=core.partial,
         core_only=True,
         input_tokens=core.prompt_tokens,
         output_tokens=core.output_tokens,
         cores=(core,),
+        main_core=core,
     )
-
-
-def _link_culprits(requests: list[Request], by_key: dict[str, Request]) -> None:
-    blamed = [(r, core) for r in requests if (core := r.stalled_core) and core.culprit_id]
-    wanted = {core.culprit_id for _, core in blamed if core.culprit_key not in by_key}
-    # Clients can repeat an id, so it stands in for a link only where it is unique.
-    by_id: dict[str | None, Request | None] = {}
-    for request in requests:
-        if request.id in wanted:
-            by_id[request.id] = None if request.id in by_id else request
-    victims: defaultdict[Request, list[Request]] = defaultdict(list)
-    for victim, core in blamed:
-        culprit = by_key.get(core.culprit_key or "")
-        if culprit is None and (namesake := by_id.get(core.culprit_id)):
-            overlaps = namesake.start_ns < victim.end_ns and victim.start_ns < namesake.end_ns
-            if overlaps and (core.culprit_key is None or namesake.core_only):
-                culprit = namesake
-        if culprit is not None and culprit is not victim:
-            victim.culprit = culprit
-            victims[culprit].append(victim)
-    for culprit, its_victims in victims.items():
-        culprit.victims = sorted(its_victims, key=lambda victim: -victim.stall_time)

@@ -44,6 +44,19 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
+def share_of(seconds: float, whole: float) -> str:
+    return duration(seconds) + (f" ({percent(min(seconds / whole, 1.0))})" if whole else "")
+
+
+def _local(time_ns: int) -> datetime:
+    return datetime.fromtimestamp(time_ns // 10**9, timezone.utc).astimezone()
+
+
 def moment(time_ns: int) -> str:
-    when = datetime.fromtimestamp(time_ns // 10**9, timezone.utc)
-    return f"{when:%Y-%m-%d %H:%M:%S}.{time_ns // 10**6 % 1000:03} UTC"
+    """In the local zone, as `--since` reads a time."""
+    when = _local(time_ns)
+    return f"{when:%Y-%m-%d %H:%M:%S}.{time_ns // 10**6 % 1000:03} {when:%Z}"
+
+
+def clock(time_ns: int, *, with_date: bool = False) -> str:
+    return f"{_local(time_ns):%Y-%m-%d %H:%M:%S}" if with_date else f"{_local(time_ns):%H:%M:%S}"

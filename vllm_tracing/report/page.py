@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from importlib import resources
 from typing import Any
 
-from vllm_tracing.reading.causes import Cause, diagnose, main_cause
+from vllm_tracing.reading.causes import label_of, main_cause, phase_of
+from vllm_tracing.reading.diagnosis import diagnose
 from vllm_tracing.reading.facts import facts_of
 from vllm_tracing.reading.model import Phase, Request, Traces
 from vllm_tracing.reading.summary import SIMULATED_NOTE, Summary, summarize
@@ -63,7 +64,7 @@ class _Rows:
             (request.start_ns - self._origin_ns) // 1000,
             (request.end_ns - request.start_ns) // 1000,
             self._word(request.outcome),
-            self._word(cause.label if cause else None),
+            self._word(label_of(cause) if cause else None),
             self._word(request.model),
             request.preemptions,
             round(request.stall_time * 1e6),
@@ -79,22 +80,27 @@ class _Rows:
 
 
 def _tiles(summary: Summary, requests: int) -> list[list[str]]:
-    unsuccessful = requests - summary.outcomes.get("success", 0)
+    unsuccessful = requests - summary.figures.outcomes.get("success", 0)
     tiles = [["Requests", f"{requests:,}", f"{unsuccessful:,} unsuccessful"]]
     for name, title in (
         ("duration", "Duration"),
         ("first_token", "First token"),
         ("longest_gap", "Longest gap"),
     ):
-        if figures := summary.latency.get(name):
+        if figures := summary.figures.latency.get(name):
             tiles.append([f"{title}, p50", duration(figures.p50), f"p99 {duration(figures.p99)}"])
-    for title, number in (("Stalled", summary.stalled), ("Preempted", summary.preempted)):
+    counts = {
+        "With a culprit": summary.figures.with_culprit,
+        "Preempted": summary.figures.preempted,
+    }
+    for title, number in counts.items():
         tiles.append([title, f"{number:,}", f"{percent(number / requests)} of requests"])
     return tiles
 
 
-def _cause(cause: Cause, seconds: float, share: float) -> dict[str, Any]:
-    return {"label": escape(cause.label), "phase": cause.phase, "us": seconds * 1e6, "share": share}
+def _cause(cause: str, seconds: float, share: float) -> dict[str, Any]:
+    label = escape(label_of(cause))
+    return {"label": label, "phase": phase_of(cause), "us": seconds * 1e6, "share": share}
 
 
 def _overview(traces: Traces, rows: _Rows) -> dict[str, Any]:
@@ -117,14 +123,14 @@ def _overview(traces: Traces, rows: _Rows) -> dict[str, Any]:
         "notes": [escape(note) for note in notes],
         "originMs": summary.start_ns // 1000 / 1000,
         "tiles": _tiles(summary, len(traces.requests)),
-        "causes": [_cause(*total[:3]) for total in summary.causes],
+        "causes": [_cause(*total[:3]) for total in summary.figures.causes],
         "slowest": [rows.index[request] for request in summary.slowest],
         "culprits": [
             {
-                "id": escape(culprit.id),
+                "id": escape(culprit.id or f"tenant {culprit.tenant}"),
                 "index": rows.index[culprit.request] if culprit.request else -1,
                 "victims": culprit.victims,
-                "us": culprit.stall_time * 1e6,
+                "us": culprit.seconds * 1e6,
             }
             for culprit in summary.culprits
         ],

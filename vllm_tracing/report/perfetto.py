@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from vllm_tracing.reading.causes import diagnose
+from vllm_tracing.reading.diagnosis import diagnose
 from vllm_tracing.reading.facts import facts_of
 from vllm_tracing.reading.model import Phase, Request, Traces
 from vllm_tracing.reading.summary import SIMULATED_NOTE

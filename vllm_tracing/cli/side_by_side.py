@@ -1,0 +1,130 @@
+"""Tables that compare: two sets of requests in columns, or a row for each group."""
+
+from vllm_tracing.cli.terminal import Terminal
+from vllm_tracing.reading.causes import NO_LOSS, label_of
+from vllm_tracing.reading.comparison import Comparison, Row
+from vllm_tracing.reading.figures import Figures
+from vllm_tracing.reading.selection import Group
+from vllm_tracing.reading.wording import duration, percent
+
+_SECTIONS = {
+    "load": "Load",
+    "tenants": "Tenants' share of the requests",
+    "latency": "Latency",
+    "causes": "Time by cause, for each request",
+    "engine": "Each engine",
+}
+_MOST_ROWS = {"tenants": 5, "causes": 8}
+
+
+def _value(row: Row, value: float | None) -> str:
+    if value is None:
+        return "-"
+    if row.unit == "number":
+        return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.1f}"
+    return duration(value) if row.unit == "seconds" else percent(value)
+
+
+def _change(row: Row, terminal: Terminal) -> str:
+    if row.key == "requests" or row.before is None or row.after is None:
+        return ""
+    if row.unit == "share":
+        points = round(100 * (row.after - row.before))
+        return f"{points:+} points" if abs(points) > 1 else ""
+    if row.section == "causes":
+        text = ("+" if row.after > row.before else "-") + duration(abs(row.after - row.before))
+    elif row.ratio is None:
+        text = ""
+    else:
+        text = f"x{row.ratio:,.1f}" if row.ratio >= 2 else f"{row.ratio - 1:+.0%}"
+    if row.unit != "seconds" or 0.9 < (1 if row.before == row.after else row.ratio or 0) < 1.1:
+        return text
+    return terminal.paint(text, "red" if row.after > row.before else "green")
+
+
+def comparison_sections(
+    comparison: Comparison, terminal: Terminal, *, period: bool = False
+) -> dict[str, list[str]]:
+    """With `period`, the two sides are a period of one file and the rest of it."""
+    titles = ("The rest", "The period") if period else ("Before", "After")
+    sections = {"Settings that differ": _settings(comparison, titles, terminal, period)}
+    mean = sum(row.after or 0 for row in comparison.rows if row.section == "causes")
+    tables = {}
+    for section, heading in _SECTIONS.items():
+        rows = [row for row in comparison.rows if row.section == section]
+        if section == "causes":
+            rows = [row for row in rows if max(row.before or 0, row.after or 0) >= mean / 200]
+        elif section == "tenants":
+            rows.sort(key=lambda row: -abs((row.after or 0) - (row.before or 0)))
+            rows = rows if rows and _change(rows[0], terminal) else []
+        elif section == "latency":
+            rows = [row for row in rows if not _repeats_the_engine(row, comparison)]
+        tables[heading] = [
+            [terminal.text(row.label, 32), _value(row, row.before), _value(row, row.after)]
+            + [_change(row, terminal)]
+            for row in rows[: _MOST_ROWS.get(section)]
+        ]
+    # One table for all, so that the sections' columns line up.
+    header, *lines = terminal.table(("", *titles, "Change"), sum(tables.values(), []), "<>>>")
+    for heading, cells in tables.items():
+        sections[heading] = [header, *lines[: len(cells)]] if cells else []
+        del lines[: len(cells)]
+    return sections
+
+
+def _repeats_the_engine(row: Row, comparison: Comparison) -> bool:
+    measure = row.key.partition(".")[0]
+    return not any(side.figures.shows(measure) for side in (comparison.before, comparison.after))
+
+
+def _settings(
+    comparison: Comparison, titles: tuple[str, str], terminal: Terminal, period: bool
+) -> list[str]:
+    if comparison.settings:
+        rows = [[terminal.text(cell or "-", 36) for cell in each] for each in comparison.settings]
+        return terminal.table(("", *titles), rows, "<>>")
+    if period:
+        return []
+    if comparison.settings is None:
+        return ["  Unknown: not both files record their server's settings."]
+    return ["  None."]
+
+
+def _p99(figures: Figures, measure: str) -> str:
+    return duration(each.p99) if (each := figures.latency.get(measure)) else "-"
+
+
+def group_tables(
+    key: str, groups: list[Group], terminal: Terminal, top: int
+) -> tuple[list[str], list[str]]:
+    """What each group met with, and what it used, lost and cost the others."""
+    device = sum(group.figures.device_time or 0 for group in groups)
+    cost = sum(group.figures.delayed_others or 0 for group in groups)
+    has_gaps = any("token_gap" in group.figures.latency for group in groups)
+
+    def part(seconds: float | None, whole: float) -> str:
+        return f"{duration(seconds)} {percent(seconds / whole):>4}" if seconds else "-"
+
+    latency, time = [], []
+    for value, figures in groups[:top]:
+        name = terminal.text("(none)" if value is None else value, max(terminal.width - 76, 18))
+        ttft, failed = figures.latency.get("first_token"), figures.requests
+        failed -= figures.outcomes.get("success", 0)
+        latency.append(
+            [name, f"{figures.requests:,}", f"{failed:,}" if failed else ""]
+            + [duration(ttft and ttft.p50), _p99(figures, "first_token")]
+            + [_p99(figures, m) for m in ("token_gap" if has_gaps else "per_token", "duration")]
+        )
+        worst = next((total.cause for total in figures.causes if total.cause not in NO_LOSS), "")
+        time.append(
+            [name, part(figures.device_time, device), part(figures.delayed_others, cost)]
+            + [duration(figures.time_lost), terminal.text(label_of(worst), 24)]
+        )
+    title = terminal.text(key, 18)
+    more = [f"  and {len(groups) - top:,} more (--top)"] if len(groups) > top else []
+    measures = ("TTFT p50", "TTFT p99", "ITL p99" if has_gaps else "TPOT p99", "E2E p99")
+    return (
+        terminal.table((title, "Requests", "Not OK", *measures), latency, "<>>>>>>") + more,
+        terminal.table((title, "Device time", "Cost others", "Lost", "Most to"), time, "<>>><")
+        + more,
+    )

@@ -1,0 +1,54 @@
+"""Everything that `explain` answers about a set of requests, before any of it is printed."""
+
+from dataclasses import dataclass
+
+from vllm_tracing.reading.comparison import Comparison, against_the_rest
+from vllm_tracing.reading.model import Traces
+from vllm_tracing.reading.periods import BadPeriod, bad_periods
+from vllm_tracing.reading.selection import BadSelection, Group, group_by, split_by_time
+from vllm_tracing.reading.summary import Summary, summarize
+from vllm_tracing.reading.wording import moment
+
+
+@dataclass(slots=True)
+class Investigation:
+    traces: Traces  # Those of the period, if one was chosen.
+    summary: Summary
+    bad_periods: list[BadPeriod] | None  # None if there is too little traffic to tell.
+    spans_days: bool  # The files do, so a time needs its date.
+    period: tuple[int, int] | None = None
+    against_the_rest: Comparison | None = None
+    group_key: str | None = None
+    groups: list[Group] | None = None
+
+
+def during(traces: Traces, period: tuple[int, int] | None) -> Traces:
+    """Raises BadSelection if nothing happened in it."""
+    if period is None:
+        return traces
+    inside, _ = split_by_time(traces, *period)
+    if not inside.requests and not inside.events:
+        raise BadSelection(
+            f"No request was in flight from {moment(period[0])} to {moment(period[1])}."
+        )
+    return inside
+
+
+def investigate(
+    traces: Traces, *, period: tuple[int, int] | None = None, by: str | None = None, top: int = 5
+) -> Investigation:
+    chosen = during(traces, period)
+    # What is usual comes from all of the traces, also when only a period is asked about.
+    found = bad_periods(traces)
+    if found and period:
+        found = [each for each in found if each.start_ns <= period[1] and each.end_ns >= period[0]]
+    return Investigation(
+        traces=chosen,
+        summary=summarize(chosen, top),
+        bad_periods=found,
+        spans_days=len({moment(time_ns)[:10] for time_ns in traces.extent()}) > 1,
+        period=period,
+        against_the_rest=against_the_rest(traces, *period) if period else None,
+        group_key=by,
+        groups=group_by(chosen, by) if by else None,
+    )
