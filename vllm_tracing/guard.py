@@ -4,18 +4,22 @@ Use `with guarded("site"):`. Hot paths spell the same thing without the cost of 
 manager: `except Exception as error: failed("site", error)`.
 """
 
+import contextlib
 import logging
 import os
+import select
 import sys
+import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from types import TracebackType
 
 REPEAT_AFTER_SECONDS = 60.0
 DEBUG_VARIABLE = "TRACE_VLLM_DEBUG"
 # Every guard warning contains this, so that operators and tests can search logs for it.
 FAILURE_MARK = "tracing fault in"
+_MAX_WAITING_LINES = 256
 
 failures: Counter[str] = Counter()
 _last_logged: dict[str, float] = {}
@@ -23,19 +27,83 @@ _held_back: Counter[str] = Counter()
 
 
 class _StderrHandler(logging.Handler):
-    """Looks up stderr on each use, as vLLM replaces it to prefix the lines of each process."""
+    """Never blocks: while stderr is a full pipe, lines wait in memory for a thread to write them.
+
+    It looks up stderr on each use, as vLLM replaces it to prefix the lines of each process.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.only_from_a_thread = False
+        self.forget_lines()
+
+    def forget_lines(self) -> None:
+        self._lines: deque[str] = deque()
+        self._left_out = 0
+        self.writer: threading.Thread | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            sys.stderr.write(f"{record.levelname} [vllm-tracing] {record.getMessage()}\n")
-            sys.stderr.flush()
-        except Exception:
-            pass  # A closed stderr is no reason to disturb the engine.
+        # A closed stderr, or no room for a thread, is no reason to disturb the engine.
+        with contextlib.suppress(Exception):
+            line = f"{record.levelname} [vllm-tracing] {record.getMessage()}\n"
+            if self.writer is None and not self.only_from_a_thread and _stderr_has_room(0):
+                _write(line)
+            elif len(self._lines) >= _MAX_WAITING_LINES:
+                self._left_out += 1
+            else:
+                self._lines.append(line)
+                if self.writer is None:
+                    writer = threading.Thread(target=self._write_lines, daemon=True)
+                    writer.start()
+                    self.writer = writer
+
+    def _write_lines(self) -> None:
+        while True:
+            # Waiting in a write would hold stderr's lock, which aborts an interpreter that exits.
+            _stderr_has_room(None)
+            with self.lock:  # type: ignore[union-attr]
+                if self._lines:
+                    line = self._lines.popleft()
+                elif self._left_out:
+                    line = f"WARNING [vllm-tracing] {self._left_out} lines did not fit the log.\n"
+                    self._left_out = 0
+                else:
+                    self.writer = None
+                    return
+            with contextlib.suppress(Exception):
+                _write(line)
+
+
+def _stderr_has_room(timeout_ms: int | None) -> bool:
+    try:
+        poller = select.poll()
+        poller.register(sys.stderr.fileno(), select.POLLOUT)
+    except (AttributeError, OSError, TypeError, ValueError):
+        return True  # It is no file, so it cannot be full.
+    return bool(poller.poll(timeout_ms))
+
+
+def _write(line: str) -> None:
+    sys.stderr.write(line)
+    sys.stderr.flush()
 
 
 # Outside the logging hierarchy: vLLM's logging set-up would raise its level or disable it.
 log = logging.Logger("vllm_tracing", logging.INFO)
-log.addHandler(_StderrHandler())
+_handler = _StderrHandler()
+log.addHandler(_handler)
+os.register_at_fork(after_in_child=_handler.forget_lines)
+
+
+def log_only_from_a_thread() -> None:
+    """For a process that writes so much to stderr that it can fill between a check and a write."""
+    _handler.only_from_a_thread = True
+
+
+def wait_for_log(timeout: float) -> None:
+    """For a process that is about to exit."""
+    if (writer := _handler.writer) is not None:
+        writer.join(timeout)
 
 
 def warn(key: str, message: str, *, every: float = REPEAT_AFTER_SECONDS) -> None:

@@ -38,7 +38,9 @@ class Bench:
         self.sent: Counter[str] = Counter()
         self._numbers = itertools.count()
         vllm_tracing.flush()
-        servers = (s for s in running_servers() if self.modes.sender._export_pid == s["export_pid"])
+        servers = (
+            s for s in running_servers() if self.modes.sender._link.export_pid == s["export_pid"]
+        )
         self._export_pid = next(servers)["export_pid"]
         self._thread = time.pthread_getcpuclockid(self.modes.sender._thread.ident)
 

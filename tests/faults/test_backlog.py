@@ -1,47 +1,141 @@
-"""A stopped export process, and more records than a sender may keep. This needs no engine."""
+"""More records than the export process can take: what waits, what goes, and what is counted."""
 
 import os
 import signal
-import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
+from tests.faults.rig import is_running, names_in, requests_in, running_rig
 from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
 from vllm_tracing import records as r
-from vllm_tracing.transport import sender as sending
-from vllm_tracing.transport.query import running_servers
+from vllm_tracing.transport import link, outbox
 
 REQUESTS = 3000
+SMALL_SPOOL = 2 << 20
 
 
-@pytest.fixture
-def receiver(monkeypatch):
-    with Receiver() as receiver, tempfile.TemporaryDirectory(dir="/tmp") as directory:
-        monkeypatch.setenv("TRACE_VLLM_RUNTIME_DIR", directory)
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.grpc_endpoint)
-        yield receiver
+def refuse_many(rig):
+    """Each is one record of 4 KB, and one span."""
+    for number in range(1, REQUESTS + 1):
+        request_key = f"{rig.sender.origin}{r.SAMPLED}{number:032x}{number:016x}"
+        start = r.CallStart(request_key, None, 1, None, None, None, None, {"a": "b" * 4096})
+        rig.sender.note(r.CallEnd(start, 2, 400, "validation_error"))
+        rig.sender.send()
 
 
-def test_the_sender_never_waits_and_counts_what_it_drops(receiver, monkeypatch):
-    monkeypatch.setattr(sending, "MAX_BACKLOG", 64 << 10)
-    monkeypatch.setattr(sending, "WAKE_AFTER_TICKS", 10**9)  # Nothing ends a blocked write.
-    sender = sending.Sender()
-    sender.start()
-    try:
-        assert sender.wait_for_delivery(30)
-        pid = running_servers(10)[0]["export_pid"]
-        os.kill(pid, signal.SIGSTOP)
-        for number in range(1, REQUESTS + 1):
-            request_key = f"{sender.origin}{r.SAMPLED}{number:032x}{number:016x}"
-            start = r.CallStart(request_key, None, 1, None, None, None, None, {"a": "b" * 4096})
-            sender.note(r.CallEnd(start, 2, 400, "validation_error"))
-            sender.send()
+def test_the_sender_never_waits_and_counts_what_it_drops(monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_BACKLOG", 64 << 10)
+    monkeypatch.setattr(link, "WAKE_AFTER_TICKS", 10**9)  # Nothing ends a blocked write.
+    with Receiver() as receiver:
+        with running_rig(OTEL_EXPORTER_OTLP_ENDPOINT=receiver.grpc_endpoint) as rig:
+            pid = rig.status()["export_pid"]
+            os.kill(pid, signal.SIGSTOP)
+            refuse_many(rig)
+            os.kill(pid, signal.SIGCONT)
+
+            dropped = eventually(lambda: rig.status()["records_dropped"], "the count")
+            assert not rig.flush(), "it must report the loss"
+            assert rig.flush(), "and only once"
+            assert 0 < len(receiver.spans) == REQUESTS - dropped
+
+
+class SlowReader:
+    """A trace file that is a pipe, and takes traces only when the test reads them."""
+
+    def __init__(self, path):
+        os.mkfifo(path)
+        self.path, self.data = path, bytearray()
+        self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+    def read(self):
+        try:
+            while True:
+                self.data += os.read(self._pipe, 1 << 20)
+        except BlockingIOError:
+            return self.data.count(b"\n")
+
+    def read_until(self, done, what, interval=0.002):
+        eventually(lambda: self.read() >= 0 and done(), what, 120, interval)
+        self.read()
+
+    def close(self):
+        os.close(self._pipe)
+        return bytes(self.data).splitlines()
+
+
+def test_a_burst_waits_for_a_slow_destination_even_after_the_server_has_exited(tmp_path, capfd):
+    reader = SlowReader(tmp_path / "pipe")
+    with running_rig(TRACE_VLLM_FILE=reader.path, TRACE_VLLM_QUEUE_SIZE="256KB") as rig:
+        pid = rig.status()["export_pid"]
+        names = [name for _ in range(8) for name in rig.serve(150)]
+        rig.sender.note(r.Stopping(rig.script.now, leaving=True))
+        rig.sender.drain()
+        log = []
+
+        def has_said_so():
+            log.append(capfd.readouterr().err)
+            return f"Process {pid} goes on delivering" in "".join(log)
+
+        reader.read_until(has_said_so, "the notice", interval=0.2)
+        status = rig.status()
+        assert status["server_has_exited"] and status["behind"] > 1
+        reader.read_until(lambda: not is_running(pid), "the rest")
+    assert names_in(reader.close()) == dict.fromkeys(names, 1)
+    assert "dropped" not in "".join(log) + capfd.readouterr().err
+
+
+def test_overload_sheds_whole_traces_counts_them_and_keeps_the_failed(tmp_path):
+    path = tmp_path / "traces.jsonl"
+    with running_rig(TRACE_VLLM_FILE=path, TRACE_VLLM_SPOOL_SIZE=SMALL_SPOOL) as rig:
+        pid, failed, made = rig.status()["export_pid"], [], 0
+        os.kill(pid, signal.SIGSTOP)  # So that the burst comes at once on any machine.
+        while rig.bytes_sent < 0.9 * SMALL_SPOOL:
+            failed += rig.serve(2, ending="error")
+            made += len(rig.serve(20))
         os.kill(pid, signal.SIGCONT)
+        assert not rig.flush()
+        status = rig.status()
+        assert status["traces_shed"]
+        assert status["records_dropped"] == 0
+    requests = requests_in(path.read_bytes().splitlines())
+    outcomes = {request["gen_ai.request.id"]: request["vllm.outcome"] for request in requests}
+    assert {name for name in outcomes if outcomes[name] == "engine_error"} == set(failed)
+    assert len(requests) - len(failed) == made - status["traces_shed"]
+    assert not any("vllm.partial" in request for request in requests)
 
-        dropped = eventually(lambda: running_servers(10)[0]["records_dropped"], "the count")
-        assert sender.wait_for_delivery(30)
-        assert 0 < len(receiver.spans) == REQUESTS - dropped
-    finally:
-        sender.stop()
-    assert running_servers() == []
+
+def test_a_full_spool_makes_the_sender_drop_and_count(tmp_path):
+    path = tmp_path / "traces.jsonl"
+    with running_rig(TRACE_VLLM_FILE=path, TRACE_VLLM_SPOOL_SIZE="64KB") as rig:
+
+        def overflow():
+            rig.serve(2000)
+            return rig.status()["records_dropped"]
+
+        eventually(overflow, "the spool to overflow", 60)
+        rig.flush()
+        assert rig.status()["spool"]["times_full"]
+        assert eventually(lambda: rig.serve()[0] in names_in(tail(rig, path)), "it to recover")
+
+
+def tail(rig, path):
+    rig.flush()
+    return path.read_bytes().splitlines()[-5:] if path.exists() else []
+
+
+def test_flush_waits_for_a_collector_that_comes_back_within_its_timeout():
+    with Receiver() as receiver:
+        with running_rig(OTEL_EXPORTER_OTLP_ENDPOINT=receiver.grpc_endpoint) as rig:
+            receiver.fail(503, signal="traces")
+            rig.serve()
+            assert not rig.flush(0.5)
+            attempts = len(receiver.calls)
+
+            def heal_after_another_failure():
+                eventually(lambda: len(receiver.calls) > attempts, "another attempt")
+                receiver.heal()
+
+            with ThreadPoolExecutor() as pool:
+                pool.submit(heal_after_another_failure)
+                assert rig.flush(60)
+            assert [span.name for span in receiver.spans].count("llm_request") == 1

@@ -12,7 +12,10 @@ COMMANDS = {
     "demo": "trace a real vLLM server on a simulated device; needs no GPU",
     "explain": "say where the time went, for a trace file or one request in it",
     "report": "turn a trace file into a timeline on one HTML page",
+    "compare": "set two trace files side by side: settings, latency and causes",
     "status": "list the requests in flight on your running servers",
+    "dump": "save a running server's latest requests as a trace file, whatever its sampling",
+    "set": "change a running server's sampling or trace file, or pause its tracing",
 }
 
 _EXAMPLES = """\
@@ -20,8 +23,13 @@ examples:
   vllm-tracing demo
   vllm-tracing explain traces.jsonl
   vllm-tracing explain traces.jsonl --request chatcmpl-3f2a
+  vllm-tracing explain traces.jsonl --since 14:05 --until 14:10
+  vllm-tracing explain traces.jsonl --by tenant
+  vllm-tracing compare before.jsonl after.jsonl
   vllm-tracing report traces.jsonl -o report.html
   vllm-tracing status --watch
+  vllm-tracing dump -o latest.jsonl
+  vllm-tracing set OTEL_TRACES_SAMPLER=always_on --for 10m
 
 To trace your own server, start it with the launcher:
   TRACE_VLLM_FILE=traces.jsonl vllm-tracing-run vllm serve MODEL

@@ -4,23 +4,16 @@ import argparse
 import json
 import time
 from collections import Counter
-from typing import Any
 
 from vllm_tracing import settings
+from vllm_tracing.cli.status_rows import Status, tracer_rows
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, error, width_of
 from vllm_tracing.reading.wording import count, duration, percent
-from vllm_tracing.transport.query import running_servers
-
-Status = dict[str, Any]
+from vllm_tracing.transport.query import NO_SERVER, running_servers
 
 _MOST_REQUESTS = 30
 # Far longer than a step of a healthy engine, first-time compilation aside.
 _STUCK_AFTER = 10.0
-_NO_SERVER = (
-    "No traced vLLM server of this user is running here. One appears when it is started with "
-    "vllm-tracing-run or TRACE_VLLM_ENABLED=true. Run this as the same user, in the same "
-    "container and with the same TRACE_VLLM_RUNTIME_DIR."
-)
 
 
 def _interval(text: str) -> float:
@@ -101,7 +94,7 @@ def _fitted(servers: list[Status], terminal: Terminal, height: int) -> list[str]
 
 def render(servers: list[Status], terminal: Terminal, limit: int | None = None) -> list[str]:
     if not servers:
-        return terminal.wrap(_NO_SERVER, indent="")
+        return terminal.wrap(NO_SERVER, indent="")
     lines: list[str] = []
     for server in servers:
         lines += [*([""] if lines else []), *_server(server, terminal, limit)]
@@ -117,16 +110,22 @@ def _server(server: Status, terminal: Terminal, limit: int | None) -> list[str]:
     requests = sorted(server.get("requests") or (), key=lambda request: -(request.get("age") or 0))
     # The server may list fewer than it holds.
     in_flight = max(len(requests), server.get("open_journeys") or 0)
+    listed_late = bool(server.get("behind"))
+    if server.get("in_flight") is not None and (listed_late or in_flight > len(requests)):
+        in_flight = server["in_flight"]
     rows = [_engine(engine, in_flight, terminal) for engine in server.get("engines") or ()]
-    rows += _health(server, terminal)
+    rows += tracer_rows(server, terminal)
     phases = Counter(request.get("phase") or "unknown" for request in requests)
     by_phase = ", ".join(f"{number:,} {phase}" for phase, number in phases.most_common())
-    rows.append(["in flight", terminal.text(f"{in_flight:,}: {by_phase}" if phases else in_flight)])
+    whole = phases and in_flight == len(requests) and not listed_late
+    rows.append(["in flight", terminal.text(f"{in_flight:,}" + f": {by_phase}" * bool(whole))])
     labelled = [[terminal.paint(label, "dim"), text] for label, text in rows]
     lines = [f"{model}  {terminal.paint(about, 'dim')}", *terminal.table((), labelled, "<<")]
     if shown := requests[:limit]:
         lines += ["", *_requests(shown, terminal)]
-        if in_flight > len(shown):
+        if listed_late:
+            lines.append(terminal.paint(f"  as of {duration(server['behind'])} ago", "dim"))
+        elif in_flight > len(shown):
             lines.append(terminal.paint(f"  and {in_flight - len(shown):,} more", "dim"))
     return lines
 
@@ -151,36 +150,6 @@ def _engine(engine: Status, in_flight: int, terminal: Terminal) -> list[str]:
     if engine.get("steps"):
         parts.append(count(engine["steps"], "step"))
     return [f"engine {terminal.text(engine.get('index') or 0)}", terminal.dot.join(parts)]
-
-
-def _health(server: Status, terminal: Terminal) -> list[list[str]]:
-    rows = []
-    for sink in (server.get("export") or {}).get("sinks") or ():
-        dropped = f"{sink.get('dropped') or 0:,} dropped"
-        parts = [
-            terminal.text(sink.get("target"), max(terminal.width - 60, 30)),
-            f"{count(sink.get('sent') or 0, 'span')} sent",
-            f"{sink.get('queued') or 0:,} queued",
-            terminal.paint(dropped, "red") if sink.get("dropped") else dropped,
-        ]
-        rows.append([terminal.text(sink.get("name")), terminal.dot.join(parts)])
-        if sink.get("last_error"):
-            rows.append(["", terminal.paint(terminal.text(sink["last_error"], 300), "red")])
-    problems = [
-        f"{count(server[key], noun)} {verb}"
-        for key, noun, verb in (
-            ("records_dropped", "record", "dropped"),
-            ("traces_shed", "trace", "shed under load"),
-            ("guard_failures", "fault", "caught (see the server's log)"),
-        )
-        if server.get(key)
-    ]
-    problems += [
-        f"process {terminal.text(process.get('pid'))} does not answer"
-        for process in server.get("processes") or ()
-        if not process.get("responsive")
-    ]
-    return rows + [["problem", terminal.paint(problem, "red")] for problem in problems]
 
 
 def _progress(request: Status, terminal: Terminal) -> str:

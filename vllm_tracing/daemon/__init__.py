@@ -1,1 +1,1 @@
-"""The export process: its loop, sampling and what it answers to the commands."""
+"""The export process: its loop, sampling, the recorder, and its answers to the commands."""

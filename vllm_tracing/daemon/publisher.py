@@ -1,19 +1,28 @@
-"""Decides which finished journeys become traces, and sheds them when they come too fast."""
+"""Turns finished journeys into metrics, and into traces for the destinations and the recorder."""
 
 import time
-from collections import deque
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
 
-from vllm_tracing import guard, settings
-from vllm_tracing.journeys.journey import SHORT_GRACE, Journey
-from vllm_tracing.journeys.summary import Summary, summarize
+from vllm_tracing import settings
+from vllm_tracing.daemon import sampling
+from vllm_tracing.daemon.intake import Intake
+from vllm_tracing.daemon.part import Part
+from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.journeys.engine import StepSummary
+from vllm_tracing.journeys.summary import Summary
+from vllm_tracing.journeys.table import JourneyTable
 from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.records import DECISION, OUTSIDE_RATIO, SAMPLED
+from vllm_tracing.otlp.model import Span
+from vllm_tracing.plugins import Plugins
+from vllm_tracing.records import DECISION, OUTSIDE_RATIO, REFUSED_BY_CALLER, SAMPLED
 from vllm_tracing.telemetry.measure import measure
 from vllm_tracing.telemetry.spans import SpanBuilder
+from vllm_tracing.telemetry.step_spans import StepSpans
 from vllm_tracing.telemetry.values import MAX_CORES
 
-MAX_WAITING = 4096
+_MAX_RUNNING_CULPRITS = 4096
 
 
 def wall_offset() -> int:
@@ -21,83 +30,156 @@ def wall_offset() -> int:
     return time.time_ns() - time.monotonic_ns()
 
 
-class _Waiting(NamedTuple):
-    summary: Summary
-    kept_for: str | None
-    since: int
+class Publisher(Part):
+    """Metrics count every journey. Under overload only failed ones still become traces."""
 
-
-class Publisher:
-    """Metrics count every journey at once; spans are built as time allows, failed ones first."""
-
-    def __init__(self, exporter: Exporter) -> None:
+    def __init__(
+        self,
+        exporter: Exporter,
+        plugins: Plugins,
+        recorder: Recorder,
+        table: JourneyTable,
+        intake: Intake,
+    ) -> None:
         self.shed = 0
-        self._exporter = exporter
+        self.keeper = sampling.Keeper()
+        self._exporter, self._plugins, self._recorder = exporter, plugins, recorder
+        self._table, self._intake = table, intake
         self._builder = SpanBuilder()
-        self._slow = settings.KEEP_SLOWER_THAN.get()
-        self._failed: deque[_Waiting] = deque()
-        self._ordinary: deque[_Waiting] = deque()
+        # Culprits that a kept trace links to, and that will be exported when they end.
+        self._running_culprits: OrderedDict[str, None] = OrderedDict()
+        settings.follow(self._read_settings)
 
-    def __len__(self) -> int:
-        return len(self._failed) + len(self._ordinary)
+    def _read_settings(self) -> None:
+        replaced = settings.SAMPLER.get() in settings.STANDARD_SAMPLERS
+        self._sampler = None if replaced else self._plugins.sampler
 
-    def accept(self, journey: Journey) -> None:
-        with guard.guarded("the analysis of a request"):
-            summary = summarize(journey)
-            request = summary.request
-            decision = (request.request_key if request else next(iter(journey.children)))[DECISION]
-            kept_for = self._reason_to_keep(summary) if decision == OUTSIDE_RATIO else None
-            kept = decision == SAMPLED or kept_for is not None
-            if kept:
-                failed = any(
-                    part.verdict.outcome == "engine_error"
-                    for part in ([request] if request else summary.cores)
-                )
-                waiting = _Waiting(summary, kept_for, time.monotonic_ns())
-                (self._failed if failed else self._ordinary).append(waiting)
-                if len(self) > MAX_WAITING:
-                    kept = self._shed_one() is not summary
+    def on_summary(self, summary: Summary) -> None:
+        wall, kept = wall_offset(), False
+        try:
+            kept = self._publish(summary, wall)
+        finally:
             if self._exporter.metrics.enabled:
-                measure(self._exporter.metrics, summary, wall_offset(), kept=kept)
+                measure(self._exporter.metrics, summary, wall, kept=kept)
 
-    def _reason_to_keep(self, summary: Summary) -> str | None:
-        request = summary.request
-        # A core that reports elsewhere follows head sampling, so the trace would not be whole.
-        if request is None or (
-            summary.journey.remote_cores and request.children and not summary.cores
-        ):
-            return None
-        if request.verdict.outcome in ("engine_error", "validation_error"):
-            return "error"
-        if request.verdict.outcome not in ("success", None):
-            return "aborted"
-        if any(core.child.core and core.child.core.preemptions for core in summary.cores):
-            return "preempted"
-        if self._slow is not None and request.end - request.start > self._slow * 1e9:
-            return "slow"
-        return None
+    def status(self) -> dict[str, Any]:
+        return {"traces_shed": self.shed, "sampling": self.keeper.status()}
 
-    def _shed_one(self) -> Summary:
-        summary = (self._ordinary or self._failed).pop().summary
+    def _publish(self, summary: Summary, wall: int) -> bool:
+        """Returns whether the trace was exported."""
+        decision = sampling.head_decision(summary)
+        if decision == REFUSED_BY_CALLER:
+            return False
+        failed = _failed(summary)
+        if self._intake.is_overloaded and not failed:
+            if decision == SAMPLED:
+                self._shed(summary)
+            return False
+        spans: list[Span] = []
+        if decision == SAMPLED and self._sampler is not None:
+            spans = self._builder.build(summary, wall)
+            decision = SAMPLED if self._sampler.keeps(spans) else OUTSIDE_RATIO
+        span_id = sampling.request_span_id(summary)
+        kept_for = self._kept_for(summary, span_id) if decision == OUTSIDE_RATIO else None
+        kept = decision == SAMPLED or kept_for is not None
+        if not kept and not self._recorder.enabled:
+            return False
+        spans = spans or self._builder.build(summary, wall)
+        linked: Mapping[str, str] = getattr(summary, "linked", {})
+        if linked:
+            declined = {s for s, key in linked.items() if key[DECISION] == REFUSED_BY_CALLER}
+            spans = _without_links_to(declined, spans)
+        if kept:
+            self._export(self._with_culprits(spans, linked), kept_for, important=failed)
+        may_be_wanted = decision == OUTSIDE_RATIO or self._sampler is not None
+        findable = may_be_wanted and sampling.can_be_kept(summary)
+        self._recorder.add(spans, span_id=span_id if findable else None, exported=kept)
+        return kept
+
+    def _kept_for(self, summary: Summary, span_id: str) -> str | None:
+        reason = self.keeper.reason_to_keep(summary)
+        if span_id in self._running_culprits:
+            del self._running_culprits[span_id]
+            return reason or sampling.CULPRIT
+        return reason if reason and self.keeper.admit(reason, self._intake.clock) else None
+
+    def _with_culprits(self, spans: list[Span], linked: Mapping[str, str]) -> list[Span]:
+        """Each link leads to an exported trace, or is taken out. The culprit's name stays."""
+        if not linked:
+            return spans
+        wanted = {link.span_id for span in spans for link in span.links}
+        missing = {s for s in wanted if s in linked and not self._keep_culprit(s, linked[s])}
+        return _without_links_to(missing, spans)
+
+    def _keep_culprit(self, span_id: str, join_key: str) -> bool:
+        if self._is_exported(span_id, join_key):
+            return True
+        journey = self._table.open.get(span_id)
+        running = journey is not None and not journey.core_only
+        if not (running or self._recorder.can_export(span_id)):
+            return False
+        if not self.keeper.admit(sampling.CULPRIT, self._intake.clock):
+            return False
+        if running:
+            self._running_culprits[span_id] = None
+            if len(self._running_culprits) > _MAX_RUNNING_CULPRITS:
+                self._running_culprits.popitem(last=False)
+            return True
+        spans = self._recorder.take_for_export(span_id)
+        # Its own culprits are not fetched in turn, or one victim could pull in a long chain.
+        links = {link.span_id for span in spans for link in span.links}
+        unexported = {each for each in links if not self._recorder.was_exported(each)}
+        self._export(_without_links_to(unexported, spans), sampling.CULPRIT, important=False)
+        return True
+
+    def _is_exported(self, span_id: str, join_key: str) -> bool:
+        """Or will be, when it ends."""
+        if join_key[DECISION] == SAMPLED and self._sampler is None:
+            return True
+        return span_id in self._running_culprits or self._recorder.was_exported(span_id)
+
+    def _export(self, spans: list[Span], kept_for: str | None, *, important: bool) -> None:
+        if spans and kept_for is not None:
+            attributes = {**spans[0].attributes, "vllm.kept_for": kept_for}
+            spans = [spans[0]._replace(attributes=attributes), *spans[1:]]
+        self._exporter.export(spans, important=important)
+
+    def _shed(self, summary: Summary) -> None:
         spans = sum(1 + len(core.phases) for core in summary.cores[:MAX_CORES])
         self._exporter.shed(spans + (summary.request is not None))
         self.shed += 1
-        return summary
 
-    def publish(self, seconds: float) -> None:
-        deadline, wall = time.monotonic() + seconds, wall_offset()
-        while self and time.monotonic() < deadline:
-            failed = bool(self._failed)
-            summary, kept_for, _ = (self._failed or self._ordinary).popleft()
-            with guard.guarded("the export of a trace"):
-                spans = self._builder.build(summary, wall, kept_for)
-                self._exporter.export(spans, important=failed)
 
-    def is_past(self, moment: int) -> bool:
-        """Whether all that had ended by `moment`, and has waited out its grace, is published."""
-        heads = (queue[0] for queue in (self._failed, self._ordinary) if queue)
-        return all(head.since > moment + 2 * SHORT_GRACE for head in heads)
+def _failed(summary: Summary) -> bool:
+    verdicts = [summary.request.verdict] if summary.request else [c.verdict for c in summary.cores]
+    return any(verdict.ending is not None and verdict.ending.is_failure for verdict in verdicts)
 
-    def shed_the_rest(self) -> None:
-        while self:
-            self._shed_one()
+
+def _without_links_to(span_ids: set[str], spans: list[Span]) -> list[Span]:
+    if not span_ids:
+        return spans
+    return [
+        span._replace(links=[link for link in span.links if link.span_id not in span_ids])
+        for span in spans
+    ]
+
+
+class Steps(Part):
+    """Exports the sampled scheduler steps."""
+
+    def __init__(self, exporter: Exporter, intake: Intake) -> None:
+        self._exporter, self._intake = exporter, intake
+        self._spans = StepSpans()
+
+    def on_step(self, step: StepSummary) -> None:
+        self._spans.offer(step)
+
+    def tick(self, now: int) -> None:
+        self.publish(everything=False)
+
+    def finish(self) -> None:
+        self.publish(everything=True)
+
+    def publish(self, *, everything: bool) -> None:
+        for span in self._spans.take(self._intake.clock, wall_offset(), everything=everything):
+            self._exporter.export([span], important=False)

@@ -1,6 +1,6 @@
 """The records that are about a whole process, and the questions that the commands ask."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -15,7 +15,7 @@ class Interval(NamedTuple):
 
 
 class Health(NamedTuple):
-    """Sent when a count has grown; they count from the previous one."""
+    """What went wrong in a process since its previous Health record."""
 
     dropped: int
     guard_failures: int
@@ -24,12 +24,14 @@ class Health(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """What a process holds right now, on request. Rows are (key, output tokens)."""
+    """What a process holds right now. The export process asks for it."""
 
     time: int
-    entries: int
-    rows: Sequence[tuple[str, int | None]]
-    complete: bool
+    entries: int  # In all of its per-request tables.
+    rows: Sequence[tuple[str, int | None]]  # join key, output tokens
+    complete: bool  # False if there were too many rows to list.
+    open: Mapping[str, int] = {}  # The open requests, by the kind of tracker that holds them.
+    queues: Sequence[tuple[int, int, int]] = ()  # engine, running, waiting
     kind: str = "snapshot"
 
 
@@ -42,12 +44,35 @@ class Stopping(NamedTuple):
 
 
 class Flush(NamedTuple):
+    """Asks for a FlushResult once the requests that have ended are delivered."""
+
     number: int
+    timeout: float
     kind: str = "flush"
 
 
-class StatusQuery(NamedTuple):
-    kind: str = "status"
+class LiveSettings(NamedTuple):
+    """What `vllm-tracing set` has changed.
+
+    The export process sends it to each sender, which sends it back: as a confirmation, and so that
+    a new export process learns it. The higher revision wins.
+    """
+
+    revision: int = 0
+    changes: Sequence[tuple[str, str, int | None]] = ()  # variable, value, expiry; oldest first
+    kind: str = "live_settings"
+
+    @property
+    def values(self) -> dict[str, str]:
+        return {variable: value for variable, value, _ in self.changes}
 
 
-ProcessRecord = Interval | Health | Snapshot | Stopping | Flush | StatusQuery
+class Query(NamedTuple):
+    """A command's question to the export process: `status`, `dump` or `set`."""
+
+    name: str
+    arguments: Mapping[str, Any] = {}
+    kind: str = "query"
+
+
+ProcessRecord = Interval | Health | Snapshot | Stopping | Flush | LiveSettings | Query

@@ -1,5 +1,6 @@
 """Where a server's socket lives, and who may use it."""
 
+import hashlib
 import os
 import socket
 import stat
@@ -10,6 +11,35 @@ from vllm_tracing import settings
 
 SUFFIX = ".sock"
 _MAX_SOCKET_PATH = 107
+_CHOSEN_SERVER = settings.INTERNAL_PREFIX + "SOCKET"
+_TRACES_ENDPOINT = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+_NOT_SETTINGS = (settings.INTERNAL_PREFIX, "TRACE_VLLM_SIMULATOR")
+
+
+def server_for_settings() -> str:
+    """A name that the processes of one family share just when their tracing variables agree.
+
+    The export process reads its settings once, from whoever starts it. So two children of one
+    parent that set their own variables each need their own.
+    """
+    family = os.environ.setdefault(settings.SERVER_ID, os.urandom(6).hex())
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("OTEL_", "TRACE_VLLM_")) and not name.startswith(_NOT_SETTINGS)
+    }
+    if settings.BUILTIN_ENDPOINT in os.environ:  # vLLM overwrites this one, in some processes.
+        variables[_TRACES_ENDPOINT] = os.environ.get(settings.USER_TRACES_ENDPOINT, "")
+    return hashlib.sha256(ascii((family, sorted(variables.items()))).encode()).hexdigest()[:12]
+
+
+def join_server(name: str) -> None:
+    """The cores that this process starts from now on will send their records there too."""
+    os.environ[_CHOSEN_SERVER] = name
+
+
+def server_name() -> str:
+    return os.environ.get(_CHOSEN_SERVER) or server_for_settings()
 
 
 def candidate_directories() -> list[str]:
@@ -26,9 +56,14 @@ def check_private(directory: str) -> None:
         raise PermissionError(f"{directory} is not a directory of this user with mode 0700")
 
 
-def socket_path() -> str:
-    """This server's socket, in a private directory that is made if need be."""
-    server = os.environ.setdefault(settings.SERVER_ID, os.urandom(6).hex())
+def make_private(directory: str) -> None:
+    os.makedirs(directory, mode=0o700, exist_ok=True)
+    check_private(directory)
+
+
+def socket_path(server: str | None = None) -> str:
+    """A server's socket, by default our own, in a private directory that is made if need be."""
+    server = server or server_name()
     problems = []
     for directory in candidate_directories():
         path = os.path.join(directory, server + SUFFIX)
@@ -36,8 +71,7 @@ def socket_path() -> str:
             problems.append(f"{directory} is too long a path for a socket")
             break
         try:
-            os.makedirs(directory, mode=0o700, exist_ok=True)
-            check_private(directory)
+            make_private(directory)
         except OSError as error:
             problems.append(str(error))
         else:
@@ -57,7 +91,7 @@ def origin_of(path: str) -> str:
 
 
 def peer_of(connection: socket.socket) -> int | None:
-    """The peer's pid, where the system tells it. Raises if the peer is another user."""
+    """The peer's pid, where the system gives it. Raises if the peer is another user."""
     if not hasattr(socket, "SO_PEERCRED"):
         return None  # The directory's mode is the only check here.
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)

@@ -1,88 +1,108 @@
-"""The wire format: a line of JSON for each batch of records.
+"""The wire format: a line of JSON for each batch of records or commands.
 
-A torn frame costs only itself, as the next begins after the newline. The export process
-answers with lines of one word and a number.
+A torn frame costs only itself, as the next begins after the newline. Records can wait a long time
+in the export process's spool, so a frame that holds an urgent one begins with `!`. The export
+process finds those without decoding the rest.
 """
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
-from vllm_tracing.records import ApiEnd, CallEnd, Record, from_row
+from vllm_tracing import records as r
+
+T = TypeVar("T")
 
 MAX_FRAME = 8 << 20
-
-READY = b"ready"  # With its pid. Repeated every second, as a sign of life.
-ASK_SNAPSHOT = b"snapshot"
-DELIVERED, UNDELIVERED = b"delivered", b"undelivered"  # With the flush's number.
-SETTLED = b"settled"  # With how many of the peer's ended requests it no longer holds.
-GOODBYE = b"goodbye"  # To its last senders, when it has done all that it could.
+# These are never dropped. The export process sees each twice: when it arrives, and in its turn.
+URGENT = frozenset({r.Flush, r.Health, r.LiveSettings, r.Query, r.Snapshot, r.Stopping})
+_URGENT_MARK = b"!"
 
 _encode_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def _encode(records: Sequence[Record]) -> bytes:
+def _to_json(rows: Sequence[Any]) -> bytes:
     """vLLM has loaded msgspec, which writes the same JSON in a tenth of the time."""
     try:
-        data: bytes = sys.modules["msgspec"].json.encode(records)
+        data: bytes = sys.modules["msgspec"].json.encode(rows)
         return data
     except Exception:  # It is absent, or refuses what the standard library takes.
-        return _encode_text(records).encode()
+        return _encode_text(rows).encode()
 
 
-def ends_request(record: Record) -> bool:
-    """True for one record of each `llm_request`. Both ends count these, to agree on a loss."""
-    if type(record) is ApiEnd:
-        return record.start.arrival is not None and not record.start.choice
-    return type(record) is CallEnd
-
-
-def count_ends(records: Sequence[Record]) -> int:
-    return sum([ends_request(r) for r in records if type(r) is ApiEnd or type(r) is CallEnd])
-
-
-def encode(records: Sequence[Record]) -> tuple[bytes, int]:
-    """The frames, and how many records had to be left out. A bad record loses only itself."""
+def encode(rows: Sequence[Any]) -> tuple[bytes, int]:
+    """The frames, and how many rows had to be left out. A bad row loses only itself."""
     try:
-        frame = _encode(records) + b"\n"
-        if len(frame) <= MAX_FRAME:
-            return frame, 0
+        frame = _to_json(rows) + b"\n"
+        if len(frame) < MAX_FRAME:
+            return frame if URGENT.isdisjoint(map(type, rows)) else _URGENT_MARK + frame, 0
     except (TypeError, ValueError, RecursionError):
         pass
-    if len(records) == 1:
+    if len(rows) == 1:
         return b"", 1
-    half = len(records) // 2
-    (first, lost_first), (second, lost_second) = encode(records[:half]), encode(records[half:])
+    half = len(rows) // 2
+    (first, lost_first), (second, lost_second) = encode(rows[:half]), encode(rows[half:])
     return first + second, lost_first + lost_second
 
 
-class Decoder:
-    """Bytes in, records out. `unreadable` counts the frames and records that were not."""
+def ends_request(record: r.Record) -> bool:
+    """True for one record of each `llm_request`. Both ends count these, to agree on a loss."""
+    if type(record) is r.ApiEnd:
+        return record.start.arrival is not None and not record.start.choice
+    return type(record) is r.CallEnd
+
+
+_ENDS = frozenset({r.ApiEnd, r.CallEnd})
+
+
+def count_ends(records: Sequence[r.Record]) -> int:
+    return 0 if _ENDS.isdisjoint(map(type, records)) else sum(map(ends_request, records))
+
+
+class Reassembler:
+    """Holds back the last frame of each read until its newline has come."""
 
     def __init__(self) -> None:
-        self.unreadable = 0
         self._partial = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[Record]:
-        *lines, rest = data.split(b"\n")
-        if lines:
-            lines[0] = bytes(self._partial) + lines[0]
+    def whole_frames(self, data: bytes) -> bytes:
+        end = data.rfind(b"\n") + 1
+        whole = b""
+        if end:
+            whole = bytes(self._partial) + data[:end]
             self._partial.clear()
         if len(self._partial) <= MAX_FRAME:
-            self._partial += rest
-        for line in lines:
-            yield from self._records(line)
+            self._partial += data[end:]
+        return whole
 
-    def _records(self, line: bytes) -> Iterator[Record]:
-        try:
-            rows = json.loads(line) if len(line) <= MAX_FRAME else None
-        except (ValueError, RecursionError):
-            rows = None
-        if not isinstance(rows, list):
-            self.unreadable += 1
-            return
-        for row in rows:
+
+class Decoder(Generic[T]):
+    """Whole frames in, records or commands out. `unreadable` counts what was neither."""
+
+    def __init__(self, from_row: Callable[[list[Any]], T]) -> None:
+        self.unreadable = 0
+        self._from_row = from_row
+
+    def decode(self, frames: bytes) -> Iterator[T]:
+        for line in frames.split(b"\n")[:-1]:
             try:
-                yield from_row(row)
-            except (LookupError, TypeError):
+                rows = json.loads(line.lstrip(_URGENT_MARK)) if len(line) < MAX_FRAME else None
+            except (ValueError, RecursionError):
+                rows = None
+            if not isinstance(rows, list):
                 self.unreadable += 1
+                continue
+            for row in rows:
+                try:
+                    yield self._from_row(row)
+                except (LookupError, TypeError):
+                    self.unreadable += 1
+
+
+def urgent_records(frames: bytes) -> Iterator[r.Record]:
+    if frames.startswith(_URGENT_MARK) or b"\n" + _URGENT_MARK in frames:
+        marked = [line + b"\n" for line in frames.split(b"\n") if line.startswith(_URGENT_MARK)]
+        for record in Decoder(r.from_row).decode(b"".join(marked)):
+            if type(record) in URGENT:
+                yield record

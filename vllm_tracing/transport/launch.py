@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator, Mapping
 
 import vllm_tracing
 from vllm_tracing import settings
@@ -36,23 +37,39 @@ os.register_at_fork(
 )
 
 
-def connect_or_launch(path: str) -> socket.socket:
-    """We bind the socket ourselves, so records can be sent while the process still starts."""
-    with _launching, contextlib.ExitStack() as stack:
-        directory = os.open(os.path.dirname(path), os.O_RDONLY)
-        stack.callback(os.close, directory)
-        # Raises if another process is launching; the caller tries again.
+@contextlib.contextmanager
+def binding_lock(path: str) -> Iterator[None]:
+    """Raises BlockingIOError if another process is binding a socket there; try again later."""
+    directory = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
         fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(directory)
+
+
+def listen_at(path: str) -> socket.socket:
+    listening = socket.socket(socket.AF_UNIX)
+    try:
+        listening.bind(path)
+        listening.listen(256)
+    except OSError:
+        listening.close()
+        raise
+    return listening
+
+
+def connect_or_launch(path: str, origin: str, environment: Mapping[str, str]) -> socket.socket:
+    """We bind the socket ourselves, so records can be sent while the process still starts."""
+    with _launching, binding_lock(path), contextlib.ExitStack() as stack:
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
             return address.connect(path)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
-        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-        listener.bind(path)
-        listener.listen(256)
+        listener = stack.enter_context(listen_at(path))
         connection = address.connect(path)
         try:
-            _start_process(listener.fileno(), path)
+            _start_process(listener.fileno(), path, origin, environment)
         except BaseException:
             connection.close()
             os.unlink(path)
@@ -60,13 +77,14 @@ def connect_or_launch(path: str) -> socket.socket:
         return connection
 
 
-def _start_process(listener: int, path: str) -> None:
+def _start_process(listener: int, path: str, origin: str, environment: Mapping[str, str]) -> None:
+    """After an upgrade this starts the new release, so `_BOOT` and the arguments must last."""
     home = os.path.dirname(os.path.dirname(os.path.abspath(vllm_tracing.__file__)))
     search_path = [entry for entry in sys.path if entry and isinstance(entry, str)]
     subprocess.run(
         # -S keeps out other tracers' sitecustomize, which would trace our own exports.
-        [sys.executable, "-S", "-c", _BOOT, "vllm-tracing-export", str(listener), path],
-        env={**os.environ, _PATH: os.pathsep.join([*search_path, home])},
+        [sys.executable, "-S", "-c", _BOOT, "vllm-tracing-export", str(listener), path, origin],
+        env={**environment, _PATH: os.pathsep.join([*search_path, home])},
         stdin=subprocess.DEVNULL,
         pass_fds=[listener],
         start_new_session=True,

@@ -1,100 +1,175 @@
-"""The export process's end of the socket."""
+"""The export process's end of the socket. Nothing here waits for a peer."""
 
 import contextlib
+import json
 import os
 import selectors
 import socket
-import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.records import Record
-from vllm_tracing.transport import address, frames
+from vllm_tracing.transport import address, frames, launch, protocol
+from vllm_tracing.transport.commands import Command
 
 _READ_SIZE = 256 << 10
+_READS_IN_A_ROW = 32
+_MAX_UNREAD = 1 << 20
+_WRITE_SLICE = 0.02
+_READER_PATIENCE = 60.0
+_STATUS_QUERY_OF_0_1_0 = b'[["status"]]'
 
 
 class Peer:
+    """One connection: a sender, or a command such as `status`."""
+
     def __init__(self, connection: socket.socket, pid: int | None) -> None:
         self.connection, self.pid = connection, pid
-        self.decoder = frames.Decoder()
-        self.ended = 0  # Requests whose end it has sent.
-        self.leaving = False
-        self._answered = False
+        self.greeting: protocol.Greeting | None = None
+        self.reassembler = frames.Reassembler()
+        self._unsent = bytearray(protocol.greeting())
+        self._body: Iterator[bytes] | None = None
+        self._progress_at = time.monotonic()
 
-    def tell(self, word: bytes, number: int = 0) -> None:
-        """A peer that does not read just misses it."""
-        if not self._answered:
-            with contextlib.suppress(OSError):
-                self.connection.send(b"%b %d\n" % (word, number))
+    @property
+    def is_answering(self) -> bool:
+        return self._body is not None
 
-    def answer(self, data: bytes) -> None:
-        """A long reply goes from a thread, so that a slow reader holds up nothing."""
-        self._answered = True
-        threading.Thread(target=_send_all, args=(self.connection.dup(), data), daemon=True).start()
+    def send(self, command: Command) -> None:
+        """A peer that has long stopped reading just misses it."""
+        if len(self._unsent) < _MAX_UNREAD:
+            self._unsent += frames.encode([command])[0]
+            self.write()
 
+    def answer(self, head: dict[str, Any], body: Iterable[bytes] = ()) -> None:
+        """One line of JSON, then the body, which is made only as fast as the peer reads it."""
+        self._unsent += json.dumps(head).encode() + b"\n"
+        self._body, self._progress_at = iter(body), time.monotonic()
+        self.write()
 
-def _send_all(connection: socket.socket, data: bytes) -> None:
-    with connection, contextlib.suppress(OSError):
-        connection.settimeout(5)
-        connection.sendall(data)
+    def write(self) -> None:
+        until = time.monotonic() + _WRITE_SLICE
+        try:
+            while self._unsent or (self._body is not None and time.monotonic() < until):
+                if self._unsent:
+                    del self._unsent[: self.connection.send(self._unsent)]
+                    self._progress_at = time.monotonic()
+                elif (part := self._next_part()) is not None:
+                    self._unsent += part
+                else:
+                    self._hang_up()
+        except BlockingIOError:
+            if self._body is not None and time.monotonic() - self._progress_at > _READER_PATIENCE:
+                self._hang_up()
+        except OSError:
+            self._unsent, self._body = bytearray(), None  # It has gone, which the next read shows.
+
+    def _next_part(self) -> bytes | None:
+        with guard.guarded("the answer to a command"):
+            return next(self._body or iter(()), None)
+        return None
+
+    def _hang_up(self) -> None:
+        self._unsent, self._body = bytearray(), None
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
 
 
 class Listener:
     def __init__(self, listening: socket.socket, path: str) -> None:
         self.peers: set[Peer] = set()
-        self.behind = False
-        self._listening, self._path = listening, path
-        listening.setblocking(False)
+        self.path = path
         self._selector = selectors.DefaultSelector()
+        self._listen_on(listening)
+
+    def _listen_on(self, listening: socket.socket) -> None:
+        self._listening, self._file = listening, _identity(self.path)
+        listening.setblocking(False)
         self._selector.register(listening, selectors.EVENT_READ)
 
-    def read(self, timeout: float) -> Iterator[tuple[Peer, Record | None]]:
-        """What has arrived. None is a peer's end-of-file."""
-        self.behind = False
+    def read(self, timeout: float) -> Iterator[tuple[Peer, bytes]]:
+        """The whole frames that have arrived, undecoded. No bytes is a peer's end-of-file."""
         for key, _ in self._selector.select(timeout):
-            if key.data is None:
-                self._accept()
-            else:
-                yield from self._receive(key.data)
+            for peer in self._accept() if key.data is None else [key.data]:
+                yield from self._receive(peer)
+        for peer in self.peers:
+            peer.write()
 
-    def _accept(self) -> None:
-        self.behind = True
-        with contextlib.suppress(BlockingIOError, ConnectionError):
-            connection, _ = self._listening.accept()
+    def _accept(self) -> Iterator[Peer]:
+        while True:
+            try:
+                connection, _ = self._listening.accept()
+            except (BlockingIOError, ConnectionError):
+                return
             try:
                 peer = Peer(connection, address.peer_of(connection))
             except OSError as error:
                 connection.close()
                 guard.warn("peer", f"Refused a connection: {error}.")
-                return
+                continue
             connection.setblocking(False)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
             self._selector.register(connection, selectors.EVENT_READ, peer)
             self.peers.add(peer)
-            peer.tell(frames.READY, os.getpid())
+            yield peer
 
-    def _receive(self, peer: Peer) -> Iterator[tuple[Peer, Record | None]]:
+    def _receive(self, peer: Peer) -> Iterator[tuple[Peer, bytes]]:
+        for _ in range(_READS_IN_A_ROW):
+            try:
+                data = peer.connection.recv(_READ_SIZE)
+            except BlockingIOError:
+                return
+            except OSError:
+                data = b""
+            if not data:
+                self._selector.unregister(peer.connection)
+                self.peers.remove(peer)
+                peer.connection.close()
+                yield peer, b""
+                return
+            whole = peer.reassembler.whole_frames(data)
+            if whole and peer.greeting is None:
+                line, _, whole = whole.partition(b"\n")
+                self._greeted(peer, line)
+            if whole and peer.greeting is not None and peer.greeting.is_compatible:
+                yield peer, whole
+
+    def _greeted(self, peer: Peer, line: bytes) -> None:
+        peer.greeting = protocol.parse_greeting(line)
+        if line == _STATUS_QUERY_OF_0_1_0:
+            peer.answer({"error": f"it runs {protocol.ours()}; use that release's command"})
+        elif not peer.greeting.is_compatible:
+            guard.warn_once(
+                "version",
+                f"The export process runs {protocol.ours()}, and cannot read the records of "
+                f"process {peer.pid}, which runs {peer.greeting}. Restart the server to trace it.",
+            )
+
+    def repair(self) -> None:
+        """Put the socket file back if something, such as a cleaner of /tmp, has deleted it."""
+        if self._listening.fileno() < 0 or os.path.lexists(self.path):
+            return
         try:
-            data = peer.connection.recv(_READ_SIZE)
+            address.make_private(os.path.dirname(self.path))
+            with launch.binding_lock(self.path):
+                listening = launch.listen_at(self.path)
         except BlockingIOError:
             return
-        except OSError:
-            data = b""
-        self.behind |= len(data) > _READ_SIZE // 4
-        for record in peer.decoder.feed(data):
-            peer.ended += frames.ends_request(record)
-            yield peer, record
-        if not data:
-            self._selector.unregister(peer.connection)
-            self.peers.remove(peer)
-            peer.connection.close()
-            yield peer, None
+        except OSError as error:
+            guard.warn("repair", f"The socket {self.path} is gone and cannot be put back: {error}")
+            return
+        self._selector.unregister(self._listening)
+        self._listening.close()
+        self._listen_on(listening)
+        guard.log.info(f"The socket {self.path} was deleted, and is back.")
 
     def stop_listening(self) -> None:
-        # While we listen, nobody else binds this path.
         if self._listening.fileno() >= 0:
-            with contextlib.suppress(OSError):
-                os.unlink(self._path)
+            if _identity(self.path) == self._file:  # Else it is a successor's.
+                with contextlib.suppress(OSError):
+                    os.unlink(self.path)
+            self._selector.unregister(self._listening)
             self._listening.close()
 
     def close(self) -> None:
@@ -102,3 +177,11 @@ class Listener:
         self._selector.close()
         for peer in self.peers:
             peer.connection.close()
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino

@@ -1,140 +1,161 @@
 """This process's end of the socket. The engine's thread appends and writes, and never waits.
 
-A small courier thread does the rest: it connects, starts or revives the export process, sends
-what a full socket or a quiet engine left behind, and answers questions.
+One small thread does the rest: it connects, starts or revives the export process, sends what a
+full socket or a quiet engine left behind, and carries out commands.
 """
 
 import atexit
 import contextlib
 import itertools
+import math
 import os
-import select
 import signal
-import socket
-import subprocess
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any
 
 from vllm_tracing import guard, settings
-from vllm_tracing.records import NO_ORIGIN, Flush, Health, Record, Snapshot, Stopping
-from vllm_tracing.transport import address, frames, launch
+from vllm_tracing.records import NO_ORIGIN, Flush, Health, LiveSettings, Record, Stopping
+from vllm_tracing.transport import address, checkpoint, commands
+from vllm_tracing.transport.link import TICK, Link
+from vllm_tracing.transport.outbox import Outbox
+from vllm_tracing.transport.trackers import Tracker, snapshot_of
 
-MAX_BACKLOG = 16 << 20
-MAX_SNAPSHOT_ROWS = 8192
 EXIT_WAIT = 3.0
-TICK_MS = 250
-# In ticks, not seconds, so that a pause of the whole container is not taken for silence.
-WAKE_AFTER_TICKS, KILL_AFTER_TICKS = 12, 120
-_BATCH = 512
-# These are few, and tell of the losses and of the exit.
-_NEVER_DROPPED = (Flush, Health, Snapshot, Stopping)
-_NEAREST_SENDER = settings.INTERNAL_PREFIX + "SENDER_PID"
-_SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
-
-
-class Tracker(Protocol):
-    """Whatever holds per-request state."""
-
-    introduction: Record | None
-
-    def entries(self) -> int: ...
-
-    def rows(self) -> Iterable[tuple[str, int | None]]: ...
-
-    def retire(self) -> None: ...
+# The processes of a server learn of a pause at slightly different times.
+_JUST_PAUSED = 10.0
+# The pid and the socket's name of the nearest ancestor that sends records.
+_NEAREST_SENDER = settings.INTERNAL_PREFIX + "SENDER"
 
 
 class Sender:
     def __init__(self) -> None:
-        self._pending: deque[Record] = deque()
-        self.note = self._pending.append
+        self._outbox = Outbox()
+        self.note: Callable[[Record], None] = self._outbox.pending.append
+        self.send = self._outbox.send
         self.trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
-        self._socket: socket.socket | None = None
+        # Each runs on the sender's thread. A new command needs only an entry here.
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            commands.SendSnapshot: lambda _: self.note(snapshot_of(list(self.trackers))),
+            commands.FlushResult: self._flush_answered,
+            commands.Goodbye: self._dismissed,
+            LiveSettings: self._settings_changed,
+        }
+        self.after_restore: Callable[[], None] = lambda: None
+        self._live = LiveSettings()
         self._reset()
 
     def _reset(self) -> None:
-        if self._socket is not None:
-            self._socket.close()
-        self._socket = None
-        self._pending.clear()
-        self._backlog: deque[tuple[memoryview, int]] = deque()  # With the requests that they end.
-        self._backlog_bytes = self._dropped = 0
-        self._ends_written = self._ends_settled = self._unconfirmed = 0
-        self._sending_parent: str | None = None
-        self._failures_reported = guard.failures.total()
-        self._writing = threading.Lock()
+        self._outbox.reset()
+        self._link: Link | None = None
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
         self._answered = threading.Condition()
         self._answers: dict[int, bool | None] = {}
         self._flush_numbers = itertools.count(1)
-        self._export_pid = self._silent_ticks = self._failed_starts = 0
-        self._received = b""
+        self._failures_reported = guard.failures.total()
+        self._parent_waits_at_exit = False
         self.origin = NO_ORIGIN
+        self.paused = False  # By `vllm-tracing set`: the hooks take on no new request.
+        self._resumed_at = -math.inf
+        if self._live.changes:
+            settings.override({})
+        self._live = LiveSettings()
 
     def forget_parent(self) -> None:
         """In a forked child, whose copy of the socket would hold back the parent's end-of-file."""
         self.trackers.clear()
         self._reset()
 
+    def was_just_paused(self) -> bool:
+        return self.paused or time.monotonic() - self._resumed_at < _JUST_PAUSED
+
     def start(self, tracker: Tracker | None = None) -> None:
-        if tracker is not None:
+        """With no tracker, an engine is about to be built, and its cores will follow our choice."""
+        if tracker is None:
+            self._choose_server()
+        else:
             self.trackers.add(tracker)
             if tracker.introduction is not None:
                 self.note(tracker.introduction)
-        if self._thread is None:
-            with contextlib.suppress(OSError):  # The courier will report it.
-                self.origin = address.origin_of(address.socket_path())
-            self._sending_parent = os.environ.get(_NEAREST_SENDER)
-            os.environ[_NEAREST_SENDER] = str(os.getpid())
-            thread = threading.Thread(target=self._run, name="vllm-tracing", daemon=True)
-            thread.start()
-            self._thread = thread
-            atexit.unregister(self.stop)
-            atexit.register(self.stop)
+        if self._thread is not None:
+            return
+        server = address.server_name()
+        pid, _, ancestors_server = os.environ.get(_NEAREST_SENDER, "").partition(" ")
+        inherited = ancestors_server == server and pid != str(os.getpid())
+        self._parent_waits_at_exit = inherited and pid == str(os.getppid())
+        os.environ[_NEAREST_SENDER] = f"{os.getpid()} {server}"
+        self._link = Link(self._outbox, server, self._introductions, inherited)
+        self.origin = self._link.origin
+        arguments = self._link, self._stop, checkpoint.release_file()
+        thread = threading.Thread(
+            target=self._run, args=arguments, name="vllm-tracing", daemon=True
+        )
+        thread.start()
+        self._thread = thread
+        atexit.unregister(self.stop)
+        atexit.register(self.stop)
+
+    def _choose_server(self) -> None:
+        wanted = address.server_for_settings()
+        if self._link is not None and self._link.server != wanted:
+            if self.trackers:
+                guard.warn_once(
+                    "changed settings",
+                    "The tracing variables have changed, but an earlier engine of this process "
+                    "still exists, so traces keep going where its settings say.",
+                )
+                return
+            self.stop()
+        address.join_server(wanted)
 
     def stop(self) -> None:
         """Close what is open as `shutdown`, wait briefly for delivery, and leave nothing."""
         with guard.guarded("exit"):
-            thread = self._thread
-            if thread is None:
+            thread, link = self._thread, self._link
+            if thread is None or link is None:
                 return
             atexit.unregister(self.stop)
             self.note(Stopping(time.monotonic_ns(), leaving=True))
-            self._signal(signal.SIGCONT)  # If it is stopped, we may be the last who can wake it.
+            link.signal(signal.SIGCONT)  # If it is stopped, we may be the last who can wake it.
             with contextlib.suppress(KeyboardInterrupt):
-                if self._sending_parent == str(os.getppid()):
-                    self._drain()  # The parent will wait, and two waits would add up.
-                else:
-                    # If vLLM is a container's first process, the export process dies with it.
+                # If vLLM is a container's first process, the export process dies with it. A child
+                # leaves that wait to its parent, as two waits would add up.
+                if self.drain() and not self._parent_waits_at_exit:
                     self.wait_for_delivery(EXIT_WAIT)
+            lost = self._outbox.unsent() + self._outbox.dropped
+            if lost and link.has_answered and not self._stop.is_set():
+                guard.log.warning(f"About {lost} records dropped: the export process is behind.")
             self._stop.set()
-            if self._socket is not None:
-                with contextlib.suppress(OSError):
-                    self._socket.shutdown(socket.SHUT_RDWR)
+            link.hang_up()
             thread.join(0.5)
             self._reset()
 
-    def _drain(self) -> None:
-        deadline = time.monotonic() + EXIT_WAIT / 3
-        while (self._pending or self._backlog) and time.monotonic() < deadline:
+    def drain(self) -> bool:
+        """For a process that is ending: write the rest, for as long as the socket takes bytes."""
+        outbox, written, deadline = self._outbox, -1, 0.0
+        while True:
             self.send()
-            time.sleep(0.005)
+            if outbox.is_empty or self._stop.is_set():
+                return True
+            if outbox.bytes_written != written:
+                written, deadline = outbox.bytes_written, time.monotonic() + EXIT_WAIT
+            if self._link is None or self._link.is_hopeless or time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
 
     def wait_for_delivery(self, timeout: float) -> bool:
-        if self._thread is None:
+        if self._link is None:
             return True
-        if self._failed_starts > 2:
+        if self._link.is_hopeless:
             return False
-        number = next(self._flush_numbers)
+        number, timeout = next(self._flush_numbers), min(timeout, threading.TIMEOUT_MAX / 2)
         with self._answered:
             self._answers[number] = None
             try:
-                self.note(Flush(number))
+                self.note(Flush(number, timeout))
                 self.send()
                 self._answered.wait_for(
                     lambda: self._answers[number] is not None or self._stop.is_set(), timeout
@@ -143,166 +164,60 @@ class Sender:
             finally:
                 del self._answers[number]
 
-    def send(self) -> None:
-        """Write what the socket takes right now."""
-        if not self._writing.acquire(blocking=False):
-            return
-        try:
-            pending = self._pending
-            while pending:
-                self._queue([pending.popleft() for _ in range(min(len(pending), _BATCH))])
-            self._write()
-        finally:
-            self._writing.release()
-
-    def _queue(self, records: list[Record]) -> None:
-        if self._backlog_bytes > MAX_BACKLOG:
-            kept = [record for record in records if type(record) in _NEVER_DROPPED]
-            self._dropped += len(records) - len(kept)
-            if not (records := kept):
-                return
-        data, left_out = frames.encode(records)
-        self._dropped += left_out
-        self._backlog.append((memoryview(data), frames.count_ends(records)))
-        self._backlog_bytes += len(data)
-
-    def _write(self) -> None:
-        while self._backlog and self._socket is not None:
-            data, ends = self._backlog[0]
-            try:
-                sent = self._socket.send(data, _SEND_FLAGS)
-            except OSError:
-                return  # Full, or broken; the courier deals with both.
-            self._backlog_bytes -= sent
-            if sent < len(data):
-                self._backlog[0] = (data[sent:], ends)
-                return
-            self._backlog.popleft()
-            self._ends_written += ends
-
-    def _run(self) -> None:
-        stop = self._stop
-        retry_at = 0.0
+    def _run(self, link: Link, stop: threading.Event, release_file: str | None) -> None:
+        if release_file is not None and not os.path.exists(release_file):
+            while not os.path.exists(release_file):
+                if stop.wait(TICK):
+                    return
+            with guard.guarded("the restore of a snapshot"):
+                self.after_restore()
         while not stop.is_set():
             with guard.guarded("the sender"):
-                if self._socket is None and time.monotonic() >= retry_at:
-                    retry_at = time.monotonic() + self._connect()
-                self._report_health()
+                self._outbox.make_room_for(sum(len(each.open) for each in list(self.trackers)))
+                connected = link.connect()
+                self._report_health(link)
                 self.send()
-                if self._socket is not None:
-                    self._listen(self._socket)
+                if connected:
+                    for command in link.listen():
+                        self.handlers[type(command)](command)
                     continue
-            stop.wait(TICK_MS / 1000)
+            stop.wait(TICK)
 
-    def _connect(self) -> float:
-        """Returns the seconds before another try."""
-        try:
-            connection = launch.connect_or_launch(address.socket_path())
-        except BlockingIOError:
-            return 0.0
-        except (OSError, subprocess.SubprocessError) as error:
-            guard.warn("launch", f"Cannot start the export process, so no traces leave: {error}")
-        else:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-            self._export_pid = self._silent_ticks = 0
-            self._received = b""
-            known = [t.introduction for t in list(self.trackers) if t.introduction is not None]
-            with self._writing:
-                greeting, _ = frames.encode(known)
-                self._backlog.appendleft((memoryview(greeting), 0))
-                self._backlog_bytes += len(greeting)
-                self._socket = connection
-        self._failed_starts += 1  # Until it says that it is ready.
-        return float(min(2 ** (self._failed_starts - 1), 60))
+    def _introductions(self) -> list[Record]:
+        """What a new export process must know before any other record."""
+        known = [tracker.introduction for tracker in list(self.trackers)]
+        return [self._live, *(record for record in known if record is not None)]
 
-    def _listen(self, connection: socket.socket) -> None:
-        poller = select.poll()
-        poller.register(connection, select.POLLIN | (select.POLLOUT if self._backlog else 0))
-        if not poller.poll(TICK_MS):
-            self._mind_silence()
-            return
-        try:
-            data = connection.recv(4096)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data:
-            self._disconnect(connection)
-            return
-        self._silent_ticks = 0
-        *lines, self._received = (self._received + data).split(b"\n")
-        for line in lines:
-            word, number = line.split()
-            self._obey(word, int(number))
-
-    def _obey(self, word: bytes, number: int) -> None:
-        if word == frames.READY:
-            self._export_pid, self._failed_starts = number, 0
-        elif word == frames.ASK_SNAPSHOT:
-            self.note(self._snapshot())
-        elif word == frames.SETTLED:
-            self._ends_settled = number
-        elif word == frames.GOODBYE:
-            self._stop.set()
-            with self._answered:
-                self._answered.notify_all()
-        else:
-            with self._answered:
-                if number in self._answers:
-                    self._answers[number] = word == frames.DELIVERED
-                    self._answered.notify_all()
-
-    def _mind_silence(self) -> None:
-        self._silent_ticks += 1
-        if self._export_pid and self._silent_ticks % WAKE_AFTER_TICKS == 0:
-            hung = self._silent_ticks >= KILL_AFTER_TICKS
-            action = "replacing" if hung else "waking"
-            guard.warn(action, f"The export process is silent; {action} it.")
-            self._signal(signal.SIGKILL if hung else signal.SIGCONT)
-
-    def _signal(self, number: int) -> None:
-        # The open socket shows that this pid is still the export process.
-        if self._socket is not None and (pid := self._export_pid):
-            with contextlib.suppress(OSError):
-                os.kill(pid, number)
-
-    def _disconnect(self, connection: socket.socket) -> None:
-        with self._writing:
-            self._socket = None
-            connection.close()
-            self._unconfirmed += max(self._ends_written - self._ends_settled, 0)
-            self._ends_written = self._ends_settled = 0
-            if self._backlog:  # The next process needs the whole of a frame that was half sent.
-                rest, ends = self._backlog[0]
-                self._backlog[0] = (whole := memoryview(rest.obj), ends)
-                self._backlog_bytes += len(whole) - len(rest)
-        if not self._stop.is_set():
+    def _report_health(self, link: Link) -> None:
+        outbox, failures = self._outbox, guard.failures.total() - self._failures_reported
+        if outbox.is_full:
             guard.warn(
-                "export process",
-                "The export process ended; starting another. "
-                "Requests in flight get partial traces.",
+                "backlog", f"The export process is behind: {outbox.dropped} records dropped."
             )
-
-    def _report_health(self) -> None:
-        failures = guard.failures.total() - self._failures_reported
-        has_news = self._dropped or failures or self._unconfirmed
-        if has_news and self._backlog_bytes <= MAX_BACKLOG // 2:
-            with self._writing:
-                dropped, self._dropped = self._dropped, 0
+        elif (outbox.dropped or failures or link.unconfirmed) and not link.is_hopeless:
             self._failures_reported += failures
-            self.note(Health(dropped, failures, self._unconfirmed))
-            self._unconfirmed = 0
-        elif self._dropped:
-            guard.warn("backlog", f"The export process is behind: {self._dropped} records dropped.")
+            self.note(Health(outbox.take_dropped(), failures, link.unconfirmed))
+            link.unconfirmed = 0
 
-    def _snapshot(self) -> Snapshot:
-        now = time.monotonic_ns()
-        trackers = list(self.trackers)
-        every_row = itertools.chain.from_iterable(tracker.rows() for tracker in trackers)
-        rows = list(itertools.islice(every_row, MAX_SNAPSHOT_ROWS))
-        entries = sum(tracker.entries() for tracker in trackers)
-        return Snapshot(now, entries, rows, len(rows) < MAX_SNAPSHOT_ROWS)
+    def _flush_answered(self, result: commands.FlushResult) -> None:
+        with self._answered:
+            if result.number in self._answers:
+                self._answers[result.number] = result.delivered
+                self._answered.notify_all()
+
+    def _dismissed(self, _: commands.Goodbye) -> None:
+        self._stop.set()
+        with self._answered:
+            self._answered.notify_all()
+
+    def _settings_changed(self, live: LiveSettings) -> None:
+        if live.revision > self._live.revision:
+            self._live = live
+            settings.override(live.values)
+            if self.paused:
+                self._resumed_at = time.monotonic()
+            self.paused = live.values.get(settings.ENABLED.variable) == "false"
+        self.note(self._live)
 
 
 sender = Sender()

@@ -1,0 +1,103 @@
+"""A real sender and a real export process, fed made-up records. No engine runs."""
+
+import contextlib
+import json
+import os
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.support.waiting import eventually
+from tests.unit.scenario import Script
+from vllm_tracing import records as r
+from vllm_tracing import settings
+from vllm_tracing.transport import frames
+from vllm_tracing.transport.query import choose_server, running_servers
+from vllm_tracing.transport.sender import Sender
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def spans_in(lines):
+    for line in lines:
+        for resource in json.loads(line)["resourceSpans"]:
+            for scope in resource["scopeSpans"]:
+                yield from scope["spans"]
+
+
+def requests_in(lines):
+    """The attributes of each `llm_request`."""
+    return [
+        {pair["key"]: next(iter(pair["value"].values())) for pair in span["attributes"]}
+        for span in spans_in(lines)
+        if span["name"] == "llm_request"
+    ]
+
+
+def names_in(lines):
+    return Counter(request["gen_ai.request.id"] for request in requests_in(lines))
+
+
+class Rig:
+    def __init__(self, runtime_dir):
+        self.runtime_dir, self.sender, self.script = Path(runtime_dir), Sender(), Script()
+        self.script.now = time.monotonic_ns()
+        self.bytes_sent = 0
+
+    def arrive(self, **options):
+        return self.script.arrive(origin=self.sender.origin, **options)
+
+    def serve(self, count=1, *, decision=r.SAMPLED, ending="length"):
+        """Returns the ids of `count` requests that share one step."""
+        requests = [self.arrive(decision=decision) for _ in range(count)]
+        self.script.step(prefill={request: request.prompt for request in requests}, ms=1)
+        for request in requests:
+            self.script.core_ends(request, "aborted" if ending == "client_disconnect" else ending)
+            self.script.api_ends(request, ending)
+        self.send()
+        return [request.name for request in requests]
+
+    def send(self):
+        for _, record in self.script.notes:
+            self.sender.note(record)
+            self.bytes_sent += len(frames.encode([record])[0])
+        self.script.notes.clear()
+        self.sender.send()
+
+    def flush(self, timeout=60):
+        return self.sender.wait_for_delivery(timeout)
+
+    def status(self):
+        (status,) = running_servers(20)
+        return status
+
+    def set(self, seconds=None, reset=False, **values):
+        return choose_server().ask("set", {"values": values, "seconds": seconds, "reset": reset})
+
+    def recorded(self):
+        return list(choose_server().recorded_lines())
+
+
+@contextlib.contextmanager
+def running_rig(**variables):
+    """The variables stay set; conftest.py undoes that after the test."""
+    # Not tmp_path: a socket's path must be short.
+    with tempfile.TemporaryDirectory(prefix="vt-", dir="/tmp") as scratch:
+        variables = {"TRACE_VLLM_RUNTIME_DIR": f"{scratch}/run", **variables}
+        os.environ.update({name: str(value) for name, value in variables.items()})
+        rig = Rig(variables["TRACE_VLLM_RUNTIME_DIR"])
+        rig.sender.start()
+        try:
+            assert rig.flush()
+            yield rig
+        finally:
+            pids = [status.get("export_pid") for status in running_servers(20)]
+            rig.sender.stop()
+            settings.override({})
+            eventually(lambda: not any(map(is_running, pids)), "the export process to exit", 60)

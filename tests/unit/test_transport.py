@@ -1,0 +1,127 @@
+"""Frames, the listener and the spool, whatever becomes of the bytes on their way."""
+
+import os
+import socket
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.unit.scenario import Script, World
+from tests.unit.test_properties import check, scripts, seeded
+from vllm_tracing import records as r
+from vllm_tracing.transport import address, frames, launch, protocol, spool
+from vllm_tracing.transport.listener import Listener
+
+
+def framed(records):
+    return frames.encode(records)[0] if records else b""
+
+
+def decoded(data):
+    return list(frames.Decoder(r.from_row).decode(data))
+
+
+@seeded
+@given(scripts(), st.data())
+def test_a_torn_frame_costs_only_itself(script, data):
+    records = [record for _, record in script.notes]
+    lines = [framed([record]) for record in records]
+    torn = data.draw(st.sets(st.integers(0, len(lines) - 1)))
+    for at in torn:
+        kept = lines[at][: data.draw(st.integers(0, len(lines[at]) - 3))]
+        lines[at] = kept + b"\x00" + data.draw(st.binary(max_size=8)) + b"\n"
+    stream, received = b"".join(lines), []
+    reassembler, decoder = frames.Reassembler(), frames.Decoder(r.from_row)
+    size = data.draw(st.integers(1, 500))
+    for at in range(0, len(stream), size):
+        received += decoder.decode(reassembler.whole_frames(stream[at : at + size]))
+    assert framed(received) == framed([x for at, x in enumerate(records) if at not in torn])
+    assert decoder.unreadable >= len(torn)
+
+
+@settings(seeded, max_examples=50)
+@given(scripts(), st.data())
+def test_a_sender_cut_off_anywhere_leaves_nothing_in_the_listener(tmp_path_factory, script, data):
+    path = str(tmp_path_factory.mktemp("s") / "s")
+    listener = Listener(launch.listen_at(path), path)
+    stream = protocol.greeting() + b"".join(framed([record]) for _, record in script.notes)
+    with address.connect(path) as connection:
+        connection.sendall(stream[: data.draw(st.integers(0, len(stream)))])
+    received = []
+    while b"" not in received:
+        received += [data for _, data in listener.read(5)]
+    assert not listener.peers
+    listener.close()
+    check(World().hear([("api", record) for record in decoded(b"".join(received))]), script.now)
+
+
+def test_an_endless_frame_is_capped_and_the_next_is_read():
+    reassembler, record = frames.Reassembler(), Script().notes[0][1]
+    for _ in range(40):
+        assert not reassembler.whole_frames(b"x" * (1 << 20))
+    whole = reassembler.whole_frames(b"\n" + framed([record]))
+    assert len(whole) <= frames.MAX_FRAME + (2 << 20)
+    assert framed(decoded(whole)) == framed([record])
+
+
+def test_a_record_that_cannot_be_encoded_loses_only_itself():
+    good = r.Interval("gc", 1, 2)
+    data, lost = frames.encode([good, good._replace(name=object()), good])
+    assert (decoded(data), lost) == ([good, good], 1)
+
+
+def test_urgent_records_are_found_among_frames_and_keep_their_turn():
+    hostile, urgent = r.Interval("\n![[1,1,'flush']]\n", 1, 2), r.Flush(7, 1.0)
+    data = framed([hostile]) + framed([hostile, urgent]) + framed([hostile])
+    assert list(frames.urgent_records(data)) == [urgent]
+    assert decoded(data) == [hostile, hostile, urgent, hostile]
+
+
+@pytest.mark.parametrize("line", [b"ready 12", b'[["status"]]', b"", b"vllm-tracing/1/2 \xff"])
+def test_a_first_line_that_is_no_greeting_is_never_compatible(line):
+    assert not protocol.parse_greeting(line).is_compatible
+    assert protocol.parse_greeting(protocol.greeting()) == protocol.ours()
+
+
+def open_files():
+    return len(os.listdir("/proc/self/fd"))
+
+
+@seeded
+@given(st.lists(st.none() | st.binary(max_size=40), max_size=80))
+def test_the_spool_keeps_order_across_memory_and_files(tmp_path_factory, actions):
+    directory, before, waiting = tmp_path_factory.getbasetemp(), open_files(), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(spool, "IN_MEMORY", 50)
+        patch.setattr(spool, "_FILE_SIZE", 70)
+        queue = spool.Spool(str(directory), limit=1000)
+        for number, data in enumerate([*actions, *[None] * len(actions)]):
+            if data is not None:
+                queue.put(number, data)
+                waiting.append((number, data))
+            elif waiting:
+                assert queue.take() == waiting.pop(0)
+            assert queue.bytes == sum(len(data) for _, data in waiting)
+    assert not queue and open_files() == before
+
+
+def test_with_no_disk_the_spool_loses_nothing_and_is_full_sooner(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(spool, "IN_MEMORY", 100)
+    queue = spool.Spool(str(tmp_path / "missing"), limit=10**6)
+    for number in range(4):
+        assert queue.fill < 1
+        queue.put(number, b"x" * 100)
+    assert queue.fill >= 1
+    assert [queue.take() for _ in range(4)] == [(number, b"x" * 100) for number in range(4)]
+    assert capsys.readouterr().err.count("Cannot spool records") == 1
+
+
+def test_the_listener_leaves_a_successors_socket_alone(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("s") / "s")
+    listener = Listener(launch.listen_at(path), path)
+    os.unlink(path)
+    with launch.listen_at(path), socket.socket(socket.AF_UNIX) as client:
+        listener.repair()
+        listener.close()
+        client.connect(path)

@@ -1,0 +1,123 @@
+"""Lets the senders know when their ended requests have left the export process."""
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from vllm_tracing import guard
+from vllm_tracing.daemon.health import Losses
+from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.part import Part
+from vllm_tracing.daemon.publisher import Steps
+from vllm_tracing.journeys.journey import SECOND, SHORT_GRACE
+from vllm_tracing.journeys.table import JourneyTable
+from vllm_tracing.otlp.exporter import Exporter
+from vllm_tracing.records import Flush
+from vllm_tracing.transport.commands import FlushResult, Receipt
+
+# One more read brings in what other processes sent before the flush was asked for.
+_ONE_READ = SECOND // 50
+# For a sender that waits at its exit; a little under its patience.
+_EXIT_FLUSH = 2.5
+# A receipt wakes a thread in vLLM's process.
+_SHORTEST_ROUND = SECOND // 4
+
+
+def _is_published(table: JourneyTable, moment: int) -> bool:
+    """Whether every request that had ended by then has gone to the exporter."""
+    oldest = next(iter(table.settling.values()), None)
+    return oldest is None or oldest[0] > moment
+
+
+class _Asked(NamedTuple):
+    sender: Sender
+    flush: Flush
+    time: int
+
+
+class Flushes(Part):
+    """Answers `flush()`: true if nothing is left or was lost since the sender's previous one."""
+
+    record_types = (Flush,)
+
+    def __init__(
+        self, exporter: Exporter, table: JourneyTable, intake: Intake, losses: Losses, steps: Steps
+    ) -> None:
+        self._exporter, self._table, self._intake = exporter, table, intake
+        self._losses, self._steps = losses, steps
+        self._waiting: deque[_Asked] = deque()
+        self._attempted: deque[tuple[_Asked, bool]] = deque()  # Filled by threads.
+        self._losses_known: defaultdict[Sender, int] = defaultdict(int)
+
+    @property
+    def hurry_before(self) -> int:
+        """Journeys that ended before this need not wait out their whole grace."""
+        clock = self._intake.clock
+        return max((a.time for a in self._waiting if clock - a.time > SHORT_GRACE), default=0)
+
+    def on_record(self, sender: Sender, record: Flush) -> None:
+        self._waiting.append(_Asked(sender, record, self._intake.clock))
+
+    def on_sender_gone(self, sender: Sender) -> None:
+        self._losses_known.pop(sender, None)
+
+    def tick(self, now: int) -> None:
+        while self._waiting:
+            asked = self._waiting[0]
+            if self._intake.clock - asked.time < _ONE_READ:
+                break
+            if not _is_published(self._table, asked.time):
+                break
+            self._waiting.popleft()
+            self._steps.publish(everything=True)
+            self._losses.count()
+            arguments = asked, self._exporter.mark()
+            threading.Thread(target=self._deliver, args=arguments, daemon=True).start()
+        while self._attempted:
+            (sender, flush, _), left_queues = self._attempted.popleft()
+            if sender.peer in self._intake.senders:
+                known, self._losses_known[sender] = self._losses_known[sender], self._losses.total()
+                delivered = left_queues and self._losses_known[sender] == known
+                sender.peer.send(FlushResult(flush.number, delivered))
+
+    def _deliver(self, asked: _Asked, left_queues: Callable[[], bool]) -> None:
+        with guard.guarded("a flush"):
+            leaving = asked.sender.leaving
+            deadline = asked.time / SECOND + (_EXIT_FLUSH if leaving else asked.flush.timeout)
+            # A dead collector must not hold up an exit.
+            self._exporter.flush(deadline - time.monotonic(), retry=not leaving)
+            if leaving:
+                self._exporter.flush_metrics(deadline - time.monotonic())
+            self._attempted.append((asked, left_queues()))
+
+
+class Receipts(Part):
+    """Sends each sender the number of its ended requests that have left.
+
+    If this process is killed, the sender reports the rest as dropped. That is an upper bound: it
+    includes requests that were not sampled, and those delivered since the last receipt. Each round
+    notes the counts, then waits until those requests are published, then until they are sent.
+    """
+
+    def __init__(self, exporter: Exporter, table: JourneyTable, intake: Intake) -> None:
+        self._exporter, self._table, self._intake = exporter, table, intake
+        self._confirmed: dict[Sender, int] = {}
+        self._counts: dict[Sender, int] | None = None
+        self._counted_at = 0
+        self._are_sent: Callable[[], bool] | None = None
+
+    def tick(self, now: int) -> None:
+        if self._counts is None:
+            if self._intake.clock - self._counted_at < _SHORTEST_ROUND:
+                return
+            self._counts = {sender: sender.ended for sender in self._intake.senders.values()}
+            self._counted_at = self._intake.clock
+        if self._are_sent is None and _is_published(self._table, self._counted_at):
+            self._are_sent = self._exporter.mark()
+        if self._are_sent is not None and self._are_sent():
+            for sender, count in self._counts.items():
+                if count > self._confirmed.get(sender, 0):
+                    sender.peer.send(Receipt(count))
+            self._confirmed, self._counts, self._are_sent = self._counts, None, None

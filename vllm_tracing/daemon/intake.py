@@ -1,0 +1,146 @@
+"""Takes all that the senders write, at once, and hands it out later at the join's pace."""
+
+import os
+from collections.abc import Callable, Iterator
+from time import monotonic_ns
+from typing import NamedTuple
+
+from vllm_tracing import guard, records, settings
+from vllm_tracing.journeys.journey import SECOND
+from vllm_tracing.journeys.source import Source
+from vllm_tracing.records import LiveSettings, Query, Record, Snapshot, Stopping
+from vllm_tracing.transport import frames
+from vllm_tracing.transport.commands import Command, Heartbeat
+from vllm_tracing.transport.listener import Listener, Peer
+from vllm_tracing.transport.spool import Spool
+
+_REPAIR_EVERY = SECOND // 4
+_OVERLOADED_AT, _ACCEPTS_AGAIN_AT = 0.5, 0.75  # Shares of the spool.
+# Waiting for a slow destination also delays the metrics and every other destination.
+MAX_LAG = 300 * SECOND
+MAX_AFTER_EXIT = 1800 * SECOND
+
+
+class Sender:
+    """One of vLLM's processes, as the export process knows it."""
+
+    def __init__(self, peer: Peer) -> None:
+        self.peer, self.pid = peer, peer.pid
+        # These three are current, however far behind the join is.
+        self.leaving = False
+        self.snapshot: Snapshot | None = None
+        self.settings_revision = 0
+        # These follow the join.
+        self.source = Source()
+        self.decoder = frames.Decoder(records.from_row)
+        self.ended = 0  # Requests whose end it has sent.
+
+
+class _Label(NamedTuple):
+    sender: Sender
+    arrived: int
+
+
+class Intake:
+    """`on_arrival` gets each urgent record as it comes, and None for a sender's end-of-file."""
+
+    def __init__(
+        self,
+        listener: Listener,
+        on_arrival: Callable[[Sender, Record | None], None],
+        on_query: Callable[[Peer, Query], None],
+    ) -> None:
+        self.listener = listener
+        self.senders: dict[Peer, Sender] = {}
+        self.spool: Spool[_Label] = Spool(os.path.dirname(listener.path), settings.SPOOL_SIZE.get())
+        # When the record that the join is at arrived. Graces run on this clock, so that none
+        # expires only because we are behind.
+        self.clock = self.last_arrival = monotonic_ns()
+        self.deserted_at: int | None = None  # When the last sender left.
+        self.refusing = False
+        self.times_full = 0
+        self._on_arrival, self._on_query = on_arrival, on_query
+        self._read_at = self._next_heartbeat = self._next_repair = self.clock
+
+    @property
+    def lag(self) -> int:
+        return self._read_at - self.clock
+
+    @property
+    def is_over(self) -> bool:
+        """The last sender stays connected while it waits, in case its exit ends the container."""
+        return not self.spool and all(
+            peer in self.senders and self.senders[peer].leaving for peer in self.listener.peers
+        )
+
+    @property
+    def is_overloaded(self) -> bool:
+        """Whether traces must be shed to catch up. Once vLLM has exited, there is no hurry."""
+        if self.deserted_at is not None:
+            return self._read_at - self.deserted_at > MAX_AFTER_EXIT
+        return self.spool.fill >= _OVERLOADED_AT
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether the join may stand still for a slow destination."""
+        return not self.is_overloaded and (self.deserted_at is not None or self.lag < MAX_LAG)
+
+    def broadcast(self, command: Command) -> None:
+        for peer in self.senders:
+            peer.send(command)
+
+    def receive(self, timeout: float) -> None:
+        arrivals = list(self.listener.read(timeout))
+        now = self._read_at = monotonic_ns()
+        for peer, data in arrivals:
+            self.last_arrival = now
+            with guard.guarded("the arrival of records"):
+                self._arrived(peer, data, now)
+        was_refusing = self.refusing
+        self.refusing = self.spool.fill >= (_ACCEPTS_AGAIN_AT if was_refusing else 1)
+        self.times_full += self.refusing and not was_refusing
+        if now >= self._next_heartbeat or self.refusing != was_refusing:
+            self._next_heartbeat = now + SECOND
+            self.broadcast(Heartbeat(spool_is_full=self.refusing))
+        if now >= self._next_repair:
+            self._next_repair = now + _REPAIR_EVERY
+            self.listener.repair()
+
+    def take(self) -> Iterator[tuple[Sender, Record | None]]:
+        """The records of the oldest read, from every sender. None is a sender's end-of-file."""
+        if not self.spool:
+            self.clock = self._read_at
+            return
+        self.clock = self.spool.oldest.arrived
+        while self.spool and self.spool.oldest.arrived == self.clock:
+            (sender, _), data = self.spool.take()
+            if not data:
+                yield sender, None
+            for record in sender.decoder.decode(data):
+                sender.ended += frames.ends_request(record)
+                yield sender, record
+
+    def _arrived(self, peer: Peer, data: bytes, now: int) -> None:
+        urgent = list(frames.urgent_records(data))
+        if urgent and isinstance(urgent[0], Query):
+            self._on_query(peer, urgent[0])
+            return
+        sender = self.senders.get(peer)
+        if sender is None:
+            if not data:
+                return
+            sender = self.senders[peer] = Sender(peer)
+        self.spool.put(_Label(sender, now), data)
+        for record in urgent:
+            if isinstance(record, Snapshot):
+                sender.snapshot = record
+            elif isinstance(record, LiveSettings):
+                sender.settings_revision = record.revision
+            elif isinstance(record, Stopping):
+                sender.leaving |= record.leaving
+            self._on_arrival(sender, record)
+        if not data:
+            del self.senders[peer]
+            self._on_arrival(sender, None)
+        deserted = all(each.leaving for each in self.senders.values())
+        self.deserted_at = (self.deserted_at or now) if deserted else None

@@ -1,0 +1,169 @@
+"""Carries out `vllm-tracing set`: checks the values, passes them on, and undoes them on time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic_ns
+from typing import Any, NamedTuple
+
+from vllm_tracing import guard, settings
+from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.part import Answerer, Part
+from vllm_tracing.journeys.journey import SECOND
+from vllm_tracing.otlp.exporter import Exporter
+from vllm_tracing.records import LiveSettings, Record
+from vllm_tracing.transport.listener import Peer
+
+SETTABLE: dict[str, settings.Setting[Any]] = {
+    setting.variable: setting
+    for setting in (
+        settings.ENABLED,
+        settings.SAMPLER,
+        settings.SAMPLER_ARG,
+        settings.KEEP_SLOWER_THAN,
+        settings.STEP_SAMPLE_RATE,
+        settings.FILE,
+    )
+}
+# A plug-in sampler, which may take any argument, can be loaded only at the start.
+_STRICTER: dict[str, Callable[[str], Any]] = {
+    settings.SAMPLER.variable: settings.one_of(*settings.STANDARD_SAMPLERS),
+    settings.SAMPLER_ARG.variable: settings.share,
+}
+_CONFIRM_WITHIN = 2 * SECOND
+_MAX_CHANGES = 256
+
+
+class Change(NamedTuple):
+    variable: str
+    value: str
+    until: int | None  # Monotonic nanoseconds.
+
+
+def checked(variable: str, value: str) -> str:
+    """The value as the senders will get it. Raises ValueError with a sentence for the user."""
+    if variable not in SETTABLE:
+        raise ValueError(
+            f"{variable[:80]} cannot be changed in a running server. "
+            f"These can: {', '.join(SETTABLE)}"
+        )
+    value = value.strip()
+    if not value:  # As in the environment, this asks for the default.
+        return "true" if variable == settings.ENABLED.variable else value
+    parse = _STRICTER.get(variable, SETTABLE[variable].parse)
+    try:
+        parsed = parse(value)
+    except ValueError as expected:
+        raise ValueError(f"{variable}={value[:80]!r}: expected {expected}") from None
+    return str(parsed).lower() if isinstance(parsed, bool) else value
+
+
+class Control(Part):
+    """The newest change of a variable is in force; when it expires, the one before it is again."""
+
+    def __init__(self, exporter: Exporter, intake: Intake) -> None:
+        self._exporter, self._intake = exporter, intake
+        self._revision = 0
+        self._changes: list[Change] = []
+        self._askers: list[tuple[Peer, int]] = []  # Each with the revision that it made.
+        self._first_sampler = settings.SAMPLER.get()
+
+    @property
+    def paused(self) -> bool:
+        return self._live().values.get(settings.ENABLED.variable) == "false"
+
+    def answerers(self) -> dict[str, Answerer]:
+        return {"set": self._answer}
+
+    def on_arrival(self, sender: Sender, record: Record | None) -> None:
+        if not isinstance(record, LiveSettings):
+            return
+        if record.revision > self._revision:  # From the export process before this one.
+            self._adopt([Change(*change) for change in record.changes], record.revision)
+        elif record.revision < self._revision:
+            sender.peer.send(self._live())
+
+    def tick(self, now: int) -> None:
+        if expired := [c for c in self._changes if c.until is not None and c.until <= now]:
+            self._adopt([c for c in self._changes if c not in expired], now)
+            variables = dict.fromkeys(change.variable for change in expired)
+            guard.log.info(f"A timed setting has ended; now {_in_force(list(variables))}.")
+        for peer, revision in list(self._askers):
+            senders = [s for s in self._intake.senders.values() if not s.leaving]
+            silent = [sender.pid for sender in senders if sender.settings_revision < revision]
+            if not silent or now - revision > _CONFIRM_WITHIN:
+                self._askers.remove((peer, revision))
+                peer.answer({**self.status(), "processes": len(senders), "unconfirmed": silent})
+
+    def status(self) -> dict[str, Any]:
+        now, newest = monotonic_ns(), {change.variable: change for change in self._changes}
+        return {
+            "paused": self.paused,
+            "settings": [
+                {
+                    "name": change.variable,
+                    "value": change.value,
+                    "seconds_left": change.until and max(change.until - now, 0) / SECOND,
+                }
+                for change in newest.values()
+            ],
+        }
+
+    def _answer(self, peer: Peer, arguments: Mapping[str, Any]) -> None:
+        now, seconds = monotonic_ns(), arguments.get("seconds")
+        earlier = [] if arguments.get("reset") else self._changes
+        try:
+            values = {name: checked(name, value) for name, value in arguments["values"].items()}
+            until = now + int(seconds * SECOND) if seconds else None
+            changes = [c for c in earlier if not _is_outlasted(c, values, until)]
+            changes += [Change(name, value, until) for name, value in values.items()]
+            self._check_together(values, changes)
+            # Last, as it is the only check that also acts.
+            if path := values.get(settings.FILE.variable):
+                self._exporter.set_file(settings.FILE.parse(path))
+        except ValueError as problem:
+            peer.answer({"error": f"{str(problem).rstrip('.')}. Nothing was changed"})
+            return
+        undone = [change.variable for change in self._changes if change not in changes]
+        variables = list(dict.fromkeys([*values, *undone]))
+        self._adopt(changes, now)
+        if variables:
+            period = f", for {seconds:g} s" if seconds else ""
+            guard.log.info(f"Set by process {peer.pid}: {_in_force(variables)}{period}.")
+        self._askers.append((peer, now))
+
+    def _check_together(self, values: Mapping[str, str], changes: Sequence[Change]) -> None:
+        if len(changes) > _MAX_CHANGES:
+            raise ValueError(f"Over {_MAX_CHANGES} timed changes are pending; --reset ends them")
+        newest = LiveSettings(changes=changes).values
+        sampler = newest.get(settings.SAMPLER.variable, self._first_sampler).lower()
+        if values.get(settings.SAMPLER_ARG.variable) and not sampler.endswith("traceidratio"):
+            raise ValueError(
+                f"The sampler is {sampler or settings.SAMPLER.default}, which takes no ratio. "
+                f"Also set {settings.SAMPLER.variable}=parentbased_traceidratio"
+            )
+
+    def _adopt(self, changes: list[Change], revision: int) -> None:
+        self._changes, self._revision = changes, revision
+        live = self._live()
+        settings.override(live.values)
+        self._intake.broadcast(live)
+        try:
+            self._exporter.set_file(settings.FILE.get())
+        except ValueError as problem:
+            self._exporter.set_file(None)
+            guard.log.warning(f"No trace file is written: {problem}")
+
+    def _live(self) -> LiveSettings:
+        return LiveSettings(self._revision, self._changes)
+
+
+def _is_outlasted(change: Change, values: Mapping[str, str], until: int | None) -> bool:
+    if change.variable not in values:
+        return False
+    return until is None or (change.until is not None and change.until <= until)
+
+
+def _in_force(variables: Sequence[str]) -> str:
+    texts = {variable: settings.text_of(variable) for variable in variables}
+    return ", ".join(
+        f"{name}={text!r}" if text else f"{name} unset" for name, text in texts.items()
+    )

@@ -1,0 +1,148 @@
+"""The answer to `vllm-tracing status`.
+
+Its counts come from snapshots that the senders take on request, so they are true even while the
+join is behind. The list of requests comes from the join, and is as old as `behind` says.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from time import monotonic_ns
+from typing import Any
+
+from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.part import Answerer, Part
+from vllm_tracing.journeys import live
+from vllm_tracing.journeys.journey import SECOND
+from vllm_tracing.journeys.table import JourneyTable
+from vllm_tracing.otlp.exporter import Exporter
+from vllm_tracing.plugins import Plugins
+from vllm_tracing.records import Snapshot
+from vllm_tracing.transport.commands import SendSnapshot
+from vllm_tracing.transport.listener import Peer
+
+_SNAPSHOT_WAIT = SECOND // 2
+_BEHIND_AFTER = SECOND
+
+
+class Status(Part):
+    def __init__(
+        self,
+        exporter: Exporter,
+        plugins: Plugins,
+        table: JourneyTable,
+        intake: Intake,
+        parts: Sequence[Part],
+    ) -> None:
+        self._exporter, self._plugins, self._table, self._intake = exporter, plugins, table, intake
+        self._parts = parts
+        self._started = monotonic_ns()
+        self._askers: list[tuple[Peer, int]] = []
+        self._model: str | None = None
+
+    def answerers(self) -> dict[str, Answerer]:
+        return {"status": self._ask_senders, "identify": self._identify}
+
+    def _identify(self, peer: Peer, _: Mapping[str, Any]) -> None:
+        pids = [sender.pid for sender in self._intake.senders.values()]
+        peer.answer({"model": self._find_model(), "pids": [*pids, os.getpid()]})
+
+    def _ask_senders(self, peer: Peer, _: Mapping[str, Any]) -> None:
+        self._askers.append((peer, monotonic_ns()))
+        self._intake.broadcast(SendSnapshot())
+
+    def on_sender_gone(self, sender: Sender) -> None:
+        self._model = self._model or _model_of(sender)
+
+    def tick(self, now: int) -> None:
+        for peer, asked in list(self._askers):
+            senders = self._intake.senders.values()
+            fresh = {s: s.snapshot for s in senders if s.snapshot and s.snapshot.time > asked}
+            # Unless it is far behind, the join first takes what came before the snapshots.
+            newest = max((snapshot.time for snapshot in fresh.values()), default=0)
+            joined = self._intake.clock >= newest or self._intake.lag > _BEHIND_AFTER
+            if (len(fresh) == len(senders) and joined) or now - asked > _SNAPSHOT_WAIT:
+                self._askers.remove((peer, asked))
+                if peer in self._intake.listener.peers:
+                    peer.answer(self._report(fresh, now))
+
+    def _find_model(self) -> str | None:
+        return next(filter(None, map(_model_of, self._intake.senders.values())), self._model)
+
+    def _report(self, fresh: dict[Sender, Snapshot], now: int) -> dict[str, Any]:
+        intake, senders = self._intake, list(self._intake.senders.values())
+        behind = intake.lag if intake.lag > _BEHIND_AFTER else 0
+        clock = intake.clock if behind else now
+        report = {
+            "export_pid": os.getpid(),
+            "model": self._find_model(),
+            "uptime": (now - self._started) / SECOND,
+            "open_journeys": len(self._table.open),
+            "in_flight": _in_flight(list(fresh.values())) if len(fresh) == len(senders) else None,
+            "behind": behind / SECOND,
+            "server_has_exited": intake.deserted_at is not None,
+            "spool": {
+                "bytes": intake.spool.bytes,
+                "limit": intake.spool.limit,
+                "times_full": intake.times_full,
+            },
+            "export": self._exporter.health(),
+            "processes": [
+                {
+                    "pid": sender.pid,
+                    "responsive": sender in fresh,
+                    "open": fresh[sender].entries if sender in fresh else None,
+                }
+                for sender in senders
+            ],
+            "incompatible_processes": [
+                {"pid": peer.pid, "version": str(peer.greeting)}
+                for peer in intake.listener.peers
+                if peer.greeting is not None and not peer.greeting.is_compatible
+            ],
+            "engines": [row for s in senders for row in _engine_rows(s, fresh.get(s), clock)],
+            "requests": self._request_rows([] if behind else list(fresh.values()), clock),
+        }
+        for part in self._parts:
+            report |= part.status()
+        if self._plugins.processor is not None:
+            _hide_client_text(report)
+        return report
+
+    def _request_rows(self, snapshots: list[Snapshot], clock: int) -> list[dict[str, Any]]:
+        tokens: dict[str, int] = {}
+        for snapshot in snapshots:
+            for join_key, count in snapshot.rows:
+                if count is not None:
+                    tokens[join_key] = max(count, tokens.get(join_key, 0))
+        sources = [sender.source for sender in self._intake.senders.values()]
+        engines = [engine for source in sources for engine in source.engines.values()]
+        return live.request_rows(self._table.open.values(), engines, tokens, clock)
+
+
+def _model_of(sender: Sender) -> str | None:
+    known = [sender.source.frontend, *(engine.about for engine in sender.source.engines.values())]
+    return next((introduction.model for introduction in known if introduction), None)
+
+
+def _in_flight(snapshots: list[Snapshot]) -> int:
+    """Each kind of tracker holds the same requests, or those that have reached it so far."""
+    totals: Counter[str] = Counter()
+    for snapshot in snapshots:
+        totals.update(snapshot.open)
+    return max(totals.values(), default=0)
+
+
+def _engine_rows(sender: Sender, snapshot: Snapshot | None, clock: int) -> list[dict[str, Any]]:
+    rows = {number: live.engine_row(log, clock) for number, log in sender.source.engines.items()}
+    for number, running, waiting in snapshot.queues if snapshot else ():
+        if number in rows:
+            rows[number] |= {"running": running, "waiting": waiting}
+    return list(rows.values())
+
+
+def _hide_client_text(report: dict[str, Any]) -> None:
+    """A span processor may be there to redact, and has not seen a request that is in flight."""
+    for row in report["requests"]:
+        row["id"] = row["tenant"] = None
+    report.pop("tenants", None)

@@ -1,0 +1,126 @@
+"""The records of one vLLM process on their way into the socket. Nothing here waits."""
+
+import socket
+import threading
+from collections import deque
+
+from vllm_tracing.records import Record
+from vllm_tracing.transport import frames
+
+MAX_BACKLOG = 16 << 20
+# A stop ends every open request at once, so the backlog may also hold this much for each.
+BACKLOG_FOR_EACH_REQUEST = 512
+_BATCH = 512
+_SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class Outbox:
+    """Any thread may append to `pending` and call `send`."""
+
+    def __init__(self) -> None:
+        self.pending: deque[Record] = deque()
+        self.connection: socket.socket | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        if self.connection is not None:
+            self.connection.close()
+        self.connection = None
+        self.pending.clear()
+        self.refused = False  # The export process cannot take records now.
+        self.bytes_written = self.ends_written = 0
+        self._backlog: deque[tuple[memoryview, int]] = deque()  # Frames, and the requests they end.
+        self._backlog_bytes = self._dropped = self._most_requests = 0
+        self._greeting = b""
+        self._lock = threading.Lock()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.pending or self._backlog)
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the socket did not take all that it was offered."""
+        return bool(self._backlog)
+
+    @property
+    def is_full(self) -> bool:
+        return self._backlog_bytes > MAX_BACKLOG + self._most_requests * BACKLOG_FOR_EACH_REQUEST
+
+    @property
+    def dropped(self) -> int:
+        return self._dropped
+
+    def take_dropped(self) -> int:
+        with self._lock:
+            dropped, self._dropped = self._dropped, 0
+        return dropped
+
+    def unsent(self) -> int:
+        """About how many records have not been written."""
+        in_frames = sum(bytes(data).count(b'"],[') + 1 for data, _ in list(self._backlog))
+        return len(self.pending) + in_frames
+
+    def make_room_for(self, open_requests: int) -> None:
+        self._most_requests = max(self._most_requests, open_requests)
+
+    def send(self) -> None:
+        """Write what the socket takes right now."""
+        if not self._lock.acquire(False):
+            return
+        try:
+            pending = self.pending
+            while True:
+                if pending:
+                    self._queue([pending.popleft() for _ in range(min(len(pending), _BATCH))])
+                self._write()
+                if not pending:
+                    return
+        finally:
+            self._lock.release()
+
+    def attach(self, connection: socket.socket, greeting: bytes) -> None:
+        with self._lock:
+            self._greeting = greeting
+            self._backlog.appendleft((memoryview(greeting), 0))
+            self._backlog_bytes += len(greeting)
+            self.connection, self.refused, self.ends_written = connection, False, 0
+
+    def detach(self) -> None:
+        with self._lock:
+            if self.connection is not None:
+                self.connection.close()
+            self.connection = None
+            if self._backlog:
+                rest, ends = self._backlog.popleft()
+                self._backlog_bytes -= len(rest)
+                # The next process needs the whole of a half-sent frame, and gets a new greeting.
+                if rest.obj is not self._greeting:
+                    self._backlog.appendleft((whole := memoryview(rest.obj), ends))
+                    self._backlog_bytes += len(whole)
+
+    def _queue(self, records: list[Record]) -> None:
+        if self.refused or (self._backlog_bytes > MAX_BACKLOG and self.is_full):
+            kept = [record for record in records if type(record) in frames.URGENT]
+            self._dropped += len(records) - len(kept)
+            if not (records := kept):
+                return
+        data, left_out = frames.encode(records)
+        self._dropped += left_out
+        self._backlog.append((memoryview(data), frames.count_ends(records)))
+        self._backlog_bytes += len(data)
+
+    def _write(self) -> None:
+        while self._backlog and self.connection is not None:
+            data, ends = self._backlog[0]
+            try:
+                sent = self.connection.send(data, _SEND_FLAGS)
+            except OSError:
+                return  # Full or broken; the sender's thread deals with both.
+            self._backlog_bytes -= sent
+            self.bytes_written += sent
+            if sent < len(data):
+                self._backlog[0] = (data[sent:], ends)
+                return
+            self._backlog.popleft()
+            self.ends_written += ends

@@ -1,0 +1,56 @@
+"""The first line on every connection, by which each end learns if it can read the other.
+
+An upgrade of the package leaves running servers with the old code, while a restarted export
+process or a `status` command loads the new. So the form of this line must never change.
+"""
+
+import os
+import zlib
+from typing import NamedTuple
+
+from vllm_tracing import __version__
+from vllm_tracing.records import Record
+from vllm_tracing.transport.commands import Command
+
+# Raise this when the framing, or the meaning of a field, changes. A record or a field that is
+# added, removed or renamed changes the checksum by itself.
+_REVISION = 2
+_SHAPES = [
+    (kind._field_defaults["kind"], kind._fields) for kind in (*Record.__args__, *Command.__args__)
+]
+PROTOCOL = f"{_REVISION}.{zlib.crc32(repr(sorted(_SHAPES)).encode()):08x}"
+MAX_GREETING = 256
+
+
+class Greeting(NamedTuple):
+    version: str
+    protocol: str
+    pid: int
+
+    @property
+    def is_compatible(self) -> bool:
+        return self.protocol == PROTOCOL
+
+    def __str__(self) -> str:
+        return f"vllm-tracing {self.version} (protocol {self.protocol})"
+
+
+def ours() -> Greeting:
+    return Greeting(__version__, PROTOCOL, os.getpid())
+
+
+def greeting() -> bytes:
+    """A word and a number, which is all that a sender of 0.1.0 can read without a fault."""
+    return f"vllm-tracing/{__version__}/{PROTOCOL} {os.getpid()}\n".encode()
+
+
+def parse_greeting(line: bytes) -> Greeting:
+    word, _, pid = line[:MAX_GREETING].decode("ascii", "replace").strip().partition(" ")
+    parts = word.split("/")
+    if (
+        len(parts) != 3
+        or parts[0] != "vllm-tracing"
+        or not (pid.isdecimal() and word.isprintable())
+    ):
+        return Greeting("0.1.0", "1", 0)  # The one release that sent no greeting.
+    return Greeting(version=parts[1], protocol=parts[2], pid=int(pid))

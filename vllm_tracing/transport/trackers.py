@@ -1,0 +1,51 @@
+"""The objects that hold per-request state inside vLLM, as the sender sees them."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence, Sized
+from typing import Protocol
+
+from vllm_tracing.records import EngineInfo, Record, Snapshot
+
+MAX_SNAPSHOT_ROWS = 8192
+
+
+class Tracker(Protocol):
+    """The sender's thread reads these while vLLM's threads change them.
+
+    A tracker that introduces an engine also has `counts()`: its running and waiting requests.
+    """
+
+    introduction: Record | None
+
+    @property
+    def open(self) -> Sized: ...
+
+    def entries(self) -> int: ...
+
+    def rows(self) -> Iterable[tuple[str, int | None]]: ...
+
+    def retire(self) -> None: ...
+
+
+def snapshot_of(trackers: Sequence[Tracker]) -> Snapshot:
+    now = time.monotonic_ns()
+    every_row = itertools.chain.from_iterable(tracker.rows() for tracker in trackers)
+    rows = list(itertools.islice(every_row, MAX_SNAPSHOT_ROWS))
+    open_requests: Counter[str] = Counter()
+    queues = []
+    for tracker in trackers:
+        open_requests[type(tracker).__name__] += len(tracker.open)
+        counts = getattr(tracker, "counts", None)
+        if counts is not None and isinstance(tracker.introduction, EngineInfo):
+            running, waiting = counts()
+            queues.append((tracker.introduction.engine, running, waiting))
+    return Snapshot(
+        time=now,
+        entries=sum(tracker.entries() for tracker in trackers),
+        rows=rows,
+        complete=len(rows) < MAX_SNAPSHOT_ROWS,
+        open=dict(open_requests),
+        queues=queues,
+    )
