@@ -98,10 +98,11 @@ class Environment:
         return [*source, "--excludes", excluded]
 
     def _describe_as_vllm(self) -> None:
-        """The `vllm` command reads the version of a distribution that has exactly that name."""
-        folder = self.shared.site_packages / f"vllm-{self.release}.dist-info"
+        """vLLM picks its CPU platform by the version of a distribution named exactly `vllm`."""
+        version = f"{self.release}+cpu"
+        folder = self.shared.site_packages / f"vllm-{version}.dist-info"
         folder.mkdir(exist_ok=True)
-        metadata = f"Metadata-Version: 2.1\nName: vllm\nVersion: {self.release}\n"
+        metadata = f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n"
         _write(folder / "METADATA", metadata.encode())
 
     def in_use(self) -> contextlib.AbstractContextManager[None]:
