@@ -42,7 +42,7 @@ SETUPS = {
     "fitted": Setup("fitted", rate=9.0),
     "stairs": Setup("stairs", rate=9.0),
     "roofline": Setup("roofline", rate=13.0, kv_tokens=190_000),
-    "hybrid": Setup("stairs", rate=9.5, overlapped=False, sliding_window=512, kv_tokens=230_000),
+    "hybrid": Setup("stairs", rate=7.5, overlapped=False, sliding_window=512, kv_tokens=230_000),
     "pipeline": Setup("stairs", rate=9.0, priorities=False, stages=2),
 }
 

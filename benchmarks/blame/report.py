@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.blame import incidents
 from benchmarks.blame.score import TIME, Case, Score, Tally, true_share
+from benchmarks.blame.truth import BUSY_HOST
 
 # With fewer requests than this, a measure was not staged, and counts as missed.
 FEWEST = 20
@@ -141,7 +142,7 @@ _RUN = (
     "Steps",
     "Running: p10, median, p90",
     "Requests preempted",
-    "Time the device waited for the host",
+    "Time in which a busy host held the device up",
 )
 
 
@@ -150,7 +151,7 @@ def _describe(score: Score) -> list[str]:
     until = recording.periods[-1].end
     busy = [(s, n) for s, n in zip(truths.steps, truths.running, strict=True) if s.end < until]
     running = [percentile((n for _, n in busy), share) for share in (0.1, 0.5, 0.9)]
-    idle = sum(step.excess.get("slow_step_of_the_host", 0.0) for step, _ in busy)
+    idle = sum(step.excess.get(BUSY_HOST, 0.0) for step, _ in busy)
     return [
         f"{recording.vllm}, {recording.seed}",
         str(len(truths.steps)),

@@ -10,7 +10,7 @@ from benchmarks.blame.recording import Period, Recording, Sent, name_in, request
 from benchmarks.blame.truth import PREFILL, Truth, Truths
 
 # A loss matters from a tenth of the request, or from half a second. A culprit's share matters, and
-# is a third of the loss. Near those lines either verdict is fair: a named culprit is right from
+# is a third of one way's loss. Near those lines either verdict is fair: a named culprit is right from
 # LENIENT times them, and a culprit is plain from PLAIN times them.
 MATTERS_SHARE, MATTERS_SECONDS, CULPRIT_SHARE = 0.1, 0.5, 1 / 3
 LENIENT, PLAIN = 0.75, 1.5
@@ -21,6 +21,12 @@ OWED_CAUSES = (
     "preempted",
     "queue_running_step",
     *(f"queue_{reason}" for reason in ("max_num_seqs", "token_budget", "kv_cache", "priority")),
+)
+# The ways in which others cost a request time: they fill its steps, hold the room, or overtake it.
+WAYS = (
+    (PREFILL, "queue_token_budget", "queue_running_step"),
+    ("queue_max_num_seqs", "queue_kv_cache"),
+    ("queue_priority",),
 )
 OWN_WORK = ("own_prefill", "own_decode")
 TIME = "vllm.cause.time."
@@ -136,9 +142,10 @@ def culprits(case: Case, *, tenants: bool, margin: float) -> Counter[str]:
     """Those who meet the rule for a culprit at `margin` times its lines, with their shares."""
     found: Counter[str] = Counter()
     shares = case.truth.by_tenant if tenants else case.truth.by_request
-    for cause, parties in shares.items():
-        least = margin * max(case.matters, CULPRIT_SHARE * case.truth.losses[cause])
-        for party, seconds in parties.items():
+    for way in WAYS:
+        lost = sum(case.truth.losses[cause] for cause in way)
+        least = margin * max(case.matters, CULPRIT_SHARE * lost)
+        for party, seconds in sum((shares[cause] for cause in way), Counter()).items():
             if seconds >= least:
                 found[party] = true_share(case, party, tenants=tenants)
     return found

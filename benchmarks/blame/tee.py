@@ -11,6 +11,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,21 +42,20 @@ def serve() -> None:
 
 def record() -> None:
     """Runs in the export process, before its `main`."""
-    from vllm_tracing.transport import frames
+    from vllm_tracing.transport.listener import Listener
 
     file = open(os.environ[FILE], "wb", buffering=0)
     settings = {name: value for name, value in os.environ.items() if name.startswith("TRACE_VLLM_")}
-    start = {"settings": settings, "socket": sys.argv[-1]}
+    start = {"settings": settings, "origin": sys.argv[4]}
     file.write(pickle.dumps({**start, "monotonic": time.monotonic_ns(), "wall": time.time_ns()}))
-    feed, numbers = frames.Decoder.feed, itertools.count()
+    read, numbers = Listener.read, defaultdict(itertools.count().__next__)
 
-    def feed_and_save(decoder: Any, data: bytes) -> Any:
-        if not hasattr(decoder, "tee_number"):
-            decoder.tee_number = next(numbers)
-        file.write(pickle.dumps((time.monotonic_ns(), decoder.tee_number, data)))
-        return feed(decoder, data)
+    def read_and_save(listener: Any, timeout: float) -> Iterator[Any]:
+        for peer, data in read(listener, timeout):
+            file.write(pickle.dumps((time.monotonic_ns(), numbers[peer], data)))
+            yield peer, data
 
-    frames.Decoder.feed = feed_and_save
+    Listener.read = read_and_save
 
 
 def replay(records: Path, spans: Path) -> None:
@@ -76,9 +76,10 @@ def replay(records: Path, spans: Path) -> None:
     time.time_ns = lambda: now - start["monotonic"] + start["wall"]
     time.sleep = lambda seconds: real_sleep(0)
     from vllm_tracing.daemon.process import main
+    from vllm_tracing.transport import protocol
     from vllm_tracing.transport.listener import Listener
 
-    path = os.path.join(directory, os.path.basename(start["socket"]))
+    path = os.path.join(directory, "replay.sock")
     listening = socket.socket(socket.AF_UNIX)
     listening.bind(path)
     listening.listen(64)
@@ -93,6 +94,7 @@ def replay(records: Path, spans: Path) -> None:
             if due.peer not in senders:
                 senders[due.peer] = socket.socket(socket.AF_UNIX)
                 senders[due.peer].connect(path)
+                senders[due.peer].sendall(protocol.greeting())
                 yield from read(listener, 0)
             for offset in range(0, len(due.data), _PIECE):
                 senders[due.peer].sendall(due.data[offset : offset + _PIECE])
@@ -107,7 +109,7 @@ def replay(records: Path, spans: Path) -> None:
 
     Listener.read = read_what_is_due
     now = max(now, due.time if due else 0)
-    sys.argv = ["vllm-tracing-export", str(listening.detach()), path]
+    sys.argv = ["vllm-tracing-export", str(listening.detach()), path, start["origin"]]
     main()
 
 

@@ -6,7 +6,7 @@ The rules:
   chunks share that by what each would have added alone.
 - A wait is owed by those who held what ran out: slots equally, the KV cache by the tokens held,
   and the token budget or the step under way by tokens. Only a step's price is owed.
-- What was staged on top of a step's price, and any time for which the device stood idle with work
+- What was staged on top of a step's price, and time for which the device stood idle with work
   to do, is a slow step and nobody's fault.
 - What a request's own prompts cost each other is its own work.
 """
@@ -24,6 +24,8 @@ from vllm_tracing.simulator.timing import Device
 PREFILL = "others_prefill"
 # The machine held the core up, and nobody staged that.
 BUSY_HOST = "slow_step_of_the_host"
+# Without overlap, the device waits up to this long for the core's ordinary work on each step.
+CORE_WORK = 0.01
 # For the API server, or through a slow step.
 UNOWED_WAIT = "wait_that_nobody_owes"
 # A request that was sent this long before a step was planned had surely reached the scheduler.
@@ -292,7 +294,7 @@ def _excess(
     excess = {}
     if staged := line.get("frozen", 0.0) + line.get("slowed", 0.0) / stages:
         excess["slow_step_unexplained"] = staged
-    if (idle := line["start"] - since) > 0:
+    if (idle := line["start"] - since - CORE_WORK) > 0:
         cause = "slow_step_gc" if "gc" in line else BUSY_HOST
         if any(since < end and start < line["start"] for start, end in stops):
             cause = "slow_step_cpu"
