@@ -66,6 +66,7 @@ spans = st.builds(
     st.booleans(),
     texts,
     st.booleans(),
+    st.booleans(),
 )
 
 
@@ -95,7 +96,10 @@ def test_any_spans_decode_to_themselves_in_both_formats():
         for encoder in encoders:
             for sent, read in zip(batch, round_trip(encoder, batch), strict=True):
                 assert meaning(read) == meaning(sent)
-                assert read.proto.flags == (0x301 if sent.parent_is_remote else 0x101)
+                flags = (0x301 if sent.parent_is_remote else 0x101) | (
+                    2 if sent.random_trace_id else 0
+                )
+                assert read.proto.flags == flags
                 assert read.proto.status.code == (2 if sent.failed else 0)
                 assert read.resource == RESOURCE
 
