@@ -166,6 +166,9 @@ def test_no_bytes_give_a_traceback(tool, tmp_path, seed):
 COMMANDS = [
     ["explain", "FILE"],
     ["explain", "FILE", "--json"],
+    ["explain", "FILE", "--by", "vllm.engine.index", "--where", "outcome!=abort"],
+    ["explain", "FILE", "--since", "2026-12-25 05:03:35"],
+    ["compare", "FILE", "FILE"],
     ["explain", "FILE", "--request", "plain-chat"],
     ["report", "FILE", "-o", "/dev/null"],
     ["report", "FILE", "--perfetto", "-o", "/dev/null"],

@@ -6,7 +6,7 @@ import sys
 
 from vllm_tracing.cli.overview import candidates, overview
 from vllm_tracing.cli.terminal import Terminal, error
-from vllm_tracing.cli.trace_files import add_file_arguments, add_where_argument, load
+from vllm_tracing.cli.trace_files import add_file_arguments, add_where_argument, load, sources
 from vllm_tracing.cli.waterfall import across_nodes, waterfall
 from vllm_tracing.reading.as_json import summary_json
 from vllm_tracing.reading.clock import EXAMPLES, TypedTime, parse_time, resolve
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     keys = [condition.key for condition in args.where] + ([args.by] if args.by else [])
     top, terminal = args.top or _TOP, Terminal()
     try:
-        everything = load(args.files, keep=attributes_among(keys))
+        everything = load(sources(args), keep=attributes_among(keys))
         traces, period = where(everything, args.where), None
         if args.since or args.until:
             period = resolve(args.since, args.until, everything.extent())

@@ -5,7 +5,7 @@ import os
 import sys
 
 from vllm_tracing.cli.terminal import Progress, Terminal, error
-from vllm_tracing.cli.trace_files import add_file_arguments, load
+from vllm_tracing.cli.trace_files import add_file_arguments, load, sources
 from vllm_tracing.reading.model import Traces
 from vllm_tracing.reading.source import UnreadableFile
 from vllm_tracing.reading.summary import SIMULATED_NOTE
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     path = args.output or ("report.perfetto.json" if args.perfetto else "report.html")
     try:
         check_destination(path, args.files)
-        traces = load(args.files)
+        traces = load(sources(args))
         write_report(traces, path, for_perfetto=args.perfetto)
     except UnreadableFile as problem:
         error(str(problem))

@@ -3,23 +3,59 @@
 import argparse
 import gc
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, warn
 from vllm_tracing.reading.model import Traces
 from vllm_tracing.reading.reader import read_traces
 from vllm_tracing.reading.selection import SHORT_KEYS, Condition
+from vllm_tracing.reading.source import Lines, Source, UnreadableFile
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files",
-        nargs="+",
+        nargs="*",
         metavar="FILE",
         help="a trace file, plain or gzip: from TRACE_VLLM_FILE, the Collector's file exporter, "
         "Grafana, Tempo or Jaeger. Several, such as traces.jsonl*, are read as one; - is standard "
         "input",
     )
+    parser.add_argument(
+        "--live",
+        action="store_true",
+        help="read the last minutes of a running server from its recorder, and no file",
+    )
+    add_server_option(parser)
+    parser.add_argument(
+        "--last", type=period, metavar="TIME", help="with --live: only so much, such as 30s or 2m"
+    )
+    parser.set_defaults(usage_error=parser.error)
+
+
+def sources(args: argparse.Namespace) -> list[Source]:
+    """What the arguments of `add_file_arguments` name. Raises UnreadableFile."""
+    if args.live == bool(args.files):
+        args.usage_error("give either FILE or --live")
+    if not args.live:
+        if args.server or args.last:
+            args.usage_error("--server and --last go with --live. For a file, see --where, --since")
+        return list(args.files)
+    from vllm_tracing.transport.query import QueryError, choose_server
+
+    try:
+        server = choose_server(args.server)
+    except QueryError as problem:
+        raise UnreadableFile(str(problem)) from None
+
+    def lines() -> Iterator[bytes]:
+        try:
+            yield from server.recorded_lines(args.last)
+        except QueryError as problem:
+            raise UnreadableFile(f"Cannot read server {server.name}: {problem}.") from None
+
+    return [Lines(f"The recorder of server {server.name}", lines())]
 
 
 def _condition(text: str) -> Condition:
@@ -41,11 +77,11 @@ def add_where_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(paths: Sequence[str | os.PathLike[str]], keep: Collection[str] = ()) -> Traces:
+def load(paths: Sequence[Source | os.PathLike[str]], keep: Collection[str] = ()) -> Traces:
     """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
     with Progress("Reading:") as progress:
         traces = read_traces(
-            [os.fspath(path) for path in paths],
+            [path if isinstance(path, Lines) else os.fspath(path) for path in paths],
             lambda share, spans: progress.update(share, f"{spans:,} spans"),
             keep,
         )

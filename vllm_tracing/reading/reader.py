@@ -12,7 +12,7 @@ from vllm_tracing.reading.blame import link_culprits
 from vllm_tracing.reading.engines import Server, name_servers
 from vllm_tracing.reading.model import Core, Phase, Request, Seconds, Traces
 from vllm_tracing.reading.scanner import Json
-from vllm_tracing.reading.source import UnreadableFile
+from vllm_tracing.reading.source import Source, UnreadableFile
 from vllm_tracing.reading.wording import count
 
 # Called with the share of the input that is read (None for a pipe), and the spans so far.
@@ -20,7 +20,7 @@ OnProgress = Callable[[float | None, int], None]
 
 
 def read_traces(
-    paths: Sequence[str], on_progress: OnProgress | None = None, keep: Collection[str] = ()
+    paths: Sequence[Source], on_progress: OnProgress | None = None, keep: Collection[str] = ()
 ) -> Traces:
     """`keep` names the attributes to hold in `labels`.
 
@@ -60,7 +60,7 @@ class _Joiner:
         self._malformed = 0
         self._foreign_requests = 0
 
-    def read(self, path: str, on_bytes: Callable[[int], None]) -> None:
+    def read(self, path: Source, on_bytes: Callable[[int], None]) -> None:
         name = source.name_of(path)
         try:
             for document in source.documents(path, on_bytes, self.traces.warnings.append):

@@ -9,7 +9,7 @@ import stat
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_tracing.reading.scanner import Json, Scanner
 
@@ -45,6 +45,16 @@ class UnreadableFile(Exception):
     """The message names the file and says what is wrong with it."""
 
 
+class Lines(NamedTuple):
+    """The lines of a trace file that come from elsewhere, such as a running server."""
+
+    name: str
+    lines: Iterator[bytes]
+
+
+Source = str | Lines  # A path, or "-" for standard input.
+
+
 class _CountingReader(io.RawIOBase):
     """Reports the bytes read so far, as a pipe or a gzip stream has no position to ask for."""
 
@@ -60,7 +70,9 @@ class _CountingReader(io.RawIOBase):
         return size
 
 
-def size_of(path: str) -> int | None:
+def size_of(path: Source) -> int | None:
+    if isinstance(path, Lines):
+        return None
     try:
         status = os.fstat(0) if path == "-" else os.stat(path)
     except (OSError, ValueError):
@@ -68,7 +80,9 @@ def size_of(path: str) -> int | None:
     return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
-def name_of(path: str) -> str:
+def name_of(path: Source) -> str:
+    if isinstance(path, Lines):
+        return path.name
     return "standard input" if path == "-" else path
 
 
@@ -111,7 +125,7 @@ def _what_it_is(head: str) -> str:
 
 
 def documents(
-    path: str, on_bytes: Callable[[int], None], warn: Callable[[str], None]
+    path: Source, on_bytes: Callable[[int], None], warn: Callable[[str], None]
 ) -> Iterator[Json]:
     """Every JSON object with spans in the file. Damage goes to `warn`, and the rest is read."""
     name = name_of(path)
@@ -119,6 +133,17 @@ def documents(
 
     def warn_of(problem: str) -> None:
         warn(f"{name}: {problem}")
+
+    if isinstance(path, Lines):
+        lines = path.lines
+
+        def read_line(_size: int) -> str:
+            on_bytes(len(line := next(lines, b"")))
+            return line.decode(errors="replace")
+
+        yield from (scanner := Scanner(read_line, warn_of))
+        scanner.report_damage()
+        return
 
     def read(size: int) -> str:
         """In small pieces, so that damaged gzip data costs none of the text before the damage."""
