@@ -10,8 +10,8 @@ from benchmarks.blame.recording import Period, Recording, Sent, name_in, request
 from benchmarks.blame.truth import PREFILL, Truth, Truths
 
 # A loss matters from a tenth of the request, or from half a second. A culprit's share matters, and
-# is a third of one way's loss. Near those lines either verdict is fair: a named culprit is right from
-# LENIENT times them, and a culprit is plain from PLAIN times them.
+# is a third of one way's loss. Near those lines either verdict is fair: a named culprit is right
+# from LENIENT times them, and a culprit is plain from PLAIN times them.
 MATTERS_SHARE, MATTERS_SECONDS, CULPRIT_SHARE = 0.1, 0.5, 1 / 3
 LENIENT, PLAIN = 0.75, 1.5
 # An error is relative to the true loss, or to this many seconds if that is more.
