@@ -153,6 +153,14 @@ def test_a_batch_written_after_a_torn_one_is_read(read):
     assert traces.warnings[0].endswith("2 lines of damage or other text, the first at line 1.")
 
 
+@pytest.mark.parametrize("joint", ["", "\n"])
+def test_wherever_a_line_is_torn_the_next_batch_is_read(read, joint):
+    torn, after = text_of([journey("torn")]), text_of([journey("next", 1)])
+    for length in range(20, len(torn) - 2, 23):
+        traces = read(torn[:length] + joint + after)
+        assert ids(traces) == ["next"] and len(traces.warnings) == 1, length
+
+
 def test_traces_are_found_after_any_length_of_log(read, incidents):
     traces = read("INFO 12-25 14:05:00 Loading {weights}\n" * 5000 + text_of(incidents.values()))
     assert ids(traces) == list(incidents)

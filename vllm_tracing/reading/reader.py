@@ -101,7 +101,9 @@ class _Joiner:
     def _add_span(self, span: Json, server: Server) -> None:
         name = span.get("name")
         if name in otlp.PHASE_SPANS:
-            phase, span_id = otlp.phase_from(span), values.key_of(span)[32:]
+            phase, span_id = otlp.phase_from(span), span["spanId"]
+            if len(span_id) != 16 or not span_id.islower():
+                span_id = values.key_of(span)[32:]
             kept = self._phases[values.key_of(span, "parentSpanId")].setdefault(span_id, phase)
             self.traces.duplicate_spans += kept is not phase
         elif name == names.CORE_SPAN:

@@ -32,6 +32,13 @@ _BLANK = "\ufeff\0 \t\r\n"
 _STRAY_LINE = re.compile(r'^[ \t\r\0\ufeff]*(?:[^\s\0\ufeff{}\[\],"]|\{"\w*\r?$)', re.MULTILINE)
 # Only a span has this key, so outside a document it is what is left of a damaged one.
 _SPAN_KEY = '"endTimeUnixNano"'
+# The readers use only a core's last event, and the earlier ones are a third of a file. Emptying
+# them as text is far cheaper than parsing them. A match holds bare quotes, so it is never in a
+# string. It ends before another event, so it never runs from a torn line into the next batch.
+_UNUSED_EVENT = re.compile(
+    r'"name":"journey\.(?:QUEUED|SCHEDULED|FIRST_TOKEN)",(?:"timeUnixNano":"\d+",)?'
+    r'"attributes":\[[^]]*\](?=\},\{"(?:timeUnixNano|name)")'
+)
 
 
 def _camel_case(fields: Json) -> Json:
@@ -95,7 +102,8 @@ class Scanner:
 
     def _fill(self, size: int) -> bool:
         more = self._read(size)
-        self._text, self._cursor = self._text[self._cursor :] + more, 0
+        self._text = self._text[self._cursor :] + _UNUSED_EVENT.sub('"name":""', more)
+        self._cursor = 0
         if not self.head:
             self.head = more.strip(" \t\r\n")[:_HEAD]
         return bool(more)
