@@ -22,7 +22,10 @@ def unpatch() -> None:
 
 
 def flush(timeout: float = 5.0) -> bool:
-    """Wait up to `timeout` seconds for finished requests to be delivered; tell if they were."""
+    """Wait up to `timeout` seconds for the traces of finished requests to be delivered.
+
+    Returns False if some are still waiting, or if any was lost since the previous call.
+    """
     from vllm_tracing import activation
 
     return activation.flush(timeout)

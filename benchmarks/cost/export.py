@@ -13,6 +13,7 @@ from benchmarks.cost import common
 from benchmarks.cost.sink import Sink
 from vllm_tracing import context, settings
 from vllm_tracing import records as r
+from vllm_tracing.transport import address
 from vllm_tracing.transport.query import running_servers
 from vllm_tracing.transport.sender import sender
 
@@ -69,14 +70,15 @@ class Traffic:
 
 
 def _status() -> dict:
-    servers = running_servers(10)
-    return next(s for s in servers if s["server"] == os.environ[settings.SERVER_ID])
+    return next(s for s in running_servers(10) if s["server"] == address.server_name())
 
 
 def _run(rate: int, seconds: int) -> None:
     with Sink() as sink:
         os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = sink.otlp
         os.environ[settings.SERVER_ID] = os.urandom(6).hex()
+        # Small, so that a few seconds of overload reach the point at which traces are shed.
+        os.environ[settings.SPOOL_SIZE.variable] = "64MB" if rate > 1000 else ""
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, cores[-1:])  # The export process and its threads inherit it.
         sender.start()
@@ -89,7 +91,9 @@ def _run(rate: int, seconds: int) -> None:
             time.sleep(max(began + number * STEP - time.monotonic(), 0))
             traffic.step(int(rate * STEP) if number < steps else 0)
         offered = traffic.made / (time.monotonic() - began - TOKENS * STEP)
-        common.require(vllm_tracing.flush(60), "the export process did not catch up")
+        # The first flush after a loss reports it.
+        caught_up = vllm_tracing.flush(120) or vllm_tracing.flush(1)
+        common.require(caught_up, "the export process did not catch up")
         cpu = (common.cpu_seconds(pid) - cpu) / traffic.made * 1e6
         peak = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
         status, counts = _status(), sink.counts()

@@ -58,7 +58,7 @@ class Rig:
         requests = [self.arrive(decision=decision) for _ in range(count)]
         self.script.step(prefill={request: request.prompt for request in requests}, ms=1)
         for request in requests:
-            self.script.core_ends(request, "aborted" if ending == "client_disconnect" else ending)
+            self.script.core_ends(request, ending if ending in ("length", "error") else "aborted")
             self.script.api_ends(request, ending)
         self.send()
         return [request.name for request in requests]
