@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Offline batches of up to 200,000 prompts on a live engine with an instant simulated device.
 
-whole    one trace for each prompt, the export process's memory, and `status`
+plain    one `generate`: a whole trace for each prompt, the export process's memory, and `status`
+queued   the same, with every prompt queued before any runs
 cpu      the core's CPU time with tracing on against off, with every prompt queued first
 ctrl_c   an interrupt in the middle of the largest batch
 
@@ -24,7 +25,7 @@ sys.path[0] = str(Path(__file__).resolve().parents[1])
 from benchmarks.cost import common  # noqa: E402
 
 MOST_MB, MOST_CPU, SLOWEST_STATUS = 400, 1.10, 1.0
-PARTS = ("whole", "cpu", "ctrl_c")
+PARTS = ("plain", "queued", "cpu", "ctrl_c")
 missed = []
 
 
@@ -121,7 +122,8 @@ def main() -> int:
     print(f"vLLM {importlib.metadata.version('vllm')}, simulated device")
     largest = max(args.sizes)
     jobs: dict[str, list[tuple[Any, ...]]] = {
-        "whole": [(whole, largest, "queued"), (whole, largest, "plain")],
+        "plain": [(whole, largest, "plain")],
+        "queued": [(whole, largest, "queued")],
         "cpu": [(cpu, size, args.rounds) for size in args.sizes],
         "ctrl_c": [(ctrl_c, largest)],
     }
