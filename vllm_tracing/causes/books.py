@@ -1,0 +1,278 @@
+"""One engine's books: who was running and waiting, and what each step cost whom.
+
+A step adds one row of running totals, whatever the size of its batch. A request's figures are
+differences of those totals. Steps are priced only when a figure is needed or a second has
+passed, so that the model has seen what came after them too.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vllm_tracing.causes.accounts import RUNNING, WAITING, Account, Charge, Holding
+from vllm_tracing.causes.baseline import Baseline
+from vllm_tracing.causes.history import Peaks, RunningTotals
+from vllm_tracing.causes.pricing import Prefill, Step, Totals, price
+from vllm_tracing.causes.slow_steps import Evidence, Excess
+from vllm_tracing.causes.step_curve import Work
+from vllm_tracing.causes.step_model import StepModel
+
+LOCK_STEP, ENCODER, UNTRACED = "lock_step", "encoder", "untraced"
+# How many past prefills and stays are remembered, and so can be named as a culprit.
+_REMEMBERED = 8192
+_MOST_UNPRICED = 512
+_SETTLED_MODEL = 256  # Steps.
+_SECOND = 1_000_000_000
+
+
+class PricedStep(NamedTuple):
+    start: int
+    end: int
+    expected: float | None  # Seconds; None if the model cannot say.
+    excess: Excess | None  # Only for a slow step.
+    speed_change: float | None  # Steps now take this many times as long as they used to.
+
+
+class Reading(NamedTuple):
+    """Request-nanoseconds so far."""
+
+    time: int
+    running: int
+    waiting: int
+
+
+class Books:
+    def __init__(self, evidence: Evidence, on_priced: Callable[[PricedStep], None]) -> None:
+        self.settings: Mapping[str, Any] = {}
+        self.model, self.baseline = StepModel(), Baseline()
+        self.charges: list[Charge] = []  # In the order of their steps.
+        self.holdings: set[Holding] = set()
+        self.past_holdings: list[Holding] = []  # In the order of their ends.
+        self.largest_prefill = Peaks()  # Of `Account.prefill`.
+        self.most_members = self.longest_request = 1
+        self.running = self.waiting = 0  # Requests, each counted once.
+        self.waiting_for_lora = self.waiting_for_own_reason = 0  # Engine requests.
+        self.progress = 0.0  # Tokens that a request decoding from the start would have by now.
+        self.last_problem: tuple[int, str] | None = None  # When a step was last unpriced, and why.
+        self._evidence, self._on_priced = evidence, on_priced
+        self._totals = RunningTotals(len(Totals._fields))
+        self._unpriced: list[Step] = []
+        self._late_arrivals: list[tuple[int, int]] = []
+        self._late_debt = 0.0
+        self._slowdown = 0, 0, 1.0  # The latest: its start, its end and its factor.
+        self._reading = Reading(0, 0, 0)
+        self._decoders = self._lora_holders = 0
+        self._held_offsets = self._decoder_offsets = 0.0
+
+    def reading(self, now: int) -> Reading:
+        time, running, waiting = self._reading
+        if now > time:
+            queued = max(self.waiting - self.waiting_for_own_reason, 0)
+            passed = now - time
+            self._reading = Reading(now, running + self.running * passed, waiting + queued * passed)
+        return self._reading
+
+    def count(self, account: Account, now: int, *, running: int = 0, waiting: int = 0) -> None:
+        """Changes how many of the account's engine requests are in each state."""
+        before = account.state
+        account.running += running
+        account.waiting += waiting
+        if (after := account.state) != before:
+            self.reading(now)
+            self.running += (after == RUNNING) - (before == RUNNING)
+            self.waiting += (after == WAITING) - (before == WAITING)
+
+    def admit(self, account: Account, now: int, tokens: int, *, has_lora: bool) -> Holding:
+        holding = Holding(account, now, tokens - self.progress, has_lora)
+        if isinstance(account.holdings, list):
+            account.holdings.append(holding)
+        else:
+            account.holdings = [holding]
+        self.holdings.add(holding)
+        self._held_offsets += holding.offset
+        self._lora_holders += has_lora
+        self.count(account, now, running=1)
+        self.most_members = max(self.most_members, account.running)
+        return holding
+
+    def start_decoding(self, holding: Holding, now: int) -> None:
+        if holding.decodes_from is None and holding.end is None:
+            holding.decodes_from = now
+            self._decoders += 1
+            self._decoder_offsets += holding.offset
+
+    def release(self, holding: Holding, now: int) -> None:
+        past = self.past_holdings
+        holding.end = max(now, holding.start, past[-1].end or 0 if past else 0)
+        self.holdings.remove(holding)
+        self._held_offsets -= holding.offset
+        self._lora_holders -= holding.has_lora
+        if holding.decodes_from is not None:
+            self._decoders -= 1
+            self._decoder_offsets -= holding.offset
+        self.count(holding.account, now, running=-1)
+        past.append(holding)
+        if len(past) > _REMEMBERED:
+            del past[: _REMEMBERED // 4]
+
+    def step_done(
+        self,
+        since: Reading,
+        planned: int,
+        end: int,
+        *,
+        sequences: int,
+        tokens: int,
+        prefills: Sequence[Prefill],
+        hidden_work: str | None,
+        wait_reason: str,
+    ) -> None:
+        """`since` was read at the step's start."""
+        now = self.reading(end)
+        length = max(end - since.time, 1)
+        decoding = sequences - sum([prefill.sequences for prefill in prefills])
+        decoder_tokens = self._decoder_offsets + self._decoders * self.progress
+        # With pipeline parallelism, only some of the decoders are in each batch.
+        in_batch = decoding / self._decoders if self._decoders else 0.0
+        attention = sum([prefill.attention for prefill in prefills])
+        self._unpriced.append(
+            Step(
+                start=since.time,
+                planned=planned,
+                end=end,
+                work=Work(
+                    sequences, tokens, attention, max(decoder_tokens * in_batch, 0), bool(prefills)
+                ),
+                prefills=prefills,
+                hidden_work=hidden_work,
+                wait_reason=wait_reason,
+                running=(now.running - since.running) / length,
+                waiting=(now.waiting - since.waiting) / length,
+                waiting_for_lora=self.waiting_for_lora,
+                holders=len(self.holdings),
+                lora_holders=self._lora_holders,
+                held_tokens=self._held_offsets + len(self.holdings) * self.progress,
+                decoders=self._decoders,
+                decoder_tokens=decoder_tokens,
+                progress=self.progress,
+            )
+        )
+        self.progress += min(in_batch, 1)
+        if len(self._unpriced) >= _MOST_UNPRICED:
+            self.settle()
+
+    def paused(self, start: int, end: int) -> None:
+        self.settle()
+        self._totals.add(start, end, Totals(paused=(end - start) / 1e9))
+
+    def arrived_during_steps(self, start: int, end: int) -> None:
+        """A request waited this long before the scheduler took it in, and is owed that too."""
+        if len(self._late_arrivals) < _REMEMBERED:
+            self._late_arrivals.append((start, end))
+
+    def settle_if_due(self, now: int) -> None:
+        patience = _SECOND if self.model.steps >= _SETTLED_MODEL else 10 * _SECOND
+        if self._unpriced and now - self._unpriced[0].end > patience:
+            self.settle()
+
+    def settle(self) -> None:
+        """Prices every step so far."""
+        if not self._unpriced:
+            return
+        steps, self._unpriced = self._unpriced, []
+        priced = 0
+        for index, step in enumerate(steps):
+            # The steps before a change of speed are priced by the old curve.
+            before = self.model.curve
+            if (change := self._learn(step)) is not None:
+                after, self.model.curve = self.model.curve, before
+                for earlier in steps[priced:index]:
+                    self._price(earlier, None)
+                self.model.curve, priced = after, index + 1
+                self._price(step, change)
+        self.model.catch_up()
+        for step in steps[priced:]:
+            self._price(step, None)
+        self._charge_for_late_arrivals()
+
+    def between(self, start: int, end: int) -> Totals:
+        return Totals._make(self._totals.between(start, end))
+
+    def slowed_by(self, start: int, end: int) -> float | None:
+        """If all steps were slow for a while in this time, by what factor."""
+        began, until, factor = self._slowdown
+        return factor if began < end and until > start else None
+
+    def charges_since(self, time: int) -> int:
+        """The index of the first charge whose step ended after `time`."""
+        return bisect_right(self.charges, time, key=lambda charge: charge.end)
+
+    def _problem(self, step: Step) -> str | None:
+        if self.settings.get("is_moe") and self.settings.get("data_parallel_size", 1) > 1:
+            return LOCK_STEP  # Each step lasts as long as the slowest rank's.
+        return step.hidden_work
+
+    def _learn(self, step: Step) -> float | None:
+        if self._problem(step) is not None:
+            return None
+        seconds = step.seconds
+        if seconds > 1.1 * self.model.curve.seconds(step.work):
+            lost = self._evidence.collecting(step.start, step.end)
+            lost += self._evidence.without_cpu(step.start, step.end)
+            if lost > max(seconds / 2, 0.05):
+                return None
+        return self.model.learn(step.work, seconds)
+
+    def _price(self, step: Step, speed_change: float | None) -> None:
+        problem = self._problem(step) or self.model.problem
+        start, seconds = step.start, step.seconds
+        expected, excess = None, None
+        if problem is None:
+            expected, is_slow = self.model.expect(step.work, seconds)
+            if is_slow:
+                excess = self._evidence.explain(start, step.end, seconds - expected)
+                seconds = expected
+        elif step.prefills:
+            self.last_problem = step.end, problem
+        slow = Totals()
+        if excess is not None:
+            slow = Totals(
+                slow_gc=excess.gc, slow_cpu=excess.cpu, slow_unexplained=excess.unexplained
+            )
+            # What happened before the plan is no part of the time of those that it admitted.
+            if (early := min((step.planned - start) / 1e9 / slow.slow, 1)) > 0.01:
+                self._totals.add(start, step.planned, [amount * early for amount in slow])
+                start, slow = step.planned, Totals._make([amount * (1 - early) for amount in slow])
+        curve = self.model.curve if problem is None else None
+        totals, charges = price(step, curve, start, seconds, self._late_debt)
+        self._late_debt = 0.0
+        if excess is not None:
+            totals = Totals._make(map(float.__add__, map(float, totals), slow))
+        self._totals.add(start, step.end, totals)
+        self._keep(charges)
+        if excess is not None and (factor := speed_change or self.model.slow_factor) > 1:
+            began, until, _ = self._slowdown
+            self._slowdown = began if step.start - until < _SECOND else step.start, step.end, factor
+        self._on_priced(PricedStep(step.start, step.end, expected, excess, speed_change))
+
+    def _keep(self, charges: list[Charge]) -> None:
+        for charge in charges:
+            account = charge.account
+            if isinstance(account.charges, list):
+                account.charges.append(charge)
+            elif not account.is_closed:
+                account.charges = [charge]
+            self.largest_prefill.add(charge.end, account.prefill)
+        self.charges += charges
+        if len(self.charges) > _REMEMBERED:
+            del self.charges[: len(self.charges) - _REMEMBERED * 3 // 4]
+
+    def _charge_for_late_arrivals(self) -> None:
+        arrivals, self._late_arrivals = self._late_arrivals, []
+        for start, end in arrivals:
+            totals = self.between(start, end)
+            self._late_debt += max((end - start) / 1e9 - totals.slow - totals.prefill, 0)
+            first = self.charges_since(start)
+            # A step with very many prefills charges each next to nothing.
+            for charge in self.charges[first : first + 16]:
+                charge.account.debt += charge.share * charge.part_within(start, end)
