@@ -10,6 +10,7 @@ from vllm_tracing import names
 PHASE_SPANS = {f"vllm.{phase}" for phase in names.CORE_PHASES}
 TIME_ATTRIBUTES = {f"vllm.time.{part}" for part in names.TIME_PARTS}
 FINISH_STATUSES = {"stopped", "length", "aborted", "ignored", "error"}
+_MAY_BE_NEGATIVE = {f"vllm.request.{name}" for name in ("priority", "logprobs", "prompt_logprobs")}
 _EVENT_ATTRIBUTES = {
     **{name: set() for name in names.REQUEST_EVENTS},
     "api.ABORTED": {"reason"},
@@ -43,6 +44,12 @@ def event_names(span):
 
 def seconds(span):
     return (span.end_ns - span.start_ns) / 1e9
+
+
+def causes(request):
+    """The ledger: seconds by cause."""
+    start = "vllm.cause.time."
+    return {k.removeprefix(start): v for k, v in request.attributes.items() if k.startswith(start)}
 
 
 def finish(core):
@@ -136,21 +143,24 @@ def check_spans(spans, extra_attributes=()):
 
 def _check_span(span, known_attributes, known_events):
     assert 0 < span.start_ns <= span.end_ns
-    assert set(span.attributes) - set(known_attributes) == set(), "missing from names.py"
-    assert set(event_names(span)) - set(known_events) == set(), "missing from names.py"
+    unknown = set(span.attributes) - set(known_attributes)
+    # A name such as `vllm.time.<part>` stands for all that begin that way.
+    families = tuple(name.partition("<")[0] for name in known_attributes if "<" in name)
+    assert {name for name in unknown if not name.startswith(families)} == set(), "not in names/"
+    assert set(event_names(span)) - set(known_events) == set(), "not in names/"
     times = [span.start_ns, *(event.time_ns for event in span.events), span.end_ns]
     assert times == sorted(times), f"the events of {span.name} are out of order or outside it"
     for event in span.events:
         assert set(event.attributes) - _EVENT_ATTRIBUTES[event.name] == set(), event.name
     for holder in (span, *span.events):
         for name, value in holder.attributes.items():
-            assert not isinstance(value, int | float) or 0 <= value < math.inf, name
+            if isinstance(value, int | float) and name not in _MAY_BE_NEGATIVE:
+                assert 0 <= value < math.inf, name
 
 
 def _check_request(request, extra_attributes):
     attributes = request.attributes
-    headers = {name for name in attributes if name.startswith("http.request.header.")}
-    known = {*names.REQUEST_ATTRIBUTES, *TIME_ATTRIBUTES, *headers, *extra_attributes}
+    known = {*names.REQUEST_ATTRIBUTES, *names.CAUSE_ATTRIBUTES, *extra_attributes}
     _check_span(request, known, names.REQUEST_EVENTS)
 
     outcome = attributes["vllm.outcome"]
@@ -166,6 +176,10 @@ def _check_request(request, extra_attributes):
     parts = {part: attributes.get(f"vllm.time.{part}", 0) for part in names.TIME_PARTS}
     assert math.isclose(sum(parts.values()), seconds(request), abs_tol=1e-5)
     assert parts[attributes["vllm.bottleneck"]] == max(parts.values())
+    assert {name for name in attributes if name.startswith("vllm.time.")} <= TIME_ATTRIBUTES
+    times = causes(request)
+    assert set(times) <= set(names.CAUSES) and attributes["vllm.cause.name"] in times
+    assert math.isclose(sum(times.values()), seconds(request), abs_tol=1e-5)
 
 
 def check_core(core, phases):

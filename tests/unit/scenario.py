@@ -3,6 +3,7 @@
 import itertools
 
 from vllm_tracing import records as r
+from vllm_tracing.endings import Ending
 from vllm_tracing.journeys.source import Source
 from vllm_tracing.journeys.summary import summarize
 from vllm_tracing.journeys.table import JourneyTable
@@ -16,10 +17,14 @@ START = 10**12
 class World:
     """An export process's join, with an API process and a core as its sources."""
 
-    def __init__(self):
-        self.journeys, self.steps = [], []
-        self.table = JourneyTable(ORIGIN, self.journeys.append, self.steps.append)
-        self.sources = {"api": Source(), "core": Source()}
+    def __init__(self, time_without_cpu=None):
+        self.journeys, self.summaries, self.steps = [], [], []
+        self.table = JourneyTable(ORIGIN, self._complete, self.steps.append)
+        self.sources = {"api": Source(), "core": Source(time_without_cpu)}
+
+    def _complete(self, journey):
+        self.journeys.append(journey)
+        self.summaries.append(summarize(journey))
 
     def hear(self, notes, now=START):
         for side, record in notes:
@@ -33,7 +38,7 @@ class World:
     @property
     def spans(self):
         builder = SpanBuilder()
-        return [span for j in self.journeys for span in builder.build(summarize(j), wall=0)]
+        return [span for summary in self.summaries for span in builder.build(summary, wall=0)]
 
     def named(self, name):
         return [span for span in self.spans if span.name == name]
@@ -65,8 +70,9 @@ class Request:
 class Script:
     """`notes` is a list of (side, record), in the order of time."""
 
-    def __init__(self):
-        self.notes, self.now, self.steps = [("core", r.EngineInfo(1, 0, "model"))], START, 0
+    def __init__(self, **settings):
+        self.notes = [("core", r.EngineInfo(1, 0, "model", settings))]
+        self.now, self.steps, self._left_out = START, 0, set()
         self._numbers = itertools.count(1)
 
     def api(self, record):
@@ -97,8 +103,10 @@ class Script:
             if request.computed == known:
                 answered.append(request)
         batch, tokens = len(decoding) + len(chunks), len(decoding) + sum(c[2] for c in chunks)
-        absent = [request.serial for request in left_out]
-        facts = tokens, batch, batch, 0, 0.5, reason, chunks, absent
+        absent = {request.serial for request in left_out}
+        back = [request.serial for request in decoding if request.serial in self._left_out]
+        facts = tokens, batch, batch, 0, 0.5, reason, chunks, [*absent - self._left_out], back
+        self._left_out = absent
         self.core(r.Plan(1, self.steps, self.now, *facts))
         self.now += ms * MS
         self.core(r.StepDone(1, self.steps, self.now))
@@ -117,12 +125,12 @@ class Script:
     def core_ends(self, request, status="length"):
         known = request.scheduled, request.first_token, request.tokens, request.preemptions
         at = (self.steps, self.now)
-        self.core(r.CoreEnd(request.queued, at, status, *known, (0, 0), None, None))
+        self.core(r.CoreEnd(request.queued, at, Ending(status), *known, (0, 0), None, None))
 
     def api_ends(self, request, ending="length", error=None):
         first = request.first_token and request.first_token[1]
         counts = request.prompt, request.tokens, 0 if first else None, None
-        self.api(r.ApiEnd(request.handoff, self.now, ending, first, *counts, error, None))
+        self.api(r.ApiEnd(request.handoff, self.now, Ending(ending), first, *counts, error, None))
         if request.call:
             self.api(r.CallEnd(request.call, self.now + MS, 200, None))
 

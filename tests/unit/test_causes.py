@@ -4,21 +4,20 @@ import pytest
 
 from tests.unit.scenario import Script
 from vllm_tracing import records as r
-from vllm_tracing.journeys import stalls
 
 
 def test_the_larger_prefill_is_the_culprit_though_its_chunks_are_no_slower():
     script = Script()
-    victim = script.streaming(tokens=5)
+    victim = script.streaming(tokens=12)
     small, large = script.arrive(prompt=500), script.arrive(prompt=1000)
-    script.step([victim], {small: 500}, ms=70)
+    script.step([victim], {small: 500}, ms=60)
     script.finish(small)
     for _ in range(2):
         script.step([victim], {large: 500}, ms=60)
     script.finish(victim, large)
     core = script.world().core_of(victim)
-    assert core.attributes["vllm.stall.longest_gap"] == 0.07
-    assert core.attributes["vllm.stall.time"] == pytest.approx(0.06 + 2 * 0.05)
+    assert core.attributes["vllm.stall.longest_gap"] == 0.06
+    assert core.attributes["vllm.stall.time"] == pytest.approx(3 * 0.05, rel=0.03)
     assert core.attributes["vllm.stall.culprit.request_id"] == large.name
     assert core.attributes["vllm.stall.culprit.prefill_tokens"] == 1000
     assert core.links == [(large.join_key[r.TRACE_ID], large.join_key[r.REQUEST_SPAN_ID])]
@@ -26,7 +25,7 @@ def test_the_larger_prefill_is_the_culprit_though_its_chunks_are_no_slower():
 
 def test_a_hiccup_in_a_step_with_a_tiny_prefill_blames_nobody():
     script = Script()
-    victim, other = script.streaming(tokens=5), script.arrive(prompt=10)
+    victim, other = script.streaming(tokens=12), script.arrive(prompt=10)
     script.step([victim], {other: 10}, ms=200)
     script.finish(victim, other)
     assert not script.world().core_of(victim).links
@@ -51,21 +50,18 @@ def test_with_no_calm_step_to_compare_with_the_time_lost_is_left_out():
     assert script.world().core_of(victim).attributes["vllm.stall.time"] is None
 
 
-def test_history_is_trimmed_but_never_under_a_running_request(monkeypatch):
+def test_a_request_that_outlasts_the_detailed_history_keeps_its_figures():
     script = Script()
-    request = script.streaming(tokens=2)
+    request = script.streaming(tokens=20)
     script.step([request], ms=500)
-    for _ in range(5000):
+    for _ in range(20_000):
         script.step([request])
     script.finish(request)
-    for _ in range(5):
-        script.finish(script.streaming(tokens=1000))
     world = script.world()
     assert world.core_of(request).attributes["vllm.stall.longest_gap"] == 0.5
-    assert len(world.sources["core"].engines[1].history) < 3100
-
-    monkeypatch.setattr(stalls, "MAX_STEPS", 1000)
-    assert "vllm.stall.longest_gap" not in script.world().core_of(request).attributes
+    attributes = world.one("llm_request").attributes
+    assert attributes["vllm.cause.time.slow_step_unexplained"] == pytest.approx(0.49)
+    assert len(world.sources["core"].engines[1].books._totals) < 16_384
 
 
 def test_the_wait_reason_is_the_one_that_held_longest():

@@ -1,4 +1,4 @@
-"""How the two sides' records become one story."""
+"""How the two sides' records become one trace."""
 
 import pytest
 
@@ -37,7 +37,7 @@ def test_a_stop_string_is_no_abort_and_its_surplus_tokens_do_not_count():
     request = script.streaming(tokens=3)
     script.api_ends(request, "stop")
     script.step([request])
-    script.core_ends(request, "aborted")
+    script.core_ends(request, "core_abort")
     world = script.world()
     core, span = world.one("llm_core"), world.one("llm_request")
     assert (finished(core)["finish.status"], finished(core)["decode.done_tokens"]) == ("stopped", 3)
@@ -81,7 +81,7 @@ def test_a_core_that_reports_elsewhere_gets_no_second_span_here(whole):
 def test_a_core_alone_cannot_confirm_an_abort():
     script = Script()
     request = script.streaming(origin="elsewher")
-    script.core_ends(request, "aborted")
+    script.core_ends(request, "core_abort")
     core = World().hear(sides(script, "core")).one("llm_core")
     assert core.attributes["vllm.abort.unconfirmed"]
     assert core.parent_id == request.join_key[r.REQUEST_SPAN_ID]
@@ -124,14 +124,11 @@ def test_a_request_that_its_processes_no_longer_hold_is_forgotten_and_counted():
     world = script.world().hear([("api", empty), ("core", empty)])
     assert world.table.open, "one snapshot may have raced with its end record"
     world.hear([("api", empty), ("core", empty)])
-    assert (world.table.open, world.sources["core"].core_requests, world.table.abandoned) == (
-        {},
-        {},
-        1,
-    )
+    assert not world.table.open and not world.sources["core"].core_requests
+    assert world.table.abandoned == 1
 
 
-def test_past_the_cap_requests_are_told_from_their_end_records(monkeypatch):
+def test_past_the_cap_requests_are_traced_from_their_end_records(monkeypatch):
     monkeypatch.setattr(table, "MAX_OPEN", 2)
     script = Script()
     requests = [script.arrive() for _ in range(5)]

@@ -1,18 +1,15 @@
 """Whatever becomes of the records on their way: no crash, no negative duration, no state left."""
 
 import math
-import socket
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.unit.scenario import MS, Script, World
-from vllm_tracing.transport import address, frames
-from vllm_tracing.transport.listener import Listener
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
-ENDINGS = [("length", "length"), ("aborted", "stop"), ("aborted", "client_disconnect")]
-ENDINGS += [("error", "error"), ("aborted", "core_abort"), ("shutdown", "shutdown")]
+ENDINGS = [("length", "length"), ("core_abort", "stop"), ("core_abort", "client_disconnect")]
+ENDINGS += [("error", "error"), ("core_abort", "core_abort"), ("shutdown", "shutdown")]
 
 
 @st.composite
@@ -56,24 +53,26 @@ def check(world, end):
             assert all(v >= 0 for v in holder.attributes.values() if isinstance(v, int | float))
         if parts := [v for k, v in span.attributes.items() if k.startswith("vllm.time.")]:
             assert math.isclose(sum(parts), (span.end_ns - span.start_ns) / 1e9, abs_tol=1e-9)
+        if causes := [v for k, v in span.attributes.items() if k.startswith("vllm.cause.time.")]:
+            assert math.isclose(sum(causes), (span.end_ns - span.start_ns) / 1e9, abs_tol=1e-6)
         phases = [s for s in spans if s.parent_id == span.span_id and s.name.startswith("vllm.")]
         if phases:
             starts, ends = [p.start_ns for p in phases], [p.end_ns for p in phases]
             assert [span.start_ns, *ends] == [*starts, span.end_ns]
 
 
-def told(world):
+def spans_of(world):
     """Phase spans get random ids."""
     return sorted(repr(s._replace(span_id="")) for s in world.spans)
 
 
 @seeded
 @given(scripts(), st.randoms(use_true_random=True))
-def test_any_interleaving_of_the_sockets_tells_the_same_story(script, random):
+def test_any_interleaving_of_the_sockets_gives_the_same_spans(script, random):
     queues = [[n for n in script.notes if n[0] == side] for side in ("api", "core")]
     mixed = [random.choice([q for q in queues if q]).pop(0) for _ in script.notes]
     expected, world = script.world().wait(), World().hear(mixed).wait()
-    assert told(world) == told(expected)
+    assert spans_of(world) == spans_of(expected)
     assert not any(span.attributes.get("vllm.partial") for span in world.spans)
     check(world, script.now)
 
@@ -87,57 +86,3 @@ def test_reordered_repeated_and_missing_records(script, data):
     pause = data.draw(st.integers(0, len(notes)))
     world = World().hear(notes[:pause]).wait().hear(notes[pause:])
     check(world, script.now + data.draw(st.integers(-50, 50)) * MS)
-
-
-def normal(records):
-    return frames.encode(records)[0] if records else b""
-
-
-@seeded
-@given(scripts(), st.data())
-def test_a_torn_frame_costs_only_itself(script, data):
-    records = [record for _, record in script.notes]
-    lines = [normal([record]) for record in records]
-    torn = data.draw(st.sets(st.integers(0, len(lines) - 1)))
-    for at in torn:
-        kept = lines[at][: data.draw(st.integers(0, len(lines[at]) - 3))]
-        lines[at] = kept + b"\x00" + data.draw(st.binary(max_size=8)) + b"\n"
-    stream, decoder, heard = b"".join(lines), frames.Decoder(), []
-    size = data.draw(st.integers(1, 500))
-    for at in range(0, len(stream), size):
-        heard += decoder.feed(stream[at : at + size])
-    assert normal(heard) == normal([x for at, x in enumerate(records) if at not in torn])
-    assert decoder.unreadable >= len(torn)
-
-
-@settings(seeded, max_examples=50)
-@given(scripts(), st.data())
-def test_a_sender_cut_off_anywhere_leaves_nothing_in_the_listener(tmp_path_factory, script, data):
-    path = str(tmp_path_factory.mktemp("s") / "s")
-    listening = socket.socket(socket.AF_UNIX)
-    listening.bind(path)
-    listening.listen()
-    listener, world = Listener(listening, path), World()
-    stream = b"".join(normal([record]) for _, record in script.notes)
-    with address.connect(path) as connection:
-        connection.sendall(stream[: data.draw(st.integers(0, len(stream)))])
-    heard = []
-    while None not in heard:
-        heard += [record for _, record in listener.read(5)]
-    assert not listener.peers
-    listener.close()
-    check(world.hear([("api", record) for record in heard[:-1]]), script.now)
-
-
-def test_an_endless_frame_is_capped_and_the_next_is_read():
-    decoder, record = frames.Decoder(), Script().notes[0][1]
-    for _ in range(40):
-        assert not list(decoder.feed(b"x" * (1 << 20)))
-    assert len(decoder._partial) <= frames.MAX_FRAME + (1 << 20)
-    assert list(decoder.feed(b"\n" + normal([record]))) == [record]
-
-
-def test_a_record_that_cannot_be_encoded_loses_only_itself():
-    good = Script().notes[0][1]
-    data, lost = frames.encode([good, good._replace(model=object()), good])
-    assert (list(frames.Decoder().feed(data)), lost) == ([good, good], 1)

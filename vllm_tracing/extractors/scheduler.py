@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_tracing import guard
+from vllm_tracing.endings import Ending
 from vllm_tracing.extractors.fields import Fields, optional, read
 
 NEW_REQUEST = Fields(
@@ -14,6 +15,7 @@ NEW_REQUEST = Fields(
         "trace_headers": Mapping,
         "num_prompt_tokens": int,
         "max_tokens": int,
+        "priority": int,
         "resumable": bool,
         "structured_output_request": object,
     },
@@ -32,26 +34,32 @@ STANDING = Fields(
     only_some_have=("spec_decode_metrics",),
 )
 BATCH = Fields(
-    "SchedulerOutput", {"num_scheduled_tokens": Mapping, "total_num_scheduled_tokens": int}
+    "SchedulerOutput",
+    {
+        "num_scheduled_tokens": Mapping,
+        "total_num_scheduled_tokens": int,
+        "scheduled_encoder_inputs": object,
+    },
 )
 QUEUES = Fields("Scheduler", {"requests": Mapping, "running": list})
 _CACHE_HITS = Fields(
     "PrefillStats", {"num_local_cached_tokens": int, "num_external_cached_tokens": int}
 )
-_FINISH_STATUS = {
-    "FINISHED_STOPPED": "stopped",
-    "FINISHED_REPETITION": "stopped",
-    "FINISHED_LENGTH_CAPPED": "length",
-    "FINISHED_ABORTED": "aborted",
-    "FINISHED_IGNORED": "ignored",
-    "FINISHED_ERROR": "error",
+_ENDINGS = {
+    "FINISHED_STOPPED": Ending.STOP,
+    "FINISHED_REPETITION": Ending.REPETITION,
+    "FINISHED_LENGTH_CAPPED": Ending.LENGTH,
+    "FINISHED_ABORTED": Ending.CORE_ABORT,
+    "FINISHED_IGNORED": Ending.IGNORED,
+    "FINISHED_ERROR": Ending.ERROR,
 }
+PREEMPTED, WAITING, SESSION_IDLE = "PREEMPTED", "WAITING", "WAITING_FOR_STREAMING_REQ"
 
 
-def finish_status(status: Any) -> str | None:
+def ending(status: Any) -> Ending | None:
     if status is None:
         return None
-    found = _FINISH_STATUS.get(status._name_)
+    found = _ENDINGS.get(status._name_)
     if found is None:
         guard.failed("RequestStatus", f"{status._name_} is new to us")
     return found
@@ -122,3 +130,22 @@ def computed_before_preemption(request: Any) -> int | None:
     _, tokens = PROGRESS.of(request)
     in_flight = read(request, "Request", "num_output_placeholders", int)
     return None if tokens is None or in_flight is None else int(tokens + in_flight - 1)
+
+
+def hash_block_size(scheduler: Any) -> int | None:
+    """The tokens that each of a request's block hashes covers."""
+    for path in ("hash_block_size", "block_size", "cache_config.block_size"):
+        if size := read(scheduler, "Scheduler", path, int, required=False):
+            return int(size)
+    return None
+
+
+def fingerprints(request: Any, every: int, count: int) -> list[int]:
+    """63 bits of every so many of the block hashes that vLLM has made. Each covers all before."""
+    hashes = optional(request, "Request", "block_hashes", list) or ()
+    chosen = hashes[every - 1 : every * count : every]
+    return [int.from_bytes(one[:8], "little") >> 1 for one in chosen if type(one) is bytes]
+
+
+def owner_of_cap(cap: Any) -> Any:
+    return read(cap, "PPMicrobatchCap", "scheduler")

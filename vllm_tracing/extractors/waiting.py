@@ -5,15 +5,51 @@ seen to be reached.
 """
 
 import enum
-from collections.abc import Collection, Iterable
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from vllm_tracing import guard
 from vllm_tracing.extractors.fields import UNREADABLE, optional, read
 from vllm_tracing.extractors.scheduler import PROGRESS, status_name
 
 _GRAMMAR_STATUSES = ("WAITING_FOR_FSM", "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR")
+# In the order in which vLLM serves them. Only `waiting` is in every release.
+_QUEUES = ("kv_holding_waiting", "skipped_waiting", "waiting", "async_kv_waiting")
+PEEK = "peek_request"
+
+
+class Check(NamedTuple):
+    """A method that the admission loop calls, and the result with which it turns a request away."""
+
+    owner: str | None  # An attribute of the scheduler, or the scheduler itself.
+    method: str
+    refuses: Callable[[Any], bool]
+    reason: str
+
+
+_CHECKS = (
+    # vLLM's own answer, so it holds for sliding windows, hybrid caches and cached prefixes too.
+    Check("kv_cache_manager", "allocate_slots", lambda blocks: blocks is None, "kv_cache"),
+    Check(None, "_try_schedule_encoder_inputs", lambda fit: fit[1] == 0, "encoder_budget"),
+    Check(None, "_mamba_block_aligned_split", lambda tokens: tokens == 0, "token_budget"),
+    Check(None, "_admits_inflight_kv_load", lambda admits: not admits, "kv_load_limit"),
+    Check("connector", "get_num_new_matched_tokens", lambda hit: hit[0] is None, "remote_kv"),
+)
+
+
+class Step(NamedTuple):
+    """What is known of the step that was just planned."""
+
+    running: int | None
+    batch: int
+    tokens: int | None
+    cap: int | None
+    throttled: bool
+    refusal: str | None  # The reason of the last `Check` that refused, if they were watched.
+    loads_started: int
 
 
 class Limits:
@@ -27,16 +63,15 @@ class Limits:
         if self.sequences is None:
             self.sequences = field("max_num_running_reqs", int)
         self.tokens: int | None = field("max_num_scheduled_tokens", int)
+        self.input_tokens: int | None = field("scheduler_config.max_num_batched_tokens", int)
+        drafting = "vllm_config.speculative_config.max_num_new_slots_for_drafting"
+        self.draft_slots: int = field(drafting, int, False) or 0
         self.chunks_prefill = field("scheduler_config.enable_chunked_prefill", bool) is not False
         self.loras: int | None = field("lora_config.max_loras", int)
         self.has_connector = (
             read(scheduler, "Scheduler", "connector", object, UNREADABLE) is not None
         )
-        self.block_size: int | None = field("block_size", int, False)
-        if self.block_size is None:
-            self.block_size = field("cache_config.block_size", int)
-        self.lookahead: int = field("num_lookahead_tokens", int, False) or 0
-        self.reserve: int = field("kv_cache_manager.watermark_blocks", int, False) or 0
+        self.loads: int | None = field("scheduler_config.max_async_kv_loads_per_step", int, False)
 
 
 def is_paused(scheduler: Any) -> bool:
@@ -44,12 +79,24 @@ def is_paused(scheduler: Any) -> bool:
     return state is not None and state._name_ != "UNPAUSED"
 
 
-def shared_reason(
-    scheduler: Any, limits: Limits, running: int | None, tokens: int | None, next_up: Iterable[Any]
-) -> str:
+def queues(scheduler: Any) -> list[Any]:
+    """Those of the scheduler's queues that hold a request."""
+    return [queue for name in _QUEUES if (queue := optional(scheduler, "Scheduler", name))]
+
+
+def admission_checks(scheduler: Any) -> Iterator[tuple[Any, Check]]:
+    for check in _CHECKS:
+        yield optional(scheduler, "Scheduler", check.owner) if check.owner else scheduler, check
+
+
+def starts_a_load(options: Mapping[str, Any]) -> bool:
+    """Whether these keyword arguments of `allocate_slots` are for a connector's load."""
+    return bool(options.get("delay_cache_blocks"))
+
+
+def shared_reason(scheduler: Any, limits: Limits, step: Step) -> str:
     """What holds every waiting request that has no obstacle of its own."""
-    if is_paused(scheduler):
-        return "paused"
+    running, tokens = step.running, step.tokens
     if running is None or tokens is None or limits.sequences is None or limits.tokens is None:
         return "unknown"
     idle_sessions = optional(scheduler, "Scheduler", "num_waiting_for_streaming_input", int) or 0
@@ -57,29 +104,40 @@ def shared_reason(
         return "max_num_seqs"
     if tokens >= limits.tokens:
         return "token_budget"
-    # Whichever of these is at the head of the queue holds the others too.
-    largest = max((PROGRESS.of(request)[1] or 0 for request in next_up), default=0)
-    if largest and not limits.chunks_prefill and largest > limits.tokens - tokens:
+    if step.cap is not None and tokens >= step.cap:
+        return "microbatch_cap"
+    if limits.draft_slots and limits.input_tokens is not None:
+        if tokens + (step.batch + 1) * limits.draft_slots >= limits.input_tokens:
+            return "draft_slots"
+    if step.refusal is not None:
+        return step.refusal
+    if limits.loads and step.loads_started >= limits.loads:
+        return "kv_load_limit"
+    if step.throttled and step.batch:
+        if not optional(scheduler, "Scheduler", "prefill_capacity_bound", bool):
+            return "prefill_interval"
+    if not limits.chunks_prefill and _tokens_at_the_head(scheduler) > limits.tokens - tokens:
         return "token_budget"
-    if largest and _lacks_room(scheduler, limits, largest):
-        return "kv_cache"
     return "unknown"
 
 
-def _lacks_room(scheduler: Any, limits: Limits, tokens: int) -> bool:
-    pool = read(scheduler, "Scheduler", "kv_cache_manager.block_pool")
-    free = read(pool, "BlockPool", "free_block_queue.num_free_blocks", int)
-    total = read(pool, "BlockPool", "num_gpu_blocks", int)
-    if free is None or total is None or total <= 1 or not limits.block_size:
-        return False  # A pooling model has no KV cache.
-    return bool((free - limits.reserve) * limits.block_size < tokens + limits.lookahead)
+def _tokens_at_the_head(scheduler: Any) -> int:
+    with guard.guarded(f"RequestQueue.{PEEK}"):
+        for queue in queues(scheduler)[:1]:
+            return PROGRESS.of(queue.peek_request())[1] or 0
+    return 0
 
 
-def head_of_queue(scheduler: Any) -> list[str]:
-    queue = read(scheduler, "Scheduler", "waiting")
-    with guard.guarded("RequestQueue.peek_request"):
-        return [queue.peek_request().request_id] if queue else []
-    return []
+def front_of_queues(scheduler: Any, most: int) -> list[str]:
+    """The ids at the front of each queue."""
+    ids = []
+    with guard.guarded("RequestQueue"):
+        for queue in queues(scheduler):
+            # Iterating a priority queue would copy all of it. Before 0.12 its heap holds tuples.
+            entries = queue if isinstance(queue, deque) else getattr(queue, "_heap", ())
+            for entry in islice(entries, most):
+                ids.append((entry[-1] if type(entry) is tuple else entry).request_id)
+    return ids
 
 
 def lora_of(request: Any) -> int | None:

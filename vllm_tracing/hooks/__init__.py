@@ -1,16 +1,20 @@
 """The wrappers that take notes inside vLLM's processes."""
 
+from vllm_tracing import context
+from vllm_tracing.hooks import collections
 from vllm_tracing.hooks.patching import HookReport, patcher
 from vllm_tracing.hooks.table import HOOKS
 from vllm_tracing.transport.sender import sender
 
 
 def install() -> None:
+    sender.after_restore = context.forget_spare_ids
     patcher.install(HOOKS)
 
 
 def remove() -> None:
     patcher.remove()
+    collections.stop_watching()
     for tracker in list(sender.trackers):
         tracker.retire()
     sender.trackers.clear()

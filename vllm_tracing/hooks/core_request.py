@@ -11,9 +11,9 @@ class OpenRequest:
     cache_hits: tuple[int | None, int | None] | None = None
     computed: int | None = None  # While it prefills.
     lora: int | None = None
+    lane: int | None = None  # While it decodes, unless the last batch of its lane left it out.
     preemptions = 0
-    idle = False
-    lost = False  # One of its steps could not be followed.
+    is_session = idle = False
 
     def __init__(self, start: Queued) -> None:
         self.start = start

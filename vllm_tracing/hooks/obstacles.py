@@ -1,50 +1,71 @@
 """What holds one scheduler's waiting requests: a limit that they share, or one of their own."""
 
-import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, OrderedDict
+from itertools import islice
 from typing import Any
 
 from vllm_tracing.extractors import waiting
+from vllm_tracing.hooks.admission import AdmissionWatch
 from vllm_tracing.hooks.core_request import OpenRequest
 from vllm_tracing.records import Blocked
 from vllm_tracing.transport.sender import sender
 
-# How far into a long queue we look for LoRA and remote-KV waits in each step.
-_QUEUE_WINDOW = 128
+# A step looks at this many waiting requests at most, so that its cost does not follow the queue.
+_WINDOW = 128
+# After a wait that no plain limit explained, admission is watched for this many steps.
+_WATCHED_STEPS = 256
+_PLAIN_LIMITS = ("max_num_seqs", "token_budget", "paused")
 
 
 class Obstacles:
     def __init__(self, scheduler: Any, queue: dict[str, OpenRequest]) -> None:
         self.limits = waiting.Limits(scheduler)
-        self.own: dict[str, str] = {}
+        # Ordered, because a plain dict is slow to read from the front after many deletions.
+        self.own: OrderedDict[str, str] = OrderedDict()
         self.running_loras: Counter[int] = Counter()
+        self.admission = AdmissionWatch()
+        self.watch_until = _WATCHED_STEPS
+        self.step_cap: int | None = None  # The pipeline's cap on this step's tokens.
+        self.throttled = False  # Data parallelism defers this step's prefills.
         self._queue = queue
 
-    def shared(self, scheduler: Any, requests: Any, running: int | None, tokens: int | None) -> str:
-        next_up = self._next_up(scheduler, requests)
-        return waiting.shared_reason(scheduler, self.limits, running, tokens, next_up)
-
-    def _next_up(self, scheduler: Any, requests: Any) -> Iterator[Any]:
-        """Lazy, as the usual reasons need no look at the queue."""
-        heads = waiting.head_of_queue(scheduler)
-        if not heads or heads[0] in self.own:
-            heads = [r for r in itertools.islice(self._queue, _QUEUE_WINDOW) if r not in self.own]
-        yield from (requests.get(request_id) for request_id in heads[:4])
+    def shared(
+        self, scheduler: Any, step: int, *, running: int | None, batch: int, tokens: int | None
+    ) -> str:
+        """The reason for every waiting request that has none of its own."""
+        admission = self.admission
+        reason = waiting.shared_reason(
+            scheduler,
+            self.limits,
+            waiting.Step(
+                running=running,
+                batch=batch,
+                tokens=tokens,
+                cap=self.step_cap,
+                throttled=self.throttled,
+                refusal=admission.reason,
+                loads_started=admission.loads_started,
+            ),
+        )
+        if reason not in _PLAIN_LIMITS or admission.reason:
+            self.watch_until = step + _WATCHED_STEPS
+        admission.reason, admission.loads_started = None, 0
+        return reason
 
     def review(self, scheduler: Any, requests: Any, shared: str, now: int) -> None:
-        limits, loras = self.limits, self.running_loras
+        """Sees whether own obstacles have come or gone. Many of them take turns."""
+        limits, loras, own = self.limits, self.running_loras, self.own
         slots_full = limits.loras and len(loras) >= limits.loras
         in_use = loras if slots_full and shared in ("kv_cache", "unknown") else ()
-        suspects = list(self.own)
+        due = list(islice(own, _WINDOW)) if own else []
+        for request_id in due:
+            own.move_to_end(request_id)
         if in_use or limits.has_connector:
-            suspects += [
-                r for r in itertools.islice(self._queue, _QUEUE_WINDOW) if r not in self.own
-            ]
-        for request_id in suspects:
-            self.set(
-                request_id, waiting.own_reason(scheduler, requests.get(request_id), in_use), now
-            )
+            next_up = waiting.front_of_queues(scheduler, _WINDOW)
+            due += [name for name in next_up if name in self._queue and name not in own]
+        for request_id in due:
+            reason = waiting.own_reason(scheduler, requests.get(request_id), in_use)
+            self.set(request_id, reason, now)
 
     def set(self, request_id: str, reason: str | None, now: int) -> None:
         if self.own.get(request_id) != reason:

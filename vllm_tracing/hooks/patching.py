@@ -42,6 +42,7 @@ class Hook(NamedTuple):
     gives: str
     needed: bool = True
     overridable: bool = False  # A subclass may replace the method without calling ours.
+    only_some_take: tuple[str, ...] = ()  # Further parameters, passed on after `parameters`.
 
     @property
     def name(self) -> str:
@@ -65,7 +66,7 @@ class Hook(NamedTuple):
         names = list(inspect.signature(function).parameters)[bool(self.owner) :]
         if missing := [name for name in self.parameters if name not in names]:
             raise CannotAttach(f"it takes no {missing[0]!r} in this vLLM")
-        return Binder(names, self.parameters)
+        return Binder(names, (*self.parameters, *self.only_some_take))
 
     def survey(self) -> HookReport:
         try:
@@ -114,7 +115,7 @@ class Patcher:
     def remove(self) -> None:
         self._switch.clear()
         for (owner, method), (ours, original) in list(self._attached.items()):
-            # Under someone else's wrapper ours must stay; it is switched off.
+            # If someone else has wrapped ours since, ours must stay. It is switched off.
             if vars(owner).get(method) is ours:
                 del self._attached[owner, method]
                 if original is None:

@@ -13,7 +13,10 @@ class Binder:
     """Picks the values of the `wanted` parameters from one call's arguments."""
 
     def __init__(self, parameters: Sequence[str], wanted: Sequence[str]) -> None:
-        self._places = [(parameters.index(name), name) for name in wanted]
+        """A wanted parameter that this release lacks is always None."""
+        self._places = [
+            (parameters.index(name) if name in parameters else sys.maxsize, name) for name in wanted
+        ]
         in_order = list(parameters[: len(wanted)]) == list(wanted)
         # With this many positional arguments, they are simply the first ones.
         self.leading = len(wanted) if in_order else sys.maxsize

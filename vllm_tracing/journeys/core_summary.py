@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm_tracing.causes.verdict import Culprit
+from vllm_tracing.endings import Ending
 from vllm_tracing.journeys.core import CoreRequest, Milestone
-from vllm_tracing.journeys.journey import NATURAL_ENDINGS, EngineRequest
+from vllm_tracing.journeys.journey import EngineRequest
 from vllm_tracing.journeys.outcome import Verdict
-
-_FINISH_STATUS = {"stop": "stopped", "repetition": "stopped", "length": "length"}
 
 
 class TimedPhase(NamedTuple):
@@ -15,6 +15,14 @@ class TimedPhase(NamedTuple):
     start: int
     end: int
     waits: dict[str, int] | None
+    merged: int = 1  # More than 1 for the sum of several, which has no true place in time.
+
+
+class Stall(NamedTuple):
+    """What others' prefill cost it while it decoded."""
+
+    seconds: float
+    culprit: Culprit | None
 
 
 @dataclass(slots=True)
@@ -26,25 +34,32 @@ class CoreSummary:
     milestones: list[Milestone]
     verdict: Verdict
     partial: bool
+    longest_gap: int | None = None
+    # These are filled in with the request's verdict.
+    stall: Stall | None = None
+    other_engine_had_room: float | None = None
 
 
 def never_ran(child: EngineRequest) -> bool:
     """vLLM refused it after the hand-off, and before the scheduler."""
     if child.core is not None or child.api_end is None or child.api_end.first_output is not None:
         return False
-    return child.api_end.ending == "validation_error" or child.api_end.error_type == "engine_paused"
+    ending = child.api_end.ending
+    return (ending is not None and ending.is_refusal) or child.api_end.error_type == "engine_paused"
 
 
-def _finish_status(child: EngineRequest, verdict: Verdict, cores_own: str | None) -> str | None:
-    if child.api_end is not None and child.api_end.ending in NATURAL_ENDINGS:
-        return _FINISH_STATUS[child.api_end.ending]  # Only the API side knows of a stop string.
-    if cores_own in ("stopped", "length", "ignored"):
-        return cores_own
-    if verdict.outcome == "engine_error":
-        return "error"
-    if verdict.outcome in (None, "success"):
-        return cores_own if cores_own == "error" else None
-    return "error" if cores_own == "error" and verdict.outcome != "shutdown" else "aborted"
+def _ended_naturally(child: EngineRequest) -> bool:
+    return bool(child.api_end and child.api_end.ending and child.api_end.ending.is_natural)
+
+
+def _finish_status(child: EngineRequest, verdict: Verdict, in_core: Ending | None) -> str | None:
+    if child.api_end and child.api_end.ending and _ended_naturally(child):
+        return child.api_end.ending.finish_status  # Only the API side knows of a stop string.
+    if in_core is not None and in_core.is_natural:
+        return in_core.finish_status
+    if in_core is Ending.ERROR and verdict.ending is not Ending.SHUTDOWN:
+        return in_core.finish_status
+    return None if verdict.ending is None or verdict.succeeded else verdict.ending.finish_status
 
 
 def recorded_core(child: EngineRequest, core_request: CoreRequest, verdict: Verdict) -> CoreSummary:
@@ -52,12 +67,12 @@ def recorded_core(child: EngineRequest, core_request: CoreRequest, verdict: Verd
     api_end, queued_at = child.api_end, core_request.queued.time
     start = min(child.handoff.time, queued_at) if child.handoff else queued_at
     end = max(
-        core_request.end.at[1], core_request.phases[-1].start, core_request.milestones[-1].time
+        core_request.end.at[1], core_request.phases.all[-1].start, core_request.milestones[-1].time
     )
     tokens = core_request.decode_done
     if api_end is not None and api_end.output_tokens is not None:
         # After a stop string the core runs on a little; those tokens are in no response.
-        if tokens is None or api_end.ending in NATURAL_ENDINGS or api_end.output_tokens > tokens:
+        if tokens is None or _ended_naturally(child) or api_end.output_tokens > tokens:
             tokens = api_end.output_tokens
     answered = bool(tokens) or (api_end is not None and api_end.first_output is not None)
     contradicted = (tokens and core_request.first_token is None) or (
@@ -69,29 +84,34 @@ def recorded_core(child: EngineRequest, core_request: CoreRequest, verdict: Verd
         and not contradicted
         and not (core_request.partial and core_request.preemptions)
     ):
-        starts = [start, *(phase.start for phase in core_request.phases[1:]), end]
+        starts = [start, *(phase.start for phase in core_request.phases.all[1:]), end]
         phases = [
-            TimedPhase(phase.name, starts[n], starts[n + 1], phase.waits)
-            for n, phase in enumerate(core_request.phases)
+            TimedPhase(phase.name, starts[n], starts[n + 1], _copy(phase.waits), phase.count)
+            for n, phase in enumerate(core_request.phases.all)
         ]
         _book_input_queue(phases[0].waits, start, queued_at, core_request.busy_on_arrival)
     unsure_of_prefill = contradicted or (core_request.partial and not core_request.first_token)
     finished = Milestone(
         "FINISHED",
         end,
-        core_request.end.at[0] if core_request.end.status else None,
+        core_request.end.at[0] if core_request.end.ending else None,
         core_request.phase if phases else None,
         None if unsure_of_prefill else core_request.prefill_done,
         core_request.prefill_total,
         tokens,
         core_request.preemptions if core_request.followed else None,
-        _finish_status(child, verdict, core_request.end.status),
+        _finish_status(child, verdict, core_request.end.ending),
     )
-    partial = core_request.partial or not phases or core_request.end.status is None
+    partial = core_request.partial or not phases or core_request.end.ending is None
     milestones = [*core_request.milestones, finished]
     if not core_request.followed:
         milestones = [milestone._replace(step=None) for milestone in milestones]
-    return CoreSummary(child, start, end, phases, milestones, verdict, partial)
+    longest_gap = core_request.tokens.longest_gap if core_request.tokens else None
+    return CoreSummary(child, start, end, phases, milestones, verdict, partial, longest_gap)
+
+
+def _copy(waits: dict[str, int] | None) -> dict[str, int] | None:
+    return None if waits is None else dict(waits)
 
 
 def _book_input_queue(
@@ -109,7 +129,7 @@ def _book_input_queue(
 def unrecorded_core(
     child: EngineRequest, verdict: Verdict, in_step_since: int | None
 ) -> CoreSummary:
-    """The core died or froze before it told of this one, or its records were lost."""
+    """The core died or froze before it reported this one, or its records were lost."""
     assert child.api_end is not None
     handoff = child.api_end.start
     end = max(child.api_end.time, handoff.time)

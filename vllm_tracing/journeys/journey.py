@@ -1,5 +1,7 @@
-"""One `llm_request` while its records come in, and when it is ready to be told."""
+"""One `llm_request` while its records come in, and when it is complete."""
 
+from vllm_tracing.causes.accounts import Account
+from vllm_tracing.endings import Ending
 from vllm_tracing.journeys.core import CoreRequest
 from vllm_tracing.journeys.engine import EngineLog
 from vllm_tracing.records import ApiEnd, CallEnd, CallStart, Handoff, Queued
@@ -8,13 +10,12 @@ SECOND = 1_000_000_000
 # An abort reaches the core only after the step that it is running.
 CORE_GRACE = 5 * SECOND
 FRONTEND_GRACE = 5 * SECOND
-# For news that would change the story: a shutdown, another choice, a background request's core.
+# For a record that would change the trace: a shutdown, another choice, a background request.
 SHORT_GRACE = SECOND
 
 DIED = "process_died"
 BACKGROUND_ROUTE = "/v1/responses"
-NATURAL_ENDINGS = ("stop", "length", "repetition")
-_MAYBE_SHUTDOWN = ("core_abort", "engine_error")
+_MAYBE_SHUTDOWN = (Ending.CORE_ABORT, Ending.ENGINE_ERROR)
 
 
 class EngineRequest:
@@ -40,11 +41,14 @@ class Journey:
     call: CallStart | None = None
     call_end: CallEnd | None = None
     first: Handoff | None = None
-    source: object = None  # The API process that tells of it.
+    source: object = None  # The API process that reports it.
     remote_cores = False
     core_only = False  # Only llm_core is ours to export.
     foreign = False  # Its API side reports to another export process, or to none.
     lost_records = False
+    losses_before = 0  # How often its source had lost records when it began.
+    is_cut_short = False  # We ended its API side ourselves, and the real end may still come.
+    accounts: tuple[tuple[EngineLog, Account], ...] = ()
     stopped = False  # The server was being stopped on purpose when it ended.
     may_be_shutdown = False
     cores_in_step_since: int | None = None  # Set if every core is still in a step, or died in one.
@@ -70,7 +74,9 @@ class Journey:
         # A client that hangs up also ends its engine request just after the call.
         return not api_ends or any(
             api_end.time > end.time
-            and (api_end.ending != "client_disconnect" or api_end.time > end.time + SECOND // 10)
+            and (
+                api_end.ending != Ending.CLIENT_DISCONNECT or api_end.time > end.time + SECOND // 10
+            )
             or api_end.start.time > end.time
             for api_end in api_ends
         )
@@ -86,7 +92,7 @@ class Journey:
             child.handoff = handoff
             self.first = self.first or handoff
             self.open_api_sides += 1
-            self._name_ref(child)
+            self._match_sides(child)
         return child
 
     def api_ended(self, end: ApiEnd) -> None:
@@ -99,20 +105,42 @@ class Journey:
     def call_ended(self, end: CallEnd) -> None:
         if self.call_end is None or (end.outcome and not self.children and self.runs_in_background):
             self.call, self.call_end = end.start, end
-            self.may_be_shutdown |= end.outcome == "engine_error"
+            self.may_be_shutdown |= end.outcome == Ending.ENGINE_ERROR
 
     def queued(self, record: Queued, engine: EngineLog) -> None:
         child = self.child(record.join_key)
         if child.core is None:
-            child.core = CoreRequest(record, engine)
-            self._name_ref(child)
+            child.core = CoreRequest(record, engine, self._account_on(engine, record))
+            self._match_sides(child)
 
-    def _name_ref(self, child: EngineRequest) -> None:
+    def _match_sides(self, child: EngineRequest) -> None:
+        """Called as each side's first record comes. It acts on the second."""
         if child.core and child.handoff:
-            child.core.ref.request_id = child.handoff.request_id
+            account = child.core.account
+            account.request_id, account.tenant = child.handoff.request_id, child.handoff.tenant
+            # The core reads its input only between steps, so it may have waited for one.
+            began, until = child.core.busy_on_arrival
+            if child.handoff is self.first and until > child.handoff.time:
+                child.core.engine.books.arrived_during_steps(max(child.handoff.time, began), until)
+
+    def _account_on(self, engine: EngineLog, first: Queued) -> Account:
+        for known, account in self.accounts:
+            if known is engine:
+                return account
+        account = Account(first.join_key)
+        account.request_id, account.tenant = first.engine_request_id, first.tenant
+        account.priority, account.arrival = first.priority or 0, first.time
+        self.accounts += ((engine, account),)
+        return account
+
+    @property
+    def is_idle(self) -> bool:
+        """None of its engine requests has a place in a step."""
+        cores = [child.core for child in self.children.values() if child.core]
+        return all(core.end is not None or core.scheduled is None for core in cores)
 
     def grace(self) -> int | None:
-        """How long to wait for more before telling it; None while it is still running."""
+        """How long to wait for more records; None while it is still running."""
         cores_open = self.ended_cores < len(self.children)
         if self.call is None and self.first is None:
             return None if cores_open else 0 if self.core_only else FRONTEND_GRACE
@@ -126,3 +154,8 @@ class Journey:
         choices = 1 if self.core_only or self.first is None else self.first.choices or 1
         expects_more = len(self.children) < choices and not self.in_call
         return SHORT_GRACE if expects_more or self.may_be_shutdown or self.runs_in_background else 0
+
+    def close(self) -> None:
+        """Nothing more will be asked of its accounts."""
+        for _, account in self.accounts:
+            account.close()

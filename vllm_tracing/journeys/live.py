@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from vllm_tracing.journeys.core import WAITING
 from vllm_tracing.journeys.engine import EngineLog
 from vllm_tracing.journeys.journey import EngineRequest, Journey
+from vllm_tracing.journeys.phases import WAITING
 from vllm_tracing.records import TRACE_ID
 
 MAX_LISTED = 5000
@@ -15,19 +15,13 @@ MAX_LISTED = 5000
 def engine_row(engine: EngineLog, now: int) -> dict[str, Any]:
     plan, last = engine.last_plan, engine.last_step
     began = engine.in_step_since
-    phases = [
-        core_request.phase
-        for core_request in engine.core_requests.values()
-        if core_request.engine is engine
-    ]
-    waiting = sum(phase in WAITING for phase in phases)
     return {
         "index": engine.rank,
         "steps": plan.step if plan else 0,
         "since_last_step": (now - last.end) / 1e9 if last else None,
         "in_step_for": None if began is None else (now - began) / 1e9,
-        "running": len(phases) - waiting - phases.count("idle"),
-        "waiting": waiting,
+        "running": engine.running,
+        "waiting": engine.waiting,
         "kv_usage": engine.kv_usage,
     }
 
@@ -41,16 +35,18 @@ def request_rows(
     if engines and unseen != "paused" and all(engine.pending_steps for engine in engines):
         unseen = "running_step"
     rows = []
-    for journey in islice(journeys, MAX_LISTED):
+    # Of a long queue only a part is listed, and never in place of a running request.
+    for journey in islice(sorted(journeys, key=lambda one: one.is_idle), MAX_LISTED):
         call = journey.call
-        children = [child for child in journey.children.values() if _is_open(child)]
+        children = list(islice(filter(_is_open, journey.children.values()), MAX_LISTED))
         for child in children:
             since = call.time if call else None
             row = _child_row(child, since, now, None if journey.remote_cores else unseen)
             rows.append(row | {"decode_done": tokens.get(child.join_key, row["decode_done"])})
         if call is not None and not children and journey.call_end is None:
             phase = "respond" if journey.children else "preprocess"
-            rows.append(_row(call.request_id, call.request_key, now - call.time, phase))
+            row = _row(call.request_id, call.request_key, now - call.time, phase)
+            rows.append(row | {"tenant": call.tenant})
     return sorted(rows, key=lambda row: -row["age"])
 
 
@@ -73,12 +69,13 @@ def _child_row(
     name = child.handoff.request_id if child.handoff else start.engine_request_id
     row = _row(name, child.join_key, now - (since or start.time), "queue" if unseen else None)
     row |= {"prefill_total": start.prompt_tokens, "decode_max": start.max_tokens}
+    row["tenant"] = start.tenant
     if core_request is None:
         return row | {"wait_reason": unseen}
     waits = core_request.phase in WAITING and core_request.end is None
     return row | {
         "phase": core_request.phase if core_request.end is None else "respond",
-        "wait_reason": (core_request.own_reason or core_request.engine.wait_reason)
+        "wait_reason": (core_request.phases.own_reason or core_request.engine.wait_reason)
         if waits
         else None,
         "prefill_done": core_request.prefill_done,

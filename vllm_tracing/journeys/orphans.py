@@ -1,38 +1,17 @@
 """Requests whose core has died and whose API side says nothing: an offline `LLM` just hangs."""
 
-from collections.abc import Iterable, Iterator, Mapping
-
-from vllm_tracing.journeys.journey import EngineRequest, Journey
-from vllm_tracing.journeys.source import Source
+from vllm_tracing.journeys.journey import Journey
 
 
-def orphans(
-    journeys: Iterable[Journey], died_at: int
-) -> Iterator[tuple[Journey, Mapping[str, int | None]]]:
-    """Each with the output tokens that its API side has told of since, by token."""
-    waiting = [
-        (
-            j,
-            [child for child in j.children.values() if not child.api_end],
-        )
-        for j in journeys
-    ]
-    bereaved = {
-        journey.source for journey, children in waiting if any(map(_lost_its_core, children))
-    }
-    tokens: dict[object, Mapping[str, int | None]] = {
-        source: dict(source.snapshot.rows)
-        for source in bereaved
-        if isinstance(source, Source) and source.snapshot and source.snapshot.time >= died_at
-    }
-    for journey, children in waiting:
-        # One that no scheduler has told of was still in the dead core's input queue.
-        unread = not journey.remote_cores and any(
-            child.core is None and child.start.time <= died_at for child in children
-        )
-        if journey.source in bereaved and (unread or any(map(_lost_its_core, children))):
-            yield journey, tokens.get(journey.source, {})
-
-
-def _lost_its_core(child: EngineRequest) -> bool:
-    return bool(child.handoff and child.core and child.core.end and child.core.end.error_type)
+def is_orphan(journey: Journey, died_at: int) -> bool:
+    """For a journey of an API process that has lost one of its cores."""
+    for child in journey.children.values():
+        if child.api_end is not None or child.handoff is None:
+            continue
+        if child.core is not None:
+            if child.core.end is not None and child.core.end.error_type:
+                return True
+        # One that no scheduler has reported was still in the dead core's input queue.
+        elif not journey.remote_cores and child.handoff.time <= died_at:
+            return True
+    return False

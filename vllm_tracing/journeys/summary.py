@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from vllm_tracing.causes.verdict import Causes
+from vllm_tracing.endings import Ending
+from vllm_tracing.journeys.cause_summary import find_causes
 from vllm_tracing.journeys.core_summary import (
     CoreSummary,
     never_ran,
@@ -17,6 +20,14 @@ class Summary(NamedTuple):
     journey: Journey
     request: RequestSummary | None
     cores: list[CoreSummary]
+    causes: Causes | None  # None if there is no llm_request.
+
+    @property
+    def linked(self) -> dict[str, str]:
+        """For each span that its spans link to, by id, the key of that request."""
+        culprits = [core.stall.culprit for core in self.cores if core.stall]
+        culprits.append(self.causes.culprit if self.causes else None)
+        return {one.account.span_id: one.account.key for one in culprits if one and one.account}
 
 
 def summarize(journey: Journey) -> Summary:
@@ -26,13 +37,12 @@ def summarize(journey: Journey) -> Summary:
     cores = []
     for child, verdict in zip(children, verdicts, strict=True):
         # vLLM cancels the rest of a request that fails or is refused; name the real cause.
-        if verdict.outcome == "client_disconnect":
+        if verdict.ending is Ending.CLIENT_DISCONNECT:
             verdict = overall
         if child.core is not None:
             cores.append(recorded_core(child, child.core, verdict))
         elif child.api_end is not None and not journey.remote_cores and not never_ran(child):
             cores.append(unrecorded_core(child, verdict, journey.cores_in_step_since))
     has_request = not journey.core_only and (journey.call or journey.first)
-    return Summary(
-        journey, summarize_request(journey, overall, cores) if has_request else None, cores
-    )
+    request = summarize_request(journey, overall, cores) if has_request else None
+    return Summary(journey, request, cores, find_causes(journey, request, cores))

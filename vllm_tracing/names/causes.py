@@ -27,10 +27,12 @@ CAUSE_ATTRIBUTES = {
     "vllm.cause.time.<cause>": "Seconds for each cause; they add up to the span's length.",
     "vllm.cause.name": "The largest cause that is not its own work, if that matters; else its "
     "own work.",
-    "vllm.cause.text": "The verdict as a sentence, if it has a culprit or an unusual loss.",
+    "vllm.cause.text": "The verdict in words, for a culprit, an unusual loss or a held stream.",
     "vllm.cause.unusual": "`true` if it lost far more than its engine's requests have lately.",
     "vllm.cause.advice": "What to change, given the server's settings; only beside a sentence.",
-    "vllm.cause.shared_by": "How many requests caused its largest loss, when none is the culprit.",
+    "vllm.cause.shared_by": "How many requests caused its unusual loss, if none is the culprit.",
+    "vllm.cause.unpriced": "Why the step model could not price steps that went to `unknown`: "
+    "`too_few_steps`, `poor_fit`, `encoder`, `lock_step` or `untraced`.",
     "vllm.culprit.request_id": "The request that cost it most. A span link leads to it.",
     "vllm.culprit.tenant": "That request's tenant, or a tenant whose requests did so together.",
     "vllm.culprit.time": "The culprit's own share of the loss, in seconds.",
@@ -45,21 +47,21 @@ CAUSE_TIME = Metric(
     "counter",
     "s",
     "The sum of `vllm.cause.time.*`.",
-    (*_TENANT_LABELS, "vllm.cause"),
+    (*_TENANT_LABELS, "vllm.cause.name"),
 )
 CAUSE_REQUESTS = Metric(
     "vllm.cause.requests",
     "counter",
     "{request}",
     "Ended requests, by `vllm.cause.name`.",
-    (*_TENANT_LABELS, "vllm.cause"),
+    (*_TENANT_LABELS, "vllm.cause.name"),
 )
 UNUSUAL_REQUESTS = Metric(
     "vllm.cause.unusual_requests",
     "counter",
     "{request}",
-    "Those of them whose loss was unusual.",
-    (*_TENANT_LABELS, "vllm.cause"),
+    "Requests with an unusual loss, by the cause of that loss.",
+    (*_TENANT_LABELS, "vllm.cause.name"),
 )
 DELAYED_OTHERS_TIME = Metric(
     "vllm.delayed_others.time", "counter", "s", "The sum of that attribute.", _TENANT_LABELS
@@ -72,7 +74,7 @@ SLOW_STEP_TIME = Metric(
     "counter",
     "s",
     "The time by which slow steps exceeded what was expected of them.",
-    (*MODEL_LABELS, "vllm.cause"),
+    (*MODEL_LABELS, "vllm.cause.name"),
 )
 CACHE_MISSED_TOKENS = Metric(
     "vllm.cache.miss.tokens",

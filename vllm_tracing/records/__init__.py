@@ -6,6 +6,7 @@ An end record holds its start record, so that it stands on its own.
 
 from typing import Any
 
+from vllm_tracing.endings import Ending
 from vllm_tracing.records.api import *
 from vllm_tracing.records.core import *
 from vllm_tracing.records.keys import *
@@ -21,5 +22,7 @@ def from_row(row: list[Any]) -> Record:
     kind = _TYPES[row[-1]]
     if kind in _STARTS:
         row[0] = _STARTS[kind]._make(row[0])
+        at = kind._fields.index("outcome" if kind is CallEnd else "ending")
+        row[at] = row[at] and Ending(row[at])
     record: Record = kind._make(row)
     return record

@@ -1,10 +1,16 @@
 """The records of an engine core: its scheduler's steps, and each request's way through them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from vllm_tracing.endings import Ending
+
+# These two are made for each request inside the engine, where a named tuple costs too much.
 Moment = tuple[int, int]  # scheduler step, time
-Chunk = tuple[int, int, int, int]  # serial, first token, tokens, tokens known in all
+Chunk = tuple[int, int, int, int]  # serial, position of its first token, tokens, tokens in all
+
+# Names of `Interval` records.
+GARBAGE_COLLECTION, CACHE_RESET = "gc", "cache_reset"
 
 
 class EngineInfo(NamedTuple):
@@ -13,7 +19,15 @@ class EngineInfo(NamedTuple):
     engine: int
     rank: int | None
     model: str | None
+    settings: dict[str, Any] | None = None  # By vLLM's names for them, such as `max_num_seqs`.
     kind: str = "engine"
+
+
+class EngineGone(NamedTuple):
+    """A scheduler was shut down or freed. Its process may live on."""
+
+    engine: int
+    kind: str = "engine_gone"
 
 
 class Queued(NamedTuple):
@@ -24,12 +38,19 @@ class Queued(NamedTuple):
     time: int
     prompt_tokens: int | None
     max_tokens: int | None
-    engine_request_id: str | None  # Only when no local API side will tell it.
+    engine_request_id: str | None  # Only when no API side on this host will send it.
+    priority: int | None = None
+    tenant: str | None = None
+    has_lora: bool = False
     kind: str = "queued"
 
 
 class Plan(NamedTuple):
-    """What `schedule()` decided. A chunk for a waiting request is its admission."""
+    """What `schedule()` decided. A chunk for a waiting request is its admission.
+
+    Decoding requests are not listed. They stay in their `lane`, and are in each of its batches,
+    from their last chunk on until a plan says otherwise. Pipeline parallelism has several lanes.
+    """
 
     engine: int
     step: int
@@ -41,7 +62,10 @@ class Plan(NamedTuple):
     kv_usage: float | None
     wait_reason: str | None
     chunks: Sequence[Chunk]
-    left_out: Sequence[int]  # Running, yet not in this batch.
+    left: Sequence[int]  # Serials that were in this lane and are not in this batch.
+    joined: Sequence[int] = ()  # Serials that decode in this batch and were not in this lane.
+    lane: int = 0
+    encodes: bool = False  # The step also runs an encoder, as for an image.
     kind: str = "plan"
 
 
@@ -50,6 +74,15 @@ class StepDone(NamedTuple):
     step: int
     time: int
     kind: str = "done"
+
+
+class Prefix(NamedTuple):
+    """A prompt's fingerprints at its first admission: one for each `stride` tokens."""
+
+    serial: int
+    stride: int
+    fingerprints: Sequence[int]
+    kind: str = "prefix"
 
 
 class FirstTokens(NamedTuple):
@@ -88,7 +121,7 @@ class Turn(NamedTuple):
 class CoreEnd(NamedTuple):
     start: Queued
     at: Moment
-    status: str | None  # A finish.status, or `shutdown`.
+    ending: Ending | None
     scheduled: Moment | None
     first_token: Moment | None
     output_tokens: int | None
@@ -98,7 +131,21 @@ class CoreEnd(NamedTuple):
     error_type: str | None
     kind: str = "core_end"
 
+    @property
+    def status(self) -> Ending | None:
+        return self.ending
+
 
 CoreRecord = (
-    EngineInfo | Queued | Plan | StepDone | FirstTokens | Preempted | Blocked | Turn | CoreEnd
+    EngineInfo
+    | EngineGone
+    | Queued
+    | Plan
+    | StepDone
+    | Prefix
+    | FirstTokens
+    | Preempted
+    | Blocked
+    | Turn
+    | CoreEnd
 )

@@ -3,19 +3,29 @@
 from collections.abc import Sequence
 
 from vllm_tracing import names
-from vllm_tracing.journeys.core import Milestone
+from vllm_tracing.journeys.core import CoreRequest, Milestone
 from vllm_tracing.journeys.core_summary import CoreSummary
+from vllm_tracing.journeys.phases import WAITING
 from vllm_tracing.otlp.model import Attributes, Event, Link, Span
 from vllm_tracing.records import CORE_SPAN_ID, NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
+from vllm_tracing.telemetry.cause_attributes import links_to
 from vllm_tracing.telemetry.values import new_id, seconds
 
+MAX_PHASE_SPANS = 1024
 _PHASE_SPANS = {phase: f"vllm.{phase}" for phase in names.CORE_PHASES}
 _DETAILS = {"SCHEDULED": "schedule.kind", "FINISHED": "finish.status"}
 
 
 def core_spans(
-    core: CoreSummary, wall: int, state: str, foreign: bool, name_culprits: bool
+    core: CoreSummary,
+    wall: int,
+    *,
+    trace_state: str,
+    is_foreign: bool,
+    is_followed: bool,
+    name_culprits: bool,
 ) -> list[Span]:
+    """`is_foreign` says that its `llm_request` is exported by another process, or by none."""
     child, start = core.child, core.child.start
     status = core.milestones[-1].detail
     unconfirmed = status == "aborted" and child.api_end is None and core.verdict.outcome == "abort"
@@ -25,10 +35,13 @@ def core_spans(
         if status == "aborted" and not unconfirmed
         else None,
         "vllm.abort.unconfirmed": unconfirmed or None,
-        "vllm.partial": core.partial or (child.api_end is None and not foreign) or None,
+        "vllm.partial": core.partial or (child.api_end is None and not is_foreign) or None,
         "error.type": (core.verdict.error_type or "error") if status == "error" else None,
     }
-    links = _add_causes(core, attributes, name_culprits)
+    if is_followed:
+        attributes["vllm.followed"] = True
+    _add_work(core, attributes)
+    links = _add_stall(core, attributes, name_culprits)
     trace_id, span_id = child.join_key[TRACE_ID], child.join_key[CORE_SPAN_ID]
     parent_id = child.join_key[REQUEST_SPAN_ID]
     spans = [
@@ -43,48 +56,70 @@ def core_spans(
             [_journey_event(milestone, start.max_tokens, wall) for milestone in core.milestones],
             links,
             failed=status == "error",
-            trace_state=state,
-            parent_is_remote=foreign and parent_id != NO_SPAN,
+            trace_state=trace_state,
+            parent_is_remote=is_foreign and parent_id != NO_SPAN,
         )
     ]
-    for name, begin, end, waits in core.phases:
+    for phase in core.phases[:MAX_PHASE_SPANS]:
         reason: Attributes = {}
-        if name in ("queue", "preempted"):
-            reason["vllm.wait.reason"] = max(waits, key=waits.__getitem__) if waits else "unknown"
-        times = begin + wall, end + wall
-        span = _PHASE_SPANS[name]
-        spans.append(Span(trace_id, new_id(), span_id, span, *times, reason, trace_state=state))
+        if phase.name in WAITING:
+            waits = phase.waits or {"unknown": 0}
+            reason["vllm.wait.reason"] = max(waits, key=waits.__getitem__)
+        times = phase.start + wall, phase.end + wall
+        name = _PHASE_SPANS[phase.name]
+        spans.append(
+            Span(trace_id, new_id(), span_id, name, *times, reason, trace_state=trace_state)
+        )
     return spans
 
 
-def _add_causes(core: CoreSummary, attributes: Attributes, name_culprits: bool) -> Sequence[Link]:
-    core_request = core.child.core
-    if core_request is None or core_request.end is None:
-        return ()
-    attributes["vllm.engine.index"] = core_request.engine.rank
-    attributes["vllm.preemption.count"] = (
-        core_request.preemptions if core_request.followed else None
-    )
-    attributes["vllm.preemption.recomputed_tokens"] = (
-        core_request.recomputed if core.phases else None
-    )
-    if hits := core_request.end.cache_hits:
+def _add_work(core: CoreSummary, attributes: Attributes) -> None:
+    ran = core.child.core
+    if ran is None or ran.end is None:
+        return
+    attributes["vllm.engine.index"] = ran.engine.rank
+    attributes["vllm.preemption.count"] = ran.preemptions if ran.followed else None
+    attributes["vllm.preemption.recomputed_tokens"] = ran.recomputed if core.phases else None
+    if hits := ran.end.cache_hits:
         attributes["vllm.cache.local_tokens"], attributes["vllm.cache.external_tokens"] = hits
-    if drafts := core_request.end.drafts:
-        attributes["vllm.spec_decode.drafted_tokens"] = drafts[0]
-        attributes["vllm.spec_decode.accepted_tokens"] = drafts[1]
-    stall = core_request.stall
-    if stall is None:
+    if (miss := ran.miss) is not None:
+        attributes["vllm.cache.miss.reason"] = miss.reason
+        attributes["vllm.cache.miss.tokens"] = miss.tokens or None
+        attributes["vllm.cache.miss.age"] = seconds(miss.age)
+    if drafts := ran.end.drafts or _drafts_from_steps(ran):
+        drafted, accepted = drafts
+        attributes["vllm.spec_decode.drafted_tokens"] = drafted
+        attributes["vllm.spec_decode.accepted_tokens"] = accepted
+    if core.other_engine_had_room is not None:
+        attributes["vllm.wait.other_engine_had_room"] = core.other_engine_had_room
+    if len(core.phases) > MAX_PHASE_SPANS:
+        omitted = sum([phase.merged for phase in core.phases[MAX_PHASE_SPANS:]])
+        attributes["vllm.phases.omitted"] = omitted
+    if ran.milestones_omitted:
+        attributes["vllm.events.omitted"] = ran.milestones_omitted
+
+
+def _drafts_from_steps(ran: CoreRequest) -> tuple[int | None, int] | None:
+    """Each step gives one token, and one more for each draft that is accepted."""
+    each = ran.engine.books.settings.get("num_speculative_tokens")
+    tokens, output = ran.tokens, ran.end.output_tokens if ran.end else None
+    if not each or tokens is None or not output or ran.preemptions:
+        return None
+    drafted = None if tokens.uneven_steps else each * tokens.decode_steps
+    return drafted, max(output - 1 - tokens.decode_steps, 0)
+
+
+def _add_stall(core: CoreSummary, attributes: Attributes, name_culprits: bool) -> Sequence[Link]:
+    attributes["vllm.stall.longest_gap"] = seconds(core.longest_gap)
+    attributes["vllm.stall.time"] = core.stall.seconds if core.stall else None
+    culprit = core.stall.culprit if core.stall else None
+    if culprit is None or culprit.account is None:
         return ()
-    attributes["vllm.stall.longest_gap"] = seconds(stall.longest_gap)
-    attributes["vllm.stall.time"] = seconds(stall.lost)
-    attributes["vllm.stall.culprit.prefill_tokens"] = stall.culprit_tokens
-    if stall.culprit is None or not name_culprits:
+    attributes["vllm.stall.culprit.prefill_tokens"] = culprit.tokens
+    if not name_culprits:
         return ()
-    attributes["vllm.stall.culprit.request_id"] = stall.culprit.request_id
-    if stall.culprit.span_id == NO_SPAN:
-        return ()
-    return [Link(stall.culprit.trace_id, stall.culprit.span_id)]
+    attributes["vllm.stall.culprit.request_id"] = culprit.account.request_id
+    return links_to(culprit)
 
 
 def _journey_event(milestone: Milestone, max_tokens: int | None, wall: int) -> Event:

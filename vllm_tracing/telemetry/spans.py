@@ -1,8 +1,12 @@
 """A finished journey's spans."""
 
 from vllm_tracing import guard, settings
+from vllm_tracing.journeys.core_summary import CoreSummary
+from vllm_tracing.journeys.request_summary import RequestSummary
 from vllm_tracing.journeys.summary import Summary
 from vllm_tracing.otlp.model import Attributes, Span
+from vllm_tracing.records import has_random_trace_id
+from vllm_tracing.telemetry.cause_attributes import cause_attributes, links_to
 from vllm_tracing.telemetry.core_span import core_spans
 from vllm_tracing.telemetry.request_span import request_span
 from vllm_tracing.telemetry.values import MAX_CORES
@@ -13,26 +17,49 @@ class SpanBuilder:
         self._name_culprits = settings.NAME_CULPRITS.get()
         self._content_limit = settings.content_limit()
 
-    def build(self, summary: Summary, wall: int, kept_for: str | None = None) -> list[Span]:
+    def build(self, summary: Summary, wall: int) -> list[Span]:
         """`wall` is added to monotonic times. A span that cannot be built costs only itself."""
         spans: list[Span] = []
-        request, cores = summary.request, summary.cores
-        state = request.parent[1] if request and request.parent else ""
-        if len(cores) > MAX_CORES:
-            cores = [*cores[: MAX_CORES - 1], request and request.last_core or cores[-1]]
-            cores = list({id(core): core for core in cores}.values())
+        request = summary.request
+        followed = request.followed if request and len(summary.cores) > 1 else []
+        followed_ids = {id(core) for core in followed}
+        cores = _within_the_limit(summary.cores, followed)
         if request is not None:
             with guard.guarded("the llm_request span"):
                 extra: Attributes = {
-                    "vllm.kept_for": kept_for,
                     "vllm.cores.omitted": len(summary.cores) - len(cores) or None,
                 }
-                spans.append(
-                    request_span(
-                        request, summary.journey.call_end, wall, extra, self._content_limit
-                    )
-                )
+                spans.append(self._request(summary, request, wall, extra))
         for core in cores:
             with guard.guarded("the llm_core span"):
-                spans += core_spans(core, wall, state, summary.journey.foreign, self._name_culprits)
+                spans += core_spans(
+                    core,
+                    wall,
+                    trace_state=request.parent[1] if request and request.parent else "",
+                    is_foreign=summary.journey.foreign,
+                    is_followed=id(core) in followed_ids,
+                    name_culprits=self._name_culprits,
+                )
+        if request and has_random_trace_id(request.parent):
+            spans = [span._replace(random_trace_id=True) for span in spans]
         return spans
+
+    def _request(
+        self, summary: Summary, request: RequestSummary, wall: int, extra: Attributes
+    ) -> Span:
+        causes = summary.causes
+        if causes is not None:
+            with guard.guarded("the verdict"):
+                extra |= cause_attributes(request, causes, name_culprits=self._name_culprits)
+        span = request_span(request, summary.journey.call_end, wall, extra, self._content_limit)
+        if causes is not None and causes.culprit is not None and self._name_culprits:
+            return span._replace(links=[*links_to(causes.culprit), *span.links])
+        return span
+
+
+def _within_the_limit(cores: list[CoreSummary], followed: list[CoreSummary]) -> list[CoreSummary]:
+    """Those that the request's phases follow are the last to be left out."""
+    if len(cores) <= MAX_CORES:
+        return cores
+    kept = list(dict.fromkeys(map(id, (*reversed(followed), *cores))))[:MAX_CORES]
+    return [core for core in cores if id(core) in kept]

@@ -29,6 +29,7 @@ HOOKS = (
         observing(scheduler.planning, scheduler.planned, scheduler.interrupted),
         "phases and wait reasons",
         overridable=True,
+        only_some_take=("throttle_prefills",),
     ),
     Hook(
         *_SCHEDULER,
@@ -38,7 +39,8 @@ HOOKS = (
         "the first token and stalls",
         overridable=True,
     ),
-    # Before it, as it zeroes the count of computed tokens. Without it we look for victims.
+    # Runs first, because vLLM resets `num_computed_tokens` here. Releases without this method
+    # are covered by scanning for preempted requests.
     Hook(
         *_SCHEDULER,
         "_preempt_request",
@@ -62,6 +64,21 @@ HOOKS = (
         observing(after=scheduler.pause_changed),
         "the wait reason `paused`",
         needed=False,
+    ),
+    Hook(
+        *("vllm.v1.core.sched.pp_utils", "PPMicrobatchCap"),
+        "apply",
+        (),
+        observing(after=scheduler.step_capped),
+        "the wait reason `microbatch_cap`",
+        needed=False,
+    ),
+    Hook(
+        *_SCHEDULER,
+        "reset_prefix_cache",
+        (),
+        observing(after=scheduler.cache_reset),
+        "telling a reset of the prefix cache from an eviction",
     ),
     Hook(
         *_SCHEDULER,

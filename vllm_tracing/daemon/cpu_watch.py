@@ -1,0 +1,85 @@
+"""Watches, through /proc, for times when an engine's processes wanted a CPU and got none.
+
+The kernel counts how long a thread was ready and not run, which covers both a busy host and a
+container's CPU limit. A stopped process is not ready, so its state is sampled as well.
+"""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from vllm_tracing.causes.history import RunningTotals
+
+_INTERVAL = 0.1
+_FIND_WORKERS_EVERY = 50  # Samples.
+_STOPPED = (b"T", b"t")
+
+
+class CpuWatch:
+    """Follows one core process and its workers, for as long as the core lives."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._pids = pid, [pid]
+        self._lost = RunningTotals(1, capacity=8192)
+        self._waited: dict[int, int] = {}
+        self._were_stopped = False
+        self._sampled_at = time.monotonic_ns()
+        self._samples = 0
+        self._lock = threading.Lock()
+        threading.Thread(target=self._run, name="vllm-tracing-cpu", daemon=True).start()
+
+    def time_without_cpu(self, start: int, end: int) -> float:
+        """Seconds between these monotonic times, for the process that lost the most."""
+        with self._lock:
+            if self._sampled_at < end:
+                self._sample()
+            return self._lost.between(start, end)[0]
+
+    def _run(self) -> None:
+        while self._pids:
+            with self._lock:
+                self._sample()
+            time.sleep(_INTERVAL)
+
+    def _sample(self) -> None:
+        if self._samples % _FIND_WORKERS_EVERY == 0:
+            self._pids = _family_of(self._pid)
+        self._samples += 1
+        waited, longest_wait, stopped = {}, 0, False
+        for pid in self._pids:
+            try:
+                stopped |= _read(pid, "stat").rpartition(b")")[2].split()[0] in _STOPPED
+                waited[pid] = int(_read(pid, "schedstat").split()[1])
+            except (OSError, IndexError, ValueError):
+                continue  # It has exited, or this kernel keeps no such count.
+            longest_wait = max(longest_wait, waited[pid] - self._waited.get(pid, waited[pid]))
+        before, now = self._sampled_at, time.monotonic_ns()
+        # A stop that only one of two samples saw is taken to have lasted half of the interval.
+        lost = max(longest_wait, (now - before) * (stopped + self._were_stopped) // 2)
+        if lost > 1_000_000:
+            # A wait is counted only when it ends, so it can reach back past the last sample.
+            self._lost.add(min(before, now - lost), now, [lost / 1e9])
+        self._waited, self._were_stopped, self._sampled_at = waited, stopped, now
+
+
+def _read(pid: int, name: str) -> bytes:
+    descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+    try:
+        return os.read(descriptor, 4096)
+    finally:
+        os.close(descriptor)
+
+
+def _family_of(pid: int) -> list[int]:
+    """The process and its children that vLLM has named as workers. Empty once it has gone."""
+    if not os.path.exists(f"/proc/{pid}"):
+        return []
+    family = [pid]
+    try:
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            if b"worker" in _read(int(child), "cmdline").lower():
+                family.append(int(child))
+    except OSError:
+        pass
+    return family

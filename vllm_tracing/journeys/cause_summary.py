@@ -1,0 +1,149 @@
+"""Draws up a finished journey's ledger from its stages, and has its verdict decided."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from vllm_tracing.causes import verdict
+from vllm_tracing.causes.accounts import Account
+from vllm_tracing.causes.blame import Share, Shares
+from vllm_tracing.causes.ledger import FOR_ROOM, Ledger, Stretch, costs_of
+from vllm_tracing.causes.pricing import FOR_TOKENS
+from vllm_tracing.causes.verdict import Causes
+from vllm_tracing.journeys.core_summary import CoreSummary, Stall, TimedPhase
+from vllm_tracing.journeys.event_loop import time_within
+from vllm_tracing.journeys.journey import Journey
+from vllm_tracing.journeys.phases import WAITING
+from vllm_tracing.journeys.request_summary import RequestSummary
+
+_LIMITS = (*FOR_TOKENS, *FOR_ROOM)
+
+
+def find_causes(
+    journey: Journey, request: RequestSummary | None, cores: list[CoreSummary]
+) -> Causes | None:
+    """Also fills in each core's stall. Call it once: it closes the journey's accounts."""
+    try:
+        for engine, _ in journey.accounts:
+            engine.books.settle()
+        for core in cores:
+            core.stall = _stall(core, (request or core).end - (request or core).start)
+        return None if request is None else _of_request(journey, request)
+    finally:
+        journey.close()
+
+
+def _of_request(journey: Journey, request: RequestSummary) -> Causes:
+    ledger = Ledger(_stretches(request))
+    blockers = _take_out_blocked_loop(ledger, request)
+    ran = request.last_core.child.core if request.last_core else None
+    books = ran.engine.books if ran else None
+    causes = verdict.decide(
+        ledger,
+        start=request.start,
+        end=request.end,
+        tenant=request.tenant,
+        baseline=books.baseline if books else None,
+        api_blockers=blockers,
+    )
+    debt = getattr(request, "blocked_others", 0) / 1e9
+    if journey.accounts and not request.partial:
+        costs = [costs_of(account, engine.books) for engine, account in journey.accounts]
+        causes.device_time = sum([cost.device for cost in costs])
+        debt += max(sum([cost.delayed_others for cost in costs]) - ledger.held_by_itself, 0.0)
+    if debt or causes.device_time is not None:
+        causes.delayed_others = debt
+    if books and books.last_problem and "unknown" in causes.times:
+        when, problem = books.last_problem
+        causes.unpriced = problem if when >= request.start else None
+    for core in request.followed:
+        _note_room_elsewhere(core, causes)
+        if causes.passed_over:
+            _rename_waits_as_priority(core, causes.passed_over)
+    return causes
+
+
+def _stretches(request: RequestSummary) -> Iterator[Stretch]:
+    if not request.stages:
+        yield Stretch("unknown", request.start, request.end)
+    for name, start, end, core in request.stages:
+        if core is None or name == "idle":
+            yield Stretch(name, start, end)
+        else:
+            at = bisect_right(core.phases, start, key=lambda phase: phase.start) - 1
+            yield from _stretches_of(core, core.phases[max(at, 0)], start, end)
+
+
+def _stretches_of(core: CoreSummary, phase: TimedPhase, start: int, end: int) -> Iterator[Stretch]:
+    ran = core.child.core
+    if ran is None or ran.partial or phase.merged > 1:
+        # Its steps cannot be looked up, but a wait may still have its reasons.
+        waits = phase.waits or {}
+        whole, length = sum(waits.values()), end - start
+        for reason, waited in waits.items():
+            yield Stretch(f"queue_{reason}", 0, length * waited // whole)
+        if not whole:
+            yield Stretch("preempted" if phase.name == "recompute" else "unknown", start, end)
+        return
+    missed = 0.0
+    if phase.name == "prefill" and ran.miss is not None and ran.first_computed:
+        missed = min(ran.miss.tokens / ran.first_computed, 1.0)
+    waits_or_none = (phase.waits or {}) if phase.name in WAITING else None
+    books = ran.engine.books
+    yield Stretch(
+        phase.name, start, end, books, ran.account, waits_or_none, ran.queued.time, missed
+    )
+
+
+def _take_out_blocked_loop(ledger: Ledger, request: RequestSummary) -> Shares:
+    """Returns the shares of the requests that blocked it."""
+    shares: Shares = {}
+    blocks = getattr(request, "blocks", ())
+    for name in ("preprocess", "respond") if blocks else ():
+        stages = [stage for stage in request.stages if stage.name == name]
+        for block in blocks:
+            overlap = time_within(stages, block.start, block.end) / 1e9
+            seconds = ledger.move(overlap, [name], "api_blocked")
+            if seconds and (blocker := block.blocker) is not None:
+                account = Account(blocker.request_key)
+                account.request_id, account.tenant = blocker.request_id, blocker.tenant
+                shares.setdefault(account.identity, Share(account)).seconds += seconds
+    return shares
+
+
+def _stall(core: CoreSummary, request_length: int) -> Stall | None:
+    ran = core.child.core
+    if ran is None or ran.partial or core.longest_gap is None:
+        return None
+    ledger = Ledger(
+        stretch
+        for phase in core.phases
+        if phase.name == "decode"
+        for stretch in _stretches_of(core, phase, phase.start, phase.end)
+    )
+    lost = ledger.times.get("others_prefill", 0.0)
+    if ledger.times.get("unknown", 0.0) > lost / 10:
+        return None
+    return Stall(lost, verdict.culprit_of_stall(ledger.windows, lost, request_length / 1e9))
+
+
+def _note_room_elsewhere(core: CoreSummary, causes: Causes) -> None:
+    """With data parallelism: for how much of its wait in the queue another engine had room."""
+    ran = core.child.core
+    if ran is None or not core.phases or ran.engine.books.settings.get("data_parallel_size", 1) < 2:
+        return
+    queue = core.phases[0]
+    waited = sum([(queue.waits or {}).get(reason, 0) for reason in _LIMITS]) / 1e9
+    others = [engine for engine in ran.engine.peers if engine is not ran.engine]
+    if others and waited >= verdict.threshold(causes.seconds):
+        room = max(engine.seconds_with_room(queue.start, queue.end) for engine in others)
+        core.other_engine_had_room = room or None
+
+
+def _rename_waits_as_priority(core: CoreSummary, share: float) -> None:
+    """So that the phases' reasons and the metric of waits agree with the ledger."""
+    for phase in core.phases:
+        if (waits := phase.waits) is not None:
+            for reason in waits.keys() & {*_LIMITS, "running_step"}:
+                moved = round(waits[reason] * share)
+                waits[reason] -= moved
+                waits["priority"] = waits.get("priority", 0) + moved
