@@ -192,6 +192,7 @@ def test_nothing_gets_past_a_processor_that_cannot_be_loaded(start, receiver, lo
     exporter.shutdown(10)
     assert numbers(receiver.spans) == [] and sink(exporter)["dropped"] == 5
     assert f"The span processor {name} failed" in logged[0]
+    assert "5 spans dropped in all" in logged[-1] and "span processor" in logged[-1]
 
 
 def test_a_sampler_gets_its_argument_and_its_attributes_are_kept(logged):

@@ -158,7 +158,9 @@ class Sink:
             self._drop(self._queued(), drops.CLOSED)
             self._backlog, self._in_flight = Backlog(0), []
             if self._dropped:
-                self._log.final_count(self._dropped, self._last_error or ("no answer" * busy))
+                causes = [drops.EXPLANATIONS[reason] for reason in self._dropped_by]
+                cause = self._last_error or ("no answer" if busy else "; ".join(causes))
+                self._log.final_count(self._dropped, cause)
             self._changed.notify_all()
         self._log.write()
         if not busy and self._thread is not threading.current_thread():

@@ -58,9 +58,9 @@ class SinkLog:
             )
 
     def final_count(self, dropped: int, cause: str) -> None:
-        ending = f": {cause}." if cause else "."
         self._add(
-            logging.WARNING, f"{dropped} spans dropped in all, never sent to {self.target}{ending}"
+            logging.WARNING,
+            f"{dropped} spans dropped in all, never sent to {self.target}: {cause}.",
         )
 
     def _add(self, level: int, message: str) -> None:
