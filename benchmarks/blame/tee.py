@@ -28,6 +28,14 @@ class Received(NamedTuple):
     data: bytes  # Empty at the peer's end-of-file.
 
 
+class WithoutCpu(NamedTuple):
+    """What the export process read in /proc: the core lost these seconds in this period."""
+
+    start: int
+    end: int
+    seconds: list[float]
+
+
 def serve() -> None:
     from vllm.entrypoints.cli.main import main
 
@@ -42,6 +50,7 @@ def serve() -> None:
 
 def record() -> None:
     """Runs in the export process, before its `main`."""
+    from vllm_tracing.daemon import cpu_watch
     from vllm_tracing.transport.listener import Listener
 
     file = open(os.environ[FILE], "wb", buffering=0)
@@ -55,7 +64,12 @@ def record() -> None:
             file.write(pickle.dumps((time.monotonic_ns(), numbers[peer], data)))
             yield peer, data
 
-    Listener.read = read_and_save
+    class SavedTotals(cpu_watch.RunningTotals):
+        def add(self, *period: Any) -> None:
+            file.write(pickle.dumps(period))
+            super().add(*period)
+
+    Listener.read, cpu_watch.RunningTotals = read_and_save, SavedTotals
 
 
 def replay(records: Path, spans: Path) -> None:
@@ -75,6 +89,7 @@ def replay(records: Path, spans: Path) -> None:
     time.monotonic_ns = lambda: now
     time.time_ns = lambda: now - start["monotonic"] + start["wall"]
     time.sleep = lambda seconds: real_sleep(0)
+    from vllm_tracing.daemon import cpu_watch
     from vllm_tracing.daemon.process import main
     from vllm_tracing.transport import protocol
     from vllm_tracing.transport.listener import Listener
@@ -84,7 +99,14 @@ def replay(records: Path, spans: Path) -> None:
     listening.bind(path)
     listening.listen(64)
     senders: dict[int, socket.socket] = {}
-    saved, read = _saved(file), Listener.read
+    entries = list(_entries(file))
+    without_cpu = cpu_watch.RunningTotals(1, capacity=len(entries))
+    for entry in entries:
+        if isinstance(entry, WithoutCpu):
+            without_cpu.add(*entry)
+    cpu_watch.CpuWatch.__init__ = lambda watch, pid: None
+    cpu_watch.CpuWatch.time_without_cpu = lambda watch, *period: without_cpu.between(*period)[0]
+    saved, read = (entry for entry in entries if isinstance(entry, Received)), Listener.read
     due = next(saved, None)
 
     def read_what_is_due(listener: Any, timeout: float) -> Iterator[Any]:
@@ -113,9 +135,10 @@ def replay(records: Path, spans: Path) -> None:
     main()
 
 
-def _saved(file: Any) -> Iterator[Received]:
+def _entries(file: Any) -> Iterator[Received | WithoutCpu]:
     while file.peek(1):
-        yield Received(*pickle.load(file))
+        fields = pickle.load(file)
+        yield Received(*fields) if isinstance(fields[-1], bytes) else WithoutCpu(*fields)
 
 
 if __name__ == "__main__":
