@@ -48,10 +48,10 @@ def test_the_first_keys_are_still_about_phases_and_stalls(explain, blamed):
 
 
 def test_an_ordinary_request_on_a_busy_server_is_quiet(explain):
-    request = decided("r", lost={"others_prefill": 0.4}, values={"vllm.cause.shared_by": 31})
+    request = decided("r", lost={"others_prefill": 0.4})
     found = explain([request], "-r", "r", "--json").json
     assert found["explanation"].startswith("Nothing unusual held it up. It spent 2.00 s (80%)")
-    assert "400 ms (16%)" in found["explanation"] and "31 requests" in found["explanation"]
+    assert "It lost 400 ms (16%) in steps shared with other" in found["explanation"]
     assert (found["settings"], found["verdict"]["culprit"]) == ([], None)
 
 

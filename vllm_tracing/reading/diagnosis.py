@@ -3,10 +3,11 @@
 import re
 from typing import NamedTuple
 
-from vllm_tracing.reading.causes import NO_LOSS, label_of, main_cause, matters
+from vllm_tracing.causes.wording import clause
+from vllm_tracing.reading.causes import NO_LOSS, main_cause, matters
 from vllm_tracing.reading.model import Request, Verdict
 from vllm_tracing.reading.undecided import Advice, derive, describe_work
-from vllm_tracing.reading.wording import count, duration, share_of
+from vllm_tracing.reading.wording import count, duration
 
 _FLAG = re.compile(r"--[a-z][a-z0-9-]+")
 _REFUSALS = {
@@ -23,9 +24,17 @@ _REFUSALS = {
 }
 _REFUSAL_ADVICE = {
     "too_long": Advice("--max-model-len", "It limits the prompt and max_tokens together."),
+    "queued_tokens": Advice("--max-num-queued-tokens", "A higher value sheds fewer requests."),
     "queued_requests": Advice(
         "--max-num-queued-reqs", "A higher value queues instead of shedding."
     ),
+}
+_UNPRICED = {
+    "too_few_steps": "the engine had run too few steps to know their usual time",
+    "poor_fit": "their times do not follow from their work",
+    "encoder": "they ran a multimodal encoder",
+    "lock_step": "the engines step in lock-step",
+    "untraced": "they held requests that were not traced",
 }
 _HELD_BY = {
     "buffering": "a parser or other buffering held the tokens",
@@ -72,17 +81,15 @@ def _recorded(request: Request, verdict: Verdict) -> list[str]:
         sentences = [verdict.text or ""]
     else:
         work = max(NO_LOSS.intersection(ledger), key=ledger.__getitem__, default=None)
-        sentences = [] if cause == "unknown" else ["Nothing unusual held it up."]
-        if _api_side(request):
-            sentences = []
+        is_plain = work in ("own_prefill", "own_decode", "idle") and not _api_side(request)
+        sentences = ["Nothing unusual held it up."] if is_plain else []
         if work and (cause in NO_LOSS or ledger[work] >= ledger.get(cause, 0.0)):
             sentences.append(f"It {describe_work(request, work, ledger[work])}")
         if cause not in NO_LOSS:
-            shared = f", shared among {verdict.shared_by:,} requests" if verdict.shared_by else ""
-            sentences.append(
-                f"Its largest loss was {share_of(ledger.get(cause, 0.0), request.seconds)}, to "
-                f"{label_of(cause)}{shared if (verdict.shared_by or 0) > 1 else ''}."
-            )
+            sentences.append(f"It {clause(cause, ledger.get(cause, 0.0), request.seconds)}.")
+    if verdict.unpriced and matters(unknown := ledger.get("unknown", 0.0), request):
+        why = _UNPRICED.get(verdict.unpriced, verdict.unpriced)
+        sentences.append(f"{duration(unknown)} of its steps cannot be split by cause: {why}.")
     if request.victims:
         cost = verdict.delayed_others
         total = f", and cost all others {duration(cost)}" if cost else ""
@@ -91,14 +98,14 @@ def _recorded(request: Request, verdict: Verdict) -> list[str]:
 
 
 def _api_side(request: Request) -> list[str]:
-    """What the engine's times do not show."""
+    """What the engine's times do not show, unless the span's own sentence says it."""
     api, sentences = request.api, []
-    if api.held:
+    text = request.verdict and request.verdict.text or ""
+    if api.held and not text:
         what = "Its first chunk" if api.held.at == "first_chunk" else "A chunk"
         why = f": {_HELD_BY[api.held.by]}" if api.held.by in _HELD_BY else ""
         sentences.append(f"{what} was sent {duration(api.held.seconds)} after it was ready{why}.")
-    is_said = request.verdict and request.verdict.text and "API server" in request.verdict.text
-    if api.blocked_time and matters(api.blocked_time, request) and not is_said:
+    if api.blocked_time and matters(api.blocked_time, request) and "API server" not in text:
         by = _BLOCKED_BY.get(api.blocked_by or "", "")
         sentences.append(f"The API server was blocked for {duration(api.blocked_time)}{by}.")
     if api.blocking_time and api.blocking_time >= 0.1:

@@ -79,6 +79,7 @@ class Core:
     culprit_key: str | None = None
     culprit: "Request | None" = None
     phases: Sequence[Phase] = ()
+    phases_omitted: int = 0
     labels: Mapping[str, str] | None = None  # The attributes that the reader was asked to keep.
 
 
@@ -91,6 +92,7 @@ class Verdict(NamedTuple):
     advice: str | None
     unusual: bool
     shared_by: int | None
+    unpriced: str | None
     delayed_others: float | None
     device_time: float | None
 
@@ -237,7 +239,7 @@ class Request:
             return None
         for phase in core.phases:
             if phase.name == "decode":
-                return (core.phases[-1].end_ns - phase.start_ns) / 1e9 / (tokens - 1)
+                return (core.end_ns - phase.start_ns) / 1e9 / (tokens - 1)
         return None
 
     @property
@@ -255,7 +257,8 @@ class Request:
     def timeline(self) -> list[Phase]:
         """Its life in order, along the followed cores, clipped to the request."""
         cores = self.followed_cores
-        if not cores or not all(core.phases for core in cores) or self._lacks_rounds():
+        is_whole = all(core.phases and not core.phases_omitted for core in cores)
+        if not cores or not is_whole or self._lacks_rounds():
             return self._timeline_from_times()
         # After a stop string or a disconnect, the core runs on while the response is ending.
         respond_ns = self.end_ns - round((self.parts.get("respond") or 0.0) * 1e9)

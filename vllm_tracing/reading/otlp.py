@@ -124,6 +124,7 @@ def core_from(span: Json, attributes: Json, server: Server) -> Core:
         culprit_id=text(get("vllm.stall.culprit.request_id")),
         culprit_tokens=whole(get("vllm.stall.culprit.prefill_tokens")),
         culprit_key=first_link(span),
+        phases_omitted=whole(get("vllm.phases.omitted")) or 0,
     )
 
 
@@ -136,6 +137,7 @@ def _verdict(attributes: Json, ledger: _Family) -> Verdict:
         advice=sentence(get("vllm.cause.advice")),
         unusual=is_true(get("vllm.cause.unusual")),
         shared_by=whole(get("vllm.cause.shared_by")),
+        unpriced=word(get("vllm.cause.unpriced")),
         delayed_others=number(get("vllm.delayed_others.time")),
         device_time=number(get("vllm.device.time")),
     )

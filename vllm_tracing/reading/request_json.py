@@ -82,7 +82,7 @@ def _verdict_json(request: Request) -> Json:
             "cause": blame.cause,
             "in_file": blame.request is not None,
         }
-    recorded = ("unusual", "shared_by", "delayed_others", "device_time")
+    recorded = ("unusual", "shared_by", "unpriced", "delayed_others", "device_time")
     return {
         "recorded": verdict is not None,
         "ledger": ledger_of(request),

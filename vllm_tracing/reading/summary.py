@@ -101,6 +101,8 @@ def notes_on_request(request: Request, traces: Traces) -> list[str]:
     notes = [SIMULATED_NOTE] if traces.simulated else []
     if request.verdict is None and request.cores and not request.core_only:
         notes.append(LIMITS)
+    if omitted := sum(core.phases_omitted for core in request.cores):
+        notes.append(f"{omitted:,} phases were left out, so the bars give totals, not their order.")
     return notes
 
 
