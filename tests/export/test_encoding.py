@@ -67,6 +67,7 @@ spans = st.builds(
     texts,
     st.booleans(),
     st.booleans(),
+    st.none(),
 )
 
 

@@ -234,3 +234,22 @@ def test_what_cannot_be_honoured_gets_a_line_with_the_alternative(logged):
     Instrumentor().instrument(tracer_provider=object())
     assert "OTEL_CONFIG_FILE" in logged[0] and "tracer_provider" in logged[1]
     assert all("TRACE_VLLM_SPAN_PROCESSOR" in line for line in logged)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/json"])
+def test_file_attributes_reach_files_only(start, receiver, protocol, tmp_path, capfd):
+    exporter = start(
+        protocol,
+        OTEL_TRACES_EXPORTER="otlp,console,recording",
+        TRACE_VLLM_SPAN_PROCESSOR=REDACTOR,
+        TRACE_VLLM_FILE=tmp_path / "t",
+    )
+    spans = [request()[0]._replace(file_attributes={"only.here": 7})]
+    exporter.export(spans, important=False)
+    assert exporter.flush(60)
+    assert spans_in_file(tmp_path / "t")[0].attributes["only.here"] == 7
+    assert b"only.here" in exporter.encode_line(spans)
+    for span in (receiver.spans[0], examples.RecordingExporter.latest.spans[0]):
+        assert "only.here" not in span.attributes
+    console = capfd.readouterr().err
+    assert "llm_request" in console and "only.here" not in console

@@ -9,7 +9,7 @@ from vllm_tracing import guard, settings
 from vllm_tracing.otlp import otel_settings as otel
 from vllm_tracing.otlp import resource
 from vllm_tracing.otlp.destinations import METRICS, TRACES, credential_provider, resolve
-from vllm_tracing.otlp.encode_json import JsonEncoder
+from vllm_tracing.otlp.encode_json import FileEncoder
 from vllm_tracing.otlp.model import Span
 from vllm_tracing.otlp.routes import Route, configured_routes
 
@@ -50,7 +50,7 @@ def send_test_span(
     """Try each destination of traces once, all within `timeout`. Gives (target, error or None)."""
     deadline, sent = time.monotonic() + timeout, span or new_test_span()
     attributes = resource.detect()
-    json = JsonEncoder(attributes, otel.limits())
+    json = FileEncoder(attributes, otel.limits())
     routes = [*configured_routes(attributes, json), *plugin_routes]
     errors: list[str | None] = [f"no answer within {timeout:g} s"] * len(routes)
 

@@ -8,7 +8,7 @@ from vllm_tracing import guard, names, settings
 from vllm_tracing.otlp import drops, resource, trace_file
 from vllm_tracing.otlp import otel_settings as otel
 from vllm_tracing.otlp.attempts import Client
-from vllm_tracing.otlp.encode_json import JsonEncoder
+from vllm_tracing.otlp.encode_json import FileEncoder
 from vllm_tracing.otlp.metric_reporter import start_metrics
 from vllm_tracing.otlp.model import Attributes, Span
 from vllm_tracing.otlp.routes import FILE, Encoder, Route, configured_routes, file_route
@@ -47,7 +47,7 @@ class Exporter:
         self.metrics.add(names.SPANS_DROPPED, ("overload",), 0)
         self._plugins = plugins
         self._shed = 0
-        self._json = JsonEncoder(attributes, otel.limits())
+        self._json = FileEncoder(attributes, otel.limits())
         self._repeated_lines: dict[str, bytes] = {}
         routes = [
             *configured_routes(attributes, self._json),

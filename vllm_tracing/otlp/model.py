@@ -41,3 +41,5 @@ class Span(NamedTuple):
     parent_is_remote: bool = False
     # The W3C flag by which the caller says that its trace id is random.
     random_trace_id: bool = False
+    # Written to trace files and dumps only. No other destination, and no plug-in, sees these.
+    file_attributes: Attributes | None = None
