@@ -1,7 +1,8 @@
-"""Two chat servers serve the whole suite. They differ in every choice that a test can share."""
+"""Three chat servers serve the whole suite. They differ in every choice that a test can share."""
 
 import pytest
 
+from tests.journeys.staging import GatewayServer
 from tests.support.server import Server
 from tests.support.traces import check_spans
 
@@ -42,6 +43,7 @@ def _opted_in_server(tmp_path_factory):
         "OTEL_SERVICE_NAME": "journeys",
         "TRACE_VLLM_CONTENT_MAX_SIZE": "2KB",
         "TRACE_VLLM_FILE": directory / "traces.jsonl",
+        "TRACE_VLLM_TENANT": "user",
         "TRACE_VLLM_TRACERESPONSE": "true",
         "TRACE_VLLM_REQUEST_HEADERS": "X-Tenant, authorization,cookie",
         "TRACE_VLLM_BAGGAGE_KEYS": ",".join(BAGGAGE_KEYS),
@@ -51,6 +53,17 @@ def _opted_in_server(tmp_path_factory):
     yield from _serve(
         Server(directory, *args, activation="toggle", protocol="http/protobuf", env=env)
     )
+
+
+@pytest.fixture(scope="package")
+def _gateway_server(tmp_path_factory):
+    yield from _serve(GatewayServer(tmp_path_factory.mktemp("gateway")))
+
+
+@pytest.fixture
+def gateway(_gateway_server):
+    """API keys as tenants, a tool parser, priorities, a limit on the queue, and staged faults."""
+    yield from _leave_no_state(_gateway_server)
 
 
 @pytest.fixture

@@ -82,6 +82,17 @@ def test_the_last_spans_of_a_short_script_arrive(runs, mode):
     assert last.phase_names() == ["queue", "prefill", "decode"]
 
 
+@pytest.mark.parametrize("mode", RUNS)
+def test_a_refused_prompt_has_a_span(runs, mode):
+    traces = runs(mode).traces(Caller(**runs(mode).results["refused"]["caller"]))
+    (refused,) = [trace.check() for trace in traces if not trace.cores]
+    assert refused.attributes["vllm.outcome"] == "validation_error"
+    assert refused.attributes["vllm.refusal.kind"] == "too_long"
+    # vLLM aborts the prompts before it, or in old releases lets them run.
+    (earlier,) = [trace for trace in traces if trace.cores]
+    assert earlier.attributes["vllm.outcome"] in ("abort", "success")
+
+
 def test_a_request_that_waits_for_its_first_step_is_whole(runs):
     trace = runs("fork").trace("early", timeout=0)
     assert trace.phase_names() == ["queue", "prefill", "decode"]

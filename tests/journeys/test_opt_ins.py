@@ -58,6 +58,7 @@ def test_traceresponse_leads_a_client_to_its_trace(opted_in, fields):
     reply = opted_in.complete("Hello", headers={"traceparent": None}, **fields)
     version, trace_id, span_id, flags = reply.headers["traceresponse"].split("-")
     assert (version, int(flags, 16) & 1) == ("00", 1)
+    assert reply.headers["server-timing"] == f"trace;desc={reply.headers['traceresponse']}"
     assert opted_in.trace(Caller(trace_id=trace_id)).request.span_id == span_id
 
 
@@ -82,6 +83,21 @@ def test_only_listed_headers_and_baggage_are_copied_and_never_credentials(opted_
     assert secret.encode() not in opted_in.receiver.raw
     for name in ("authorization", "cookie"):
         assert sum(name in line for line in opted_in.warnings()) == 1
+
+
+def test_the_tenant_is_the_bodys_user(server, opted_in):
+    for reply in (opted_in.chat("Hello", user="ann"), opted_in.complete("Hi " * 2000, user="ann")):
+        assert opted_in.trace(reply).attributes["vllm.tenant"] == "ann"
+    assert "vllm.tenant" not in opted_in.trace(opted_in.chat("Hello")).attributes
+    assert "vllm.tenant" not in server.trace(server.chat("Hello", user="ann")).attributes
+
+
+def test_a_body_too_large_to_parse_twice_keeps_its_latest_messages(opted_in):
+    sent = [{"role": "user", "content": f"{number} {'x' * 300}"} for number in range(5000)]
+    trace = opted_in.trace(opted_in.chat(sent))
+    kept = json.loads(trace.attributes["gen_ai.input.messages"])
+    assert kept[-1]["parts"][0]["content"] == sent[-1]["content"]
+    assert kept[0]["omitted_messages"] + len(kept) == len(sent)
 
 
 def test_the_file_gets_the_same_spans_as_the_endpoint(opted_in):

@@ -8,7 +8,14 @@ from collections.abc import Iterable
 
 from vllm_tracing.content.capture import HttpCapture
 from vllm_tracing.content.encoding import encode_input, encode_output
-from vllm_tracing.content.messages import Message, conversation, finish_reason, text_parts
+from vllm_tracing.content.messages import (
+    Message,
+    conversation,
+    finish_reason,
+    items,
+    message,
+    text_parts,
+)
 
 __all__ = ["HttpCapture", "chat_messages", "output_messages", "prompt_messages"]
 
@@ -20,7 +27,8 @@ def prompt_messages(text: str, limit: int) -> str:
 
 def chat_messages(messages: object, limit: int) -> str:
     """A conversation in any form that `LLM.chat` or the chat routes accept."""
-    return encode_input(conversation(messages), limit)
+    latest, omitted = conversation(items(messages), limit, message)
+    return encode_input(latest, limit, omitted)
 
 
 def output_messages(choices: Iterable[tuple[str, str | None]], limit: int) -> str:

@@ -10,6 +10,7 @@ from vllm_tracing.content.messages import (
     content_parts,
     conversation,
     finish_reason,
+    first_items,
     get,
     items,
     label,
@@ -29,47 +30,55 @@ def parse_object(data: bytes) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def request_messages(body: dict[str, Any]) -> list[Message]:
-    messages = []
-    if system := content_parts(get(body, "system", "instructions")):
-        messages.append(Message("system", system))
-    messages += conversation(body.get("messages"))
+def request_messages(body: dict[str, Any], limit: int) -> tuple[list[Message], int]:
+    """The latest messages, and how many before them could not have fitted."""
+    system = content_parts(get(body, "system", "instructions"), limit)
+    sources = [([Message("system", system)] if system else [], 0)]
+    sources.append(conversation(items(body.get("messages")), limit, message))
     for field in _TEXT_FIELDS:
-        value = body.get(field)
-        entries = items(value) or [value]
-        if not isinstance(entries[0], int):  # Token ids are not even walked through.
-            messages += [found for entry in entries if (found := _input(entry))]
-    return messages
+        entries = items(value := body.get(field)) or [value]
+        if not isinstance(entries[0], int | list):  # Token ids are not even walked through.
+            sources.append(conversation(entries, limit, _input))
+    messages: list[Message] = []
+    omitted = 0
+    for found, before in sources:
+        if before:  # These fill the room, so nothing earlier will be shown.
+            omitted, messages = omitted + len(messages) + before, []
+        messages += found
+    return messages, omitted
 
 
-def _input(entry: object) -> Message | None:
+def _input(entry: object, limit: int) -> Message | None:
     if isinstance(entry, str):
         return Message("user", text_parts(entry))
     if not isinstance(entry, dict):
         return None
     if "role" in entry or "type" in entry:
-        return message(entry)
-    parts = content_parts(entry.get("content"))
+        return message(entry, limit)
+    parts = content_parts(entry.get("content"), limit)
     return Message("user", parts) if parts else None
 
 
-def response_messages(body: dict[str, Any]) -> list[Message]:
-    """One message for each choice; none for an error or a call that goes on in the background."""
+def response_messages(body: dict[str, Any], limit: int) -> tuple[list[Message], int]:
+    """One message for each of the first choices, and how many more there are.
+
+    An error has none, and neither has a call that goes on in the background.
+    """
     if "choices" in body:
-        return [
-            Message("assistant", _choice_parts(choice), finish_reason(get(choice, "finish_reason")))
-            for choice in items(body["choices"])
-        ]
+        messages = [_choice(choice, limit) for choice in first_items(body["choices"], limit)]
+        return messages, len(items(body["choices"])) - len(messages)
     if body.get("type") == "message":
-        parts = content_parts(body.get("content"))
-        return [Message("assistant", parts, finish_reason(body.get("stop_reason")))]
-    parts = [part for item in conversation(body.get("output")) for part in item.parts]
-    return [Message("assistant", parts, status_reason(body, parts))] if parts else []
+        parts = content_parts(body.get("content"), limit)
+        return [Message("assistant", parts, finish_reason(body.get("stop_reason")))], 0
+    output, _ = conversation(items(body.get("output")), limit, message)
+    parts = [part for item in output for part in item.parts]
+    return [Message("assistant", parts, status_reason(body, parts))] if parts else [], 0
 
 
-def _choice_parts(choice: object) -> list[Part]:
-    chat = message(get(choice, "message"))
-    return chat.parts if chat else text_parts(get(choice, "text"))
+def _choice(choice: object, limit: int) -> Message:
+    chat = message(get(choice, "message"), limit)
+    parts = chat.parts if chat else text_parts(get(choice, "text"))
+    return Message("assistant", parts, finish_reason(get(choice, "finish_reason")))
 
 
 def status_reason(response: object, parts: list[Part]) -> str:

@@ -1,13 +1,17 @@
-"""Reads the messages of one HTTP exchange from its raw bodies, as they pass by."""
+"""Reads the messages of one HTTP exchange as its bodies pass by.
+
+The server's own parsed request and unserialized response are used where it shows them.
+"""
 
 import re
+from typing import Any
 
 from vllm_tracing.content.bodies import parse_object, request_messages, response_messages
 from vllm_tracing.content.encoding import encode_input, encode_output
 from vllm_tracing.content.stream import StreamReader
 
-# A JSON body must be parsed whole, on the server's event loop. A larger one is not captured.
-MAX_JSON_BODY = 32 << 20
+# Otherwise a body must be parsed whole, on the server's event loop. A larger one is not captured.
+MAX_JSON_BODY = 1 << 20
 
 # A response is recognised by its first bytes, so that vectors are never held or parsed.
 _HEAD_SIZE = 4096
@@ -58,6 +62,22 @@ class HttpCapture:
         if self._request:
             self._request.add(chunk)
 
+    def request_document(self, body: dict[str, Any]) -> None:
+        """The whole request, parsed. It replaces the chunks."""
+        self._request = None
+        messages, omitted = request_messages(body, self._limit)
+        if messages:
+            self._input = encode_input(messages, self._limit, omitted)
+        if any(field in body for field in _GENERATING_FIELDS):
+            self._head = b""
+
+    def response_document(self, body: dict[str, Any]) -> None:
+        """The whole response, before it is serialized. It replaces the chunks."""
+        self._end_request()
+        if self._head is not None:
+            self._head = None
+            self._read_response(body)
+
     def response_chunk(self, chunk: bytes) -> None:
         self._end_request()
         if self._head is not None:
@@ -71,23 +91,23 @@ class HttpCapture:
         """`gen_ai.input.messages` and `gen_ai.output.messages`. Later chunks are ignored."""
         self._end_request()
         response, self._response, self._head = self._response, None, None
-        messages = []
         if isinstance(response, StreamReader):
-            messages = response.messages()
+            if messages := response.messages():
+                self._output = encode_output(messages, self._limit)
         elif response and (body := response.take()):
-            messages = response_messages(body)
-        if messages:
-            self._output = encode_output(messages, self._limit)
+            self._read_response(body)
         return self._input, self._output
+
+    def _read_response(self, body: dict[str, Any]) -> None:
+        messages, omitted = response_messages(body, self._limit)
+        if messages:
+            self._output = encode_output(messages, self._limit, omitted)
 
     def _end_request(self) -> None:
         """Let go of the body, with its media, before what may be a long stream."""
         request, self._request = self._request, None
         if request and (body := request.take()):
-            if messages := request_messages(body):
-                self._input = encode_input(messages, self._limit)
-            if not _GENERATING_FIELDS.isdisjoint(body):
-                self._head = b""
+            self.request_document(body)
 
     def _recognise(self, earlier: bytes, chunk: bytes) -> bytes:
         """Choose the response's reader if its head allows, and return what that must read."""

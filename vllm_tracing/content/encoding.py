@@ -4,7 +4,15 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from vllm_tracing.content.messages import REASONING, TEXT, TOOL_CALL, TOOL_RESULT, Message, Part
+from vllm_tracing.content.messages import (
+    REASONING,
+    SMALLEST_ITEM,
+    TEXT,
+    TOOL_CALL,
+    TOOL_RESULT,
+    Message,
+    Part,
+)
 
 CUT_MARK = "…"
 # On the first message kept, when the limit left no room for some of the others.
@@ -12,16 +20,18 @@ OMITTED_KEY = "omitted_messages"
 
 # Enough of an older message's text to recognise it.
 _STUB_CHARACTERS = 48
-# No part or message is smaller, which bounds how many are worth looking at.
-SMALLEST_ITEM = 16
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
-def encode_input(messages: list[Message], limit: int) -> str:
-    """The latest messages get the room first; up to half of it is held back for older ones."""
-    if whole := _whole(messages, limit):
+def encode_input(messages: list[Message], limit: int, omitted: int = 0) -> str:
+    """The latest messages get the room first; up to half of it is held back for older ones.
+
+    `omitted` counts the messages before these, which were not even read.
+    """
+    if not omitted and (whole := _whole(messages, limit)):
         return whole
+    total = len(messages) + omitted
     latest_first = messages[::-1][: limit // SMALLEST_ITEM]
     stubs: list[int] = []
     held_back = 0
@@ -31,7 +41,7 @@ def encode_input(messages: list[Message], limit: int) -> str:
             break
         stubs.append(size)
         held_back += size
-    room = limit - _size([{OMITTED_KEY: len(messages)}])
+    room = limit - _size([{OMITTED_KEY: total}])
     kept: list[dict[str, Any]] = []
     for position, message in enumerate(latest_first):
         fitted = _fit([message], room - held_back)
@@ -40,19 +50,20 @@ def encode_input(messages: list[Message], limit: int) -> str:
         kept += fitted
         room -= _size(fitted[0]) + 1
         held_back -= stubs[position] if position < len(stubs) else 0
-    return _finish(kept[::-1], len(messages))
+    return _finish(kept[::-1], total)
 
 
-def encode_output(messages: list[Message], limit: int) -> str:
-    """The choices share the room evenly."""
-    if whole := _whole(messages, limit):
+def encode_output(messages: list[Message], limit: int, omitted: int = 0) -> str:
+    """The choices share the room evenly. `omitted` counts those after these."""
+    if not omitted and (whole := _whole(messages, limit)):
         return whole
-    room = limit - _size([{OMITTED_KEY: len(messages)}])
+    total = len(messages) + omitted
+    room = limit - _size([{OMITTED_KEY: total}])
     count = _largest(
         lambda count: _size([_message(message, 0, 1) for message in messages[:count]]) <= room,
         min(len(messages), limit // SMALLEST_ITEM),
     )
-    return _finish(_fit(messages[: max(count, 1)], room - 1), len(messages))
+    return _finish(_fit(messages[: max(count, 1)], room - 1), total)
 
 
 def _whole(messages: list[Message], limit: int) -> str | None:

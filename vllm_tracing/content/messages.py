@@ -1,10 +1,11 @@
 """One message model, read from the chat, Responses and Anthropic forms.
 
-The input is whatever a client sent, so no field is trusted to have its documented type.
+The input is whatever a client sent, so no field is trusted to have its documented type. It can be
+huge, and is read on the server's event loop, so `limit`, the size of the result, bounds the work.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,9 @@ TEXT = "text"
 REASONING = "reasoning"
 TOOL_CALL = "tool_call"
 TOOL_RESULT = "tool_call_response"
+
+# No part or message is smaller in JSON, which bounds how many are worth looking at.
+SMALLEST_ITEM = 16
 
 # vLLM's own word for a generation that did not reach its end.
 CUT_OFF = "abort"
@@ -57,6 +61,9 @@ class Message:
     finish_reason: str = ""
 
 
+Reader = Callable[[Any, int], Message | None]
+
+
 def get(source: object, *names: str) -> Any:
     """The first of these keys or attributes that is set. Offline callers may pass objects."""
     for name in names:
@@ -84,86 +91,117 @@ def text_parts(text: object, kind: str = TEXT) -> list[Part]:
     return [Part(kind, text)] if isinstance(text, str) and text else []
 
 
-def conversation(messages: object) -> list[Message]:
-    """The messages of one conversation, or of a batch of them one after the other."""
-    flat = (one for entry in items(messages) for one in items(entry) or (entry,))
-    return [found for entry in flat if (found := message(entry))]
+def conversation(entries: Sequence[Any], limit: int, read: Reader) -> tuple[list[Message], int]:
+    """The latest messages, and how many entries before them could not have fitted.
+
+    An entry that is a list is one conversation of a batch.
+    """
+    found: list[Message] = []
+    room = limit
+    for position in reversed(range(len(entries))):
+        inner = items(entries[position]) or (entries[position],)
+        for place in reversed(range(len(inner))):
+            if room < 0:
+                return found[::-1], position + place + 1
+            room -= SMALLEST_ITEM
+            if one := read(inner[place], limit):
+                found.append(one)
+                room -= SMALLEST_ITEM * max(len(one.parts) - 1, 0)
+    return found[::-1], 0
 
 
-def message(source: object) -> Message | None:
+def first_items(value: object, limit: int) -> Sequence[Any]:
+    """As many as could fit, and one more to show that there was no room for all."""
+    return items(value)[: limit // SMALLEST_ITEM + 1]
+
+
+def message(source: object, limit: int) -> Message | None:
     """A chat or Anthropic message, or an item of the Responses API."""
     role = label(get(source, "role"), 32)
     if not role:
-        return _responses_item(source)
+        return _responses_item(source, limit)
     content = get(source, "content")
     if role in ("tool", "function"):
-        return Message(role, _tool_result(get(source, "tool_call_id"), content))
+        return Message(role, _tool_result(get(source, "tool_call_id"), content, limit))
     parts = text_parts(get(source, "reasoning", "reasoning_content"), REASONING)
-    parts += content_parts(content)
+    parts += content_parts(content, limit)
     parts += text_parts(get(source, "refusal"))
-    parts += [tool_call(call) for call in items(get(source, "tool_calls"))]
+    parts += [tool_call(call, limit) for call in first_items(get(source, "tool_calls"), limit)]
     if legacy_call := get(source, "function_call"):
-        parts.append(tool_call(legacy_call))
+        parts.append(tool_call(legacy_call, limit))
     return Message(role, parts)
 
 
-def _responses_item(item: object) -> Message | None:
+def _responses_item(item: object, limit: int) -> Message | None:
     kind = label(get(item, "type"))
     if kind == "reasoning":
-        blocks = items(get(item, "content")) or items(get(item, "summary"))
+        blocks = first_items(get(item, "content") or get(item, "summary"), limit)
         parts = [part for block in blocks for part in text_parts(get(block, "text"), REASONING)]
         return Message("assistant", parts)
     if kind.endswith("_call_output"):
-        return Message("tool", _tool_result(get(item, "call_id"), get(item, "output")))
+        return Message("tool", _tool_result(get(item, "call_id"), get(item, "output"), limit))
     if kind.endswith("_call"):
-        return Message("assistant", [tool_call(item)])
+        return Message("assistant", [tool_call(item, limit)])
     return None
 
 
-def tool_call(call: object) -> Part:
+def tool_call(call: object, limit: int) -> Part:
     function = get(call, "function", "custom") or call
     arguments = get(function, "arguments", "input")
     if not isinstance(arguments, str):
-        arguments = _as_json(arguments)
+        arguments = _as_json(arguments, limit)
     name = label(get(function, "name")) or label(get(call, "type"))
     return Part(TOOL_CALL, arguments, label(get(call, "call_id", "id")), name)
 
 
-def _as_json(value: object) -> str:
+def _as_json(value: object, limit: int) -> str:
+    """It stops once past the limit, where it will be cut in any case."""
+    text = ""
     try:
-        return "" if value is None else json.dumps(value, ensure_ascii=False, default=_type_name)
+        encoder = json.JSONEncoder(ensure_ascii=False, default=_type_name)
+        for piece in () if value is None else encoder.iterencode(value):
+            text += piece
+            if len(text) > limit:
+                break
     except (TypeError, ValueError, RecursionError):
         return _type_name(value)
+    return text
 
 
 def _type_name(value: object) -> str:
     return f"<{type(value).__name__}>"
 
 
-def _tool_result(call_id: object, content: object) -> list[Part]:
+def _tool_result(call_id: object, content: object, limit: int) -> list[Part]:
     if isinstance(content, Mapping) and _media_kind(content) is None:
-        return [Part(TOOL_RESULT, _as_json(content), label(call_id))]
-    parts = [part for block in _blocks(content) for part in _plain_parts(block)]
-    text = "\n".join(part.text for part in parts if part.kind == TEXT)
-    return [Part(TOOL_RESULT, text, label(call_id)), *(p for p in parts if p.kind != TEXT)]
+        return [Part(TOOL_RESULT, _as_json(content, limit), label(call_id))]
+    parts = [part for block in _blocks(content, limit) for part in _plain_parts(block)]
+    text = "\n".join(part.text[: limit + 1] for part in parts if part.kind == TEXT)
+    cut = len(items(content)) > len(first_items(content, limit))
+    result = Part(TOOL_RESULT, text, label(call_id), cut=cut)
+    return [result, *(part for part in parts if part.kind != TEXT)]
 
 
-def content_parts(content: object) -> list[Part]:
+def content_parts(content: object, limit: int) -> list[Part]:
     parts: list[Part] = []
-    for block in _blocks(content):
+    room = limit
+    for block in _blocks(content, limit):
         kind = label(get(block, "type"))
         if kind in ("tool_use", "server_tool_use"):
-            parts.append(tool_call(block))
+            parts.append(tool_call(block, limit))
         elif kind == "tool_result":
-            parts += _tool_result(get(block, "tool_use_id"), get(block, "content"))
+            parts += _tool_result(get(block, "tool_use_id"), get(block, "content"), limit)
+            room -= len(items(get(block, "content")))
         else:
             parts += _plain_parts(block)
+        if room < 0:
+            break
     return parts
 
 
-def _blocks(content: object) -> Sequence[Any]:
+def _blocks(content: object, limit: int) -> Sequence[Any]:
     if isinstance(content, list | tuple):
-        return content
+        return first_items(content, limit)
     return () if content is None else (content,)
 
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from vllm_tracing.content.bodies import parse_object, status_reason
-from vllm_tracing.content.encoding import SMALLEST_ITEM
 from vllm_tracing.content.messages import (
     CUT_OFF,
     REASONING,
+    SMALLEST_ITEM,
     TEXT,
     TOOL_CALL,
     Message,
@@ -17,7 +17,7 @@ from vllm_tracing.content.messages import (
     label,
 )
 
-# vLLM writes whole events, so an unfinished line is rare. A longer one than this is skipped.
+# A line is parsed whole, on the server's event loop. A longer one than this is skipped.
 MAX_UNFINISHED_LINE = 1 << 20
 
 _RESPONSES_DELTAS = {
@@ -48,7 +48,7 @@ class StreamReader:
     def feed(self, chunk: bytes) -> None:
         *lines, rest = chunk.split(b"\n")
         for line in lines:
-            if self._line is not None:
+            if self._line is not None and len(line) <= MAX_UNFINISHED_LINE:
                 self._read_line(bytes(self._line) + line)
             self._line = bytearray()
         if self._line is not None:

@@ -1,13 +1,12 @@
-"""The API side's objects: RequestState, EngineCoreOutput and the HTTP handlers' notes."""
+"""The API side's objects: EngineCoreRequest, RequestState and EngineCoreOutput."""
 
 import enum
-import re
 from collections.abc import Mapping, Sized
 from typing import Any
 
 from vllm_tracing import guard
+from vllm_tracing.endings import Ending
 from vllm_tracing.extractors.fields import UNREADABLE, Fields, optional, read
-from vllm_tracing.records import Usage
 
 REQUEST = Fields(
     "EngineCoreRequest",
@@ -48,16 +47,12 @@ _OUTPUT = Fields(
     },
     only_some_have=("num_cached_tokens", "prefill_stats"),
 )
-# Client text cannot forge this, as its quotes are escaped in the body.
-_TOTAL_TOKENS = re.compile(rb'"usage":\{[^{}]*"total_tokens":(\d+)')
-# Those that vLLM answers with a 4xx.
-_CLIENT_ERRORS = ("ValueError", "TypeError", "OverflowError", "VLLMClientError")
 _ENDINGS = {
-    "STOP": "stop",
-    "LENGTH": "length",
-    "REPETITION": "repetition",
-    "ABORT": "core_abort",
-    "ERROR": "error",
+    "STOP": Ending.STOP,
+    "LENGTH": Ending.LENGTH,
+    "REPETITION": Ending.REPETITION,
+    "ABORT": Ending.CORE_ABORT,
+    "ERROR": Ending.ERROR,
 }
 
 
@@ -175,63 +170,21 @@ def output_text(detokenizer: Any) -> str | None:
     return text
 
 
-def ending(finish_reason: Any) -> str | None:
-    """By name: STOP is 0, and so falsy."""
+def ending(finish_reason: Any) -> Ending | None:
+    """Matched by name, as the numbers differ between releases."""
     if isinstance(finish_reason, enum.Enum):
         name = finish_reason._name_
-        return _ENDINGS.get(name) or name.lower()
+        return _ENDINGS.get(name) or Ending(name.lower())
     guard.failed("FinishReason", f"this vLLM uses a {type(finish_reason).__name__} for it")
     return None
 
 
-def ending_of(output: Any) -> tuple[str | None, str | None]:
+def ending_of(output: Any) -> tuple[Ending | None, str | None]:
     """With the error's type, for a request that left without passing the finish hook."""
     error = optional(output, "EngineCoreOutput", "error")
     if error is not None:
         code = read(error, "RequestError", "code", str)
-        return ("validation_error", None) if code == "validation_error" else ("error", code)
+        refused = code == "validation_error"
+        return (Ending.VALIDATION_ERROR, None) if refused else (Ending.ERROR, code)
     reason = read(output, "EngineCoreOutput", "finish_reason")
     return None if reason is None else ending(reason), None
-
-
-def outcome_of_refusal(kind: type) -> str:
-    by_client = any(base.__name__ in _CLIENT_ERRORS for base in kind.__mro__)
-    return "validation_error" if by_client else "engine_error"
-
-
-def is_vllm_app(app: Any) -> bool:
-    return any(
-        read(app.state, "State", name, object, UNREADABLE, required=False) is not UNREADABLE
-        for name in ("engine_client", "vllm_config")
-    )
-
-
-def root_path(app: Any) -> str:
-    return optional(app, "FastAPI", "root_path", str) or ""
-
-
-def _metadata(scope: Mapping[str, Any]) -> Any:
-    return (scope.get("state") or {}).get("request_metadata")
-
-
-def response_id(scope: Mapping[str, Any]) -> str | None:
-    found: str | None = read(_metadata(scope), "RequestResponseMetadata", "request_id", str)
-    return found
-
-
-def response_usage(scope: Mapping[str, Any]) -> Usage | None:
-    """What the handler put in the response, where it keeps a copy."""
-    usage = read(_metadata(scope), "RequestResponseMetadata", "final_usage_info")
-    if usage is None:
-        return None
-    return (
-        read(usage, "UsageInfo", "prompt_tokens", int),
-        read(usage, "UsageInfo", "completion_tokens", int),
-        read(usage, "UsageInfo", "prompt_tokens_details.cached_tokens", int),
-    )
-
-
-def usage_in_scores(body: bytes) -> Usage | None:
-    """Scoring handlers keep no copy, and some count the query once for each document."""
-    found = _TOTAL_TOKENS.search(body)
-    return (int(found[1]), None, None) if found else None

@@ -1,36 +1,56 @@
 """The call that an engine request belongs to, carried in the caller's context."""
 
-import re
 from collections import deque
 from collections.abc import Mapping
 from contextvars import ContextVar
 from time import monotonic_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_tracing import context
-from vllm_tracing.extractors import frontend as extract
-from vllm_tracing.records import MAX_ID_LENGTH, REQUEST_SPAN_ID, CallEnd, CallStart
+from vllm_tracing.extractors import request_ids, routes, shape
+from vllm_tracing.extractors.refusals import Refusal
+from vllm_tracing.extractors.responses import Answer
+from vllm_tracing.hooks.part_timer import PartTimer
+from vllm_tracing.hooks.tenants import Tenants
+from vllm_tracing.records import MAX_ID_LENGTH, REQUEST_SPAN_ID, Blocker, CallEnd, CallStart
 from vllm_tracing.transport.sender import sender
 
-_PROMPT_NUMBER = re.compile(r"-\d+$")
+if TYPE_CHECKING:
+    from vllm_tracing.content import HttpCapture
 
 
-class HttpCall:
-    """One HTTP request. Tasks that it started keep this object, so it is emptied at the end."""
+class Call:
+    """An HTTP request, a WebSocket connection or a row of `run-batch`.
 
-    def __init__(self, start: CallStart, scope: Mapping[str, Any]) -> None:
+    Tasks that it started keep this object, so it lets go of everything large at its end.
+    """
+
+    handed_off = False
+    has_blocked = False  # It has blocked the event loop.
+    has_bodies = True  # Otherwise content is captured from its engine requests.
+    refusal: Refusal | None = None
+    early_end: CallEnd | None = None  # A success before any engine request began.
+    capture: "HttpCapture | None" = None
+
+    def __init__(self, start: CallStart, scope: Mapping[str, Any], tenants: Tenants) -> None:
         self.start = start
-        self.scope: Mapping[str, Any] | None = scope
-        self.handed_off = False
-        self.refusal: tuple[str, str] | None = None  # The outcome, and the error's type.
-        self.early_end: CallEnd | None = None  # A success before any engine request began.
+        self.scope: Mapping[str, Any] | None = scope  # None once it has ended.
+        self.attributes: dict[str, Any] = {}
+        self.answer = Answer()
+        self.timer = PartTimer()
+        self._tenants = tenants
+
+    def read_body(self, body: Any) -> None:
+        """`body` is the model that vLLM parsed and validated."""
+        self.attributes.update(shape.of_body(body))
+        if tenant := self._tenants.of_user(shape.user(body)):
+            self.start = self.start._replace(tenant=tenant)
 
     def join(self, policy: context.Policy, external_id: str) -> CallStart:
         """Called for each engine request that it makes."""
         if not self.handed_off and self.scope is not None:
             self.handed_off = True
-            # Pooling handlers leave no note of their id, but derive each prompt's from it.
-            name = extract.response_id(self.scope) or _PROMPT_NUMBER.sub("", external_id)
+            name = routes.response_id(self.scope) or request_ids.call_id(external_id)
             self.start = self.start._replace(request_id=name[:MAX_ID_LENGTH])
             # The application's own server span begins inside our wrapper, and shows only now.
             if caller := context.current_span(only_recording=True):
@@ -38,14 +58,50 @@ class HttpCall:
                 request_key += self.start.request_key[REQUEST_SPAN_ID]
                 self.start = self.start._replace(request_key=request_key, parent=caller.parent)
             sender.note(self.start)
+            self.name_as_blocker()
         return self.start
 
-    def turned_away(self, outcome: str, error_type: str) -> None:
-        """A background request gets here after its response, and that said all was well."""
-        self.refusal = self.refusal or (outcome, error_type)
+    def name_as_blocker(self) -> None:
+        if self.has_blocked:
+            sender.note(Blocker(self.start.request_key, self.start.request_id, self.start.tenant))
+
+    def refuse(self, refusal: Refusal) -> None:
+        self.refusal = self.refusal or refusal
+        # A background request can be refused after its 200 was sent, so the recorded outcome
+        # must be corrected.
         if (end := self.early_end) is not None:
             self.early_end = None
-            sender.note(end._replace(time=monotonic_ns(), outcome=outcome, error_type=error_type))
+            corrected = end._replace(
+                time=monotonic_ns(),
+                outcome=refusal.ending,
+                error_type=refusal.error_type,
+                attributes={**self.attributes, **refusal.attributes()},
+            )
+            sender.note(corrected)
+
+    def end(self, status: int | None, refusal: Refusal | None, **details: Any) -> None:
+        """`details` are further fields of `CallEnd`."""
+        now = monotonic_ns()
+        if refusal is not None:
+            self.attributes.update(refusal.attributes())
+        end = CallEnd(
+            start=self.start,
+            time=now,
+            status=status,
+            outcome=refusal.ending if refusal else None,
+            error_type=refusal.error_type if refusal else None,
+            attributes=self.attributes or None,
+            preprocess=self.timer.finish(now),
+            **details,
+        )
+        if refusal is None and not self.handed_off:
+            self.early_end = end
+        self.name_as_blocker()
+        sender.note(end)
+        sender.send()
+
+    def release(self) -> None:
+        self.scope = self.capture = self.answer.error = None
 
 
 class Adding:
@@ -54,9 +110,18 @@ class Adding:
     def __init__(self, headers: Mapping[str, Any] | None) -> None:
         self.headers = headers
         self.opened: list[str] = []
+        self.untraced: set[str] = set()  # Those that began while tracing was paused.
         self.under_way = True
 
 
-current_call: ContextVar[HttpCall | None] = ContextVar("vllm_tracing.call", default=None)
+current_call: ContextVar[Call | None] = ContextVar("vllm_tracing.call", default=None)
 current_add: ContextVar[Adding | None] = ContextVar("vllm_tracing.add", default=None)
+# The conversations of an offline `chat` whose engine requests are still to come.
 current_chats: ContextVar[deque[Any] | None] = ContextVar("vllm_tracing.chats", default=None)
+# True in a call that arrived while tracing was paused.
+call_is_untraced: ContextVar[bool] = ContextVar("vllm_tracing.untraced", default=False)
+
+
+def is_untraced() -> bool:
+    """Whether work that begins here and now is left out, because tracing is or was paused."""
+    return current_call.get() is None and (sender.paused or call_is_untraced.get())

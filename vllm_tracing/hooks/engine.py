@@ -1,46 +1,44 @@
-"""Hooks on the engines themselves: their start, their end, and calls made without HTTP."""
+"""Hooks on the engines themselves: their start, their end, and the requests that they refuse."""
 
 import os
 import sys
 import weakref
-from collections import deque
 from collections.abc import Mapping
 from time import monotonic_ns
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.extractors import config
+from vllm_tracing.endings import Ending
+from vllm_tracing.extractors import config, refusals
 from vllm_tracing.extractors import frontend as extract
 from vllm_tracing.extractors.fields import optional, read
+from vllm_tracing.extractors.refusals import Refusal
 from vllm_tracing.hooks import builtin_endpoint, frontend
-from vllm_tracing.hooks.calls import Adding, current_add, current_call, current_chats
+from vllm_tracing.hooks.calls import Adding, current_add, current_call
 from vllm_tracing.hooks.frontend_state import FrontendState
-from vllm_tracing.records import (
-    CORE_SPAN_ID,
-    MAX_ID_LENGTH,
-    ApiInfo,
-    CallEnd,
-    CallStart,
-    Stopping,
-)
+from vllm_tracing.records import ApiInfo, Stopping
 from vllm_tracing.transport.sender import sender
 
 _SETTINGS = ("TRACE_VLLM_", "DD_TRACE_VLLM_", "OTEL_")
 
 
-def starting(engine: Any, vllm_config: Any) -> ApiInfo:
-    """Start the export process now, so that it is up before the core."""
+def starting(engine: Any, vllm_config: Any) -> ApiInfo | bool:
+    """Starts the export process, so that it is up before the core. False: trace nothing here."""
+    if config.repeats_another_rank(vllm_config):
+        return False
     builtin_endpoint.adopt(config.builtin_endpoint(vllm_config))
     sender.start()
     return ApiInfo(config.served_model(vllm_config), config.cores_may_be_remote(vllm_config))
 
 
-def started(engine: Any, introduction: ApiInfo | None, _: Any) -> None:
+def started(engine: Any, introduction: ApiInfo | bool | None, _: Any) -> None:
     processor = extract.processor_of(engine)
-    if processor is not None:
+    if processor is not None and introduction is False:
+        setattr(processor, frontend.REPEATS_ANOTHER_RANK, True)
+    elif processor is not None:
         state = FrontendState.of(processor)
         weakref.finalize(engine, _freed, state, os.getpid())
-        if introduction is not None:
+        if isinstance(introduction, ApiInfo):
             state.introduce(introduction)
 
 
@@ -49,17 +47,17 @@ def _freed(state: FrontendState, pid: int) -> None:
     with guard.guarded("the end of an engine"):
         if state.open and os.getpid() == pid:
             sender.note(Stopping(monotonic_ns(), leaving=False))
-            state.end_all("shutdown", None)
+            state.end_all(Ending.SHUTDOWN, None)
 
 
-def _state_of(engine: Any) -> FrontendState | None:
+def state_of(engine: Any) -> FrontendState | None:
     processor = optional(engine, "engine", "output_processor")
     return frontend.state_if_any(processor)
 
 
 def stopping(engine: Any) -> FrontendState | None:
     """vLLM calls this after a failure too, and again from `__del__`."""
-    state = _state_of(engine)
+    state = state_of(engine)
     if state is None or state.stopping or state.failed:
         return None
     if not read(engine, "AsyncLLM", "errored", bool):
@@ -71,13 +69,13 @@ def stopping(engine: Any) -> FrontendState | None:
 
 def stopped(engine: Any, state: FrontendState | None, _: Any) -> None:
     if state is not None:
-        state.end_all("engine_error", "EngineDeadError")
+        state.end_all(Ending.ENGINE_ERROR, "EngineDeadError")
 
 
 def step_failed(engine: Any, _: Any, error_type: type[BaseException]) -> None:
     # After Ctrl-C the caller may step on; if it exits instead, that is a shutdown.
-    if issubclass(error_type, Exception) and (state := _state_of(engine)):
-        state.end_all("engine_error", error_type.__name__)
+    if issubclass(error_type, Exception) and (state := state_of(engine)):
+        state.end_all(Ending.ENGINE_ERROR, error_type.__name__)
 
 
 def supervising(manager: Any, arguments: Any) -> None:
@@ -103,9 +101,10 @@ def notice_v0(engine: Any) -> None:
 
 def choose_for_async_request(engine: Any, request_id: Any, trace_headers: Any) -> Any:
     """vLLM drops the caller's headers unless its own tracing is on, so carry them past that."""
-    state = _state_of(engine)
+    state = state_of(engine)
     if state is None:
-        if (processor := extract.processor_of(engine)) is None:
+        processor = extract.processor_of(engine)
+        if processor is None or hasattr(processor, frontend.REPEATS_ANOTHER_RANK):
             return None
         state = FrontendState.of(processor)
     if not (trace_headers is None or isinstance(trace_headers, Mapping)):
@@ -119,7 +118,14 @@ def choose_for_async_request(engine: Any, request_id: Any, trace_headers: Any) -
             return await wrapped(*args, **kwargs)
         except Exception as error:
             with guard.guarded("a refused request"):
-                _note_refusal(state, adding, request_id, arrival, type(error))
+                _note_refusal(
+                    state,
+                    adding,
+                    refusals.of_exception(error),
+                    held=extract.states(extract.processor_of(engine)) or {},
+                    request_id=str(request_id),
+                    arrival=arrival,
+                )
             raise
         finally:
             adding.under_way = False
@@ -129,38 +135,26 @@ def choose_for_async_request(engine: Any, request_id: Any, trace_headers: Any) -
 
 
 def _note_refusal(
-    state: FrontendState, adding: Adding, request_id: Any, arrival: int, kind: type
+    state: FrontendState,
+    adding: Adding,
+    refusal: Refusal,
+    *,
+    held: Mapping[str, Any],
+    request_id: str,
+    arrival: int,
 ) -> None:
-    outcome = extract.outcome_of_refusal(kind)
-    # vLLM never ends a request that it took and then could not send to the core.
-    state.stranded += len(adding.opened)
     for opened in adding.opened:
-        state.end(opened, outcome, kind.__name__)
+        state.end(opened, refusal.ending, refusal.error_type)
+        if opened in held:  # vLLM never ends a request that it could not send to the core.
+            state.stranded.add(opened)
     if (call := current_call.get()) is not None:
-        call.turned_away(outcome, kind.__name__)
+        call.refuse(refusal)
     elif not adding.opened:
-        caller = state.caller(None)
-        request_key = state.policy.new_join_key(caller)[: CORE_SPAN_ID.start]
-        name = str(request_id)[:MAX_ID_LENGTH]
-        start = CallStart(
-            request_key, caller and caller.parent, arrival, None, None, state.model, name, None
-        )
-        sender.note(CallEnd(start, monotonic_ns(), None, outcome, kind.__name__))
+        state.note_refusal(refusal, arrival, request_id=request_id, headers=adding.headers)
     sender.send()
 
 
-def choose_for_chat(llm: Any, messages: Any) -> Any:
-    """The template will flatten the roles; keep the conversations for the requests to come."""
-    if not isinstance(messages, list | tuple):
-        raise TypeError("messages is no list")
-    several = messages and isinstance(messages[0], list)
-    chats = deque(messages if several else [messages])
-
-    def call(wrapped: Any, args: Any, kwargs: Any) -> Any:
-        token = current_chats.set(chats)
-        try:
-            return wrapped(*args, **kwargs)
-        finally:
-            current_chats.reset(token)
-
-    return call
+def admission_refused(engine: Any, _: Any, error_type: type[BaseException]) -> None:
+    """Handlers check the queue's limits before they render, and answer with a bare 503."""
+    if (call := current_call.get()) is not None and issubclass(error_type, Exception):
+        call.refuse(refusals.of_type(error_type))

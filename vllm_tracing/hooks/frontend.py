@@ -6,11 +6,17 @@ from time import monotonic_ns
 from typing import Any
 
 from vllm_tracing import guard
+from vllm_tracing.endings import Ending
 from vllm_tracing.extractors import frontend as extract
+from vllm_tracing.extractors import refusals
 from vllm_tracing.hooks.calls import current_add
 from vllm_tracing.hooks.frontend_state import FrontendState
+from vllm_tracing.hooks.loop_watch import loop_watch
 from vllm_tracing.hooks.owned import ATTRIBUTE
 from vllm_tracing.transport.sender import sender
+
+# Marks an OutputProcessor whose requests another process reports.
+REPEATS_ANOTHER_RANK = ATTRIBUTE + "_repeats"
 
 
 def state_if_any(processor: Any) -> FrontendState | None:
@@ -19,16 +25,18 @@ def state_if_any(processor: Any) -> FrontendState | None:
 
 
 def added(processor: Any, arguments: Any, _: Any) -> None:
-    state = getattr(processor, ATTRIBUTE, None) or FrontendState(processor)
+    state = getattr(processor, ATTRIBUTE, None)
+    if state is None:
+        if hasattr(processor, REPEATS_ANOTHER_RANK):
+            return
+        state = FrontendState(processor)
     state.begin(arguments[0], extract.states(processor))
 
 
 def outputs_arriving(processor: Any, outputs: Any) -> Any:
     """Looks at outputs only while some request still awaits its first."""
     state = getattr(processor, ATTRIBUTE, None)
-    if state is None:
-        return outputs
-    if state.without_output:
+    if state is not None and state.without_output:
         now = monotonic_ns()
         for output in extract.outputs_for(outputs, state.without_output):
             request = state.open.get(output.request_id)
@@ -43,13 +51,16 @@ def outputs_handled(processor: Any, outputs: Any, _: Any) -> None:
     state = getattr(processor, ATTRIBUTE, None)
     if state is None:
         return
-    if departed := state.departed(extract.states(processor)):
-        endings = {}
-        with guard.guarded("the end of a request"):
-            last = extract.outputs_for(outputs, set(departed))
-            endings = {output.request_id: extract.ending_of(output) for output in last}
-        for request_id in departed:
-            state.end(request_id, *endings.get(request_id, (None, None)))
+    loop_watch.last_progress = monotonic_ns()
+    if state.open and (states := extract.states(processor)) is not None:
+        # Requests from a pause in tracing are in `states` only, and would hide a departure.
+        if len(state.open) + len(state.stranded) != len(states):
+            # An output that carries an error ends its request without the hook for finishes.
+            with guard.guarded("the end of a request"):
+                for output in extract.outputs_for(outputs, state.open):
+                    if output.request_id not in states:
+                        state.end(output.request_id, *extract.ending_of(output))
+            state.end_departed(states, None)
     if state.has_news:
         state.has_news = False
         sender.send()
@@ -70,25 +81,25 @@ def finished(processor: Any, request_state: Any, finish_reason: Any) -> None:
         state.end(request_id, extract.ending(finish_reason))
 
 
-def aborting(processor: Any) -> str:
+def aborting(processor: Any) -> Ending:
     """vLLM aborts while it handles a cancellation or a refusal; nothing else tells them apart."""
     handled, adding = sys.exc_info()[1], current_add.get()
     if isinstance(handled, CancelledError | GeneratorExit):
-        return "client_disconnect"
+        return Ending.CLIENT_DISCONNECT
     if isinstance(handled, Exception) and adding is not None and adding.under_way:
-        return extract.outcome_of_refusal(type(handled))
-    return "abort"
+        return refusals.of_type(type(handled)).ending
+    return Ending.ABORT
 
 
-def aborted(processor: Any, ending: str | None, removed: Any) -> None:
+def aborted(processor: Any, ending: Ending | None, removed: Any) -> None:
     """Runs when vLLM raises too, as 0.10 does for a pooling request."""
     state = state_if_any(processor)
     if state is None:
         return
     for request_id in removed if isinstance(removed, list) else ():
         state.end(request_id, ending)
-    for request_id in state.departed(extract.states(processor)):
-        state.end(request_id, ending)
+        state.stranded.discard(request_id)
+    state.end_departed(extract.states(processor), ending)
     sender.send()
 
 
@@ -98,7 +109,7 @@ def engine_failed(processor: Any, error: Any) -> None:
         kind = type(error).__name__ if isinstance(error, BaseException) else None
         if kind is None:
             guard.failed("the engine's error", f"this vLLM uses a {type(error).__name__} for it")
-        state.end_all("engine_error", kind)
+        state.end_all(Ending.ENGINE_ERROR, kind)
 
 
 def replace_builtin_span(processor: Any) -> Any:

@@ -67,3 +67,8 @@ def decoded(raw: Any) -> dict[str, str]:
         name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
         headers[name] = f"{headers[name]},{value}" if name in headers else value
     return headers
+
+
+def lower_cased(headers: Mapping[str, Any]) -> dict[str, str]:
+    """The `trace_headers` of a direct call, which can hold anything."""
+    return {str(name).lower(): text for name, text in headers.items() if isinstance(text, str)}

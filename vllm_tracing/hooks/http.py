@@ -1,68 +1,45 @@
 """The hook around the HTTP app: one `llm_request` for each inference request."""
 
-import re
-from asyncio import CancelledError
 from collections.abc import Iterator
+from itertools import islice
 from time import monotonic_ns
 from typing import Any
 
 from vllm_tracing import context, guard, settings
-from vllm_tracing.extractors import config
-from vllm_tracing.extractors import frontend as extract
+from vllm_tracing.endings import Ending
+from vllm_tracing.extractors import config, refusals, responses, routes
+from vllm_tracing.extractors.refusals import Refusal
 from vllm_tracing.hooks import headers as request_headers
-from vllm_tracing.hooks.calls import HttpCall, current_call
+from vllm_tracing.hooks.calls import Call, call_is_untraced, current_call
+from vllm_tracing.hooks.loop_watch import loop_watch
 from vllm_tracing.hooks.owned import ATTRIBUTE, Owned
+from vllm_tracing.hooks.preprocess import TimedSubmit
 from vllm_tracing.hooks.tenants import Tenants
+from vllm_tracing.hooks.wire import StreamTimer
 from vllm_tracing.records import (
     CORE_SPAN_ID,
     DECISION,
     MAX_ID_LENGTH,
     REFUSED_BY_CALLER,
-    REQUEST_SPAN_ID,
-    SAMPLED,
-    TRACE_ID,
-    CallEnd,
     CallStart,
-    Usage,
 )
 from vllm_tracing.transport.sender import sender
+from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
-# These get a span even when refused. Any other POST gets one if it reaches the engine.
-OPERATIONS = {
-    "/v1/chat/completions": "chat",
-    "/v1/chat/completions/batch": "chat",
-    "/v1/responses": "chat",
-    "/v1/messages": "chat",
-    "/cohere/v2/chat": "chat",
-    "/v1/completions": "text_completion",
-    "/inference/v1/generate": "text_completion",
-    "/v1/embeddings": "embeddings",
-    "/v2/embed": "embeddings",
-    "/pooling": "pooling",
-    "/classify": "classify",
-    "/score": "score",
-    "/v1/score": "score",
-    "/generative_scoring": "score",
-    "/rerank": "rerank",
-    "/v1/rerank": "rerank",
-    "/v2/rerank": "rerank",
-    "/v1/audio/transcriptions": "transcription",
-    "/v1/audio/translations": "translation",
-    "/invocations": None,
-}
-# A stream that began with 200 reports its failure in the body. So do some refusals in old releases.
-_ERROR_BODIES = (b'data: {"error"', b'{"error"', b"event: error", b"event: response.failed")
-_ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
+_RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start")
 
 
 class AppState(Owned):
     def __init__(self, app: Any) -> None:
-        self.open: set[HttpCall] = set()
+        self.open: set[Call] = set()
         self.model = config.model_of_app(app)
         self.allowed = request_headers.AllowList()
         self.tenants = Tenants(config.api_keys(app))
         self.traceresponse = settings.TRACERESPONSE.get()
         self.content_limit = settings.content_limit()
+        self._submits: list[TimedSubmit] = []
+        with guard.guarded("the renderer's threads"):
+            self._submits = [TimedSubmit(pool) for pool in routes.renderer_threads(app)]
         sender.start(self)
         self.policy = context.Policy(sender.origin)
         super().__init__(app)
@@ -71,59 +48,85 @@ class AppState(Owned):
         return len(self.open)
 
     def rows(self) -> Iterator[tuple[str, int | None]]:
-        return ((call.start.request_key, None) for call in list(self.open))
+        calls = list(islice(self.open, MAX_SNAPSHOT_ROWS))
+        return ((call.start.request_key, None) for call in calls)
+
+    def retire(self) -> None:
+        for submit in self._submits:
+            submit.remove()
+        loop_watch.stop()
+        super().retire()
 
 
 def choose(app: Any, scope: Any, receive: Any, send: Any) -> Any:
     if scope is None:  # uvicorn calls the app with no arguments, to see if it is a factory.
         return None
-    if scope["type"] != "http" or scope["method"] != "POST":
+    if scope["type"] != "websocket" and (scope["type"] != "http" or scope["method"] != "POST"):
         return None
-    if not (hasattr(app, ATTRIBUTE) or extract.is_vllm_app(app)):
+    if not (hasattr(app, ATTRIBUTE) or routes.is_vllm_app(app)):
         return None
-    return Exchange(AppState.of(app), scope, receive, send, extract.root_path(app)).run
+    call_is_untraced.set(paused := sender.paused)
+    if paused:
+        return None
+    return Exchange(AppState.of(app), routes.route_of(app, scope), scope, receive, send).run
+
+
+def json_response(response: Any, content: Any) -> None:
+    """Sees a response before it is serialized, so that a large one need not be parsed."""
+    call = current_call.get()
+    if call is not None and call.scope is not None and type(content) is dict:
+        call.answer.read_document(content)
+        if call.capture is not None:
+            with guard.guarded("content capture"):
+                call.capture.response_document(content)
 
 
 class Exchange:
     """Watches one request's messages go by, and changes none unless `traceresponse` is on."""
 
-    def __init__(self, app: AppState, scope: Any, receive: Any, send: Any, root: str) -> None:
+    _status: int | None = None
+    _stream: StreamTimer | None = None
+    _left_early = False
+    _body_size = 0
+
+    def __init__(self, app: AppState, path: str, scope: Any, receive: Any, send: Any) -> None:
         now = monotonic_ns()
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
-        self._status: int | None = None
-        self._code_in_body: int | None = None
-        self._left_early = False
-        path = scope["path"]
-        if path not in OPERATIONS:
-            path = path.removeprefix(root or scope.get("root_path", ""))
+        is_http = scope["type"] == "http"
         headers = request_headers.decoded(scope["headers"])
         caller = context.current_span(only_recording=True) or app.policy.caller_in(headers)
         start = CallStart(
-            app.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
-            caller and caller.parent,
-            now,
-            path if path in OPERATIONS else None,
-            OPERATIONS.get(path),
-            app.model,
-            headers.get("x-request-id", "")[:MAX_ID_LENGTH] or None,
-            {"http.request.method": "POST", **app.allowed.attributes(headers)},
-            app.tenants.in_headers(headers),
+            request_key=app.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
+            parent=caller and caller.parent,
+            time=now,
+            route=path if is_http and path in routes.OPERATIONS else None,
+            operation=(routes.OPERATIONS if is_http else routes.WEBSOCKET_OPERATIONS).get(path),
+            model=app.model,
+            request_id=headers.get("x-request-id", "")[:MAX_ID_LENGTH] or None,
+            attributes={
+                "http.request.method": "POST" if is_http else "GET",
+                **app.allowed.attributes(headers),
+            },
+            tenant=app.tenants.in_headers(headers),
         )
-        self._call = HttpCall(start, scope)
-        self._scores = start.operation in ("score", "rerank")
-        self._usage: Usage | None = None
-        self._capture = None
+        self._path, self._call = path, Call(start, scope, app.tenants)
         if app.content_limit and start.route and start.request_key[DECISION] != REFUSED_BY_CALLER:
             from vllm_tracing.content import HttpCapture
 
-            self._capture = HttpCapture(app.content_limit)
+            self._call.capture = HttpCapture(app.content_limit)
 
     async def run(self, wrapped: Any, args: Any, kwargs: Any) -> Any:
-        self._app.open.add(self._call)
-        if self._call.start.route is not None:
-            sender.note(self._call.start)
+        call = self._call
+        self._app.open.add(call)
+        with guard.guarded("the event loop's watcher"):
+            if loop_watch.call_began(call.start.time):
+                # It may have come during the block, and lain in the kernel since.
+                arrival = monotonic_ns() - routes.unread_for(self._send)
+                call.start = call.start._replace(time=min(arrival, call.start.time))
+        if call.start.route is not None:
+            sender.note(call.start)
         earlier = current_call.get()
-        current_call.set(self._call)
+        current_call.set(call)
         error_type: type[BaseException] | None = None
         try:
             return await wrapped(self._scope, self._watch_receive, self._watch_send)
@@ -132,94 +135,113 @@ class Exchange:
             raise
         finally:
             current_call.set(earlier)
-            self._app.open.discard(self._call)
-            self._call.scope = None
+            self._app.open.discard(call)
+            with guard.guarded("the event loop's watcher"):
+                loop_watch.call_ending()
             with guard.guarded("the end of an HTTP request"):
-                self._end(error_type)
+                if self._is_traced():
+                    self._end(error_type)
+            call.release()
 
     async def _watch_receive(self) -> Any:
         message = await self._receive()
         try:
             if message["type"] == "http.disconnect":
                 self._left_early = self._left_early or self._status is None
-            elif self._capture is not None:
-                self._capture.request_chunk(message.get("body", b""))
+            elif body := message.get("body"):
+                self._body_size += len(body)
+                if self._call.capture is not None:
+                    self._call.capture.request_chunk(body)
         except Exception as error:
-            self._capture = None
+            self._call.capture = None
             guard.failed("an HTTP request's body", error)
         return message
 
     def _watch_send(self, message: Any) -> Any:
         """Not a coroutine, since this runs for every streamed token."""
+        unread = None
         try:
             body = message.get("body")
             if body is None:
-                if message["type"] == "http.response.start":
+                if message["type"] in _RESPONSE_STARTS:
                     message = self._starting(message)
-            else:
-                if type(body) is bytes and body.startswith(_ERROR_BODIES):
-                    code = _ERROR_CODE.search(body[-256:])
-                    self._code_in_body = int(code[1]) if code else 500
-                if self._scores:
-                    self._usage = extract.usage_in_scores(body) or self._usage
-                if self._capture is not None:
-                    self._capture.response_chunk(bytes(body))
+                elif message["type"] == "websocket.accept":
+                    self._status = 101
+            elif type(body) is bytes:
+                call, stream = self._call, self._stream
+                if body.startswith(responses.ERROR_STARTS):
+                    call.answer.read_error_chunk(body)
+                if stream is not None:
+                    loop_watch.last_progress = now = monotonic_ns()
+                    if stream.flow is not None and stream.flow.write_paused:
+                        unread = stream
+                    else:
+                        stream.sent(body, now)
+                    if stream.dialect.last in body:
+                        call.answer.read_last_chunk(body, stream.dialect)
+                elif call.start.operation in ("score", "rerank"):
+                    call.answer.read_scores(body)
+                if call.capture is not None:
+                    call.capture.response_chunk(body)
         except Exception as error:
-            self._capture = None
+            self._call.capture = self._stream = None
             guard.failed("an HTTP response", error)
-        return self._send(message)
+        sending = self._send(message)
+        return sending if unread is None else unread.sent_once_read(body, sending)
 
     def _starting(self, message: Any) -> Any:
         # Once the client has gone, vLLM sends an empty 200 that nobody gets.
         if not self._left_early:
             self._status = int(message["status"])
+        start, headers = self._call.start, message.get("headers", ())
+        if isinstance(headers, list) and responses.is_event_stream(headers):
+            flow = routes.flow_control(self._send)
+            self._stream = StreamTimer(responses.dialect_of(start.route), flow)
         if not (self._app.traceresponse and self._is_traced()):
             return message
-        request_key = self._call.start.request_key
-        sampled = request_key[DECISION] == SAMPLED
-        value = f"00-{request_key[TRACE_ID]}-{request_key[REQUEST_SPAN_ID]}-0{sampled:d}"
-        added = (b"traceresponse", value.encode())
-        return {**message, "headers": [*message.get("headers", ()), added]}
+        added = context.response_headers(start.request_key, start.parent)
+        return {**message, "headers": [*headers, *added]}
 
     def _is_traced(self) -> bool:
-        return self._call.handed_off or self._call.start.route is not None
+        call = self._call
+        if call.handed_off or call.start.route is not None:
+            return True
+        refused = call.refusal is not None or (self._status or 0) >= 400
+        return refused and call.start.operation is not None  # A WebSocket.
 
     def _end(self, error_type: type[BaseException] | None) -> None:
-        if not self._is_traced():
-            return
-        now, start = monotonic_ns(), self._call.start
-        if start.route is None:
-            start = start._replace(route=getattr(self._scope.get("route"), "path", None))
+        call, answer = self._call, self._call.answer
+        if call.start.route is None:
+            known = self._path if call.start.operation else None
+            call.start = call.start._replace(route=routes.matched_route(self._scope) or known)
         response_id = usage = content = None
         with guard.guarded("the response's usage"):
-            usage = extract.response_usage(self._scope) or self._usage
-            response_id = extract.response_id(self._scope)
-        if self._capture is not None:
+            usage = routes.response_usage(self._scope)
+            response_id = routes.response_id(self._scope)
+        if call.capture is not None:
             with guard.guarded("content capture"):
-                content = self._capture.result()
-        response_id = response_id and response_id[:MAX_ID_LENGTH]
-        outcome, error = self._verdict(error_type)
-        end = CallEnd(start, now, self._status, outcome, error, response_id, usage, content)
-        if outcome is None and not self._call.handed_off:
-            self._call.early_end = end
-        sender.note(end)
-        sender.send()
+                content = call.capture.result()
+        call.attributes["vllm.response.finish_reasons"] = answer.finish_reasons
+        call.attributes["http.request.body.size"] = self._body_size or None
+        call.end(
+            self._status,
+            self._what_went_wrong(error_type),
+            response_id=response_id and response_id[:MAX_ID_LENGTH],
+            usage=usage or answer.usage,
+            content=content,
+            stream=self._stream.result() if self._stream else None,
+        )
 
-    def _verdict(self, error_type: type[BaseException] | None) -> tuple[str | None, str | None]:
-        code = self._status or 0
-        if code < 400:
-            code = self._code_in_body or code
+    def _what_went_wrong(self, error_type: type[BaseException] | None) -> Refusal | None:
         if self._left_early:
-            return "client_disconnect", None
-        # After a 200, the code in the body can be wrong or missing.
-        if self._call.refusal is not None and (self._status or 500) < 400:
-            return self._call.refusal
-        if 400 <= code < 500:
-            return "validation_error", None
-        if error_type is not None and issubclass(error_type, CancelledError | SystemExit):
-            return "shutdown", None  # The server cancels a request's task only when it stops.
-        if error_type is not None and error_type.__name__ == "ClientDisconnect":
-            return "client_disconnect", None
-        if error_type is not None or code >= 500:
-            return "engine_error", error_type.__name__ if error_type else str(code)
-        return None, None
+            return Refusal(Ending.CLIENT_DISCONNECT)
+        raised, answer = self._call.refusal, self._call.answer
+        began_well = self._status is not None and self._status < 400
+        # After a 200, the code in the body can be wrong or missing. And a 503 does not say why.
+        if raised is not None and (began_well or raised.ending is Ending.OVERLOADED):
+            return raised
+        code = answer.error_code if began_well else self._status
+        stated = refusals.of_response(code or 0, answer.error)
+        if stated is not None and not stated.ending.is_failure:
+            return raised if raised and raised.kind and raised.ending is stated.ending else stated
+        return stated if error_type is None else refusals.of_escaped(error_type)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from vllm_tracing.endings import Ending
 from vllm_tracing.journeys.journey import DIED, EngineRequest, Journey
 
-_FROM_CORE = {"stopped": Ending.STOP, "aborted": Ending.CORE_ABORT}
 # When the parts of a request end in different ways, the first of these names the whole.
 _GRAVEST_FIRST = (
     Ending.SHUTDOWN,
@@ -37,8 +36,7 @@ class Verdict(NamedTuple):
 def ending_of(child: EngineRequest) -> Ending | None:
     if child.api_end is not None and child.api_end.ending is not None:
         return Ending(child.api_end.ending)
-    status = child.core.end.status if child.core and child.core.end else None
-    ending = None if status is None else _FROM_CORE.get(status) or Ending(status)
+    ending = child.core.end.ending if child.core and child.core.end else None
     # To the core alone, a stop string and a hang-up look the same.
     return None if ending is Ending.CORE_ABORT and child.api_end else ending
 

@@ -1,12 +1,16 @@
 """A request whose records are in, worked out into what `llm_request` will say."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from vllm_tracing.journeys.api_side import Hold, longest_hold, preprocess_parts
 from vllm_tracing.journeys.core_summary import CoreSummary, never_ran
+from vllm_tracing.journeys.event_loop import Block, LoopLog
 from vllm_tracing.journeys.journey import EngineRequest, Journey
 from vllm_tracing.journeys.outcome import Verdict, ending_of
 from vllm_tracing.journeys.stages import Stage, followed_cores, stages_along, time_by_stage
-from vllm_tracing.records import BEAM, PROBE, ApiEnd, Parent, Usage
+from vllm_tracing.names import MEDIA_COUNTS
+from vllm_tracing.records import BEAM, PROBE, ApiEnd, CallEnd, Parent, PreprocessPart, Stream, Usage
 
 SESSION_OPERATION = "realtime"
 
@@ -32,6 +36,15 @@ class RequestSummary:
     stages: list[Stage]  # They fill start to end exactly, or there are none.
     parts: dict[str, int]  # The stages' time, summed by name.
     partial: bool
+    # The rest is known only for a call.
+    refusal: tuple[str | None, str | None] | None = None  # Its kind and parameter.
+    stream: Stream | None = None
+    held: Hold | None = None
+    preprocess: dict[str, int] = field(default_factory=dict)
+    media_fetch: int | None = None  # A part of `preprocess["render"]`.
+    blocks: Sequence[Block] = ()  # When something else blocked the event loop.
+    blocking: int = 0  # For how long it blocked the loop itself.
+    blocked_others: int = 0  # That time, once for each other call that was open.
 
 
 def summarize_request(
@@ -71,7 +84,7 @@ def summarize_request(
     unsure = unsure or (call is None and first is not None and first.choices is None)
     outputs = [api_end.first_output for api_end in api_ends if api_end.first_output]
     stated = Usage(*(call and call.usage or ()))
-    return RequestSummary(
+    request = RequestSummary(
         request_key=request_key,
         parent=parent,
         start=start,
@@ -91,6 +104,38 @@ def summarize_request(
         parts=time_by_stage(stages),
         partial=unsure or not stages or any(core.partial for core in cores),
     )
+    if call is not None:
+        _add_api_side(request, call, getattr(journey.source, "loop", None) or LoopLog())
+    return request
+
+
+def _add_api_side(request: RequestSummary, call: CallEnd, loop: LoopLog) -> None:
+    details = call.attributes or {}
+    if "vllm.refusal.kind" in details:
+        request.refusal = details["vllm.refusal.kind"], details.get("vllm.refusal.parameter")
+    blocks = request.blocks = loop.blocks_during(request.start, request.end, request.request_key)
+    if blocking := loop.blocking_by(request.request_key):
+        request.blocking, request.blocked_others = blocking.time, blocking.others_time
+    recorded = [PreprocessPart(*part) for part in call.preprocess]
+    request.preprocess = preprocess_parts(recorded, request.stages, blocks)
+    request.media_fetch = request.preprocess.pop("fetch", None)
+    if request.media_fetch is not None:
+        request.media_fetch = min(request.media_fetch, request.preprocess.get("render", 0))
+    elif not _has_media(request):
+        request.preprocess.pop("media", None)
+    if call.stream is not None:
+        request.stream = Stream(*call.stream)
+        if not request.is_beam_search:  # Its tokens are not the client's until the search ends.
+            if blocking:
+                blocks = loop.blocks_during(request.start, request.end)
+            request.held = longest_hold(
+                request.stream, request.stages, blocks, request.first_output
+            )
+
+
+def _has_media(request: RequestSummary) -> bool:
+    shapes = (child.handoff.shape or () for child in request.children if child.handoff)
+    return any(name in MEDIA_COUNTS for shape in shapes for name in shape)
 
 
 def _never_reached_a_core(journey: Journey) -> bool:

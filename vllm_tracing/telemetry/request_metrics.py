@@ -13,7 +13,7 @@ def measure_request(metrics: Instruments, request: RequestSummary, wall: int, ke
     exemplar = (
         (request_key[TRACE_ID], request_key[REQUEST_SPAN_ID], request.end + wall) if kept else None
     )
-    error = None if outcome == "success" else outcome
+    error = None if request.verdict.succeeded else outcome
     duration = (request.end - request.start) / 1e9
     metrics.record(names.REQUEST_DURATION, (*labels, error), duration, exemplar)
     metrics.add(names.REQUESTS, (request.operation, request.model, outcome), 1)
@@ -23,7 +23,15 @@ def measure_request(metrics: Instruments, request: RequestSummary, wall: int, ke
     for counter, tokens in zip(counters, request.usage, strict=False):
         if tokens is not None:
             metrics.add(counter, model, tokens)
-    if outcome != "success" or request.is_beam_search or not request.usage.output:
+    if (stream := request.stream) is not None:
+        gap = stream.gap_end - stream.gap_start - stream.client_wait_in_gap
+        metrics.record(names.LONGEST_GAP, model, max(gap, 0) / 1e9, exemplar)
+        if request.verdict.succeeded:
+            first = (stream.first_content - request.start) / 1e9
+            metrics.record(names.TIME_TO_FIRST_CHUNK, model, first, exemplar)
+    if request.held is not None:
+        metrics.add(names.HELD_STREAMS, (request.model, request.held.by), 1)
+    if not request.verdict.succeeded or request.is_beam_search or not request.usage.output:
         return
     if request.first_output is not None:
         first = (request.first_output - request.start) / 1e9

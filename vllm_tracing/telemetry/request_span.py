@@ -1,11 +1,13 @@
 """`llm_request`: what was asked, how long it took and how it ended."""
 
 from vllm_tracing import content, guard, names
+from vllm_tracing.endings import Ending
 from vllm_tracing.journeys.core_summary import CoreSummary
 from vllm_tracing.journeys.outcome import ending_of
 from vllm_tracing.journeys.request_summary import RequestSummary
 from vllm_tracing.otlp.model import KIND_INTERNAL, KIND_SERVER, Attributes, Event, Span
-from vllm_tracing.records import REQUEST_SPAN_ID, TRACE_ID, CallEnd
+from vllm_tracing.records import PROBE, REQUEST_SPAN_ID, TRACE_ID, CallEnd
+from vllm_tracing.telemetry.api_attributes import api_attributes, shape_attributes
 from vllm_tracing.telemetry.values import MAX_CORES, seconds
 
 _TIME_ATTRIBUTES = {part: f"vllm.time.{part}" for part in names.TIME_PARTS}
@@ -16,12 +18,18 @@ def request_span(
 ) -> Span:
     outcome, error_type = request.verdict.outcome, request.verdict.error_type
     status = call.status if call else None
-    failed = outcome == "engine_error" or (status or 0) >= 500
+    ending = request.verdict.ending
+    failed = ending is Ending.ENGINE_ERROR or (
+        (status or 0) >= 500 and ending is not Ending.OVERLOADED
+    )
     attributes = _gen_ai(request, call)
     if call is not None:
         attributes["http.route"] = call.start.route
         attributes["http.response.status_code"] = status
         attributes.update(call.start.attributes or ())
+        attributes.update(call.attributes or ())
+        attributes.update(api_attributes(request))
+    attributes.update(shape_attributes(request))
     attributes["error.type"] = (error_type or str(status)) if failed else None
     attributes["vllm.outcome"] = outcome
     attributes["vllm.tenant"] = request.tenant
@@ -44,7 +52,7 @@ def request_span(
         request.end + wall,
         attributes,
         _request_events(request, wall),
-        kind=KIND_SERVER if call and call.start.attributes else KIND_INTERNAL,
+        kind=KIND_SERVER if "http.request.method" in attributes else KIND_INTERNAL,
         failed=failed,
         trace_state=state,
         parent_is_remote=is_remote,
@@ -58,7 +66,7 @@ def _content(request: RequestSummary, call: CallEnd | None, content_limit: int) 
         for child in request.children
         if child.api_end and child.api_end.content
     ]
-    if call is None and notes:
+    if notes:
         asked, reasons = notes[0][0], _finish_reasons(request) or ()
         texts = [text for _, text in notes if text is not None]
         if texts and len(texts) == len(reasons):
@@ -90,6 +98,7 @@ def _gen_ai(request: RequestSummary, call: CallEnd | None) -> Attributes:
         "gen_ai.usage.input_tokens": usage.input,
         "gen_ai.usage.output_tokens": usage.output,
         "gen_ai.usage.cache_read.input_tokens": usage.cached,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning,
         "gen_ai.usage.prompt_tokens": usage.input,
         "gen_ai.usage.completion_tokens": usage.output,
         "gen_ai.latency.e2e": seconds(request.last_output, request.start),
@@ -109,12 +118,18 @@ def _gen_ai(request: RequestSummary, call: CallEnd | None) -> Attributes:
         attributes["gen_ai.request.max_tokens"] = first.max_tokens
         attributes["gen_ai.request.choice.count"] = attributes["gen_ai.request.n"] = first.choices
         attributes["gen_ai.response.finish_reasons"] = _finish_reasons(request)
-    if request.last_core is not None:
-        attributes.update(_engine_latencies(request.last_core))
+    # Engine requests that ran in turn add up. A probe is not what the client asked for.
+    latencies: dict[str, float] = {}
+    for core in request.followed:
+        if core.child.handoff and core.child.handoff.role != PROBE:
+            for name, time in _engine_latencies(core).items():
+                if time is not None:
+                    latencies[name] = latencies.get(name, 0) + time
+    attributes.update(latencies)
     return attributes
 
 
-def _engine_latencies(core: CoreSummary) -> Attributes:
+def _engine_latencies(core: CoreSummary) -> dict[str, float | None]:
     """As vLLM's built-in span defines them."""
     core_request, api_end = core.child.core, core.child.api_end
     if core_request is None or api_end is None or core_request.scheduled is None:
@@ -141,7 +156,7 @@ def _request_events(request: RequestSummary, wall: int) -> list[Event]:
     if request.first_output is not None:
         events.append(Event("api.FIRST_RESPONSE_FROM_CORE", request.first_output + wall, {}))
     outcome = request.verdict.outcome
-    if outcome == "success":
+    if request.verdict.succeeded:
         events.append(Event("api.DEPARTED", request.end + wall, {}))
     elif outcome is not None:
         events.append(Event("api.ABORTED", request.end + wall, {"reason": outcome}))

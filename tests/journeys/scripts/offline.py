@@ -4,6 +4,8 @@ import multiprocessing
 import sys
 import time
 
+import pytest
+
 import vllm_tracing
 from tests.journeys.scripts.common import ENGINE, describe, held_state, ids, own_span
 from tests.support.report import report
@@ -43,6 +45,10 @@ def use_llm():
     call("three_choices", llm.generate, "Hello", max_tokens=4, n=3)
     call("stop_string", llm.generate, "Count:", max_tokens=500, stop=["five"])
     call("chat", llm.chat, CHAT, max_tokens=3)
+    with own_span() as span, pytest.raises(Exception, match="maximum"):
+        llm.generate(["Hello", LONG_PROMPT * 30], SamplingParams(max_tokens=900), use_tqdm=False)
+    report(refused={"caller": ids(span)})
+    llm.generate("Finish what old releases leave behind", use_tqdm=False)
     added_long_before_its_first_step(llm.llm_engine, SamplingParams(max_tokens=3))
     eventually(lambda: held_state() == (0, {0}), lambda: f"state to go: {held_state()}")
     (last,) = llm.generate("Goodbye", SamplingParams(max_tokens=7), use_tqdm=False)

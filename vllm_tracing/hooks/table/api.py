@@ -1,6 +1,6 @@
 """Where we attach on the API side."""
 
-from vllm_tracing.hooks import engine, frontend, http
+from vllm_tracing.hooks import engine, frontend, http, offline, preprocess
 from vllm_tracing.hooks.patching import Hook
 from vllm_tracing.hooks.wrappers import deciding, observing
 
@@ -8,16 +8,62 @@ _PROCESSOR = ("vllm.v1.engine.output_processor", "OutputProcessor")
 _ASYNC = ("vllm.v1.engine.async_llm", "AsyncLLM")
 _OFFLINE = ("vllm.v1.engine.llm_engine", "LLMEngine")
 _API_SERVERS = ("vllm.v1.utils", "APIServerProcessManager")
+_LLM = ("vllm.entrypoints.llm", "LLM")
+_RENDERER = ("vllm.renderers.base", "BaseRenderer")
 _ENGINE_START = observing(engine.starting, engine.started)
 
 HOOKS = (
-    # Outermost, so it sees the status that the client gets; and no vLLM release has moved it.
+    # It is outside all middleware, so it sees the status that the client gets.
     Hook(
         *("fastapi.applications", "FastAPI"),
         "__call__",
         ("scope", "receive", "send"),
         deciding(http.choose),
         "one llm_request for each HTTP request",
+    ),
+    # FastAPI and Starlette have parsed the body here, and have yet to serialize the response.
+    Hook(
+        *("fastapi.routing", ""),
+        "run_endpoint_function",
+        ("values",),
+        observing(preprocess.handler_starting),
+        "the time to read a body, its tools and its user",
+        needed=False,
+    ),
+    Hook(
+        *("starlette.responses", "JSONResponse"),
+        "render",
+        ("content",),
+        observing(http.json_response),
+        "the finish reasons and errors of a response that is not streamed",
+        needed=False,
+    ),
+    *(
+        Hook(*_RENDERER, method, (), deciding(choose), "the parts of preprocess", needed=False)
+        for method, choose in (
+            ("render_chat_async", preprocess.choose_for_render),
+            ("render_cmpl_async", preprocess.choose_for_render),
+            ("tokenize_prompts_async", preprocess.choose_for_tokenize),
+        )
+    ),
+    *(
+        Hook(
+            *(module, "AsyncMultiModalItemTracker"),
+            "resolve_items",
+            (),
+            deciding(preprocess.choose_for_fetch),
+            "the time to fetch media",
+            needed=False,
+        )
+        for module in ("vllm.renderers.chat_utils.item_tracker", "vllm.entrypoints.chat_utils")
+    ),
+    Hook(
+        *_ASYNC,
+        "check_admission",
+        (),
+        observing(on_error=engine.admission_refused),
+        "the outcome `overloaded`",
+        needed=False,
     ),
     Hook(*_ASYNC, "__init__", ("vllm_config",), _ENGINE_START, "the model's name"),
     Hook(
@@ -43,11 +89,35 @@ HOOKS = (
         "the failure of an offline engine",
     ),
     Hook(
-        *("vllm.entrypoints.llm", "LLM"),
+        *_LLM,
         "chat",
         ("messages",),
-        deciding(engine.choose_for_chat),
+        deciding(offline.choose_for_chat),
         "the chat operation and its roles, offline",
+    ),
+    *(
+        Hook(*_LLM, method, parameters, deciding(choose), "offline refusals", needed=False)
+        for method, parameters, choose in (
+            ("generate", (), offline.choose_for_generate),
+            ("enqueue", (), offline.choose_for_generate),
+            ("enqueue_chat", ("messages",), offline.choose_for_chat),
+            ("beam_search", (), offline.choose_for_generate),
+            ("encode", (), offline.choose_for_llm),
+            ("score", (), offline.choose_for_llm),
+        )
+    ),
+    # A row goes through one of these two: the second if its endpoint is not served.
+    *(
+        Hook(
+            *(module, ""),
+            function,
+            ("request",),
+            deciding(offline.choose_for_batch_row),
+            "one llm_request for each row of run-batch",
+            needed=False,
+        )
+        for module in ("vllm.entrypoints.launchers.run_batch", "vllm.entrypoints.openai.run_batch")
+        for function in ("run_request", "make_async_error_request_output")
     ),
     Hook(
         *_API_SERVERS,
@@ -82,7 +152,8 @@ HOOKS = (
         "a notice on the V0 engine",
         needed=False,
     ),
-    # Past both of vLLM's gates on trace headers, once for each choice, before serialization.
+    # vLLM drops trace headers in two earlier places. This runs after both, once for each choice,
+    # and before the request is serialized for the core.
     Hook(
         *_PROCESSOR,
         "add_request",

@@ -1,0 +1,132 @@
+"""vLLM's HTTP app: its routes, what its handlers leave in the scope, and the socket under it."""
+
+import socket
+import struct
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_tracing.extractors.fields import UNREADABLE, optional, read
+from vllm_tracing.records import Usage
+
+# These get a span even when refused. Any other POST gets one if it reaches the engine.
+OPERATIONS = {
+    "/v1/chat/completions": "chat",
+    "/v1/chat/completions/batch": "chat",
+    "/v1/responses": "chat",
+    "/v1/messages": "chat",
+    "/cohere/v2/chat": "chat",
+    "/v1/completions": "text_completion",
+    "/inference/v1/generate": "text_completion",
+    "/v1/embeddings": "embeddings",
+    "/v2/embed": "embeddings",
+    "/pooling": "pooling",
+    "/classify": "classify",
+    "/score": "score",
+    "/v1/score": "score",
+    "/generative_scoring": "score",
+    "/rerank": "rerank",
+    "/v1/rerank": "rerank",
+    "/v2/rerank": "rerank",
+    "/v1/audio/transcriptions": "transcription",
+    "/v1/audio/translations": "translation",
+    "/v1/decisions": "decision",
+    "/v1/systemone": "decision",
+    "/invocations": None,
+}
+WEBSOCKET_OPERATIONS = {"/v1/realtime": "realtime"}
+_SHARED_TASKS = (
+    "AsyncLLM._run_output",
+    "AsyncMicrobatchTokenizer._",
+    "AsyncMPClient._",
+    "DPAsyncMPClient._",
+)
+
+# Linux's struct tcp_info, up to tcpi_last_data_recv, which is in milliseconds.
+_LAST_DATA_RECEIVED = struct.Struct("52xI")
+
+
+def is_vllm_app(app: Any) -> bool:
+    return any(
+        read(app.state, "State", name, object, UNREADABLE, required=False) is not UNREADABLE
+        for name in ("engine_client", "vllm_config")
+    )
+
+
+def route_of(app: Any, scope: Mapping[str, Any]) -> str:
+    """The path, without the prefix that a proxy's `--root-path` adds."""
+    path: str = scope["path"]
+    if path in OPERATIONS:
+        return path
+    return path.removeprefix(
+        optional(app, "FastAPI", "root_path", str) or scope.get("root_path", "")
+    )
+
+
+def matched_route(scope: Mapping[str, Any]) -> str | None:
+    """The router's template, which is known only once the request has been routed."""
+    return getattr(scope.get("route"), "path", None)
+
+
+def _metadata(scope: Mapping[str, Any]) -> Any:
+    return (scope.get("state") or {}).get("request_metadata")
+
+
+def response_id(scope: Mapping[str, Any]) -> str | None:
+    found: str | None = read(_metadata(scope), "RequestResponseMetadata", "request_id", str)
+    return found
+
+
+def response_usage(scope: Mapping[str, Any]) -> Usage | None:
+    """What the handler put in the response, where it keeps a copy."""
+    usage = read(_metadata(scope), "RequestResponseMetadata", "final_usage_info")
+    if usage is None:
+        return None
+    details = optional(usage, "UsageInfo", "completion_tokens_details")
+    return Usage(
+        input=read(usage, "UsageInfo", "prompt_tokens", int),
+        output=read(usage, "UsageInfo", "completion_tokens", int),
+        cached=read(usage, "UsageInfo", "prompt_tokens_details.cached_tokens", int),
+        reasoning=optional(details, "CompletionTokensDetails", "reasoning_tokens", int),
+    )
+
+
+def parsed_body(handler_arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any] | None]:
+    """The handler's request model, and the JSON that Starlette parsed to make it."""
+    document = getattr(handler_arguments.get("raw_request"), "_json", None)
+    return handler_arguments.get("request"), document if type(document) is dict else None
+
+
+def renderer_threads(app: Any) -> list[Any]:
+    """The pools that run templates, tokenizers and media processors."""
+    renderer = read(app, "FastAPI", "state.engine_client.renderer", required=False)
+    pools = [optional(renderer, "BaseRenderer", name) for name in ("_executor", "_mm_executor")]
+    return [pool for pool in pools if callable(getattr(type(pool), "submit", None))]
+
+
+def has_media(tracker: Any) -> bool:
+    return bool(optional(tracker, "MultiModalItemTracker", "_items_by_modality"))
+
+
+def flow_control(send: Any) -> Any:
+    """uvicorn's, whose `write_paused` says that the client is not reading. Else None."""
+    flow = getattr(getattr(send, "__self__", None), "flow", None)
+    return flow if hasattr(flow, "write_paused") else None
+
+
+def unread_for(send: Any) -> int:
+    """Nanoseconds since the kernel received the request's latest bytes; 0 if it cannot say."""
+    transport = getattr(getattr(send, "__self__", None), "transport", None)
+    if transport is None or sys.platform != "linux":
+        return 0
+    try:
+        connection = transport.get_extra_info("socket")
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
+        return int(_LAST_DATA_RECEIVED.unpack(info)[0]) * 1_000_000
+    except (AttributeError, OSError, ValueError, struct.error):  # Closed already, or not TCP.
+        return 0
+
+
+def serves_everyone(coroutine_name: str) -> bool:
+    """These tasks work for all requests, though the first request starts them."""
+    return coroutine_name.startswith(_SHARED_TASKS)

@@ -1,0 +1,55 @@
+"""When a streamed response's chunks were sent."""
+
+from collections.abc import Awaitable
+from time import monotonic_ns
+from typing import Any
+
+from vllm_tracing.extractors.responses import HEAD, Dialect
+from vllm_tracing.records import Stream
+
+
+class StreamTimer:
+    _first_content = _last = _gap = _gap_end = 0
+    # Waits for the client: in all, since the last chunk, in the longest gap, before any content.
+    _wait = _recent_wait = _wait_in_gap = _wait_before_content = 0
+
+    def __init__(self, dialect: Dialect, flow: Any) -> None:
+        """`flow` is the web server's flow control, if it shows one."""
+        self.dialect, self.flow = dialect, flow
+
+    def sent(self, chunk: bytes, now: int) -> None:
+        if not chunk or chunk[0] == 58:  # A colon begins a keep-alive comment, which shows nothing.
+            return
+        if self._last:
+            if now - self._last > self._gap:
+                self._gap, self._gap_end = now - self._last, now
+                self._wait_in_gap = self._recent_wait
+        elif self.dialect.content.search(chunk, 0, HEAD):
+            self._first_content = self._gap_end = now
+            self._wait_before_content = self._wait
+        else:
+            return
+        self._last, self._recent_wait = now, 0
+
+    async def sent_once_read(self, chunk: bytes, sending: Awaitable[None]) -> None:
+        """The socket's buffers are full, so the chunk leaves only when the client reads."""
+        began = monotonic_ns()
+        try:
+            await sending
+        finally:
+            now = monotonic_ns()
+            self._wait += now - began
+            self._recent_wait += now - began
+            self.sent(chunk, now)
+
+    def result(self) -> Stream | None:
+        if not self._first_content:
+            return None
+        return Stream(
+            first_content=self._first_content,
+            gap_start=self._gap_end - self._gap,
+            gap_end=self._gap_end,
+            client_wait=None if self.flow is None else self._wait,
+            client_wait_in_gap=self._wait_in_gap,
+            client_wait_before_content=self._wait_before_content,
+        )
