@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.cli.support import TOOL, run
 from tests.deployments.support import isolated, serve
-from tests.faults.rig import requests_in
+from tests.faults.rig import request_lines, requests_in
 from tests.faults.staging import kill_export_process
 from tests.support.traces import check_spans
 from tests.support.waiting import eventually
@@ -65,7 +65,7 @@ def write_a_file_with_steps(server, tmp_path):
     path = tmp_path / "later.jsonl"
     command(server, "set", f"TRACE_VLLM_FILE={path}", "TRACE_VLLM_STEP_SAMPLE_RATE=1")
     names = serve_some(server, 24)
-    eventually(lambda: len(requests_in(path.read_bytes().splitlines())) == len(names), "the file")
+    eventually(lambda: len(request_lines(path)) == len(names), "the file")
 
     def engines_with_steps():
         steps = [span for span in list(server.receiver.spans) if span.name == "scheduler_steps"]

@@ -31,12 +31,18 @@ def spans_in(lines):
                 yield from scope["spans"]
 
 
-def requests_in(lines):
-    """The attributes of each `llm_request`."""
+def request_lines(path):
+    """The whole lines of a trace file that hold a request."""
+    *lines, _ = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    return [line for line in lines if b'"name":"llm_request"' in line]
+
+
+def requests_in(lines, name="llm_request"):
+    """The attributes of each `llm_request`, or of each span with another name."""
     return [
         {pair["key"]: next(iter(pair["value"].values())) for pair in span["attributes"]}
         for span in spans_in(lines)
-        if span["name"] == "llm_request"
+        if span["name"] == name
     ]
 
 

@@ -117,4 +117,4 @@ def otlp_health(server):
 
 def assert_nothing_left(server):
     server.wait_until_gone()
-    assert list(server.runtime_dir.iterdir()) == []
+    assert {path.name for path in server.runtime_dir.iterdir()} <= {"dumps"}

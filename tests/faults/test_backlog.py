@@ -4,7 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.faults.rig import is_running, names_in, requests_in, running_rig
+from tests.faults.rig import is_running, names_in, request_lines, requests_in, running_rig
 from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
 from vllm_tracing import records as r
@@ -120,7 +120,7 @@ def test_a_full_spool_makes_the_sender_drop_and_count(tmp_path):
 
 def tail(rig, path):
     rig.flush()
-    return path.read_bytes().splitlines()[-5:] if path.exists() else []
+    return request_lines(path)[-5:]
 
 
 def test_flush_waits_for_a_collector_that_comes_back_within_its_timeout():

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import vllm_tracing
-from tests.faults.rig import is_running, names_in, running_rig
+from tests.faults.rig import is_running, names_in, request_lines, running_rig
 from tests.support.process import ROOT
 from tests.support.waiting import eventually
 from tests.tools import processes
@@ -50,10 +50,6 @@ def runtime_dir(tmp_path_factory, monkeypatch):
     return directory
 
 
-def lines_of(path):
-    return path.read_bytes().splitlines() if path.exists() else []
-
-
 def test_children_with_their_own_settings_each_get_their_own_export_process(tmp_path, runtime_dir):
     code = """
         import multiprocessing
@@ -72,7 +68,7 @@ def test_children_with_their_own_settings_each_get_their_own_export_process(tmp_
     """
     assert python(code, directory=tmp_path).wait(120) == 0
     for name in ("one", "two"):
-        (line,) = lines_of(tmp_path / f"{name}.jsonl")
+        (line,) = request_lines(tmp_path / f"{name}.jsonl")
         assert b'"service.name","value":{"stringValue":"%b"}' % name.encode() in line
 
 
@@ -84,7 +80,7 @@ def test_a_later_engine_with_other_settings_follows_them(tmp_path, runtime_dir):
     """
     assert python(code, directory=tmp_path).wait(120) == 0
     eventually(lambda: not running_servers(), "the export processes to exit")
-    assert [len(lines_of(tmp_path / name)) for name in ("one", "two")] == [1, 1]
+    assert [len(request_lines(tmp_path / name)) for name in ("one", "two")] == [1, 1]
 
 
 def test_a_deleted_runtime_directory_heals_and_a_new_core_joins_the_same_process(tmp_path):
@@ -136,7 +132,7 @@ def test_a_full_stderr_pipe_blocks_no_process_and_the_lines_come_later(tmp_path,
 
             print(file=server.stdin, flush=True)
             eventually(failed_attempt, "the collector to be missed")
-            eventually(lambda: len(lines_of(path)) == 1, "the trace file")
+            eventually(lambda: len(request_lines(path)) == 1, "the trace file")
             assert running_servers(20)[0]["processes"][0]["responsive"]
             text = b""
             while b"Cannot send traces" not in text or b"From the engine's" not in text:
@@ -208,7 +204,7 @@ def test_after_an_upgrade_each_side_says_so_and_misreads_nothing(tmp_path, runti
         assert [process["pid"] for process in status["incompatible_processes"]] == [server.pid]
         assert status["records_dropped"] == 0
     eventually(lambda: not is_running(status["export_pid"]), "the export process to exit")
-    assert len(lines_of(path)) == 1 and "tracing fault" not in log.read_text()
+    assert len(request_lines(path)) == 1 and "tracing fault" not in log.read_text()
 
 
 def test_the_status_command_of_the_first_release_gets_an_error_that_it_can_show(tmp_path):
@@ -237,4 +233,4 @@ def test_a_snapshot_server_holds_no_socket_until_it_is_restored(tmp_path, runtim
         assert delivered == "False" and not [each for each in held[3:] if "socket" in each]
         assert running_servers() == []
         release.write_text("{}")
-    assert server.returncode == 0 and names_in(lines_of(path)) == {name: 1}
+    assert server.returncode == 0 and names_in(request_lines(path)) == {name: 1}

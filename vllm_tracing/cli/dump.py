@@ -9,12 +9,14 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from vllm_tracing import names
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, Terminal, error
 from vllm_tracing.reading.wording import count
 from vllm_tracing.transport.query import QueryError, choose_server
 
 _LINE_START = b'{"resourceSpans"'
+_REQUEST_SPANS = [f'"name":"{name}"'.encode() for name in (names.REQUEST_SPAN, names.CORE_SPAN)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
             _copy(server.recorded_lines(args.last), sys.stdout.buffer)
             return 0
         with _replacing(path) as file:
-            traces = _copy(server.recorded_lines(args.last), file)
+            requests = _copy(server.recorded_lines(args.last), file)
     except QueryError as problem:
         error(f"Cannot dump server {server.name}: {problem}.")
         return 1
@@ -51,17 +53,19 @@ def run(args: argparse.Namespace) -> int:
         error(f"Cannot write {path}: {problem.strerror or problem}.")
         return 1
     terminal = Terminal(sys.stderr)
-    terminal.print(f"Saved {count(traces, 'trace')} to {terminal.text(path)}")
+    terminal.print(f"Saved {count(requests, 'request')} to {terminal.text(path)}")
     return 0
 
 
 def _copy(lines: Iterable[bytes], file: Any) -> int:
-    traces = 0
+    """Returns the number of requests."""
+    requests = 0
     with Progress("Saving") as progress:
-        for traces, line in enumerate(lines, start=1):
+        for line in lines:
             file.write(line)
-            progress.update(note=count(traces, "trace"))
-    return traces
+            requests += any(name in line for name in _REQUEST_SPANS)
+            progress.update(note=count(requests, "request"))
+    return requests
 
 
 @contextlib.contextmanager

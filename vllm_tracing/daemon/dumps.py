@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from vllm_tracing import guard, settings
@@ -29,8 +29,14 @@ _PREFIX, _SUFFIX = "recorder-", ".jsonl.gz"
 
 
 class Dumps(Part):
-    def __init__(self, exporter: Exporter, recorder: Recorder, socket_path: str) -> None:
-        self._exporter, self._recorder = exporter, recorder
+    def __init__(
+        self,
+        exporter: Exporter,
+        recorder: Recorder,
+        socket_path: str,
+        before_each: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._exporter, self._recorder, self._before_each = exporter, recorder, before_each
         self._server = os.path.basename(socket_path).removesuffix(address.SUFFIX)
         default = os.path.join(os.path.dirname(socket_path), "dumps")
         self._directory = settings.DUMP_DIR.get() or default
@@ -50,6 +56,7 @@ class Dumps(Part):
         self._saved_at[reason] = now + _SAME_REASON_AFTER
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         name = f"{_PREFIX}{stamp}-{self._server}-{reason}{_SUFFIX}"
+        self._before_each()
         lines = map(self._exporter.encode_line, self._recorder.traces(newest_first=True))
         self._saving.append(_Saving(self._directory, name, lines, self._paths))
 
@@ -77,6 +84,7 @@ class Dumps(Part):
         if not self._recorder.enabled:
             peer.answer({"error": f"its recorder is off ({settings.RECORDER_SIZE.variable}=0)"})
             return
+        self._before_each()
         traces = self._recorder.traces(arguments.get("last"))
 
         def body() -> Iterator[bytes]:

@@ -61,7 +61,7 @@ class Control(Part):
 
     def __init__(self, exporter: Exporter, intake: Intake) -> None:
         self._exporter, self._intake = exporter, intake
-        self._revision = 0
+        self.revision = 0
         self._changes: list[Change] = []
         self._askers: list[tuple[Peer, int]] = []  # Each with the revision that it made.
         self._first_sampler = settings.SAMPLER.get()
@@ -76,9 +76,9 @@ class Control(Part):
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
         if not isinstance(record, LiveSettings):
             return
-        if record.revision > self._revision:  # From the export process before this one.
+        if record.revision > self.revision:  # From the export process before this one.
             self._adopt([Change(*change) for change in record.changes], record.revision)
-        elif record.revision < self._revision:
+        elif record.revision < self.revision:
             sender.peer.send(self._live())
 
     def tick(self, now: int) -> None:
@@ -142,7 +142,7 @@ class Control(Part):
             )
 
     def _adopt(self, changes: list[Change], revision: int) -> None:
-        self._changes, self._revision = changes, revision
+        self._changes, self.revision = changes, revision
         live = self._live()
         settings.override(live.values)
         self._intake.broadcast(live)
@@ -153,7 +153,7 @@ class Control(Part):
             guard.log.warning(f"No trace file is written: {problem}")
 
     def _live(self) -> LiveSettings:
-        return LiveSettings(self._revision, self._changes)
+        return LiveSettings(self.revision, self._changes)
 
 
 def _is_outlasted(change: Change, values: Mapping[str, str], until: int | None) -> bool:

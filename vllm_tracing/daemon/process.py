@@ -12,6 +12,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 
 from vllm_tracing import guard, settings
+from vllm_tracing.daemon.coverage import Coverage
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.flushes import Flushes, Receipts
 from vllm_tracing.daemon.health import ExitNotice, Losses, Reconciler
@@ -77,13 +78,18 @@ class ExportProcess:
         publisher = Publisher(exporter, plugins, recorder, table, intake)
         losses = Losses(exporter, table, intake, publisher)
         steps = Steps(exporter, intake)
-        dumps = Dumps(exporter, recorder, listener.path)
+        control = Control(exporter, intake)
+        coverage = Coverage(
+            exporter, recorder, intake, control=control, publisher=publisher, losses=losses
+        )
+        dumps = Dumps(exporter, recorder, listener.path, before_each=coverage.close_period)
         self._flushes = Flushes(exporter, table, intake, losses, steps)
         self.parts: list[Part] = [
-            Control(exporter, intake),
+            control,
             publisher,
             steps,
             losses,
+            coverage,
             self._flushes,
             Receipts(exporter, table, intake),
             Reconciler(table, intake),

@@ -41,7 +41,8 @@ class Publisher(Part):
         table: JourneyTable,
         intake: Intake,
     ) -> None:
-        self.shed = 0
+        # Requests with no exported trace. The unsampled include those that a caller declined.
+        self.shed = self.unsampled = self.declined = 0
         self.keeper = sampling.Keeper()
         self._exporter, self._plugins, self._recorder = exporter, plugins, recorder
         self._table, self._intake = table, intake
@@ -69,11 +70,15 @@ class Publisher(Part):
         """Returns whether the trace was exported."""
         decision = sampling.head_decision(summary)
         if decision == REFUSED_BY_CALLER:
+            self.declined += 1
+            self.unsampled += 1
             return False
         failed = _failed(summary)
         if self._intake.is_overloaded and not failed:
             if decision == SAMPLED:
                 self._shed(summary)
+            else:
+                self.unsampled += 1
             return False
         spans: list[Span] = []
         if decision == SAMPLED and self._sampler is not None:
@@ -82,6 +87,7 @@ class Publisher(Part):
         span_id = sampling.request_span_id(summary)
         kept_for = self._kept_for(summary, span_id) if decision == OUTSIDE_RATIO else None
         kept = decision == SAMPLED or kept_for is not None
+        self.unsampled += not kept
         if not kept and not self._recorder.enabled:
             return False
         spans = spans or self._builder.build(summary, wall)
