@@ -142,3 +142,40 @@ def test_watch_redraws_and_gives_the_screen_back(runtime_dir):
 def test_watch_with_json_prints_a_line_each_time(runtime_dir):
     code, screen = watch_twice("--json", each=b"\n")
     assert code == 0 and [json.loads(row) for row in screen.splitlines()[:2]] == [[], []]
+
+
+def test_a_server_that_is_behind_shows_true_counts_and_says_how_old_its_list_is(show):
+    spool = {"bytes": 90 << 20, "limit": 1 << 30, "times_full": 0}
+    late = server([request("old", 3.0)], open_journeys=15_388, in_flight=140_000, behind=42.0)
+    out = show([late | {"spool": spool}]).out
+    assert "in flight  140,000\n" in out and "15,388" not in out
+    assert "42.0 s behind; 90 MB of records wait" in out and "as of 42.0 s ago" in out
+
+
+def test_each_limit_that_was_hit_is_named(show):
+    limited = server(
+        sink={"dropped": 9, "dropped_by": {"queue_full": 9}, "traces_deleted_by_rotation": 70},
+        records_dropped=3,
+        traces_shed=2,
+        requests_past_limit=11,
+        spool={"times_full": 1},
+        sampling={"ratio": 0.01, "kept": {"error": 300}, "over_limit": {"error": 5}},
+    )
+    out = show([limited]).out
+    for setting in ("QUEUE_SIZE", "FILE_MAX_SIZE", "SPOOL_SIZE", "KEEP_RATE"):
+        assert f"TRACE_VLLM_{setting}" in out
+    assert "11 requests traced only in part" in out
+
+
+def test_tenants_are_listed_with_their_share(show):
+    use = {"requests": 1200, "device_time": 30.0, "lost": 2.0, "delayed_others": 45.0}
+    tenants = [{"tenant": "batch", **use}, {"tenant": None, **use, "device_time": 10.0}]
+    out = show([server([request("r", 1.0, tenant="chat\n")], tenants=tenants)]).out
+    assert out.splitlines()[5:] == [
+        "  Tenant, last 5 min  Requests  Device    Lost  Cost others",
+        "  batch                  1,200     75%  2.00 s       45.0 s",
+        "  (none)                 1,200     25%  2.00 s       45.0 s",
+        "",
+        "  Request  Tenant     Age  Phase   Tokens               Waits for",
+        r"  r        chat\n  1.00 s  decode  ██░░░░░░ 25/100 out",
+    ]

@@ -11,7 +11,7 @@ from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, error, width_of
 from vllm_tracing.reading.wording import count, duration, percent
 from vllm_tracing.transport.query import NO_SERVER, running_servers
 
-_MOST_REQUESTS = 30
+_MOST_REQUESTS, _MOST_TENANTS = 30, 5
 # Far longer than a step of a healthy engine, first-time compilation aside.
 _STUCK_AFTER = 10.0
 
@@ -121,6 +121,8 @@ def _server(server: Status, terminal: Terminal, limit: int | None) -> list[str]:
     rows.append(["in flight", terminal.text(f"{in_flight:,}" + f": {by_phase}" * bool(whole))])
     labelled = [[terminal.paint(label, "dim"), text] for label, text in rows]
     lines = [f"{model}  {terminal.paint(about, 'dim')}", *terminal.table((), labelled, "<<")]
+    if tenants := server.get("tenants"):
+        lines += ["", *_tenants(tenants, terminal, everyone=limit is None)]
     if shown := requests[:limit]:
         lines += ["", *_requests(shown, terminal)]
         if listed_late:
@@ -152,6 +154,24 @@ def _engine(engine: Status, in_flight: int, terminal: Terminal) -> list[str]:
     return [f"engine {terminal.text(engine.get('index') or 0)}", terminal.dot.join(parts)]
 
 
+def _tenants(tenants: list[Status], terminal: Terminal, *, everyone: bool) -> list[str]:
+    device_time = sum(tenant["device_time"] for tenant in tenants)
+    shown = tenants if everyone else tenants[:_MOST_TENANTS]
+    rows = [
+        [
+            terminal.text(tenant["tenant"] or "(none)", 32),
+            f"{tenant['requests']:,}",
+            percent(tenant["device_time"] / device_time) if device_time else "",
+            duration(tenant["lost"]),
+            duration(tenant["delayed_others"]),
+        ]
+        for tenant in shown
+    ]
+    header = ("Tenant, last 5 min", "Requests", "Device", "Lost", "Cost others")
+    more = [terminal.paint(f"  and {len(tenants) - len(shown)} more", "dim")]
+    return terminal.table(header, rows, "<>>>>") + more * (len(shown) < len(tenants))
+
+
 def _progress(request: Status, terminal: Terminal) -> str:
     decoding = bool(request.get("decode_done"))
     done = request.get("decode_done" if decoding else "prefill_done")
@@ -164,7 +184,7 @@ def _progress(request: Status, terminal: Terminal) -> str:
 
 
 def _requests(requests: list[Status], terminal: Terminal) -> list[str]:
-    header = ("Request", "Age", "Phase", "Tokens", "Waits for")
+    header: tuple[str, ...] = ("Request", "Age", "Phase", "Tokens", "Waits for")
     rows = []
     for request in requests:
         phase = request.get("phase") or "unknown"
@@ -176,7 +196,12 @@ def _requests(requests: list[Status], terminal: Terminal) -> list[str]:
                 terminal.text(request.get("wait_reason") or "", 14),
             ]
         )
-    room = terminal.width - 2 - max(map(width_of, terminal.table(header[1:], rows, "><<<")))
+    if any(request.get("tenant") for request in requests):
+        header = (header[0], "Tenant", *header[1:])
+        for request, row in zip(requests, rows, strict=True):
+            row.insert(0, terminal.text(request.get("tenant") or "", 16))
+    align = "<" * (len(header) - 5) + "><<<"
+    room = terminal.width - 2 - max(map(width_of, terminal.table(header[1:], rows, align)))
     for request, row in zip(requests, rows, strict=True):
         row.insert(0, terminal.text(request.get("id") or request.get("trace_id"), max(room, 16)))
-    return terminal.table(header, rows, "<><<<")
+    return terminal.table(header, rows, "<" + align)

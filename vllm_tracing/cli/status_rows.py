@@ -94,6 +94,7 @@ def _problems(server: Status) -> Iterator[str]:
     for key, noun, verb in (
         ("records_dropped", "record", f"dropped ({spool} was reached)" if was_full else "dropped"),
         ("traces_shed", "trace", f"shed under load (half of {spool} was reached)"),
+        ("requests_past_limit", "request", "traced only in part (too many were in flight)"),
         ("guard_failures", "fault", "caught (see the server's log)"),
     ):
         if server.get(key):

@@ -37,7 +37,6 @@ class Coverage(Part):
         self._state: Attributes = {}
         self._since = intake.clock
         self._counted: Counter[str] = Counter()
-        recorder.pin(names.COVERAGE_SPAN, _note(self._since, self._since, _RECORDER))
 
     def tick(self, now: int) -> None:
         if self._control.revision != self._revision:
@@ -57,6 +56,8 @@ class Coverage(Part):
     def close_period(self, end: int | None = None) -> None:
         """Note what has gone missing since the previous call, if anything has."""
         start, totals = self._since, self._totals()
+        if self._recorder.status()["traces"]:
+            self._recorder.pin(names.COVERAGE_SPAN, _note(start, start, _RECORDER))
         self._since = end = max(end or self._intake.clock, start)
         missing, self._counted = totals - self._counted, totals
         paused = self._state.get("paused")

@@ -9,7 +9,7 @@ from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import Publisher
 from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.journeys.table import JourneyTable
+from vllm_tracing.journeys.table import MAX_CHILDREN, MAX_OPEN, JourneyTable
 from vllm_tracing.otlp.exporter import Exporter
 from vllm_tracing.records import Health, Record
 from vllm_tracing.transport.commands import SendSnapshot
@@ -28,7 +28,8 @@ class Losses(Part):
         self.records_dropped = 0
         self._exporter, self._table, self._intake = exporter, table, intake
         self._publisher = publisher
-        self._senders_failures = self._own_failures = self._abandoned = self._next_count = 0
+        self._senders_failures = self._own_failures = self._next_count = 0
+        self._abandoned = self._unfollowed = 0
 
     def total(self) -> int:
         """Grows with every loss of a record, a span or a trace."""
@@ -70,12 +71,20 @@ class Losses(Part):
         self._own_failures = failures
         self._dropped(self._table.abandoned - self._abandoned)
         self._abandoned = self._table.abandoned
+        if self._table.unfollowed > self._unfollowed:
+            self._unfollowed = self._table.unfollowed
+            guard.warn(
+                "too many",
+                f"Over {MAX_OPEN:,} requests are in flight, or {MAX_CHILDREN:,} in one call: "
+                f"{self._unfollowed} so far get partial traces.",
+            )
         for sender in self._intake.senders.values():
             self._count_unreadable(sender)
 
     def status(self) -> dict[str, Any]:
         return {
             "records_dropped": self.records_dropped,
+            "requests_past_limit": self._table.unfollowed,
             "guard_failures": self._senders_failures + guard.failures.total(),
         }
 

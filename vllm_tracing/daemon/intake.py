@@ -6,9 +6,10 @@ from time import monotonic_ns
 from typing import NamedTuple
 
 from vllm_tracing import guard, records, settings
+from vllm_tracing.daemon.cpu_watch import CpuWatch
 from vllm_tracing.journeys.journey import SECOND
 from vllm_tracing.journeys.source import Source
-from vllm_tracing.records import LiveSettings, Query, Record, Snapshot, Stopping
+from vllm_tracing.records import EngineInfo, LiveSettings, Query, Record, Snapshot, Stopping
 from vllm_tracing.transport import frames
 from vllm_tracing.transport.commands import Command, Heartbeat
 from vllm_tracing.transport.listener import Listener, Peer
@@ -26,14 +27,18 @@ class Sender:
 
     def __init__(self, peer: Peer) -> None:
         self.peer, self.pid = peer, peer.pid
-        # These three are current, however far behind the join is.
+        # These are current, however far behind the join is.
         self.leaving = False
         self.snapshot: Snapshot | None = None
         self.settings_revision = 0
+        self.cpu_watch: CpuWatch | None = None  # For a process that holds an engine.
         # These follow the join.
-        self.source = Source()
+        self.source = Source(time_without_cpu=self._time_without_cpu)
         self.decoder = frames.Decoder(records.from_row)
         self.ended = 0  # Requests whose end it has sent.
+
+    def _time_without_cpu(self, start: int, end: int) -> float:
+        return self.cpu_watch.time_without_cpu(start, end) if self.cpu_watch else 0.0
 
 
 class _Label(NamedTuple):
@@ -138,6 +143,8 @@ class Intake:
                 sender.settings_revision = record.revision
             elif isinstance(record, Stopping):
                 sender.leaving |= record.leaving
+            elif isinstance(record, EngineInfo) and sender.pid and sender.cpu_watch is None:
+                sender.cpu_watch = CpuWatch(sender.pid)
             self._on_arrival(sender, record)
         if not data:
             del self.senders[peer]

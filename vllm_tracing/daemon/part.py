@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from vllm_tracing.causes.books import PricedStep
 from vllm_tracing.daemon.intake import Sender
-from vllm_tracing.journeys.engine import StepSummary
+from vllm_tracing.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.journeys.summary import Summary
 from vllm_tracing.records import Record
 from vllm_tracing.transport.listener import Peer
@@ -41,6 +42,9 @@ class Part:
 
     def on_step(self, step: StepSummary) -> None:
         """A scheduler step has finished."""
+
+    def on_priced(self, engine: EngineLog, step: PricedStep) -> None:
+        """The step model has judged a step, up to some seconds after it finished."""
 
     def on_summary(self, summary: Summary) -> None:
         """A request has ended, whether or not it is sampled."""

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 
 from vllm_tracing import guard, settings
+from vllm_tracing.causes.books import PricedStep
 from vllm_tracing.daemon.coverage import Coverage
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.flushes import Flushes, Receipts
@@ -22,7 +23,8 @@ from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import Publisher, Steps
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.daemon.status import Status
-from vllm_tracing.journeys.engine import StepSummary
+from vllm_tracing.daemon.tenants import Tenants
+from vllm_tracing.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.journeys.journey import SECOND, Journey
 from vllm_tracing.journeys.summary import summarize
 from vllm_tracing.journeys.table import JourneyTable
@@ -73,7 +75,7 @@ class ExportProcess:
         plugins = Plugins()
         self._exporter = exporter = Exporter(plugins)
         self._intake = intake = Intake(listener, self._on_arrival, self._on_query)
-        self._table = table = JourneyTable(origin, self._on_journey, self._on_step)
+        self._table = table = JourneyTable(origin, self._on_journey, self._on_step, self._on_priced)
         recorder = Recorder(settings.RECORDER_SIZE.get())
         publisher = Publisher(exporter, plugins, recorder, table, intake)
         losses = Losses(exporter, table, intake, publisher)
@@ -88,6 +90,7 @@ class ExportProcess:
             control,
             publisher,
             steps,
+            Tenants(intake),
             losses,
             coverage,
             self._flushes,
@@ -102,8 +105,9 @@ class ExportProcess:
         for part in self.parts:
             for kind in part.record_types:
                 self._record_takers.setdefault(kind, []).append(part)
-        self._step_takers = [p for p in self.parts if type(p).on_step is not Part.on_step]
-        self._summary_takers = [p for p in self.parts if type(p).on_summary is not Part.on_summary]
+        self._step_takers = self._parts_with("on_step")
+        self._price_takers = self._parts_with("on_priced")
+        self._summary_takers = self._parts_with("on_summary")
         self._attend_at = 0
 
     def serve(self) -> None:
@@ -174,11 +178,18 @@ class ExportProcess:
     def _on_step(self, step: StepSummary) -> None:
         self._each(self._step_takers, lambda part: part.on_step(step))
 
+    def _on_priced(self, engine: EngineLog, step: PricedStep) -> None:
+        self._each(self._price_takers, lambda part: part.on_priced(engine, step))
+
     def _on_arrival(self, sender: Sender, record: Record | None) -> None:
         self._each(self.parts, lambda part: part.on_arrival(sender, record))
 
     def _on_query(self, peer: Peer, query: Query) -> None:
         self._answerers[query.name](peer, query.arguments)
+
+    def _parts_with(self, method: str) -> list[Part]:
+        """Those that override it. Asked once for each of the methods that run most often."""
+        return [p for p in self.parts if getattr(type(p), method) is not getattr(Part, method)]
 
     @staticmethod
     def _each(parts: list[Part], call: Callable[[Part], None]) -> None:

@@ -6,18 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_tracing import settings
+from vllm_tracing.causes.books import PricedStep
 from vllm_tracing.daemon import sampling
 from vllm_tracing.daemon.intake import Intake
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.recorder import Recorder
-from vllm_tracing.journeys.engine import StepSummary
+from vllm_tracing.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.journeys.summary import Summary
 from vllm_tracing.journeys.table import JourneyTable
 from vllm_tracing.otlp.exporter import Exporter
 from vllm_tracing.otlp.model import Span
 from vllm_tracing.plugins import Plugins
 from vllm_tracing.records import DECISION, OUTSIDE_RATIO, REFUSED_BY_CALLER, SAMPLED
-from vllm_tracing.telemetry.measure import measure
+from vllm_tracing.telemetry.measure import measure, measure_step
 from vllm_tracing.telemetry.spans import SpanBuilder
 from vllm_tracing.telemetry.step_spans import StepSpans
 from vllm_tracing.telemetry.values import MAX_CORES
@@ -91,8 +92,7 @@ class Publisher(Part):
         if not kept and not self._recorder.enabled:
             return False
         spans = spans or self._builder.build(summary, wall)
-        linked: Mapping[str, str] = getattr(summary, "linked", {})
-        if linked:
+        if linked := summary.linked:
             declined = {s for s, key in linked.items() if key[DECISION] == REFUSED_BY_CALLER}
             spans = _without_links_to(declined, spans)
         if kept:
@@ -117,11 +117,10 @@ class Publisher(Part):
         missing = {s for s in wanted if s in linked and not self._keep_culprit(s, linked[s])}
         return _without_links_to(missing, spans)
 
-    def _keep_culprit(self, span_id: str, join_key: str) -> bool:
-        if self._is_exported(span_id, join_key):
+    def _keep_culprit(self, span_id: str, key: str) -> bool:
+        if self._is_exported(span_id, key):
             return True
-        journey = self._table.open.get(span_id)
-        running = journey is not None and not journey.core_only
+        running = span_id in self._table.open
         if not (running or self._recorder.can_export(span_id)):
             return False
         if not self.keeper.admit(sampling.CULPRIT, self._intake.clock):
@@ -138,9 +137,9 @@ class Publisher(Part):
         self._export(_without_links_to(unexported, spans), sampling.CULPRIT, important=False)
         return True
 
-    def _is_exported(self, span_id: str, join_key: str) -> bool:
+    def _is_exported(self, span_id: str, key: str) -> bool:
         """Or will be, when it ends."""
-        if join_key[DECISION] == SAMPLED and self._sampler is None:
+        if key[DECISION] == SAMPLED and self._sampler is None:
             return True
         return span_id in self._running_culprits or self._recorder.was_exported(span_id)
 
@@ -171,7 +170,7 @@ def _without_links_to(span_ids: set[str], spans: list[Span]) -> list[Span]:
 
 
 class Steps(Part):
-    """Exports the sampled scheduler steps."""
+    """Exports the sampled scheduler steps, and measures the slow ones."""
 
     def __init__(self, exporter: Exporter, intake: Intake) -> None:
         self._exporter, self._intake = exporter, intake
@@ -179,6 +178,9 @@ class Steps(Part):
 
     def on_step(self, step: StepSummary) -> None:
         self._spans.offer(step)
+
+    def on_priced(self, engine: EngineLog, step: PricedStep) -> None:
+        measure_step(self._exporter.metrics, engine, step)
 
     def tick(self, now: int) -> None:
         self.publish(everything=False)

@@ -59,6 +59,8 @@ class Keeper:
         slower_than = self._slower_than
         if slower_than is not None and request.end - request.start > slower_than * SECOND:
             return "slow"
+        if summary.causes is not None and summary.causes.is_unusual:
+            return "unusual_loss"
         return None
 
     def admit(self, reason: str, now: int) -> bool:

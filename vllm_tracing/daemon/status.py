@@ -117,7 +117,7 @@ class Status(Part):
                     tokens[join_key] = max(count, tokens.get(join_key, 0))
         sources = [sender.source for sender in self._intake.senders.values()]
         engines = [engine for source in sources for engine in source.engines.values()]
-        return live.request_rows(self._table.open.values(), engines, tokens, clock)
+        return live.request_rows(self._table.open.unpacked(), engines, tokens, clock)
 
 
 def _model_of(sender: Sender) -> str | None:

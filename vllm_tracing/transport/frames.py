@@ -16,7 +16,9 @@ T = TypeVar("T")
 
 MAX_FRAME = 8 << 20
 # These are never dropped. The export process sees each twice: when it arrives, and in its turn.
-URGENT = frozenset({r.Flush, r.Health, r.LiveSettings, r.Query, r.Snapshot, r.Stopping})
+URGENT = frozenset(
+    {r.Flush, r.Health, r.LiveSettings, r.Query, r.Snapshot, r.Stopping, r.ApiInfo, r.EngineInfo}
+)
 _URGENT_MARK = b"!"
 
 _encode_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -1,0 +1,71 @@
+"""Each tenant's use of the server in the last minutes, for `status`."""
+
+from collections import deque
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from vllm_tracing.daemon.intake import Intake
+from vllm_tracing.daemon.part import Part
+from vllm_tracing.journeys.journey import SECOND
+from vllm_tracing.journeys.summary import Summary
+from vllm_tracing.telemetry.measure import OTHER_TENANTS
+
+WINDOW, _SLOT = 300 * SECOND, 15 * SECOND
+# A tenant is often the client's own claim, so their number must not be the client's to choose.
+_MAX_IN_A_SLOT, _MAX_LISTED = 500, 50
+
+
+@dataclass(slots=True)
+class _Use:
+    requests: int = 0
+    device_time: float = 0.0
+    lost: float = 0.0
+    delayed_others: float = 0.0
+
+    def add(self, other: "_Use") -> None:
+        self.requests += other.requests
+        self.device_time += other.device_time
+        self.lost += other.lost
+        self.delayed_others += other.delayed_others
+
+
+class Tenants(Part):
+    """A request counts when it ends. Those with no tenant are under None."""
+
+    def __init__(self, intake: Intake) -> None:
+        self._intake = intake
+        self._slots: deque[tuple[int, dict[str | None, _Use]]] = deque(maxlen=WINDOW // _SLOT)
+        self._any_named = False
+
+    def on_summary(self, summary: Summary) -> None:
+        request, causes = summary.request, summary.causes
+        # One that was turned away, as for a wrong key, used nothing.
+        if request is None or causes is None or not request.children:
+            return
+        now, tenant = self._intake.clock, request.tenant
+        self._any_named |= tenant is not None
+        if not self._slots or now - self._slots[-1][0] >= _SLOT:
+            self._slots.append((now, {}))
+        uses = self._slots[-1][1]
+        if tenant not in uses and len(uses) >= _MAX_IN_A_SLOT:
+            tenant = OTHER_TENANTS
+        use = _Use(
+            requests=1,
+            device_time=causes.device_time or 0.0,
+            lost=causes.lost,
+            delayed_others=causes.delayed_others or 0.0,
+        )
+        uses.setdefault(tenant, _Use()).add(use)
+
+    def status(self) -> dict[str, Any]:
+        totals: dict[str | None, _Use] = {}
+        for began, uses in self._slots if self._any_named else ():
+            if self._intake.clock - began < WINDOW:
+                for tenant, use in uses.items():
+                    totals.setdefault(tenant, _Use()).add(use)
+        ranked = sorted(totals, key=lambda tenant: -totals[tenant].device_time)
+        for tenant in ranked[_MAX_LISTED:]:
+            if tenant != OTHER_TENANTS:
+                totals.setdefault(OTHER_TENANTS, _Use()).add(totals.pop(tenant))
+        listed = sorted(totals.items(), key=lambda item: -item[1].device_time)
+        return {"tenants": [{"tenant": tenant, **asdict(use)} for tenant, use in listed]}
