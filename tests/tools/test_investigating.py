@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.tools import tracefile
-from tests.tools.tracefile import EPOCH_NS, decided, journey
+from tests.tools.tracefile import EPOCH_NS, Journey, decided, journey
 from vllm_tracing.reading.clock import parse_time, resolve
 from vllm_tracing.reading.selection import BadSelection
 
@@ -250,3 +250,23 @@ def test_a_request_is_one_story_across_prefill_and_decode_nodes(tool, tmp_path):
 def test_a_retry_on_another_server_is_no_hand_over(tool, tmp_path):
     files = on(tmp_path, "a", [decided("cmpl-7")]), on(tmp_path, "b", [decided("cmpl-7", 3)])
     assert "matches 2 requests" in tool("explain", *files, "-r", "cmpl-7").err
+
+
+def test_a_sampled_file_says_what_it_lacks_and_compares_by_the_whole_traffic(tool, tmp_path):
+    def coverage(start, end, **facts):
+        values = {f"vllm.coverage.{name}": value for name, value in facts.items()}
+        return Journey(
+            "", [tracefile.span("vllm.tracing.coverage", "a" * 32, None, start, end, values)]
+        )
+
+    top = coverage(0, 0, ratio=0.5)
+    counted = coverage(0, 200, ratio=0.5, unsampled_requests=207)
+    whole = on(tmp_path, "a", traffic(200))
+    sampled = on(tmp_path, "b", [top, *traffic(200)[::2], top, counted, counted])
+    summary = tool("explain", sampled, "--json").json
+    assert summary["notes"] == [
+        "This is not all of the traffic: sampling at 50% left out 207 requests."
+    ]
+    assert summary["spans"]["other"] == 0
+    [warning] = tool("compare", whole, sampled, "--json").json["warnings"]
+    assert warning.startswith("AFTER is not all of the traffic")

@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 
 from vllm_tracing.reading.causes import label_of
 from vllm_tracing.reading.figures import MEASURES, Figures, figures_of
-from vllm_tracing.reading.model import Traces
+from vllm_tracing.reading.model import Request, Traces
 from vllm_tracing.reading.selection import split_by_time
+from vllm_tracing.reading.summary import coverage_note
 from vllm_tracing.reading.wording import count
 
 _ENOUGH_REQUESTS = 100
@@ -52,8 +53,12 @@ class Comparison:
     warnings: list[str]
 
 
-def _side(traces: Traces, arrivals: int, length_ns: int) -> Side:
-    rate = arrivals / (length_ns / 1e9) if length_ns >= 10**9 else None
+def _side(traces: Traces, arrivals: list[Request], length_ns: int) -> Side:
+    """The rate is that of the whole traffic, so it is unknown if the sampling ratio changed."""
+    ratio, *others = traces.sampling_ratios or [1.0]
+    sampled, rate = sum([not request.kept_for for request in arrivals]), None
+    if ratio >= 1e-9 and not others and length_ns >= 10**9:
+        rate = sampled / ratio / (length_ns / 1e9)
     return Side(traces, figures_of(traces.requests, traces.timelines), arrivals_a_second=rate)
 
 
@@ -172,9 +177,11 @@ def _unlike(before: Side, after: Side, rows: list[Row]) -> list[str]:
         warnings.append("Only one side ran on the simulated device.")
     if any(request.kept_for for side in (before, after) for request in side.traces.requests):
         warnings.append(
-            "Sampling kept some requests for being slow, so latency looks worse than it was, and "
-            "the arrivals are only the sampled ones."
+            "Sampling kept some requests for being slow, so latency looks worse than it was."
         )
+    for name, side in (("BEFORE", before), ("AFTER", after)):
+        if note := coverage_note(side.traces):
+            warnings.append(note.replace("This", name, 1))
     if len({any(r.verdict for r in side.traces.requests) for side in (before, after)}) > 1:
         warnings.append("Only one side has verdicts, so the causes cannot be matched up.")
     return warnings
@@ -183,7 +190,7 @@ def _unlike(before: Side, after: Side, rows: list[Row]) -> list[str]:
 def compare(before: Traces, after: Traces) -> Comparison:
     """Both must hold a request."""
     old, new = (
-        _side(t, len(t.requests) - 1, t.requests[-1].start_ns - t.requests[0].start_ns)
+        _side(t, t.requests[1:], t.requests[-1].start_ns - t.requests[0].start_ns)
         for t in (before, after)
     )
     rows = _rows(old, new)
@@ -197,9 +204,10 @@ def against_the_rest(traces: Traces, since_ns: int, until_ns: int) -> Comparison
     if not period.requests or not rest.requests:
         return None
     arrivals = [request.start_ns for request in traces.requests]
-    inside = bisect.bisect_right(arrivals, until_ns) - bisect.bisect_left(arrivals, since_ns)
+    first, last = bisect.bisect_left(arrivals, since_ns), bisect.bisect_right(arrivals, until_ns)
+    outside = traces.requests[:first] + traces.requests[last:]
     length_ns = max(min(until_ns, arrivals[-1]) - max(since_ns, arrivals[0]), 0)
-    old = _side(rest, len(arrivals) - inside, arrivals[-1] - arrivals[0] - length_ns)
-    new = _side(period, inside, length_ns)
+    old = _side(rest, outside, arrivals[-1] - arrivals[0] - length_ns)
+    new = _side(period, traces.requests[first:last], length_ns)
     warnings = _too_few(old, "The rest") + _too_few(new, "The period")
     return Comparison(old, new, _rows(old, new), _changed_settings(rest, period), warnings)

@@ -76,3 +76,16 @@ class Event:
     @property
     def seconds(self) -> float:
         return (self.end_ns - self.start_ns) / 1e9
+
+
+class Coverage(NamedTuple):
+    """What a file lacks of a period's traffic. One with no length marks a change of the ratio."""
+
+    server: Server
+    start_ns: int
+    end_ns: int
+    ratio: float | None
+    paused: bool
+    unsampled: int
+    shed: int
+    dropped: int  # Records and spans.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from sys import intern
 from typing import NamedTuple
 
-from vllm_tracing.reading.engines import Event, Server, Timeline
+from vllm_tracing.reading.engines import Coverage, Event, Server, Timeline
 
 
 class Seconds:
@@ -298,6 +298,7 @@ class Traces:
     requests: list[Request] = field(default_factory=list)
     timelines: list[Timeline] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
     servers: list[Server] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     # Every attribute seen on a request, if the reader was asked to keep any.
@@ -306,6 +307,10 @@ class Traces:
     spans: int = 0
     duplicate_spans: int = 0
     other_spans: int = 0
+
+    @property
+    def sampling_ratios(self) -> list[float]:
+        return sorted({each.ratio for each in self.coverage if each.ratio is not None})
 
     def extent(self) -> tuple[int, int]:
         """From the first arrival to the last end; of the events, if there is no request."""

@@ -9,6 +9,7 @@ from typing import Any
 from vllm_tracing import names
 from vllm_tracing.reading import formats, otlp, source, values
 from vllm_tracing.reading.blame import link_culprits
+from vllm_tracing.reading.engine_spans import EngineSpans
 from vllm_tracing.reading.engines import Server, name_servers
 from vllm_tracing.reading.model import Core, Phase, Request, Seconds, Traces
 from vllm_tracing.reading.scanner import Json
@@ -57,6 +58,7 @@ class _Joiner:
         self._phases: defaultdict[str, dict[str, Phase]] = defaultdict(dict)
         self._servers: dict[tuple[str | None, ...], Server] = {}
         self._last_resource: tuple[Json, Server] | None = None
+        self._engine_spans = EngineSpans(traces)
         self._malformed = 0
         self._foreign_requests = 0
 
@@ -120,7 +122,7 @@ class _Joiner:
             else:
                 self._foreign_requests += 1
                 self.traces.other_spans += 1
-        else:
+        elif not self._engine_spans.add(span, server):
             self.traces.other_spans += 1
 
     def _labels(self, attributes: Json) -> dict[str, str] | None:
@@ -142,7 +144,8 @@ class _Joiner:
                 parent.main_core = cores[0] if len(cores) == 1 else _main_core(parent)
             else:
                 requests.update((core.key, _request_for(core)) for core in cores)
-        if not requests:
+        self._engine_spans.finish()
+        if not requests and not traces.events:
             raise UnreadableFile(" ".join([self._why_empty(), *traces.warnings]))
         if strays := sum(map(len, self._phases.values())):
             traces.warnings.append(
@@ -170,7 +173,9 @@ class _Joiner:
                 f"{subject} llm_request spans of another tracer, such as vLLM's built-in one, "
                 "and those have no phases. Start the server with vllm-tracing-run."
             )
-        if self.traces.spans:
+        if unsampled := sum(each.unsampled for each in self.traces.coverage):
+            return f"{subject} no request: sampling left out all {unsampled:,}."
+        if self.traces.other_spans or self._phases:
             return f"{subject} {count(self.traces.spans, 'span')}, but no vLLM request."
         return f"{subject} no spans. A request is written a moment after it ends."
 

@@ -115,6 +115,7 @@ def where(traces: Traces, conditions: Sequence[Condition]) -> Traces:
         requests=kept,
         timelines=[t for t in traces.timelines if (t.server, t.engine) in engines - mixed],
         events=[event for event in traces.events if event.server in servers],
+        coverage=[each for each in traces.coverage if each.server in servers],
     )
 
 
@@ -144,6 +145,12 @@ def split_by_time(traces: Traces, since_ns: int, until_ns: int) -> tuple[Traces,
             requests=[r for r in traces.requests if belongs(r.start_ns, r.end_ns)],
             timelines=timelines,
             events=[event for event in traces.events if belongs(event.start_ns, event.end_ns)],
+            coverage=[
+                each
+                for each in traces.coverage
+                if each.start_ns == each.end_ns
+                or belongs(*[(each.start_ns + each.end_ns) // 2] * 2)
+            ],
         )
 
     return part(inside=True), part(inside=False)

@@ -9,6 +9,7 @@ from vllm_tracing.reading.figures import Figures, figures_of
 from vllm_tracing.reading.model import Request, Traces
 from vllm_tracing.reading.selection import Group, group_by
 from vllm_tracing.reading.undecided import LIMITS
+from vllm_tracing.reading.wording import count, duration
 
 SIMULATED_NOTE = "The device was simulated: vLLM and its scheduler ran, but no model did."
 
@@ -77,9 +78,31 @@ def _servers_note(traces: Traces) -> str | None:
     return f"These are {len(names):,} {what} ({listed}), read as one. --by server compares them."
 
 
+def coverage_note(traces: Traces) -> str | None:
+    """Whether these are all of the traffic."""
+    coverage, ratios, parts = traces.coverage, traces.sampling_ratios, []
+    if unsampled := sum(each.unsampled for each in coverage):
+        at = f" at {' and '.join(f'{100 * ratio:g}%' for ratio in ratios)}" if ratios else ""
+        by = "the callers' own sampling" if ratios == [1] else f"sampling{at}"
+        parts.append(f"{by} left out {count(unsampled, 'request')}")
+    elif ratios and ratios[0] < 1:
+        parts.append(f"it was sampled at {100 * ratios[0]:g}%")
+    if shed := sum(each.shed for each in coverage):
+        parts.append(f"the tracer gave up {count(shed, 'request')} under overload")
+    if dropped := sum(each.dropped for each in coverage):
+        parts.append(f"{dropped:,} records or spans were lost")
+    if paused := sum(each.end_ns - each.start_ns for each in coverage if each.paused):
+        parts.append(f"tracing was paused for {duration(paused / 1e9)}")
+    return f"This is not all of the traffic: {'; '.join(parts)}." if parts else None
+
+
 def notes_on(traces: Traces, figures: Figures) -> list[str]:
     """What a reader must know before trusting the figures."""
-    notes = [SIMULATED_NOTE if traces.simulated else None, _servers_note(traces)]
+    notes = [
+        SIMULATED_NOTE if traces.simulated else None,
+        _servers_note(traces),
+        coverage_note(traces),
+    ]
     if kept := sum([request.kept_for is not None for request in traces.requests]):
         notes.append(
             f"Sampling kept {kept:,} of these for being slow, unsuccessful or a culprit, so the "
