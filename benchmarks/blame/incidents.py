@@ -55,7 +55,7 @@ async def full_kv_cache(load: Load) -> None:
 
 async def priority(load: Load) -> None:
     """Urgent requests take every slot that comes free, ahead of those that came earlier."""
-    end = time.monotonic() + load.rng.uniform(3.5, 4.5)
+    end = time.monotonic() + load.rng.uniform(5.5, 6.5)
 
     async def one_after_another() -> None:
         while time.monotonic() < end:

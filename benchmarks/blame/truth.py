@@ -2,10 +2,12 @@
 
 The rules:
 
-- Others' prefill cost a request the step's price, less its price without their chunks. Several
-  chunks share that by what each would have added alone.
+- Others' prefill cost a request the step's price, less its price without their chunks. Each
+  chunk owes what leaving it out would have saved, and the rest is split by tokens.
 - A wait is owed by those who held what ran out: slots equally, the KV cache by the tokens held,
   and the token budget or the step under way by tokens. Only a step's price is owed.
+- A wait is for priority from when its turn would have come in order of arrival, until the last
+  urgent request has overtaken it.
 - What was staged on top of a step's price, and time for which the device stood idle with work
   to do, is a slow step and nobody's fault.
 - What a request's own prompts cost each other is its own work.
@@ -76,7 +78,7 @@ class Course:
     recomputing: set[int] = dataclasses.field(default_factory=set)
     computed: int = 0
     most_computed: int = 0
-    last_overtaken: int = -1
+    overtaken: range = range(0)
 
 
 class Truths:
@@ -134,10 +136,15 @@ class Truths:
 
     def _find_overtaken(self) -> None:
         urgent = [course for course in self._courses.values() if course.request.priority < 0]
-        for course in self._courses.values():
-            for other in urgent if course.request.priority == 0 else ():
-                if other.request.sent > course.request.sent and other.first < course.first:
-                    course.last_overtaken = max(course.last_overtaken, other.first)
+        by_arrival = sorted(self._courses.values(), key=lambda course: course.request.sent)
+        admissions = sorted(course.first for course in by_arrival)
+        for course, its_turn in zip(by_arrival, admissions, strict=True):
+            overtakings = [
+                other.first
+                for other in (urgent if course.request.priority == 0 else ())
+                if other.request.sent > course.request.sent and other.first < course.first
+            ]
+            course.overtaken = range(its_turn, max(overtakings, default=-1) + 1)
 
     def _account(self) -> None:
         ends = [step.end for step in self.steps]
@@ -200,13 +207,16 @@ class Truths:
             # A long step also holds up the steps around it, so the price alone does not tell.
             length = step.end - step.since - sum(step.excess.values())
             lost = max(0.0, length - without / self._setup.stages)
-        # The tokens decide among chunks that would each have been free alone.
-        alone = {
-            name: self._device.price(rest + chunks) - without + 1e-9 * sum(c.tokens for c in chunks)
-            for name, chunks in others.items()
+        tokens = {name: sum(chunk.tokens for chunk in chunks) for name, chunks in others.items()}
+        saved = {
+            name: step.price
+            - self._device.price([m for id_, m in step.members.items() if name_in(id_) != name])
+            for name in others
         }
-        total = sum(alone.values())
-        return {name: lost * seconds / total for name, seconds in alone.items()}
+        unowned = (step.price - without - sum(saved.values())) / sum(tokens.values())
+        shares = {name: max(saved[name] + unowned * tokens[name], 1e-9) for name in others}
+        total = sum(shares.values())
+        return {name: lost * share / total for name, share in shares.items()}
 
     def _charge(self, victim: Truth, cause: str, name: str, seconds: float) -> None:
         victim.losses[cause] += seconds
@@ -234,7 +244,7 @@ class Truths:
                 victims["queue_running_step"].append((course.request, owed))
             elif reason:
                 owed = min(waited, length - excess)
-                overtaken = urgent and index <= course.last_overtaken
+                overtaken = urgent and index in course.overtaken
                 victims["queue_priority" if overtaken else reason].append((course.request, owed))
             truth.losses[UNOWED_WAIT] += waited - owed
         tokens = {id_: float(member.tokens) for id_, member in step.members.items()}
