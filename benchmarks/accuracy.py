@@ -12,6 +12,7 @@ import importlib.metadata
 import importlib.util
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -50,8 +51,9 @@ def record(directory: Path, setup: recording.Setup, args: argparse.Namespace) ->
 
 def replayed(directory: Path) -> Path:
     records, spans = directory.absolute() / recording.RECORDS, directory.absolute() / REPLAYED_SPANS
-    command = [sys.executable, "-m", tee.__name__, "replay", records, spans]
-    subprocess.run(command, cwd=server.ROOT, check=True)
+    with tempfile.TemporaryDirectory(prefix="vt-", dir="/tmp") as runtime:
+        command = [sys.executable, "-m", tee.__name__, "replay", records, spans, runtime]
+        subprocess.run(command, cwd=server.ROOT, check=True)
     return spans
 
 

@@ -9,7 +9,6 @@ import os
 import pickle
 import socket
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -72,15 +71,14 @@ def record() -> None:
     Listener.read, cpu_watch.RunningTotals = read_and_save, SavedTotals
 
 
-def replay(records: Path, spans: Path) -> None:
+def replay(records: Path, spans: Path, directory: Path) -> None:
     """Become an export process that gets the saved bytes at their saved times. Never returns."""
     file = records.open("rb")
     start = pickle.load(file)
-    directory = tempfile.mkdtemp(prefix="vt-", dir="/tmp")
     for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACE_VLLM_"))]:
         del os.environ[name]
     os.environ.update(start["settings"], TRACE_VLLM_FILE=str(spans))
-    os.environ["TRACE_VLLM_RUNTIME_DIR"] = directory
+    os.environ["TRACE_VLLM_RUNTIME_DIR"] = str(directory)
     spans.unlink(missing_ok=True)
 
     # Before the import, as modules take these functions by name.
@@ -131,7 +129,7 @@ def replay(records: Path, spans: Path) -> None:
 
     Listener.read = read_what_is_due
     now = max(now, due.time if due else 0)
-    sys.argv = ["vllm-tracing-export", str(listening.detach()), path, start["origin"]]
+    sys.argv = ["-c", "vllm-tracing-export", str(listening.detach()), path, start["origin"]]
     main()
 
 
