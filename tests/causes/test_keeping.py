@@ -1,7 +1,10 @@
-"""What is kept when the sampling ratio is 0."""
+"""What is kept when the sampling ratio is 0, and while tracing is paused."""
+
+import pytest
 
 from tests.causes import incidents
 from tests.causes.conftest import KEEP_SLOWER_THAN
+from tests.faults.rig import requests_in
 from tests.support.traces import Caller
 
 NO_CALLER = {"headers": {"traceparent": None}}
@@ -59,3 +62,51 @@ def test_a_callers_refusal_outweighs_an_abort(discreet):
     request = discreet.hold(caller=Caller(sampled=False))
     discreet.release(request)
     assert_dropped(discreet, request)
+
+
+@pytest.fixture
+def changeable(overlapped):
+    """An engine that names culprits, and is changed with `vllm-tracing set`."""
+    yield overlapped
+    overlapped.server.tool("set", "--reset")
+
+
+def test_a_stalled_request_is_kept_with_its_culprit(changeable, tmp_path):
+    stage, server = changeable, changeable.server
+    for _ in range(3):  # The step model needs to have seen both kinds of step.
+        incidents.calm(stage, prompt=1500)
+    server.tool("set", "OTEL_TRACES_SAMPLER=parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG=0")
+    victim = stage.send(24, 60, **NO_CALLER)
+    victim.next_event()
+    hog = stage.send(6000, 1, **NO_CALLER)
+    stage.finish(victim, hog)
+
+    stalled, culprit = server.trace(victim.name), server.trace(hog.name)
+    assert stalled.attributes["vllm.kept_for"] == "unusual_loss"
+    assert hog.name in stalled.attributes["vllm.culprit.request_id"]
+    assert culprit.attributes["vllm.kept_for"] == "culprit" and culprit.usage == (6000, 1)
+    assert culprit.request.span_id in repr(stalled.request.links)
+
+    ordinary = incidents.calm(stage, prompt=8, tokens=2, **NO_CALLER)
+    assert_dropped(stage, ordinary)
+    server.tool("dump", "-o", tmp_path / "dump.jsonl", "--last", "5m")
+    dumped = requests_in((tmp_path / "dump.jsonl").read_bytes().splitlines())
+    for reply in (victim, hog, ordinary):
+        assert sum(reply.name in each["gen_ai.request.id"] for each in dumped) == 1
+
+
+def test_a_pause_lets_running_requests_end_whole_and_takes_on_no_other(changeable):
+    stage, server = changeable, changeable.server
+    before = stage.hold()
+    server.tool("set", "TRACE_VLLM_ENABLED=false")
+    during = stage.hold()
+    stage.release(before)
+    assert server.trace(before).phase_names() == ["queue", "prefill", "decode"]
+    assert "vllm.partial" not in server.trace(before).attributes
+    server.assert_no_state_left()
+
+    server.tool("set", "TRACE_VLLM_ENABLED=true")
+    after = server.trace(incidents.calm(stage))
+    assert after.usage == (200, 20) and "vllm.partial" not in after.attributes
+    stage.release(during)
+    assert_dropped(stage, during)

@@ -1,17 +1,7 @@
 """`vllm-tracing status` on an engine whose device stands still."""
 
 import json
-import os
-import subprocess
 import time
-
-from tests.support.process import BIN
-
-
-def status(stage, *args):
-    env = {**os.environ, "TRACE_VLLM_RUNTIME_DIR": str(stage.server.runtime_dir), "COLUMNS": "160"}
-    command = [BIN / "vllm-tracing", "status", *args]
-    return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
 
 
 def test_it_shows_what_a_frozen_engine_holds(discreet):
@@ -22,8 +12,8 @@ def test_it_shows_what_a_frozen_engine_holds(discreet):
     time.sleep(0.5)
 
     asked = time.time()
-    (server,) = json.loads(status(discreet, "--json"))
-    answered, text = time.time(), status(discreet)
+    (server,) = json.loads(discreet.server.tool("status", "--json"))
+    answered, text = time.time(), discreet.server.tool("status")
     assert time.time() < frozen["end"], "the answers came after the freeze"
 
     (engine,) = server["engines"]

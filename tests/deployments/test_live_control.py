@@ -5,7 +5,6 @@ import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.cli.support import TOOL, run
 from tests.deployments.support import isolated, serve
 from tests.faults.rig import request_lines, requests_in
 from tests.faults.staging import kill_export_process
@@ -15,12 +14,6 @@ from vllm_tracing.transport.query import Server as ExportProcess
 
 NO_CALLER = {"traceparent": None}
 PROCESSES = 5  # Two API servers, two cores, and the process that supervises them.
-
-
-def command(server, *words):
-    done = run(TOOL, *words, **server.environment())
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def serve_some(server, count=12, **headers):
@@ -43,27 +36,27 @@ def traced(server, names):
 
 def change_the_sampler(server, tmp_path):
     ratio = "OTEL_TRACES_SAMPLER=parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG=0"
-    assert f"{PROCESSES} of {PROCESSES} processes" in command(server, "set", *ratio)
+    assert f"{PROCESSES} of {PROCESSES} processes" in server.tool("set", *ratio)
     left_out = serve_some(server)
     assert traced(server, left_out) == []
 
-    command(server, "dump", "-o", tmp_path / "dump.jsonl")
+    server.tool("dump", "-o", tmp_path / "dump.jsonl")
     dumped = requests_in((tmp_path / "dump.jsonl").read_bytes().splitlines())
     assert all(any(name in each["gen_ai.request.id"] for each in dumped) for name in left_out)
 
     kill_export_process(server)
-    assert "OTEL_TRACES_SAMPLER_ARG=0" in command(server, "status")
+    assert "OTEL_TRACES_SAMPLER_ARG=0" in server.tool("status")
     assert traced(server, serve_some(server)) == []
 
-    command(server, "set", "TRACE_VLLM_KEEP_SLOWER_THAN=1ms")
+    server.tool("set", "TRACE_VLLM_KEEP_SLOWER_THAN=1ms")
     for name in serve_some(server):
         assert server.trace(name).attributes["vllm.kept_for"] == "slow"
-    command(server, "set", "--reset")
+    server.tool("set", "--reset")
 
 
 def write_a_file_with_steps(server, tmp_path):
     path = tmp_path / "later.jsonl"
-    command(server, "set", f"TRACE_VLLM_FILE={path}", "TRACE_VLLM_STEP_SAMPLE_RATE=1")
+    server.tool("set", f"TRACE_VLLM_FILE={path}", "TRACE_VLLM_STEP_SAMPLE_RATE=1")
     names = serve_some(server, 24)
     eventually(lambda: len(request_lines(path)) == len(names), "the file")
 
@@ -72,21 +65,21 @@ def write_a_file_with_steps(server, tmp_path):
         return {span.attributes["vllm.engine.index"] for span in steps}
 
     eventually(lambda: engines_with_steps() == {0, 1}, "steps of both engines")
-    command(server, "set", "--reset")
+    server.tool("set", "--reset")
 
 
 def pause_with_requests_in_flight(server):
     calls = [server.complete("Count", max_tokens=300, stream=True, wait=False) for _ in range(4)]
     for call in calls:
         call.next_event()
-    command(server, "set", "TRACE_VLLM_ENABLED=false")
+    server.tool("set", "TRACE_VLLM_ENABLED=false")
     untraced = serve_some(server)
     for call in calls:
         usage, trace = call.usage, server.trace(call)
         assert trace.usage == usage and "vllm.partial" not in trace.attributes
         assert trace.phase_names() == ["queue", "prefill", "decode"]
-    assert json.loads(command(server, "status", "--json"))[0]["paused"]
-    command(server, "set", "TRACE_VLLM_ENABLED=false", "--for", "1s", "--reset")
+    assert json.loads(server.tool("status", "--json"))[0]["paused"]
+    server.tool("set", "TRACE_VLLM_ENABLED=false", "--for", "1s", "--reset")
     eventually(lambda: not server.status()["paused"], "the pause to end")
     assert traced(server, untraced) == []
 

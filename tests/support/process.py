@@ -166,6 +166,14 @@ class LiveProcess:
         assert len(servers) == 1 and "error" not in servers[0], servers
         return servers[0]
 
+    def tool(self, *words):
+        """What `vllm-tracing WORDS` prints for it, such as `set` or `dump`. It must succeed."""
+        env = {**os.environ, "TRACE_VLLM_RUNTIME_DIR": str(self.runtime_dir), "COLUMNS": "160"}
+        command = [sys.executable, "-m", "vllm_tracing", *map(str, words)]
+        done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
     def assert_no_state_left(self, timeout=30):
         """No open journey in the export process, and no per-request entry in any of vLLM's."""
 

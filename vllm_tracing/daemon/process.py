@@ -56,9 +56,9 @@ def main() -> None:
     with guard.guarded("the export process"):
         try:
             process = ExportProcess(listener, origin)
-            # Journeys make no cycles, and full collections over 200,000 of them take seconds.
+            # Full collections over thousands of journeys are slow, and find little.
             gc.freeze()
-            gc.set_threshold(50_000, 20, 100)
+            gc.set_threshold(50_000)
             process.serve()
         finally:
             listener.stop_listening()
@@ -109,6 +109,7 @@ class ExportProcess:
         self._price_takers = self._parts_with("on_priced")
         self._summary_takers = self._parts_with("on_summary")
         self._attend_at = 0
+        self._waits_for_room = True
 
     def serve(self) -> None:
         intake = self._intake
@@ -169,9 +170,12 @@ class ExportProcess:
         with guard.guarded("the analysis of a request"):
             summary = summarize(journey)
             self._each(self._summary_takers, lambda part: part.on_summary(summary))
-        while not self._exporter.has_room() and self._intake.can_wait:
+        while not (has_room := self._exporter.has_room()) and self._waits_for_room:
             time.sleep(_NAP)
             self._attend()
+            self._waits_for_room = self._intake.can_wait
+        # One that is too slow for good must shed its own queue, and not keep all else late.
+        self._waits_for_room |= has_room
         if monotonic_ns() >= self._attend_at:
             self._attend()
 

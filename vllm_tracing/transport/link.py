@@ -77,6 +77,9 @@ class Link:
             self._repair_ticks -= 1
             raise BlockingIOError
         connection = launch.connect_or_launch(path, self.origin, self._environment)
+        if self._hung_up:  # The sender was stopped while we launched.
+            connection.close()
+            return
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
         self.export_pid = self._silent_ticks = self._confirmed = self._repair_ticks = 0
         self._incompatible, self._reassembler = False, frames.Reassembler()
@@ -86,7 +89,8 @@ class Link:
     def listen(self) -> Iterator[commands.Command]:
         """Waits one tick for commands, or for room in the socket."""
         connection = self._outbox.connection
-        assert connection is not None
+        if connection is None:
+            return
         poller = select.poll()
         poller.register(connection, select.POLLIN | select.POLLOUT * self._outbox.is_blocked)
         if not poller.poll(TICK * 1000):
