@@ -81,7 +81,7 @@ def test_a_victim_gets_the_blockers_latest_name_and_the_blocker_is_not_its_own_v
     heavy, victim = "a" * 57, "b" * 57
     log = LoopLog()
     log.name(Blocker(heavy, None, "team"))
-    log.add(LoopBlocked(100, 200, "request", heavy, others=3))
+    log.add(LoopBlocked(100, 200, "request", heavy))
     log.add(LoopBlocked(300, 400, "gc"))
     log.name(named := Blocker(heavy, "chatcmpl-1", "team"))
     assert log.blocks_during(150, 350, victim) == [
@@ -89,7 +89,9 @@ def test_a_victim_gets_the_blockers_latest_name_and_the_blocker_is_not_its_own_v
         Block(300, 350, "gc"),
     ]
     assert log.blocks_during(0, 300, heavy) == log.blocks_during(200, 300, victim) == []
-    assert (log.blocking_by(heavy).time, log.blocking_by(heavy).others_time) == (100, 300)
+    log.charge(170, 400, victim)
+    log.charge(0, 400, heavy)
+    assert (log.blocking_by(heavy).time, log.blocking_by(heavy).others_time) == (100, 30)
 
 
 def test_the_log_is_bounded():

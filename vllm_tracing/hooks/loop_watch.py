@@ -74,14 +74,17 @@ class LoopWatch:
     def call_began(self, now: int) -> bool:
         """Returns whether a block has just ended, which may have kept this call unread."""
         self._open += 1
-        loop = asyncio.get_running_loop()
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:  # ASGI apps can run on other event loops than asyncio's.
+            return False
         if loop is not self._loop:
             self._attach(loop)
         if self._open == 1 or self._timer is None:
             self._due, self._baseline = now + PERIOD, self._read()
             self._timer = self._timer or self._set_timer(loop)
             self._wanted.set()
-        self._check(now, absent=1)
+        self._check(now)
         self.last_progress = now
         return now - self._last_block_end < _AFTERMATH
 
@@ -137,8 +140,7 @@ class LoopWatch:
                 self._baseline = self._readings[-1]._replace(call=None)
                 self._readings.clear()
 
-    def _check(self, now: int, absent: int = 0) -> None:
-        """`absent` calls are counted as open, but arrived after the block."""
+    def _check(self, now: int) -> None:
         start = self._due
         if now - start < SHORTEST_BLOCK or self._loop is None:
             return
@@ -149,13 +151,11 @@ class LoopWatch:
         self._baseline = last
         collections = [pause for pause in self._collections.copy() if pause[1] > start]
         for piece in split(start, now, readings, collections):
-            call, others = piece.call, self._open - absent
-            if call is not None:
-                others -= call.scope is not None
+            if (call := piece.call) is not None:
                 call.has_blocked = True
                 call.name_as_blocker()
             request_key = call and call.start.request_key
-            sender.note(LoopBlocked(piece.start, piece.end, piece.by, request_key, others))
+            sender.note(LoopBlocked(piece.start, piece.end, piece.by, request_key))
 
     def _read(self, call: Call | None = None) -> Reading:
         since, now = self.last_progress, monotonic_ns()

@@ -29,7 +29,7 @@ class Blocking:
 
     blocker: Blocker
     time: int = 0
-    others_time: int = 0  # That time, once for each other call that was open.
+    others_time: int = 0  # What other calls lost to it, before and after the engine's work.
 
 
 class LoopLog:
@@ -45,7 +45,6 @@ class LoopLog:
             del self._blocks[: MAX_BLOCKS // 8]
         if block.request_key and (blocking := self.blocking_by(block.request_key)):
             blocking.time += block.end - block.start
-            blocking.others_time += (block.end - block.start) * block.others
 
     def name(self, blocker: Blocker) -> None:
         key = blocker.request_key[REQUEST_SPAN_ID]
@@ -56,6 +55,13 @@ class LoopLog:
 
     def blocking_by(self, request_key: str) -> Blocking | None:
         return self._blockers.get(request_key[REQUEST_SPAN_ID])
+
+    def charge(self, start: int, end: int, request_key: str) -> None:
+        """This request needed the loop from `start` to `end`, so its blockers owe it that time."""
+        if self._blockers:
+            for block in self.blocks_during(start, end, request_key):
+                if block.blocker and (blocking := self.blocking_by(block.blocker.request_key)):
+                    blocking.others_time += block.end - block.start
 
     def blocks_during(self, start: int, end: int, but_not_by: str = "") -> list[Block]:
         """Clipped to that time and in order. `but_not_by` is a request key."""

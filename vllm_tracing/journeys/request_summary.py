@@ -44,7 +44,7 @@ class RequestSummary:
     media_fetch: int | None = None  # A part of `preprocess["render"]`.
     blocks: Sequence[Block] = ()  # When something else blocked the event loop.
     blocking: int = 0  # For how long it blocked the loop itself.
-    blocked_others: int = 0  # That time, once for each other call that was open.
+    blocked_others: int = 0  # What other calls lost to that, outside the engine.
 
 
 def summarize_request(
@@ -114,6 +114,11 @@ def _add_api_side(request: RequestSummary, call: CallEnd, loop: LoopLog) -> None
     if "vllm.refusal.kind" in details:
         request.refusal = details["vllm.refusal.kind"], details.get("vllm.refusal.parameter")
     blocks = request.blocks = loop.blocks_during(request.start, request.end, request.request_key)
+    # Time up to the first hand-off was charged then, as this call may long outlive its blocker.
+    charged = min((child.start.time for child in request.children), default=request.start)
+    for stage in request.stages if blocks else ():
+        if stage.name in ("preprocess", "respond") and stage.end > charged:
+            loop.charge(max(stage.start, charged), stage.end, request.request_key)
     if blocking := loop.blocking_by(request.request_key):
         request.blocking, request.blocked_others = blocking.time, blocking.others_time
     recorded = [PreprocessPart(*part) for part in call.preprocess]

@@ -134,7 +134,6 @@ class LoopBlocked(NamedTuple):
     end: int
     by: str
     request_key: str | None = None  # With BY_REQUEST. A `Blocker` record says more.
-    others: int = 0  # How many other calls were open.
     kind: str = "loop_blocked"
 
 
