@@ -6,7 +6,7 @@ import sys
 
 from vllm_tracing.cli.overview import candidates, overview
 from vllm_tracing.cli.terminal import Terminal, error
-from vllm_tracing.cli.trace_files import add_file_arguments, add_where_argument, load, sources
+from vllm_tracing.cli.trace_files import add_file_arguments, add_period_arguments, chosen_period, add_where_argument, load, sources
 from vllm_tracing.cli.waterfall import across_nodes, waterfall
 from vllm_tracing.reading.as_json import summary_json
 from vllm_tracing.reading.clock import EXAMPLES, TypedTime, parse_time, resolve
@@ -30,13 +30,6 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _time(text: str) -> TypedTime:
-    try:
-        return parse_time(text)
-    except ValueError as problem:
-        raise argparse.ArgumentTypeError(str(problem)) from None
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file_arguments(parser)
     view = parser.add_mutually_exclusive_group()
@@ -49,14 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument(
         "--by", metavar="KEY", help="a row for each tenant, model, server, engine or any attribute"
     )
-    parser.add_argument(
-        "--since",
-        type=_time,
-        metavar="TIME",
-        help=f"only a period, and how it differs from the rest. TIME is like {EXAMPLES}. It is "
-        "local unless it has a zone, and 10m means ten minutes ago",
-    )
-    parser.add_argument("--until", type=_time, metavar="TIME", help="the end of that period")
+    add_period_arguments(parser)
     add_where_argument(parser)
     parser.add_argument(
         "--top",
@@ -72,9 +58,7 @@ def run(args: argparse.Namespace) -> int:
     top, terminal = args.top or _TOP, Terminal()
     try:
         everything = load(sources(args), keep=attributes_among(keys))
-        traces, period = where(everything, args.where), None
-        if args.since or args.until:
-            period = resolve(args.since, args.until, everything.extent())
+        traces, period = where(everything, args.where), chosen_period(args, everything)
         if args.request is not None:
             found = find_requests(during(traces, period).requests, args.request)
             return _explain_request(found, everything, args)

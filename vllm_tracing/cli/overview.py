@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from vllm_tracing.cli.engine_events import event_lines
 from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
 from vllm_tracing.cli.waterfall import outcome_text
@@ -24,11 +25,13 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
         hint = f"For one of them, add --where {terminal.text(found.group_key)}=VALUE."
     else:
         sections = {"Bad periods": _bad_periods(found, terminal, top)}
+        sections["Freezes, crashes and starts"] = event_lines(found, terminal, top)
         if found.against_the_rest:
             sections |= comparison_sections(found.against_the_rest, terminal, period=True)
         else:
             sections["Latency"] = _latency(figures, terminal)
             sections["Where the time went"] = _causes(figures, terminal)
+            sections["Engine"] = _engine(figures, terminal)
         sections["Prefix cache"] = _cache(figures, terminal)
         if len(summary.tenants) > 1:
             _, sections["Tenants"] = group_tables("Tenant", summary.tenants, terminal, top)
@@ -116,6 +119,18 @@ def _causes(figures: Figures, terminal: Terminal) -> list[str]:
     ]
     header = ("Cause", "Time", "Share", "", "Main cause of")
     return terminal.table(header, rows, "<>><>") if rows else []
+
+
+def _engine(figures: Figures, terminal: Terminal) -> list[str]:
+    if (state := figures.engine) is None:
+        return []
+    return terminal.flow(
+        [
+            f"{state.running:,.0f} running and {state.waiting:,.1f} waiting on average",
+            f"at most {state.most_waiting:,.0f} waiting",
+            f"KV cache {percent(state.kv_usage or 0)}",
+        ]
+    )
 
 
 def _cache(figures: Figures, terminal: Terminal) -> list[str]:

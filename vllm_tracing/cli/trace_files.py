@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, warn
+from vllm_tracing.reading.clock import EXAMPLES, TypedTime, parse_time, resolve
 from vllm_tracing.reading.model import Traces
 from vllm_tracing.reading.reader import read_traces
 from vllm_tracing.reading.selection import SHORT_KEYS, Condition
@@ -56,6 +57,29 @@ def sources(args: argparse.Namespace) -> list[Source]:
             raise UnreadableFile(f"Cannot read server {server.name}: {problem}.") from None
 
     return [Lines(f"The recorder of server {server.name}", lines())]
+
+
+def _time(text: str) -> TypedTime:
+    try:
+        return parse_time(text)
+    except ValueError as problem:
+        raise argparse.ArgumentTypeError(str(problem)) from None
+
+
+def add_period_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--since",
+        type=_time,
+        metavar="TIME",
+        help=f"only the requests in flight from then on. TIME is like {EXAMPLES}. It is "
+        "local unless it has a zone, and 10m means ten minutes ago",
+    )
+    parser.add_argument("--until", type=_time, metavar="TIME", help="the end of that period")
+
+
+def chosen_period(args: argparse.Namespace, traces: Traces) -> tuple[int, int] | None:
+    """Raises BadSelection."""
+    return resolve(args.since, args.until, traces.extent()) if args.since or args.until else None
 
 
 def _condition(text: str) -> Condition:

@@ -8,6 +8,8 @@ from collections import defaultdict
 
 from vllm_tracing.reading.causes import time_by_phase
 from vllm_tracing.reading.comparison import Comparison
+from vllm_tracing.reading.crashes import describe
+from vllm_tracing.reading.engines import Event
 from vllm_tracing.reading.figures import Figures
 from vllm_tracing.reading.investigation import Investigation
 from vllm_tracing.reading.model import Request
@@ -103,6 +105,18 @@ def period_json(period: BadPeriod) -> Json:
     }
 
 
+def event_json(event: Event) -> Json:
+    fields = "kind id engine of_event_loop state error_type stacks threads stages".split()
+    return {
+        **{name: getattr(event, name) for name in fields},
+        **_times_json(event.start_ns, event.end_ns),
+        **ids_json(event.key),
+        "server": event.server.name,
+        "explanation": describe(event),
+        "batch": event.batch._asdict(),
+    }
+
+
 def _groups_json(groups: list[Group]) -> list[Json]:
     return [{"value": group.value, **figures_json(group.figures)} for group in groups]
 
@@ -147,10 +161,12 @@ def summary_json(found: Investigation, top: int = 5) -> Json:
         **_times_json(summary.start_ns, summary.end_ns),
         "models": summary.models,
         "servers": [
-            {"name": server.name, "resource": server.resource, "settings": server.settings}
+            {name: getattr(server, name) for name in ("name", "version", "resource", "settings")}
             for server in traces.servers
         ],
         "bad_periods": periods and [period_json(period) for period in periods],
+        "events": [event_json(event) for event in traces.events],
+        "crash_traits": found.crash_traits and [trait._asdict() for trait in found.crash_traits],
         **figures_json(summary.figures),
         "tenants": _groups_json(summary.tenants),
         "worst_culprits": [_culprit_json(culprit) for culprit in summary.culprits],

@@ -131,7 +131,8 @@ def _settings_of(traces: Traces) -> dict[str, str]:
     used = {request.server for request in traces.requests}
     values: dict[str, set[str]] = {}
     for server in traces.servers:
-        for name, value in server.settings.items() if server in used else ():
+        version = {"vLLM": server.version} if server.version else {}
+        for name, value in (version | server.settings).items() if server in used else ():
             values.setdefault(name, set()).add(value)
     return {name: " and ".join(sorted(each)) for name, each in values.items()}
 

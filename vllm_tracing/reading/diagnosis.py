@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from vllm_tracing.causes.wording import clause
 from vllm_tracing.reading.causes import NO_LOSS, main_cause, matters
+from vllm_tracing.reading.crashes import describe_role
 from vllm_tracing.reading.model import Request, Verdict
 from vllm_tracing.reading.undecided import Advice, derive, describe_work
 from vllm_tracing.reading.wording import count, duration
@@ -54,7 +55,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(request: Request) -> Diagnosis:
-    sentences, advice = [_ending(request)], []
+    sentences, advice = [_ending(request), describe_role(request)], []
     if request.verdict and (request.cores or request.verdict.text):
         sentences += _recorded(request, request.verdict)
         if text := request.verdict.advice:
@@ -82,6 +83,7 @@ def _recorded(request: Request, verdict: Verdict) -> list[str]:
     else:
         work = max(NO_LOSS.intersection(ledger), key=ledger.__getitem__, default=None)
         is_plain = work in ("own_prefill", "own_decode", "idle") and not _api_side(request)
+        is_plain = is_plain and request.outcome != "engine_error"
         sentences = ["Nothing unusual held it up."] if is_plain else []
         if work and (cause in NO_LOSS or ledger[work] >= ledger.get(cause, 0.0)):
             sentences.append(f"It {describe_work(request, work, ledger[work])}")

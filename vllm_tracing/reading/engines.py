@@ -5,6 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+EventKind = Literal["startup", "freeze", "crash"]
+
+
+class StepModelNote(NamedTuple):
+    """What an engine had learned of its step times. `curve` and `seen` are JSON."""
+
+    engine: int
+    time_ns: int
+    curve: str
+    seen: str | None
+    problem: str | None
+
 
 @dataclass(slots=True, eq=False)
 class Server:
@@ -13,7 +25,8 @@ class Server:
     resource: dict[str, str]
     name: str = ""  # The host's name, and more where that is not unique in these files.
     settings: dict[str, str] = field(default_factory=dict)
-    settings_at_ns: int = 0
+    version: str | None = None  # vLLM's.
+    step_models: list[StepModelNote] = field(default_factory=list)
 
     @property
     def host(self) -> str:
@@ -58,20 +71,42 @@ class Timeline:
     seconds: list[Second] = field(default_factory=list)
 
 
+class Batch(NamedTuple):
+    """The steps that were unfinished at a freeze or a crash. The lists of ids may be cut short."""
+
+    size: int | None = None
+    joined: int | None = None
+    prefill_tokens: int | None = None
+    decode_tokens: int | None = None
+    request_ids: Sequence[str] = ()
+    joined_ids: Sequence[str] = ()
+    running: int | None = None
+    waiting: int | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Event:
     """A start, a freeze or a crash."""
 
-    kind: Literal["startup", "freeze", "crash"]
+    kind: EventKind
+    id: str
+    key: str
     server: Server
     start_ns: int
     end_ns: int
-    engine: int | None = None  # None for the API server.
-    has_ended: bool = True  # False for a freeze whose end is not in the file.
+    engine: int | None = None
+    of_event_loop: bool = False  # An API server froze, and no engine.
+    # How a freeze ended, how the engine died in a crash, or the stage in which a start failed.
+    state: str | None = None
     error_type: str | None = None
-    request_ids: Sequence[str] = ()  # Those in the step that froze or failed.
-    joined_ids: Sequence[str] = ()  # Those of them that were new in that step.
-    details: Sequence[str] = ()  # Lines of stacks, stages or thread states.
+    batch: Batch = Batch()
+    stacks: Sequence[str] = ()  # For each thread, its name and then a line for each frame.
+    threads: Sequence[str] = ()
+    stages: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.kind != "startup" or bool(self.error_type or self.state)
 
     @property
     def seconds(self) -> float:
@@ -88,4 +123,5 @@ class Coverage(NamedTuple):
     paused: bool
     unsampled: int
     shed: int
-    dropped: int  # Records and spans.
+    dropped_records: int
+    dropped_spans: int

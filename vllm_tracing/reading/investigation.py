@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_tracing.reading.comparison import Comparison, against_the_rest
+from vllm_tracing.reading.crashes import Trait, common_traits
 from vllm_tracing.reading.model import Traces
 from vllm_tracing.reading.periods import BadPeriod, bad_periods
 from vllm_tracing.reading.selection import BadSelection, Group, group_by, split_by_time
@@ -15,6 +16,7 @@ class Investigation:
     traces: Traces  # Those of the period, if one was chosen.
     summary: Summary
     bad_periods: list[BadPeriod] | None  # None if there is too little traffic to tell.
+    crash_traits: list[Trait] | None  # None without several crashes.
     spans_days: bool  # The files do, so a time needs its date.
     period: tuple[int, int] | None = None
     against_the_rest: Comparison | None = None
@@ -46,6 +48,7 @@ def investigate(
         traces=chosen,
         summary=summarize(chosen, top),
         bad_periods=found,
+        crash_traits=common_traits(chosen),
         spans_days=len({moment(time_ns)[:10] for time_ns in traces.extent()}) > 1,
         period=period,
         against_the_rest=against_the_rest(traces, *period) if period else None,

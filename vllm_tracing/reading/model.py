@@ -105,6 +105,12 @@ class Held(NamedTuple):
     seconds: float
 
 
+class CrashRole(NamedTuple):
+    id: str
+    role: str | None
+    just_joined: bool
+
+
 class ApiNotes(NamedTuple):
     """What only a few requests have to say about the API server."""
 
@@ -167,6 +173,7 @@ class Request:
     cores: Sequence[Core] = ()
     main_core: Core | None = None  # The one that `times` follows, or the last of several in turn.
     verdict: Verdict | None = None  # None in the files of 0.1.0.
+    crash: CrashRole | None = None
     blame: Blame | None = None
     victims: Sequence["Request"] = ()  # Those whose `blame` names it, the worst hit first.
 
@@ -313,6 +320,7 @@ class Traces:
         return sorted({each.ratio for each in self.coverage if each.ratio is not None})
 
     def extent(self) -> tuple[int, int]:
-        """From the first arrival to the last end; of the events, if there is no request."""
-        spans: Sequence[Request | Event] = self.requests or self.events
-        return spans[0].start_ns, max([span.end_ns for span in spans])
+        """From the first arrival to the last end, with any freeze or crash."""
+        events = [event for event in self.events if event.is_trouble or not self.requests]
+        spans: list[Request | Event] = [*self.requests, *events]
+        return min([span.start_ns for span in spans]), max([span.end_ns for span in spans])

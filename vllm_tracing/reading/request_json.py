@@ -104,6 +104,7 @@ def request_json(request: Request, traces: Traces) -> Json:
         "shape": dict(request.shape),
         "preprocess": parts.unpack() if parts else None,
         "api": api._asdict() | {"held": api.held._asdict() if api.held else None},
+        "crash": request.crash._asdict() if request.crash else None,
         "explanation": diagnosis.sentence,
         "settings": [advice._asdict() for advice in diagnosis.advice],
         "verdict": _verdict_json(request),

@@ -89,7 +89,7 @@ def coverage_note(traces: Traces) -> str | None:
         parts.append(f"it was sampled at {100 * ratios[0]:g}%")
     if shed := sum(each.shed for each in coverage):
         parts.append(f"the tracer gave up {count(shed, 'request')} under overload")
-    if dropped := sum(each.dropped for each in coverage):
+    if dropped := sum(each.dropped_records + each.dropped_spans for each in coverage):
         parts.append(f"{dropped:,} records or spans were lost")
     if paused := sum(each.end_ns - each.start_ns for each in coverage if each.paused):
         parts.append(f"tracing was paused for {duration(paused / 1e9)}")
@@ -111,7 +111,7 @@ def notes_on(traces: Traces, figures: Figures) -> list[str]:
     if partial := sum([request.partial or request.core_only for request in traces.requests]):
         notes.append(f"Only part of the trace is here for {partial:,} of these.")
     if figures.without_verdict and not any(request.verdict for request in traces.requests):
-        notes.append(LIMITS)
+        notes.append(f"{LIMITS} Nor does it have ITL, the engine's state, freezes or crashes.")
     elif figures.without_verdict:
         notes.append(
             f"{figures.without_verdict:,} of these have no verdict, so their time is split only "
