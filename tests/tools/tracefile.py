@@ -24,6 +24,8 @@ def attributes(values):
     def typed(value):
         if isinstance(value, bool):
             return {"boolValue": value}
+        if isinstance(value, list):
+            return {"arrayValue": {"values": list(map(typed, value))}}
         if isinstance(value, int):
             return {"intValue": str(value)}
         return {"doubleValue" if isinstance(value, float) else "stringValue": value}
@@ -196,6 +198,12 @@ def decided(
     if culprit:
         request.spans[0]["links"] = [{"traceId": culprit[0].trace_id, "spanId": culprit[0].span_id}]
     return request
+
+
+def engine_span(name, start, end, values):
+    """A trace of its own, such as a freeze."""
+    values = {"vllm.engine.index": 0, **values}
+    return Journey(name, [span(name, f"{_ids.getrandbits(128):032x}", None, start, end, values)])
 
 
 def line(spans, resource=None):

@@ -6,10 +6,16 @@ import sys
 
 from vllm_tracing.cli.overview import candidates, overview
 from vllm_tracing.cli.terminal import Terminal, error
-from vllm_tracing.cli.trace_files import add_file_arguments, add_period_arguments, chosen_period, add_where_argument, load, sources
+from vllm_tracing.cli.trace_files import (
+    add_file_arguments,
+    add_period_arguments,
+    add_where_argument,
+    chosen_period,
+    load,
+    sources,
+)
 from vllm_tracing.cli.waterfall import across_nodes, waterfall
 from vllm_tracing.reading.as_json import summary_json
-from vllm_tracing.reading.clock import EXAMPLES, TypedTime, parse_time, resolve
 from vllm_tracing.reading.handover import handover_of
 from vllm_tracing.reading.investigation import during, investigate
 from vllm_tracing.reading.model import Request, Traces

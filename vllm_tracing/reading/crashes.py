@@ -42,7 +42,9 @@ def _batch(event: Event) -> str:
         sentences.append(f"{step} held {count(batch.size, 'request')}{prompts}{ids}.")
         if joined := batch.joined or len(batch.joined_ids):
             names = _listed(batch.joined_ids, joined) if batch.joined_ids else f"{joined:,}"
-            sentences.append(f"{names} had just joined." if batch.joined_ids else f"{names} were new.")
+            sentences.append(
+                f"{names} had just joined." if batch.joined_ids else f"{names} were new."
+            )
         else:
             sentences.append("None had just joined.")
     elif event.kind == "crash":
@@ -130,7 +132,9 @@ def common_traits(traces: Traces) -> list[Trait] | None:
         held = [{trait for r in group for trait in _traits(r, long_prompt)} for group in groups]
         for text, crashes in Counter(trait for traits in held for trait in traits).items():
             share = (usual[text] + 1) / (len(others) + 2)
-            odds = [1 - (1 - share) ** len(g) for g, t in zip(groups, held, strict=True) if text in t]
+            odds = [
+                1 - (1 - share) ** len(g) for g, t in zip(groups, held, strict=True) if text in t
+            ]
             chance = math.prod(odds) * math.comb(len(steps), crashes)
             # There are hundreds of lengths and ids, so one of them would often repeat by chance.
             if text.startswith(("a prompt of exactly", "the id")):

@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 from vllm_tracing import names
 from vllm_tracing.reading.engines import Server
-from vllm_tracing.reading.model import ApiNotes, Blame, Core, CrashRole, Held, Phase, Request, Seconds, Verdict
+from vllm_tracing.reading.model import (
+    ApiNotes,
+    Blame,
+    Core,
+    CrashRole,
+    Held,
+    Phase,
+    Request,
+    Seconds,
+    Verdict,
+)
 from vllm_tracing.reading.scanner import Json
 from vllm_tracing.reading.values import (
     attributes_of,
@@ -210,7 +220,9 @@ def request_from(span: Json, attributes: Json, server: Server) -> Request | None
         request.blame = _blame(span, attributes)
     if crash_id := word(get("vllm.crash.id")):
         is_new = is_true(get("vllm.crash.just_joined"))
-        request.crash = CrashRole(id=crash_id, role=word(get("vllm.crash.role")), just_joined=is_new)
+        request.crash = CrashRole(
+            id=crash_id, role=word(get("vllm.crash.role")), just_joined=is_new
+        )
     if layout.has_api_notes:
         request.api = _api_notes(attributes)
     if layout.preprocess.keys:
