@@ -1,0 +1,1 @@
+"""Judges `vllm-tracing whatif` by making each change on a live server."""

@@ -1,0 +1,89 @@
+"""Write the traffic of a trace file in Mooncake's format, to replay it against a real server.
+
+Each line has an arrival time, two lengths and made-up ids of the prompt's blocks, and no text.
+
+  vllm-tracing workload traces.jsonl -o workload.jsonl
+"""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from vllm_tracing.cli.terminal import Terminal, error, warn
+from vllm_tracing.cli.trace_files import (
+    add_file_arguments,
+    add_period_arguments,
+    add_where_argument,
+    chosen_period,
+    load,
+    sources,
+)
+from vllm_tracing.reading.model import Traces
+from vllm_tracing.reading.selection import BadSelection, attributes_among, where
+from vllm_tracing.reading.source import UnreadableFile
+from vllm_tracing.reading.wording import count
+from vllm_tracing.replay.recording import missing_traffic
+from vllm_tracing.replay.traffic import ATTRIBUTES, Traffic
+
+
+def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
+    add_file_arguments(parser)
+    add_period_arguments(parser)
+    add_where_argument(parser)
+
+
+def read_traffic(args: argparse.Namespace) -> tuple[Traces, Traces, tuple[int, int] | None]:
+    """All that was read, what `--where` leaves of it, and the period, if one was given."""
+    keep = ATTRIBUTES | attributes_among(condition.key for condition in args.where)
+    everything = load(sources(args), keep=keep)
+    if not everything.requests:
+        raise BadSelection("The file holds no request.")
+    return everything, where(everything, args.where), chosen_period(args, everything)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_traffic_arguments(parser)
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+    parser.add_argument(
+        "--block-tokens",
+        type=_positive,
+        default=512,
+        metavar="N",
+        help="the tokens for each id (default: 512, as Mooncake has it). A shared prefix is cut "
+        "down to whole blocks, so 16 keeps more of the sharing",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.output and os.path.realpath(args.output) in map(os.path.realpath, args.files):
+        error(f"{args.output} is the trace file itself. Choose another name.")
+        return 1
+    try:
+        everything, chosen, period = read_traffic(args)
+        traffic = Traffic(everything, chosen, period)
+    except (UnreadableFile, BadSelection) as problem:
+        error(str(problem))
+        return 1
+    for sentence in dict.fromkeys(missing_traffic(traffic, everything)):
+        warn(sentence)
+    lines = [json.dumps(line) for line in traffic.mooncake_lines(args.block_tokens)]
+    if args.output in (None, "-"):
+        Terminal().print(*lines)
+        return 0
+    Path(args.output).write_text("\n".join(lines) + "\n")
+    Terminal(sys.stderr).print(
+        f"Wrote {count(len(lines), 'request')}. To send them to a server:",
+        f"  vllm bench serve --model MODEL --dataset-name timed_trace \\",
+        f"    --dataset-path {shlex.quote(args.output)} --timed-trace-sec-multiplier 0.001 \\",
+        f"    --timed-trace-chunk-hash-size {args.block_tokens} --num-prompts {len(lines)}",
+    )
+    return 0
