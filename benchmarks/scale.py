@@ -2,14 +2,15 @@
 """Offline batches of up to 200,000 prompts on a live engine with an instant simulated device.
 
 plain    one `generate`: a whole trace for each prompt, the export process's memory, and `status`
-queued   the same, with every prompt queued before any runs
-cpu      the core's CPU time with tracing on against off, with every prompt queued first
+queued   the same at each size, with every prompt queued before any runs, and the core's CPU time
+         against that of an untraced engine, which runs the same batch at the same time
 ctrl_c   an interrupt in the middle of the largest batch
 
-Exits with 1 if a target is missed. The trace file needs about 7 KB of disk for each prompt.
+Exits with 1 if a target is missed. The trace file needs about 8 KB of disk for each prompt.
 """
 
 import argparse
+import functools
 import importlib.metadata
 import importlib.util
 import os
@@ -17,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,9 @@ sys.path[0] = str(Path(__file__).resolve().parents[1])
 from benchmarks.cost import common  # noqa: E402
 
 MOST_MB, MOST_CPU, SLOWEST_STATUS = 400, 1.10, 1.0
-PARTS = ("plain", "queued", "cpu", "ctrl_c")
+PARTS = ("plain", "queued", "ctrl_c")
+LOOK_EVERY = 5.0
+SHORT_BATCHES_TOTAL = 15_000  # A short batch is repeated, up to about this many prompts.
 missed = []
 
 
@@ -34,60 +38,74 @@ def target(what: str, measured: str, met: bool) -> None:
     missed.extend([what] * (not met))
 
 
-def report_watch(script: Any, watch: Any, batch: str) -> None:
+def report_watch(script: Any, watch: Any) -> None:
     spool = f"{watch.peak_spool_mb:.0f} MB spooled, {watch.most_behind:.0f} s behind at most"
     target(f"under {MOST_MB} MB", f"{watch.peak_mb:.0f} MB; {spool}", watch.peak_mb < MOST_MB)
     answers = watch.answers
     times = f"median {statistics.median(answers):.2f} s, slowest {max(answers):.2f} s"
     target("status within a second", f"{times}, of {len(answers)}", max(answers) < SLOWEST_STATUS)
-    if seen := script.results[batch].get("status"):
+    if seen := script.results["batch-0"].get("status"):
         counts = f"{seen['in_flight']:,} in flight, {seen['waiting']:,} waiting"
-        true = seen["in_flight"] == seen["waiting"] == script.results[batch]["count"]
+        true = seen["in_flight"] == seen["waiting"] == script.results["batch-0"]["count"]
         target("true counts", counts, true)
     print(*script.warnings(), sep="\n", end="\n" * bool(script.warnings()))
 
 
-def whole(directory: str, count: int, kind: str) -> None:
-    from tests.faults.batches import run_batches, tally
+def report_traces(script: Any, count: int) -> None:
+    from tests.faults.batches import tally
 
-    common.heading(
-        f"{count:,} prompts, {'all queued first' if kind == 'queued' else 'one generate'}"
-    )
-    script, watch = run_batches(directory, f"on:{kind}={count}", look_every=2)
-    found, flush = tally(script, 0), script.results["0.flush"]
+    found, flush = tally(script), script.results["flush"]
+    seconds = sum(facts["seconds"] for name, facts in script.results.items() if "batch" in name)
     facts = (
         f"{found.traced_once:,} once, {len(found.wrong)} wrong, {found.repeated_span_ids} span ids "
-        f"twice; the batch took {script.results[f'0.{kind}']['seconds']:.0f} s, "
-        f"and flush() {flush['seconds']:.0f} s more"
+        f"twice; vLLM took {seconds:.0f} s, and flush() {flush['seconds']:.0f} s more"
     )
     complete = found.traced_once == len(found.traces) == count and flush["delivered"]
     target("one whole trace each", facts, complete and not (found.wrong or found.repeated_span_ids))
-    report_watch(script, watch, f"0.{kind}")
 
 
-def cpu(directory: str, count: int, rounds: int) -> None:
+def plain(directory: str, count: int) -> None:
     from tests.faults.batches import run_batches
 
-    switches = [each for turn in range(rounds) for each in common.rotated(["off", "on"], turn % 2)]
-    engines = [f"{switch}:queued={count}" for switch in switches]
-    script, _ = run_batches(directory, *engines, look_every=None)
-    each: dict[str, list[float]] = {"on": [], "off": []}
-    for number, switch in enumerate(switches):
-        each[switch].append(script.results[f"{number}.queued"]["core_cpu"] / count * 1e6)
-    ratios = [on / off for on, off in zip(each["on"], each["off"], strict=True)]
-    facts = (
-        f"{statistics.median(ratios):.3f} ({', '.join(f'{ratio:.2f}' for ratio in ratios)}); "
-        f"{statistics.median(each['on']):.0f} against {statistics.median(each['off']):.0f} us each"
+    common.heading(f"{count:,} prompts in one generate")
+    script, watch = run_batches(directory, f"plain={count}", look_every=LOOK_EVERY)
+    report_traces(script, count)
+    report_watch(script, watch)
+
+
+def queued(directory: str, count: int) -> None:
+    from tests.faults.batches import run_batches
+    from tests.faults.scripts.batches import BESIDE
+
+    rounds = max(min(SHORT_BATCHES_TOTAL // count, 5), 1)
+    common.heading(f"{count:,} prompts, all queued first, {rounds} time(s)")
+    on, off = Path(directory, "on"), Path(directory, "off")
+    run = functools.partial(run_batches, look_every=LOOK_EVERY)
+    batches = [f"queued={count}"] * rounds
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(run, off, *batches, traced=False, env={BESIDE: on})
+        script, watch = run(on, *batches, env={BESIDE: off})
+        untraced, _ = beside.result()
+    ours, base = (
+        [each.results[f"batch-{number}"]["core_cpu"] / count * 1e6 for number in range(rounds)]
+        for each in (script, untraced)
     )
-    target(f"the core's CPU within 10% at {count:,}", facts, statistics.median(ratios) <= MOST_CPU)
+    ratio = sum(ours) / sum(base)
+    facts = (
+        f"{ratio:.3f} ({', '.join(f'{a / b:.2f}' for a, b in zip(ours, base, strict=True))}); "
+        f"{statistics.mean(ours):.0f} against {statistics.mean(base):.0f} us for each prompt"
+    )
+    target("the core's CPU within 10%", facts, ratio <= MOST_CPU)
+    report_traces(script, count * rounds)
+    report_watch(script, watch)
 
 
 def ctrl_c(directory: str, count: int) -> None:
     from tests.faults.batches import run_batches, tally
 
     common.heading(f"Ctrl-C in {count:,} prompts")
-    script, watch = run_batches(directory, f"on:ctrl_c={count}", look_every=2)
-    found = tally(script, 0)
+    script, watch = run_batches(directory, f"ctrl_c={count}", look_every=LOOK_EVERY)
+    found = tally(script)
     facts = (
         f"{watch.in_flight_at_ctrl_c:,} in flight; {found.traced_once:,} traces, "
         f"{dict(found.outcomes)}, {found.repeated_span_ids} span ids twice; "
@@ -95,7 +113,7 @@ def ctrl_c(directory: str, count: int) -> None:
     )
     delivered = found.traced_once == count and not (found.repeated_span_ids or found.wrong)
     target("every request delivered", facts, delivered)
-    report_watch(script, watch, "0.ctrl_c")
+    report_watch(script, watch)
 
 
 def main() -> int:
@@ -104,35 +122,25 @@ def main() -> int:
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--sizes", nargs="+", type=int, default=[5_000, 50_000, 200_000])
-    parser.add_argument("--rounds", type=int, default=3, help="pairs of engines for each size")
     parser.add_argument("--vllm", help="0.35 or later; default: the one installed, or the newest")
     args = parser.parse_args()
-    if min(args.sizes) < 1000 or args.rounds < 1:
-        parser.error("each size must be at least 1000, and --rounds at least 1")
+    if min(args.sizes) < 1000:
+        parser.error("each size must be at least 1000")
     if args.vllm or not importlib.util.find_spec("vllm"):
         from scripts import suitespec
 
         with suitespec.load().vllm(args.vllm or "newest").prepared() as venv:
-            command = [venv.python, __file__, f"--rounds={args.rounds}", "--only", *args.only]
+            command = [venv.python, __file__, "--only", *args.only]
             command += ["--sizes", *map(str, args.sizes)]
             return subprocess.run(command, env=venv.variables()).returncode
     # The user's own collector, sampler and file have no part in this.
     for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACE_VLLM_", "VLLM_"))]:
         del os.environ[name]
     print(f"vLLM {importlib.metadata.version('vllm')}, simulated device")
-    largest = max(args.sizes)
-    jobs: dict[str, list[tuple[Any, ...]]] = {
-        "plain": [(whole, largest, "plain")],
-        "queued": [(whole, largest, "queued")],
-        "cpu": [(cpu, size, args.rounds) for size in args.sizes],
-        "ctrl_c": [(ctrl_c, largest)],
-    }
     for part in args.only:
-        if part == "cpu":
-            common.heading("The core's CPU, on against off")
-        for run, *arguments in jobs[part]:
+        for size in args.sizes if part == "queued" else [max(args.sizes)]:
             with tempfile.TemporaryDirectory() as directory:
-                run(directory, *arguments)
+                {"plain": plain, "queued": queued, "ctrl_c": ctrl_c}[part](directory, size)
     return 1 if missed else 0
 
 

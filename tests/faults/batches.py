@@ -53,22 +53,24 @@ class Watch:
         return servers
 
 
-def run_batches(directory, *engines, look_every=1.0, env=None):
-    """Returns the finished Script and a Watch. With no `look_every`, `status` is left alone."""
+def run_batches(directory, *batches, traced=True, look_every=1.0, env=None):
+    """Returns the finished Script and a Watch."""
     env = {
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "OTEL_EXPORTER_OTLP_ENDPOINT": None,
+        "TRACE_VLLM_FILE": "traces.jsonl",
         "TRACE_VLLM_FILE_MAX_SIZE": "16GB",
         simulator.LOG: "",
         **(env or {}),
     }
-    options = {"activation": None, "env": env, "step_ms": 0, "token_us": 0}
-    watch, last = Watch(), f"{len(engines) - 1}.ctrl_c"
-    with Script(SCRIPT, directory, *engines, **options) as script:
+    options = {"activation": "toggle" if traced else None, "env": env, "step_ms": 0, "token_us": 0}
+    watch = Watch()
+    last = f"batch-{len(batches) - 1}" if batches[-1].startswith("ctrl_c") else None
+    with Script(SCRIPT, directory, *batches, **options) as script:
         while script.process.poll() is None:
             batch = script.results.get(last) if watch.in_flight_at_ctrl_c is None else None
-            time.sleep(0.1 if batch else look_every or 1)
-            for server in watch.look(script) if look_every or batch else ():
+            time.sleep(0.1 if batch else look_every)
+            for server in watch.look(script) if traced else ():
                 if batch and (server["in_flight"] or batch["count"]) < 0.9 * batch["count"]:
                     watch.in_flight_at_ctrl_c = server["in_flight"]
                     os.killpg(script.pid, signal.SIGINT)
@@ -83,7 +85,7 @@ def run_batches(directory, *engines, look_every=1.0, env=None):
 
 @dataclass
 class Tally:
-    """One engine's trace file, against what vLLM itself returned."""
+    """The trace file, against what vLLM itself returned."""
 
     traces: Counter[str] = field(default_factory=Counter)  # By request id.
     outcomes: Counter[str] = field(default_factory=Counter)
@@ -95,11 +97,11 @@ class Tally:
         return sum(times == 1 for times in self.traces.values())
 
 
-def tally(script, engine):
+def tally(script):
     tokens, found, span_ids = {}, Tally(), set()
-    for path in script.directory.glob(f"{engine}.*.json"):
+    for path in script.directory.glob("batch-*.json"):
         tokens |= json.loads(path.read_text())
-    with (script.directory / f"{engine}.jsonl").open("rb") as lines:
+    with (script.directory / "traces.jsonl").open("rb") as lines:
         for line in lines:
             spans = _SPAN.findall(line)
             before = len(span_ids)

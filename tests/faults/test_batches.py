@@ -10,9 +10,9 @@ QUEUED, INTERRUPTED = 9000, 6000
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    plan = f"on:queued={QUEUED},ctrl_c={INTERRUPTED}"
-    script, watch = run_batches(tmp_path_factory.mktemp("batches"), plan)
-    return script, watch, tally(script, 0)
+    batches = f"queued={QUEUED}", f"ctrl_c={INTERRUPTED}"
+    script, watch = run_batches(tmp_path_factory.mktemp("batches"), *batches)
+    return script, watch, tally(script)
 
 
 def test_every_prompt_has_one_trace_and_the_finished_ones_are_whole(run):
@@ -23,7 +23,7 @@ def test_every_prompt_has_one_trace_and_the_finished_ones_are_whole(run):
 
 
 def test_status_gives_the_true_counts(run):
-    seen = run[0].results["0.queued"]["status"]
+    seen = run[0].results["batch-0"]["status"]
     assert (seen["in_flight"], seen["waiting"]) == (QUEUED, QUEUED)
 
 

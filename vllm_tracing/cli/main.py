@@ -13,6 +13,8 @@ COMMANDS = {
     "explain": "say where the time went, for a trace file or one request in it",
     "report": "turn a trace file into a timeline on one HTML page",
     "compare": "set two trace files side by side: settings, latency and causes",
+    "whatif": "predict what other settings or more load would do to the recorded traffic",
+    "workload": "write the recorded traffic in Mooncake's format, for vllm bench serve",
     "status": "list the requests in flight on your running servers",
     "dump": "save a running server's latest requests as a trace file, whatever its sampling",
     "set": "change a running server's sampling or trace file, or pause its tracing",
@@ -26,6 +28,7 @@ examples:
   vllm-tracing explain traces.jsonl --since 14:05 --until 14:10
   vllm-tracing explain traces.jsonl --by tenant
   vllm-tracing compare before.jsonl after.jsonl
+  vllm-tracing whatif traces.jsonl --max-num-batched-tokens 512,2048,8192
   vllm-tracing report traces.jsonl -o report.html
   vllm-tracing status --watch
   vllm-tracing dump -o latest.jsonl

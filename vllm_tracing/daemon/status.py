@@ -7,6 +7,7 @@ join is behind. The list of requests comes from the join, and is as old as `behi
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from time import monotonic_ns
 from typing import Any
 
@@ -23,6 +24,8 @@ from vllm_tracing.transport.listener import Peer
 
 _SNAPSHOT_WAIT = SECOND // 2
 _BEHIND_AFTER = SECOND
+# Of more requests than can all be listed. A longer list would make the answer slow.
+_RUNNING_LISTED, _IDLE_LISTED = 1024, 100
 
 
 class Status(Part):
@@ -117,7 +120,12 @@ class Status(Part):
                     tokens[join_key] = max(count, tokens.get(join_key, 0))
         sources = [sender.source for sender in self._intake.senders.values()]
         engines = [engine for source in sources for engine in source.engines.values()]
-        return live.request_rows(self._table.open.unpacked(), engines, tokens, clock)
+        journeys = self._table.open.unpacked()
+        if len(self._table.open) > live.MAX_LISTED:
+            running = (journey for journey in reversed(journeys) if not journey.is_idle)
+            idle = (journey for journey in journeys if journey.is_idle)
+            journeys = [*islice(running, _RUNNING_LISTED), *islice(idle, _IDLE_LISTED)]
+        return live.request_rows(journeys, engines, tokens, clock)
 
 
 def _model_of(sender: Sender) -> str | None:

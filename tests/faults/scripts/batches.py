@@ -1,13 +1,12 @@
-"""Runs large offline batches. Each argument is one engine, such as `on:plain=5000,queued=5000`.
+"""Runs large offline batches. Each argument is one, such as `queued=5000`.
 
 plain    one `generate`, in which the core runs prompts while others are still being added
 queued   the scheduler is paused until it holds every prompt
 ctrl_c   the same, and then the test interrupts it
 
-Engine N writes its traces to `N.jsonl`, and vLLM's own account of batch B to `N.B.json`.
+vLLM's own count of each request's tokens goes to `batch-N.json`.
 """
 
-import gc
 import json
 import multiprocessing
 import os
@@ -23,6 +22,7 @@ from vllm_tracing.transport.query import running_servers
 
 MOST_TOKENS = 16
 PATIENCE = 1800
+BESIDE = "TEST_RUNS_BESIDE"  # The directory of another such script.
 
 
 def cpu_seconds(pid):
@@ -31,15 +31,18 @@ def cpu_seconds(pid):
 
 
 def status():
-    (mine,) = [
-        server
-        for server in running_servers(timeout=60)
-        if os.getpid() in [process["pid"] for process in server["processes"]]
-    ]
-    return mine
+    (server,) = running_servers(timeout=60)
+    return server
 
 
-def run_batch(llm, name, kind, count, traced):
+def wait_for_the_others(number):
+    """Two engines that run a batch at the same time meet the same noise."""
+    if other := os.environ.get(BESIDE):
+        Path(f"ready-{number}").touch()
+        eventually(Path(other, f"ready-{number}").exists, "the other engine", PATIENCE)
+
+
+def run_batch(llm, name, kind, count):
     from vllm import SamplingParams
 
     (core,) = multiprocessing.active_children()
@@ -53,7 +56,7 @@ def run_batch(llm, name, kind, count, traced):
         llm.sleep(level=0)
         llm.enqueue(prompts, sampling, use_tqdm=False)
         llm.llm_engine.is_sleeping()  # The core answers after it has taken all that came before.
-        if traced:
+        if os.environ.get("TRACE_VLLM_ENABLED"):
             asked, seen = time.monotonic(), status()
             facts["status"] = {
                 "seconds": time.monotonic() - asked,
@@ -69,30 +72,21 @@ def run_batch(llm, name, kind, count, traced):
     report(**{name: facts})
 
 
-def run_engine(number, plan):
+def main(batches):
     from vllm import LLM
 
-    switch, batches = plan.split(":")
-    os.environ["TRACE_VLLM_FILE"] = f"{number}.jsonl"
-    if switch == "on":
-        vllm_tracing.patch()
     llm = LLM(**ENGINE)
-    for batch in batches.split(","):
+    for number, batch in enumerate(batches):
         kind, count = batch.split("=")
-        run_batch(llm, f"{number}.{kind}", kind, int(count), traced=switch == "on")
-    if switch == "on":
-        began = time.monotonic()
-        flushed = vllm_tracing.flush(PATIENCE)
-        report(**{f"{number}.flush": {"delivered": flushed, "seconds": time.monotonic() - began}})
-    del llm
-    gc.collect()
-    eventually(lambda: not multiprocessing.active_children(), "the core to exit", 120)
-    vllm_tracing.unpatch()
+        wait_for_the_others(number)
+        run_batch(llm, f"batch-{number}", kind, int(count))
+    began = time.monotonic()
+    delivered = vllm_tracing.flush(PATIENCE)
+    report(flush={"delivered": delivered, "seconds": time.monotonic() - began})
 
 
 if __name__ == "__main__":
     try:
-        for number, plan in enumerate(sys.argv[1:]):
-            run_engine(number, plan)
+        main(sys.argv[1:])
     except KeyboardInterrupt:
         report(interrupted=True)
