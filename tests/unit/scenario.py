@@ -81,12 +81,21 @@ class Script:
     def core(self, record):
         self.notes.append(("core", record))
 
-    def arrive(self, prompt=10, http=True, origin=ORIGIN, decision=r.SAMPLED):
+    def arrive(
+        self, prompt=10, http=True, origin=ORIGIN, decision=r.SAMPLED, sibling_of=None, **handoff
+    ):
+        """`handoff` replaces fields of that record, such as `tenant`."""
+        http = http and sibling_of is None
         request = Request(next(self._numbers), self.now, prompt, http, origin, decision)
+        if sibling_of is not None:
+            request.join_key = sibling_of.join_key[:-16] + request.join_key[-16:]
+            request.handoff = sibling_of.handoff._replace(join_key=request.join_key, choice=1)
+        request.handoff = request.handoff._replace(**handoff)
         if http:
+            request.call = request.call._replace(tenant=request.handoff.tenant)
             self.api(request.call)
         self.api(request.handoff)
-        facts = request.serial, request.join_key, self.steps, self.now, prompt, 99, None
+        facts = request.serial, request.join_key, self.steps, self.now, prompt, 9999, None
         request.queued = r.Queued(1, *facts)
         self.core(request.queued)
         return request
@@ -108,7 +117,7 @@ class Script:
         facts = tokens, batch, batch, 0, 0.5, reason, chunks, [*absent - self._left_out], back
         self._left_out = absent
         self.core(r.Plan(1, self.steps, self.now, *facts))
-        self.now += ms * MS
+        self.now += round(ms * MS)
         self.core(r.StepDone(1, self.steps, self.now))
         for request in answered:
             request.tokens += 1
@@ -146,5 +155,5 @@ class Script:
             self.step([request])
         return request
 
-    def world(self):
-        return World().hear(self.notes)
+    def world(self, **options):
+        return World(**options).hear(self.notes)

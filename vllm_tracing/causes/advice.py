@@ -101,6 +101,12 @@ _ADVICE: dict[str, Callable[[Settings], str]] = {
     "slow_step_cpu": lambda _: (
         "Check the container's CPU limit, and what else runs on the engine's cores."
     ),
+    "slow_step_gc": lambda _: (
+        "VLLM_GC_DEBUG=1 logs each collection in the core, and what it found."
+    ),
+    "slow_step_unexplained": lambda _: (
+        "Look in the server's log for a compilation at that time, and at the card for throttling."
+    ),
     "api_blocked": lambda _: (
         "With a higher --api-server-count, a blocked API process holds up fewer requests."
     ),

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _REQUESTS, _ENOUGH = 400, 20
+# Sharing steps grows as a server fills up, so its first requests say little about that.
+_ENOUGH_FOR_SHARING = 100
 _EVERY = 2_000_000_000
 _SNAPSHOTS = 300
 # No loss shorter than this is unusual, however calm the engine.
@@ -19,6 +21,19 @@ class Usual(NamedTuple):
     share: float = 0.0
 
 
+class _Ended(NamedTuple):
+    seconds: float
+    losses: Mapping[str, float]
+    tenant: str | None
+    delayed_others: float
+
+
+class _Snapshot(NamedTuple):
+    requests: int
+    losses: dict[str, Usual]
+    tenants: dict[str | None, float]  # Each one's share of the time that requests cost others.
+
+
 class Baseline:
     """A request is compared with those that ended before it began.
 
@@ -26,35 +41,61 @@ class Baseline:
     """
 
     def __init__(self) -> None:
-        self._recent: deque[tuple[float, Mapping[str, float]]] = deque(maxlen=_REQUESTS)
+        self._recent: deque[_Ended] = deque(maxlen=_REQUESTS)
         self._times: list[int] = []
-        self._snapshots: list[dict[str, Usual]] = []
+        self._snapshots: list[_Snapshot] = []
 
-    def add(self, now: int, seconds: float, losses: Mapping[str, float]) -> None:
-        self._recent.append((seconds or 1.0, losses))
+    def add(
+        self,
+        now: int,
+        *,
+        seconds: float,
+        losses: Mapping[str, float],
+        tenant: str | None,
+        delayed_others: float,
+    ) -> None:
+        self._recent.append(_Ended(seconds or 1.0, losses, tenant, delayed_others))
         if len(self._recent) >= _ENOUGH and (not self._times or now - self._times[-1] >= _EVERY):
-            causes = {cause for _, lost in self._recent for cause in lost}
             self._times.append(now)
-            self._snapshots.append({cause: self._usual(cause) for cause in causes})
+            self._snapshots.append(self._take_snapshot())
             if len(self._times) > _SNAPSHOTS:
                 del self._times[0], self._snapshots[0]
 
-    def _usual(self, cause: str) -> Usual:
-        rank = len(self._recent) * 9 // 10
-        return Usual(
-            seconds=sorted([lost.get(cause, 0.0) for _, lost in self._recent])[rank],
-            share=sorted([lost.get(cause, 0.0) / whole for whole, lost in self._recent])[rank],
-        )
+    def _take_snapshot(self) -> _Snapshot:
+        recent, rank = self._recent, len(self._recent) * 9 // 10
+        losses = {
+            cause: Usual(
+                seconds=sorted([one.losses.get(cause, 0.0) for one in recent])[rank],
+                share=sorted([one.losses.get(cause, 0.0) / one.seconds for one in recent])[rank],
+            )
+            for cause in {cause for one in recent for cause in one.losses}
+        }
+        total = sum([one.delayed_others for one in recent]) or 1.0
+        tenants: dict[str | None, float] = {}
+        for one in recent:
+            tenants[one.tenant] = tenants.get(one.tenant, 0.0) + one.delayed_others / total
+        return _Snapshot(len(recent), losses, tenants)
+
+    def _before(self, time: int) -> _Snapshot | None:
+        index = bisect_right(self._times, time)
+        return self._snapshots[index - 1] if index else None
 
     def is_unusual(self, cause: str, lost: float, seconds: float, began: int) -> bool | None:
-        """None while too few requests have ended to say."""
+        """None if too few requests had ended to say."""
         if lost < _SHORTEST:
             return False
-        if not self._times:
+        snapshot = self._before(began)
+        enough = _ENOUGH_FOR_SHARING if cause == "others_prefill" else _ENOUGH
+        if snapshot is None or snapshot.requests < enough:
             return None
-        snapshot = self._snapshots[max(bisect_right(self._times, began) - 1, 0)]
-        usual, share = snapshot.get(cause, Usual()), lost / seconds
+        usual, share = snapshot.losses.get(cause, Usual()), lost / seconds
         # A long answer loses more seconds than others, and a short one a larger share.
         return (share > 2 * usual.share and lost > usual.seconds / 2) or (
             lost > 2 * usual.seconds and share > usual.share
         )
+
+    def usual_share(self, tenant: str, began: int) -> float | None:
+        snapshot = self._before(began)
+        if snapshot is None or snapshot.requests < _ENOUGH_FOR_SHARING:
+            return None
+        return snapshot.tenants.get(tenant, 0.0)

@@ -57,7 +57,7 @@ class Books:
         self._evidence, self._on_priced = evidence, on_priced
         self._totals = RunningTotals(len(Totals._fields))
         self._unpriced: list[Step] = []
-        self._late_arrivals: list[tuple[int, int]] = []
+        self._late_arrivals: list[tuple[int, int, bool]] = []
         self._late_debt = 0.0
         self._slowdown = 0, 0, 1.0  # The latest: its start, its end and its factor.
         self._reading = Reading(0, 0, 0)
@@ -168,7 +168,12 @@ class Books:
     def arrived_during_steps(self, start: int, end: int) -> None:
         """A request waited this long before the scheduler took it in, and is owed that too."""
         if len(self._late_arrivals) < _REMEMBERED:
-            self._late_arrivals.append((start, end))
+            self._late_arrivals.append((start, end, False))
+
+    def planned_ahead(self, start: int, end: int, account: Account) -> None:
+        """It counted as running from `start` on, and its first step began only at `end`."""
+        if end > start and account.members == 1 and len(self._late_arrivals) < _REMEMBERED:
+            self._late_arrivals.append((start, end, True))
 
     def settle_if_due(self, now: int) -> None:
         patience = _SECOND if self.model.steps >= _SETTLED_MODEL else 10 * _SECOND
@@ -269,9 +274,11 @@ class Books:
 
     def _charge_for_late_arrivals(self) -> None:
         arrivals, self._late_arrivals = self._late_arrivals, []
-        for start, end in arrivals:
+        for start, end, was_counted in arrivals:
             totals = self.between(start, end)
             self._late_debt += max((end - start) / 1e9 - totals.slow - totals.prefill, 0)
+            if was_counted:
+                continue  # The prefills have been charged for it already.
             first = self.charges_since(start)
             # A step with very many prefills charges each next to nothing.
             for charge in self.charges[first : first + 16]:

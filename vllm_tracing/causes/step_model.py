@@ -114,6 +114,10 @@ class StepModel:
             return TOO_FEW_STEPS
         return POOR_FIT if max(self.error, self.prefill_error) > _WORST_ERROR else None
 
+    def seen(self) -> list[Work]:
+        """The batches that the curve rests on."""
+        return [sample.work for samples in self._kinds.values() for sample in samples.recent]
+
     def expect(self, work: Work, seconds: float) -> Expectation:
         """What a step with this work should take, and whether `seconds` is well above that."""
         expected = self.curve.seconds(work)
@@ -124,6 +128,8 @@ class StepModel:
             typical = samples.typical()
             expected *= max(typical.seconds / (self.curve.seconds(typical.work) or 1), 1)
             return Expectation(expected, self._is_well_above(seconds, expected))
+        if len(self._run) >= 3 and self._run[-1] > 1:
+            return Expectation(expected, is_slow=True)  # The steps before it were all slow too.
         most = min(_most_seconds(work, known.typical()) for known in self._kinds.values())
         return Expectation(min(expected, most), self._is_well_above(seconds, most))
 

@@ -15,10 +15,11 @@ from vllm_tracing.causes.ledger import FOR_ROOM, FOR_STEPS, Ledger, queue_causes
 MATTERS_SHARE, MATTERS_SECONDS = 0.1, 0.5
 # Below this, timing noise could pass for a culprit.
 _LEAST_BLAME = 0.01
-# In a usual wait for room, a tenant is the culprit only if it held this much of it.
+# A tenant is a culprit if it caused this much of a loss, or far more of it than it usually does.
 _TENANT_SHARE = 2 / 3
 
 PRIORITY = "queue_priority"
+SLOW_STEPS = ("slow_step_gc", "slow_step_cpu", "slow_step_unexplained")
 _FILLING_STEPS = ("others_prefill", *queue_causes(FOR_STEPS))
 _HOLDING = tuple(queue_causes(FOR_ROOM))
 
@@ -29,6 +30,7 @@ class Culprit(NamedTuple):
     account: Account | None  # None if only a tenant's requests together are to blame.
     tenant: str | None
     tokens: int = 0  # Its prefill tokens in the steps that they shared.
+    causes: Sequence[str] = ()  # All that its share is a part of. `cause` is the largest.
 
 
 @dataclass(slots=True)
@@ -64,6 +66,19 @@ class _Way(NamedTuple):
     shares: Callable[[], Shares]
 
 
+class _Tenants(NamedTuple):
+    own: str | None
+    baseline: Baseline | None
+    began: int
+
+    def stands_out(self, tenant: str, share: float, *, is_routine: bool) -> bool:
+        """On a busy server some tenant always causes a third of each loss. That is no news."""
+        usual = self.baseline.usual_share(tenant, self.began) if self.baseline else None
+        is_more_than_usual = usual is not None and share >= (3 if is_routine else 2) * usual
+        is_most = share >= _TENANT_SHARE and not is_routine
+        return tenant != self.own and (is_most or is_more_than_usual)
+
+
 def threshold(seconds: float) -> float:
     """From how many seconds a loss matters to a request of this length."""
     return min(MATTERS_SHARE * seconds, MATTERS_SECONDS)
@@ -75,25 +90,34 @@ def decide(
     start: int,
     end: int,
     tenant: str | None,
+    delayed_others: float | None,
     baseline: Baseline | None,
     api_blockers: Shares,
 ) -> Causes:
     seconds = (end - start) / 1e9
     verdict = Causes(seconds, ledger.times, slow_while_waiting=ledger.slow_while_waiting)
+    verdict.delayed_others = delayed_others
     matters = threshold(seconds)
     losses = _losses(ledger)
     if sum(losses.values()) >= max(matters, _LEAST_BLAME):
         ways = _ways(ledger, verdict, api_blockers)
         losses = _losses(ledger)
         unsure = _find_unusual(verdict, losses, start, baseline)
+        tenants = _Tenants(tenant, baseline, start)
         for way in ways:
-            _look_for_culprit(verdict, way, ledger.total(way.causes), tenant)
+            _look_for_culprit(verdict, way, ledger.total(way.causes), tenants)
+        # Beside a far larger slow step, a name would be read as the cause of that step.
+        slow = ledger.total(SLOW_STEPS) + ledger.slow_while_waiting
+        if verdict.culprit is not None and verdict.culprit.seconds < CULPRIT_SHARE * slow:
+            verdict.culprit = None
         if verdict.culprit is not None:
             verdict.shared_by = None
             if verdict.culprit.cause in unsure:
                 verdict.unusual = verdict.unusual or verdict.culprit.cause
     if baseline is not None:
-        baseline.add(end, seconds, losses)
+        baseline.add(
+            end, seconds=seconds, losses=losses, tenant=tenant, delayed_others=delayed_others or 0.0
+        )
     largest = max(losses, key=losses.__getitem__, default=None)
     if largest is None or losses[largest] < matters:
         own = (cause for cause in ledger.times if cause in names.OWN_WORK)
@@ -169,30 +193,31 @@ def _with_overtakers_apart(ledger: Ledger, ways: list[_Way], wait: Window) -> li
     return [*rest, _known((PRIORITY,), overtakers)]
 
 
-def _look_for_culprit(verdict: Causes, way: _Way, lost: float, own_tenant: str | None) -> None:
+def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants) -> None:
     enough = max(threshold(verdict.seconds), CULPRIT_SHARE * lost, _LEAST_BLAME)
     if lost < enough:
         return
     cause = max(way.causes, key=lambda cause: verdict.times.get(cause, 0.0))
     is_unusual = verdict.unusual in way.causes
-    # On a busy server some tenant always fills a third of the steps. That alone is no news.
-    tenant_needs = enough if is_unusual else None
-    if not is_unusual and own_tenant is not None and "others_prefill" not in way.causes:
-        tenant_needs = max(enough, _TENANT_SHARE * lost)
-    if tenant_needs is None and way.most() < enough:
+    may_be_a_tenant = is_unusual or tenants.own is not None
+    if not may_be_a_tenant and way.most() < enough:
         return
     shares = way.shares()
     found = None
     if (share := blame.largest(shares)) is not None and share.seconds >= enough:
         account = share.account
-        found = Culprit(cause, min(share.seconds, lost), account, account.tenant, share.tokens)
-    elif tenant_needs is not None and (largest := blame.largest_tenant(shares)) is not None:
+        found = Culprit(
+            cause, min(share.seconds, lost), account, account.tenant, share.tokens, way.causes
+        )
+    elif may_be_a_tenant and (largest := blame.largest_tenant(shares)) is not None:
         tenant, seconds = largest
-        if seconds >= tenant_needs and tenant != own_tenant:
-            found = Culprit(cause, min(seconds, lost), None, tenant)
+        # Sharing steps with the largest tenant is routine. Waiting for its room is not.
+        is_routine = not is_unusual and "others_prefill" in way.causes
+        if seconds >= enough and tenants.stands_out(tenant, seconds / lost, is_routine=is_routine):
+            found = Culprit(cause, min(seconds, lost), None, tenant, causes=way.causes)
     if found is not None and (verdict.culprit is None or found.seconds > verdict.culprit.seconds):
         verdict.culprit = found
-    if is_unusual:
+    if is_unusual and sum([share.seconds for share in shares.values()]) >= lost / 2:
         verdict.shared_by = len(shares) or None
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vllm_tracing.causes.figures import count, duration, percent
 from vllm_tracing.causes.prefixes import Miss
-from vllm_tracing.causes.verdict import PRIORITY, Causes, Culprit, threshold
+from vllm_tracing.causes.verdict import PRIORITY, SLOW_STEPS, Causes, Culprit, threshold
 from vllm_tracing.names import OWN_WORK
 
 # Each follows "It" and holds the place for the time.
@@ -50,6 +50,7 @@ _HOLDS = {
     "client": "the client did not read",
 }
 _MOST_LOSSES = 3
+_NOTICEABLE_GAP = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,24 +86,38 @@ def clause(cause: str, seconds: float, whole: float) -> str:
 
 
 def losses_to_mention(causes: Causes) -> list[str]:
-    """The culprit's and the unusual one first, then others that matter and are as large."""
-    times = causes.times
-    first = [causes.culprit.cause] if causes.culprit else []
-    first += [causes.unusual] if causes.unusual and causes.unusual not in first else []
-    first.sort(key=lambda cause: -times.get(cause, 0.0))
-    least = max([threshold(causes.seconds), *(times.get(cause, 0.0) / 2 for cause in first)])
+    """The culprit's and the unusual one first, then others that matter and are about as large."""
+    times, culprit = causes.times, causes.culprit
+    blamed = []
+    if culprit is not None:
+        blamed = [c for c in culprit.causes if times.get(c, 0.0) >= culprit.seconds / 20]
+        blamed.sort(key=times.__getitem__, reverse=True)
+    first = blamed
+    if causes.unusual is not None and causes.unusual not in blamed:
+        is_larger = times[causes.unusual] > sum([times[cause] for cause in blamed])
+        first = [causes.unusual, *blamed] if is_larger else [*blamed, causes.unusual]
+    least = max([threshold(causes.seconds), *(times[cause] / 2 for cause in first)])
     rest = [c for c in times if c not in OWN_WORK and c not in first and times[c] >= least]
-    return [*first, *sorted(rest, key=times.__getitem__, reverse=True)][:_MOST_LOSSES]
+    rest.sort(key=times.__getitem__, reverse=True)
+    return [*first, *rest[: max(_MOST_LOSSES - len(first), 0)]]
 
 
 def describe(causes: Causes, details: Details) -> str:
     """It holds client text, such as a request's id, which a reader must escape."""
-    mentioned = losses_to_mention(causes) if causes.culprit or causes.unusual else []
+    culprit = causes.culprit
+    mentioned = losses_to_mention(causes) if culprit or causes.unusual else []
+    blamed = [cause for cause in mentioned if culprit and cause in culprit.causes]
     sentences: list[str] = []
     for cause in mentioned:
         opening = "It also" if sentences else "It"
-        text = f"{opening} {clause(cause, causes.times.get(cause, 0.0), causes.seconds)}"
-        sentences += [f"{text}{_aside(cause, details)}.", *_who(cause, causes, details)]
+        text = clause(cause, causes.times[cause], causes.seconds)
+        sentences.append(f"{opening} {text}{_aside(cause, details)}.")
+        if culprit is not None and blamed and cause == blamed[-1]:
+            share = duration(min(culprit.seconds, sum([causes.times[c] for c in blamed])))
+            sentences.append(f"{_name(culprit, details)} caused {share} of that{_how(culprit)}.")
+        elif cause == causes.unusual and causes.shared_by and causes.shared_by > 1:
+            sharers = count(causes.shared_by, "request")
+            sentences.append(f"That came from {sharers}, and none stood out.")
     waited = sum([causes.times.get(c, 0.0) for c in mentioned if c.startswith("queue_")])
     if waited and causes.slow_while_waiting >= waited / 3:
         slow = duration(min(causes.slow_while_waiting, waited))
@@ -111,6 +126,10 @@ def describe(causes: Causes, details: Details) -> str:
         sentences.append(f"Another engine had room for {duration(details.room_elsewhere)} of it.")
     if details.preemptions and mentioned:
         sentences.append(_preemptions(details))
+    stalls = [causes.times[c] for c in mentioned if c == "others_prefill" or c in SLOW_STEPS]
+    # The gap is worth saying only if it is much of the loss, as it is for a stream that froze.
+    if stalls and (gap := details.longest_gap or 0.0) >= max(max(stalls) / 5, _NOTICEABLE_GAP):
+        sentences.append(f"Its longest gap between tokens was {duration(gap)}.")
     if details.hold is not None:
         sentences.append(_hold(details.hold))
     return " ".join(sentences)
@@ -123,19 +142,7 @@ def _aside(cause: str, details: Details) -> str:
         return f": {count(miss.tokens, 'token')} {_MISSES[miss.reason]}{idle}"
     if cause.startswith("slow_step_") and details.slowed_by:
         return f"; all of the engine's steps were taking {details.slowed_by:.1f} times as long"
-    stalls = cause == "others_prefill" or cause.startswith("slow_step_")
-    if stalls and details.longest_gap and details.longest_gap >= 0.1 and not details.preemptions:
-        return f"; its longest gap between tokens was {duration(details.longest_gap)}"
     return ""
-
-
-def _who(cause: str, causes: Causes, details: Details) -> list[str]:
-    culprit = causes.culprit
-    if culprit is not None and culprit.cause == cause:
-        return [f"{_name(culprit, details)} cost it {duration(culprit.seconds)}{_how(culprit)}."]
-    if cause == causes.unusual and causes.shared_by and causes.shared_by > 1:
-        return [f"{count(causes.shared_by, 'request')} had a share in that, and none a third."]
-    return []
 
 
 def _name(culprit: Culprit, details: Details) -> str:

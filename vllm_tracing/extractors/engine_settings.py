@@ -13,6 +13,15 @@ _PATHS = {
     "max_num_batched_tokens": "scheduler_config.max_num_batched_tokens",
     "max_num_scheduled_tokens": "scheduler_config.max_num_scheduled_tokens",
     "long_prefill_token_threshold": "scheduler_config.long_prefill_token_threshold",
+    "long_prefill_token_threshold_adaptive": (
+        "scheduler_config.long_prefill_token_threshold_adaptive"
+    ),
+    "async_scheduling_depth": "scheduler_config.async_scheduling_depth",
+    "watermark": "scheduler_config.watermark",
+    "cache_aware_admission_window": "scheduler_config.cache_aware_admission_window",
+    "cache_aware_admission_threshold": "scheduler_config.cache_aware_admission_threshold",
+    "scheduler_cls": "scheduler_config.scheduler_cls",
+    "max_num_queued_reqs": "scheduler_config.max_num_queued_reqs",
     "enable_chunked_prefill": "scheduler_config.enable_chunked_prefill",
     "scheduling_policy": "scheduler_config.policy",
     "async_scheduling": "scheduler_config.async_scheduling",
@@ -71,4 +80,6 @@ def _plain(value: Any) -> bool | int | float | str:
         value = value.value
     if isinstance(value, bool | int | float):
         return value
+    if isinstance(value, type):
+        value = f"{value.__module__}.{value.__qualname__}"
     return str(value).removeprefix("torch.")[:MAX_ID_LENGTH]

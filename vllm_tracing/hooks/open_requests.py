@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from time import monotonic_ns
 from typing import Any
 
@@ -174,7 +174,8 @@ class OpenRequests(Owned):
         request_id, status, output_tokens, counts = extract.STANDING.of(request)
         drafts = None if counts is None else extract.drafts(counts)
         self._end(request_id, extract.ending(status), output_tokens, drafts)
-        if self.inside is None:
+        # Ctrl-C aborts a whole queue outside any step, and a write for each would be slow.
+        if self.inside is None and (len(self.open) < 1024 or len(self.open) % 256 == 0):
             sender.send()
 
     def end_all(self, scheduler: Any, failure: str | None) -> None:
@@ -235,9 +236,10 @@ class OpenRequests(Owned):
         return len(self.running), len(self.waiting)
 
     def entries(self) -> int:
-        tables = self.open, self.waiting, self.running, self.prefilling, self.without_token
-        others = self.sessions, self.obstacles.own, self.obstacles.running_loras
-        return sum(map(len, tables)) + sum(map(len, others)) + sum(map(len, self._lanes.members))
+        tables: list[Sized] = [self.open, self.waiting, self.running, self.prefilling]
+        tables += self.without_token, self.sessions, *self._lanes.members
+        tables += self.obstacles.own, self.obstacles.running_loras
+        return sum(map(len, tables))
 
     def rows(self) -> Iterator[tuple[str, int | None]]:
         requests = read(self._owner(), "Scheduler", "requests", Mapping) or {}

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from vllm_tracing.causes import verdict
 from vllm_tracing.causes.accounts import Account
-from vllm_tracing.causes.blame import Share, Shares
+from vllm_tracing.causes.blame import CULPRIT_SHARE, Share, Shares
 from vllm_tracing.causes.ledger import FOR_ROOM, Ledger, Stretch, costs_of
 from vllm_tracing.causes.pricing import FOR_TOKENS
 from vllm_tracing.causes.verdict import Causes
 from vllm_tracing.journeys.core_summary import CoreSummary, Stall, TimedPhase
-from vllm_tracing.journeys.event_loop import time_within
+from vllm_tracing.journeys.event_loop import Block, time_within
 from vllm_tracing.journeys.journey import Journey
 from vllm_tracing.journeys.phases import WAITING
 from vllm_tracing.journeys.request_summary import RequestSummary
@@ -37,21 +37,21 @@ def _of_request(journey: Journey, request: RequestSummary) -> Causes:
     blockers = _take_out_blocked_loop(ledger, request)
     ran = request.last_core.child.core if request.last_core else None
     books = ran.engine.books if ran else None
+    # Records that were lost may have held some of its steps.
+    accounts = () if request.partial else journey.accounts
+    costs = [costs_of(account, engine.books) for engine, account in accounts]
+    in_engines = max(sum([cost.delayed_others for cost in costs]) - ledger.held_by_itself, 0.0)
+    is_known = costs or request.blocked_others
     causes = verdict.decide(
         ledger,
         start=request.start,
         end=request.end,
         tenant=request.tenant,
+        delayed_others=in_engines + request.blocked_others / 1e9 if is_known else None,
         baseline=books.baseline if books else None,
         api_blockers=blockers,
     )
-    debt = getattr(request, "blocked_others", 0) / 1e9
-    if journey.accounts and not request.partial:
-        costs = [costs_of(account, engine.books) for engine, account in journey.accounts]
-        causes.device_time = sum([cost.device for cost in costs])
-        debt += max(sum([cost.delayed_others for cost in costs]) - ledger.held_by_itself, 0.0)
-    if debt or causes.device_time is not None:
-        causes.delayed_others = debt
+    causes.device_time = sum([cost.device for cost in costs]) if costs else None
     if books and books.last_problem and "unknown" in causes.times:
         when, problem = books.last_problem
         causes.unpriced = problem if when >= request.start else None
@@ -84,11 +84,14 @@ def _stretches_of(core: CoreSummary, phase: TimedPhase, start: int, end: int) ->
         if not whole:
             yield Stretch("preempted" if phase.name == "recompute" else "unknown", start, end)
         return
+    books = ran.engine.books
+    if phase.first_step is not None and (until := min(phase.first_step, end)) > start:
+        yield Stretch("queue", start, until, books, ran.account, {"running_step": 1}, until)
+        start = until
     missed = 0.0
     if phase.name == "prefill" and ran.miss is not None and ran.first_computed:
         missed = min(ran.miss.tokens / ran.first_computed, 1.0)
     waits_or_none = (phase.waits or {}) if phase.name in WAITING else None
-    books = ran.engine.books
     yield Stretch(
         phase.name, start, end, books, ran.account, waits_or_none, ran.queued.time, missed
     )
@@ -97,7 +100,7 @@ def _stretches_of(core: CoreSummary, phase: TimedPhase, start: int, end: int) ->
 def _take_out_blocked_loop(ledger: Ledger, request: RequestSummary) -> Shares:
     """Returns the shares of the requests that blocked it."""
     shares: Shares = {}
-    blocks = getattr(request, "blocks", ())
+    blocks = request.blocks
     for name in ("preprocess", "respond") if blocks else ():
         stages = [stage for stage in request.stages if stage.name == name]
         for block in blocks:
@@ -147,3 +150,14 @@ def _rename_waits_as_priority(core: CoreSummary, share: float) -> None:
                 moved = round(waits[reason] * share)
                 waits[reason] -= moved
                 waits["priority"] = waits.get("priority", 0) + moved
+
+
+def block_behind_hold(request: RequestSummary, causes: Causes) -> Block | None:
+    """The block of the event loop that held up its stream, by the rule for any culprit."""
+    held = request.held
+    if held is None or held.by != "api_busy" or not request.blocks:
+        return None
+    block = max(request.blocks, key=lambda block: time_within([block], held.start, held.end))
+    share = time_within([block], held.start, held.end)
+    enough = max(verdict.threshold(causes.seconds) * 1e9, held.time * CULPRIT_SHARE)
+    return block if share >= enough else None

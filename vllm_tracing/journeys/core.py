@@ -163,6 +163,10 @@ class CoreRequest:
         self._prefilled(first + count)
         if preemptions_then != self.preemptions or self.holding is None or self.tokens is None:
             return
+        admitted = self.phases.all[-1]
+        if admitted.start == self.holding.start and admitted.first_step is None:
+            admitted.first_step = self.engine.last_step.start if self.engine.last_step else now
+            self.engine.books.planned_ahead(admitted.start, admitted.first_step, self.account)
         if first + count >= known:
             self.tokens.join(lane, decoded=False)
             if self.queued.max_tokens != 1:

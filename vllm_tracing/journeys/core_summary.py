@@ -16,6 +16,7 @@ class TimedPhase(NamedTuple):
     end: int
     waits: dict[str, int] | None
     merged: int = 1  # More than 1 for the sum of several, which has no true place in time.
+    first_step: int | None = None  # Until then it was planned, and waited for the step before.
 
 
 class Stall(NamedTuple):
@@ -86,7 +87,14 @@ def recorded_core(child: EngineRequest, core_request: CoreRequest, verdict: Verd
     ):
         starts = [start, *(phase.start for phase in core_request.phases.all[1:]), end]
         phases = [
-            TimedPhase(phase.name, starts[n], starts[n + 1], _copy(phase.waits), phase.count)
+            TimedPhase(
+                phase.name,
+                starts[n],
+                starts[n + 1],
+                _copy(phase.waits),
+                phase.count,
+                phase.first_step,
+            )
             for n, phase in enumerate(core_request.phases.all)
         ]
         _book_input_queue(phases[0].waits, start, queued_at, core_request.busy_on_arrival)

@@ -45,8 +45,6 @@ class OpenJourneys:
         """Every journey with a running request is among these."""
         return list(self._unpacked.values())
 
-    values = unpacked
-
     def add(self, journey: Journey) -> None:
         self._unpacked[journey.key] = journey
 

@@ -18,6 +18,8 @@ class Phase:
     waits: dict[str, int] | None = None
     # More than 1 for the sum of several, whose length is right and whose place in time is not.
     count: int = 1
+    # After an admission: when its first step began. Async scheduling plans that one step ahead.
+    first_step: int | None = None
 
 
 class Phases:

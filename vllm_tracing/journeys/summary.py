@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from vllm_tracing.causes.verdict import Causes
 from vllm_tracing.endings import Ending
-from vllm_tracing.journeys.cause_summary import find_causes
+from vllm_tracing.journeys.cause_summary import block_behind_hold, find_causes
 from vllm_tracing.journeys.core_summary import (
     CoreSummary,
     never_ran,
@@ -14,6 +14,7 @@ from vllm_tracing.journeys.core_summary import (
 from vllm_tracing.journeys.journey import Journey
 from vllm_tracing.journeys.outcome import judge, judge_child
 from vllm_tracing.journeys.request_summary import RequestSummary, summarize_request
+from vllm_tracing.records import REQUEST_SPAN_ID
 
 
 class Summary(NamedTuple):
@@ -23,11 +24,20 @@ class Summary(NamedTuple):
     causes: Causes | None  # None if there is no llm_request.
 
     @property
+    def culprit_keys(self) -> list[str]:
+        """Of those that `llm_request` links to: its culprit, then whoever held up its stream."""
+        if self.request is None or self.causes is None:
+            return []
+        culprit, block = self.causes.culprit, block_behind_hold(self.request, self.causes)
+        keys = [culprit.account.key] if culprit and culprit.account else []
+        return keys + ([block.blocker.request_key] if block and block.blocker else [])
+
+    @property
     def linked(self) -> dict[str, str]:
         """For each span that its spans link to, by id, the key of that request."""
         culprits = [core.stall.culprit for core in self.cores if core.stall]
-        culprits.append(self.causes.culprit if self.causes else None)
-        return {one.account.span_id: one.account.key for one in culprits if one and one.account}
+        keys = [one.account.key for one in culprits if one and one.account]
+        return {key[REQUEST_SPAN_ID]: key for key in (*self.culprit_keys, *keys)}
 
 
 def summarize(journey: Journey) -> Summary:

@@ -16,7 +16,7 @@ from vllm_tracing.endings import Ending
 from vllm_tracing.journeys.completed import CompletedSpans
 from vllm_tracing.journeys.core import CoreRequest
 from vllm_tracing.journeys.engine import EngineLog, StepSummary
-from vllm_tracing.journeys.journey import DIED, FRONTEND_GRACE, SECOND, Journey
+from vllm_tracing.journeys.journey import DIED, FRONTEND_GRACE, SECOND, SHORT_GRACE, Journey
 from vllm_tracing.journeys.open_journeys import OpenJourneys
 from vllm_tracing.journeys.orphans import is_orphan
 from vllm_tracing.journeys.settling import Settling
@@ -218,6 +218,8 @@ class JourneyTable:
     def _handed_off(self, source: Source, record: r.Handoff) -> None:
         if journey := self._journey_of(record.join_key, record.time, must=False):
             self._attach(journey, source)
+            if journey.first is None and (call := journey.call) is not None:
+                source.loop.charge(call.time, record.time, call.request_key)
             journey.handed_off(record)
             self._review(journey)
 
@@ -317,6 +319,10 @@ class JourneyTable:
 
     def _review(self, journey: Journey) -> None:
         grace = journey.grace()
+        if grace == 0 and journey.call and isinstance(journey.source, Source):
+            # It blocked the event loop, and what that cost the others is not all counted yet.
+            if journey.source.loop.blocking_by(journey.call.request_key):
+                grace = SHORT_GRACE
         if grace is None:
             self.settling.pop(journey.key, None)
         elif grace == 0:

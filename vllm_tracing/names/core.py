@@ -44,6 +44,9 @@ CORE_ATTRIBUTES = {
     "vllm.cache.miss.reason": "Why the prefix cache lacked part of its prompt: see the reasons.",
     "vllm.cache.miss.tokens": "Tokens that it computed, and that had been computed before.",
     "vllm.cache.miss.age": "Seconds since those tokens were last in use.",
+    "vllm.cache.prefix.parts": "In the trace file only: a serial number for each part of the "
+    "prompt, such as `1-4,90`. Within one run of a server, equal numbers mean an equal prefix.",
+    "vllm.cache.prefix.stride": "In the trace file only: the tokens in each such part.",
     "vllm.wait.other_engine_had_room": "Seconds of its wait in the queue during which another "
     "engine on the host had no queue and a free slot.",
     "vllm.followed": "`true` on those of several cores that the request's phases follow.",

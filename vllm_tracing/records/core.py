@@ -131,10 +131,6 @@ class CoreEnd(NamedTuple):
     error_type: str | None
     kind: str = "core_end"
 
-    @property
-    def status(self) -> Ending | None:
-        return self.ending
-
 
 CoreRecord = (
     EngineInfo

@@ -1,20 +1,13 @@
 """The verdict on `llm_request`: the ledger, the culprit, and the sentence that says it."""
 
-from collections.abc import Sequence
-
 from vllm_tracing.causes import wording
 from vllm_tracing.causes.advice import advice_for
-from vllm_tracing.causes.verdict import Causes, Culprit, threshold
+from vllm_tracing.causes.verdict import Causes, threshold
+from vllm_tracing.journeys.cause_summary import block_behind_hold
 from vllm_tracing.journeys.request_summary import RequestSummary
-from vllm_tracing.otlp.model import Attributes, Link
-from vllm_tracing.records import BY_GC, NO_SPAN
+from vllm_tracing.otlp.model import Attributes
+from vllm_tracing.records import BY_GC, TRACE_ID
 from vllm_tracing.telemetry.values import seconds
-
-
-def links_to(culprit: Culprit | None) -> Sequence[Link]:
-    if culprit is None or culprit.account is None or culprit.account.span_id == NO_SPAN:
-        return ()
-    return [Link(culprit.account.trace_id, culprit.account.span_id)]
 
 
 def cause_attributes(request: RequestSummary, causes: Causes, *, name_culprits: bool) -> Attributes:
@@ -63,18 +56,16 @@ def _details(
 def _hold(
     request: RequestSummary, causes: Causes, name_culprits: bool
 ) -> wording.StreamHold | None:
-    held = getattr(request, "held", None)
+    held = request.held
     if held is None or held.time / 1e9 < threshold(causes.seconds):
         return None
-    during = [b for b in request.blocks if b.start < held.end and b.end > held.start]
-    block = max(during, key=lambda b: min(b.end, held.end) - max(b.start, held.start), default=None)
-    blocker = None
-    if held.by == "api_busy" and block is not None and 3 * (block.end - block.start) >= held.time:
-        if block.by == BY_GC:
-            blocker = "a garbage collection"
-        elif block.blocker is not None:
-            name = block.blocker.request_id if name_culprits else None
-            blocker = f"request {name}" if name else "another request"
+    block, blocker = block_behind_hold(request, causes), None
+    if block is not None and block.by == BY_GC:
+        blocker = "a garbage collection"
+    elif block is not None and block.blocker is not None:
+        request_key, request_id = block.blocker.request_key, block.blocker.request_id
+        name = f"request {request_id}" if request_id else f"trace {request_key[TRACE_ID]}"
+        blocker = name if name_culprits else "another request"
     return wording.StreamHold(held.by, held.at == "first_chunk", held.time / 1e9, blocker)
 
 

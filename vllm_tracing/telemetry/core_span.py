@@ -1,6 +1,7 @@
 """`llm_core` and its phases."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from vllm_tracing import names
 from vllm_tracing.journeys.core import CoreRequest, Milestone
@@ -8,8 +9,7 @@ from vllm_tracing.journeys.core_summary import CoreSummary
 from vllm_tracing.journeys.phases import WAITING
 from vllm_tracing.otlp.model import Attributes, Event, Link, Span
 from vllm_tracing.records import CORE_SPAN_ID, NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
-from vllm_tracing.telemetry.cause_attributes import links_to
-from vllm_tracing.telemetry.values import new_id, seconds
+from vllm_tracing.telemetry.values import links_to, new_id, seconds
 
 MAX_PHASE_SPANS = 1024
 _PHASE_SPANS = {phase: f"vllm.{phase}" for phase in names.CORE_PHASES}
@@ -58,6 +58,7 @@ def core_spans(
             failed=status == "error",
             trace_state=trace_state,
             parent_is_remote=is_foreign and parent_id != NO_SPAN,
+            file_attributes=_prefix_parts(child.core),
         )
     ]
     for phase in core.phases[:MAX_PHASE_SPANS]:
@@ -99,6 +100,20 @@ def _add_work(core: CoreSummary, attributes: Attributes) -> None:
         attributes["vllm.events.omitted"] = ran.milestones_omitted
 
 
+def _prefix_parts(ran: CoreRequest | None) -> Attributes | None:
+    """What a replay needs to know which prompts began alike."""
+    if ran is None or not ran.prefix_serials:
+        return None
+    ranges = []
+    for _, run in groupby(enumerate(ran.prefix_serials), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (serial for _, serial in run)
+        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return {
+        "vllm.cache.prefix.parts": ",".join(ranges),
+        "vllm.cache.prefix.stride": ran.prefix_stride,
+    }
+
+
 def _drafts_from_steps(ran: CoreRequest) -> tuple[int | None, int] | None:
     """Each step gives one token, and one more for each draft that is accepted."""
     each = ran.engine.books.settings.get("num_speculative_tokens")
@@ -119,7 +134,7 @@ def _add_stall(core: CoreSummary, attributes: Attributes, name_culprits: bool) -
     if not name_culprits:
         return ()
     attributes["vllm.stall.culprit.request_id"] = culprit.account.request_id
-    return links_to(culprit)
+    return links_to([culprit.account.key])
 
 
 def _journey_event(milestone: Milestone, max_tokens: int | None, wall: int) -> Event:

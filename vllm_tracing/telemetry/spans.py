@@ -6,10 +6,10 @@ from vllm_tracing.journeys.request_summary import RequestSummary
 from vllm_tracing.journeys.summary import Summary
 from vllm_tracing.otlp.model import Attributes, Span
 from vllm_tracing.records import has_random_trace_id
-from vllm_tracing.telemetry.cause_attributes import cause_attributes, links_to
+from vllm_tracing.telemetry.cause_attributes import cause_attributes
 from vllm_tracing.telemetry.core_span import core_spans
 from vllm_tracing.telemetry.request_span import request_span
-from vllm_tracing.telemetry.values import MAX_CORES
+from vllm_tracing.telemetry.values import MAX_CORES, links_to
 
 
 class SpanBuilder:
@@ -52,8 +52,8 @@ class SpanBuilder:
             with guard.guarded("the verdict"):
                 extra |= cause_attributes(request, causes, name_culprits=self._name_culprits)
         span = request_span(request, summary.journey.call_end, wall, extra, self._content_limit)
-        if causes is not None and causes.culprit is not None and self._name_culprits:
-            return span._replace(links=[*links_to(causes.culprit), *span.links])
+        if self._name_culprits and (keys := summary.culprit_keys):
+            return span._replace(links=[*links_to(keys), *span.links])
         return span
 
 

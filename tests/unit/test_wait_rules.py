@@ -1,0 +1,46 @@
+"""The two admission rules that need a model which the simulated device cannot stand in for."""
+
+from types import SimpleNamespace
+
+from vllm_tracing.extractors import waiting
+from vllm_tracing.hooks.obstacles import Obstacles
+
+
+class Queue(list):
+    def peek_request(self):
+        return self[0]
+
+
+class Scheduler(SimpleNamespace):
+    def _try_schedule_encoder_inputs(self, request):
+        return [], 0, 0
+
+
+def scheduler_with(**fields):
+    config = SimpleNamespace(max_num_batched_tokens=100, enable_chunked_prefill=True)
+    limits = {"max_num_running_reqs": 64, "max_num_scheduled_tokens": 100, "lora_config": None}
+    return Scheduler(
+        scheduler_config=config, connector=None, waiting=Queue([1]), **limits, **fields
+    )
+
+
+def test_draft_slots_take_the_last_tokens():
+    drafting = SimpleNamespace(speculative_config=SimpleNamespace(max_num_new_slots_for_drafting=1))
+    scheduler = scheduler_with(vllm_config=drafting)
+    obstacles = Obstacles(scheduler, {})
+    assert obstacles.shared(scheduler, 1, running=10, batch=10, tokens=89) == "draft_slots"
+    assert obstacles.shared(scheduler, 2, running=10, batch=10, tokens=80) == "unknown"
+
+
+def test_only_the_admission_loops_refusals_count_and_no_wrapper_stays():
+    scheduler = scheduler_with()
+    obstacles = Obstacles(scheduler, {})
+    for looks_at_the_queue, reason in ((False, "unknown"), (True, "encoder_budget")):
+        obstacles.admission.begin(scheduler)
+        if looks_at_the_queue:
+            scheduler.waiting.peek_request()
+        assert scheduler._try_schedule_encoder_inputs(None) == ([], 0, 0)
+        obstacles.admission.end()
+        assert obstacles.shared(scheduler, 1, running=1, batch=1, tokens=1) == reason
+        assert waiting.PEEK not in vars(scheduler.waiting)
+        assert "_try_schedule_encoder_inputs" not in vars(scheduler)
