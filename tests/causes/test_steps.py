@@ -66,5 +66,7 @@ def test_a_preemption_shows_in_its_step(overlapped):
 
 
 def test_steps_are_not_traced_by_default(discreet):
-    discreet.server.trace(incidents.calm(discreet))
+    """Step spans leave at most 2 s after their steps, so wait for a trace that is later still."""
+    incidents.calm(discreet)
+    discreet.server.trace(incidents.calm(discreet, sim_freeze_after=1, sim_freeze_seconds=3))
     assert not step_spans(discreet)

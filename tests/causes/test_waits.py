@@ -1,4 +1,4 @@
-"""Every reason for which a request can queue."""
+"""The reasons for which a request can queue on any server."""
 
 import time
 
@@ -6,9 +6,8 @@ import pytest
 
 from tests.causes import incidents
 from tests.support.traces import seconds
-from vllm_tracing import names
 
-TIMED = sorted(names.WAIT_REASONS.keys() - {"token_budget", "unknown"})
+TIMED = "grammar kv_cache lora_slots max_num_seqs paused remote_kv running_step".split()
 
 
 def assert_it_waited_for(stage, victim, reason):
@@ -77,3 +76,17 @@ def test_a_request_that_a_paused_engine_turns_away_has_no_core(overlapped):
     # Older releases hold it until they resume.
     assert (reply.status, len(trace.cores)) in ((503, 0), (200, 1))
     assert trace.attributes.get("error.type") == (None if trace.cores else "engine_paused")
+
+
+def test_a_request_waits_as_paused_behind_a_sleep_that_aborted_another(overlapped):
+    server, aborted = overlapped.server, overlapped.hold()
+    overlapped.command("/sleep?level=0")
+    try:
+        server.trace(aborted)
+        reply = server.complete("Hello", wait=False)
+        time.sleep(1)
+    finally:
+        overlapped.command("/wake_up")
+    trace = server.trace(reply)
+    assert reply.status == 200
+    assert trace.phases()[0].attributes["vllm.wait.reason"] == "paused", trace

@@ -51,8 +51,8 @@ def test_drafted_and_accepted_tokens(server):
 
     drafted, accepted = drafts_on_the_device(server, reply.json["id"], rounds=16)
     assert drafted > accepted == 41 - 1 - 16
-    # A release that does not count them for each request leaves them out, rather than saying 0.
-    expected = (drafted, accepted) if has_option(DRAFT_METRICS) else (None, None)
+    # The first rounds have no drafts, so only vLLM's own count can give the drafted tokens.
+    expected = drafted if has_option(DRAFT_METRICS) else None, accepted
     assert (trace.core.attributes.get(DRAFTED), trace.core.attributes.get(ACCEPTED)) == expected
 
 
