@@ -38,7 +38,7 @@ class Sender:
         self.trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
         # Each runs on the sender's thread. A new command needs only an entry here.
         self.handlers: dict[type, Callable[[Any], None]] = {
-            commands.SendSnapshot: lambda _: self.note(snapshot_of(list(self.trackers))),
+            commands.SendSnapshot: lambda _: self.note(snapshot_of(self._each_tracker())),
             commands.FlushResult: self._flush_answered,
             commands.Goodbye: self._dismissed,
             LiveSettings: self._settings_changed,
@@ -173,7 +173,7 @@ class Sender:
                 self.after_restore()
         while not stop.is_set():
             with guard.guarded("the sender"):
-                self._outbox.make_room_for(sum(len(each.open) for each in list(self.trackers)))
+                self._outbox.make_room_for(sum(len(each.open) for each in self._each_tracker()))
                 connected = link.connect()
                 self._report_health(link)
                 self.send()
@@ -183,9 +183,14 @@ class Sender:
                     continue
             stop.wait(TICK)
 
+    def _each_tracker(self) -> list[Tracker]:
+        while True:
+            with contextlib.suppress(RuntimeError):  # Another thread has added one meanwhile.
+                return list(self.trackers)
+
     def _introductions(self) -> list[Record]:
         """What a new export process must know before any other record."""
-        known = [tracker.introduction for tracker in list(self.trackers)]
+        known = [tracker.introduction for tracker in self._each_tracker()]
         return [self._live, *(record for record in known if record is not None)]
 
     def _report_health(self, link: Link) -> None:
