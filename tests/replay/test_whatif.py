@@ -1,0 +1,189 @@
+"""What `whatif` asks of the replay, and what it says of the answer. No vLLM runs here."""
+
+import importlib.metadata
+from collections import Counter
+
+import pytest
+
+from tests.replay.support import coverage, engine, request, tenant
+from tests.tools import tracefile
+from vllm_tracing.causes.step_curve import Work
+from vllm_tracing.replay import process
+from vllm_tracing.replay.goals import Goal, parse_goal
+from vllm_tracing.replay.jobs import Result, Segment, Served
+
+CALM = [request(t) for t in range(30)]
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """In place of the replay: first tokens take 40 ms, times 2048 over the token budget."""
+    asked = []
+
+    def serve(job):
+        budget, served = job.settings["max_num_batched_tokens"], []
+        for each in job.arrivals:
+            first = each.time + 0.04 * 2048 / budget
+            end = first + 0.04 * (each.output_tokens - 1)
+            served.append(Served(each.time, first, end, end, 0.04, each.output_tokens))
+        return Result(served, Counter({0.04: 10}), Counter([Work(1, budget, 0, 0, True)]))
+
+    def run_jobs(given, on_progress):
+        asked.extend(given)
+        return [serve(job) for job in given]
+
+    monkeypatch.setattr(process, "run_jobs", run_jobs)
+    monkeypatch.setattr(process, "installed_release", lambda: "0.35.0")
+    return asked
+
+
+@pytest.fixture
+def whatif(tool, tmp_path, jobs):
+    return lambda spans, *words: tool("whatif", tracefile.write(tmp_path / "t", spans), *words)
+
+
+def test_every_combination_is_a_candidate_and_none_is_run_twice(whatif, jobs):
+    words = "--max-num-batched-tokens=1024,1x", "--load=1,2", "--json"
+    answer = whatif([*engine(), *CALM], *words).json
+    settings = [each["settings"] for each in answer["candidates"]]
+    found = [(each["max_num_batched_tokens"], each["load"]) for each in settings]
+    assert found == [(1024, 1), (1024, 2), (2048, 1), (2048, 2)] and len(jobs) == 4
+    assert jobs[2].arrivals[10].time == pytest.approx(5.005)
+    latency = answer["candidates"][0]["latency"]
+    assert latency["first_token"] == pytest.approx(
+        {"samples": 30, "p50": 0.085, "p90": 0.085, "p99": 0.085, "max": 0.085}
+    )
+    assert latency["duration"]["p50"] == pytest.approx(0.49) and answer["doubts"] == []
+
+
+def test_goals_mark_the_candidates_that_meet_them(whatif):
+    spans, budgets = [*engine(), *CALM], "--max-num-batched-tokens=512,1024"
+    answer = whatif(spans, budgets, "--goal=ttft.p99=100ms,itl=1s", "--json").json
+    assert [each["meets_goal"] for each in answer["candidates"]] == [False, True]
+    assert ": --max-num-batched-tokens 1024." in whatif(spans, budgets, "--goal=ttft=0.1s").prose
+    assert "No candidate meets" in whatif(spans, budgets, "--goal=ttft=50ms").prose
+
+
+@pytest.mark.parametrize("text", ["ttft.p90=1.5s", "p90 TTFT < 1500ms", "p90 TTFT under 1.5 s"])
+def test_a_goal_can_be_written_as_it_is_said(text):
+    assert parse_goal(text) == Goal("first_token", "p90", 1.5)
+
+
+DOUBTFUL = {
+    "off by over 20%": [*engine(), *(request(t, slower=1.4) for t in range(30))],
+    "sampled at 10%": [*engine(), coverage(-9, -9, ratio=0.1), *CALM],
+    "lacks 3 requests": [*engine(), coverage(0, 10, unsampled_requests=3), *CALM],
+    "paused": [*engine(), coverage(5, 6, paused=True), *CALM],
+    "dropped": [*engine(), coverage(5, 6, dropped_spans=2), *CALM],
+    "poor fit": [*engine(problem="poor_fit"), *CALM],
+    "speculative decoding": [*engine(num_speculative_tokens=3), *CALM],
+    "pipeline parallelism": [*engine(pipeline_parallel_size=2), *CALM],
+    "KV connector": [*engine(kv_connector="NixlConnector"), *CALM],
+    "hybrid": [*engine(kv_cache_kinds="FullAttentionSpec,MambaSpec"), *CALM],
+    "images": [*engine(), *CALM, request(40, values={"vllm.request.images": 1})],
+    "LoRA": [*engine(), *CALM, request(40, values={"vllm.lora.name": "sql"})],
+}
+
+
+@pytest.mark.parametrize("reason", DOUBTFUL)
+def test_with_a_doubt_nothing_is_recommended(whatif, reason):
+    words = DOUBTFUL[reason], "--max-num-seqs=8", "--goal=ttft=10s"
+    answer, prose = whatif(*words, "--json").json, whatif(*words).prose
+    [doubt] = answer["doubts"]
+    assert reason in doubt and answer["candidates"][0]["meets_goal"] is None
+    assert reason in prose and "nothing is recommended" in prose and "meet" not in prose
+
+
+def test_sampling_at_another_time_is_no_doubt(whatif):
+    notes = [coverage(-9, -9, ratio=0.1), coverage(-1, -1, ratio=1.0), coverage(99, 99, ratio=0.1)]
+    assert whatif([*engine(), *notes, *CALM], "--json").json["doubts"] == []
+
+
+def test_a_candidate_with_larger_steps_than_were_seen_is_marked(whatif):
+    words = [*engine(), *CALM], "--max-num-batched-tokens=1024,8192"
+    assert [c["extrapolated"] for c in whatif(*words, "--json").json["candidates"]] == [False, True]
+    assert "steps of 8,192 tokens; the most seen is 2,048" in whatif(*words).prose
+
+
+def test_without_a_tenant_is_a_candidate_and_the_check_keeps_that_tenant(whatif, jobs):
+    others = [request(t + 0.5, **tenant("batch")) for t in range(10)]
+    answer = whatif([*engine(), *CALM, *others], "--where", "tenant!=batch", "--json").json
+    assert [len(job.arrivals) for job in jobs] == [40, 30]
+    rows = answer["measured"], answer["replay"], *answer["candidates"]
+    assert [row["latency"]["duration"]["samples"] for row in rows] == [30, 30, 30]
+
+
+def test_a_period_is_replayed_with_what_was_in_flight_around_it(whatif, jobs):
+    spans = [*engine(), *(request(t, output=40) for t in range(30))]
+    answer = whatif(spans, "--since=8:00:10", "--until=8:00:12", "--json").json
+    assert answer["replay"]["latency"]["duration"]["samples"] == 3
+    assert len(jobs[0].arrivals) == len(range(8, 14))
+
+
+def test_a_hang_up_keeps_its_delay_and_stays_out_of_the_percentiles(whatif, jobs):
+    gone = request(40, output=3, outcome="client_disconnect", values={"vllm.request.priority": -2})
+    answer = whatif([*engine(), *CALM, gone], "--json").json
+    last = jobs[0].arrivals[-1]
+    assert (last.hang_up_after, last.output_tokens, last.priority) == (pytest.approx(0.12), 11, -2)
+    assert answer["replay"]["latency"]["duration"]["samples"] == 30
+
+
+def test_a_chats_next_turn_holds_the_last_answer_and_older_hits_are_cached_first(whatif, jobs):
+    turns = [request(0, 300, 400, parts="1"), request(20, 900, parts="1-3", cached=688)]
+    whatif([*engine(), *turns, request(21, 1000, parts="7-9", cached=800)])
+    first, second, third = jobs[0].arrivals
+    assert second.prompt[-2] == Segment(first.answer_source, 688)
+    assert jobs[0].cached_prompts == [(Segment(third.answer_source, 800),)]
+
+
+def test_each_engine_gets_its_own_requests(whatif, jobs):
+    spans = [*engine(0), *engine(1), *(request(t, engine=int(t % 3 == 0)) for t in range(30))]
+    assert "Each of the 2 engines" in whatif(spans).prose
+    assert sorted(len(job.arrivals) for job in jobs) == [10, 20]
+
+
+def test_a_client_that_waits_for_each_answer_is_noted(whatif):
+    assert "fixed concurrency" in whatif([*engine(), *(request(t * 0.452) for t in range(40))]).prose
+    assert "fixed concurrency" not in whatif([*engine(), *CALM]).prose
+
+
+@pytest.mark.parametrize(
+    ("spans", "words", "message"),
+    [
+        (CALM, [], "too old"),
+        ([engine()[0], *CALM], [], "lacks the step model"),
+        ([*engine(runner="pooling"), *CALM], [], "pooling"),
+        ([*engine(enable_prefix_caching=False), *CALM], ["--enable-prefix-caching"], "caching on"),
+        ([*engine(), *CALM], ["--load=" + ",".join(map(str, range(1, 99)))], "64 is the most"),
+    ],
+)
+def test_what_cannot_be_replayed_is_an_error_that_says_why(whatif, spans, words, message):
+    result = whatif(spans, "--json", *words)
+    assert result.code == 1 and message in result.err and message in result.json["error"]
+
+
+@pytest.mark.parametrize("word", ["--load=0", "--load=nan", "--max-num-seqs=0", "--goal=fast"])
+def test_a_bad_value_is_a_usage_error(whatif, capsys, word):
+    with pytest.raises(SystemExit):
+        whatif(CALM, word)
+    assert "expected a" in capsys.readouterr().err
+
+
+def test_without_vllm_it_says_where_to_run(tool, tmp_path, monkeypatch):
+    def missing(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", missing)
+    result = tool("whatif", tracefile.write(tmp_path / "t", [*engine(), *CALM]))
+    assert result.code == 1 and "has no vLLM" in result.err
+
+
+def test_a_vllm_that_cannot_be_driven_gets_a_message(tool, tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text("")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(process, "installed_release", lambda: "9.9.9")
+    result = tool("whatif", tracefile.write(tmp_path / "t", [*engine(), *CALM]))
+    assert result.code == 1 and "cannot run on this vLLM, 9.9.9 (ImportError" in result.err
+    [log] = tmp_path.glob("whatif-*.log")
+    assert str(log) in result.err and "Traceback" in log.read_text()
