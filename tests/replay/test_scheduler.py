@@ -73,7 +73,10 @@ def test_each_later_token_takes_a_step(results):
     [served] = results["alone"].served
     assert (served.scheduled, served.end, served.output_tokens) == (3, pytest.approx(3.94), 11)
     assert results["alone"].token_gaps == {0.04: 10}
-    assert (results["hang-up"].served[0].end, results["hang-up"].served[0].output_tokens) == (None, 25)
+    assert (results["hang-up"].served[0].end, results["hang-up"].served[0].output_tokens) == (
+        None,
+        25,
+    )
 
 
 def test_a_full_cache_preempts_the_later_request(results):

@@ -143,7 +143,9 @@ def test_each_engine_gets_its_own_requests(whatif, jobs):
 
 
 def test_a_client_that_waits_for_each_answer_is_noted(whatif):
-    assert "fixed concurrency" in whatif([*engine(), *(request(t * 0.452) for t in range(40))]).prose
+    assert (
+        "fixed concurrency" in whatif([*engine(), *(request(t * 0.452) for t in range(40))]).prose
+    )
     assert "fixed concurrency" not in whatif([*engine(), *CALM]).prose
 
 

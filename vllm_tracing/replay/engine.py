@@ -51,6 +51,9 @@ def replay(job: Job, on_progress: Callable[[float], None]) -> Result:
         if "max seq len" in why:  # It goes on with the made-up model's gigabytes.
             why = f"the KV cache holds {room:,} tokens, which is less than --max-model-len."
         return Result(refusal=f"vLLM refuses these settings: {why}")
+    job = dataclasses.replace(
+        job, cached_prompts=[p for p in job.cached_prompts if p[-1].end < room]
+    )
     try:
         return _Run(core, job).to_the_end(on_progress)
     finally:
