@@ -41,7 +41,7 @@ class Setup:
 SETUPS = {
     "fitted": Setup("fitted", rate=9.0),
     "stairs": Setup("stairs", rate=9.0),
-    "roofline": Setup("roofline", rate=13.0, kv_tokens=190_000),
+    "roofline": Setup("roofline", rate=12.0, kv_tokens=190_000),
     "hybrid": Setup("stairs", rate=7.5, overlapped=False, sliding_window=512, kv_tokens=230_000),
     "pipeline": Setup("stairs", rate=9.0, priorities=False, stages=2),
 }

@@ -9,6 +9,7 @@ from tests.demo.support import Demo
 from tests.support.receiver import Receiver, spans_in_file
 from tests.support.traces import check_spans, events, finish
 from vllm_tracing.demo.output import claimed
+from vllm_tracing.demo.traffic import SCENES
 
 
 def name_of(trace):
@@ -88,11 +89,22 @@ def test_the_stalled_stream_names_the_long_prompt(named):
     (_, victim), (call, culprit) = named("stalled-stream"), named("long-prompt")
     assert call["usage"]["prompt_tokens"] == 6000
     assert victim.core.attributes["vllm.stall.culprit.request_id"] == call["request_id"]
+    assert victim.attributes["vllm.culprit.request_id"] == call["request_id"]
+    assert victim.attributes["vllm.culprit.tenant"] == call["tenant"]
     assert [link.span_id for link in victim.core.links] == [culprit.request.span_id]
 
 
 def test_the_queued_request_waited_for_a_slot(named):
-    assert named("queued")[1].phases()[0].attributes["vllm.wait.reason"] == "max_num_seqs"
+    _, trace = named("queued")
+    assert trace.phases()[0].attributes["vllm.wait.reason"] == "max_num_seqs"
+    assert trace.attributes["vllm.cause.name"] == "queue_max_num_seqs"
+    assert trace.attributes["vllm.culprit.tenant"] == named("slot-holder-1")[0]["tenant"]
+
+
+def test_no_everyday_request_has_a_culprit(named):
+    for scene in SCENES:
+        if scene.fact:
+            assert "vllm.culprit.time" not in named(scene.shows)[1].attributes
 
 
 def test_the_preemptions_are_those_that_vllm_counted(demo, named, traces):
@@ -105,9 +117,12 @@ def test_the_preemptions_are_those_that_vllm_counted(demo, named, traces):
     assert trace.core.attributes["vllm.preemption.recomputed_tokens"] > 0
 
 
-def test_it_prints_each_journey_and_says_what_is_simulated(demo, sent):
-    for call in sent:
-        assert re.search(rf"^\S*{call['request_id']}  ", demo.stdout, re.MULTILINE)
+def test_it_prints_each_scene_briefly_and_says_what_is_simulated(demo, named):
+    assert all(scene.title in demo.stdout for scene in SCENES)
+    for name in ("stalled-stream", "queued", "preempted"):
+        assert re.search(rf"^{named(name)[0]['request_id']}  ", demo.stdout, re.MULTILINE)
+    assert re.search(r"The client hangs up +client_disconnect", demo.stdout)
+    assert len(demo.stdout.splitlines()) < 140
     assert demo.stdout.startswith("The forward pass is simulated")
     assert "importing vLLM" in demo.stderr and "warning" not in demo.stderr
     assert "\x1b" not in demo.stdout + demo.stderr

@@ -1,48 +1,39 @@
 """Trace a real `vllm serve` with no GPU: only its forward pass is simulated.
 
-Sends everyday requests and stages three incidents, prints each journey, and
+Sends everyday requests and stages incidents, explains each incident, and
 writes the traces and a timeline page. Needs vLLM, and downloads a small
 model's configuration and tokenizer once. If OTEL_EXPORTER_OTLP_ENDPOINT names
 a collector, the traces and metrics go there too.
 """
 
 import argparse
-import importlib.util
-import json
-import re
 import shlex
 import shutil
-import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_tracing import settings, simulator
 from vllm_tracing.cli.report import write_report
 from vllm_tracing.cli.terminal import Progress, Terminal, error, warn
 from vllm_tracing.cli.trace_files import load
-from vllm_tracing.cli.waterfall import waterfall
+from vllm_tracing.cli.waterfall import outcome_text, waterfall
 from vllm_tracing.demo import output as demo_output
-from vllm_tracing.demo.client import Call, DemoError
-from vllm_tracing.demo.server import Server
-from vllm_tracing.demo.traffic import ATTEMPTS, SCENES, STEP_MS, TOKEN_US, Traffic
-from vllm_tracing.reading.model import Traces
+from vllm_tracing.demo import run as demo
+from vllm_tracing.demo.client import DemoError
+from vllm_tracing.demo.traffic import STEP_MS, TOKEN_US
+from vllm_tracing.reading.facts import facts_of
+from vllm_tracing.reading.model import Request
 from vllm_tracing.reading.source import UnreadableFile
+from vllm_tracing.reading.wording import duration
 
 _SIMULATED = (
     "The forward pass is simulated: no model runs, every answer counts to ten, and a step takes "
     f"{STEP_MS:g} ms plus {TOKEN_US / 1e3:g} ms a token. The HTTP server, tokenizer, scheduler and "
     "KV cache are vLLM's own."
 )
-_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 _REPEAT_PROGRESS_SECONDS = 15
-
-
-class _Signalled(BaseException):
-    def __init__(self, number: int) -> None:
-        self.number = number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,17 +64,19 @@ files in DIR:
 def run(args: argparse.Namespace) -> int:
     directory, terminal = args.output.expanduser(), Terminal()
     try:
-        _check_set_up()
-        with _signals_unwind(), demo_output.claimed(directory):
+        demo.check_set_up()
+        with demo.signals_raise(), demo_output.claimed(directory):
             terminal.print(*terminal.wrap(_SIMULATED, "yellow", indent=""), "")
-            if variable := next(filter(settings.text_of, _ENDPOINT_VARIABLES), None):
+            if variable := demo.collector_variable():
                 terminal.print(f"Traces also go to the collector that {variable} names.", "")
-            played = _serve_and_play(directory, args.start_timeout)
+            with Progress("") as progress:
+                played = demo.play(directory, args.start_timeout, _Display(progress))
             traces = load([directory / demo_output.TRACES])
             write_report(traces, str(directory / demo_output.REPORT))
-            missing = _print_journeys(played, traces, terminal)
+            traced = demo.traces_by_call(traces)
+            _print_scenes(played, traced, terminal)
             _print_next_steps(directory, terminal)
-    except _Signalled as signalled:
+    except demo.Signalled as signalled:
         return 128 + signalled.number
     except BrokenPipeError:
         raise
@@ -94,7 +87,8 @@ def run(args: argparse.Namespace) -> int:
         for line in details:
             errors.print(errors.text(line))
         return 1
-    if missing and _sampled():
+    missing = demo.untraced(played, traced)
+    if missing and not demo.keeps_every_trace():
         warn(f"{settings.SAMPLER.variable} left {len(missing)} requests without a trace.")
     elif missing:
         error(f"No trace for {', '.join(missing)}. See {directory / demo_output.LOG}.")
@@ -102,94 +96,56 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _sampled() -> bool:
-    return not settings.SAMPLER.get().endswith("always_on")
+class _Display:
+    """Progress goes to stderr: on one line in a terminal, and otherwise a line now and then."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._terminal = progress, Terminal(sys.stderr)
+        self._started = self._shown_at = time.monotonic()
+        self._stage = ""
+        self.note(f"Starting vllm serve {simulator.MODEL}. This can take a minute or two.")
+
+    def starting(self, stage: str) -> None:
+        now = time.monotonic()
+        self._progress.update(None, stage)
+        due = stage != self._stage or now - self._shown_at > _REPEAT_PROGRESS_SECONDS
+        if due and not self._terminal.interactive:
+            self._stage, self._shown_at = stage, now
+            self.note(f"  {now - self._started:3.0f} s  {stage}")
+
+    def ready(self, port: int) -> None:
+        self._progress.clear()
+        self.note(f"Ready on port {port} after {time.monotonic() - self._started:.0f} s. Sending:")
+
+    def note(self, text: str) -> None:
+        self._terminal.print(text)
+
+    def warn(self, text: str) -> None:
+        warn(text)
 
 
-def _check_set_up() -> None:
-    if variable := settings.switched_off_by():
-        raise DemoError(f"{variable} switches tracing off. Unset it to run the demo.")
-    if importlib.util.find_spec("vllm") is None:
-        raise DemoError(
-            "The demo runs a real vLLM server, and vLLM is not installed. It needs no GPU:\n"
-            f"  {shlex.quote(sys.executable)} -m pip install vllm"
-        )
+def _print_scenes(
+    played: Sequence[demo.Played], traced: dict[str, Request], terminal: Terminal
+) -> None:
+    everyday, incidents = [], []
+    for each in played:
+        scene, request = each.scene, traced.get(each.shown.name)
+        if request is None:
+            continue
+        if scene.fact:
+            fact = {"trace": request.trace_id, **dict(facts_of(request))}.get(scene.fact)
+            outcome = outcome_text(request.outcome, terminal)
+            shown = terminal.text(f"{scene.fact} {fact}", 38) if fact else ""
+            everyday.append([scene.title, outcome, duration(request.seconds), shown])
+        else:
+            incidents += [*_heading(scene.title, terminal), *waterfall(request, terminal)]
+    terminal.print(
+        *_heading("Everyday requests", terminal), *terminal.table((), everyday, "<<><"), *incidents
+    )
 
 
-@contextmanager
-def _signals_unwind() -> Iterator[None]:
-    """Turns a signal into an exception, so that the server is stopped on the way out."""
-
-    def unwind(number: int, _: object) -> None:
-        raise _Signalled(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    before = {n: signal.signal(n, unwind) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _serve_and_play(directory: Path, start_timeout: float) -> dict[str, list[Call]]:
-    """The calls of each scene, by its title."""
-    notes = Terminal(sys.stderr)
-    server = Server((directory / demo_output.TRACES).absolute(), directory / demo_output.LOG)
-    traffic, played = Traffic(server.port), {}
-    try:
-        _start(server, start_timeout, notes)
-        for number, scene in enumerate(SCENES, start=1):
-            notes.print(f"  [{number:2}/{len(SCENES)}] {scene.title}")
-            earlier = len(traffic.calls)
-            if not traffic.stage(scene):
-                warn(f"That did not happen in {ATTEMPTS} tries; the traces show what did.")
-            played[scene.title] = traffic.calls[earlier:]
-        (directory / demo_output.METRICS).write_text(traffic.metrics(), encoding="utf-8")
-        notes.print("Stopping vLLM.")
-    except DemoError as problem:
-        raise DemoError(f"{problem}{server.log_tail()}") from None
-    finally:
-        server.stop()
-    for warning in server.warnings:
-        warn(warning)
-    records = "".join(json.dumps(call.record()) + "\n" for call in traffic.calls)
-    (directory / demo_output.REQUESTS).write_text(records, encoding="utf-8")
-    return played
-
-
-def _start(server: Server, timeout: float, notes: Terminal) -> None:
-    notes.print(f"Starting vllm serve {simulator.MODEL}. This can take a minute or two.")
-    started = time.monotonic()
-    shown = ("", 0.0)
-
-    def show(stage: str) -> None:
-        nonlocal shown
-        elapsed = time.monotonic() - started
-        progress.update(None, stage)
-        due = stage != shown[0] or elapsed - shown[1] > _REPEAT_PROGRESS_SECONDS
-        if due and not notes.interactive:
-            shown = stage, elapsed
-            notes.print(f"  {elapsed:3.0f} s  {stage}")
-
-    with Progress("") as progress:
-        server.wait_until_ready(timeout, show)
-    notes.print(f"Ready on port {server.port} after {time.monotonic() - started:.0f} s. Sending:")
-
-
-def _print_journeys(played: dict[str, list[Call]], traces: Traces, terminal: Terminal) -> list[str]:
-    """Returns the names of the calls that have no trace."""
-    # Whether a refused request gets vLLM's prefix depends on the release.
-    by_name = {re.sub("^(chat)?cmpl-", "", request.id): request for request in traces.requests}
-    missing = []
-    for title, calls in played.items():
-        terminal.print("", terminal.paint(f"== {title} ==", "bold", "cyan"))
-        for call in calls:
-            if request := by_name.get(call.name):
-                terminal.print("", *waterfall(request, terminal, brief=True))
-            else:
-                missing.append(call.name)
-    return missing
+def _heading(title: str, terminal: Terminal) -> list[str]:
+    return ["", terminal.paint(f"== {title} ==", "bold", "cyan"), ""]
 
 
 def _print_next_steps(directory: Path, terminal: Terminal) -> None:

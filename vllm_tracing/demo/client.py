@@ -1,17 +1,25 @@
-"""The demo's HTTP client. It notes what each response said, to hold against the traces."""
+"""The demo's HTTP client. It notes what each response said, for comparison with the traces."""
 
 import http.client
 import json
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 HOST = "127.0.0.1"
 TIMEOUT = 120.0
+TENANT_HEADER = "X-Tenant"
 
 
 class DemoError(Exception):
     """Ends the demo. The message is for the user."""
+
+
+class Caller(NamedTuple):
+    """The span of an application that calls vLLM."""
+
+    trace_id: str
+    span_id: str
 
 
 def fetch(port: int, path: str) -> str:
@@ -37,10 +45,12 @@ class Call:
         name: str,
         body: dict[str, Any],
         *,
-        caller: tuple[str, str] | None = None,
+        tenant: str,
+        caller: Caller | None = None,
         hang_up_after: int | None = None,
     ) -> None:
         self.name, self._caller, self._hang_up_after = name, caller, hang_up_after
+        self._tenant = tenant
         self.route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         self.request_id = name  # Until a response gives vLLM's own.
         self.status: int | None = None
@@ -69,8 +79,9 @@ class Call:
         return {
             "name": self.name,
             "request_id": self.request_id,
-            "trace_id": self._caller[0] if self._caller else None,
-            "parent_span_id": self._caller[1] if self._caller else None,
+            "trace_id": self._caller.trace_id if self._caller else None,
+            "parent_span_id": self._caller.span_id if self._caller else None,
+            "tenant": self._tenant,
             "route": self.route,
             "status": self.status,
             "hung_up": self.hung_up,
@@ -90,6 +101,7 @@ class Call:
 
     def _run(self, port: int, body: dict[str, Any]) -> None:
         headers = {"Content-Type": "application/json", "X-Request-Id": self.name}
+        headers[TENANT_HEADER] = self._tenant
         if self._caller:
             headers["traceparent"] = "00-{}-{}-01".format(*self._caller)
         connection = http.client.HTTPConnection(HOST, port, timeout=TIMEOUT)

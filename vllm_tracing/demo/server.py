@@ -16,7 +16,7 @@ from pathlib import Path
 
 from vllm_tracing import settings, simulator
 from vllm_tracing.demo import traffic as demo_traffic
-from vllm_tracing.demo.client import HOST, DemoError, fetch
+from vllm_tracing.demo.client import HOST, TENANT_HEADER, DemoError, fetch
 
 _STOP_SECONDS = 20.0
 # The export process leaves within 5 s of the server.
@@ -43,9 +43,10 @@ def _environment(trace_file: Path) -> dict[str, str]:
         **os.environ,
         **simulator.environment(step_ms=demo_traffic.STEP_MS, token_us=demo_traffic.TOKEN_US),
         settings.FILE.variable: str(trace_file),
+        "TRACE_VLLM_TENANT": f"header:{TENANT_HEADER}",
         "PYTHONUNBUFFERED": "1",
     }
-    # Meant for the user's real server; each would spoil the demo.
+    # The user may have set these for a real server, and each would spoil the demo.
     for name in (settings.FILE_MAX_SIZE.variable, "VLLM_API_KEY", "VLLM_USE_RUST_FRONTEND"):
         environment.pop(name, None)
     return environment
@@ -80,7 +81,8 @@ class Server:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            # Its own group can be ended as one, and it stops even if the demo is killed.
+            # A session of its own lets us signal all its processes at once. The kernel signals it
+            # for us if the demo is killed.
             start_new_session=True,
             preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
         )
@@ -109,7 +111,7 @@ class Server:
         raise DemoError(f"vLLM exited with code {self._process.returncode} while {self._stage}.")
 
     def stop(self) -> None:
-        """Returns when nothing holds the log open, so the last spans have been exported."""
+        """Also waits for the export process, which holds the log open until its last span."""
         try:
             self._process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,6 +1,6 @@
 """What the demo sends: everyday requests, then three incidents, all to one small server.
 
-Each step of an incident waits for a token of the step before, not for a timer. The incident is
+Each request of an incident waits for a token of the one before, not for a timer. The incident is
 then confirmed without the tracer, and staged again if a busy machine upset it.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vllm_tracing import simulator
-from vllm_tracing.demo.client import Call, DemoError, fetch
+from vllm_tracing.demo.client import Call, Caller, DemoError, fetch
 
 STEP_MS = 10.0
 TOKEN_US = 100.0
@@ -30,7 +30,7 @@ SERVE_ARGS = [
 ]
 ATTEMPTS = 3
 
-# One token each. A long prompt takes a word of its own, so that the prefix cache cannot help it.
+# Each is one token. Every long prompt repeats a different one, so that it misses the prefix cache.
 _WORDS = "red blue green black white sun moon star rain snow wind fire tree leaf rock".split()
 
 
@@ -42,7 +42,7 @@ class Traffic:
         self._suffix = ""
 
     def stage(self, scene: "Scene") -> bool:
-        """Tell whether what the scene is about did happen."""
+        """Returns whether what the scene is about did happen."""
         for attempt in range(1, ATTEMPTS + 1):
             self._suffix = f"-try{attempt}" if attempt > 1 else ""
             if scene.play(self):
@@ -59,12 +59,12 @@ class Traffic:
         prompt = f" {next(self._words)}" * prompt_tokens
         return self._send(name, prompt=prompt, max_tokens=max_tokens, **options)
 
-    def _send(self, name: str, **fields: Any) -> Call:
+    def _send(self, name: str, tenant: str = "chat", **fields: Any) -> Call:
         options = {key: fields.pop(key, None) for key in ("caller", "hang_up_after")}
         if fields.get("stream"):
             fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         body = {"model": simulator.MODEL, **fields}
-        self.calls.append(Call(self._port, name + self._suffix, body, **options))
+        self.calls.append(Call(self._port, name + self._suffix, body, tenant=tenant, **options))
         return self.calls[-1]
 
     def metrics(self) -> str:
@@ -83,7 +83,7 @@ def _plain(traffic: Traffic) -> bool:
 
 
 def _with_parent(traffic: Traffic) -> bool:
-    caller = (secrets.token_hex(16), secrets.token_hex(8))
+    caller = Caller(trace_id=secrets.token_hex(16), span_id=secrets.token_hex(8))
     return traffic.chat("with-parent", "Count for me.", 20, caller=caller).end().status == 200
 
 
@@ -118,13 +118,13 @@ def _too_long(traffic: Traffic) -> bool:
 
 def _stall(traffic: Traffic) -> bool:
     victim = traffic.chat("stalled-stream", "Count steadily.", 150, stream=True).first_token()
-    culprit = traffic.complete("long-prompt", LONG_PROMPT, 4).end()
+    culprit = traffic.complete("long-prompt", LONG_PROMPT, 4, tenant="documents").end()
     return victim.end().ended_at > culprit.ended_at and culprit.status == 200
 
 
 def _queue(traffic: Traffic) -> bool:
     holders = [
-        traffic.chat(f"slot-holder-{slot}", "Count on and on.", 160, stream=True)
+        traffic.chat(f"slot-holder-{slot}", "Count on and on.", 160, stream=True, tenant="batch")
         for slot in range(1, SLOTS + 1)
     ]
     for holder in holders:
@@ -142,7 +142,7 @@ def _queue(traffic: Traffic) -> bool:
 def _preemption(traffic: Traffic) -> bool:
     before = traffic.metric("num_preemptions_total")
     # Both prompts fit. As the answers grow the cache fills, and vLLM evicts the later request.
-    first = traffic.complete("kv-hog", 3400, 400, stream=True).first_token()
+    first = traffic.complete("kv-hog", 3400, 400, stream=True, tenant="agents").first_token()
     second = traffic.complete("preempted", 3000, 260, stream=True)
     first.end()
     second.end()
@@ -152,17 +152,20 @@ def _preemption(traffic: Traffic) -> bool:
 class Scene(NamedTuple):
     title: str
     play: Callable[[Traffic], bool]
+    shows: str  # The name of the call that it is about.
+    # An everyday scene gets one line, with this fact of the trace. An incident is shown in full.
+    fact: str | None = None
 
 
 SCENES = (
-    Scene("A plain chat", _plain),
-    Scene("A caller sends traceparent", _with_parent),
-    Scene("Two chats share a system prompt", _cache_hit),
-    Scene("A stop string ends the answer", _stop_string),
-    Scene("One request asks for four choices", _four_choices),
-    Scene("The client hangs up", _hang_up),
-    Scene("The prompt is too long", _too_long),
-    Scene(f"Incident: a {LONG_PROMPT:,}-token prompt stalls another client's stream", _stall),
-    Scene(f"Incident: a request queues behind --max-num-seqs {SLOTS}", _queue),
-    Scene("Incident: the KV cache fills up, and a request is preempted", _preemption),
+    Scene("A plain chat", _plain, "plain-chat", fact="first token (TTFT)"),
+    Scene("A caller sends traceparent", _with_parent, "with-parent", fact="trace"),
+    Scene("Two chats share a system prompt", _cache_hit, "cache-hit", fact="tokens"),
+    Scene("A stop string ends the answer", _stop_string, "stop-string", fact="finish"),
+    Scene("One request asks for four choices", _four_choices, "four-choices", fact="tokens"),
+    Scene("The client hangs up", _hang_up, "hang-up", fact="tokens"),
+    Scene("The prompt is too long", _too_long, "too-long", fact="HTTP"),
+    Scene(f"A {LONG_PROMPT:,}-token prompt stalls another client's stream", _stall, "stalled"),
+    Scene(f"A batch job holds all {SLOTS} slots, and a chat must wait", _queue, "queued"),
+    Scene("The KV cache fills up, and a request is preempted", _preemption, "preempted"),
 )
