@@ -12,6 +12,7 @@ from tests.unit.test_properties import check, scripts, seeded
 from vllm_tracing import records as r
 from vllm_tracing.transport import address, frames, launch, protocol, spool
 from vllm_tracing.transport.listener import Listener
+from vllm_tracing.transport.trackers import snapshot_of
 
 
 def framed(records):
@@ -125,3 +126,20 @@ def test_the_listener_leaves_a_successors_socket_alone(tmp_path_factory):
         listener.repair()
         listener.close()
         client.connect(path)
+
+
+def test_a_snapshot_bears_a_table_that_changes_while_it_is_copied():
+    class Tracker:
+        introduction, open, arrivals = None, {"first": 1}, ["second", "third"]
+
+        def entries(self):
+            return len(self.open)
+
+        def rows(self):
+            rows = iter(self.open.items())
+            if self.arrivals:
+                self.open[self.arrivals.pop(0)] = 0
+            return rows
+
+    snapshot = snapshot_of([Tracker()])
+    assert snapshot.complete and snapshot.rows == [("first", 1), ("second", 0), ("third", 0)]

@@ -1,5 +1,6 @@
 """The objects that hold per-request state inside vLLM, as the sender sees them."""
 
+import contextlib
 import itertools
 import time
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Protocol
 from vllm_tracing.records import EngineInfo, Record, Snapshot
 
 MAX_SNAPSHOT_ROWS = 8192
+_ATTEMPTS = 10
 
 
 class Tracker(Protocol):
@@ -29,9 +31,17 @@ class Tracker(Protocol):
     def retire(self) -> None: ...
 
 
+def _rows_of(tracker: Tracker) -> list[tuple[str, int | None]]:
+    for _ in range(_ATTEMPTS - 1):
+        # vLLM's thread can change a table just as the tracker begins to copy it.
+        with contextlib.suppress(RuntimeError):
+            return list(tracker.rows())
+    return list(tracker.rows())
+
+
 def snapshot_of(trackers: Sequence[Tracker]) -> Snapshot:
     now = time.monotonic_ns()
-    every_row = itertools.chain.from_iterable(tracker.rows() for tracker in trackers)
+    every_row = itertools.chain.from_iterable(map(_rows_of, trackers))
     rows = list(itertools.islice(every_row, MAX_SNAPSHOT_ROWS))
     open_requests: Counter[str] = Counter()
     queues = []
