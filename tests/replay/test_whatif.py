@@ -8,9 +8,11 @@ import pytest
 from tests.replay.support import coverage, engine, request, tenant
 from tests.tools import tracefile
 from vllm_tracing.causes.step_curve import Work
+from vllm_tracing.reading.reader import read_traces
 from vllm_tracing.replay import process
 from vllm_tracing.replay.goals import Goal, parse_goal
 from vllm_tracing.replay.jobs import Result, Segment, Served
+from vllm_tracing.replay.suggestion import whatif_command
 
 CALM = [request(t) for t in range(30)]
 
@@ -189,3 +191,23 @@ def test_a_vllm_that_cannot_be_driven_gets_a_message(tool, tmp_path, monkeypatch
     assert result.code == 1 and "cannot run on this vLLM, 9.9.9 (ImportError" in result.err
     [log] = tmp_path.glob("whatif-*.log")
     assert str(log) in result.err and "Traceback" in log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("cause", "settings", "words"),
+    [
+        ("others_prefill", {}, "--max-num-batched-tokens 512,1024"),
+        ("others_prefill", {"max_num_seqs": 1024}, "--max-num-batched-tokens 1024"),
+        ("others_prefill", {"enable_chunked_prefill": False}, None),
+        ("queue_max_num_seqs", {}, "--max-num-seqs 24,32,64"),
+        ("preempted", {}, "--num-gpu-blocks-override 5000,8000"),
+        ("slow_step_gc", {}, None),
+    ],
+)
+def test_the_command_that_is_suggested_for_a_cause_runs(
+    tool, tmp_path, jobs, cause, settings, words
+):
+    path = tracefile.write(tmp_path / "t", [*engine(**settings), *CALM])
+    command = whatif_command(["own_decode", cause], read_traces([path]).servers[0], [path])
+    assert command == (words and f"vllm-tracing whatif {path} {words}")
+    assert not command or tool(*command.split()[1:]).code == 0
