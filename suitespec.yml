@@ -67,7 +67,7 @@ components:
   readers: [vllm_tracing/reading, vllm_tracing/report]
   replay: [vllm_tracing/replay]
   simulator: [vllm_tracing/simulator]
-  dashboards: [dashboards]
+  dashboards: [dashboards, tests/dashboards/shipped.py]
   staging: [tests/deployments/__init__.py, tests/deployments/support.py, tests/deployments/scripts]
   benchmarks: [benchmarks]
   setup: [suitespec.yml, scripts, .ci, .gitignore]
@@ -198,6 +198,11 @@ suites:
     components: [base, dashboards]
     pythons: [py3.13]  # Grafana's SDK needs 3.11 or later.
     requirements: [grafana-foundation-sdk==0.0.21, promql-parser]
+  promtool:
+    tests: [tests/promtool]
+    components: [base, dashboards]
+    pythons: [dev]
+    default: false  # It fetches promtool with apt, unless that is on PATH. CI runs this one too.
   project:
     tests: [tests/project]
     components:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from urllib.parse import urlencode
 
 from tests.backends.programs import from_host
-from tests.dashboards.debian import run
+from tests.promtool.debian import run
 
 
 def eventually(probe, what, timeout=60):

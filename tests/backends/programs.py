@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tests.dashboards.debian import CACHE, PROGRAMS, apt, installed, keep, run
+from tests.promtool.debian import CACHE, PROGRAMS, apt, installed, keep, run
 from vllm_tracing import simulator
 
 PHOENIX = "20.26.1"

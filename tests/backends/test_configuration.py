@@ -3,8 +3,8 @@
 import json
 
 from tests.backends import programs
-from tests.dashboards.debian import run
 from tests.dashboards.shipped import DIRECTORY
+from tests.promtool.debian import run
 
 
 def test_compose_and_its_collector_accept_their_settings(network):

@@ -95,11 +95,6 @@ def test_every_variable_is_declared():
     assert used == set(shipped.VARIABLES)
 
 
-def test_promtool_accepts_the_configuration_and_its_rules(promtool):
-    said = promtool("check", "config", shipped.DIRECTORY / "compose/prometheus.yaml")
-    assert f"{len(shipped.ALERTS)} rules found" in said
-
-
 def test_compose_publishes_on_loopback_and_mounts_files_that_exist():
     services = shipped.load("compose.yaml")["services"].values()
     ports = [port for service in services for port in service.get("ports", ())]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.dashboards.shipped import ALERTS
-from tests.dashboards.traffic import CALM, label_set, server
+from tests.dashboards.shipped import ALERTS, DIRECTORY
+from tests.promtool.traffic import CALM, label_set, server
 
 IDLE = dict.fromkeys(CALM, 0)
 ONCE_AT_MINUTE_19 = "_x18 0 1x11"
@@ -116,3 +116,8 @@ def test_a_first_and_only_burst_of_failures_fires_and_resolves(evaluate, identit
     burst = {("vllm_requests_total", "engine_error"): "_x10 0 40x19"}
     checks = [firing("14m", "VllmRequestsFailing"), firing("20m")]
     evaluate(server(identity("chat", "a"), burst), promql_expr_test=checks)
+
+
+def test_promtool_accepts_the_configuration_and_its_rules(promtool):
+    said = promtool("check", "config", DIRECTORY / "compose/prometheus.yaml")
+    assert f"{len(ALERTS)} rules found" in said

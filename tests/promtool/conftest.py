@@ -3,8 +3,8 @@ import subprocess
 import pytest
 import yaml
 
-from tests.dashboards import debian
 from tests.dashboards.shipped import DIRECTORY
+from tests.promtool import debian
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 """Each panel's query, run by Prometheus' engine on traffic whose figures are worked out here."""
 
 from tests.dashboards import shipped
-from tests.dashboards.traffic import label_set, server
+from tests.promtool.traffic import label_set, server
 
 TROUBLE = {
     ("vllm_requests_total", "success"): 108,
