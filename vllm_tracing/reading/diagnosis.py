@@ -94,8 +94,8 @@ def _recorded(request: Request, verdict: Verdict) -> list[str]:
         sentences.append(f"{duration(unknown)} of its steps cannot be split by cause: {why}.")
     if request.victims:
         cost = verdict.delayed_others
-        total = f", and cost all others {duration(cost)}" if cost else ""
-        sentences.append(f"It is the culprit of {count(len(request.victims), 'request')}{total}.")
+        total = f", and it cost all others {duration(cost)}" if cost else ""
+        sentences.append(f"It is the culprit for {count(len(request.victims), 'request')}{total}.")
     return sentences
 
 

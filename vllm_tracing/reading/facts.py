@@ -22,7 +22,8 @@ def _asked_for(request: Request) -> list[str]:
 def _miss(core: Core | None) -> str | None:
     if core is None or not core.miss_reason:
         return None
-    text = core.miss_reason + (f", {core.missed_tokens:,} tokens" if core.missed_tokens else "")
+    text = "new prefix" if core.miss_reason == "new" else core.miss_reason
+    text += f", {core.missed_tokens:,} tokens" if core.missed_tokens else ""
     return text + (f" last used {duration(core.miss_age)} before" if core.miss_age else "")
 
 
