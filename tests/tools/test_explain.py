@@ -108,38 +108,38 @@ def test_simulation_and_biased_sampling_are_disclosed(explain):
     ],
 )
 def test_each_incident_gets_its_sentence_and_setting(tool, incident_file, name, sentence, settings):
-    story = tool("explain", incident_file, "--request", name, "--json").json
-    assert story["explanation"] == sentence
-    assert [advice["setting"] for advice in story["settings"]] == settings
+    found = tool("explain", incident_file, "--request", name, "--json").json
+    assert found["explanation"] == sentence
+    assert [advice["setting"] for advice in found["settings"]] == settings
     text = tool("explain", incident_file, "--request", name).prose
     assert sentence in text and re.findall(r"Setting: (\S+)", text) == settings
 
 
 def test_every_wait_reason_and_outcome_has_its_own_words(explain):
-    def story(*args, **options):
+    def found(*args, **options):
         return explain([journey("r", 0, *args, **options)], "-r", "r", "--json").json
 
-    waits = {reason: story([("queue", 5, reason), *CALM[1:]]) for reason in FIRST_REASONS}
+    waits = {reason: found([("queue", 5, reason), *CALM[1:]]) for reason in FIRST_REASONS}
     assert len({each["explanation"] for each in waits.values()}) == len(FIRST_REASONS)
     no_advice = {why for why, each in waits.items() if not each["settings"]}
     assert no_advice == {"paused", "running_step", "unknown"}
-    assert len({story(outcome=outcome)["explanation"] for outcome in OUTCOMES}) == len(OUTCOMES)
+    assert len({found(outcome=outcome)["explanation"] for outcome in OUTCOMES}) == len(OUTCOMES)
 
 
 def test_an_incident_comes_before_ordinary_work(explain):
     victim = journey("r", culprit=journey("other"), stall=0.1)
-    story = explain([victim], "-r", "r", "--json").json
-    assert story["explanation"].startswith("It lost 100 ms (20%)")
-    assert story["explanation"].endswith(
+    found = explain([victim], "-r", "r", "--json").json
+    assert found["explanation"].startswith("It lost 100 ms (20%)")
+    assert found["explanation"].endswith(
         "Besides that, it spent 300 ms (60%) generating 11 tokens."
     )
-    assert [advice["setting"] for advice in story["settings"]] == ["--max-num-batched-tokens"]
+    assert [advice["setting"] for advice in found["settings"]] == ["--max-num-batched-tokens"]
 
 
 def test_a_stall_with_no_name_blames_nobody(explain):
-    story = explain([journey("r", stall=0.3)], "-r", "r", "--json").json
-    assert story["culprit"] is None
-    assert story["explanation"].startswith("It lost 300 ms (60%) in steps shared with other")
+    found = explain([journey("r", stall=0.3)], "-r", "r", "--json").json
+    assert found["culprit"] is None
+    assert found["explanation"].startswith("It lost 300 ms (60%) in steps shared with other")
 
 
 def test_the_waterfall_is_to_scale(explain, monkeypatch):
@@ -214,9 +214,9 @@ def test_a_frozen_engine_is_not_blamed_on_the_answers_length(
 ):
     phases, seen = [*CALM[:2], ("decode", 14.9)], {"vllm.stall.longest_gap": gap}
     request = journey("r", 0, phases, tokens=(100, tokens), stall=stall, core_values=seen)
-    story = explain([request], "-r", "r", "--json").json
-    assert ("One gap between two tokens took" in story["explanation"]) == stood_still
-    assert story["settings"] == []
+    found = explain([request], "-r", "r", "--json").json
+    assert ("One gap between two tokens took" in found["explanation"]) == stood_still
+    assert found["settings"] == []
 
 
 def test_the_finish_and_a_callers_trace_are_named(explain):

@@ -230,7 +230,7 @@ def test_compare_warns_of_an_unfair_comparison(tool, tmp_path, options, warning)
     assert warning in tool("compare", *files).prose
 
 
-def test_a_request_is_one_story_across_prefill_and_decode_nodes(tool, tmp_path):
+def test_a_request_is_shown_as_one_across_prefill_and_decode_nodes(tool, tmp_path):
     prefill = decided("cmpl-7", own=(0.5, 0), tokens=(4000, 1))
     loaded = {"vllm.cache.external_tokens": 3999}
     decode = decided(

@@ -41,7 +41,7 @@ def read(tmp_path):
     return read
 
 
-def stories(traces):
+def explanations(traces):
     return [request_json(request, traces) for request in traces.requests]
 
 
@@ -121,7 +121,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_reads_the_same(read, incidents, form):
     text = text_of(incidents.values())
-    assert stories(read(FORMS[form](text))) == stories(read(text))
+    assert explanations(read(FORMS[form](text))) == explanations(read(text))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -134,7 +134,7 @@ def test_order_retries_neighbours_and_rotation_change_nothing(read, incidents, s
     rng.shuffle(spans)
     lines = [line(spans[start : start + 4]) for start in range(0, len(spans), 4)]
     traces = read("".join(lines[:5]), "", gzip.compress("".join(lines[5:]).encode()))
-    assert stories(traces) == stories(read(text_of(incidents.values())))
+    assert explanations(traces) == explanations(read(text_of(incidents.values())))
     assert (traces.spans, traces.duplicate_spans, traces.other_spans) == (len(spans), 15, 2)
 
 
@@ -295,7 +295,7 @@ def test_junk_in_any_field_spares_the_other_requests(read, changes):
     traces = read(json.dumps(document) + "\n" + text_of([journey("sound")]))
     assert "sound" in ids(traces)
     summary = investigate(traces)
-    json.dumps([stories(traces), summary_json(summary)], allow_nan=False)
+    json.dumps([explanations(traces), summary_json(summary)], allow_nan=False)
     lines = overview(summary, Terminal())
     lines += [row for request in traces.requests for row in waterfall(request, Terminal())]
     assert "\x1b" not in "".join([*lines, *page(traces)])

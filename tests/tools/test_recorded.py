@@ -26,13 +26,13 @@ def test_it_agrees_with_what_the_client_saw(tool, recorded):
     assert (summary["requests"], summary["simulated"]) == (len(calls), True)
     assert (summary["warnings"], summary["spans"]["other"]) == ([], 0)
     for call in calls:
-        story = tool("explain", recorded, "--request", call["name"], "--json").json
-        assert story["http_status"] == call["status"]
-        assert (story["outcome"] == "client_disconnect") == call["hung_up"]
+        found = tool("explain", recorded, "--request", call["name"], "--json").json
+        assert found["http_status"] == call["status"]
+        assert (found["outcome"] == "client_disconnect") == call["hung_up"]
         if usage := call["usage"]:
-            assert story["input_tokens"] == usage["prompt_tokens"]
+            assert found["input_tokens"] == usage["prompt_tokens"]
             # A client that hangs up misses what was on its way.
-            unseen = story["output_tokens"] - usage["completion_tokens"]
+            unseen = found["output_tokens"] - usage["completion_tokens"]
             assert unseen >= 0 if call["hung_up"] else unseen == 0
 
 
