@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.replay.support import engine
 from tests.tools import tracefile
 from tests.tools.tracefile import CALM, decided, journey
 
@@ -197,3 +198,10 @@ def test_a_refusal_gets_advice_for_its_kind_only(explain, outcome, kind, words, 
     assert words in found["explanation"]
     assert [advice["setting"] for advice in found["settings"]] == settings
     assert explain(requests, "--json").json["latency"] == {}
+
+
+def test_advice_leads_to_a_replay_and_ordinary_sharing_does_not(explain, blamed):
+    for words in ([], ["-r", "victim"]):
+        assert "vllm-tracing whatif" in explain([*engine(), *blamed], *words).out
+    busy = decided("r", lost={"others_prefill": 0.9})
+    assert explain([*engine(), busy], "--json").json["whatif"] is None

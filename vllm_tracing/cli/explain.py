@@ -16,6 +16,7 @@ from vllm_tracing.cli.trace_files import (
 )
 from vllm_tracing.cli.waterfall import across_nodes, waterfall
 from vllm_tracing.reading.as_json import summary_json
+from vllm_tracing.reading.causes import main_cause
 from vllm_tracing.reading.handover import handover_of
 from vllm_tracing.reading.investigation import during, investigate
 from vllm_tracing.reading.model import Request, Traces
@@ -25,6 +26,7 @@ from vllm_tracing.reading.selection import BadSelection, attributes_among, where
 from vllm_tracing.reading.source import UnreadableFile
 from vllm_tracing.reading.summary import notes_on_request
 from vllm_tracing.reading.wording import count
+from vllm_tracing.replay.suggestion import whatif_command
 
 _MOST_CANDIDATES = 20
 _TOP, _TOP_GROUPS = 5, 20
@@ -72,13 +74,21 @@ def run(args: argparse.Namespace) -> int:
     except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1
+    whatif = None
+    if answer.traces.requests and len(answer.traces.servers) == 1 and not args.live:
+        whatif = whatif_command(answer.causes_to_act_on, traces.servers[0], traces.files)
     if args.json:
-        terminal.print(json.dumps(summary_json(answer, top), indent=2))
+        terminal.print(json.dumps(summary_json(answer, top) | {"whatif": whatif}, indent=2))
     else:
-        terminal.print(
-            *overview(answer, terminal, top=args.top or (_TOP_GROUPS if args.by else top))
-        )
+        lines = overview(answer, terminal, top=args.top or (_TOP_GROUPS if args.by else top))
+        terminal.print(*lines, *_whatif_lines(whatif, terminal))
     return 0
+
+
+def _whatif_lines(command: str | None, terminal: Terminal) -> list[str]:
+    return (
+        ["", "To see what a change would bring:", f"  {terminal.text(command)}"] if command else []
+    )
 
 
 def _explain_request(found: list[Request], traces: Traces, args: argparse.Namespace) -> int:
@@ -88,12 +98,17 @@ def _explain_request(found: list[Request], traces: Traces, args: argparse.Namesp
         found = [handover.decode]
     if len(found) != 1:
         return _refuse(found, traces, args)
+    [request], whatif = found, None
+    if request.verdict and request.verdict.advice and not args.live:
+        causes = [main_cause(request), *(core.miss_reason for core in request.followed_cores)]
+        whatif = whatif_command(causes, request.server, traces.files)
     if args.json:
-        halves = {"handover": handover and handover_json(handover, traces)}
-        terminal.print(json.dumps(request_json(found[0], traces) | halves, indent=2))
+        more = {"handover": handover and handover_json(handover, traces), "whatif": whatif}
+        terminal.print(json.dumps(request_json(request, traces) | more, indent=2))
         return 0
-    lines = across_nodes(handover, terminal) if handover else waterfall(found[0], terminal)
-    for note in notes_on_request(found[0], traces):
+    lines = across_nodes(handover, terminal) if handover else waterfall(request, terminal)
+    lines += _whatif_lines(whatif, terminal)
+    for note in notes_on_request(request, traces):
         lines += ["", *terminal.wrap(note, "dim")]
     terminal.print(*lines)
     return 0

@@ -23,6 +23,14 @@ class Investigation:
     group_key: str | None = None
     groups: list[Group] | None = None
 
+    @property
+    def causes_to_act_on(self) -> list[str]:
+        """Those of the bad periods, then any long wait. Sharing steps alone is no trouble."""
+        periods = sorted(self.bad_periods or (), key=lambda period: -period.severity)
+        waits = [total for total in self.summary.figures.causes if total.cause.startswith("queue_")]
+        causes = [period.causes[0].cause for period in periods if period.causes]
+        return causes + [total.cause for total in waits if total.share >= 0.05]
+
 
 def during(traces: Traces, period: tuple[int, int] | None) -> Traces:
     """Raises BadSelection if nothing happened in it."""
