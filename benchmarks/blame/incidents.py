@@ -152,12 +152,12 @@ async def run(load: Load, arrivals: Iterator[workload.Arrival], ordinary_seconds
     kinds = [kind for kind in INCIDENTS if kind != "priority" or load.setup.priorities]
     load.rng.shuffle(kinds)
     for kind in kinds:
+        await load.drain_to(USUAL_IN_FLIGHT)
         probes = asyncio.create_task(_probe(load))
         await period(kind, INCIDENTS[kind].stage)
         probes.cancel()
         await load.drain_to(USUAL_IN_FLIGHT - 20)
         await asyncio.sleep(CALM_SECONDS)
-        await load.drain_to(USUAL_IN_FLIGHT)
     traffic.cancel()
     await load.drain_to(0)
     load.check()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -138,11 +139,13 @@ def _during(request: Sent, periods: list[Period]) -> str:
     return ", ".join(p.kind for p in periods if p.start < request.ended and request.sent < p.end)
 
 
-def culprits(case: Case, *, tenants: bool, margin: float) -> Counter[str]:
+def culprits(
+    case: Case, *, tenants: bool, margin: float, ways: Sequence[Sequence[str]] = WAYS
+) -> Counter[str]:
     """Those who meet the rule for a culprit at `margin` times its lines, with their shares."""
     found: Counter[str] = Counter()
     shares = case.truth.by_tenant if tenants else case.truth.by_request
-    for way in WAYS:
+    for way in ways:
         lost = sum(case.truth.losses[cause] for cause in way)
         least = margin * max(case.matters, CULPRIT_SHARE * lost)
         for party, seconds in sum((shares[cause] for cause in way), Counter()).items():
@@ -157,11 +160,18 @@ def true_share(case: Case, party: str, *, tenants: bool) -> float:
 
 
 def _names_a_true_culprit(case: Case) -> bool:
-    """It meets the rule, and no other culprit of its kind cost the victim far more."""
+    """It meets the rule, and no other culprit of its kind cost the victim far more.
+
+    A tenant's rivals are those in the same way of loss. On a busy server the large tenants always
+    fill a third of the steps, which does not make it wrong to name the one that held the slots.
+    """
     tenants = "vllm.culprit.request_id" not in case.span
-    share = culprits(case, tenants=tenants, margin=LENIENT)[case.culprit or ""]
-    largest = max(culprits(case, tenants=tenants, margin=1).values(), default=0)
-    return share > 0 and share >= LENIENT * largest
+    for ways in [[way] for way in WAYS] if tenants else [WAYS]:
+        share = culprits(case, tenants=tenants, margin=LENIENT, ways=ways)[case.culprit or ""]
+        largest = max(culprits(case, tenants=tenants, margin=1, ways=ways).values(), default=0)
+        if share > 0 and share >= LENIENT * largest:
+            return True
+    return False
 
 
 def _plain_culprit(case: Case, staging_tenants: set[str]) -> str | None:
