@@ -11,6 +11,13 @@ PHASE_SPANS = {f"vllm.{phase}" for phase in names.CORE_PHASES}
 TIME_ATTRIBUTES = {f"vllm.time.{part}" for part in names.TIME_PARTS}
 FINISH_STATUSES = {"stopped", "length", "aborted", "ignored", "error"}
 _MAY_BE_NEGATIVE = {f"vllm.request.{name}" for name in ("priority", "logprobs", "prompt_logprobs")}
+_ENGINE_SPANS = {
+    names.STARTUP_SPAN: names.STARTUP_ATTRIBUTES,
+    names.FREEZE_SPAN: names.FREEZE_ATTRIBUTES,
+    names.CRASH_SPAN: names.CRASH_ATTRIBUTES,
+    names.TIMELINE_SPAN: names.TIMELINE_ATTRIBUTES,
+    names.STEP_MODEL_SPAN: names.STEP_MODEL_ATTRIBUTES,
+}
 _EVENT_ATTRIBUTES = {
     **{name: set() for name in names.REQUEST_EVENTS},
     "api.ABORTED": {"reason"},
@@ -128,13 +135,24 @@ def traces_in(spans):
     return [Trace(request, by_trace[request.trace_id]) for request in requests]
 
 
+def is_about_an_engine(span):
+    return span.name.startswith(("vllm.engine.", names.STAGE_SPAN_PREFIX))
+
+
+def request_spans(spans):
+    """Without those that are about an engine as a whole, or about the tracer."""
+    return [s for s in spans if not is_about_an_engine(s) and s.name != names.COVERAGE_SPAN]
+
+
 def check_spans(spans, extra_attributes=()):
     """The invariants for everything that a server exported; returns its traces."""
     traces = [trace.check(extra_attributes) for trace in traces_in(spans)]
     placed = {span.span_id for trace in traces for span in trace.spans}
     assert len(placed) == sum(len(trace.spans) for trace in traces), "a span was sent twice"
     for span in spans:
-        if span.span_id not in placed:
+        if is_about_an_engine(span):
+            _check_span(span, _ENGINE_SPANS.get(span.name, {"error.type"}), {names.STEP_EVENT})
+        elif span.span_id not in placed:
             assert span.name == names.STEPS_SPAN, f"{span.name} belongs to no request"
             _check_span(span, set(span.attributes), {names.STEP_EVENT})
             assert not [name for name in span.attributes if name.startswith("gen_ai.")]
@@ -161,6 +179,7 @@ def _check_span(span, known_attributes, known_events):
 def _check_request(request, extra_attributes):
     attributes = request.attributes
     known = {*names.REQUEST_ATTRIBUTES, *names.CAUSE_ATTRIBUTES, *extra_attributes}
+    known |= set(names.CRASHED_REQUEST_ATTRIBUTES)
     _check_span(request, known, names.REQUEST_EVENTS)
 
     outcome = attributes["vllm.outcome"]
@@ -184,7 +203,7 @@ def _check_request(request, extra_attributes):
 
 def check_core(core, phases):
     """The known names exclude a model and usage, which only `llm_request` may carry."""
-    _check_span(core, names.CORE_ATTRIBUTES, names.CORE_EVENTS)
+    _check_span(core, names.CORE_ATTRIBUTES | names.CRASHED_REQUEST_ATTRIBUTES, names.CORE_EVENTS)
     for phase in phases:
         assert phase.name in PHASE_SPANS
         _check_span(phase, names.PHASE_ATTRIBUTES, ())

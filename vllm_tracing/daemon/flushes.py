@@ -10,7 +10,6 @@ from vllm_tracing import guard
 from vllm_tracing.daemon.health import Losses
 from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.part import Part
-from vllm_tracing.daemon.publisher import Steps
 from vllm_tracing.journeys.journey import SECOND, SHORT_GRACE
 from vllm_tracing.journeys.table import JourneyTable
 from vllm_tracing.otlp.exporter import Exporter
@@ -43,10 +42,15 @@ class Flushes(Part):
     record_types = (Flush,)
 
     def __init__(
-        self, exporter: Exporter, table: JourneyTable, intake: Intake, losses: Losses, steps: Steps
+        self,
+        exporter: Exporter,
+        table: JourneyTable,
+        intake: Intake,
+        losses: Losses,
+        before_each: Callable[[], None],
     ) -> None:
         self._exporter, self._table, self._intake = exporter, table, intake
-        self._losses, self._steps = losses, steps
+        self._losses, self._before_each = losses, before_each
         self._waiting: deque[_Asked] = deque()
         self._attempted: deque[tuple[_Asked, bool]] = deque()  # Filled by threads.
         self._losses_known: defaultdict[Sender, int] = defaultdict(int)
@@ -71,7 +75,7 @@ class Flushes(Part):
             if not _is_published(self._table, asked.time):
                 break
             self._waiting.popleft()
-            self._steps.publish(everything=True)
+            self._before_each()
             self._losses.count()
             arguments = asked, self._exporter.mark()
             threading.Thread(target=self._deliver, args=arguments, daemon=True).start()

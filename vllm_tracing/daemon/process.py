@@ -15,6 +15,7 @@ from vllm_tracing import guard, settings
 from vllm_tracing.causes.books import PricedStep
 from vllm_tracing.daemon.coverage import Coverage
 from vllm_tracing.daemon.dumps import Dumps
+from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.flushes import Flushes, Receipts
 from vllm_tracing.daemon.health import ExitNotice, Losses, Reconciler
 from vllm_tracing.daemon.intake import Intake, Sender
@@ -24,6 +25,7 @@ from vllm_tracing.daemon.publisher import Publisher, Steps
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.daemon.status import Status
 from vllm_tracing.daemon.tenants import Tenants
+from vllm_tracing.daemon.timelines import Timelines
 from vllm_tracing.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.journeys.journey import SECOND, Journey
 from vllm_tracing.journeys.summary import summarize
@@ -84,12 +86,24 @@ class ExportProcess:
         coverage = Coverage(
             exporter, recorder, intake, control=control, publisher=publisher, losses=losses
         )
-        dumps = Dumps(exporter, recorder, listener.path, before_each=coverage.close_period)
-        self._flushes = Flushes(exporter, table, intake, losses, steps)
+        engine_traces = EngineTraces(exporter, recorder)
+        timelines = Timelines(engine_traces, table, intake)
+
+        def before_a_dump() -> None:
+            coverage.close_period()
+            timelines.publish()
+
+        def before_a_flush() -> None:
+            steps.publish(everything=True)
+            timelines.publish()
+
+        dumps = Dumps(exporter, recorder, listener.path, before_each=before_a_dump)
+        self._flushes = Flushes(exporter, table, intake, losses, before_a_flush)
         self.parts: list[Part] = [
             control,
             publisher,
             steps,
+            timelines,
             Tenants(intake),
             losses,
             coverage,

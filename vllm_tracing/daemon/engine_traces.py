@@ -1,0 +1,36 @@
+"""The way out for traces that are about an engine, and not about one request."""
+
+from vllm_tracing import settings
+from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.otlp.exporter import Exporter
+from vllm_tracing.otlp.model import Span
+
+
+class EngineTraces:
+    """They are few, so no ratio applies to them. A sampler that declines every root does."""
+
+    def __init__(self, exporter: Exporter, recorder: Recorder) -> None:
+        self._exporter, self._recorder = exporter, recorder
+        self._withheld: dict[str, tuple[list[Span], bool]] = {}
+        settings.follow(self._read_settings)
+
+    def _read_settings(self) -> None:
+        self.enabled = not settings.SAMPLER.get().endswith("always_off")
+        if self.enabled:
+            withheld, self._withheld = self._withheld, {}
+            for name, (spans, file_only) in withheld.items():
+                self.publish(spans, file_only=file_only, repeat_as=name)
+
+    def publish(
+        self, spans: list[Span], *, file_only: bool = False, repeat_as: str | None = None
+    ) -> None:
+        """With `repeat_as`, it also begins each later file and dump, until it is replaced."""
+        if not self.enabled:
+            if repeat_as is not None:  # `vllm-tracing set` may yet change the sampler.
+                self._withheld[repeat_as] = spans, file_only
+            return
+        self._exporter.export(spans, important=True, file_only=file_only, repeat_as=repeat_as)
+        if repeat_as is None:
+            self._recorder.add(spans)
+        else:
+            self._recorder.pin(repeat_as, spans)
