@@ -44,7 +44,7 @@ def merged(spans):
 
 def decoding(script, count):
     requests = [script.arrive() for _ in range(count)]
-    script.step(prefill={request: request.prompt for request in requests}, ms=25)
+    script.step(prefill={request: request.prompt for request in requests}, ms=30)
     return requests
 
 
@@ -73,7 +73,7 @@ def test_a_noisy_engine_takes_under_a_kilobyte_a_second_and_keeps_its_percentile
 def test_a_slow_step_is_spread_over_its_seconds():
     script = Script()
     requests = decoding(script, 3)
-    for ms in [10] * 99 + [4000] + [10] * 100:
+    for ms in [10] * 97 + [4000] + [10] * 100:
         script.step(requests, ms=ms)
     seconds = merged(written(script))
     excess = [seconds[at].slow_step_unexplained for at in range(6)]

@@ -16,9 +16,12 @@ _MAX_AGE = 2_000_000_000
 
 class StepSpans:
     def __init__(self) -> None:
-        self._rate = settings.STEP_SAMPLE_RATE.get()
         self._most = min(MAX_EVENTS, otel_settings.limits().events or MAX_EVENTS)
         self._held: defaultdict[int | None, list[StepSummary]] = defaultdict(list)
+        settings.follow(self._read_settings)
+
+    def _read_settings(self) -> None:
+        self._rate = settings.STEP_SAMPLE_RATE.get()
 
     def offer(self, step: StepSummary) -> None:
         if self._rate and random.random() < self._rate:
@@ -35,12 +38,12 @@ class StepSpans:
                 batch = steps[: min(ready, self._most)]
                 del steps[: len(batch)]
                 times = min(s.start for s in batch) + wall, max(s.end for s in batch) + wall
-                events = [Event(names.STEP_EVENT, s.end + wall, _facts(s)) for s in batch]
+                events = [Event(names.STEP_EVENT, s.end + wall, step_attributes(s)) for s in batch]
                 attributes: Attributes = {"vllm.engine.index": rank}
                 yield Span(new_id(16), new_id(), "", names.STEPS_SPAN, *times, attributes, events)
 
 
-def _facts(step: StepSummary) -> Attributes:
+def step_attributes(step: StepSummary) -> Attributes:
     plan = step.plan
     return {
         "step.id": plan.step,

@@ -83,8 +83,9 @@ class EngineTimeline:
                 max(second for second in due[:_LONGEST_SPAN] if second < first + _LONGEST_SPAN) + 1
             )
             due = [second for second in due if second >= end]
-            seconds = [self._seconds.pop(each, None) or Second() for each in range(first, end)]
-            attributes = {"vllm.engine.index": self._engine.rank, **timeline.encode(seconds)}
+            seconds = [self._seconds.pop(each, Second()) for each in range(first, end)]
+            attributes: Attributes = {"vllm.engine.index": self._engine.rank}
+            attributes.update(timeline.encode(seconds))
             ids = new_id(16), new_id(), ""
             yield Span(*ids, names.TIMELINE_SPAN, first * SECOND, end * SECOND, attributes)
 
