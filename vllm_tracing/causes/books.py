@@ -220,11 +220,14 @@ class Books:
     def _learn(self, step: Step) -> float | None:
         if self._problem(step) is not None:
             return None
-        seconds = step.seconds
-        if seconds > 1.1 * self.model.curve.seconds(step.work):
+        seconds, expected = step.seconds, self.model.curve.seconds(step.work)
+        if seconds > 1.1 * expected:
             lost = self._evidence.collecting(step.start, step.end)
             lost += self._evidence.without_cpu(step.start, step.end)
-            if lost > max(seconds / 2, 0.05):
+            # A step that a busy host delayed says little of the device. But a host can be busy for
+            # good, and then a new kind of batch must still be learned from something.
+            explains_it = lost > (seconds - expected) / 3 and self.model.knows(step.work)
+            if explains_it or lost > max(seconds / 2, 0.05):
                 return None
         return self.model.learn(step.work, seconds)
 

@@ -13,6 +13,7 @@ from vllm_tracing.causes.pricing import (
     FOR_LORA_SLOTS,
     FOR_SLOTS,
     FOR_TOKENS,
+    Totals,
 )
 
 FOR_STEPS = (*FOR_TOKENS, *FOR_A_STEP)
@@ -61,7 +62,7 @@ class Ledger:
     def move(self, seconds: float, sources: Sequence[str], target: str) -> float:
         """Takes from each source in proportion, as far as they have it. Returns what moved."""
         available = self.total(sources)
-        if seconds <= 0 or not available:
+        if seconds <= 1e-6 or not available:
             return 0.0
         part = min(seconds / available, 1.0)
         for cause in sources:
@@ -79,9 +80,7 @@ class Ledger:
             others -= (charge.share + charge.others - charge.loss) * part
             own += charge.alone * part
         for cause, seconds in (
-            ("slow_step_gc", totals.slow_gc),
-            ("slow_step_cpu", totals.slow_cpu),
-            ("slow_step_unexplained", totals.slow_unexplained),
+            *_slow_steps(totals),
             ("queue_paused", totals.paused),
             ("unknown", totals.unpriced),
             ("others_prefill", others),
@@ -122,7 +121,7 @@ class Ledger:
         if seconds < 0.01 and account.members == 1:
             return
         totals = books.between(stretch.start, stretch.end)
-        self.slow_while_waiting += totals.slow
+        self._take_out_slow_steps(stretch, books, totals)
         if account.members > 1:
             # Waiting behind its own other prompts and choices is its own work.
             charges = account.charges_within(stretch.start, stretch.end)
@@ -132,6 +131,23 @@ class Ledger:
             decodes = any(own.decodes_from is not None for own in account.holdings)
             own_work = "own_decode" if decodes else "own_prefill"
             self.held_by_itself += self.move(held, queue_causes(FOR_ROOM), own_work)
+
+    def _take_out_slow_steps(self, wait: Stretch, books: Books, totals: Totals) -> None:
+        """A wait for a limit keeps its reason. One for the running step is that step's doing."""
+        moved = 0.0
+        if totals.slow and wait.unseen_until > wait.start:
+            unseen = books.between(wait.start, min(wait.unseen_until, wait.end))
+            for cause, seconds in _slow_steps(unseen):
+                moved += self.move(seconds, queue_causes((*FOR_A_STEP, "unknown")), cause)
+        self.slow_while_waiting += max(totals.slow - moved, 0.0)
+
+
+def _slow_steps(totals: Totals) -> list[tuple[str, float]]:
+    return [
+        ("slow_step_gc", totals.slow_gc),
+        ("slow_step_cpu", totals.slow_cpu),
+        ("slow_step_unexplained", totals.slow_unexplained),
+    ]
 
 
 def queue_causes(reasons: Iterable[str]) -> list[str]:

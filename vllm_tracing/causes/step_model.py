@@ -16,7 +16,8 @@ _ENOUGH_STEPS = 8
 # A step is slow when it exceeds its expected time by this share, or by this many times the
 # engine's usual error if that is more, and by this many seconds.
 _SLOW_SHARE, _SLOW_ERRORS, _SLOW_SECONDS = 0.3, 6, 0.01
-# With a larger median error than this, the curve explains too little to blame anyone.
+# With a larger median error than this in steps with a prefill, the curve explains too little to
+# blame anyone. Steps that only decode are short and so noisier, and may be off by twice as much.
 _WORST_ERROR = 0.25
 # Slow steps in a row become the new normal after this long. Fast ones need only be this many.
 _LASTING_SECONDS, _LASTING_STEPS = 30.0, 24
@@ -112,11 +113,16 @@ class StepModel:
         """Why its figures should not be used to blame anyone, if so."""
         if self.steps < _ENOUGH_STEPS:
             return TOO_FEW_STEPS
-        return POOR_FIT if max(self.error, self.prefill_error) > _WORST_ERROR else None
+        return POOR_FIT if max(self.error / 2, self.prefill_error) > _WORST_ERROR else None
 
     def seen(self) -> list[Work]:
         """The batches that the curve rests on."""
         return [sample.work for samples in self._kinds.values() for sample in samples.recent]
+
+    def knows(self, work: Work) -> bool:
+        """Whether it has several steps of this kind."""
+        samples = self._kinds.get(_kind_of(work))
+        return samples is not None and len(samples.recent) >= 3
 
     def expect(self, work: Work, seconds: float) -> Expectation:
         """What a step with this work should take, and whether `seconds` is well above that."""
