@@ -7,6 +7,7 @@ The truth is the client's clock. Exits with 1 if a time is more than 20 ms off, 
 
 import argparse
 import importlib.metadata
+import json
 import sys
 import tempfile
 import time
@@ -45,6 +46,14 @@ def huge_body(server, streams):
     with other_traffic(server, streams) as others:
         server.post("/v1/chat/completions", body)
     return [stream_truth(one, **{HELD_BY: "api_busy", BLOCKED_BY: "request"}) for one in others]
+
+
+def million_prompts(server, streams):
+    """vLLM refuses it, for its `temperature` if not for its size."""
+    body = json.dumps({"prompt": ["A short prompt."] * 10**6, "temperature": "hot"}).encode()
+    with other_traffic(server, streams) as others:
+        assert server.post("/v1/completions", body).status == 400
+    return [stream_truth(one) for one in others]
 
 
 def garbage_collection(server, streams):
@@ -88,6 +97,7 @@ def client_that_does_not_read(server, streams):
 INCIDENTS = (
     nothing,
     huge_body,
+    million_prompts,
     garbage_collection,
     arrival_during_a_block,
     frozen_step,
@@ -97,18 +107,19 @@ INCIDENTS = (
 
 
 def measure(server, incident, args):
-    """The errors of each time, and whether each cause was right."""
-    errors, verdicts = defaultdict(list), []
+    """The errors of each time, the gaps that clients saw, and whether each cause was right."""
+    errors, gaps, verdicts = defaultdict(list), [], []
     for _ in range(args.repeats):
         for key, truth in incident(server, args.streams):
             stated = server.trace(key).attributes
             for name in truth.keys() & {FIRST_CHUNK, GAP}:
                 errors[name].append(abs(stated[name] - truth[name]))
-            causes = truth.keys() & {HELD_BY, BLOCKED_BY}
-            verdicts.append(all(stated.get(name) == truth[name] for name in causes))
+            gaps += [truth[GAP]] if GAP in truth else []
+            if causes := truth.keys() & {HELD_BY, BLOCKED_BY}:
+                verdicts.append(all(stated.get(name) == truth[name] for name in causes))
             if args.verbose:
                 print(incident.__name__, truth, {name: stated.get(name) for name in truth})
-    return errors, verdicts
+    return errors, gaps, verdicts
 
 
 def median_and_most(errors):
@@ -122,18 +133,22 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--streams", type=int, default=8, help="other streams that run meanwhile")
     parser.add_argument("--verbose", action="store_true", help="print each request's figures")
+    parser.add_argument("--capture", action="store_true", help="turn content capture on")
     args = parser.parse_args()
+    env = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": str(args.capture)}
     with tempfile.TemporaryDirectory() as directory:
-        with GatewayServer(directory, step_ms=10) as server:
+        with GatewayServer(directory, env=env, step_ms=10) as server:
             tool_parser(server, 1)  # Both sides import and compile on their first request.
             results = {one.__name__: measure(server, one, args) for one in INCIDENTS}
 
-    print(f"vLLM {importlib.metadata.version('vllm')}. Errors in ms: median / largest.\n")
-    print("| Incident | First chunk | Longest gap | Right cause |\n|---|--:|--:|--:|")
+    print(f"vLLM {importlib.metadata.version('vllm')}. Times in ms: median / largest.\n")
+    print("| Incident | Client's longest gap | Its error | First chunk's error | Right cause |")
+    print("|---|--:|--:|--:|--:|")
     missed = False
-    for name, (errors, verdicts) in results.items():
-        times = " | ".join(median_and_most(errors[name]) for name in (FIRST_CHUNK, GAP))
-        print(f"| {name.replace('_', ' ')} | {times} | {sum(verdicts)} of {len(verdicts)} |")
+    for name, (errors, gaps, verdicts) in results.items():
+        times = " | ".join(map(median_and_most, (gaps, errors[GAP], errors[FIRST_CHUNK])))
+        right = f"{sum(verdicts)} of {len(verdicts)}" if verdicts else ""
+        print(f"| {name.replace('_', ' ')} | {times} | {right} |")
         missed |= not all(verdicts) or max([0, *errors[FIRST_CHUNK], *errors[GAP]]) > TOLERANCE
     return int(missed)
 

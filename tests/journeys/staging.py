@@ -37,14 +37,15 @@ LIMITS_ITS_QUEUE = vllm_mentions("max_num_queued_reqs", "config/scheduler.py")
 
 
 class GatewayServer(Server):
-    def __init__(self, directory, **options):
+    def __init__(self, directory, env=None, **options):
         args = [
             *("--api-key", *KEYS, "--scheduling-policy", "priority", "--max-model-len", "4096"),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
             *("--middleware", "tests.journeys.scripts.middleware.Staged"),
             *(("--max-num-queued-reqs", str(MAX_QUEUED)) if LIMITS_ITS_QUEUE else ()),
         ]
-        super().__init__(directory, *args, env={"TRACE_VLLM_TENANT": "api_key"}, **options)
+        env = {"TRACE_VLLM_TENANT": "api_key", **(env or {})}
+        super().__init__(directory, *args, env=env, **options)
 
     def post(self, path, body, *, headers=None, **options):
         headers = {"authorization": f"Bearer {KEYS[0]}", **(headers or {})}

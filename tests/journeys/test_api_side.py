@@ -47,8 +47,18 @@ def test_a_huge_body_stalls_other_streams_and_is_named(gateway):
         assert victim["vllm.stream.longest_gap"] == about(stream.longest_gap)
         assert victim["vllm.stream.held.by"] == "api_busy"
         assert victim["vllm.api.blocked.by"] == "request"
+        assert victim["vllm.api.blocked.route"] == "/v1/chat/completions"
         assert "vllm.api.blocking.time" not in victim
         assert blocker["vllm.api.blocking.time"] > stream.longest_gap / 2
+
+
+def test_a_route_that_runs_no_model_is_named_by_its_route(gateway):
+    body = huge_chat(gateway, 40_000)
+    with other_traffic(gateway, streams=1) as (stream,):
+        tokenize = gateway.post("/tokenize", body)
+    victim = gateway.trace(stream.reply)
+    assert victim.attributes["vllm.api.blocked.route"] == "/tokenize"
+    assert tokenize.trace_id not in {link.trace_id for link in victim.request.links}
 
 
 @pytest.mark.parametrize(("fault", "by"), [("gc", "gc"), ("sleep", "unknown")])

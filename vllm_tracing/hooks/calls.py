@@ -63,7 +63,15 @@ class Call:
 
     def name_as_blocker(self) -> None:
         if self.has_blocked:
-            sender.note(Blocker(self.start.request_key, self.start.request_id, self.start.tenant))
+            start = self.start
+            blocker = Blocker(
+                request_key=start.request_key,
+                request_id=start.request_id,
+                tenant=start.tenant,
+                route=start.route or routes.matched_route(self.scope or {}),
+                has_span=self.handed_off or start.route is not None,
+            )
+            sender.note(blocker)
 
     def refuse(self, refusal: Refusal) -> None:
         self.refusal = self.refusal or refusal

@@ -57,6 +57,10 @@ class LoopWatch:
         self._thread: threading.Thread | None = None
         self._wanted = threading.Event()
 
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        return self._loop
+
     def stop(self) -> None:
         """Leave no thread and no callback behind. The timer lapses by itself."""
         wanted = self._wanted

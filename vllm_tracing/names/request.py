@@ -90,6 +90,7 @@ REQUEST_ATTRIBUTES = {
     "vllm.stream.held.time": "For how many seconds.",
     "vllm.api.blocked.time": "Seconds in which something else blocked the API server's event loop.",
     "vllm.api.blocked.by": "What did most of that: `request`, `gc`, `load` or `unknown`.",
+    "vllm.api.blocked.route": "With `request`: that request's route, which may run no model.",
     "vllm.api.blocking.time": "Seconds for which it blocked that loop itself.",
     "vllm.tenant": "Opt-in: who sent it, from the source that `TRACE_VLLM_TENANT` names.",
     "vllm.outcome": "How it ended: see the outcomes.",

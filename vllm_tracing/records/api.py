@@ -143,6 +143,8 @@ class Blocker(NamedTuple):
     request_key: str
     request_id: str | None
     tenant: str | None
+    route: str | None = None
+    has_span: bool = True  # Routes that run no model, such as /tokenize, have none to link to.
     kind: str = "blocker"
 
 

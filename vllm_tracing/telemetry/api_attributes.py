@@ -5,6 +5,7 @@ from collections import Counter
 from vllm_tracing import names
 from vllm_tracing.journeys.request_summary import RequestSummary
 from vllm_tracing.otlp.model import Attributes
+from vllm_tracing.records import BY_REQUEST
 from vllm_tracing.telemetry.values import seconds
 
 _PREPROCESS_ATTRIBUTES = {part: f"vllm.preprocess.{part}" for part in names.PREPROCESS_PARTS}
@@ -39,10 +40,15 @@ def api_attributes(request: RequestSummary) -> Attributes:
         attributes["vllm.stream.held.time"] = held.time / 1e9
     if request.blocks:
         blocked: Counter[str] = Counter()
+        routes: Counter[str | None] = Counter()
         for block in request.blocks:
             blocked[block.by] += block.end - block.start
+            if block.blocker is not None:
+                routes[block.blocker.route] += block.end - block.start
         attributes["vllm.api.blocked.time"] = blocked.total() / 1e9
-        attributes["vllm.api.blocked.by"] = blocked.most_common(1)[0][0]
+        attributes["vllm.api.blocked.by"] = by = blocked.most_common(1)[0][0]
+        if by == BY_REQUEST and routes:
+            attributes["vllm.api.blocked.route"] = routes.most_common(1)[0][0]
     if request.blocking:
         attributes["vllm.api.blocking.time"] = request.blocking / 1e9
     return attributes
