@@ -2,14 +2,15 @@
 
 import pickle
 import time
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from vllm_tracing.otlp.model import Span
 
-# Traces are pickled together, which stores each attribute's name once for all of them. The bytes
-# never leave this process.
+# Traces are pickled and compressed together, as they have much in common. The bytes never leave
+# this process.
 _SPANS_IN_A_BLOCK = 320
 _BYTES_FOR_EACH_INDEXED = 200
 _CONTENT = ("gen_ai.input.messages", "gen_ai.output.messages")
@@ -24,7 +25,9 @@ class _Block:
 
     def traces(self) -> list[list[Span]]:
         contents = self.contents
-        return list(pickle.loads(contents) if isinstance(contents, bytes) else contents)
+        return list(
+            pickle.loads(zlib.decompress(contents)) if isinstance(contents, bytes) else contents
+        )
 
 
 class Recorder:
@@ -100,7 +103,7 @@ class Recorder:
 
     def _seal(self, block: _Block) -> None:
         self._blocks.append(_Block())
-        block.contents = pickle.dumps(block.contents, pickle.HIGHEST_PROTOCOL)
+        block.contents = zlib.compress(pickle.dumps(block.contents, pickle.HIGHEST_PROTOCOL), 1)
         block.size = len(block.contents) + len(block.span_ids) * _BYTES_FOR_EACH_INDEXED
         self._size += block.size
         while self._size > self._limit:
