@@ -3,7 +3,7 @@
     python -m benchmarks.whatif DIRECTORY           # The curved simulator.
     python -m benchmarks.whatif DIRECTORY --real    # A real model, in vLLM's CPU build.
 
-The truth is the client's clock, with the device log for the times of tokens. Runs and predictions
+The truth is the client's clock, with the device log for the times of tokens. Runs
 that DIRECTORY holds already are kept.
 """
 
@@ -15,10 +15,14 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from benchmarks.whatif import cases, live
 from vllm_tracing.reading.figures import percentiles
+from vllm_tracing.reading.reader import read_traces
+from vllm_tracing.reading.selection import Condition, where
+from vllm_tracing.replay.prediction import Experiment
+from vllm_tracing.replay.process import run_jobs
+from vllm_tracing.replay.traffic import ATTRIBUTES
 
 _COLUMNS = [(m, p) for m in ("duration", "first_token", "token_gap") for p in ("p50", "p99")]
 _TARGETS = {"duration p50": 0.05, "first_token p50": 0.1}
@@ -41,18 +45,15 @@ def truth(directory: Path) -> dict[str, float]:
     return {f"{m} {p}": found[m][p] for m, p in _COLUMNS if m in found}
 
 
-def predict(suite: cases.Suite, directory: Path, recorded: str, changed: str) -> Any:
-    kept = directory / recorded / f"whatif-{changed}.json"
-    if not kept.exists():
-        before, after = suite.runs[recorded], suite.runs[changed]
-        flags = suite.flags_of(changed).items() - suite.flags_of(recorded).items()
-        words = live.words_of(dict(flags))
-        words += [f"--load={after.load / before.load}"] * (after.load != before.load)
-        words += ["--where", f"tenant!={after.without_tenant}"] * bool(after.without_tenant)
-        command = [sys.executable, "-m", "vllm_tracing", "whatif", "--json", *words]
-        traces = directory / recorded / live.TRACES
-        kept.write_bytes(subprocess.check_output([*command, str(traces)]))
-    return json.loads(kept.read_text())
+def experiment(suite: cases.Suite, directory: Path, recorded: str, changed: str) -> Experiment:
+    """What the command would do. Here, all predictions share one import of vLLM."""
+    before, after = suite.runs[recorded], suite.runs[changed]
+    flags = suite.flags_of(changed).items() - suite.flags_of(recorded).items()
+    choices = {name.replace("-", "_"): [value] for name, value in flags}
+    traces = read_traces([str(directory / recorded / live.TRACES)], keep=ATTRIBUTES)
+    without = [Condition("tenant", after.without_tenant, True)] if after.without_tenant else []
+    choices["load"] = [after.load / before.load]
+    return Experiment(traces, where(traces, without), period=None, choices=choices)
 
 
 def report(suite: cases.Suite, directory: Path) -> None:
@@ -61,18 +62,20 @@ def report(suite: cases.Suite, directory: Path) -> None:
     print("Each cell is the true value in seconds, and the prediction's error. * marks a miss.\n")
     print(f"| Recorded | Predicted | {' | '.join(base)} | Doubts |\n{'|---' * (len(base) + 3)}|")
     directions = []
-    for recorded, changed in suite.changes:
-        answer = predict(suite, directory, recorded, changed)
-        (candidate,) = answer["candidates"]
+    experiments = [experiment(suite, directory, *change) for change in suite.changes]
+    results = iter(run_jobs([job for each in experiments for job in each.jobs], lambda share: None))
+    for (recorded, changed), each in zip(suite.changes, experiments, strict=True):
+        answer = each.conclude([next(results) for _ in each.jobs])
+        (candidate,) = answer.candidates
         before, cells = truth(directory / recorded), []
         for key, true in truth(directory / changed).items():
             measure, rank = key.split()
-            predicted = candidate["latency"][measure][rank]
+            predicted = getattr(candidate.outcome.latency[measure], rank)
             miss = "*" * (abs(predicted / true - 1) > targets.get(key, float("inf")))
             cells.append(f"{true:.3g} {predicted / true - 1:+.1%}{miss}")
             if abs(true / before[key] - 1) > 0.1:
                 directions.append((true > before[key]) == (predicted > before[key]))
-        marks = ["doubted"] * bool(answer["doubts"]) + ["extrapolated"] * candidate["extrapolated"]
+        marks = ["doubted"] * bool(answer.doubts) + ["extrapolated"] * bool(candidate.extrapolation)
         print(f"| {recorded} | {changed} | {' | '.join(cells)} | {', '.join(marks)} |", flush=True)
     if "base-again" in suite.runs:
         again = truth(directory / "base-again")

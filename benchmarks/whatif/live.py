@@ -33,7 +33,7 @@ _REAL_CPU = {
 }
 
 
-def words_of(flags: dict[str, Any]) -> list[str]:
+def _words_of(flags: dict[str, Any]) -> list[str]:
     spelled = {"True": "--{0}", "False": "--no-{0}"}
     return [spelled.get(str(v), "--{0}={1}").format(name, v) for name, v in flags.items()]
 
@@ -69,7 +69,7 @@ def _serving(suite: cases.Suite, name: str, directory: Path) -> Iterator[tuple[s
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     words = [*simulator.SERVE_ARGS, f"--port={port}", "--disable-uvicorn-access-log"]
-    words += [*words_of(suite.flags_of(name)), *["--dtype=float32"] * (suite is cases.REAL)]
+    words += [*_words_of(suite.flags_of(name)), *["--dtype=float32"] * (suite is cases.REAL)]
     with tempfile.TemporaryDirectory(prefix="vt-", dir="/tmp") as runtime:
         variables = {
             **simulator.device(**cases.DEVICE, seed=list(suite.runs).index(name)),

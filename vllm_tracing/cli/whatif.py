@@ -25,7 +25,7 @@ from vllm_tracing.reading.source import UnreadableFile
 from vllm_tracing.replay import process
 from vllm_tracing.replay.goals import parse_goal
 from vllm_tracing.replay.jobs import CannotReplay, Job, Result
-from vllm_tracing.replay.prediction import LOAD, VARIED, Times, predict
+from vllm_tracing.replay.prediction import LOAD, VARIED, Experiment, Times
 
 _COUNTS = {
     "--max-num-batched-tokens": "the token budget of a step",
@@ -118,14 +118,9 @@ def run(args: argparse.Namespace) -> int:
     terminal = Terminal()
     try:
         everything, chosen, period = read_traffic(args)
-        found = predict(
-            everything,
-            chosen,
-            period=period,
-            choices={name: values for name in VARIED if (values := getattr(args, name))},
-            goals=args.goal,
-            run_jobs=_run_with_progress,
-        )
+        choices = {name: values for name in VARIED if (values := getattr(args, name))}
+        experiment = Experiment(everything, chosen, period=period, choices=choices)
+        found = experiment.conclude(_run_with_progress(experiment.jobs), args.goal)
     except (UnreadableFile, BadSelection, CannotReplay) as problem:
         error(str(problem))
         if args.json:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -76,43 +76,50 @@ class Prediction:
         return [getattr(row and row.latency.get(measure), rank, None) for row in rows]
 
 
-def predict(
-    everything: Traces,
-    chosen: Traces,
-    *,
-    period: tuple[int, int] | None,
-    choices: Mapping[str, Sequence[Any]],
-    goals: Sequence[Goal],
-    run_jobs: Callable[[Sequence[Job]], list[Result]],
-) -> Prediction:
-    """Each combination of `choices` is a candidate. Raises CannotReplay and BadSelection."""
-    traffic = Traffic(everything, chosen, period)
-    engines = {each: recording.engine_of(each, traffic.end_ns) for each in traffic.by_engine}
-    first = next(iter(engines.values())).settings | {LOAD: 1.0}
-    recorded = {name: first.get(name, 0) for name in VARIED}
-    replay = Candidate({}, recorded)
-    candidates = [Candidate(changes, recorded | changes) for changes in _combine(choices, recorded)]
-    if not candidates and traffic.left_out:
-        candidates = [Candidate({}, recorded)]
+class Experiment:
+    """Each combination of `choices` is a candidate. Run `jobs`, then call `conclude`.
 
-    plans = [_Plan(traffic, engines, replay, is_candidate=False)]
-    plans += [_Plan(traffic, engines, each, is_candidate=True) for each in candidates]
-    jobs = {key: job for plan in plans for key, job in plan.jobs.items()}
-    results = dict(zip(jobs, run_jobs(list(jobs.values())), strict=True))
-    for plan in plans:
-        plan.take([results[key] for key in plan.jobs])
-    if replay.refusal:
-        raise CannotReplay(f"The recorded settings cannot be replayed. {replay.refusal}")
+    Both steps raise CannotReplay, and the first also BadSelection.
+    """
 
-    timelines = (split_by_time(chosen, *period)[0] if period else chosen).timelines
-    measured = outcomes.measured(traffic.requests, timelines)
-    found = Prediction(traffic, measured, replay, candidates, goals)
-    found.doubts = list(dict.fromkeys(_doubts(found, engines, everything)))
-    found.notes = list(_notes(traffic, engines))
-    for each in (replay, *candidates) if goals and not found.doubts else ():
-        outcome = each.outcome
-        each.meets_goals = outcome is not None and all(g.is_met(outcome.latency) for g in goals)
-    return found
+    def __init__(
+        self,
+        everything: Traces,
+        chosen: Traces,
+        *,
+        period: tuple[int, int] | None,
+        choices: Mapping[str, Sequence[Any]],
+    ) -> None:
+        self._everything = everything
+        self._timelines = (split_by_time(chosen, *period)[0] if period else chosen).timelines
+        traffic = self._traffic = Traffic(everything, chosen, period)
+        engines = {each: recording.engine_of(each, traffic.end_ns) for each in traffic.by_engine}
+        first = next(iter(engines.values())).settings | {LOAD: 1.0}
+        recorded = {name: first.get(name, 0) for name in VARIED}
+        # Leaving requests out is a change in itself.
+        changes = _combine(choices, recorded) or ([{}] if traffic.left_out else [])
+        rows = [Candidate(each, recorded | each) for each in ({}, *changes)]
+        self._engines = engines
+        self._plans = [_Plan(traffic, engines, r, is_candidate=r is not rows[0]) for r in rows]
+        self._jobs = {key: job for plan in self._plans for key, job in plan.jobs.items()}
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(self._jobs.values())
+
+    def conclude(self, results: Sequence[Result], goals: Sequence[Goal] = ()) -> Prediction:
+        by_key = dict(zip(self._jobs, results, strict=True))
+        replay, *candidates = [p.take([by_key[key] for key in p.jobs]) for p in self._plans]
+        if replay.refusal:
+            raise CannotReplay(f"The recorded settings cannot be replayed. {replay.refusal}")
+        measured = outcomes.measured(self._traffic.requests, self._timelines)
+        found = Prediction(self._traffic, measured, replay, candidates, goals)
+        found.doubts = list(dict.fromkeys(_doubts(found, self._engines, self._everything)))
+        found.notes = list(_notes(self._traffic, self._engines))
+        for each in (replay, *candidates) if goals and not found.doubts else ():
+            outcome = each.outcome
+            each.meets_goals = outcome is not None and all(g.is_met(outcome.latency) for g in goals)
+        return found
 
 
 def _combine(
@@ -162,11 +169,11 @@ class _Plan:
                 period=(times[0], times[1]) if times else (0.0, math.inf),
             )
 
-    def take(self, results: Sequence[Result]) -> None:
+    def take(self, results: Sequence[Result]) -> Candidate:
         row, counted = self._row, set(self._traffic.requests)
         row.refusal = next((result.refusal for result in results if result.refusal), None)
         if row.refusal:
-            return
+            return row
         replayed = [
             Replayed(recorded, arrival, served)
             for pairs, result in zip(self._members, results, strict=True)
@@ -176,6 +183,7 @@ class _Plan:
         row.outcome = outcomes.predicted(replayed, sum((r.token_gaps for r in results), Counter()))
         marks = map(_extrapolation, self._engines.values(), results)
         row.extrapolation = next(filter(None, marks), None)
+        return row
 
 
 def _extrapolation(engine: RecordedEngine, result: Result) -> str | None:
