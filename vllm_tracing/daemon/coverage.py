@@ -61,11 +61,11 @@ class Coverage(Part):
         self._since = end = max(end or self._intake.clock, start)
         missing, self._counted = totals - self._counted, totals
         paused = self._state.get("paused")
-        declined = missing.pop("declined", 0)
+        unrecorded = missing.pop("unrecorded", 0)
         if missing or paused:
             self._write(_note(start, end, {**self._state, **missing}))
         # The recorder ignores the ratio, and does not depend on the file.
-        missing["unsampled_requests"], missing["dropped_spans"] = declined, 0
+        missing["unsampled_requests"], missing["dropped_spans"] = unrecorded, 0
         if +missing or paused:
             self._recorder.add(_note(start, end, {**_RECORDER, "paused": paused, **+missing}))
 
@@ -73,7 +73,7 @@ class Coverage(Part):
         sinks = self._exporter.health()["sinks"]
         return Counter(
             unsampled_requests=self._publisher.unsampled,
-            declined=self._publisher.declined,
+            unrecorded=self._publisher.unrecorded,
             shed_requests=self._publisher.shed,
             dropped_records=self._losses.records_dropped,
             dropped_spans=sum(sink["dropped"] for sink in sinks if sink["name"] == FILE),

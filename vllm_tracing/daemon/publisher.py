@@ -42,8 +42,8 @@ class Publisher(Part):
         table: JourneyTable,
         intake: Intake,
     ) -> None:
-        # Requests with no exported trace. The unsampled include those that a caller declined.
-        self.shed = self.unsampled = self.declined = 0
+        # Requests with no exported trace. The unrecorded are not in the recorder either.
+        self.shed = self.unsampled = self.unrecorded = 0
         self.keeper = sampling.Keeper()
         self._exporter, self._plugins, self._recorder = exporter, plugins, recorder
         self._table, self._intake = table, intake
@@ -71,7 +71,7 @@ class Publisher(Part):
         """Returns whether the trace was exported."""
         decision = sampling.head_decision(summary)
         if decision == REFUSED_BY_CALLER:
-            self.declined += 1
+            self.unrecorded += 1
             self.unsampled += 1
             return False
         failed = _failed(summary)
@@ -79,6 +79,7 @@ class Publisher(Part):
             if decision == SAMPLED:
                 self._shed(summary)
             else:
+                self.unrecorded += 1
                 self.unsampled += 1
             return False
         spans: list[Span] = []
