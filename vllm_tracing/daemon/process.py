@@ -23,6 +23,7 @@ from vllm_tracing.daemon.live_settings import Control
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import Publisher, Steps
 from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.daemon.startups import Startups
 from vllm_tracing.daemon.status import Status
 from vllm_tracing.daemon.tenants import Tenants
 from vllm_tracing.daemon.timelines import Timelines
@@ -103,6 +104,7 @@ class ExportProcess:
             control,
             publisher,
             steps,
+            Startups(engine_traces, intake),
             timelines,
             Tenants(intake),
             losses,

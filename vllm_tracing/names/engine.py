@@ -29,7 +29,9 @@ CONFIG_PREFIX = "vllm.config."
 _ENGINE = {"vllm.engine.index": "The engine's data-parallel rank."}
 
 STARTUP_STAGES = {
-    "imports": "From the start of the process until vLLM builds the engine.",
+    "imports": "From the start of a server's process until it reads its configuration.",
+    "configure": "Reading the arguments and the model's configuration.",
+    "launch": "Loading the tokenizer, and starting the core's process.",
     "workers": "Starting the workers, which includes the next two stages.",
     "init_device": "Setting up the device and the distributed groups.",
     "load_model": "Fetching and loading the weights.",
@@ -39,6 +41,7 @@ STARTUP_STAGES = {
     "allocate_kv_cache": "Allocating the KV cache.",
     "warm_up": "Warm-up runs.",
     "capture_graphs": "Capturing CUDA graphs.",
+    "<mark>": "Any other stage that vLLM marks, such as `load_weights`.",
 }
 
 STARTUP_ATTRIBUTES = {
@@ -47,6 +50,7 @@ STARTUP_ATTRIBUTES = {
     "vllm.config.<setting>": "A setting that bears on latency, by the name of its flag, such as "
     "`max_num_seqs`; and `model`, the served name.",
     "vllm.startup.failed_stage": "The stage in which the start failed.",
+    "vllm.startup.stack": "`file:line function` for each frame of its exception, innermost last.",
     "vllm.startup.observed": "`false` if only the settings are known, as after a restart of the "
     "export process. The span then has no length.",
     "error.type": "The class of the exception that ended the start, or `process_died`.",
@@ -87,6 +91,7 @@ CRASH_ATTRIBUTES = {
     "vllm.crash.kind": "`exception`, or `killed` if the process ended without a word.",
     "vllm.crash.text": "The sentence in the log.",
     "vllm.crash.stack": "`file:line function` for each frame of the exception, innermost last.",
+    "vllm.crash.signal": "The signal that killed it, such as `SIGSEGV`, if its parent could tell.",
     "vllm.crash.out_of_memory": "`true` if the kernel killed a process of this control group for "
     "lack of memory just then.",
     "error.type": "The class of the exception, or `process_died`.",
@@ -97,7 +102,8 @@ CRASH_ATTRIBUTES = {
 # On the `llm_request` and `llm_core` spans of the requests that a crash ended.
 CRASHED_REQUEST_ATTRIBUTES = {
     "vllm.crash.id": "The crash that ended it. A link leads there.",
-    "vllm.crash.role": "`in_step` if it was in an unfinished step, else `running` or `waiting`.",
+    "vllm.crash.role": "`in_step` if it was in an unfinished step, else `running`, `waiting` or "
+    "`other_engine`. `unknown` if a killed core had not reported it yet.",
     "vllm.crash.just_joined": "With `in_step`: whether no step of its own had finished yet.",
 }
 

@@ -9,10 +9,11 @@ from typing import Any
 from vllm_tracing.endings import Ending
 from vllm_tracing.records.api import *
 from vllm_tracing.records.core import *
+from vllm_tracing.records.engine import *
 from vllm_tracing.records.keys import *
 from vllm_tracing.records.process import *
 
-Record = ApiRecord | CoreRecord | ProcessRecord
+Record = ApiRecord | CoreRecord | EngineRecord | ProcessRecord
 _TYPES: dict[str, Any] = {kind._field_defaults["kind"]: kind for kind in Record.__args__}
 _STARTS: dict[Any, Any] = {CallEnd: CallStart, ApiEnd: Handoff, CoreEnd: Queued}
 
