@@ -96,7 +96,7 @@ class Script:
             self.api(request.call)
         self.api(request.handoff)
         facts = request.serial, request.join_key, self.steps, self.now, prompt, 9999, None
-        request.queued = r.Queued(1, *facts)
+        request.queued = r.Queued(1, *facts, tenant=request.handoff.tenant)
         self.core(request.queued)
         return request
 

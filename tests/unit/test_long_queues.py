@@ -38,6 +38,15 @@ def test_packed_journeys_give_the_same_traces(monkeypatch):
         assert packed == pytest.approx(plain, rel=0.02)
 
 
+def test_waiting_is_not_unusual_all_through_a_batch():
+    busy = Busy(slots=64)
+    for number in range(2500):
+        busy.arrive(8, 1 + number % 16, http=False)
+    late = list(busy.verdicts().values())[1500:]
+    assert {verdict["vllm.cause.name"] for verdict in late} == {"queue_max_num_seqs"}
+    assert sum("vllm.cause.text" in verdict for verdict in late) < len(late) / 2
+
+
 def test_a_stop_closes_packed_journeys_too(monkeypatch):
     monkeypatch.setattr(open_journeys, "MAX_UNPACKED", 20)
     script = Script()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_tracing.records import NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
+from vllm_tracing.records import NO_SPAN, REQUEST_SPAN_ID
 
 RUNNING, WAITING = "running", "waiting"
 
@@ -29,6 +29,8 @@ class Account:
 
     def __init__(self, key: str) -> None:
         self.key = key  # A join key or a request key.
+        # Equal for the accounts of one request: the id of its `llm_request`, if it has one.
+        self.identity = key if key[REQUEST_SPAN_ID] == NO_SPAN else key[REQUEST_SPAN_ID]
 
     def close(self) -> None:
         """Leaves only its name. Its entries refer back to it, and cycles are slow to be freed."""
@@ -43,20 +45,6 @@ class Account:
             if charge.start >= end:
                 return
             yield charge, charge.part_within(start, end)
-
-    @property
-    def trace_id(self) -> str:
-        return self.key[TRACE_ID]
-
-    @property
-    def span_id(self) -> str:
-        """Of its `llm_request`."""
-        return self.key[REQUEST_SPAN_ID]
-
-    @property
-    def identity(self) -> str:
-        """Equal for the accounts of one request."""
-        return self.key if self.span_id == NO_SPAN else self.span_id
 
     @property
     def state(self) -> str | None:
@@ -83,6 +71,15 @@ class Charge(NamedTuple):
         return overlap / (self.end - self.start) if overlap > 0 else 0.0
 
 
+class RoomTotals(NamedTuple):
+    """What one holder has cost one waiting request so far. See `pricing.Totals`."""
+
+    slot: float
+    block_token: float
+    block_progress: float
+    lora_slot: float
+
+
 @dataclass(slots=True, eq=False)
 class Holding:
     """An engine request's stay among the running, in which it holds a slot and KV blocks."""
@@ -94,3 +91,6 @@ class Holding:
     has_lora: bool
     decodes_from: int | None = None
     end: int | None = None
+    # The engine's totals at its start and its end, kept since each victim asks for them again.
+    at_start: RoomTotals | None = None
+    at_end: RoomTotals | None = None

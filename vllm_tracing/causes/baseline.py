@@ -10,6 +10,8 @@ _REQUESTS, _ENOUGH = 400, 20
 _ENOUGH_FOR_SHARING = 100
 _EVERY = 2_000_000_000
 _SNAPSHOTS = 300
+# A loss that this many requests in a row have had is steady, whenever they arrived.
+_STEADY = 1000
 # No loss shorter than this is unusual, however calm the engine.
 _SHORTEST = 0.1
 
@@ -29,7 +31,7 @@ class _Ended(NamedTuple):
 
 
 class _Snapshot(NamedTuple):
-    requests: int
+    ended: int  # Requests so far.
     losses: dict[str, Usual]
     tenants: dict[str | None, float]  # Each one's share of the time that requests cost others.
 
@@ -42,6 +44,7 @@ class Baseline:
 
     def __init__(self) -> None:
         self._recent: deque[_Ended] = deque(maxlen=_REQUESTS)
+        self._ended = 0
         self._times: list[int] = []
         self._snapshots: list[_Snapshot] = []
 
@@ -55,10 +58,16 @@ class Baseline:
         delayed_others: float,
     ) -> None:
         self._recent.append(_Ended(seconds or 1.0, losses, tenant, delayed_others))
-        if len(self._recent) >= _ENOUGH and (not self._times or now - self._times[-1] >= _EVERY):
+        self._ended += 1
+        if self._snapshots:
+            is_due = now - self._times[-1] >= _EVERY
+            is_due = is_due or self._ended - self._snapshots[-1].ended >= _REQUESTS
+        else:
+            is_due = self._ended >= _ENOUGH
+        if is_due:
             self._times.append(now)
             self._snapshots.append(self._take_snapshot())
-            if len(self._times) > _SNAPSHOTS:
+            while len(self._times) > _SNAPSHOTS or self._ended - self._snapshots[0].ended > _STEADY:
                 del self._times[0], self._snapshots[0]
 
     def _take_snapshot(self) -> _Snapshot:
@@ -74,11 +83,12 @@ class Baseline:
         tenants: dict[str | None, float] = {}
         for one in recent:
             tenants[one.tenant] = tenants.get(one.tenant, 0.0) + one.delayed_others / total
-        return _Snapshot(len(recent), losses, tenants)
+        return _Snapshot(self._ended, losses, tenants)
 
     def _before(self, time: int) -> _Snapshot | None:
+        """If nothing is known from before, as in a large batch, the oldest that is known."""
         index = bisect_right(self._times, time)
-        return self._snapshots[index - 1] if index else None
+        return self._snapshots[max(index - 1, 0)] if index or self._ended > _REQUESTS else None
 
     def is_unusual(self, cause: str, lost: float, seconds: float, began: int) -> bool | None:
         """None if too few requests had ended to say."""
@@ -86,7 +96,7 @@ class Baseline:
             return False
         snapshot = self._before(began)
         enough = _ENOUGH_FOR_SHARING if cause == "others_prefill" else _ENOUGH
-        if snapshot is None or snapshot.requests < enough:
+        if snapshot is None or snapshot.ended < enough:
             return None
         usual, share = snapshot.losses.get(cause, Usual()), lost / seconds
         # A long answer loses more seconds than others, and a short one a larger share.
@@ -96,6 +106,6 @@ class Baseline:
 
     def usual_share(self, tenant: str, began: int) -> float | None:
         snapshot = self._before(began)
-        if snapshot is None or snapshot.requests < _ENOUGH_FOR_SHARING:
+        if snapshot is None or snapshot.ended < _ENOUGH_FOR_SHARING:
             return None
         return snapshot.tenants.get(tenant, 0.0)

@@ -2,13 +2,12 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_tracing.causes.accounts import Account, Charge, Holding
 from vllm_tracing.causes.books import Books
-from vllm_tracing.causes.pricing import Totals
 
 # A culprit's share is at least this much of what the victim lost in that way.
 CULPRIT_SHARE = 1 / 3
@@ -44,10 +43,7 @@ Shares = dict[str, Share]
 
 
 def _share_of(shares: Shares, account: Account) -> Share:
-    identity = account.identity
-    if identity not in shares:
-        shares[identity] = Share(account)
-    return shares[identity]
+    return shares.get(account.identity) or shares.setdefault(account.identity, Share(account))
 
 
 def most_for_filling_steps(windows: Sequence[Window]) -> float:
@@ -55,20 +51,45 @@ def most_for_filling_steps(windows: Sequence[Window]) -> float:
     return max((w.books.largest_prefill.after(w.start) or 0.0 for w in windows), default=0.0)
 
 
+def _charges_in(window: Window) -> list[Charge] | None:
+    """None if they are too many."""
+    books = window.books
+    first, last = books.charges_since(window.start), books.charges_since(window.end)
+    if last < len(books.charges) and books.charges[last].start < window.end:
+        last = books.charges_since(books.charges[last].end)  # That step can hold several.
+    return books.charges[first:last] if last - first <= _MOST_LOOKED_AT else None
+
+
+def count_filling_steps(windows: Sequence[Window]) -> int:
+    return _count_others(windows, map(_charges_in, windows))
+
+
+def count_holding(windows: Sequence[Window]) -> int:
+    return _count_others(windows, map(_holdings_in, windows))
+
+
+def _count_others(
+    windows: Sequence[Window], found: Iterable[Sequence[Charge | Holding] | None]
+) -> int:
+    """How many other requests these entries are of; 0 if that is not known."""
+    identities: set[str] = set()
+    for entries in found:
+        if entries is None:
+            return 0
+        identities.update([entry.account.identity for entry in entries])
+    return len(identities - {window.account.identity for window in windows})
+
+
 def for_filling_steps(windows: Sequence[Window]) -> Shares:
     """The shares of those whose prefill was in the steps that it ran in or waited for."""
     shares: Shares = {}
     for window in windows:
-        books, start, end = window.books, window.start, window.end
+        start, end = window.start, window.end
         # In a step with its own prefill, it lost only a part of what the decoders did.
         own_charges = window.account.charges_within(start, end)
         parts = {own.end: own.loss / own.others for own, _ in own_charges if own.others}
-        first = books.charges_since(start)
-        charges = books.charges[first : books.charges_since(end) + 1]
-        if len(charges) > _MOST_LOOKED_AT:
+        if (charges := _charges_in(window)) is None:
             return {}
-        if charges:  # The step that the window ends in can hold several.
-            charges = books.charges[first : books.charges_since(charges[-1].end)]
         for charge in charges:
             if not (within := charge.part_within(start, end)):
                 continue
@@ -91,13 +112,6 @@ def waited_for(charge: Charge, window: Window) -> float:
     return charge.share * unseen + charge.wait_share * queued * window.in_queue
 
 
-def _held_up(holding: Holding, totals: Totals, window: Window) -> float:
-    """What a holder cost one waiting request, in the time of these totals."""
-    blocks = holding.offset * totals.block_token + totals.block_progress
-    seconds = (totals.slot + blocks) * window.in_queue
-    return max(seconds + holding.has_lora * totals.lora_slot * window.for_lora, 0.0)
-
-
 def most_for_holding(windows: Sequence[Window]) -> float:
     most = 0.0
     for window in windows:
@@ -107,31 +121,52 @@ def most_for_holding(windows: Sequence[Window]) -> float:
     return most
 
 
+def _holdings_in(window: Window) -> list[Holding] | None:
+    """None if they are too many."""
+    past = window.books.past_holdings
+    first = bisect_right(past, window.start, key=lambda holding: holding.end or 0)
+    if len(past) - first > _MOST_LOOKED_AT:
+        return None
+    return [one for one in (*past[first:], *window.books.holdings) if one.start < window.end]
+
+
 def for_holding(windows: Sequence[Window]) -> Shares:
     """The shares of those that held the slots or blocks that it waited for."""
     shares: Shares = {}
     for window in windows:
-        past = window.books.past_holdings
-        first = bisect_right(past, window.start, key=lambda holding: holding.end or 0)
-        if len(past) - first > _MOST_LOOKED_AT:
+        if (holdings := _holdings_in(window)) is None:
             return {}
-        whole = window.books.between(window.start, window.end)
-        for holding in (*past[first:], *window.books.holdings):
-            if seconds := held_within(holding, window, whole):
-                share = _share_of(shares, holding.account)
-                share.seconds += seconds
-                share.while_waiting += seconds
+        for holding, seconds in held_up(holdings, window):
+            share = _share_of(shares, holding.account)
+            share.seconds += seconds
+            share.while_waiting += seconds
     return _without_own(shares, windows)
 
 
-def held_within(holding: Holding, window: Window, whole: Totals) -> float:
-    """`whole` are the window's totals."""
-    start, end = max(holding.start, window.start), min(holding.end or window.end, window.end)
-    if end <= start:
-        return 0.0
-    if (start, end) != (window.start, window.end):
-        whole = window.books.between(start, end)
-    return _held_up(holding, whole, window)
+def held_up(holdings: Iterable[Holding], window: Window) -> Iterator[tuple[Holding, float]]:
+    """What each of these cost the request that waited in this window, if anything."""
+    books, start, end = window.books, window.start, window.end
+    opening, closing = books.room_at(start), books.room_at(end)
+    if opening == closing:
+        return
+    for holding in holdings:
+        a, b = opening, closing
+        if holding.start >= end or (holding.end is not None and holding.end <= start):
+            continue
+        if holding.start > start:
+            a = holding.at_start or books.room_at(holding.start)
+            holding.at_start = a if holding.start <= books.priced_until else None
+        if holding.end is not None and holding.end < end:
+            b = holding.at_end or books.room_at(holding.end)
+            holding.at_end = b if holding.end <= books.priced_until else None
+        blocks = (
+            holding.offset * (b.block_token - a.block_token) + b.block_progress - a.block_progress
+        )
+        seconds = (b.slot - a.slot + blocks) * window.in_queue
+        if holding.has_lora:
+            seconds += (b.lora_slot - a.lora_slot) * window.for_lora
+        if seconds > 0:
+            yield holding, seconds
 
 
 def _without_own(shares: Shares, windows: Sequence[Window]) -> Shares:

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vllm_tracing.causes.accounts import RUNNING, WAITING, Account, Charge, Holding
+from vllm_tracing.causes.accounts import RUNNING, WAITING, Account, Charge, Holding, RoomTotals
 from vllm_tracing.causes.baseline import Baseline
 from vllm_tracing.causes.history import Peaks, RunningTotals
 from vllm_tracing.causes.pricing import Prefill, Step, Totals, price
@@ -50,6 +50,7 @@ class Books:
         self.past_holdings: list[Holding] = []  # In the order of their ends.
         self.largest_prefill = Peaks()  # Of `Account.prefill`.
         self.most_members = self.longest_request = 1
+        self.has_tenants = False
         self.running = self.waiting = 0  # Requests, each counted once.
         self.waiting_for_lora = self.waiting_for_own_reason = 0  # Engine requests.
         self.progress = 0.0  # Tokens that a request decoding from the start would have by now.
@@ -92,6 +93,7 @@ class Books:
         self._held_offsets += holding.offset
         self._lora_holders += has_lora
         self.count(account, now, running=1)
+        self.has_tenants = self.has_tenants or account.tenant is not None
         self.most_members = max(self.most_members, account.running)
         return holding
 
@@ -202,6 +204,14 @@ class Books:
 
     def between(self, start: int, end: int) -> Totals:
         return Totals._make(self._totals.between(start, end))
+
+    def room_at(self, time: int) -> RoomTotals:
+        totals = Totals._make(self._totals.at(time))
+        return RoomTotals(totals.slot, totals.block_token, totals.block_progress, totals.lora_slot)
+
+    @property
+    def priced_until(self) -> int:
+        return self._totals.end
 
     def slowed_by(self, start: int, end: int) -> float | None:
         """If all steps were slow for a while in this time, by what factor."""

@@ -22,7 +22,7 @@ class RunningTotals:
         return len(self._ends)
 
     def add(self, start: int, end: int, amounts: Sequence[float]) -> None:
-        start = max(start, self._ends[-1]) if self._ends else start
+        start = max(start, self.end)
         self._starts.append(start)
         self._ends.append(max(end, start))
         self._totals.extend(list(map(add, self._totals[-self._width :], amounts)))
@@ -30,9 +30,14 @@ class RunningTotals:
             self._thin_out()
 
     def between(self, start: int, end: int) -> list[float]:
-        return list(map(sub, self._at(end), self._at(start)))
+        return list(map(sub, self.at(end), self.at(start)))
 
-    def _at(self, time: int) -> Sequence[float]:
+    @property
+    def end(self) -> int:
+        """Totals up to this time will not change."""
+        return self._ends[-1] if self._ends else 0
+
+    def at(self, time: int) -> Sequence[float]:
         row, width = bisect_right(self._ends, time), self._width
         before = self._totals[row * width : (row + 1) * width]
         if row == len(self._ends) or time <= self._starts[row]:

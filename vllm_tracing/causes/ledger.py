@@ -127,7 +127,7 @@ class Ledger:
             charges = account.charges_within(stretch.start, stretch.end)
             filled = sum([blame.waited_for(charge, window) for charge, _ in charges])
             self.move(filled, queue_causes(FOR_STEPS), "own_prefill")
-            held = sum([blame.held_within(own, window, totals) for own in account.holdings])
+            held = sum([seconds for _, seconds in blame.held_up(account.holdings, window)])
             decodes = any(own.decodes_from is not None for own in account.holdings)
             own_work = "own_decode" if decodes else "own_prefill"
             self.held_by_itself += self.move(held, queue_causes(FOR_ROOM), own_work)

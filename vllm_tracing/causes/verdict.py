@@ -64,12 +64,14 @@ class _Way(NamedTuple):
     causes: Sequence[str]
     most: Callable[[], float]  # A quick upper bound for any one request's share.
     shares: Callable[[], Shares]
+    count: Callable[[], int]  # Of the requests that have a share.
 
 
 class _Tenants(NamedTuple):
     own: str | None
     baseline: Baseline | None
     began: int
+    are_known: bool  # Whether any of the engine's requests has had one.
 
     def stands_out(self, tenant: str, share: float, *, is_routine: bool) -> bool:
         """On a busy server some tenant always causes a third of each loss. That is no news."""
@@ -103,7 +105,9 @@ def decide(
         ways = _ways(ledger, verdict, api_blockers)
         losses = _losses(ledger)
         unsure = _find_unusual(verdict, losses, start, baseline)
-        tenants = _Tenants(tenant, baseline, start)
+        tenants = _Tenants(
+            tenant, baseline, start, any(w.books.has_tenants for w in ledger.windows)
+        )
         for way in ways:
             _look_for_culprit(verdict, way, ledger.total(way.causes), tenants)
         # Beside a far larger slow step, a name would be read as the cause of that step.
@@ -158,8 +162,14 @@ def _ways(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> list[_Way]:
             _FILLING_STEPS,
             lambda: blame.most_for_filling_steps(windows),
             lambda: blame.for_filling_steps(windows),
+            lambda: blame.count_filling_steps(windows),
         ),
-        _Way(_HOLDING, lambda: blame.most_for_holding(waits), lambda: blame.for_holding(waits)),
+        _Way(
+            _HOLDING,
+            lambda: blame.most_for_holding(waits),
+            lambda: blame.for_holding(waits),
+            lambda: blame.count_holding(waits),
+        ),
     ]
     limits = [*queue_causes(FOR_STEPS), *_HOLDING]
     by_priority = waits and waits[0].books.settings.get("scheduling_policy") == "priority"
@@ -171,7 +181,7 @@ def _ways(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> list[_Way]:
 
 
 def _known(causes: Sequence[str], shares: Shares) -> _Way:
-    return _Way(causes, lambda: float("inf"), lambda: shares)
+    return _Way(causes, lambda: float("inf"), lambda: shares, shares.__len__)
 
 
 def _with_overtakers_apart(ledger: Ledger, ways: list[_Way], wait: Window) -> list[_Way]:
@@ -199,8 +209,9 @@ def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants
         return
     cause = max(way.causes, key=lambda cause: verdict.times.get(cause, 0.0))
     is_unusual = verdict.unusual in way.causes
-    may_be_a_tenant = is_unusual or tenants.own is not None
-    if not may_be_a_tenant and way.most() < enough:
+    if is_unusual and verdict.slow_while_waiting < lost / 2:
+        verdict.shared_by = way.count() or None
+    if not tenants.are_known and way.most() < enough:
         return
     shares = way.shares()
     found = None
@@ -209,7 +220,7 @@ def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants
         found = Culprit(
             cause, min(share.seconds, lost), account, account.tenant, share.tokens, way.causes
         )
-    elif may_be_a_tenant and (largest := blame.largest_tenant(shares)) is not None:
+    elif (largest := blame.largest_tenant(shares)) is not None:
         tenant, seconds = largest
         # Sharing steps with the largest tenant is routine. Waiting for its room is not.
         is_routine = not is_unusual and "others_prefill" in way.causes
@@ -217,8 +228,6 @@ def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants
             found = Culprit(cause, min(seconds, lost), None, tenant, causes=way.causes)
     if found is not None and (verdict.culprit is None or found.seconds > verdict.culprit.seconds):
         verdict.culprit = found
-    if is_unusual and sum([share.seconds for share in shares.values()]) >= lost / 2:
-        verdict.shared_by = len(shares) or None
 
 
 def culprit_of_stall(windows: Sequence[Window], lost: float, seconds: float) -> Culprit | None:
