@@ -37,7 +37,7 @@ def test_the_summary_as_text(tool, incident_file):
     result = tool("explain", incident_file, "--top", 2)
     assert (result.code, result.err) == (0, "")
     assert "queue: max_num_seqs 2.50 s 29%" in result.prose
-    assert "victim 2.00 s others' prefill success Worst culprits" in result.prose
+    assert "victim 2.00 s 1.11 s others' prefill success Worst culprits" in result.prose
     assert "big-prompt 1 1.10 s others' prefill" in result.prose
     assert "simulated" not in result.out
 

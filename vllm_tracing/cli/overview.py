@@ -6,7 +6,14 @@ from vllm_tracing.cli.engine_events import event_lines
 from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
 from vllm_tracing.cli.waterfall import outcome_text
-from vllm_tracing.reading.causes import label_of, main_cause, phase_of
+from vllm_tracing.reading.causes import (
+    NO_LOSS,
+    label_of,
+    ledger_of,
+    main_cause,
+    phase_of,
+    time_lost,
+)
 from vllm_tracing.reading.figures import MEASURES, Figures
 from vllm_tracing.reading.investigation import Investigation
 from vllm_tracing.reading.model import Request
@@ -105,20 +112,25 @@ def _latency(figures: Figures, terminal: Terminal) -> list[str]:
 
 
 def _causes(figures: Figures, terminal: Terminal) -> list[str]:
-    width = min(max(terminal.width - 68, 6), 30)
+    width = min(max(terminal.width - 70, 6), 30)
     rows = [
         [
             terminal.text(label_of(cause), 26),
             duration(seconds),
             percent(share),
             terminal.bar(share, width, PHASE_STYLES.get(phase_of(cause), "cyan")),
-            f"{requests:,}" if requests else "",
+            f"{requests:,}" if requests and cause not in NO_LOSS else "",
         ]
         for cause, seconds, share, requests in figures.causes
         if share >= 0.001 or requests
     ]
-    header = ("Cause", "Time", "Share", "", "Main cause of")
-    return terminal.table(header, rows, "<>><>") if rows else []
+    header = ("Cause", "Time", "Share", "", "Largest loss of")
+    lines = terminal.table(header, rows, "<>><>") if rows else []
+    if figures.unusual is not None and any(t.cause == "others_prefill" for t in figures.causes):
+        unusual = f"{figures.unusual:,} of {count(figures.requests, 'request')}"
+        note = f"Sharing steps is how a busy server works. {unusual} had an unusual loss."
+        lines += terminal.wrap(note, "dim")
+    return lines
 
 
 def _engine(figures: Figures, terminal: Terminal) -> list[str]:
@@ -151,15 +163,18 @@ def _cache(figures: Figures, terminal: Terminal) -> list[str]:
 def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
     rows = [
         [
-            terminal.text(request.id, max(terminal.width - 59, 20)),
+            terminal.text(request.id, max(terminal.width - 66, 18)),
             duration(request.seconds),
+            duration(time_lost(ledger_of(request))),
             terminal.text(label_of(main_cause(request) or ""), 26),
             outcome_text(request.outcome, terminal),
         ]
         for request in summary.slowest
     ]
     return (
-        terminal.table(("Request", "Time", "Main cause", "Outcome"), rows, "<><<") if rows else []
+        terminal.table(("Request", "Time", "Lost", "Main cause", "Outcome"), rows, "<>><<")
+        if rows
+        else []
     )
 
 

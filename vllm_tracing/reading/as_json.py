@@ -22,7 +22,7 @@ from vllm_tracing.reading.summary import Culprit
 
 _PLAIN_FIGURES = (
     "requests outcomes preempted with_culprit mean_input_tokens mean_output_tokens cache_hit_rate "
-    "device_time time_lost delayed_others"
+    "unusual device_time time_lost delayed_others"
 ).split()
 
 

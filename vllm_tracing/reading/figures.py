@@ -70,6 +70,7 @@ class Figures:
     cache_misses: list[Miss]
     preempted: int
     with_culprit: int
+    unusual: int | None  # Requests with an unusual loss. None if none has a verdict.
     without_verdict: int
     device_time: float | None
     delayed_others: float | None
@@ -198,6 +199,7 @@ def figures_of(requests: Sequence[Request], timelines: Sequence[Timeline] = ()) 
         cache_misses=_misses(served),
         preempted=sum([request.preemptions > 0 for request in served]),
         with_culprit=sum([request.blame is not None for request in requests]),
+        unusual=sum([verdict.unusual for verdict in verdicts]) if verdicts else None,
         without_verdict=sum([r.verdict is None and not r.core_only for r in served]),
         device_time=_total([verdict.device_time for verdict in verdicts]),
         delayed_others=_total([verdict.delayed_others for verdict in verdicts]),
