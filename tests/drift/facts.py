@@ -6,7 +6,16 @@ import re
 from vllm_tracing import names
 
 MEASURED = "a time"  # These differ from run to run, so only their presence is compared.
-_TIMES = ("vllm.time.", "gen_ai.latency.", "vllm.stall.", "vllm.bottleneck")
+_TIMES = (
+    *("vllm.time.", "gen_ai.latency.", "vllm.stall.", "vllm.bottleneck", "vllm.preprocess."),
+    *("gen_ai.response.time_to_first_chunk", "vllm.stream.longest_gap", "vllm.cache.miss.age"),
+)
+# Whether these are there depends on how fast the run happened to be.
+_BY_CHANCE = (
+    *("vllm.stall.culprit.", "vllm.stall.time", "vllm.cause.", "vllm.culprit.", "vllm.api."),
+    "vllm.crash.",
+    *("vllm.delayed_others.", "vllm.device.", "vllm.stream.held.", "vllm.preprocess.wait"),
+)
 # They say that something is not known, so they are never wrong.
 _ADMISSIONS = ("vllm.partial", "vllm.abort.unconfirmed")
 _MODEL_TIMES = ("prefill", "decode", "inference")
@@ -21,8 +30,8 @@ def _plain(name):
 
 def _of_span(span):
     for name, value in span.attributes.items():
-        if name.startswith("vllm.stall.culprit."):
-            continue  # It is named only if a step happened to be slow.
+        if name.startswith(_BY_CHANCE):
+            continue
         if name.startswith(_TIMES):
             yield name, MEASURED
         elif name not in _ADMISSIONS:

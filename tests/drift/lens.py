@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping
 
 _WATCHED = ("vllm_tracing.hooks.", "vllm_tracing.extractors.")
-_FOREIGN = ("vllm.", "torch", "fastapi.", "starlette.")
+_FOREIGN = ("vllm.", "torch", "fastapi.", "starlette.", "argparse")
 _NO_DEFAULT = object()
 FIELD_FAULTS = ("removed", "retyped", "raises")
 
@@ -55,7 +55,7 @@ class Lens:
 
     def attribute(self, source, name, default=_NO_DEFAULT):
         try:
-            if name.startswith("_vllm_tracing") or not _is_foreign(source):
+            if name.startswith(("_vllm_tracing", "__")) or not _is_foreign(source):
                 return getattr(source, name)
             field = f"{type(source).__name__}.{name}"
             self.asked.add(field)

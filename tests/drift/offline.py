@@ -38,6 +38,19 @@ def full_cache(run):
         run.drain()
 
 
+def _roomy():
+    return {**no_tokenizer(), "max_model_len": 1024, "num_gpu_blocks_override": 80}
+
+
+def long_prefix(run):
+    """Only a prompt of a few hundred tokens has a fingerprint."""
+    with run.offline(_roomy) as engine:
+        for name in ("new", "reset"):
+            run.add(name, prompt(run.number % 200, 300))
+            run.drain()
+            engine.reset_prefix_cache()
+
+
 def paused(run):
     from vllm.v1.core.sched import interface
 

@@ -121,6 +121,32 @@ def http(run):
         await _post(run, "choices", "/v1/completions", prompt="Hi there", max_tokens=2, n=2)
         await _post(run, "stream", "/v1/completions", prompt="Hi", max_tokens=1, stream=True)
         await _post(run, "refused", "/v1/completions", prompt="Hi", max_tokens=1000)
+        await _post(run, "no-model", "/tokenize", prompt="Hi")
+
+    loop.run_until_complete(calls())
+
+
+def batch(run):
+    """Rows of `run-batch`, given to the function that runs each."""
+    app, engine = _app()
+    run_request, row_class = (
+        _find(name, "launchers.run_batch", "openai.run_batch")
+        for name in ("run_request", "BatchRequestInput")
+    )
+
+    async def calls():
+        await engine.reset_prefix_cache()
+        await _generate(run, engine, "before", 10, max_tokens=1)
+        for name, max_tokens in (("row", 2), ("refused-row", 1000)):
+            messages = [{"role": "user", "content": "Hello"}]
+            body = {"messages": messages, "max_tokens": max_tokens, "request_id": name}
+            row = {"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": body}
+            with run.in_span(name):
+                result = await run_request(
+                    app.state.openai_serving_chat.create_chat_completion,
+                    row_class.model_validate(row),
+                )
+            run.responses[name] = result.response.status_code
 
     loop.run_until_complete(calls())
 

@@ -39,6 +39,13 @@ def _caught(hook, owner, instance, error):
             hooks.remove()
 
 
+def _blank(owner):
+    concrete = type(owner)(owner.__name__, (owner,), {}) if inspect.isabstract(owner) else owner
+    if concrete is not owner:
+        concrete.__abstractmethods__ = frozenset()
+    return object.__new__(concrete)
+
+
 def try_every_hook():
     """For each hook, the kinds of exception that came out as the very object that went in."""
     from vllm_tracing import hooks
@@ -51,7 +58,7 @@ def try_every_hook():
             instance = owner
             if hook.owner:
                 instance = next((x for x in live if isinstance(x, owner)), None)
-                instance = instance or object.__new__(owner)
+                instance = instance or _blank(owner)
             results[hook_faults.label(hook)] = [
                 kind.__name__
                 for kind in KINDS

@@ -29,6 +29,8 @@ SCENARIOS = {
     offline.features: (*_CORE, "RequestState.lora_name"),
     online.direct: ("OutputProcessor.request_states", "OutputProcessor.process_outputs"),
     online.http: ("RequestState.parent_req", "RequestState.request_index", "OutputProcessor."),
+    online.batch: (),
+    offline.long_prefix: (),
     offline.paused: ("Scheduler._pause_state",),
     offline.start: ("ModelConfig.served_model_name",),
     offline.crash: ("Scheduler.shutdown", "LLMEngine.step"),

@@ -43,7 +43,10 @@ def test_a_huge_body_stalls_other_streams_and_is_named(gateway):
     assert blocker["http.request.body.size"] == len(body)
     assert blocker["vllm.preprocess.read"] > 0.05
     for stream in streams:
-        victim = gateway.trace(stream.reply).attributes
+        trace = gateway.trace(stream.reply)
+        victim = trace.attributes
+        assert huge.trace_id in {link.trace_id for link in trace.request.links}
+        assert blocker["gen_ai.request.id"] in victim["vllm.cause.text"]
         assert victim["vllm.stream.longest_gap"] == about(stream.longest_gap)
         assert victim["vllm.stream.held.by"] == "api_busy"
         assert victim["vllm.api.blocked.by"] == "request"
@@ -58,6 +61,7 @@ def test_a_route_that_runs_no_model_is_named_by_its_route(gateway):
         tokenize = gateway.post("/tokenize", body)
     victim = gateway.trace(stream.reply)
     assert victim.attributes["vllm.api.blocked.route"] == "/tokenize"
+    assert "POST /tokenize" in victim.attributes["vllm.cause.text"]
     assert tokenize.trace_id not in {link.trace_id for link in victim.request.links}
 
 

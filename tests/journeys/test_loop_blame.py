@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from vllm_tracing.hooks.loop_blame import Reading, split
 from vllm_tracing.journeys.event_loop import MAX_BLOCKS, Block, LoopLog
-from vllm_tracing.records import Blocker, LoopBlocked
+from vllm_tracing.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
 
 MS = 1_000_000
 
@@ -92,6 +92,14 @@ def test_a_victim_gets_the_blockers_latest_name_and_the_blocker_is_not_its_own_v
     log.charge(170, 400, victim)
     log.charge(0, 400, heavy)
     assert (log.blocking_by(heavy).time, log.blocking_by(heavy).others_time) == (100, 30)
+
+
+def test_a_blocker_without_a_span_is_named_by_its_route_and_not_linked():
+    log = LoopLog()
+    log.name(Blocker("a" * 57, None, None, route="/tokenize", has_span=False))
+    log.add(LoopBlocked(100, 200, "request", "a" * 57))
+    ((*_, blocker),) = log.blocks_during(0, 300, "b" * 57)
+    assert (blocker.request_id, blocker.request_key[REQUEST_SPAN_ID]) == ("POST /tokenize", NO_SPAN)
 
 
 def test_the_log_is_bounded():

@@ -124,7 +124,7 @@ def test_a_body_that_is_not_json_is_malformed(gateway):
 
 def test_every_inference_route_has_a_span_when_it_refuses(gateway):
     for route in offered(gateway, {*STREAMING_ROUTES, "/v1/decisions", "/v1/systemone"}):
-        attributes = gateway.trace(gateway.post(route, b"[]")).attributes
+        attributes = gateway.trace(gateway.post(route, b"{")).attributes
         assert (attributes["http.route"], attributes["vllm.outcome"]) == (route, "validation_error")
 
 

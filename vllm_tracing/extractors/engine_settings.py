@@ -53,13 +53,22 @@ _PATHS = {
     "kv_connector": "kv_transfer_config.kv_connector",
     "kv_role": "kv_transfer_config.kv_role",
 }
+_NAMED = (
+    *("scheduler_cls", "scheduling_policy", "kv_cache_dtype", "runner", "quantization"),
+    *("speculative_method", "kv_connector", "kv_role"),
+)
+# The others are numbers or flags.
+_KINDS: dict[str, Any] = {**dict.fromkeys(_NAMED, str | enum.Enum | type), "dtype": object}
 
 
 def of_config(config: Any) -> dict[str, Any]:
     """Settings that are unset, or that this release lacks, are left out."""
-    found = {
-        name: read(config, "VllmConfig", path, required=False) for name, path in _PATHS.items()
-    }
+    found = {}
+    for name, path in _PATHS.items():
+        # Named by its section, as where the scheduler's limits are read, so a fault warns once.
+        section, _, field = path.partition(".")
+        holder = read(config, "VllmConfig", section, required=False)
+        found[name] = read(holder, section, field, _KINDS.get(name, int | float), required=False)
     return {name: _plain(value) for name, value in found.items() if value is not None}
 
 

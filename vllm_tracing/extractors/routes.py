@@ -99,7 +99,7 @@ def parsed_body(handler_arguments: Mapping[str, Any]) -> tuple[Any, dict[str, An
 
 def renderer_threads(app: Any) -> list[Any]:
     """The pools that run templates, tokenizers and media processors."""
-    renderer = read(app, "FastAPI", "state.engine_client.renderer", required=False)
+    renderer = read(app.state, "State", "engine_client.renderer", required=False)
     pools = [optional(renderer, "BaseRenderer", name) for name in ("_executor", "_mm_executor")]
     return [pool for pool in pools if callable(getattr(type(pool), "submit", None))]
 

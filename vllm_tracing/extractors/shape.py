@@ -70,4 +70,5 @@ def batch_row(row: Any) -> tuple[str | None, str | None, Any]:
 def batch_result(result: Any) -> tuple[int, Any]:
     """Its status code and error."""
     status = read(result, "BatchRequestOutput", "response.status_code", int)
-    return status or 200, read(result, "BatchRequestOutput", "error")
+    error = read(result, "BatchRequestOutput", "error")
+    return status or (200 if error is None else 400), error

@@ -59,19 +59,24 @@ class Limits:
         def field(path: str, kind: Any, required: bool = True) -> Any:
             return read(scheduler, "Scheduler", path, kind, required=required)
 
+        def setting(path: str, kind: Any, required: bool = True) -> Any:
+            section, _, name = path.partition(".")
+            return read(field(section, object, required), section, name, kind, required=required)
+
         self.sequences: int | None = field("max_num_active_reqs", int, False)
         if self.sequences is None:
             self.sequences = field("max_num_running_reqs", int)
         self.tokens: int | None = field("max_num_scheduled_tokens", int)
-        self.input_tokens: int | None = field("scheduler_config.max_num_batched_tokens", int)
-        drafting = "vllm_config.speculative_config.max_num_new_slots_for_drafting"
-        self.draft_slots: int = field(drafting, int, False) or 0
-        self.chunks_prefill = field("scheduler_config.enable_chunked_prefill", bool) is not False
-        self.loras: int | None = field("lora_config.max_loras", int)
+        self.input_tokens: int | None = setting("scheduler_config.max_num_batched_tokens", int)
+        drafting = "speculative_config.max_num_new_slots_for_drafting"
+        config = field("vllm_config", object, False)
+        self.draft_slots: int = read(config, "VllmConfig", drafting, int, required=False) or 0
+        self.chunks_prefill = setting("scheduler_config.enable_chunked_prefill", bool) is not False
+        self.loras: int | None = setting("lora_config.max_loras", int)
         self.has_connector = (
             read(scheduler, "Scheduler", "connector", object, UNREADABLE) is not None
         )
-        self.loads: int | None = field("scheduler_config.max_async_kv_loads_per_step", int, False)
+        self.loads: int | None = setting("scheduler_config.max_async_kv_loads_per_step", int, False)
 
 
 def is_paused(scheduler: Any) -> bool:
@@ -87,6 +92,11 @@ def queues(scheduler: Any) -> list[Any]:
 def admission_checks(scheduler: Any) -> Iterator[tuple[Any, Check]]:
     for check in _CHECKS:
         yield optional(scheduler, "Scheduler", check.owner) if check.owner else scheduler, check
+
+
+def method_of(owner: Any, name: str) -> Any:
+    """None if this release lacks it."""
+    return read(owner, type(owner).__name__, name, Callable, required=False)
 
 
 def starts_a_load(options: Mapping[str, Any]) -> bool:

@@ -45,7 +45,7 @@ class AdmissionWatch:
 
     def _wrap(self, owner: Any, method: str, after: Callable[[Any, Any], None]) -> None:
         own = getattr(owner, "__dict__", None)
-        original = getattr(owner, method, None)
+        original = waiting.method_of(owner, method)
         if own is None or original is None or method in own:
             return
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_tracing.journeys.stages import Stage
-from vllm_tracing.records import REQUEST_SPAN_ID, Blocker, LoopBlocked
+from vllm_tracing.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
 
 # A block lasts at least 50 ms, so this holds minutes even of a loop that is always blocked.
 MAX_BLOCKS = 8192
@@ -48,6 +48,10 @@ class LoopLog:
 
     def name(self, blocker: Blocker) -> None:
         key = blocker.request_key[REQUEST_SPAN_ID]
+        if not blocker.has_span:  # A link would lead nowhere, and it has no id but its route.
+            unlinked = blocker.request_key[: REQUEST_SPAN_ID.start] + NO_SPAN
+            name = blocker.request_id or f"POST {blocker.route or 'to an unknown route'}"
+            blocker = blocker._replace(request_key=unlinked, request_id=name)
         self._blockers.setdefault(key, Blocking(blocker)).blocker = blocker
         self._blockers.move_to_end(key)
         if len(self._blockers) > _MAX_BLOCKERS:

@@ -57,14 +57,6 @@ HOOKS = (
         )
         for module in ("vllm.renderers.chat_utils.item_tracker", "vllm.entrypoints.chat_utils")
     ),
-    Hook(
-        *_ASYNC,
-        "check_admission",
-        (),
-        observing(on_error=engine.admission_refused),
-        "the outcome `overloaded`",
-        needed=False,
-    ),
     Hook(*_ASYNC, "__init__", ("vllm_config",), _ENGINE_START, "the model's name"),
     Hook(
         *_ASYNC,
@@ -72,6 +64,14 @@ HOOKS = (
         ("request_id", "trace_headers"),
         deciding(engine.choose_for_async_request),
         "the parent of a direct call, and why a request was refused",
+    ),
+    Hook(
+        *_ASYNC,
+        "check_admission",
+        (),
+        observing(on_error=engine.admission_refused),
+        "the outcome `overloaded`",
+        needed=False,
     ),
     Hook(
         *_ASYNC,
