@@ -12,10 +12,20 @@ import pytest
 from tests.drift import hook_faults, passing_through
 from tests.support.process import ROOT
 from vllm_tracing import guard
+from vllm_tracing.extractors import engine_settings
 from vllm_tracing.hooks import HOOKS
 
 pytestmark = pytest.mark.guard_fires
 
+# These are optional, and so is all that we read from them, so neither fault is news.
+EITHER = (
+    *("Scheduler.waiting", "Scheduler.kv_holding_waiting", "Scheduler.async_kv_waiting"),
+    *("Scheduler.kv_cache_config", "KVCacheGroupSpec.kv_cache_spec", "VllmConfig.cache_config"),
+    *("VllmConfig.scheduler_config", "VllmConfig.kv_transfer_config", "ModelConfig.dtype"),
+    *("EngineCoreRequest.sampling_params", "AsyncLLM.renderer", "State.args", "Request._json"),
+    *("Renderer._executor", "Renderer._mm_executor", "Tracker._items_by_modality"),
+    *("scope.request", "scope.raw_request", "Error.parameter"),
+)
 # Only some releases or requests have these, so that their absence is no news.
 MAY_VANISH = (
     *("EngineCoreOutput.prefill_stats", "Detokenizer.num_output_tokens", "Detokenizer.output_text"),
@@ -26,12 +36,27 @@ MAY_VANISH = (
     *("KVCacheManager.watermark_blocks", "ParallelConfig.data_parallel_index"),
     *("FastAPI.root_path", "State.engine_client", "State.vllm_config", "scope.request_metadata"),
     *("State.openai_serving_models", "OpenAIServingModels.base_model_paths"),
+    *("RequestQueue.peek_request", "KVCacheManager.allocate_slots", "Request.block_hashes"),
+    *("Scheduler._admits_inflight_kv_load", "Scheduler._mamba_block_aligned_split"),
+    *("Scheduler._try_schedule_encoder_inputs", "Connector.get_num_new_matched_tokens"),
+    *("Scheduler.hash_block_size", "Scheduler.kv_cache_config", "KVCacheConfig.kv_cache_groups"),
+    *("KVCacheGroupSpec.kv_cache_spec", "SpeculativeConfig.max_num_new_slots_for_drafting"),
+    *("ParallelConfig.distributed_executor_backend", "Namespace.api_key", "Error.parameter"),
+    *("EngineCoreRequest.mm_features", "EngineCoreRequest.priority", "SamplingParams.logprobs"),
+    *("SamplingParams.prompt_logprobs", "SamplingParams.structured_outputs"),
+    *("SamplingParams.guided_decoding", "UsageInfo.completion_tokens_details"),
+    *EITHER,
+    # The settings that we report, and the sections that hold them.
+    *(f"Config.{name}" for path in engine_settings._PATHS.values() for name in path.split(".")),
 )
 # We ask of these only whether they are there, or they are of several types already.
 ANY_TYPE = (
     *("Scheduler.connector", "Request.structured_output_request", "._grammar"),
     *("FastAPI.state", "State.engine_client", "State.vllm_config", "State.openai_serving_models"),
+    *("SchedulerOutput.scheduled_encoder_inputs", "ParallelConfig.distributed_executor_backend"),
+    *EITHER,
 )
+TAKE_ANY_ARGUMENT = ("JSONResponse.render",)
 # Without one of these, one side of the trace or its phases are lost.
 HOLD_THE_TRACE_TOGETHER = (
     *("Request.request_id", "Request.trace_headers", "Request.num_output_tokens"),
@@ -39,6 +64,7 @@ HOLD_THE_TRACE_TOGETHER = (
     *("Scheduler.add_request", "Scheduler.schedule", "Scheduler.update_from_output"),
     *("OutputProcessor.add_request", "OutputProcessor.request_states"),
 )
+MOST_FIELDS_OF_AN_OBJECT = 5  # Those of a new Request.
 LEAST_LEFT, LEAST_LEFT_WITHOUT_THOSE = 0.8, 0.2
 # Nothing else tells that an offline engine has died, so its requests stay open while it exists.
 HEAR_OF_A_CRASH = ("LLMEngine.step", "LLMEngine.output_processor", "Scheduler.shutdown")
@@ -51,8 +77,9 @@ SEEN_FROM_THE_ENGINE = {
         ("gen_ai.operation.name", ".messages", "gen_ai.request.id", "gen_ai.response.id"),
     ),
 }
-# Read only after an event that the simulator cannot stage: an output that carries an error.
-NOT_REACHED = {"code"}
+# Read only after what these small engines cannot stage: an output that carries an error, media,
+# reasoning, a pipeline, and throttled prefills.
+NOT_REACHED = {"code", "modality", "reasoning_tokens", "scheduler", "prefill_capacity_bound"}
 
 
 @pytest.fixture(scope="module")
@@ -154,10 +181,12 @@ def test_there_is_one_warning(drift, faulty):
         if run["needed"] is False and fault in hook_faults.AT_ATTACH:
             return sites == []
         if not sites:
+            if fault == "arguments retyped":
+                return subject.endswith(TAKE_ANY_ARGUMENT)
             return subject.endswith({"removed": MAY_VANISH, "retyped": ANY_TYPE}.get(fault, ()))
         # An object of a new class lacks several fields, and a fallback may be missing as well.
         if fault.endswith("retyped") or "+" in subject or subject == "Request.prefill_stats":
-            return len(sites) == len(set(sites)) <= 4
+            return len(sites) == len(set(sites)) <= MOST_FIELDS_OF_AN_OBJECT
         return len(sites) == 1
 
     none_of((run, run["warnings"]) for run, _ in faulty if not as_promised(run))
