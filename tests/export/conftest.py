@@ -1,9 +1,9 @@
 import logging
 import os
-import subprocess
 from types import SimpleNamespace
 
 import pytest
+import trustme
 
 from tests.support.receiver import Receiver
 from vllm_tracing import guard
@@ -73,18 +73,20 @@ def pki(tmp_path_factory):
     """A private CA with a server and a client certificate, and a CA that signed neither."""
     folder = tmp_path_factory.mktemp("pki")
 
-    def issue(name, *options):
-        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
-        files = ["-keyout", f"{name}.key", "-out", f"{name}.pem", "-subj", f"/CN={name}"]
-        command = ["openssl", "req", "-x509", "-days", "2", *key, *files, *options]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        return str(folder / f"{name}.pem"), str(folder / f"{name}.key")
+    authority = trustme.CA()
 
-    authority = ["-addext", "keyUsage=critical,keyCertSign"]
-    leaf = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
+    def write(name, pem):
+        pem.write_to_path(folder / name)
+        return str(folder / name)
+
+    def issue(name, identity):
+        leaf = authority.issue_cert(identity)
+        certificate = write(f"{name}.pem", leaf.cert_chain_pems[0])
+        return certificate, write(f"{name}.key", leaf.private_key_pem)
+
     return SimpleNamespace(
-        ca=issue("ca", *authority)[0],
-        other_ca=issue("other", *authority)[0],
-        server=issue("server", *leaf, "-addext", "subjectAltName=IP:127.0.0.1"),
-        client=issue("client", *leaf),
+        ca=write("ca.pem", authority.cert_pem),
+        other_ca=write("other.pem", trustme.CA().cert_pem),
+        server=issue("server", "127.0.0.1"),
+        client=issue("client", "client.example"),
     )
