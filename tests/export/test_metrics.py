@@ -96,7 +96,15 @@ def test_the_exporter_counts_its_own_work(start, receiver, tmp_path, logged):
         return {p.attributes["vllm.tracing.sink"]: p.value for p in receiver.latest(metric.name)}
 
     assert by_sink(names.SPANS_SENT) == {"otlp": 3, "file": 5}
-    assert by_sink(names.SPANS_DROPPED) == {"otlp": 2, "file": 0, "overload": 7}
+    assert {
+        (p.attributes["vllm.tracing.sink"], p.attributes["vllm.tracing.drop.reason"]): p.value
+        for p in receiver.latest(names.SPANS_DROPPED.name)
+    } == {
+        ("otlp", "refused"): 2,
+        ("otlp", "queue_full"): 0,
+        ("file", "queue_full"): 0,
+        ("overload", "overload"): 7,
+    }
     assert values(receiver, names.GUARD_FAILURES)[-1] == 0
     assert "7 spans dropped in all because of overload" in logged[-1]
 

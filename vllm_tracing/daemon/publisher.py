@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_tracing import settings
+from vllm_tracing import names, settings
 from vllm_tracing.causes.books import PricedStep
 from vllm_tracing.daemon import sampling
 from vllm_tracing.daemon.intake import Intake
@@ -108,7 +108,12 @@ class Publisher(Part):
         if span_id in self._running_culprits:
             del self._running_culprits[span_id]
             return reason or sampling.CULPRIT
-        return reason if reason and self.keeper.admit(reason, self._intake.clock) else None
+        return reason if reason and self._admit(reason) else None
+
+    def _admit(self, reason: str) -> bool:
+        admitted = self.keeper.admit(reason, self._intake.clock)
+        self._exporter.metrics.add(names.TRACES_OVER_LIMIT, (reason,), int(not admitted))
+        return admitted
 
     def _with_culprits(self, spans: list[Span], linked: Mapping[str, str]) -> list[Span]:
         """Each link leads to an exported trace, or is taken out. The culprit's name stays."""
@@ -124,7 +129,7 @@ class Publisher(Part):
         running = span_id in self._table.open
         if not (running or self._recorder.can_export(span_id)):
             return False
-        if not self.keeper.admit(sampling.CULPRIT, self._intake.clock):
+        if not self._admit(sampling.CULPRIT):
             return False
         if running:
             self._running_culprits[span_id] = None

@@ -13,8 +13,16 @@ SPANS_DROPPED = Metric(
     "vllm.tracing.spans.dropped",
     "counter",
     "{span}",
-    "Spans given up. The sink is `otlp`, `file`, or `overload` for spans shed before either.",
-    ("vllm.tracing.sink",),
+    "Spans given up. The sink is `otlp`, `file`, or `overload` for spans shed before either. "
+    "The reason is `queue_full`, `refused`, `encoding`, `closed`, `processor` or `overload`.",
+    ("vllm.tracing.sink", "vllm.tracing.drop.reason"),
+)
+TRACES_OVER_LIMIT = Metric(
+    "vllm.tracing.traces.over_limit",
+    "counter",
+    "{trace}",
+    "Traces that qualified to be kept beyond the ratio, but were over `TRACE_VLLM_KEEP_RATE`.",
+    ("vllm.kept_for",),
 )
 RECORDS_DROPPED = Metric(
     "vllm.tracing.records.dropped",

@@ -44,7 +44,7 @@ class Exporter:
         )
         for counter in (names.RECORDS_DROPPED, names.GUARD_FAILURES):
             self.metrics.add(counter, (), 0)
-        self.metrics.add(names.SPANS_DROPPED, ("overload",), 0)
+        self.metrics.add(names.SPANS_DROPPED, ("overload", "overload"), 0)
         self._plugins = plugins
         self._shed = 0
         self._json = FileEncoder(attributes, otel.limits())
@@ -146,7 +146,7 @@ class Exporter:
     def shed(self, span_count: int) -> None:
         """Count spans that were given up before they came here."""
         self._shed += span_count
-        self.metrics.add(names.SPANS_DROPPED, ("overload",), span_count)
+        self.metrics.add(names.SPANS_DROPPED, ("overload", "overload"), span_count)
         guard.warn(
             "overload",
             f"The export process is overloaded and sheds whole traces: {self._shed} spans dropped "

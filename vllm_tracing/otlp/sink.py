@@ -47,8 +47,8 @@ class Sink:
         self._paused_until = 0.0  # The end of the pause that the server asked for.
         self._attempt_at = self._delivered_at = -math.inf
         self._skip_backoff = self._close_when_empty = self._closed = False
-        for counter in (names.SPANS_SENT, names.SPANS_DROPPED):
-            metrics.add(counter, (self.name,), 0)
+        metrics.add(names.SPANS_SENT, (self.name,), 0)
+        metrics.add(names.SPANS_DROPPED, (self.name, drops.QUEUE_FULL), 0)
         self._thread = threading.Thread(
             target=self._run, name=f"vllm-tracing-{self.name}", daemon=True
         )
@@ -269,4 +269,4 @@ class Sink:
         if spans:
             self._dropped += spans
             self._dropped_by[reason] += spans
-            self._metrics.add(names.SPANS_DROPPED, (self._log.name,), spans)
+            self._metrics.add(names.SPANS_DROPPED, (self._log.name, reason), spans)
