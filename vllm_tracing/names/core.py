@@ -1,6 +1,7 @@
 """The names on `llm_core` and its phases, and their metrics."""
 
 from vllm_tracing.names.metric import MODEL_LABELS, Metric
+from vllm_tracing.names.request import LONGEST_GAP
 
 CORE_SPAN = "llm_core"
 
@@ -106,6 +107,14 @@ RECOMPUTED_TOKENS = Metric(
 PREEMPTIONS = Metric("vllm.preemptions", "counter", "{preemption}", "Preemptions.", MODEL_LABELS)
 STALL_TIME = Metric(
     "vllm.stall.time", "counter", "s", "The sum of `vllm.stall.time`.", MODEL_LABELS
+)
+ENGINE_LONGEST_GAP = Metric(
+    "vllm.stall.longest_gap",
+    "histogram",
+    "s",
+    "Each engine request's longest gap between two tokens, preemption included.",
+    MODEL_LABELS,
+    LONGEST_GAP.bounds,
 )
 STALLED_REQUESTS = Metric(
     "vllm.stall.requests",

@@ -70,6 +70,8 @@ def _core(metrics: Instruments, core: CoreSummary, name: str | None) -> None:
     metrics.add(names.RECOMPUTED_TOKENS, model, ran.recomputed or 0)
     metrics.add(names.STALL_TIME, model, stall.seconds if stall else 0.0)
     metrics.add(names.STALLED_REQUESTS, model, int(bool(stall and stall.culprit)))
+    if core.longest_gap is not None:
+        metrics.record(names.ENGINE_LONGEST_GAP, model, core.longest_gap / 1e9)
     if ran.first_computed and ran.engine.books.settings.get("enable_prefix_caching"):
         seen_before = ran.miss.tokens if ran.miss else 0
         metrics.add(names.CACHE_MISSED_TOKENS, (name, NEW), ran.first_computed - seen_before)
