@@ -20,7 +20,8 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.tempo import SearchTableType
 
 from dashboards.generator import promql
-from dashboards.generator.panels import ROWS, TRACE_SEARCHES, Panel
+from dashboards.generator.panel import Panel
+from dashboards.generator.rows import COLLAPSED_ROWS, OPEN_ROWS, TRACE_SEARCHES
 from vllm_tracing import names
 
 FILE = Path(__file__).parents[1] / "vllm-tracing.json"
@@ -43,7 +44,7 @@ def _visualization(panel: Panel) -> Any:
     if panel.look == "bars":
         bars = bargauge.Panel().height(8).min(0).orientation(style.VizOrientation.HORIZONTAL)
         bars.display_mode(style.BarGaugeDisplayMode.BASIC)
-        # Without a display name, Grafana leaves a lone bar unnamed.
+        # Without a display name, Grafana leaves a single bar unnamed.
         (legend_label,) = panel.queries
         bars.display_name(f"${{__field.labels.{legend_label.strip('{}')}}}")
         return bars.reduce_options(last).thresholds(_thresholds(None))
@@ -66,7 +67,7 @@ def _metrics_panel(panel: Panel) -> Any:
             query.instant()
         else:
             # Grafana makes $__rate_interval at least four of these steps, and a rate needs two
-            # exports in its window. A panel's quantiles share their exemplars: ask once.
+            # exports in its window. Quantiles share their exemplars, so only the first asks.
             query.range().interval("$export_interval")
             query.exemplar(panel.look == "latency" and letter == "A")
         built.with_target(query)
@@ -88,12 +89,14 @@ def _filter(name: str, query: str) -> Any:
 
 def _variables() -> list[Any]:
     requests = f"{promql.series_name(names.REQUESTS)}{{{', '.join(promql.SERVICE_FILTER)}}}"
+    tenants = f"label_values({promql.select(names.CAUSE_REQUESTS)}, {promql.TENANT})"
     services = f"query_result({promql.services(names.OPEN_JOURNEYS)})"
     return [
         dashboard.DatasourceVariable("metrics").label("Metrics").type("prometheus"),
         dashboard.DatasourceVariable("traces").label("Traces").type("tempo"),
         _filter("service", services).regex('/service="([^"]+)"/'),
         _filter("model", f"label_values({requests}, {promql.MODEL})"),
+        _filter("tenant", tenants).description("Applies to the row about tenants."),
         dashboard.CustomVariable("export_interval")
         .label("Export interval")
         .description("At least the servers' OTEL_METRIC_EXPORT_INTERVAL, or the graphs are empty.")
@@ -107,10 +110,15 @@ def render() -> str:
     board.time("now-1h", "now").refresh("30s").tooltip(model.DashboardCursorSync.CROSSHAIR)
     board.variables(_variables())
     ids = iter(range(1, 1000))
-    for question, panels in ROWS.items():
+    for question, panels in OPEN_ROWS.items():
         board.with_row(dashboard.Row(question).id(next(ids)))
         for panel in panels:
             board.with_panel(_metrics_panel(panel).id(next(ids)))
+    for question, panels in COLLAPSED_ROWS.items():
+        row = dashboard.Row(question).id(next(ids))
+        for panel in panels:
+            row.with_panel(_metrics_panel(panel).id(next(ids)))
+        board.with_row(row)
     # Collapsed, so that it asks nothing of a Grafana that has no Tempo.
     traces = dashboard.Row("Which requests? (needs Tempo)").id(next(ids))
     for title, traceql in TRACE_SEARCHES.items():

@@ -3,6 +3,7 @@
 from vllm_tracing.names import Metric
 
 MODEL = "gen_ai_request_model"
+TENANT = "vllm_tenant"
 WINDOW = "$__rate_interval"
 WHOLE_RANGE = "$__range"
 
@@ -32,8 +33,12 @@ def _sum(expression: str, by: str) -> str:
     return f"sum by ({by}) ({expression})" if by else f"sum({expression})"
 
 
-def rate(metric: Metric, by: str = "") -> str:
-    return _sum(f"rate({select(metric)}[{WINDOW}])", by)
+def rate(metric: Metric, *matchers: str, by: str = "") -> str:
+    return _sum(f"rate({select(metric, *matchers)}[{WINDOW}])", by)
+
+
+def peak(metric: Metric, window: str = WINDOW) -> str:
+    return f"max(max_over_time({select(metric)}[{window}]))"
 
 
 def recent(metric: Metric, *matchers: str, by: str = "", window: str = WINDOW) -> str:
@@ -56,6 +61,15 @@ def ratio(part: str, whole: str) -> str:
 
 def each_over(parts: str, whole: str) -> str:
     return f"{parts} / on () group_left () ({whole} > 0)"
+
+
+def or_zero(rare: str, steady: str) -> str:
+    """Zero where a counter that starts with its first event has no series, if `steady` has one."""
+    return f"({rare} or 0 * {steady})"
+
+
+def name_the_unlabelled(expression: str, label: str) -> str:
+    return f'label_replace({expression}, "{label}", "(none)", "{label}", "")'
 
 
 def services(metric: Metric) -> str:

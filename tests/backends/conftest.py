@@ -18,7 +18,9 @@ from tests.backends.stores import (
     Victoria,
 )
 from tests.dashboards.shipped import DIRECTORY
-from vllm_tracing import guard
+from vllm_tracing import guard, names
+
+FILE_ONLY = (names.COVERAGE_SPAN, names.TIMELINE_SPAN, names.STEP_MODEL_SPAN)
 
 
 @pytest.fixture(scope="session")
@@ -84,7 +86,8 @@ def run_demo(network, phoenix, victoria, tmp_path_factory):
         assert guard.FAILURE_MARK not in demo.log
 
         # The trace file says only when the last span has landed; it is no test's truth.
-        sent = (directory / "traces.jsonl").read_text().count('"kind"')
+        written = (directory / "traces.jsonl").read_text()
+        sent = written.count('"kind"') - sum(written.count(f'"{name}"') for name in FILE_ONLY)
         eventually(lambda: len(phoenix.spans(service)) >= sent, f"{sent} spans in Phoenix")
         victoria.flush()
         return demo

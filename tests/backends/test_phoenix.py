@@ -26,7 +26,9 @@ def test_the_projects_totals_count_no_token_twice(network, phoenix, demo):
     fields = "traceCount tokenCountPrompt tokenCountCompletion"
     query = f'{{node(id: "{phoenix.project_id(demo.service)}") {{... on Project {{{fields}}}}}}}'
     totals = network.post_json(f"{PHOENIX}/graphql", {"query": query})["data"]["node"]
-    assert totals["traceCount"] == len(demo.requests)
+    spans = phoenix.spans(demo.service)
+    engines = {s["context"]["trace_id"] for s in spans if s["name"].startswith("vllm.engine.")}
+    assert totals["traceCount"] == len(demo.requests) + len(engines)
     assert totals["tokenCountPrompt"] == sum(r["usage"]["prompt_tokens"] for r in demo.served)
     received = sum(request["usage"]["completion_tokens"] for request in demo.served)
     made = demo.vllm_counter("generation_tokens_total")

@@ -31,13 +31,16 @@ TRACEQL = _queries("tempo", "query")
 ALERTS = {rule["alert"]: rule for group in load("alerts.yaml")["groups"] for rule in group["rules"]}
 
 SERVICES_QUERY = re.fullmatch(r"query_result\((.+)\)", VARIABLES["service"]["query"])[1]
-MODELS_SELECTOR, MODELS_LABEL = re.fullmatch(
-    r"label_values\((.+), (\w+)\)", VARIABLES["model"]["query"]
-).groups()
 
 
-def interpolate(query, *, window="5m", service=".*", model=".*"):
-    values = {"__range": window, "__rate_interval": window, "service": service, "model": model}
+def label_filter(variable):
+    """The selector and the label from which a variable takes its values."""
+    return re.fullmatch(r"label_values\((.+), (\w+)\)", VARIABLES[variable]["query"]).groups()
+
+
+def interpolate(query, *, window="5m", **chosen):
+    values = {"__range": window, "__rate_interval": window}
+    values |= dict.fromkeys(("service", "model", "tenant"), ".*") | chosen
     return re.sub(r"\$([a-z_]+)", lambda variable: values[variable[1]], query)
 
 

@@ -20,14 +20,21 @@ LABELS = {
 }
 VALUES = {
     "vllm_outcome": set(names.OUTCOMES),
-    "vllm_phase": set(names.TIME_PARTS),
-    "vllm_wait_reason": set(names.WAIT_REASONS),
+    "vllm_cause_name": set(names.CAUSES),
+    "vllm_stream_held_by": set(
+        re.findall(r"`(\w+)`", names.REQUEST_ATTRIBUTES["vllm.stream.held.by"])
+    ),
 }
+# Still exported, but the time by cause shows the same and more.
+SUPERSEDED = (names.PHASE_TIME, names.WAIT_TIME, names.STALL_TIME, names.STALLED_REQUESTS)
 QUERIES = {
     **{f"{title}: {legend}": query for (title, legend), query in shipped.PROMQL.items()},
     **{name: rule["expr"] for name, rule in shipped.ALERTS.items()},
     "service filter": shipped.SERVICES_QUERY,
-    "model filter": f"sum by ({shipped.MODELS_LABEL}) ({shipped.MODELS_SELECTOR})",
+    **{
+        f"{variable} filter": "sum by ({1}) ({0})".format(*shipped.label_filter(variable))
+        for variable in ("model", "tenant")
+    },
 }
 
 
@@ -60,7 +67,8 @@ def test_a_query_uses_only_exported_metrics_labels_and_values(name):
         for matcher in selector.matchers.matchers:
             assert matcher.name in LABELS[selector.name]
             if matcher.name in VALUES:
-                assert set(matcher.value.split("|")) <= VALUES[matcher.name]
+                for pattern in matcher.value.split("|"):
+                    assert any(re.fullmatch(pattern, value) for value in VALUES[matcher.name])
     made_up = {"service"} if name == "service filter" else set()
     for aggregate in nodes(expression, promql_parser.AggregateExpr):
         grouped_by = set(aggregate.modifier.labels if aggregate.modifier else ())
@@ -70,11 +78,16 @@ def test_a_query_uses_only_exported_metrics_labels_and_values(name):
 
 def test_every_metric_is_on_the_dashboard():
     shown = {found.name for query in shipped.PROMQL.values() for found in selectors(parse(query))}
-    assert shown == set(LABELS)
+    assert shown == set(LABELS) - set(map(series_name, SUPERSEDED))
 
 
 def test_trace_searches_use_only_exported_attributes():
-    exported = {*names.REQUEST_ATTRIBUTES, *(f"vllm.time.{part}" for part in names.TIME_PARTS)}
+    exported = {
+        *names.REQUEST_ATTRIBUTES,
+        *names.CAUSE_ATTRIBUTES,
+        *names.FREEZE_ATTRIBUTES,
+        *names.CRASH_ATTRIBUTES,
+    }
     used = set(re.findall(r"\bspan\.([\w.]+)", " ".join(shipped.TRACEQL.values())))
     assert used and used <= exported
 

@@ -23,11 +23,12 @@ def promtool():
 def evaluate(promtool, tmp_path):
     """Runs one promtool unit test, with the shipped rules, on Prometheus' own query engine."""
 
-    def run(series, **checks):
-        test = {"interval": "1m", "input_series": series, **checks}
+    def run(series, interval="1m", **checks):
+        test = {"interval": interval, "input_series": series, **checks}
         file = tmp_path / "test.yaml"
         rules = [str(DIRECTORY / "alerts.yaml")]
-        file.write_text(yaml.safe_dump({"rule_files": rules, "tests": [test]}))
+        suite = {"rule_files": rules, "evaluation_interval": interval, "tests": [test]}
+        file.write_text(yaml.safe_dump(suite))
         assert "SUCCESS" in promtool("test", "rules", file)
 
     return run

@@ -2,14 +2,48 @@
 
 import pytest
 
-from tests.dashboards.shipped import ALERTS, DIRECTORY
-from tests.promtool.traffic import CALM, label_set, server
+from tests.dashboards.shipped import ALERTS, DIRECTORY, load
+from tests.promtool.traffic import CALM, DELAYED, TIME, label_set, renamed, server, without
 
 IDLE = dict.fromkeys(CALM, 0)
 ONCE_AT_MINUTE_19 = "_x18 0 1x11"
+FROZEN = ("vllm_engine_frozen_seconds", "step")
+# One tenant's flood keeps the other's requests in the queue, under three limits in turn.
+FLOOD = {
+    **{(TIME, "web", f"queue_{limit}"): 200 for limit in ("kv_cache", "token_budget", "priority")},
+    (DELAYED, "docs"): 1269,
+}
 
 # alert -> (how the server differs from a calm one, the alert's summary with the service as {})
 INCIDENTS = {
+    "VllmEngineFrozen": (
+        {"changes": {FROZEN: "0x19 12 0x9"}},
+        "A server of {} has stood still for 12s (step).",
+    ),
+    "VllmEngineCrashed": (
+        {"changes": {("vllm_engine_crashes_total",): "0x19 1"}},
+        "An engine of {} died while serving llama.",
+    ),
+    "VllmSheddingLoad": (
+        {"changes": {("vllm_requests_total", "overloaded"): 360}},
+        "{} sheds 75% of the requests for llama.",
+    ),
+    "VllmStreamsHeld": (
+        {"changes": {("vllm_stream_holds_total", "api_busy"): 90}, "wire_gap": (1.0, 2.5)},
+        "A busy API server holds up 90% of the streams of {}.",
+    ),
+    "VllmTimeLost": (
+        {"changes": {(TIME, "web", "slow_step_gc"): 300}},
+        "Requests to {} lose 20% of their time to slow_step_gc.",
+    ),
+    "VllmUnusualLosses": (
+        {"changes": {("vllm_cause_unusual_requests_total", "web", "queue_kv_cache"): 48}},
+        "40% of the requests to {} lose far more than usual to queue_kv_cache.",
+    ),
+    "VllmTenantDelaysOthers": (
+        {"changes": FLOOD},
+        "Tenant docs causes 90% of the delay on {}, and the others lose most of their time.",
+    ),
     "VllmRequestsFailing": (
         {"changes": {("vllm_requests_total", "engine_error"): 5}},
         "{} fails 4% of the requests for llama.",
@@ -32,23 +66,23 @@ INCIDENTS = {
         "The mean request to {} waits 3s for kv_cache.",
     ),
     "VllmPreemptionWaste": (
-        {"changes": {("vllm_tokens_recomputed_total", None): 7200}},
+        {"changes": {("vllm_tokens_recomputed_total",): 7200}},
         "{} computes 20% of its tokens twice for llama.",
     ),
     "VllmStreamsStalling": (
-        {"changes": {("vllm_stall_time_seconds_total", None): 480}},
-        "The mean request to {} loses 4s to other requests' prefill.",
+        {"changes": {(TIME, "web", "others_prefill"): 1372, (DELAYED, "web"): 423}},
+        "Requests to {} lose 70% of their time to other requests' prefill.",
     ),
     "VllmTracingDropsSpans": (
-        {"changes": {("vllm_tracing_spans_dropped_total", "overload"): ONCE_AT_MINUTE_19}},
-        "{} drops spans (overload).",
+        {"changes": {("vllm_tracing_spans_dropped_total", "otlp", "refused"): ONCE_AT_MINUTE_19}},
+        "{} drops spans (otlp: refused).",
     ),
     "VllmTracingDropsRecords": (
-        {"changes": {("vllm_tracing_records_dropped_total", None): ONCE_AT_MINUTE_19}},
+        {"changes": {("vllm_tracing_records_dropped_total",): ONCE_AT_MINUTE_19}},
         "The export process of {} was down or too slow.",
     ),
     "VllmTracingFaults": (
-        {"changes": {("vllm_tracing_guard_failures_total", None): ONCE_AT_MINUTE_19}},
+        {"changes": {("vllm_tracing_guard_failures_total",): ONCE_AT_MINUTE_19}},
         "Tracing hits faults inside {}.",
     ),
     "VllmTracingSilent": ({"minutes": 5}, "No server of {} sends metrics any more."),
@@ -57,9 +91,15 @@ INCIDENTS = {
 MODEL = {"gen_ai_request_model": "llama"}
 OWN_LABELS = {
     "VllmRequestsWaiting": {**MODEL, "vllm_wait_reason": "kv_cache"},
-    "VllmTracingDropsSpans": {"vllm_tracing_sink": "overload"},
+    "VllmTracingDropsSpans": {"vllm_tracing_sink": "otlp", "vllm_tracing_drop_reason": "refused"},
+    "VllmEngineFrozen": {**MODEL, "vllm_freeze_of": "step"},
+    "VllmTimeLost": {**MODEL, "vllm_cause_name": "slow_step_gc"},
+    "VllmUnusualLosses": {**MODEL, "vllm_cause_name": "queue_kv_cache"},
+    "VllmTenantDelaysOthers": {**MODEL, "vllm_tenant": "docs"},
+    "VllmNoProgress": {},
     **dict.fromkeys(("VllmTracingDropsRecords", "VllmTracingFaults", "VllmTracingSilent"), {}),
 }
+ABOUT_ONE_SERVER = ("VllmNoProgress", "VllmEngineFrozen", "VllmEngineCrashed")
 
 
 def firing(at, *alerts):
@@ -82,7 +122,7 @@ def test_an_incident_fires_its_alert_for_its_service_alone(evaluate, identity, a
     incident, summary = INCIDENTS[alert]
     troubled = identity("chat", "a")
     service = {name: troubled[name] for name in ("job", "service_name") if name in troubled}
-    own = troubled if alert == "VllmNoProgress" else OWN_LABELS.get(alert, MODEL)
+    own = OWN_LABELS.get(alert, MODEL) | (troubled if alert in ABOUT_ONE_SERVER else {})
     expected = {
         "exp_labels": service | own | ALERTS[alert]["labels"],
         "exp_annotations": {
@@ -97,7 +137,7 @@ def test_an_incident_fires_its_alert_for_its_service_alone(evaluate, identity, a
     )
 
 
-def test_a_calm_or_idle_server_fires_nothing(evaluate, identity):
+def test_an_ordinary_busy_or_idle_server_fires_nothing(evaluate, identity):
     series = server(identity("chat", "a")) + server(identity("idle", "b"), IDLE, in_flight=0)
     evaluate(series, promql_expr_test=[NEVER_FIRED])
 
@@ -116,6 +156,61 @@ def test_a_first_and_only_burst_of_failures_fires_and_resolves(evaluate, identit
     burst = {("vllm_requests_total", "engine_error"): "_x10 0 40x19"}
     checks = [firing("14m", "VllmRequestsFailing"), firing("20m")]
     evaluate(server(identity("chat", "a"), burst), promql_expr_test=checks)
+
+
+# How a server can differ from the ordinary one with nothing for an operator to do.
+HARMLESS = {
+    "a flood of wrong keys": {"changes": {("vllm_requests_total", "unauthorized"): 5000}},
+    "no tenants": {"changes": renamed("docs", "", without("web"))},
+    "one tenant, in a short queue": {
+        "changes": without("web") | {(TIME, "docs", "queue_kv_cache"): 200}
+    },
+    "a tenant that delays only itself": {
+        "changes": {(TIME, "docs", "queue_lora_slots"): 2000, (DELAYED, "docs"): 2423}
+    },
+    "a flood of unnamed tenants": {"changes": renamed("docs", "other", FLOOD)},
+    "a parser that buffers, and clients that do not read": {
+        "changes": {
+            ("vllm_stream_holds_total", "api_busy"): 1,
+            ("vllm_stream_holds_total", "client"): 40,
+        },
+        "wire_gap": (2.5, 5.0),
+    },
+    "requests of 20 ms that lose most of it": {
+        "changes": {key: step / 500 for key, step in CALM.items() if key[0] == TIME}
+        | {(TIME, "web", "others_prefill"): 9, (TIME, "web", "api_blocked"): 3}
+    },
+    "time that the step model cannot price": {"changes": {(TIME, "web", "unknown"): 3000}},
+    "a few unusual requests on a quiet server": {
+        "changes": {key: step / 40 for key, step in CALM.items()}
+        | {("vllm_cause_unusual_requests_total", "web", "others_prefill"): 2}
+    },
+}
+
+
+@pytest.mark.parametrize("case", HARMLESS)
+def test_what_is_harmless_fires_nothing(evaluate, case):
+    evaluate(server({"job": "chat"}, **HARMLESS[case]), promql_expr_test=[NEVER_FIRED])
+
+
+def test_a_flood_of_refusals_hides_no_failures(evaluate):
+    rates = {"engine_error": 5, "overloaded": 5000, "unauthorized": 5000}
+    changes = {("vllm_requests_total", outcome): rate for outcome, rate in rates.items()}
+    checks = [firing("20m", "VllmRequestsFailing", "VllmSheddingLoad")]
+    evaluate(server({"job": "chat"}, changes), promql_expr_test=checks)
+
+
+@pytest.mark.parametrize("recovers_at", [75, 180])
+def test_a_freeze_fires_within_a_minute_and_resolves(evaluate, recovers_at):
+    """It begins at 60 s, and is sent every 5 s from its tenth second on."""
+    (group,) = [
+        g for g in load("alerts.yaml")["groups"] if ALERTS["VllmEngineFrozen"] in g["rules"]
+    ]
+    assert group["interval"] == "15s"  # promtool ignores it, and Prometheus' default is a minute.
+    gauge = [at - 60 if 70 <= at < recovers_at else 0 for at in range(0, 400, 5)]
+    series = {"series": f'{FROZEN[0]}{{job="chat"}}', "values": " ".join(map(str, gauge))}
+    checks = [firing("60s"), firing("90s", "VllmEngineFrozen"), firing(f"{recovers_at + 90}s")]
+    evaluate([series], interval="5s", promql_expr_test=checks)
 
 
 def test_promtool_accepts_the_configuration_and_its_rules(promtool):

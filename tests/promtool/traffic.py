@@ -1,39 +1,87 @@
 """Made-up servers with steady traffic, as promtool input. Series names are spelled out here."""
 
-# What one minute adds. A key is a series and the value of its own label, if it has one.
+# The seconds of each tenant's requests in one minute. They last 10 s and lose 45% of that to
+# others' prefill, most of it to one tenant's: this is an ordinary busy server.
+CAUSES = ("own_decode", "own_prefill", "others_prefill", "queue_max_num_seqs", "slow_step_cpu")
+TIMES = {"web": (400, 4, 372, 16, 8), "docs": (200, 20, 168, 8, 4)}
+TIME = "vllm_cause_time_seconds_total"
+DELAYED = "vllm_delayed_others_time_seconds_total"
+
+# What one minute adds. A key is a series, then the values of its own labels.
 CALM = {
     ("vllm_requests_total", "success"): 114,
     ("vllm_requests_total", "client_disconnect"): 4.5,
     ("vllm_requests_total", "validation_error"): 1.5,
-    ("vllm_phase_time_seconds_total", "queue"): 24,
-    ("vllm_phase_time_seconds_total", "decode"): 180,
-    ("vllm_phase_time_seconds_total", "preempted"): 30,
-    ("vllm_phase_time_seconds_total", "recompute"): 6,
+    **{
+        (TIME, tenant, cause): seconds
+        for tenant, times in TIMES.items()
+        for cause, seconds in zip(CAUSES, times, strict=True)
+    },
+    ("vllm_cause_requests_total", "web", "others_prefill"): 78,
+    ("vllm_cause_requests_total", "docs", "others_prefill"): 36,
+    ("vllm_cause_requests_total", "docs", "own_prefill"): 6,
+    ("vllm_cause_unusual_requests_total", "web", "others_prefill"): 6,
+    (DELAYED, "web"): 141,
+    (DELAYED, "docs"): 423,
+    ("vllm_device_time_seconds_total", "web"): 18,
+    ("vllm_device_time_seconds_total", "docs"): 42,
+    ("vllm_slow_step_time_seconds_total", "slow_step_cpu"): 0.6,
     ("vllm_wait_time_seconds_total", "max_num_seqs"): 24,
-    ("vllm_wait_time_seconds_total", "kv_cache"): 30,
-    ("vllm_tokens_input_total", None): 24000,
-    ("vllm_tokens_cached_total", None): 6000,
-    ("vllm_tokens_output_total", None): 12000,
-    ("vllm_tokens_recomputed_total", None): 720,
-    ("vllm_preemptions_total", None): 3,
-    ("vllm_stall_time_seconds_total", None): 12,
-    ("vllm_stall_requests_total", None): 30,
+    ("vllm_stall_time_seconds_total",): 500,
+    # Tool calls are buffered, and a garbage collection holds every stream for a moment.
+    ("vllm_stream_holds_total", "buffering"): 30,
+    ("vllm_stream_holds_total", "api_busy"): 20,
+    ("vllm_tokens_input_total",): 24000,
+    ("vllm_tokens_cached_total",): 6000,
+    ("vllm_cache_miss_tokens_total", "new"): 15600,
+    ("vllm_cache_miss_tokens_total", "evicted"): 2400,
+    ("vllm_tokens_output_total",): 12000,
+    ("vllm_tokens_recomputed_total",): 720,
+    ("vllm_preemptions_total",): 3,
+    ("vllm_engine_frozen_seconds", "step"): 0,
+    ("vllm_engine_freezes_total", "step"): 0,
+    ("vllm_engine_crashes_total",): 0,
     ("vllm_tracing_spans_sent_total", "otlp"): 600,
-    ("vllm_tracing_spans_dropped_total", "otlp"): 0,
-    ("vllm_tracing_records_dropped_total", None): 0,
-    ("vllm_tracing_guard_failures_total", None): 0,
+    ("vllm_tracing_spans_dropped_total", "otlp", "queue_full"): 0,
+    ("vllm_tracing_traces_over_limit_total", "aborted"): 6,
+    ("vllm_tracing_records_dropped_total",): 0,
+    ("vllm_tracing_guard_failures_total",): 0,
 }
-OWN_LABEL = {
-    "vllm_requests_total": "vllm_outcome",
-    "vllm_phase_time_seconds_total": "vllm_phase",
-    "vllm_wait_time_seconds_total": "vllm_wait_reason",
-    "vllm_tracing_spans_sent_total": "vllm_tracing_sink",
-    "vllm_tracing_spans_dropped_total": "vllm_tracing_sink",
+_TENANT_AND_CAUSE = ("vllm_tenant", "vllm_cause_name")
+OWN_LABELS = {
+    "vllm_requests_total": ("vllm_outcome",),
+    TIME: _TENANT_AND_CAUSE,
+    "vllm_cause_requests_total": _TENANT_AND_CAUSE,
+    "vllm_cause_unusual_requests_total": _TENANT_AND_CAUSE,
+    DELAYED: ("vllm_tenant",),
+    "vllm_device_time_seconds_total": ("vllm_tenant",),
+    "vllm_slow_step_time_seconds_total": ("vllm_cause_name",),
+    "vllm_wait_time_seconds_total": ("vllm_wait_reason",),
+    "vllm_stream_holds_total": ("vllm_stream_held_by",),
+    "vllm_cache_miss_tokens_total": ("vllm_cache_miss_reason",),
+    "vllm_engine_frozen_seconds": ("vllm_freeze_of",),
+    "vllm_engine_freezes_total": ("vllm_freeze_of",),
+    "vllm_tracing_spans_sent_total": ("vllm_tracing_sink",),
+    "vllm_tracing_spans_dropped_total": ("vllm_tracing_sink", "vllm_tracing_drop_reason"),
+    "vllm_tracing_traces_over_limit_total": ("vllm_kept_for",),
 }
+
+
+def without(tenant):
+    """The changes that take a tenant's series away."""
+    return {key: None for key in CALM if tenant in key}
+
+
+def renamed(tenant, new, changes=()):
+    """The same traffic under another tenant's name. The empty name is no label at all."""
+    traffic = CALM | dict(changes)
+    own = {key: step for key, step in traffic.items() if tenant in key}
+    moved = {(name, new, *rest): step for (name, _, *rest), step in own.items()}
+    return traffic | dict.fromkeys(own) | moved
 
 
 def label_set(labels):
-    return "{" + ", ".join(f'{name}="{value}"' for name, value in labels.items()) + "}"
+    return "{" + ", ".join(f'{name}="{value}"' for name, value in labels.items() if value) + "}"
 
 
 def server(
@@ -43,10 +91,12 @@ def server(
     model="llama",
     first_token=(0.1, 0.15),
     per_token=(0.01, 0.015),
+    first_chunk=(0.15, 0.25),
+    wire_gap=(0.25, 0.5),
     in_flight=7,
     minutes=30,
 ):
-    """`first_token` and `per_token` are the bounds of the bucket that every request falls in."""
+    """Each latency is given as the bounds of the bucket that every request falls in."""
     series = []
 
     def add(name, labels, step, start=0):
@@ -57,13 +107,17 @@ def server(
 
     def histogram(name, bucket, **labels):
         for bound, step in ((bucket[0], 0), (bucket[1], 100), ("+Inf", 100)):
-            add(f"gen_ai_server_{name}_seconds_bucket", {"le": bound, **labels}, step)
+            add(f"{name}_seconds_bucket", {"le": bound, **labels}, step)
 
-    for (name, value), step in (CALM | dict(changes)).items():
-        add(name, {OWN_LABEL[name]: value} if value else {}, step)
+    for (name, *values), step in (CALM | dict(changes)).items():
+        if step is not None:
+            add(name, dict(zip(OWN_LABELS.get(name, ()), values, strict=True)), step)
     add("vllm_tracing_journeys_open", {}, 0, start=in_flight)
-    histogram("time_to_first_token", first_token)
-    histogram("time_per_output_token", per_token)
-    histogram("request_duration", (1.28, 2.56))
-    histogram("request_duration", (0.01, 0.02), error_type="validation_error")
+    histogram("gen_ai_server_time_to_first_token", first_token)
+    histogram("gen_ai_server_time_per_output_token", per_token)
+    histogram("gen_ai_server_request_duration", (1.28, 2.56))
+    histogram("gen_ai_server_request_duration", (0.01, 0.02), error_type="validation_error")
+    histogram("vllm_stream_time_to_first_chunk", first_chunk)
+    histogram("vllm_stream_longest_gap", wire_gap)
+    histogram("vllm_stall_longest_gap", (0.1, 0.25))
     return series
