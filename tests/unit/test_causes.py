@@ -2,8 +2,10 @@
 
 import pytest
 
-from tests.unit.scenario import Script
+from tests.unit.scenario import MS, Script
 from vllm_tracing import records as r
+from vllm_tracing.causes import books
+from vllm_tracing.journeys import phases
 
 
 def test_the_larger_prefill_is_the_culprit_though_its_chunks_are_no_slower():
@@ -105,3 +107,25 @@ def test_a_request_preempted_in_prefill_returns_to_it_after_catching_up():
     assert phases == ["queue", "prefill", "preempted", "recompute", "prefill", "decode"]
     done = [event.attributes["prefill.done_tokens"] for event in world.one("llm_core").events]
     assert done == [0, 0, 100, 100, 300, 300]
+
+
+def test_an_endless_series_of_preemptions_stays_bounded_and_keeps_its_totals(monkeypatch):
+    monkeypatch.setattr(phases, "MAX_PHASES", 64)
+    monkeypatch.setattr(books, "_REMEMBERED", 64)
+    script = Script()
+    request = script.streaming(tokens=20, prompt=100)
+    for _ in range(500):
+        script.preempt(request)
+        script.now += 5 * MS
+        script.step(prefill={request: request.prompt + request.tokens})
+        script.step([request])
+    world = script.world()
+    world.table.tick(script.now + 60_000 * MS)
+    (running,) = world.sources["core"].core_requests.values()
+    assert max(len(running.phases.all), len(running.account.holdings)) <= 70
+    script.notes.clear()
+    script.finish(request)
+    attributes = world.hear(script.notes).one("llm_request").attributes
+    assert attributes["vllm.time.preempted"] == pytest.approx(500 * 0.005)
+    assert attributes["vllm.time.recompute"] == pytest.approx(500 * 0.01)
+    assert attributes["vllm.device.time"] == pytest.approx(1020 * 0.01, rel=0.01)

@@ -23,6 +23,7 @@ class Account:
     members = 0  # All of its engine requests so far.
     prefill = 0.0  # The most that its prefills can have cost any one other request.
     debt = 0.0  # Seconds that its prefills cost all others.
+    device = 0.0  # Device time of the charges and holdings that have been dropped from the lists.
     charges: "list[Charge] | tuple[()]" = ()
     holdings: "list[Holding] | tuple[()]" = ()
     is_closed = False

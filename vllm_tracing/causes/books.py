@@ -6,7 +6,8 @@ passed, so that the model has seen what came after them too.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 from vllm_tracing.causes.accounts import RUNNING, WAITING, Account, Charge, Holding, RoomTotals
@@ -31,6 +32,13 @@ class PricedStep(NamedTuple):
     expected: float | None  # Seconds; None if the model cannot say.
     excess: Excess | None  # Only for a slow step.
     speed_change: float | None  # Steps now take this many times as long as they used to.
+
+
+class Costs(NamedTuple):
+    """Seconds."""
+
+    device: float
+    delayed_others: float
 
 
 class Reading(NamedTuple):
@@ -205,6 +213,35 @@ class Books:
     def between(self, start: int, end: int) -> Totals:
         return Totals._make(self._totals.between(start, end))
 
+    def costs_of(self, account: Account) -> Costs:
+        listed = self._costs(account.charges, account.holdings)
+        return Costs(account.device + listed.device, account.debt + listed.delayed_others)
+
+    def _costs(self, charges: Iterable[Charge], holdings: Iterable[Holding]) -> Costs:
+        """A charge's debt is on its account from the start, and a holding's is only here."""
+        device, debt = sum([charge.device for charge in charges]), 0.0
+        for holding in holdings:
+            end = holding.end or holding.start
+            held = self.between(holding.start, end)
+            debt += held.slot_debt + holding.has_lora * held.lora_slot_debt
+            debt += holding.offset * held.block_token_debt + held.block_progress_debt
+            if holding.decodes_from is not None:
+                decoded = self.between(holding.decodes_from, end)
+                device += decoded.decoder + holding.offset * decoded.decoder_token
+                device += decoded.decoder_progress
+        return Costs(max(device, 0.0), max(debt, 0.0))
+
+    def _sum_up_old_entries(self, account: Account) -> None:
+        """A streaming-input session adds entries for as long as it lasts."""
+        charges, holdings = list(account.charges), list(account.holdings)
+        until = charges[len(charges) // 2].start
+        is_old = [holding.end is not None and holding.end <= until for holding in holdings]
+        costs = self._costs(charges[: len(charges) // 2], compress(holdings, is_old))
+        account.device += costs.device
+        account.debt += costs.delayed_others
+        account.charges = charges[len(charges) // 2 :]
+        account.holdings = [one for one, old in zip(holdings, is_old, strict=True) if not old]
+
     def room_at(self, time: int) -> RoomTotals:
         totals = Totals._make(self._totals.at(time))
         return RoomTotals(totals.slot, totals.block_token, totals.block_progress, totals.lora_slot)
@@ -278,6 +315,8 @@ class Books:
             account = charge.account
             if isinstance(account.charges, list):
                 account.charges.append(charge)
+                if len(account.charges) > _REMEMBERED:
+                    self._sum_up_old_entries(account)
             elif not account.is_closed:
                 account.charges = [charge]
             self.largest_prefill.add(charge.end, account.prefill)

@@ -152,25 +152,3 @@ def _slow_steps(totals: Totals) -> list[tuple[str, float]]:
 
 def queue_causes(reasons: Iterable[str]) -> list[str]:
     return [f"queue_{reason}" for reason in reasons]
-
-
-class Costs(NamedTuple):
-    """Seconds."""
-
-    device: float
-    delayed_others: float
-
-
-def costs_of(account: Account, books: Books) -> Costs:
-    device = sum([charge.device for charge in account.charges])
-    debt = account.debt
-    for holding in account.holdings:
-        end = holding.end or holding.start
-        held = books.between(holding.start, end)
-        debt += held.slot_debt + holding.has_lora * held.lora_slot_debt
-        debt += holding.offset * held.block_token_debt + held.block_progress_debt
-        if holding.decodes_from is not None:
-            decoded = books.between(holding.decodes_from, end)
-            device += decoded.decoder + holding.offset * decoded.decoder_token
-            device += decoded.decoder_progress
-    return Costs(max(device, 0.0), max(debt, 0.0))

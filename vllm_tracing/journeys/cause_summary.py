@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vllm_tracing.causes import verdict
 from vllm_tracing.causes.accounts import Account
 from vllm_tracing.causes.blame import CULPRIT_SHARE, Share, Shares
-from vllm_tracing.causes.ledger import FOR_ROOM, Ledger, Stretch, costs_of
+from vllm_tracing.causes.ledger import FOR_ROOM, Ledger, Stretch
 from vllm_tracing.causes.pricing import FOR_TOKENS
 from vllm_tracing.causes.verdict import Causes
 from vllm_tracing.journeys.core_summary import CoreSummary, Stall, TimedPhase
@@ -39,7 +39,7 @@ def _of_request(journey: Journey, request: RequestSummary) -> Causes:
     books = ran.engine.books if ran else None
     # Records that were lost may have held some of its steps.
     accounts = () if request.partial else journey.accounts
-    costs = [costs_of(account, engine.books) for engine, account in accounts]
+    costs = [engine.books.costs_of(account) for engine, account in accounts]
     in_engines = max(sum([cost.delayed_others for cost in costs]) - ledger.held_by_itself, 0.0)
     is_known = costs or request.blocked_others
     causes = verdict.decide(
