@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.blame.tee import ARRIVALS
 from vllm_tracing.simulator.timing import DeviceSettings
 
 RUN, DEVICE_LOG, SPANS, RECORDS, SERVER_LOG = (
@@ -96,6 +97,12 @@ class Recording:
             requests={name: Sent(**sent) for name, sent in fields["requests"].items()},
             periods=[Period(**period) for period in fields["periods"]],
         )
+
+    def arrivals(self) -> dict[str, float]:
+        """When each of the engine's requests reached the core, by its id."""
+        path = self.directory / ARRIVALS
+        lines = path.read_text().splitlines() if path.exists() else []
+        return {id_: float(time) for id_, time in map(str.split, lines)}
 
     def steps(self) -> list[dict[str, Any]]:
         with (self.directory / DEVICE_LOG).open() as file:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 FILE = "ACCURACY_BENCHMARK_RECORDS"
+ARRIVALS = "arrivals.txt"
 _TICK_NS = 20_000_000
 # A socket's buffer takes this much at once.
 _PIECE = 32 << 10
@@ -44,7 +45,21 @@ def serve() -> None:
     assert launch._BOOT.endswith(last_call), "the export process is started in another way now"
     tee = f";import {__spec__.name} as tee;tee.record()"
     launch._BOOT = launch._BOOT.removesuffix(last_call) + tee + last_call
+    _log_arrivals_at_the_core(Path(os.environ[FILE]).with_name(ARRIVALS))
     main()
+
+
+def _log_arrivals_at_the_core(path: Path) -> None:
+    """For the truth: until then a request waits for the API server, and not for other requests."""
+    import wrapt
+
+    log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+    def logged(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        os.write(log, f"{args[0].request_id} {time.time()}\n".encode())
+        return wrapped(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper("vllm.v1.engine.core", "EngineCore.preprocess_add_request", logged)
 
 
 def record() -> None:

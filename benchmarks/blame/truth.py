@@ -30,8 +30,8 @@ BUSY_HOST = "slow_step_of_the_host"
 CORE_WORK = 0.01
 # For the API server, or through a slow step.
 UNOWED_WAIT = "wait_that_nobody_owes"
-# A request that was sent this long before a step was planned had surely reached the scheduler.
-SURELY_QUEUED = 0.15
+# A request that reached the core this long before a step was planned was surely in the queue.
+SURELY_QUEUED = 0.02
 # Parts of a wait below this are added to the holder's debt, but not listed for each victim.
 SMALL_SHARE = 0.03
 
@@ -71,6 +71,7 @@ class Course:
     """The steps that one of the engine's requests was in."""
 
     request: Sent
+    arrived: float  # At the core.
     first: int
     last: int
     # The steps that it missed after a preemption, and those that computed its tokens again.
@@ -121,10 +122,13 @@ class Truths:
 
     def _follow(self) -> dict[str, Course]:
         courses: dict[str, Course] = {}
+        arrivals = self._recording.arrivals()
         for index, step in enumerate(self.steps):
             for id_, member in step.members.items():
                 if id_ not in courses:
-                    courses[id_] = Course(self._recording.requests[name_in(id_)], index, index)
+                    request = self._recording.requests[name_in(id_)]
+                    arrived = arrivals.get(id_, request.sent)
+                    courses[id_] = Course(request, arrived, first=index, last=index)
                 course = courses[id_]
                 if member.position < course.computed:
                     course.preempted.update(range(course.last + 1, index))
@@ -136,13 +140,13 @@ class Truths:
 
     def _find_overtaken(self) -> None:
         urgent = [course for course in self._courses.values() if course.request.priority < 0]
-        by_arrival = sorted(self._courses.values(), key=lambda course: course.request.sent)
+        by_arrival = sorted(self._courses.values(), key=lambda course: course.arrived)
         admissions = sorted(course.first for course in by_arrival)
         for course, its_turn in zip(by_arrival, admissions, strict=True):
             overtakings = [
                 other.first
                 for other in (urgent if course.request.priority == 0 else ())
-                if other.request.sent > course.request.sent and other.first < course.first
+                if other.arrived > course.arrived and other.first < course.first
             ]
             course.overtaken = range(its_turn, max(overtakings, default=-1) + 1)
 
@@ -239,8 +243,8 @@ class Truths:
             waited = min(length, step.end - course.request.sent)
             truth.staged_excess += min(staged, waited)
             owed = 0.0
-            if course.request.sent >= step.submitted:
-                owed = max(0.0, waited - excess)
+            if course.arrived >= step.submitted:
+                owed = max(0.0, min(waited, step.end - course.arrived) - excess)
                 victims["queue_running_step"].append((course.request, owed))
             elif reason:
                 owed = min(waited, length - excess)
@@ -262,7 +266,7 @@ class Truths:
             return "queue_max_num_seqs", dict.fromkeys(holding, 1.0)
         if sum(tokens.values()) >= setup.token_budget:
             return "queue_token_budget", tokens
-        earliest = min((self._courses[id_].request.sent for id_ in waiting), default=math.inf)
+        earliest = min((self._courses[id_].arrived for id_ in waiting), default=math.inf)
         if earliest > step.submitted - SURELY_QUEUED:
             return None, {}
         held = {id_: float(setup.cached_tokens(self._lengths[id_])) for id_ in holding}
