@@ -7,7 +7,7 @@ import pytest
 
 from tests.demo.support import Demo
 from tests.support.receiver import Receiver, spans_in_file
-from tests.support.traces import check_spans, events, finish
+from tests.support.traces import check_spans, events, finish, request_spans
 from vllm_tracing.demo.output import claimed
 from vllm_tracing.demo.traffic import SCENES
 
@@ -131,6 +131,6 @@ def test_it_prints_each_scene_briefly_and_says_what_is_simulated(demo, named):
 
 def test_the_collector_has_the_same_spans_and_nothing_is_left_running(demo, receiver, traces):
     in_file = [span.span_id for trace in traces for span in trace.spans]
-    assert sorted(span.span_id for span in receiver.spans) == sorted(in_file)
+    assert sorted(span.span_id for span in request_spans(receiver.spans)) == sorted(in_file)
     assert sum(point.value for point in receiver.latest("vllm.requests")) == len(traces)
     assert demo.left_running == []
