@@ -3,6 +3,7 @@
 Times are Unix nanoseconds, lengths are seconds, and None means that the trace does not say.
 """
 
+import struct
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from sys import intern
 from typing import NamedTuple
 
 from vllm_tracing.reading.engines import Coverage, Event, Server, Timeline
+
+_DOUBLE = struct.Struct("d")
 
 
 class Seconds:
@@ -28,7 +31,10 @@ class Seconds:
         return dict(zip(self._names, array("d", self._packed), strict=False))
 
     def get(self, name: str) -> float | None:
-        return array("d", self._packed)[self._names.index(name)] if name in self._names else None
+        if name not in self._names:
+            return None
+        seconds: float = _DOUBLE.unpack_from(self._packed, 8 * self._names.index(name))[0]
+        return seconds
 
 
 class Phase(NamedTuple):

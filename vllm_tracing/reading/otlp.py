@@ -72,11 +72,15 @@ def _layout(keys: tuple[str, ...]) -> _Layout:
 
 
 def _seconds(family: _Family, attributes: Json) -> Seconds:
-    values = [number(attributes[key]) for key in family.keys]
-    if None in values:
-        pairs = zip(family.names, values, strict=True)
-        return Seconds.of({name: value for name, value in pairs if value is not None})
-    return Seconds(family.names, values)  # type: ignore[arg-type]
+    values = list(map(attributes.__getitem__, family.keys))
+    try:
+        # The usual case, checked at once: a NaN or an infinity spoils the sum.
+        if min(values) >= 0 and sum(values) < 2.0**63:
+            return Seconds(family.names, values)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    pairs = zip(family.names, map(number, values), strict=True)
+    return Seconds.of({name: value for name, value in pairs if value is not None})
 
 
 @functools.lru_cache(maxsize=4096)

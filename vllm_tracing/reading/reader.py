@@ -104,9 +104,11 @@ class _Joiner:
         name = span.get("name")
         if name in otlp.PHASE_SPANS:
             phase, span_id = otlp.phase_from(span), span["spanId"]
-            if len(span_id) != 16 or not span_id.islower():
-                span_id = values.key_of(span)[32:]
-            kept = self._phases[values.key_of(span, "parentSpanId")].setdefault(span_id, phase)
+            parent_key = span["traceId"] + span["parentSpanId"]
+            # These ids are only compared, so ones of the usual form need no closer check.
+            if len(parent_key) != 48 or len(span_id) != 16 or not (parent_key + span_id).islower():
+                span_id, parent_key = values.key_of(span)[32:], values.key_of(span, "parentSpanId")
+            kept = self._phases[parent_key].setdefault(span_id, phase)
             self.traces.duplicate_spans += kept is not phase
         elif name == names.CORE_SPAN:
             attributes = values.attributes_of(span)

@@ -146,11 +146,12 @@ def documents(
         return
 
     def read(size: int) -> str:
-        """In small pieces, so that damaged gzip data costs none of the text before the damage."""
+        """Gzip data in small pieces, so that damage costs none of the text before it."""
         nonlocal broken
         pieces, left = [], size
+        step = 4096 if isinstance(text.buffer, gzip.GzipFile) else size
         try:
-            while left > 0 and not broken and (piece := text.read(min(left, 4096))):
+            while left > 0 and not broken and (piece := text.read(min(left, step))):
                 pieces.append(piece)
                 left -= len(piece)
             if not broken:
