@@ -38,7 +38,7 @@ class Sender:
         self.trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
         # Each runs on the sender's thread. A new command needs only an entry here.
         self.handlers: dict[type, Callable[[Any], None]] = {
-            commands.SendSnapshot: lambda _: self.note(snapshot_of(self._each_tracker())),
+            commands.SendSnapshot: self._send_snapshot,
             commands.FlushResult: self._flush_answered,
             commands.Goodbye: self._dismissed,
             LiveSettings: self._settings_changed,
@@ -203,6 +203,10 @@ class Sender:
             self._failures_reported += failures
             self.note(Health(outbox.take_dropped(), failures, link.unconfirmed))
             link.unconfirmed = 0
+
+    def _send_snapshot(self, _: commands.SendSnapshot) -> None:
+        with guard.guarded("a snapshot"):  # The commands that came with it must still be handled.
+            self.note(snapshot_of(self._each_tracker()))
 
     def _flush_answered(self, result: commands.FlushResult) -> None:
         with self._answered:
