@@ -52,6 +52,14 @@ DRIVE = """async (gesture) => {
   }
   return { work, perSecond: 300e3 / (frames[300] - frames[0]) };
 }"""
+CHOOSE_PERIODS = """async () => {
+  change({ search: "" });
+  for (let n = 0; n < 20; n++) {
+    change({ period: [n * 20e6, n * 20e6 + 100e6] });
+    await new Promise(requestAnimationFrame);
+  }
+  return 20;
+}"""
 
 
 class Cost(NamedTuple):
@@ -143,6 +151,7 @@ def measure_page(folder: Path) -> list[str]:
             f"\n{PAGE_REQUESTS:,} requests: a page of {report.stat().st_size / 1e6:.1f} MB, drawn "
             f"after {time.monotonic() - started:.2f} s in Chromium {browser.version}.\n"
         )
+        page.evaluate("bringListIntoView()")
         devtools.send("Performance.enable")
         print("| Gesture | CPU per frame | Elapsed, p50 | p95 | Frames per second |")
         print("|---|--:|--:|--:|--:|")
@@ -160,6 +169,10 @@ def measure_page(folder: Path) -> list[str]:
             # CPU time is the judge, since elapsed time also counts the machine's other work.
             if cpu > FRAME_BUDGET_MS:
                 missed.append(f"{gesture} took {cpu:.1f} ms of CPU a frame")
+        before = cpu_seconds()
+        periods = page.evaluate(CHOOSE_PERIODS)
+        cpu = (cpu_seconds() - before) * 1000 / periods
+        print(f"\nA new period, with its charts and summary, takes {cpu:.0f} ms of CPU.")
     return missed
 
 

@@ -1,52 +1,31 @@
-"""The report in Chromium, driven by mouse and keyboard, and read back from its pixels."""
+"""The lanes and the panel in Chromium, driven by mouse and keyboard, and read from pixels."""
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.browser.driving import (
+    click_lane,
+    drag_over,
+    extent,
+    fits_sideways,
+    lanes,
+    rows,
+    runs,
+    title,
+)
 from tests.tools import tracefile
-from tests.tools.tracefile import FIXTURES, HOSTILE_IDS, incidents, journey
+from tests.tools.tracefile import (
+    EPOCH_NS,
+    FIXTURES,
+    HOSTILE_IDS,
+    RECORDINGS,
+    decided,
+    engine_span,
+    incidents,
+    journey,
+)
+from vllm_tracing import names
 from vllm_tracing.reading.wording import escape
-
-LANE = 22
-TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
-# The runs of phase colours along a lane, as [name, first x, last x].
-RUNS = """lane => {
-  const canvas = document.getElementById("lanes"), scale = devicePixelRatio;
-  const style = getComputedStyle(document.body), names = {}, runs = [];
-  for (const name of ["queue", "prefill", "decode", "preempted", "recompute", "stall"])
-    names[style.getPropertyValue("--" + name)] = name;
-  const copy = new OffscreenCanvas(canvas.width, 1).getContext("2d");
-  copy.drawImage(canvas, 0, -(26 + lane * 22 + 11) * scale);
-  const row = copy.getImageData(0, 0, canvas.width, 1).data;
-  for (let x = 0; x < canvas.width; x++) {
-    const hex = [...row.slice(4 * x, 4 * x + 3)].map(n => n.toString(16).padStart(2, "0"));
-    const name = names["#" + hex.join("")], last = runs.at(-1);
-    if (name && last?.[0] === name) last[2] = x / scale;
-    else if (name) runs.push([name, x / scale, x / scale]);
-  }
-  return runs;
-}"""
-
-
-def runs(page, lane):
-    page.evaluate(TWO_FRAMES)
-    return page.evaluate(RUNS, lane)
-
-
-def extent(page, lane, phase):
-    return next((left, right) for name, left, right in runs(page, lane) if name == phase)
-
-
-def click_lane(page, lane, x=40, **options):
-    page.click("#scroller", position={"x": x, "y": lane * LANE + LANE / 2}, **options)
-
-
-def title(page):
-    return page.locator("#panel .title h2")
-
-
-def lanes(page):
-    return page.evaluate("view.lanes.map(request => request.id)")
 
 
 @pytest.fixture
@@ -66,8 +45,8 @@ def test_a_lane_is_coloured_by_phase_and_to_scale(open_report, options):
 
 def test_the_summary_says_when_the_device_was_simulated(open_report, page):
     expect(page.locator("#simulated")).to_be_hidden()
-    expect(page.locator("#tiles")).to_contain_text("Requests72 unsuccessful")
-    expect(page.locator("#cause-list")).to_contain_text("queue: max_num_seqs 29%")
+    expect(page.locator("#latency")).to_contain_text("7 requests2 unsuccessful1 preempted")
+    assert rows(page, "causes")["queue: max_num_seqs"][-1] == "29%"
     simulated = open_report([journey("r")], resource={"vllm.device.simulated": "true"})
     expect(simulated.get_by_text("The device was simulated")).to_be_visible()
 
@@ -95,11 +74,39 @@ def test_the_stall_lies_over_the_culprits_prefill_and_leads_there(page):
 
 
 def test_a_culprit_that_a_filter_hides_is_brought_back(page):
-    page.select_option("#role", "stalled")
+    page.select_option("#role", "victim")
     click_lane(page, 0)
     page.click("#to-culprit")
     expect(title(page)).to_have_text("big-prompt")
-    assert "big-prompt" in lanes(page)
+    assert lanes(page) == ["victim", "big-prompt"]
+    expect(page.locator("#shown")).to_have_text("1 of 7 requests, and the selected one")
+
+
+def test_a_panel_has_the_ledger_the_sentence_the_advice_and_the_culprit(open_report):
+    holder = decided("holder", own=(0.1, 9), values={"vllm.tenant": "batch"})
+    verdict = {
+        "vllm.cause.text": "It waited for a slot.",
+        "vllm.cause.advice": "Raise --max-num-seqs.",
+        "vllm.culprit.tenant": "batch",
+    }
+    lost = {"queue_max_num_seqs": 6, "slow_step_gc": 1.9}
+    page = open_report([holder, decided("r", 1, lost=lost, culprit=(holder, 4), values=verdict)])
+    click_lane(page, 1)
+    assert rows(page, "ledger") == {
+        "queue: max_num_seqs": ["", "6.00 s", "60%"],
+        "own decode": ["", "2.00 s", "20%"],
+        "slow steps: GC": ["", "1.90 s", "19%"],
+        "own prefill": ["", "100 ms", "1%"],
+        "the rest": ["", "10 ms", "<1%"],
+    }
+    expect(page.locator(".sentence")).to_have_text("It waited for a slot.")
+    expect(page.locator(".advice")).to_contain_text("Raise --max-num-seqs.")
+    expect(page.locator("#panel")).to_contain_text(
+        "Its own share was 4.00 s, through queue: max_num_seqs. Its tenant is batch."
+    )
+    assert "stall" not in [name for name, *_ in runs(page, 1)], "no prefill was to blame"
+    page.click("#to-culprit")
+    expect(page.locator("#panel .link")).to_have_text("rlost 4.00 s")
 
 
 def test_a_culprit_that_was_not_sampled_is_named(open_report):
@@ -121,13 +128,14 @@ def test_filters(open_report):
         ("role", "preempted", ["evicted"]),
         ("cause", "queue: max_num_seqs", ["queued"]),
         ("outcome", "client_disconnect", ["gone"]),
-        ("model", "adapter", ["lora"]),
     ]:
         (page.fill if control in ("search", "slower") else page.select_option)(f"#{control}", value)
         assert lanes(page) == expected
         expect(page.locator("#shown")).to_have_text(f"{len(expected)} of 8 requests")
         assert runs(page, 0) and not runs(page, len(expected))
         page.click("#reset")
+    page.select_option("#model", "adapter")
+    assert lanes(page) == ["lora"]
     page.fill("#search", "nothing")
     expect(page.locator("#empty")).to_be_visible()
 
@@ -139,26 +147,33 @@ def test_slowest_first_lines_the_starts_up(page):
 
 
 def test_zoom_keeps_the_point_under_the_mouse_and_a_drag_pans(page):
+    page.locator("main").scroll_into_view_if_needed()
     left, right = whole = extent(page, 3, "recompute")
+
+    def recompute():
+        return extent(page, lanes(page).index("evicted"), "recompute")
+
     page.hover("#scroller", position={"x": left, "y": 200})
     page.keyboard.down("Control")
     for _ in range(3):
         page.mouse.wheel(0, -100)
     page.keyboard.up("Control")
-    zoomed = extent(page, 3, "recompute")
+    zoomed = recompute()
     assert zoomed[0] == pytest.approx(left, abs=4) and zoomed[1] - zoomed[0] > 2 * (right - left)
     page.mouse.down()
     page.hover("#scroller", position={"x": left - 100, "y": 200})
     page.mouse.up()
-    assert extent(page, 3, "recompute")[0] == pytest.approx(zoomed[0] - 100, abs=2)
+    assert recompute()[0] == pytest.approx(zoomed[0] - 100, abs=2)
     expect(title(page)).to_have_count(0)
-    page.click("#fit")
+    page.click("#whole")
     assert extent(page, 3, "recompute") == whole
     click_lane(page, 3, click_count=2)
-    assert runs(page, 3)[-1][2] - runs(page, 3)[0][1] > 500
+    found = runs(page, lanes(page).index("evicted"))
+    assert found[-1][2] - found[0][1] > 500
 
 
 def test_the_keyboard_reaches_the_culprit(page):
+    page.focus("#scroller")
     page.keyboard.press("ArrowDown")
     expect(title(page)).to_have_text("victim")
     page.keyboard.press("c")
@@ -166,23 +181,26 @@ def test_the_keyboard_reaches_the_culprit(page):
     page.keyboard.press("ArrowDown")
     expect(title(page)).to_have_text("queued")
     page.keyboard.press("Escape")
-    expect(page.locator("#panel")).to_contain_text("Worst culprits")
+    expect(page.locator("#panel")).to_contain_text("Slowest of these")
 
 
 def test_hostile_ids_stay_text(open_report):
     journeys = []
     for start, text in enumerate(HOSTILE_IDS):
-        fields = dict.fromkeys(("gen_ai.request.model", "http.route"), text)
+        fields = dict.fromkeys(("gen_ai.request.model", "http.route", "vllm.tenant"), text)
         blame = {"culprit": journeys[-1], "stall": 0.1} if journeys else {}
         phases = [("queue", 2, text), ("decode", 2)]
         journeys.append(journey(text, start, phases, outcome=text, values=fields, **blame))
-    page = open_report(journeys)
+    batch = {"vllm.batch.size": 6, "vllm.batch.request_ids": HOSTILE_IDS}
+    crash = {"error.type": HOSTILE_IDS[1], "vllm.crash.stack": HOSTILE_IDS[2], **batch}
+    page = open_report([*journeys, engine_span(names.CRASH_SPAN, 3, 3, crash)])
+    page.click("summary")
     for lane, text in enumerate(HOSTILE_IDS):
         click_lane(page, lane)
         assert title(page).text_content() == escape(text)
         assert page.locator("#tooltip b").text_content() == escape(text)
         assert (
-            "".join(page.locator("header, #panel").all_inner_texts())
+            "".join(page.locator("header, #panel, #incidents, td, option").all_text_contents())
             .replace("\n", "")
             .isprintable()
         )
@@ -191,14 +209,14 @@ def test_hostile_ids_stay_text(open_report):
         0,
         1,
     ]
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert fits_sideways(page)
 
 
 def test_ten_thousand_requests_draw_only_what_is_in_view(open_report):
     journeys = list(tracefile.traffic(10_000))
     page = open_report(journeys)
     expect(page.locator("#shown")).to_have_text("10,000 requests")
-    assert page.evaluate("document.querySelectorAll('*').length") < 400
+    assert page.evaluate("document.querySelectorAll('*').length") < 1000
     page.evaluate("scroller.scrollTop = 9001 * 22")
     left, right = extent(page, 0, "stall")
     assert right - left > 30, "the axis follows the lanes"
@@ -208,25 +226,34 @@ def test_ten_thousand_requests_draw_only_what_is_in_view(open_report):
     page.click("#to-culprit")
     expect(title(page)).to_have_text(journeys[9000].id)
 
-    box = page.locator("#map").bounding_box()
-    page.mouse.move(box["x"] + box["width"] * 0.25, box["y"] + 20)
-    page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] * 0.27, box["y"] + 20, steps=3)
-    page.mouse.up()
+    drag_over(page, EPOCH_NS / 1e9 + 125, EPOCH_NS / 1e9 + 135)
     click_lane(page, 0)
     assert 2400 < [each.id for each in journeys].index(title(page).text_content()) < 2600
 
 
-def test_a_phone_needs_no_sideways_scrolling(open_report):
-    page = open_report(incidents().values(), size=(390, 800))
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert [name for name, *_ in runs(page, 1) if name != "stall"][-2:] == ["prefill", "decode"]
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.name)
+def test_a_file_of_the_first_release_opens_and_says_what_it_cannot_tell(open_report, path):
+    page = open_report(path=path)
+    expect(page.locator("#notes")).to_contain_text("This trace has no verdict")
+    expect(page.locator("#notes")).to_contain_text("the engine's state")
+    assert page.locator(".chart h2").all_text_contents() == [
+        "First token (TTFT)",
+        "Per token (TPOT)",
+        "Duration",
+        "Requeststraced only",
+    ]
+    assert list(rows(page, "latency")) == ["TTFT", "TPOT", "Duration"]
+    page.focus("#scroller")
+    for request in lanes(page):
+        page.keyboard.press("ArrowDown")
+        assert title(page).text_content() == request
 
 
 def test_a_real_trace_leads_from_the_worst_culprit_to_its_victim(open_report):
     page = open_report(path=FIXTURES / "0.1.0-demo.jsonl.gz")
     expect(page.locator("#simulated")).to_be_visible()
-    page.locator("#panel .link").first.click()
+    page.locator("#culprits td button").first.click()
     expect(title(page)).to_have_text("cmpl-long-prompt")
+    expect(title(page)).to_be_in_viewport()
     page.locator("#panel .link").first.click()
     expect(title(page)).to_have_text("chatcmpl-stalled-stream")

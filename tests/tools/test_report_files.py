@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.tools import processes, tracefile
+from vllm_tracing import names, timeline
 from vllm_tracing.report.output import write_private
 
 
@@ -86,12 +87,12 @@ def test_perfetto_has_a_track_for_each_request_and_a_flow_to_the_victim(tool, tm
     assert "simulated" in tool("report", path, "--perfetto", "-o", tmp_path / "p.json").err
     events = json.loads((tmp_path / "p.json").read_text())["traceEvents"]
     assert "simulated" in events[0]["args"]["name"]
-    names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
-    assert sorted(names.values()) == sorted([*incidents, "calm core 1", "calm core 2"])
+    tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    assert sorted(tracks.values()) == sorted([*incidents, "calm core 1", "calm core 2"])
     slices = defaultdict(list)
     for event in events:
         if event["ph"] == "X":
-            slices[names[event["tid"]]].append((event["name"], event["ts"], event["dur"]))
+            slices[tracks[event["tid"]]].append((event["name"], event["ts"], event["dur"]))
     assert slices["big-prompt"] == [
         ("llm_request", 500_000, 1_300_000),
         ("preprocess", 500_000, 5_000),
@@ -104,5 +105,38 @@ def test_perfetto_has_a_track_for_each_request_and_a_flow_to_the_victim(tool, tm
     for (_, start, length), *children in slices.values():
         assert all(start <= ts and ts + dur <= start + length for _, ts, dur in children)
     source, target = (event for event in events if event["ph"] in "sf")
-    assert (names[source["tid"]], names[target["tid"]]) == ("big-prompt", "victim")
+    assert (tracks[source["tid"]], tracks[target["tid"]]) == ("big-prompt", "victim")
     assert source["id"] == target["id"] and 515_000 < source["ts"] < target["ts"] < 1_715_000
+
+
+def test_perfetto_has_the_engines_counters_and_its_freeze(tool, tmp_path):
+    def seconds(start, *each):
+        values = timeline.encode(each)
+        return tracefile.engine_span(names.TIMELINE_SPAN, start, start + len(each), values)
+
+    spans = [
+        seconds(
+            0, timeline.Second(running=8, waiting=3, kv_usage=0.25), timeline.Second(running=9)
+        ),
+        seconds(60, timeline.Second(running=1, slow_step_gc=0.4)),
+        tracefile.engine_span(names.FREEZE_SPAN, 20, 35, {"vllm.freeze.state": "recovered"}),
+        tracefile.journey("r", 0.5),
+    ]
+    path = tracefile.write(tmp_path / "t.jsonl", spans)
+    events = tool("report", path, "--perfetto", "-o", "-").json["traceEvents"]
+    counters = defaultdict(dict)
+    for event in events:
+        if event["ph"] == "C":
+            counters[event["name"]][event["ts"] / 1e6] = event["args"]["value"]
+    assert counters["running requests"] == {0: 8, 1: 9, 2: 0, 60: 1, 61: 0}
+    assert (counters["waiting requests"][0], counters["KV cache use (%)"][0]) == (3, 25)
+    assert counters["slow steps (ms/s)"][60] == 400
+    slices = {event["name"]: event for event in events if event["ph"] == "X"}
+    freeze = slices["vllm.engine.freeze"]
+    assert (freeze["ts"], freeze["dur"], slices["llm_request"]["ts"]) == (20e6, 15e6, 0.5e6)
+    assert {event["pid"] for event in events if event["ph"] == "C"} == {freeze["pid"]}
+
+
+def test_the_page_carries_its_chart_librarys_licence(tool, incident_file):
+    page = tool("report", incident_file, "-o", "-").out
+    assert "Leon Sorokin" in page and "Permission is hereby granted" in page

@@ -1,4 +1,4 @@
-"""Write a trace file as one self-contained HTML timeline, or as a trace for Perfetto."""
+"""Write a trace file as one self-contained HTML page, or as a trace for Perfetto."""
 
 import argparse
 import os

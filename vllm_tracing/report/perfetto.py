@@ -1,6 +1,7 @@
 """Requests in the JSON trace event format, which Perfetto opens.
 
 Each request is a track, with its phases as slices, and a flow leads from a culprit to its victim.
+Each engine is a process of its own, with its counters and its freezes and crashes.
 """
 
 import itertools
@@ -13,14 +14,16 @@ from vllm_tracing.reading.facts import facts_of
 from vllm_tracing.reading.model import Phase, Request, Traces
 from vllm_tracing.reading.summary import SIMULATED_NOTE
 from vllm_tracing.reading.wording import escape, moment
+from vllm_tracing.report.overview import extent_of
+from vllm_tracing.report.perfetto_engines import engine_events
 
 Event = dict[str, Any]
 _PROCESS = 1
 
 
 class _Events:
-    def __init__(self, requests: list[Request]) -> None:
-        self._origin_ns = requests[0].start_ns
+    def __init__(self, requests: list[Request], origin_ns: int) -> None:
+        self._origin_ns = origin_ns
         # Perfetto orders tracks by their number, so a request's cores follow it.
         sizes = (1 + len(r.cores) if len(r.cores) > 1 else 1 for r in requests)
         starts = itertools.accumulate(sizes, initial=_PROCESS + 1)
@@ -75,7 +78,7 @@ class _Events:
             if effect.name == "decode"
         )
         start, end = max(overlaps, key=lambda span: span[1] - span[0], default=(0, 0))
-        if end <= start:
+        if end <= start or (victim.blame and victim.blame.cause != "others_prefill"):
             start, end = max(culprit.start_ns, victim.start_ns), min(culprit.end_ns, victim.end_ns)
         if end > start:
             middle, flow = (start + end) // 2, {"cat": "stall", "id": self._tracks[victim]}
@@ -87,12 +90,15 @@ def perfetto(traces: Traces, on_progress: Callable[[float], None] | None = None)
     title = "vLLM requests" + (" (simulated device)" if traces.simulated else "")
     first = {"ph": "M", "name": "process_name", "pid": _PROCESS, "args": {"name": title}}
     yield '{"traceEvents":[\n' + json.dumps(first)
-    events = _Events(traces.requests)
+    origin_ns = extent_of(traces)[0]
+    for event in engine_events(traces, origin_ns, first_process=_PROCESS + 1):
+        yield ",\n" + json.dumps(event, separators=(",", ":"))
+    events = _Events(traces.requests, origin_ns)
     for index, request in enumerate(traces.requests):
         yield ",\n" + json.dumps(list(events.of(request)), separators=(",", ":"))[1:-1]
         if on_progress:
             on_progress(index / len(traces.requests))
-    about = {"start": moment(traces.requests[0].start_ns)}
+    about = {"start": moment(origin_ns)}
     if traces.simulated:
         about["note"] = SIMULATED_NOTE
     yield f'\n],"displayTimeUnit":"ms","otherData":{json.dumps(about)}}}\n'

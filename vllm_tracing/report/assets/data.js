@@ -1,15 +1,24 @@
-// The requests, and small helpers. Times are microseconds from the first arrival.
-// Client text reaches the page only through textContent and fillText.
+// What rows.py and overview.py wrote, as objects. Times are microseconds from `overview.originMs`.
+// Client text reaches the page only as text nodes and through fillText, never as HTML.
 
 const byId = (id) => document.getElementById(id);
 const { overview, rows, words } = JSON.parse(byId("data").textContent);
 byId("data").remove();
 
+const SECOND = 1e6;
 const PHASES = [
   "preprocess", "queue", "prefill", "decode", "preempted", "recompute", "idle", "respond",
 ];
+const WHOLE = [overview.extent[0], Math.max(overview.extent[1], overview.extent[0] + 1e4)];
 
-// Phases stay flat until a request is drawn: most never are.
+const CAUSES = new Map(overview.causes.map(([name, label, colour, isLoss]) =>
+  [name, { label, colour, isLoss }]));
+const labelOf = (cause) => CAUSES.get(cause)?.label ?? cause;
+
+function pairs(flat) {
+  return flat.flatMap((item, index) => (index % 2 ? [] : [[item, flat[index + 1]]]));
+}
+
 function unpackPhases(flat) {
   const phases = [];
   for (let i = 0; i < flat.length; i += 4) {
@@ -20,68 +29,62 @@ function unpackPhases(flat) {
   return phases;
 }
 
-const requests = rows.map((row) => {
-  const [id, key, start, length, outcome, cause, model, preemptions, stall, culpritIndex,
-    culpritId, flatPhases, cores, coreCount, sentence, advice, facts] = row;
+function unpackBlame([index, id, tenant, cause, time]) {
+  return { index, id: words[id], tenant: words[tenant], cause: words[cause], time };
+}
+
+// In order of arrival. The ledger, phases, advice and facts stay flat until they are shown.
+const requests = rows.map((row, index) => {
+  const [id, otherIds, key, start, length, outcome, turnedAway, tenant, model, server, ttft, tpot,
+    deviceTime, cost, preemptions, cause, ledger, blame, flatPhases, cores, coreCount, sentence,
+    advice, facts] = row;
+  let lost = 0;
+  for (let i = 0; i < ledger.length; i += 2) {
+    if (CAUSES.get(words[ledger[i]]).isLoss) lost += ledger[i + 1];
+  }
   return {
-    id, key, start, length, preemptions, stall, culpritIndex, culpritId, flatPhases, cores,
-    coreCount, sentence, advice, facts,
-    outcome: words[outcome], cause: words[cause], model: words[model],
+    index, id, otherIds, key, start, length, turnedAway, ttft, tpot, deviceTime, cost, lost,
+    preemptions, ledger, flatPhases, cores, coreCount, sentence, advice, facts,
+    end: start + length, outcome: words[outcome], cause: words[cause],
+    tenant: words[tenant], model: words[model], server: words[server],
+    blame: blame && unpackBlame(blame),
     culprit: null, victims: [], lane: -1, phases: null, stalls: null,
   };
 });
 rows.length = 0;
 for (const request of requests) {
-  request.culprit = requests[request.culpritIndex] ?? null;
+  request.culprit = requests[request.blame?.index] ?? null;
   request.culprit?.victims.push(request);
 }
+
+const timelines = overview.timelines.map(({ server, seconds }) => ({
+  server,
+  seconds: seconds.map(([start, running, waiting, kv, slow, gapLengths, gapCounts]) =>
+    ({ server, start, running, waiting, kv, slow, gapLengths, gapCounts })),
+}));
+
+// An engine's half of a request has no outcome, which is not a failure.
+const isUnsuccessful = (request) => request.outcome !== "success" && request.outcome !== "unknown";
+const culpritName = (blame) => blame.id || `tenant ${blame.tenant}`;
 
 function phasesOf(request) {
   return (request.phases ??= unpackPhases(request.flatPhases));
 }
 
-// Where a victim was decoding while its culprit was in prefill, from the victim's own start.
+// Where a victim shared steps with its culprit's prefill, from the victim's own start.
 function stallsOf(request) {
   if (request.stalls) return request.stalls;
   request.stalls = [];
-  if (!request.culprit) return request.stalls;
+  if (!request.culprit || request.blame.cause !== "others_prefill") return request.stalls;
   const shift = request.culprit.start - request.start;
   for (const cause of phasesOf(request.culprit)) {
     if (cause.name !== "prefill" && cause.name !== "recompute") continue;
     for (const own of phasesOf(request)) {
       const start = Math.max(own.start, cause.start + shift);
       const end = Math.min(own.end, cause.end + shift);
-      if (own.name === "decode" && end > start) request.stalls.push({ name: "stall", start, end });
+      const isInSteps = own.name === "decode" || own.name === "prefill";
+      if (isInSteps && end > start) request.stalls.push({ name: "stall", start, end });
     }
   }
   return request.stalls;
-}
-
-const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-const number = (value) => value.toLocaleString("en-US");
-const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
-const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`);
-
-// The same steps as reading/wording.py, so that the panel and its sentence agree.
-function duration(us) {
-  if (us === 0) return "0 ms";
-  if (us < 999500) return `${(us / 1e3).toFixed(us < 995 ? 2 : us < 9950 ? 1 : 0)} ms`;
-  if (us < 119.95e6) return `${(us / 1e6).toFixed(us < 9.995e6 ? 2 : 1)} s`;
-  const seconds = Math.round(us / 1e6);
-  const minutes = Math.floor(seconds / 60);
-  if (minutes < 120) return `${minutes} min ${seconds % 60} s`;
-  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
-}
-
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  node.append(...children.filter((child) => child !== null));
-  return node;
-}
-
-function swatch(phase) {
-  const node = element("i");
-  node.style.background = `var(--${phase})`;
-  return node;
 }

@@ -1,0 +1,181 @@
+// The charts at the top, drawn by uPlot on one clock-time axis, and the choice of a period on them.
+
+const Y_AXIS = 52; // As --y-axis in style.css.
+const CHARTS_HEIGHT = 372; // Of all of them together.
+const TALLEST_CHART = 76;
+const X_AXIS = 22;
+const MOST_CONTEXT = 8; // The charts show at most this many times the chosen period.
+const UNITS = {
+  time: { onAxis: roundDuration, exact: duration },
+  count: { onAxis: number, exact: number },
+  share: { onAxis: percent, exact: percent },
+};
+
+const bands = byId("bands");
+let chartRange = WHOLE;
+let plots = []; // Each has the `chart` from series.js, its `plot`, and its legend's `readouts`.
+
+function rangeAround(period) {
+  if (!period) return WHOLE;
+  const wanted = Math.max((period[1] - period[0]) * MOST_CONTEXT, 20 * SECOND);
+  const length = Math.min(wanted, WHOLE[1] - WHOLE[0]);
+  const from = clamp((period[0] + period[1] - length) / 2, WHOLE[0], WHOLE[1] - length);
+  return [from, from + length];
+}
+
+// A value between two gaps has no line to lie on, and is drawn as a dot.
+const isAlone = (values, i) =>
+  values[i] !== null && (values[i - 1] ?? values[i + 1] ?? null) === null;
+
+function topOf(chart) {
+  if (chart.unit === "share") return 1;
+  let most = Math.max(chart.unit === "time" ? 1000 : 1,
+    ...chart.lines.map((line) => highest(line.values) ?? 0));
+  // One request that ran for minutes would flatten all else, so such a peak runs off the top.
+  const { values } = chart.lines.at(-1);
+  const [, second, ...others] = values.filter((value) => value !== null).sort((a, b) => b - a);
+  const isOnLine = !isAlone(values, values.indexOf(most));
+  if (chart.unit === "time" && others.length > 20 && isOnLine) most = clamp(3 * second, 1000, most);
+  const power = 10 ** Math.floor(Math.log10(most));
+  return [1, 1.5, 2, 3, 4, 5, 6, 8, 10].map((factor) => factor * power)
+    .find((top) => top >= most && Number.isInteger(top));
+}
+
+function seriesOf({ colour, values, isFilled, isBars }) {
+  const stroke = colourOf(colour);
+  if (isBars) {
+    const paths = uPlot.paths.bars({ size: [1, 24, 2] });
+    return { fill: stroke, width: 0, paths, points: { show: false } };
+  }
+  const alone = [...values.keys()].filter((i) => isAlone(values, i));
+  const points = { show: false, filter: () => (alone.length ? alone : null), size: 4, fill: stroke };
+  return { stroke, width: 1.5, fill: isFilled ? `${stroke}22` : undefined, points };
+}
+
+function plotOf(chart, holder, height, isLast) {
+  const width = bands.clientWidth;
+  const top = topOf(chart);
+  const ticks = clockTicks(...chartRange, width / 80);
+  // A label is centred on its tick, so one at the very end would be cut.
+  const labelAt = ([time, label]) => ((1 - shareOfCharts(time)) * width < 26 ? "" : label);
+  const axis = {
+    stroke: colourOf("muted"), font: `11px ${colourOf("sans")}`, gap: 4, ticks: { show: false },
+    grid: { stroke: colourOf("line"), width: 1 },
+  };
+  return new uPlot({
+    width: width + Y_AXIS,
+    height: height + (isLast ? X_AXIS - 3 : 0),
+    padding: [8, 0, isLast ? 0 : 3, 0],
+    legend: { show: false },
+    cursor: { show: false },
+    scales: { x: { time: false, range: () => chartRange }, y: { range: () => [0, top] } },
+    axes: [
+      {
+        ...axis, size: isLast ? X_AXIS : 0,
+        splits: () => ticks.map(([time]) => time),
+        values: () => ticks.map((tick) => (isLast ? labelAt(tick) : "")),
+      },
+      {
+        // Only the top has a label, set a little lower so that it is clear whose it is.
+        ...axis, size: Y_AXIS, grid: { show: false }, space: 1,
+        splits: () => [top * 0.88], values: () => [UNITS[chart.unit].onAxis(top)],
+      },
+    ],
+    series: [{}, ...chart.lines.map(seriesOf)],
+  }, [chart.buckets.times, ...chart.lines.map((line) => line.values)], holder);
+}
+
+function renderCharts() {
+  chartRange = rangeAround(state.period);
+  const charts = requests.length || timelines.length ? chartsOf(chartRange, bands.clientWidth) : [];
+  for (const { plot } of plots) plot.destroy();
+  const nodes = [];
+  const height = Math.min(CHARTS_HEIGHT / charts.length, TALLEST_CHART);
+  plots = charts.map((chart) => {
+    const readouts = chart.lines.map(() => element("b", ""));
+    const keys = chart.lines.map(({ colour, label }, i) =>
+      element("span", "key", swatch(colour), label, " ", readouts[i]));
+    const title = element("h2", "", chart.title, element("small", "", chart.note ?? ""));
+    const holder = element("div", "");
+    nodes.push(element("div", "chart", element("div", "label", title, ...keys), holder));
+    nodes.at(-1).id = `chart-${chart.id}`;
+    return { chart, readouts, plot: plotOf(chart, holder, height, chart === charts.at(-1)) };
+  });
+  byId("charts").replaceChildren(...nodes);
+  byId("plots").hidden = !charts.length;
+  renderMarks();
+}
+
+const shareOfCharts = (time) => (time - chartRange[0]) / (chartRange[1] - chartRange[0]);
+
+function place(node, from, to) {
+  const [left, right] = [from, to].map((time) => clamp(shareOfCharts(time), 0, 1));
+  node.style.left = `${100 * left}%`;
+  node.style.width = `${100 * (right - left)}%`;
+  return node;
+}
+
+const shades = [element("div", "shade"), element("div", "shade")];
+const crosshair = element("div", "crosshair", element("span", ""));
+
+function shadeAround(period) {
+  for (const shade of shades) shade.hidden = !period;
+  if (!period) return;
+  place(shades[0], -Infinity, period[0]);
+  place(shades[1], period[1], Infinity);
+}
+
+function renderMarks() {
+  const marks = incidents.filter((incident) => isOnServer(incident)
+    && incident.end >= chartRange[0] && incident.start <= chartRange[1]);
+  const spanOf = ({ kind, start, end }) => (kind === "startup" || kind === "crash" ? [end, end] : [start, end]);
+  crosshair.hidden = true;
+  bands.replaceChildren(
+    ...marks.map((mark) => place(element("div", `band ${mark.kind}`), ...spanOf(mark))),
+    ...shades, crosshair);
+  shadeAround(state.period);
+  const flags = marks.map((mark) => {
+    const flag = button(`flag ${mark.kind}`, () => chooseIncident(mark), mark.flag);
+    flag.title = `${moment(mark.start)} ${mark.title}`;
+    flag.style.left = `${100 * clamp(shareOfCharts(spanOf(mark)[0]), 0, 1)}%`;
+    return flag;
+  });
+  byId("flags").replaceChildren(...flags);
+  // A freeze begins with its bad period, so their flags would cover each other.
+  let taken = -Infinity;
+  for (const flag of flags.sort((a, b) => a.offsetLeft - b.offsetLeft)) {
+    const left = Math.min(Math.max(flag.offsetLeft, taken), bands.clientWidth - flag.offsetWidth);
+    flag.hidden = left < taken || left > flag.offsetLeft + 60;
+    flag.style.left = `${left}px`;
+    if (!flag.hidden) taken = left + flag.offsetWidth + 2;
+  }
+}
+
+function timeOnCharts(event) {
+  const box = bands.getBoundingClientRect();
+  const share = clamp((event.clientX - box.left) / box.width, 0, 1);
+  return chartRange[0] + share * (chartRange[1] - chartRange[0]);
+}
+
+// Puts the values at that time beside each chart, or takes them away for null.
+function readCharts(time) {
+  crosshair.hidden = time === null;
+  if (time !== null) {
+    place(crosshair, time, time);
+    crosshair.classList.toggle("flipped", shareOfCharts(time) > 0.7);
+    crosshair.firstChild.textContent = `${moment(time)} ${zone(time)}`;
+  }
+  for (const { chart, readouts } of plots) {
+    chart.lines.forEach(({ values }, i) => {
+      const value = time === null ? null : values[chart.buckets.indexOf(time)] ?? null;
+      readouts[i].textContent = value === null ? "" : UNITS[chart.unit].exact(value);
+    });
+  }
+}
+
+// In whole seconds where a pixel is too coarse for more, as `explain --since` would take it.
+function periodBetween(first, last) {
+  const unit = chartRange[1] - chartRange[0] > 120 * SECOND ? SECOND : 1000;
+  const times = [timeOnCharts(first), timeOnCharts(last)];
+  return [Math.floor(Math.min(...times) / unit) * unit, Math.ceil(Math.max(...times) / unit) * unit];
+}

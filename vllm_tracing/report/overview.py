@@ -1,0 +1,127 @@
+"""What the page gets besides its requests: notes, bad periods, events and the engines' seconds."""
+
+import os
+from collections import Counter
+from typing import Any
+
+from vllm_tracing.reading.causes import NO_LOSS, label_of, phase_of
+from vllm_tracing.reading.crashes import common_traits, describe, describe_traits
+from vllm_tracing.reading.engines import Event, Timeline
+from vllm_tracing.reading.figures import figures_of
+from vllm_tracing.reading.model import Traces
+from vllm_tracing.reading.period_words import title_of, what_happened, why
+from vllm_tracing.reading.periods import BadPeriod, bad_periods
+from vllm_tracing.reading.summary import SIMULATED_NOTE, notes_on
+from vllm_tracing.reading.wording import count, duration, escape
+from vllm_tracing.report.rows import Rows, microseconds
+
+_NO_TIMELINE = (
+    "This trace has no engine timeline, so it cannot tell KV use, slow steps or ITL. "
+    "TRACE_VLLM_FILE records one."
+)
+_MOST_WARNINGS = 5
+
+
+def extent_of(traces: Traces) -> tuple[int, int]:
+    """All that the charts show. With sampling, a timeline can reach past the requests."""
+    times = [*traces.extent()]
+    for timeline in traces.timelines:
+        if seconds := timeline.seconds:
+            times += seconds[0].start_ns, seconds[-1].start_ns + 10**9
+    return min(times), max(times)
+
+
+def _period(period: BadPeriod, rows: Rows) -> dict[str, Any]:
+    return {
+        "start": rows.time(period.start_ns),
+        "end": rows.time(period.end_ns),
+        "server": escape(period.server.name),
+        "title": escape(title_of(period)),
+        "what": escape(what_happened(period)),
+        "why": escape(why(period)),
+    }
+
+
+def _title(event: Event) -> str:
+    if event.kind != "startup":
+        return event.kind
+    return "failed start" if event.is_trouble else "start"
+
+
+def _event(event: Event, rows: Rows) -> dict[str, Any]:
+    batch = event.batch
+    stages = [f"{stage}: {duration(seconds)}" for stage, seconds in event.stages.items()]
+    details = [*event.stacks, *event.threads, *stages]
+    return {
+        "kind": event.kind,
+        "start": rows.time(event.start_ns),
+        "end": rows.time(event.end_ns),
+        "server": escape(event.server.name),
+        "title": _title(event),
+        "what": escape(describe(event)),
+        # The suspects come first.
+        "ids": list(map(escape, dict.fromkeys([*batch.joined_ids, *batch.request_ids]))),
+        "joined": len(set(batch.joined_ids)),
+        "details": [escape(line) for text in details for line in text.splitlines()],
+    }
+
+
+def _timeline(timeline: Timeline, rows: Rows) -> dict[str, Any]:
+    seconds = [
+        [
+            rows.time(second.start_ns),
+            round(second.running, 1),
+            round(second.waiting, 1),
+            None if second.kv_usage is None else round(second.kv_usage, 3),
+            microseconds(sum(second.slow_steps.values())),
+            list(map(microseconds, second.gap_lengths)),
+            list(second.gap_counts),
+        ]
+        for second in timeline.seconds
+    ]
+    return {"server": escape(timeline.server.name), "seconds": seconds}
+
+
+def _notes(traces: Traces) -> list[str]:
+
+    notes = [
+        note.replace("--by server compares them", "Choose one at the top")
+        for note in notes_on(traces, figures_of(traces.requests))
+        if note != SIMULATED_NOTE
+    ]
+    # The note on a file with no verdicts already says so.
+    if not traces.timelines and any(request.verdict for request in traces.requests):
+        notes.append(_NO_TIMELINE)
+    for warning in traces.warnings[:_MOST_WARNINGS]:
+        for path in traces.files:
+            warning = warning.replace(path, os.path.basename(path))
+        notes.append(warning)
+    return notes
+
+
+def overview_of(traces: Traces, rows: Rows) -> dict[str, Any]:
+    """Call it after the rows are made, since it describes the causes that they named."""
+    # Only base names: the page gets passed on, and a path says who and where its author is.
+    names = [os.path.basename(path) for path in traces.files]
+    models = Counter(request.model for request in traces.requests if request.model)
+    about = [names[0] if len(names) == 1 else count(len(names), "file")]
+    about += [model for model, _ in models.most_common(2)]
+    periods, traits = bad_periods(traces), common_traits(traces)
+    first_ns = extent_of(traces)[0]
+    # A start among the requests is a restart. The first one is news only if it failed.
+    events = [event for event in traces.events if event.is_trouble or event.start_ns >= first_ns]
+    return {
+        "about": escape(" · ".join(about)),
+        "simulated": SIMULATED_NOTE if traces.simulated else None,
+        "notes": list(map(escape, _notes(traces))),
+        "originMs": rows.origin_ns // 10**6,
+        "extent": list(map(rows.time, extent_of(traces))),
+        "causes": [
+            [escape(cause), escape(label_of(cause)), phase_of(cause), cause not in NO_LOSS]
+            for cause in sorted(rows.causes)
+        ],
+        "periods": None if periods is None else [_period(period, rows) for period in periods],
+        "events": [_event(event, rows) for event in events],
+        "crashTraits": [] if traits is None else list(map(escape, describe_traits(traits, traces))),
+        "timelines": [_timeline(timeline, rows) for timeline in traces.timelines],
+    }

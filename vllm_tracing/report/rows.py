@@ -1,0 +1,102 @@
+"""The page's requests, as arrays in the order that assets/data.js unpacks.
+
+Times are whole microseconds, and text that requests share is an index into one list of words.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vllm_tracing.reading.causes import ledger_of, main_cause
+from vllm_tracing.reading.diagnosis import diagnose
+from vllm_tracing.reading.facts import facts_of
+from vllm_tracing.reading.model import Phase, Request
+from vllm_tracing.reading.wording import escape
+
+_MOST_CORES = 16
+
+
+def microseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1e6)
+
+
+class Rows:
+    def __init__(self, requests: list[Request], origin_ns: int) -> None:
+        self.origin_ns = origin_ns
+        self.words: dict[str, int] = {}
+        self.causes: set[str] = set()  # Those that the rows so far have named.
+        self._index = {request: index for index, request in enumerate(requests)}
+
+    def time(self, time_ns: int) -> int:
+        return (time_ns - self.origin_ns) // 1000
+
+    def _word(self, text: str | None) -> int:
+        return self.words.setdefault(escape(text or ""), len(self.words))
+
+    def _cause(self, cause: str | None) -> int:
+        if cause:
+            self.causes.add(cause)
+        return self._word(cause)
+
+    def _phases(self, phases: Iterable[Phase], origin_ns: int) -> list[int]:
+        return [
+            field
+            for phase in phases
+            for field in (
+                self._word(phase.name),
+                (phase.start_ns - origin_ns) // 1000,
+                (phase.end_ns - origin_ns) // 1000,
+                self._word(phase.wait_reason),
+            )
+        ]
+
+    def _blame(self, request: Request) -> list[Any] | None:
+        if (blame := request.blame) is None:
+            return None
+        return [
+            self._index[blame.request] if blame.request else -1,
+            self._word(blame.request_id),
+            self._word(blame.tenant),
+            self._cause(blame.cause),
+            microseconds(blame.seconds),
+        ]
+
+    def _other_ids(self, request: Request) -> list[str]:
+        """For the search. A NUL stands for the request's own id, with which most of them begin."""
+        ids = [request.api.custom_id, *(core.id for core in request.cores)]
+        return [
+            "\0" + escape(other[len(request.id) :])
+            if other.startswith(request.id)
+            else escape(other)
+            for other in ids
+            if other and other != request.id
+        ]
+
+    def row(self, request: Request) -> list[Any]:
+        diagnosis, ledger, verdict = diagnose(request), ledger_of(request), request.verdict
+        cores = request.cores if len(request.cores) > 1 else ()
+        return [
+            escape(request.id),
+            self._other_ids(request),
+            request.key,
+            self.time(request.start_ns),
+            (request.end_ns - request.start_ns) // 1000,
+            self._word(request.outcome),
+            int(request.was_turned_away),
+            self._word(request.tenant),
+            self._word(request.model),
+            self._word(request.server.name),
+            microseconds(request.first_token),
+            microseconds(request.per_token),
+            microseconds(verdict.device_time if verdict else None),
+            microseconds(verdict.delayed_others if verdict else None),
+            request.preemptions,
+            self._cause(main_cause(request, ledger)),
+            [x for cause, s in ledger.items() if s for x in (self._cause(cause), microseconds(s))],
+            self._blame(request),
+            self._phases(request.timeline(), request.start_ns),
+            [self._phases(core.phases, request.start_ns) for core in cores[:_MOST_CORES]],
+            len(request.cores) + request.cores_omitted,
+            escape(diagnosis.sentence),
+            [self._word(text) for advice in diagnosis.advice for text in advice],
+            [self._word(text) for fact in facts_of(request) for text in fact],
+        ]
