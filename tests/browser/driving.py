@@ -81,7 +81,7 @@ def point_on_charts(page, unix_seconds):
 
 
 def drag_over(page, start, end):
-    page.locator("#bands").scroll_into_view_if_needed()
+    page.evaluate("scrollTo(0, 0)")
     page.mouse.move(*point_on_charts(page, start))
     page.mouse.down()
     page.mouse.move(*point_on_charts(page, end), steps=3)

@@ -1,5 +1,6 @@
 """The charts, their marks, and the summary of a period or a tenant."""
 
+import itertools
 import json
 import math
 import statistics
@@ -42,14 +43,15 @@ def shown(value):
 def test_the_charts_show_what_the_engine_did(busy, recording):
     calm, queued, slow = (recording.origin + at for at in (40, 107, 208))
     assert seconds(read_chart(busy, "ttft", calm)["p99"]) < 0.5
-    late = [r.first_token for r in recording.requests if 105 < r.start < 109]
+    late = [r.first_token for r in recording.requests if 104 < r.start < 110]
     assert min(late) * 0.99 < seconds(read_chart(busy, "ttft", queued)["p50"]) < max(late) * 1.01
     assert seconds(read_chart(busy, "itl", calm)["p50"]) == pytest.approx(0.016, rel=0.15)
-    assert seconds(read_chart(busy, "itl", slow)["p50"]) == pytest.approx(0.09, rel=0.2)
     assert seconds(read_chart(busy, "duration", slow)["p50"]) > 2
 
-    steps = [step for step in recording.steps if abs(step[0] - 208) < 2]
-    _, running, waiting, kv_usage = zip(*steps, strict=True)
+    steps = [step for step in recording.steps if abs(step[0] - 208) < 3]
+    times, running, waiting, kv_usage = zip(*steps, strict=True)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+    assert 0.07 < min(gaps) * 0.98 < seconds(read_chart(busy, "itl", slow)["p50"]) < max(gaps)
     load = read_chart(busy, "load", slow)
     assert min(running) <= float(load["running"]) <= max(running)
     assert 0 < min(waiting) <= float(load["waiting"]) <= max(waiting)

@@ -25,7 +25,7 @@ function measureLanes() {
   view.height = canvas.clientHeight;
   view.isNarrow = view.width < NARROW;
   view.lane = view.isNarrow ? 40 : 22;
-  view.gutter = view.isNarrow ? INDENT : Math.round(clamp(view.width * 0.3, 250, 330));
+  view.gutter = view.isNarrow ? INDENT : Math.round(clamp(view.width * 0.36, 250, 380));
   names.clear();
   sizeScroller();
   redraw();
