@@ -45,6 +45,7 @@ class LoopWatch:
     def _reset(self) -> None:
         # When the loop last did something for anyone. A task that runs now began after that.
         self.last_progress = 0
+        self.last_lag = 0  # When the timer last fired a whole period late.
         self._open = 0
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -138,6 +139,8 @@ class LoopWatch:
             self._timer = None
             if self._open:
                 now = monotonic_ns()
+                if now - self._due > PERIOD:
+                    self.last_lag = now
                 self._check(now)
                 self._due, self._timer = now + PERIOD, self._set_timer(loop)
             if self._readings:

@@ -5,13 +5,17 @@ from time import monotonic_ns
 from typing import Any
 
 from vllm_tracing.extractors.responses import HEAD, Dialect
+from vllm_tracing.hooks.loop_watch import loop_watch
 from vllm_tracing.records import Stream
+
+_RECENTLY = 300_000_000
 
 
 class StreamTimer:
     _first_content = _last = _gap = _gap_end = 0
     # Waits for the client: in all, since the last chunk, in the longest gap, before any content.
     _wait = _recent_wait = _wait_in_gap = _wait_before_content = 0
+    _lagged_in_gap = _lagged_before_content = False
 
     def __init__(self, dialect: Dialect, flow: Any) -> None:
         """`flow` is the web server's flow control, if it shows one."""
@@ -24,9 +28,11 @@ class StreamTimer:
             if now - self._last > self._gap:
                 self._gap, self._gap_end = now - self._last, now
                 self._wait_in_gap = self._recent_wait
+                self._lagged_in_gap = loop_watch.last_lag > self._last
         elif self.dialect.content.search(chunk, 0, HEAD):
             self._first_content = self._gap_end = now
             self._wait_before_content = self._wait
+            self._lagged_before_content = loop_watch.last_lag > now - _RECENTLY
         else:
             return
         self._last, self._recent_wait = now, 0
@@ -52,4 +58,6 @@ class StreamTimer:
             client_wait=None if self.flow is None else self._wait,
             client_wait_in_gap=self._wait_in_gap,
             client_wait_before_content=self._wait_before_content,
+            lagged_in_gap=self._lagged_in_gap,
+            lagged_before_content=self._lagged_before_content,
         )

@@ -9,6 +9,9 @@ from vllm_tracing.records import PreprocessPart, Stream
 
 # A smaller difference between the engine and the wire is ordinary, and gets no explanation.
 SHORTEST_HOLD = 100_000_000
+# The turns of the event loop from the core's socket to the client's, and what they can take in all
+# while none is slow enough to count as a block.
+_TURNS, _MOST_FROM_LAG = 4, 280_000_000
 
 
 class Hold(NamedTuple):
@@ -46,31 +49,60 @@ def _before_content(
     prefills = [s.end for s in stages if s.name == "prefill" and s.end <= first_output]
     decodes = any(s.name in ("decode", "respond") and s.start in prefills[-1:] for s in stages)
     start = prefills[-1] if decodes else first_output  # When the core had the first token.
-    blocked = time_within(blocks, first_output, end)
-    times = {
-        "client": stream.client_wait_before_content,
-        "api_busy": time_within(blocks, start, end),
-    }
-    if stream.client_wait is not None:
-        waiting = time_within(_outside_decode(stages), first_output, end)
-        times["buffering"] = end - first_output - times["client"] - blocked - waiting
+    engine = time_within(_outside_decode(stages), first_output, end)
+    longest = max(filter(None, _engine_gaps(stages, start, end)), default=0)
+    # The engine's longest gap was here if it fits, and the rest of the stream does not show it.
+    if longest <= end - start and stream.gap_end - stream.gap_start < 0.8 * longest:
+        engine = max(engine, longest)
+    client = stream.client_wait_before_content
+    times = _split(
+        end - start - client - engine,
+        blocked=_blocked(blocks, start, end),
+        lagged=stream.lagged_before_content,
+    )
+    if stream.client_wait is None:
+        del times["buffering"]
+    else:  # It cannot have been buffered before the API process had it.
+        times["buffering"] = min(times["buffering"], end - first_output)
+    times["client"] = client
     return [Hold(by, "first_chunk", time, start, end) for by, time in times.items()]
 
 
 def _in_gap(stream: Stream, stages: list[Stage], blocks: list[Block]) -> list[Hold]:
-    """Only what the engine's own gaps and the client cannot explain is blamed on anything else."""
     start, end = stream.gap_start, stream.gap_end
-    cores = [s.core for s in stages if s.core and s.start < end and s.end > start]
-    engine_gaps = [core.longest_gap for core in cores]
-    engine = max(
-        time_within(_outside_decode(stages), start, end), *(gap or 0 for gap in engine_gaps), 0
+    engine_gaps = _engine_gaps(stages, start, end)
+    engine = max([time_within(_outside_decode(stages), start, end), *filter(None, engine_gaps)])
+    knows_the_rest = bool(engine_gaps) and None not in engine_gaps
+    knows_the_rest = knows_the_rest and stream.client_wait is not None
+    times = _split(
+        end - start - stream.client_wait_in_gap - engine,
+        blocked=_blocked(blocks, start, end),
+        lagged=stream.lagged_in_gap and knows_the_rest,
     )
-    unexplained = end - start - stream.client_wait_in_gap - engine
-    blocked = time_within(blocks, start, end)
-    holds = [Hold("api_busy", "gap", min(blocked, unexplained), start, end)]
-    if engine_gaps and None not in engine_gaps and stream.client_wait is not None:
-        holds.append(Hold("buffering", "gap", unexplained - blocked, start, end))
-    return holds
+    if not knows_the_rest:
+        del times["buffering"]
+    return [Hold(by, "gap", time, start, end) for by, time in times.items()]
+
+
+def _split(delay: int, *, blocked: int, lagged: bool) -> dict[str, int]:
+    """`delay` is what neither the engine nor the client explains."""
+    busy = min(blocked + (_MOST_FROM_LAG if lagged else 0), delay)
+    return {"api_busy": busy, "buffering": delay - busy}
+
+
+def _blocked(blocks: list[Block], start: int, end: int) -> int:
+    """A token passes the loop in a few turns, so only that many blocks can have kept it back."""
+    turns: list[int] = []
+    reached = None
+    for block in blocks:
+        if (time := min(block.end, end) - max(block.start, start)) > 0:
+            turns.append(time + (turns.pop() if block.start == reached else 0))
+            reached = block.end
+    return sum(sorted(turns)[-_TURNS:])
+
+
+def _engine_gaps(stages: list[Stage], start: int, end: int) -> list[int | None]:
+    return [s.core.longest_gap for s in stages if s.core and s.start < end and s.end > start]
 
 
 def _outside_decode(stages: list[Stage]) -> list[Stage]:

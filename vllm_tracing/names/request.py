@@ -97,7 +97,7 @@ REQUEST_ATTRIBUTES = {
     "vllm.time.<part>": "Seconds in each part that it reached; they add up to the span's length.",
     "vllm.bottleneck": "The largest part, such as `queue`.",
     "vllm.kept_for": "Why it was kept against the ratio: `error`, `aborted`, `preempted`, `slow`.",
-    "vllm.partial": "`true` if records were missing, so that the trace tells only what is known.",
+    "vllm.partial": "`true` if records were missing, so that the trace shows only what is known.",
     "vllm.cores.omitted": "How many `llm_core` spans were left out, past the first 128.",
 }
 

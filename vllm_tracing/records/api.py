@@ -38,6 +38,9 @@ class Stream(NamedTuple):
     client_wait: int | None = None
     client_wait_in_gap: int = 0
     client_wait_before_content: int = 0
+    # The event loop was running late then, though perhaps by too little to count as blocked.
+    lagged_in_gap: bool = False
+    lagged_before_content: bool = False
 
 
 class PreprocessPart(NamedTuple):
