@@ -129,3 +129,18 @@ def test_an_endless_series_of_preemptions_stays_bounded_and_keeps_its_totals(mon
     assert attributes["vllm.time.preempted"] == pytest.approx(500 * 0.005)
     assert attributes["vllm.time.recompute"] == pytest.approx(500 * 0.01)
     assert attributes["vllm.device.time"] == pytest.approx(1020 * 0.01, rel=0.01)
+
+
+def test_time_that_the_device_made_up_for_a_late_core_is_not_lost():
+    """With async scheduling, the step after one that was seen late seems that much shorter."""
+    script = Script()
+    request = script.arrive()
+    script.step(prefill={request: 10}, ms=50)
+    for lengths in [(50, 50)] * 10 + [(90, 10)] * 10:
+        for ms in lengths:
+            script.step([request], ms=ms)
+            side, plan = script.notes[-2]
+            script.notes[-2] = side, plan._replace(time=plan.time - MS)
+    script.finish(request)
+    attributes = script.world().one("llm_request").attributes
+    assert attributes["vllm.cause.time.own_decode"] == pytest.approx(40 * 0.05, rel=0.02)

@@ -68,6 +68,8 @@ class Books:
         self._unpriced: list[Step] = []
         self._late_arrivals: list[tuple[int, int, bool]] = []
         self._late_debt = 0.0
+        self._was_late = False  # The last step that was learned from.
+        self._last_excess: Excess | None = None  # Of the last step that was priced.
         self._slowdown = 0, 0, 1.0  # The latest: its start, its end and its factor.
         self._reading = Reading(0, 0, 0)
         self._decoders = self._lora_holders = 0
@@ -136,6 +138,7 @@ class Books:
         prefills: Sequence[Prefill],
         hidden_work: str | None,
         wait_reason: str,
+        overlaps: bool,
     ) -> None:
         """`since` was read at the step's start."""
         now = self.reading(end)
@@ -156,6 +159,7 @@ class Books:
                 prefills=prefills,
                 hidden_work=hidden_work,
                 wait_reason=wait_reason,
+                overlaps=overlaps,
                 running=(now.running - since.running) / length,
                 waiting=(now.waiting - since.waiting) / length,
                 waiting_for_lora=self.waiting_for_lora,
@@ -268,7 +272,11 @@ class Books:
         if self._problem(step) is not None:
             return None
         seconds, expected = step.seconds, self.model.curve.seconds(step.work)
-        if seconds > 1.1 * expected:
+        follows_a_late_one, self._was_late = self._was_late, seconds > 1.1 * expected
+        if follows_a_late_one and step.overlaps and seconds < 0.9 * expected:
+            if self.model.knows(step.work):
+                return None  # The device began it before the core saw the end of the last.
+        if self._was_late:
             lost = self._evidence.collecting(step.start, step.end)
             lost += self._evidence.without_cpu(step.start, step.end)
             # A step that a busy host delayed says little of the device. But a host can be busy for
@@ -281,27 +289,30 @@ class Books:
     def _price(self, step: Step, speed_change: float | None) -> None:
         problem = self._problem(step) or self.model.problem
         start, seconds = step.start, step.seconds
-        expected, excess = None, None
+        expected, excess, slow = None, None, Totals()
         if problem is None:
             expected, is_slow = self.model.expect(step.work, seconds)
             if is_slow:
                 excess = self._evidence.explain(start, step.end, seconds - expected)
                 seconds = expected
+            elif step.overlaps and seconds < expected and self._last_excess is not None:
+                # The device worked ahead while the core was late, so that much was not lost.
+                part = min((expected - seconds) / sum(self._last_excess), 1.0)
+                slow = _as_totals(self._last_excess, -part)
+                seconds -= slow.slow
         elif step.prefills:
             self.last_problem = step.end, problem
-        slow = Totals()
+        self._last_excess = excess
         if excess is not None:
-            slow = Totals(
-                slow_gc=excess.gc, slow_cpu=excess.cpu, slow_unexplained=excess.unexplained
-            )
+            slow = _as_totals(excess, 1.0)
             # What happened before the plan is no part of the time of those that it admitted.
             if (early := min((step.planned - start) / 1e9 / slow.slow, 1)) > 0.01:
-                self._totals.add(start, step.planned, [amount * early for amount in slow])
-                start, slow = step.planned, Totals._make([amount * (1 - early) for amount in slow])
+                self._totals.add(start, step.planned, _as_totals(excess, early))
+                start, slow = step.planned, _as_totals(excess, 1 - early)
         curve = self.model.curve if problem is None else None
         totals, charges = price(step, curve, start, seconds, self._late_debt)
         self._late_debt = 0.0
-        if excess is not None:
+        if slow.slow:
             totals = Totals._make(map(float.__add__, map(float, totals), slow))
         self._totals.add(start, step.end, totals)
         self._keep(charges)
@@ -335,3 +346,8 @@ class Books:
             # A step with very many prefills charges each next to nothing.
             for charge in self.charges[first : first + 16]:
                 charge.account.debt += charge.share * charge.part_within(start, end)
+
+
+def _as_totals(excess: Excess, part: float) -> Totals:
+    gc, cpu, unexplained = (seconds * part for seconds in excess)
+    return Totals(slow_gc=gc, slow_cpu=cpu, slow_unexplained=unexplained)

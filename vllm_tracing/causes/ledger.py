@@ -59,6 +59,12 @@ class Ledger:
     def total(self, causes: Iterable[str]) -> float:
         return sum([self.times.get(cause, 0.0) for cause in causes])
 
+    def owed(self, causes: Sequence[str]) -> float:
+        """Their total, less the part of these waits that slow steps took, which no one owes."""
+        waits = {cause for cause in self.times if cause.startswith("queue_")}
+        slow = min(self.slow_while_waiting / (self.total(waits) or 1.0), 1.0)
+        return self.total(causes) - slow * self.total(waits.intersection(causes))
+
     def move(self, seconds: float, sources: Sequence[str], target: str) -> float:
         """Takes from each source in proportion, as far as they have it. Returns what moved."""
         available = self.total(sources)

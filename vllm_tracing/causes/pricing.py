@@ -39,6 +39,7 @@ class Step:
     prefills: Sequence[Prefill]
     hidden_work: str | None
     wait_reason: str
+    overlaps: bool  # It was planned before the step before it had ended.
     running: float
     waiting: float
     waiting_for_lora: int

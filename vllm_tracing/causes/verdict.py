@@ -109,7 +109,7 @@ def decide(
             tenant, baseline, start, any(w.books.has_tenants for w in ledger.windows)
         )
         for way in ways:
-            _look_for_culprit(verdict, way, ledger.total(way.causes), tenants)
+            _look_for_culprit(verdict, way, ledger.owed(way.causes), tenants)
         # Beside a far larger slow step, a name would be read as the cause of that step.
         slow = ledger.total(SLOW_STEPS) + ledger.slow_while_waiting
         if verdict.culprit is not None and verdict.culprit.seconds < CULPRIT_SHARE * slow:
@@ -209,7 +209,7 @@ def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants
         return
     cause = max(way.causes, key=lambda cause: verdict.times.get(cause, 0.0))
     is_unusual = verdict.unusual in way.causes
-    if is_unusual and verdict.slow_while_waiting < lost / 2:
+    if is_unusual and lost >= verdict.times.get(cause, 0.0) / 2:
         verdict.shared_by = way.count() or None
     if not tenants.are_known and way.most() < enough:
         return

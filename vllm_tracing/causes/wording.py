@@ -1,5 +1,6 @@
 """A verdict as a sentence for the person who opens the trace."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vllm_tracing.causes.figures import count, duration, percent
@@ -107,6 +108,7 @@ def describe(causes: Causes, details: Details) -> str:
     culprit = causes.culprit
     mentioned = losses_to_mention(causes) if culprit or causes.unusual else []
     blamed = [cause for cause in mentioned if culprit and cause in culprit.causes]
+    waits = [cause for cause in mentioned if cause.startswith("queue_")]
     sentences: list[str] = []
     for cause in mentioned:
         opening = "It also" if sentences else "It"
@@ -118,12 +120,8 @@ def describe(causes: Causes, details: Details) -> str:
         elif cause == causes.unusual and causes.shared_by and causes.shared_by > 1:
             sharers = count(causes.shared_by, "request")
             sentences.append(f"That came from {sharers}, and none stood out.")
-    waited = sum([causes.times.get(c, 0.0) for c in mentioned if c.startswith("queue_")])
-    if waited and causes.slow_while_waiting >= waited / 3:
-        slow = duration(min(causes.slow_while_waiting, waited))
-        sentences.append(f"Slow steps, which are no request's fault, took {slow} of that wait.")
-    if waited and details.room_elsewhere:
-        sentences.append(f"Another engine had room for {duration(details.room_elsewhere)} of it.")
+        if waits and cause == waits[-1]:
+            sentences += _about_the_wait(sum([causes.times[c] for c in waits]), causes, details)
     if details.preemptions and mentioned:
         sentences.append(_preemptions(details))
     stalls = [causes.times[c] for c in mentioned if c == "others_prefill" or c in SLOW_STEPS]
@@ -133,6 +131,14 @@ def describe(causes: Causes, details: Details) -> str:
     if details.hold is not None:
         sentences.append(_hold(details.hold))
     return " ".join(sentences)
+
+
+def _about_the_wait(waited: float, causes: Causes, details: Details) -> Iterator[str]:
+    if causes.slow_while_waiting >= waited / 3:
+        slow = duration(min(causes.slow_while_waiting, waited))
+        yield f"Slow steps, which are no request's fault, took {slow} of that wait."
+    if details.room_elsewhere:
+        yield f"Another engine had room for {duration(details.room_elsewhere)} of that wait."
 
 
 def _aside(cause: str, details: Details) -> str:

@@ -191,6 +191,7 @@ class EngineLog:
             prefills=prefills,
             hidden_work=pending.hidden_work,
             wait_reason=reason,
+            overlaps=plan.time < start,
         )
         self._last_reading = self.books.reading(end)
 
