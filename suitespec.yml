@@ -180,7 +180,7 @@ suites:
     pythons: *every-python
   browser:
     tests: [tests/browser]
-    components: [base, commands, readers]
+    components: [base, commands, readers, tracer, export]
     pythons: [dev]
     default: false  # The default needs only Python. CI runs this one too.
     requirements: [playwright]

@@ -263,7 +263,7 @@ SPOOL_SIZE = Setting(
 RECORDER_SIZE = Setting(
     "TRACE_VLLM_RECORDER_SIZE",
     size_or_off,
-    32 << 20,
+    16 << 20,
     "Memory for the recorder, which holds the latest requests whatever the sampling ratio. `0` "
     "turns it off.",
 )

@@ -49,7 +49,6 @@ class Obstacles:
         )
         if reason not in _PLAIN_LIMITS or admission.reason:
             self.watch_until = step + _WATCHED_STEPS
-        admission.reason, admission.loads_started = None, 0
         return reason
 
     def review(self, scheduler: Any, requests: Any, shared: str, now: int) -> None:

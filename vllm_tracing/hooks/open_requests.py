@@ -243,5 +243,7 @@ class OpenRequests(Owned):
 
     def rows(self) -> Iterator[tuple[str, int | None]]:
         requests = read(self._owner(), "Scheduler", "requests", Mapping) or {}
-        for request_id, tracked in list(itertools.islice(self.open.items(), MAX_SNAPSHOT_ROWS)):
-            yield tracked.start.join_key, extract.output_tokens(requests.get(request_id))
+        # Keys only: making tuples can start a collection, in which the engine's thread runs.
+        for request_id in list(itertools.islice(self.open, MAX_SNAPSHOT_ROWS)):
+            if (tracked := self.open.get(request_id)) is not None:
+                yield tracked.start.join_key, extract.output_tokens(requests.get(request_id))

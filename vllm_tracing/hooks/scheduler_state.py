@@ -77,6 +77,7 @@ class SchedulerState(OpenRequests):
         if self.waiting:
             obstacles = self.obstacles
             obstacles.throttled = bool(throttled)
+            obstacles.admission.reason, obstacles.admission.loads_started = None, 0
             if self._step < obstacles.watch_until:
                 obstacles.admission.begin(scheduler)
         self.inside = (self._step, monotonic_ns())
