@@ -270,3 +270,10 @@ def test_a_sampled_file_says_what_it_lacks_and_compares_by_the_whole_traffic(too
     assert summary["spans"]["other"] == 0
     [warning] = tool("compare", whole, sampled, "--json").json["warnings"]
     assert warning.startswith("AFTER is not all of the traffic")
+
+
+def test_time_that_could_not_be_priced_does_not_hide_a_known_cause(explain):
+    lost = {"queue_max_num_seqs": 4, "unknown": 4.5}
+    journeys = traffic(trouble=lambda t: 100 < t < 140 and {"lost": lost})
+    [period] = explain(journeys, "--json").json["bad_periods"]
+    assert [each["cause"] for each in period["causes"]] == ["queue_max_num_seqs", "unknown"]

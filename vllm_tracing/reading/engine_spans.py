@@ -194,6 +194,9 @@ def _second(at: int, raw: timeline.Second) -> Second:
         slow_steps=slow or _NOT_SLOW,
         gap_lengths=array("d", map(timeline.seconds_of, raw.gaps)),
         gap_counts=array("q", raw.gaps.values()),
+        steps=whole(raw.steps) or 0,
+        busy=number(raw.busy) or 0.0,
+        prefill=number(raw.prefill) or 0.0,
     )
 
 
@@ -211,4 +214,7 @@ def _joined(first: Second, second: Second) -> Second:
         slow_steps=dict(slow),
         gap_lengths=[*first.gap_lengths, *second.gap_lengths],
         gap_counts=[*first.gap_counts, *second.gap_counts],
+        steps=first.steps + second.steps,
+        busy=first.busy + second.busy,
+        prefill=first.prefill + second.prefill,
     )

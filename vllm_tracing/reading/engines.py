@@ -55,6 +55,9 @@ class Second(NamedTuple):
     slow_steps: Mapping[str, float]  # Seconds beyond the expected, by the ledger's cause.
     gap_lengths: Sequence[float]  # A histogram of the gaps between tokens, in seconds.
     gap_counts: Sequence[int]
+    steps: int = 0
+    busy: float = 0.0  # Seconds spent in steps.
+    prefill: float = 0.0  # Of those, the seconds that went to prefill.
 
     @property
     def mean_gap(self) -> float | None:

@@ -100,7 +100,7 @@ class _Totals:
 
     def work(self, cause: str) -> int:
         """Long requests are the likeliest to be in flight, so a mean for each would mislead."""
-        if cause in ("own_decode", "decode", "others_prefill"):
+        if cause in ("own_decode", "decode", "others_prefill", "unknown"):
             return self._output_tokens
         return self._input_tokens if cause in ("own_prefill", "prefill") else self._requests
 
@@ -144,6 +144,8 @@ def _excesses(period: BadPeriod, totals: _Totals, usual: _Totals) -> list[Excess
     )
     root = next((e for e in ranked if is_slow and e.cause.startswith("slow_step")), None)
     others = [each for each in ranked if each is not root and each.share >= 0.1]
+    # Time that could not be priced explains nothing, so it leads only if it is most of the excess.
+    others.sort(key=lambda each: each.cause == "unknown" and each.share < 0.6)
     # Failures and crashes make no one slower, so what their ledgers differ by is chance.
     if all(symptom.kind in ("failures", "shed", "crash") for symptom in period.symptoms):
         return []
