@@ -62,9 +62,11 @@ def report(suite: cases.Suite, directory: Path) -> None:
     print("Each cell is the true value in seconds, and the prediction's error. * marks a miss.\n")
     print(f"| Recorded | Predicted | {' | '.join(base)} | Doubts |\n{'|---' * (len(base) + 3)}|")
     directions = []
-    experiments = [experiment(suite, directory, *change) for change in suite.changes]
+    made = {name for name in suite.runs if (directory / name / live.CLIENT_LOG).exists()}
+    changes = [change for change in suite.changes if made.issuperset(change)]
+    experiments = [experiment(suite, directory, *change) for change in changes]
     results = iter(run_jobs([job for each in experiments for job in each.jobs], lambda share: None))
-    for (recorded, changed), each in zip(suite.changes, experiments, strict=True):
+    for (recorded, changed), each in zip(changes, experiments, strict=True):
         answer = each.conclude([next(results) for _ in each.jobs])
         (candidate,) = answer.candidates
         before, cells = truth(directory / recorded), []
@@ -77,7 +79,7 @@ def report(suite: cases.Suite, directory: Path) -> None:
                 directions.append((true > before[key]) == (predicted > before[key]))
         marks = ["doubted"] * bool(answer.doubts) + ["extrapolated"] * bool(candidate.extrapolation)
         print(f"| {recorded} | {changed} | {' | '.join(cells)} | {', '.join(marks)} |", flush=True)
-    if "base-again" in suite.runs:
+    if "base-again" in made:
         again = truth(directory / "base-again")
         cells = [f"{again[key]:.3g} {base[key] / again[key] - 1:+.1%}" for key in base]
         print(f"| base | a second live run | {' | '.join(cells)} | |")
@@ -92,14 +94,15 @@ def main() -> None:
     parser.add_argument("--real", action="store_true")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--record", type=int, metavar="N", help="only make N more runs")
+    parser.add_argument("--report", action="store_true", help="only judge the runs that are made")
     args = parser.parse_args()
     suite = cases.REAL if args.real else cases.SIMULATED
     due = [name for name in suite.runs if not (args.directory / name / live.CLIENT_LOG).exists()]
-    if args.record is not None:
+    if args.record:
         if due:
             live.record(suite, due[: args.record], args.directory, args.seed)
         return
-    if due:  # In a process of its own, as it sets up the environment for a server.
+    if due and not args.report:  # In a process of its own, as it sets up the environment for a server.
         again = [sys.executable, "-m", __package__, *sys.argv[1:], f"--record={len(due)}"]
         subprocess.run(again, check=True)
     report(suite, args.directory)
