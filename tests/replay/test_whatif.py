@@ -7,6 +7,7 @@ import pytest
 
 from tests.replay.support import coverage, engine, request, tenant
 from tests.tools import tracefile
+from vllm_tracing import names, timeline
 from vllm_tracing.causes.step_curve import Work
 from vllm_tracing.reading.reader import read_traces
 from vllm_tracing.replay import process
@@ -136,6 +137,23 @@ def test_a_chats_next_turn_holds_the_last_answer_and_older_hits_are_cached_first
     first, second, third = jobs[0].arrivals
     assert second.prompt[-2] == Segment(first.answer_source, 688)
     assert jobs[0].cached_prompts == [(Segment(third.answer_source, 800),)]
+
+
+def test_steps_take_what_they_really_took_apart_from_a_freeze(whatif, jobs):
+    """The model says 40 ms. They took 50 ms, and 1 ms more for each 1,000 tokens of context."""
+    spans = [request(10 * n, 100 + 500 * n, 251) for n in range(6)]
+    seconds = []
+    for at in range(60):
+        step = 0.05 + (100 + 500 * (at // 10) + 25 * (at % 10)) / 1e6
+        steps = 2 if at == 33 else 15
+        busy = 1.0 if at == 33 else steps * step + 0.1
+        seconds.append(timeline.Second(steps=steps, decode_tokens=steps, busy=busy, prefill=0.1))
+    line = tracefile.engine_span(names.TIMELINE_SPAN, 0, 60, timeline.encode(seconds))
+    whatif([*engine(), line, *spans])
+    curve = jobs[0].curve
+    assert curve.seconds(Work(1, 1, 0, 500, False)) == pytest.approx(0.0505, rel=0.01)
+    assert curve.seconds(Work(1, 1, 0, 2500, False)) == pytest.approx(0.0525, rel=0.01)
+    assert curve.knees == ((100, 0.0005),)
 
 
 def test_each_engine_gets_its_own_requests(whatif, jobs):

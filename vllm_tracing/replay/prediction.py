@@ -93,7 +93,9 @@ class Experiment:
         self._everything = everything
         self._timelines = (split_by_time(chosen, *period)[0] if period else chosen).timelines
         traffic = self._traffic = Traffic(everything, chosen, period)
-        engines = {each: recording.engine_of(each, traffic.end_ns) for each in traffic.by_engine}
+        engines = {
+            each: recording.engine_of(each, traffic, everything) for each in traffic.by_engine
+        }
         first = next(iter(engines.values())).settings | {LOAD: 1.0}
         recorded = {name: first.get(name, 0) for name in VARIED}
         # Leaving requests out is a change in itself.
@@ -218,7 +220,7 @@ def _doubts(
     if misses:
         yield (
             f"The replay of the recorded settings is off by over {MOST_ERROR:.0%}: "
-            f"{'; '.join(misses)}. Freezes and slow steps are not replayed: if `explain` finds "
+            f"{'; '.join(misses)}. Freezes and changes of speed are not replayed: if `explain` finds "
             "any, choose a period without them."
         )
 

@@ -10,6 +10,7 @@ from vllm_tracing.reading.engines import Server
 from vllm_tracing.reading.model import Traces
 from vllm_tracing.reading.wording import count, percent
 from vllm_tracing.replay.jobs import CannotReplay
+from vllm_tracing.replay.pace import at_recorded_pace
 from vllm_tracing.replay.traffic import LORA_NAME, Engine, Traffic
 
 # The settings that the replay's scheduler is given, by the names of vLLM's flags.
@@ -44,8 +45,8 @@ def _settings_of(server: Server) -> dict[str, Any]:
     return found
 
 
-def engine_of(engine: Engine, until_ns: int) -> RecordedEngine:
-    """With the first step model that had seen all steps up to that time, or else the last."""
+def engine_of(engine: Engine, traffic: Traffic, everything: Traces) -> RecordedEngine:
+    """With the first step model that had seen all of this traffic, or else the last."""
     server, index = engine
     found = _settings_of(server)
     if found.get("runner", "generate") != "generate":
@@ -63,7 +64,7 @@ def engine_of(engine: Engine, until_ns: int) -> RecordedEngine:
     for narrower, wider in _NARROWER.items():
         if found.get(narrower, found[wider]) != found[wider]:
             settings[narrower] = found[narrower]
-    model = next((each for each in models if each.time_ns >= until_ns), models[-1])
+    model = next((each for each in models if each.time_ns >= traffic.end_ns), models[-1])
     try:
         terms = json.loads(model.curve)
         knees = tuple((int(knee), float(slope)) for knee, slope in terms.pop("knees", ()))
@@ -71,6 +72,8 @@ def engine_of(engine: Engine, until_ns: int) -> RecordedEngine:
         seen = {k: (float(a), float(b)) for k, (a, b) in json.loads(model.seen or "{}").items()}
     except (ValueError, TypeError, AttributeError):
         raise CannotReplay("The file's step model is damaged, or from a later release.") from None
+    seconds = [s for t in everything.timelines if (t.server, t.engine) == engine for s in t.seconds]
+    curve = at_recorded_pace(curve, seconds, [each.core for each in traffic.by_engine[engine]])
     return RecordedEngine(settings, curve, seen, model.problem)
 
 

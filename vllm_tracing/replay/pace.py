@@ -1,0 +1,57 @@
+"""Corrects the step model to the pace that the engine really kept.
+
+The model says what a step should take, so it leaves out the steps that something delayed. A replay
+needs the mean of them all. The timeline has that, so the cost of decoding is fitted to it again.
+What a prefill adds stays as it is, since a delay is small beside it.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from vllm_tracing.causes.least_squares import fit_non_negative
+from vllm_tracing.causes.step_curve import StepCurve, Work
+from vllm_tracing.reading.engines import Second
+from vllm_tracing.reading.model import Core
+
+_ENOUGH_SECONDS = 20
+# A second that took this many times the usual share of the model's time holds a freeze.
+_FROZEN = 2.0
+
+
+def at_recorded_pace(
+    curve: StepCurve, seconds: Iterable[Second], cores: Sequence[Core]
+) -> StepCurve:
+    contexts, rows = _mean_contexts(cores), []
+    for second in seconds:
+        if second.steps and (context := contexts.get(second.start_ns // 10**9)):
+            batch = round(second.decode_tokens / second.steps)
+            by_size = curve.seconds(Work(batch, batch, 0, 0, False)) - curve.constant
+            spent = second.busy - second.prefill - second.steps * by_size
+            rows.append((second.steps, second.decode_tokens * context, spent))
+    ratios = [spent / (curve.constant * n + curve.per_context * k or 1) for n, k, spent in rows]
+    usual = sorted(ratios)[len(ratios) // 2] if ratios else 0
+    rows = [row for row, ratio in zip(rows, ratios, strict=True) if ratio < _FROZEN * usual]
+    if len(rows) < _ENOUGH_SECONDS:
+        return curve
+    steps, context_sums, spent_sums = zip(*rows, strict=True)
+    # Under an even load the two terms cannot be told apart. This keeps the model's proportion then.
+    weight = 0.1 * len(rows) ** 0.5
+    mean_steps, mean_context = sum(steps) / len(rows), sum(context_sums) / len(rows)
+    constant, per_context = fit_non_negative(
+        [(*steps, weight * mean_steps), (*context_sums, 0)],
+        (*spent_sums, weight * mean_steps * curve.constant * usual),
+        [0, 0],
+    )
+    return dataclasses.replace(curve, constant=constant, per_context=per_context)
+
+
+def _mean_contexts(cores: Sequence[Core]) -> dict[int, float]:
+    """For each Unix second, the mean length of the requests that were decoding in its middle."""
+    lengths = defaultdict(list)
+    for core in cores:
+        for start, end, name, _ in core.phases:
+            for at in range(round(start / 1e9), round(end / 1e9)) if name == "decode" else ():
+                done = ((at + 0.5) * 1e9 - core.start_ns) / (core.end_ns - core.start_ns or 1)
+                lengths[at].append((core.prompt_tokens or 0) + done * (core.output_tokens or 0))
+    return {at: sum(own) / len(own) for at, own in lengths.items()}
