@@ -65,9 +65,10 @@ def report(suite: cases.Suite, directory: Path) -> None:
     made = {name for name in suite.runs if (directory / name / live.CLIENT_LOG).exists()}
     changes = [change for change in suite.changes if made.issuperset(change)]
     experiments = [experiment(suite, directory, *change) for change in changes]
-    results = iter(run_jobs([job for each in experiments for job in each.jobs], lambda share: None))
+    jobs = {repr(job): job for each in experiments for job in each.jobs}
+    results = dict(zip(jobs, run_jobs(list(jobs.values()), lambda share: None), strict=True))
     for (recorded, changed), each in zip(changes, experiments, strict=True):
-        answer = each.conclude([next(results) for _ in each.jobs])
+        answer = each.conclude([results[repr(job)] for job in each.jobs])
         (candidate,) = answer.candidates
         before, cells = truth(directory / recorded), []
         for key, true in truth(directory / changed).items():
