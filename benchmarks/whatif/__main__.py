@@ -103,7 +103,8 @@ def main() -> None:
         if due:
             live.record(suite, due[: args.record], args.directory, args.seed)
         return
-    if due and not args.report:  # In a process of its own, as it sets up the environment for a server.
+    if due and not args.report:
+        # In a process of its own, as it sets up the environment for a server.
         again = [sys.executable, "-m", __package__, *sys.argv[1:], f"--record={len(due)}"]
         subprocess.run(again, check=True)
     report(suite, args.directory)
