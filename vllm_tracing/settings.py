@@ -208,6 +208,13 @@ KEEP_SLOWER_THAN: Setting[float | None] = Setting(
 STEP_SAMPLE_RATE = Setting(
     "TRACE_VLLM_STEP_SAMPLE_RATE", share, 0.0, "Share of scheduler steps exported as step events."
 )
+EXPORT_TIMELINE = Setting(
+    "TRACE_VLLM_EXPORT_TIMELINE",
+    boolean,
+    False,
+    "`true` also sends the engines' timeline and step model to the back end. The trace file always "
+    "gets them.",
+)
 NAME_CULPRITS = Setting(
     "TRACE_VLLM_NAME_CULPRITS",
     boolean,

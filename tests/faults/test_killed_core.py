@@ -7,6 +7,7 @@ import pytest
 
 from tests.faults import staging
 from tests.faults.staging import PROMPT, otlp_health
+from tests.support import incidents
 from tests.support.waiting import eventually
 
 QUEUE_BYTES = 64 << 10
@@ -63,3 +64,9 @@ def test_a_killed_core_fails_every_request_in_flight(server):
         status = trace.attributes["http.response.status_code"]
         assert status == call.reply.status == (200 if call.stream else 500)
     assert sum("traces.jsonl" in line for line in server.warnings()) == 1
+
+    crash = incidents.wait_for_one(server, "vllm.engine.crash", crash_kind="killed")
+    assert crash.attributes["vllm.queue.running"] == staging.SLOTS
+    for call in calls:
+        role = server.trace(call.reply).attributes["vllm.crash.role"]
+        assert role in (("waiting",) if call.queued else ("in_step", "running"))

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.faults.scripts.offline import QUEUED, RUNNING
+from tests.support import incidents
 from tests.support.script import run_script
 from tests.support.traces import Caller, finish
+from vllm_tracing import names
 
 SCRIPT = Path(__file__).parent / "scripts" / "offline.py"
 
@@ -16,7 +18,8 @@ def run(tmp_path_factory, *faults, env):
     directory = tmp_path_factory.mktemp("offline")
     script = run_script(SCRIPT, directory, *faults, "ctrl_c", exit_code=1, env=env)
     assert script.results["interrupted"]
-    assert script.warnings() == []
+    # One line for each engine that died, and none for the one that Ctrl-C stopped.
+    assert ["Engine 0" in line for line in script.warnings()] == [True] * len(faults)
     return script
 
 
@@ -57,5 +60,21 @@ def test_every_request_is_closed_with_the_cause_and_its_progress(request, core, 
         assert trace.request.failed == trace.core.failed == bool(error), trace
         assert trace.core.attributes.get("error.type") == error
         made = answered.count(trace.attributes["gen_ai.request.id"])
+        role = trace.attributes.get("vllm.crash.role")
+        assert role in ((("in_step", "running") if made else ("waiting",)) if error else (None,))
         assert trace.phase_names() == (["queue", "prefill", "decode"] if made else ["queue"]), trace
         assert min(made, 1) <= finish(trace.core)["decode.done_tokens"] <= made
+
+
+@pytest.mark.parametrize(
+    ("core", "errors"),
+    [("forked", ["RuntimeError", "process_died"]), ("in_process", ["RuntimeError"])],
+)
+def test_each_start_and_each_crash_is_a_trace(request, core, errors):
+    spans = request.getfixturevalue(core).receiver.spans
+    crashes = incidents.named(spans, names.CRASH_SPAN)
+    assert [crash.attributes["error.type"] for crash in crashes] == errors
+    startups = incidents.named(spans, names.STARTUP_SPAN)
+    assert len(startups) == len(errors) + 1 and not any(startup.failed for startup in startups)
+    for startup in startups:
+        assert {"workers", "prepare_model"} <= set(incidents.stages_of(startup, spans))

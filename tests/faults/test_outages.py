@@ -9,6 +9,7 @@ import pytest
 
 from tests.faults import staging
 from tests.faults.staging import BACK_WITHIN, PROMPT, kill_export_process, otlp_health
+from tests.support import incidents
 from tests.support.waiting import eventually
 from vllm_tracing import names
 
@@ -93,6 +94,8 @@ def test_spans_refused_with_404_are_counted_and_not_retried(server):
 
 
 def test_nothing_is_lost_when_the_collector_returns_after_30_s_at_20_requests_a_second(server):
+    incidents.wait_for_one(server, "vllm.engine.startup")
+    sent = len(server.receiver.spans) + 600 * SPANS_EACH
     server.receiver.stop()
     try:
         replies, start = [], time.monotonic()
@@ -103,7 +106,7 @@ def test_nothing_is_lost_when_the_collector_returns_after_30_s_at_20_requests_a_
     finally:
         server.receiver.start()
     wait_for_log(server, r"Cannot send traces to .*refused")
-    eventually(lambda: otlp_health(server)["sent"] == 600 * SPANS_EACH, "the backlog", interval=0.5)
+    eventually(lambda: otlp_health(server)["sent"] == sent, "the backlog", interval=0.5)
     wanted = {reply.trace_id for reply in replies}
     arrived = [trace.check() for trace in server.traces() if trace.request.trace_id in wanted]
     assert sorted(trace.request.trace_id for trace in arrived) == sorted(wanted)

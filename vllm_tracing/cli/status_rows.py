@@ -89,6 +89,7 @@ def _notes(server: Status) -> Iterator[str]:
 
 
 def _problems(server: Status) -> Iterator[str]:
+    yield from server.get("freezes") or ()
     spool = settings.SPOOL_SIZE.variable
     was_full = (server.get("spool") or {}).get("times_full")
     for key, noun, verb in (

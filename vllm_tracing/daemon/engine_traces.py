@@ -1,9 +1,13 @@
 """The way out for traces that are about an engine, and not about one request."""
 
-from vllm_tracing import settings
+import threading
+
+from vllm_tracing import guard, settings
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.otlp.exporter import Exporter
 from vllm_tracing.otlp.model import Span
+
+_DELIVERY_TIMEOUT = 5.0
 
 
 class EngineTraces:
@@ -34,3 +38,12 @@ class EngineTraces:
             self._recorder.add(spans)
         else:
             self._recorder.pin(repeat_as, spans)
+
+    def deliver_now(self) -> None:
+        """Send the queued traces and the metrics ahead of their timers, without waiting."""
+        self._exporter.flush_metrics(0)
+        threading.Thread(target=self._deliver, daemon=True).start()
+
+    def _deliver(self) -> None:
+        with guard.guarded("a flush"):
+            self._exporter.flush(_DELIVERY_TIMEOUT)

@@ -98,7 +98,8 @@ class Intake:
         arrivals = list(self.listener.read(timeout))
         now = self._read_at = monotonic_ns()
         for peer, data in arrivals:
-            self.last_arrival = now
+            if not frames.is_only_a_pulse(data):
+                self.last_arrival = now
             with guard.guarded("the arrival of records"):
                 self._arrived(peer, data, now)
         was_refusing = self.refusing

@@ -14,9 +14,11 @@ from time import monotonic_ns
 from vllm_tracing import guard, settings
 from vllm_tracing.causes.books import PricedStep
 from vllm_tracing.daemon.coverage import Coverage
+from vllm_tracing.daemon.crashes import Crashes
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.flushes import Flushes, Receipts
+from vllm_tracing.daemon.freezes import Freezes
 from vllm_tracing.daemon.health import ExitNotice, Losses, Reconciler
 from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.live_settings import Control
@@ -33,7 +35,7 @@ from vllm_tracing.journeys.summary import summarize
 from vllm_tracing.journeys.table import JourneyTable
 from vllm_tracing.otlp.exporter import Exporter
 from vllm_tracing.plugins import Plugins
-from vllm_tracing.records import Flush, LiveSettings, Query, Record
+from vllm_tracing.records import EngineRecord, Flush, LiveSettings, Query, Record
 from vllm_tracing.transport.commands import Goodbye
 from vllm_tracing.transport.listener import Listener, Peer
 
@@ -42,7 +44,7 @@ _NAP, _IDLE_WAIT = 0.02, 0.25
 _ATTEND_EVERY = SECOND // 50
 # For the last deliveries: a little under a leaving sender's patience, or longer with progress.
 _LAST_DELIVERY, _LONGEST_LAST_DELIVERY = 2.0, 600.0
-_NOT_FOR_THE_JOIN = (Flush, LiveSettings)
+_NOT_FOR_THE_JOIN = (Flush, LiveSettings, *EngineRecord.__args__)
 
 
 def main() -> None:
@@ -99,6 +101,11 @@ class ExportProcess:
             timelines.publish()
 
         dumps = Dumps(exporter, recorder, listener.path, before_each=before_a_dump)
+        crashes = Crashes(exporter, engine_traces, dumps, table, intake)
+        publisher.annotators.append(crashes.mark)
+        freezes = Freezes(
+            exporter, engine_traces, dumps, table, intake, control=control, crashes=crashes
+        )
         self._flushes = Flushes(exporter, table, intake, losses, before_a_flush)
         self.parts: list[Part] = [
             control,
@@ -106,6 +113,8 @@ class ExportProcess:
             steps,
             Startups(engine_traces, intake),
             timelines,
+            crashes,
+            freezes,
             Tenants(intake),
             losses,
             coverage,

@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from vllm_tracing import names, settings
@@ -48,6 +48,8 @@ class Publisher(Part):
         self._exporter, self._plugins, self._recorder = exporter, plugins, recorder
         self._table, self._intake = table, intake
         self._builder = SpanBuilder()
+        # Each adds to a request's spans what another part knows.
+        self.annotators: list[Callable[[Summary, list[Span]], list[Span]]] = []
         # Culprits that a kept trace links to, and that will be exported when they end.
         self._running_culprits: OrderedDict[str, None] = OrderedDict()
         settings.follow(self._read_settings)
@@ -84,7 +86,7 @@ class Publisher(Part):
             return False
         spans: list[Span] = []
         if decision == SAMPLED and self._sampler is not None:
-            spans = self._builder.build(summary, wall)
+            spans = self._build(summary, wall)
             decision = SAMPLED if self._sampler.keeps(spans) else OUTSIDE_RATIO
         span_id = sampling.request_span_id(summary)
         kept_for = self._kept_for(summary, span_id) if decision == OUTSIDE_RATIO else None
@@ -92,7 +94,7 @@ class Publisher(Part):
         self.unsampled += not kept
         if not kept and not self._recorder.enabled:
             return False
-        spans = spans or self._builder.build(summary, wall)
+        spans = spans or self._build(summary, wall)
         if linked := summary.linked:
             declined = {s for s, key in linked.items() if key[DECISION] == REFUSED_BY_CALLER}
             spans = _without_links_to(declined, spans)
@@ -102,6 +104,12 @@ class Publisher(Part):
         findable = may_be_wanted and sampling.can_be_kept(summary)
         self._recorder.add(spans, span_id=span_id if findable else None, exported=kept)
         return kept
+
+    def _build(self, summary: Summary, wall: int) -> list[Span]:
+        spans = self._builder.build(summary, wall)
+        for annotate in self.annotators:
+            spans = annotate(summary, spans)
+        return spans
 
     def _kept_for(self, summary: Summary, span_id: str) -> str | None:
         reason = self.keeper.reason_to_keep(summary)

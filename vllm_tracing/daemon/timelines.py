@@ -14,9 +14,6 @@ from vllm_tracing.journeys.table import JourneyTable
 from vllm_tracing.records import EngineInfo, StepDone
 from vllm_tracing.telemetry.timeline_spans import EngineTimeline, step_model_span
 
-EXPORT_TIMELINE = settings.Setting(
-    "TRACE_VLLM_EXPORT_TIMELINE", settings.boolean, False, "`true` also sends the timeline."
-)
 _WRITE_EVERY = 10 * SECOND
 _MODEL_EVERY = 60 * SECOND
 
@@ -34,7 +31,7 @@ class Timelines(Part):
 
     def __init__(self, traces: EngineTraces, table: JourneyTable, intake: Intake) -> None:
         self._traces, self._table, self._intake = traces, table, intake
-        self._file_only = not EXPORT_TIMELINE.get()
+        self._file_only = not settings.EXPORT_TIMELINE.get()
         self._engines: dict[EngineLog, _Followed] = {}
         self._written_at = self._caught_up_at = intake.clock
 

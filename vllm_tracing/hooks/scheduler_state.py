@@ -136,6 +136,10 @@ class SchedulerState(OpenRequests):
                 bool(encoder_inputs),
             )
         )
+        # If this step kills the process, whoever has just joined is the first suspect.
+        if chunks and self._has_news:
+            self._has_news = False
+            sender.send()
 
     def _review_waiting(
         self, scheduler: Any, requests: Any, running: int | None, batch: int, tokens: int | None
@@ -161,6 +165,7 @@ class SchedulerState(OpenRequests):
             if obstacles.own:
                 obstacles.set(request_id, None, self._now()[1])
             tracked = self.waiting.pop(request_id)
+            self._has_news = True
             self.running[request_id] = self.prefilling[request_id] = tracked
             if tracked.lora:
                 obstacles.running_loras[tracked.lora] += 1

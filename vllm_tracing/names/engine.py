@@ -77,7 +77,7 @@ FREEZE_ATTRIBUTES = {
     "vllm.freeze.state": "`ongoing` on the first span. On the second, which has its whole "
     "length: `recovered`, `died`, or `unknown` if tracing was paused or stopped first.",
     "vllm.freeze.text": "The sentence in the log.",
-    "vllm.freeze.expected": "Seconds that the step should have taken, by the step model.",
+    "vllm.freeze.expected": "Seconds that the step should have taken, if the step model fits.",
     "vllm.freeze.stacks": "One text for each thread: its name, then `file:line function` for each "
     "frame, innermost last. Left out if the process could not answer.",
     "vllm.freeze.threads": "What the kernel says of the process and its workers.",

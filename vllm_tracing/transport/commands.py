@@ -16,6 +16,13 @@ class SendSnapshot(NamedTuple):
     kind: str = "send_snapshot"
 
 
+class Probe(NamedTuple):
+    """Asks for a Pulse, to see whether the process is frozen."""
+
+    stacks: bool = False
+    kind: str = "probe"
+
+
 class FlushResult(NamedTuple):
     number: int
     delivered: bool
@@ -35,7 +42,7 @@ class Goodbye(NamedTuple):
     kind: str = "goodbye"
 
 
-Command = Heartbeat | SendSnapshot | FlushResult | Receipt | Goodbye | LiveSettings
+Command = Heartbeat | SendSnapshot | Probe | FlushResult | Receipt | Goodbye | LiveSettings
 _TYPES: dict[str, Any] = {kind._field_defaults["kind"]: kind for kind in Command.__args__}
 
 

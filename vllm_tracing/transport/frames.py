@@ -18,6 +18,7 @@ MAX_FRAME = 8 << 20
 # These are never dropped. The export process sees each twice: when it arrives, and in its turn.
 URGENT = frozenset(
     {r.Flush, r.Health, r.LiveSettings, r.Query, r.Snapshot, r.Stopping, r.ApiInfo, r.EngineInfo}
+    | {r.CoresEnding, r.Pulse}
 )
 _URGENT_MARK = b"!"
 
@@ -100,6 +101,11 @@ class Decoder(Generic[T]):
                     yield self._from_row(row)
                 except (LookupError, TypeError):
                     self.unreadable += 1
+
+
+def is_only_a_pulse(frames: bytes) -> bool:
+    """An idle process sends nothing else."""
+    return frames.endswith(b',[],"pulse"]]\n') and frames.count(b"[") == 3
 
 
 def urgent_records(frames: bytes) -> Iterator[r.Record]:

@@ -179,7 +179,8 @@ class Sender:
                 self.send()
                 if connected:
                     for command in link.listen():
-                        self.handlers[type(command)](command)
+                        if handler := self.handlers.get(type(command)):
+                            handler(command)
                     continue
             stop.wait(TICK)
 

@@ -1,6 +1,6 @@
 """Where we attach on the API side."""
 
-from vllm_tracing.hooks import engine, frontend, http, offline, preprocess
+from vllm_tracing.hooks import engine, frontend, http, offline, preprocess, startup
 from vllm_tracing.hooks.patching import Hook
 from vllm_tracing.hooks.wrappers import deciding, observing
 
@@ -10,7 +10,7 @@ _OFFLINE = ("vllm.v1.engine.llm_engine", "LLMEngine")
 _API_SERVERS = ("vllm.v1.utils", "APIServerProcessManager")
 _LLM = ("vllm.entrypoints.llm", "LLM")
 _RENDERER = ("vllm.renderers.base", "BaseRenderer")
-_ENGINE_START = observing(engine.starting, engine.started)
+_ENGINE_START = observing(engine.starting, engine.started, startup.failed)
 
 HOOKS = (
     # It is outside all middleware, so it sees the status that the client gets.

@@ -1,0 +1,236 @@
+"""Starts, freezes and crashes from made-up records, on a clock that the test moves."""
+
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from tests.support.incidents import named
+from tests.unit.scenario import MS, START, Script, World
+from vllm_tracing import names, settings
+from vllm_tracing import records as r
+from vllm_tracing.daemon import kernel
+from vllm_tracing.daemon.crashes import Crashes
+from vllm_tracing.daemon.engine_traces import EngineTraces
+from vllm_tracing.daemon.freezes import Freezes
+from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.daemon.startups import Startups
+from vllm_tracing.otlp.instruments import Instruments
+
+SECOND = 1000 * MS
+
+
+class Process:
+    def __init__(self, source):
+        self.source, self.pid, self.leaving, self.peer = source, os.getpid(), False, mock.Mock()
+
+
+class Stage(World):
+    """The parts under test around a real join. What they export is kept in `exported`."""
+
+    def __init__(self):
+        super().__init__()
+        self.script, self.exported, self.dumps = Script(), [], mock.Mock()
+        self.processes = {side: Process(source) for side, source in self.sources.items()}
+        senders = {process.peer: process for process in self.processes.values()}
+        self.intake = SimpleNamespace(clock=START, senders=senders, refusing=False)
+        exporter = mock.Mock(metrics=Instruments(enabled=True))
+        exporter.export = lambda spans, **_: self.exported.extend(spans)
+        self.traces = EngineTraces(exporter, Recorder(0))
+        shared = exporter, self.traces, self.dumps, self.table, self.intake
+        self.crashes = Crashes(*shared)
+        freezes = Freezes(*shared, control=SimpleNamespace(paused=False), crashes=self.crashes)
+        self.parts = [Startups(self.traces, self.intake), self.crashes, freezes]
+
+    def send(self):
+        self.intake.clock = self.script.now
+        for side, record in self.script.notes:
+            process = self.processes[side]
+            for part in self.parts:
+                part.on_arrival(process, record)
+            if not isinstance(record, r.EngineRecord):
+                self.table.feed(process.source, record, self.script.now)
+            for part in self.parts:
+                if type(record) in part.record_types:
+                    part.on_record(process, record)
+        self.script.notes.clear()
+
+    def pass_time(self, seconds, *, loop_stuck_since=None):
+        """Both processes answer their probes meanwhile."""
+        for _ in range(round(seconds * 4)):
+            self.script.core(r.Pulse(self.script.now, False, None, None))
+            self.script.api(r.Pulse(self.script.now, True, loop_stuck_since, None))
+            self.send()
+            self.intake.clock = self.script.now = self.script.now + SECOND // 4
+            for part in self.parts:
+                part.tick(self.script.now)
+
+    def begin_step(self, *args, **options):
+        """Returns the records that would end it."""
+        start, known = self.script.now, len(self.script.notes)
+        self.script.step(*args, **options)
+        rest = self.script.notes[known + 1 :]
+        del self.script.notes[known + 1 :]
+        self.script.now = start
+        return rest
+
+    def lose_core(self):
+        self.send()
+        core = self.processes["core"]
+        del self.intake.senders[core.peer]
+        for part in self.parts:
+            part.on_sender_gone(core)
+        self.table.source_gone(core.source, self.script.now)
+        for part in self.parts:
+            part.finish()
+
+    @property
+    def freezes(self):
+        spans = named(self.exported, names.FREEZE_SPAN)
+        return [(s.attributes["vllm.freeze.state"], (s.end_ns - s.start_ns) / 1e9) for s in spans]
+
+
+@pytest.fixture
+def stage():
+    return Stage()
+
+
+def test_a_step_that_hangs_is_reported_once_and_then_with_its_length(stage):
+    request = stage.script.streaming(tokens=20)
+    stage.begin_step([request])
+    stage.pass_time(9.5)
+    assert stage.freezes == []
+    stage.pass_time(90.5)
+    stage.script.core(r.StepDone(1, stage.script.steps, stage.script.now))
+    stage.pass_time(1)
+    assert stage.freezes == [("ongoing", 10), ("recovered", 100)]
+    stage.dumps.save.assert_called_once_with("freeze")
+
+
+def test_a_long_step_is_no_freeze_while_the_model_expects_it(stage):
+    for tokens in (100, 400, 1000, 2000) * 3:
+        request = stage.script.arrive(prompt=tokens)
+        stage.script.step(prefill={request: tokens}, ms=10 + 2 * tokens)
+        stage.script.step([request])
+        stage.script.finish(request)
+    stage.begin_step(prefill={stage.script.arrive(prompt=8000): 8000})
+    stage.pass_time(25)
+    assert stage.freezes == []
+    stage.pass_time(120)
+    assert [state for state, _ in stage.freezes] == ["ongoing"]
+
+
+@pytest.mark.parametrize("why", ["idle", "paused", "waits for remote KV", "lost records"])
+def test_an_engine_that_need_not_step_is_not_frozen(stage, why):
+    script = stage.script
+    request = script.streaming()
+    if why == "idle":
+        script.finish(request)
+    elif why == "lost records":
+        stage.begin_step([request])
+        script.core(r.Health(dropped=3, guard_failures=0))
+    else:
+        reason = "paused" if why == "paused" else "remote_kv"
+        script.core(r.Plan(1, script.steps + 1, script.now, 0, 0, 1, 0, None, reason, (), ()))
+    stage.pass_time(60)
+    assert stage.freezes == []
+
+
+def test_a_core_that_dies_frozen_ends_its_freeze(stage):
+    stage.begin_step([stage.script.streaming()])
+    stage.pass_time(30)
+    stage.lose_core()
+    assert stage.freezes == [("ongoing", 10), ("died", 30)]
+
+
+def test_a_stuck_event_loop_is_a_freeze(stage):
+    stage.script.api(r.ApiInfo("model", False))
+    stage.pass_time(2)
+    stage.pass_time(20, loop_stuck_since=stage.script.now)
+    stage.pass_time(1)
+    assert stage.freezes == [("ongoing", 10), ("recovered", 20)]
+    assert len(named(stage.exported, names.FREEZE_SPAN, freeze_of="event_loop")) == 2
+
+
+def test_always_off_exports_nothing_but_the_settings_come_when_it_is_lifted(stage):
+    try:
+        settings.override({settings.SAMPLER.variable: "always_off"})
+        stage.begin_step([stage.script.streaming()])
+        stage.pass_time(12)
+        assert stage.exported == []
+    finally:
+        settings.override({})
+    assert [span.name for span in stage.exported] == [names.STARTUP_SPAN]
+
+
+@pytest.mark.parametrize("announced", [r.Stopping(START, False), r.CoresEnding([os.getpid()])])
+def test_a_core_that_is_stopped_on_purpose_has_not_crashed(stage, announced):
+    stage.send()
+    stage.script.streaming(tokens=30)
+    stage.script.api(announced)
+    stage.lose_core()
+    assert not named(stage.exported, names.CRASH_SPAN)
+
+
+def test_a_killed_core_is_described_as_it_last_reported(stage):
+    script = stage.script
+    decoding, newcomer, waiting = script.streaming(), script.arrive(), script.arrive()
+    stage.begin_step([decoding], prefill={newcomer: 10})
+    unreported = script.arrive()
+    script.notes.pop()
+    script.api(r.CoresEnding([], [(os.getpid(), -11)]))
+    stage.lose_core()
+    for request in (decoding, newcomer, waiting, unreported):
+        script.api_ends(request, "engine_error", "EngineDeadError")
+    stage.send()
+    stage.wait()
+
+    (crash,) = named(stage.exported, names.CRASH_SPAN)
+    assert crash.attributes["vllm.crash.text"] == (
+        f"Engine 0 died: process {os.getpid()} was killed by SIGSEGV. At its last report it was in "
+        "step 4, with 2 requests (1 had just joined) and 10 prefill tokens; 1 more only waited."
+    )
+    marks = {}
+    for summary, span in zip(stage.summaries, stage.named("llm_request"), strict=True):
+        found = stage.crashes.mark(summary, [span])[0].attributes
+        marks[found["gen_ai.request.id"]] = (
+            found["vllm.crash.role"],
+            found["vllm.crash.just_joined"],
+        )
+    assert marks == {
+        decoding.name: ("in_step", False),
+        newcomer.name: ("in_step", True),
+        waiting.name: ("waiting", None),
+        unreported.name: ("unknown", None),
+    }
+
+
+def test_a_core_killed_while_it_loads_is_one_failed_start(stage):
+    script = stage.script
+    script.notes.clear()
+    script.core(r.Building(script.now, 0, "model", {"max_num_seqs": 8}))
+    script.core(r.StartupStage("workers", script.now))
+    script.core(r.StartupStage("load_model", script.now + MS))
+    stage.pass_time(5)
+    script.api(r.Failure(script.now, "RuntimeError", "", in_startup=True))
+    stage.lose_core()
+    root, *stages = stage.exported
+    assert root.attributes["vllm.startup.failed_stage"] == "load_model"
+    assert root.attributes["error.type"] == "process_died"
+    assert [span.parent_id for span in stages] == [root.span_id, stages[0].span_id]
+
+
+@pytest.mark.parametrize(
+    ("groups", "file"),
+    [("0::/pod\n", "pod/memory.events"), ("4:memory:/pod\n", "memory/memory.oom_control")],
+)
+def test_the_kernels_count_of_kills_is_found_in_both_kinds_of_control_group(tmp_path, groups, file):
+    texts = {
+        "proc/self/cgroup": groups,
+        f"sys/fs/cgroup/{file}": "oom_kill_disable 0\noom_kill 3\n",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert kernel.out_of_memory_kills(tmp_path) == 3
