@@ -10,6 +10,8 @@ from typing import Protocol
 from vllm_tracing.records import EngineInfo, Record, Snapshot
 
 MAX_SNAPSHOT_ROWS = 8192
+# If not all fit, only the oldest are worth vLLM's time: those are the ones that run.
+_ROWS_OF_A_LONG_QUEUE = 1024
 _ATTEMPTS = 10
 
 
@@ -31,18 +33,19 @@ class Tracker(Protocol):
     def retire(self) -> None: ...
 
 
-def _rows_of(tracker: Tracker) -> list[tuple[str, int | None]]:
+def _rows_of(tracker: Tracker, most: int) -> list[tuple[str, int | None]]:
     for _ in range(_ATTEMPTS - 1):
         # vLLM's thread can change a table just as the tracker begins to copy it.
         with contextlib.suppress(RuntimeError):
-            return list(tracker.rows())
-    return list(tracker.rows())
+            return list(itertools.islice(tracker.rows(), most))
+    return list(itertools.islice(tracker.rows(), most))
 
 
 def snapshot_of(trackers: Sequence[Tracker]) -> Snapshot:
     now = time.monotonic_ns()
-    every_row = itertools.chain.from_iterable(map(_rows_of, trackers))
-    rows = list(itertools.islice(every_row, MAX_SNAPSHOT_ROWS))
+    fits = sum(len(tracker.open) for tracker in trackers) < MAX_SNAPSHOT_ROWS
+    most = MAX_SNAPSHOT_ROWS if fits else _ROWS_OF_A_LONG_QUEUE
+    rows = [row for tracker in trackers for row in _rows_of(tracker, most)]
     open_requests: Counter[str] = Counter()
     queues = []
     for tracker in trackers:
@@ -55,7 +58,7 @@ def snapshot_of(trackers: Sequence[Tracker]) -> Snapshot:
         time=now,
         entries=sum(tracker.entries() for tracker in trackers),
         rows=rows,
-        complete=len(rows) < MAX_SNAPSHOT_ROWS,
+        complete=fits and len(rows) < MAX_SNAPSHOT_ROWS,
         open=dict(open_requests),
         queues=queues,
     )
