@@ -184,6 +184,14 @@ def test_steps_that_the_model_cannot_explain_blame_no_one():
     }
 
 
+def test_a_freeze_is_a_slow_step_even_then():
+    busy = Busy(noise=0.9)
+    busy.chat(20, rate=4)
+    victim, busy.extra_seconds = busy.arrive(20, 5), 13.0
+    verdict = busy.verdicts()[victim.name]
+    assert verdict.time("slow_step_unexplained") == pytest.approx(13, rel=0.02)
+
+
 def test_lock_step_expert_parallelism_blames_no_one():
     busy = Busy(is_moe=True, data_parallel_size=2)
     victim = busy.arrive(20, 40)

@@ -16,7 +16,7 @@ from vllm_tracing.causes.history import Peaks, RunningTotals
 from vllm_tracing.causes.pricing import Prefill, Step, Totals, price
 from vllm_tracing.causes.slow_steps import Evidence, Excess
 from vllm_tracing.causes.step_curve import Work
-from vllm_tracing.causes.step_model import StepModel
+from vllm_tracing.causes.step_model import POOR_FIT, StepModel
 
 LOCK_STEP, ENCODER, UNTRACED = "lock_step", "encoder", "untraced"
 # How many past prefills and stays are remembered, and so can be named as a culprit.
@@ -300,7 +300,13 @@ class Books:
                 part = min((expected - seconds) / sum(self._last_excess), 1.0)
                 slow = _as_totals(self._last_excess, -part)
                 seconds -= slow.slow
-        elif step.prefills:
+        elif problem == POOR_FIT:
+            # However noisy the engine, its work does not explain a step this much longer.
+            rough, is_slow = self.model.expect(step.work, seconds)
+            if is_slow and seconds > 10 * rough + 0.5:
+                excess = self._evidence.explain(start, step.end, seconds - rough)
+                seconds = rough
+        if problem is not None and step.prefills:
             self.last_problem = step.end, problem
         self._last_excess = excess
         if excess is not None:
