@@ -162,6 +162,25 @@ suites:
     tests: [tests/unit]
     components: [base, tracer, export]
     pythons: &every-python [dev, py3.10-lowest, py3.13]
+  whatif:
+    tests:
+      - tests/replay/__init__.py
+      - tests/replay/conftest.py
+      - tests/replay/support.py
+      - tests/replay/test_whatif.py
+      - tests/replay/test_workload.py
+    components: [base, commands, readers, replay]
+    pythons: [py3.10-lowest, py3.13]
+  replay:
+    tests: [tests/replay/test_scheduler.py]
+    components: [base, replay, simulator]
+    vllm: [newest]
+    every_release: true
+  replay-live:
+    tests: [tests/replay/test_live.py]
+    components: [base, tracer, export, commands, readers, replay, simulator]
+    vllm: [newest]
+    default: false
   timing:
     tests: [tests/simulator/__init__.py, tests/simulator/test_timing.py]
     components: [base, simulator]

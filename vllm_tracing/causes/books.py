@@ -301,11 +301,8 @@ class Books:
                 slow = _as_totals(self._last_excess, -part)
                 seconds -= slow.slow
         elif problem == POOR_FIT:
-            # However noisy the engine, its work does not explain a step this much longer.
-            rough, is_slow = self.model.expect(step.work, seconds)
-            if is_slow and seconds > 10 * rough + 0.5:
-                excess = self._evidence.explain(start, step.end, seconds - rough)
-                seconds = rough
+            excess = self._plain_excess(step)
+            seconds -= sum(excess or ())
         if problem is not None and step.prefills:
             self.last_problem = step.end, problem
         self._last_excess = excess
@@ -326,6 +323,14 @@ class Books:
             began, until, _ = self._slowdown
             self._slowdown = began if step.start - until < _SECOND else step.start, step.end, factor
         self._on_priced(PricedStep(step.start, step.end, expected, excess, speed_change))
+
+    def _plain_excess(self, step: Step) -> Excess | None:
+        """However poorly the model fits, a step is slow if it froze, or visibly got no CPU."""
+        rough = self.model.expect(step.work, step.seconds).seconds
+        if step.seconds < 1.5 * rough + 0.01:
+            return None
+        excess = self._evidence.explain(step.start, step.end, step.seconds - rough)
+        return excess if step.seconds > 10 * rough + 0.5 or not excess.unexplained else None
 
     def _keep(self, charges: list[Charge]) -> None:
         for charge in charges:
