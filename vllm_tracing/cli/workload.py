@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     Path(args.output).write_text("\n".join(lines) + "\n")
     Terminal(sys.stderr).print(
         f"Wrote {count(len(lines), 'request')}. To send them to a server:",
-        f"  vllm bench serve --model MODEL --dataset-name timed_trace \\",
+        "  vllm bench serve --model MODEL --dataset-name timed_trace \\",
         f"    --dataset-path {shlex.quote(args.output)} --timed-trace-sec-multiplier 0.001 \\",
         f"    --timed-trace-chunk-hash-size {args.block_tokens} --num-prompts {len(lines)}",
     )

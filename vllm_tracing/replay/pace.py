@@ -37,7 +37,7 @@ def at_recorded_pace(
     steps, context_sums, spent_sums = zip(*rows, strict=True)
     # Under an even load the two terms cannot be told apart. This keeps the model's proportion then.
     weight = 0.1 * len(rows) ** 0.5
-    mean_steps, mean_context = sum(steps) / len(rows), sum(context_sums) / len(rows)
+    mean_steps = sum(steps) / len(rows)
     constant, per_context = fit_non_negative(
         [(*steps, weight * mean_steps), (*context_sums, 0)],
         (*spent_sums, weight * mean_steps * curve.constant * usual),

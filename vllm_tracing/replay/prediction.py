@@ -220,8 +220,8 @@ def _doubts(
     if misses:
         yield (
             f"The replay of the recorded settings is off by over {MOST_ERROR:.0%}: "
-            f"{'; '.join(misses)}. Freezes and changes of speed are not replayed: if `explain` finds "
-            "any, choose a period without them."
+            f"{'; '.join(misses)}. Freezes and changes of speed are not replayed: if "
+            "`explain` finds any, choose a period without them."
         )
 
 
