@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import workload
+from benchmarks.accuracy import replayed
 from benchmarks.blame import recording, server
 from benchmarks.blame.load import Load
 from benchmarks.blame.recording import Period, Recording, Setup
@@ -122,28 +123,33 @@ def record_bench(directory: Path, seed: int) -> None:
             )
 
 
-def explain(directory: Path) -> Any:
-    command = [sys.executable, "-m", "vllm_tracing", "explain", directory / recording.SPANS]
+def explain(spans: Path) -> Any:
+    command = [sys.executable, "-m", "vllm_tracing", "explain", spans]
     return json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)
 
 
-def recovery(run: Recording, staged: Period) -> float:
-    """An incident lasts until its backlog is gone: a new request is on the device within 0.5 s."""
+def first_steps(run: Recording) -> dict[str, float]:
     first_step: dict[str, float] = {}
     for step in run.steps():
         for request_id in step["requests"]:
             first_step.setdefault(recording.name_in(request_id), step["start"])
+    return first_step
+
+
+def recovery(run: Recording, staged: Period, first_step: dict[str, float]) -> float:
+    """An incident lasts until its backlog is gone: a new request is on the device within 0.5 s."""
     later = sorted((r for r in run.requests.values() if r.sent >= staged.end), key=lambda r: r.sent)
     return next(r.sent for r in later if first_step[r.name] - r.sent < 0.5)
 
 
-def score_incidents(directory: Path) -> list[str]:
-    run, found, missed = Recording.load(directory), explain(directory)["bad_periods"], []
+def score_incidents(directory: Path, spans: Path) -> list[str]:
+    run, found, missed = Recording.load(directory), explain(spans)["bad_periods"], []
     print(f"{len(run.requests):,} requests on vLLM {run.vllm}\n")
     print("| Incident | Staged for | Backlog for | Start off by | End off by | Cause | Culprit |")
     print("|---|--:|--:|--:|--:|---|---|")
+    first_step = first_steps(run) if run.periods else {}
     for staged in run.periods:
-        start, end, truth = staged.start, recovery(run, staged), INCIDENTS[staged.kind]
+        start, end, truth = staged.start, recovery(run, staged, first_step), INCIDENTS[staged.kind]
         own = [
             period
             for period in found
@@ -169,9 +175,9 @@ def score_incidents(directory: Path) -> list[str]:
     return missed + [f"a period that was not staged: {each['explanation']}" for each in found]
 
 
-def score_itl(directory: Path) -> list[str]:
+def score_itl(directory: Path, spans: Path) -> list[str]:
     bench, missed = json.loads((directory / BENCH_RESULT).read_text()), []
-    ours = explain(directory)["latency"]["token_gap"]
+    ours = explain(spans)["latency"]["token_gap"]
     print("| ITL | `vllm bench serve` | `explain` | Off by |\n|---|--:|--:|--:|")
     for rank in ("p50", "p90", "p99"):
         theirs = bench[f"{rank}_itl_ms"]
@@ -187,6 +193,11 @@ def main() -> int:
     parser.add_argument("directory", type=Path)
     parser.add_argument("--only", choices=("incidents", "calm", "itl"))
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--replay",
+        action="store_true",
+        help="score what this checkout makes of the recorded records, and not the recorded spans",
+    )
     args = parser.parse_args()
     missed = []
     for name in [args.only] if args.only else ("incidents", "calm", "itl"):
@@ -200,7 +211,8 @@ def main() -> int:
             else:
                 record_traffic(directory, args.seed, INCIDENTS if name == "incidents" else {})
         print(f"\n## {name}\n")
-        missed += score_itl(directory) if name == "itl" else score_incidents(directory)
+        spans = replayed(directory) if args.replay else directory / recording.SPANS
+        missed += (score_itl if name == "itl" else score_incidents)(directory, spans)
     for target in missed:
         print(f"Missed: {target}")
     return int(bool(missed))

@@ -3,6 +3,11 @@
 `0.1.0-demo` is the demo's trace file, from vLLM 0.35.0 on the simulated device. `-client` is what
 the demo's HTTP client saw. `-collector` is the same spans after an OpenTelemetry Collector cut them
 into batches of seven and wrote them as JSON, one body of its otlphttp exporter to a line.
+
+`0.2.0-prefill-node` and `-decode-node` are two servers of vLLM 0.35.0 on the simulated device, with
+verdicts, tenants and timelines. One request goes to both, through the simulated KV connector with
+a load of 0.3 s. The decode node then meets a long prompt, slot holders, a freeze of 14 s and a
+crash. `0.2.0-client` is what their client saw.
 """
 
 import gzip
@@ -62,3 +67,55 @@ def test_each_waterfall_equals_the_exported_times(recorded):
 def test_it_becomes_a_report(tool, recorded, tmp_path, words):
     assert tool("report", recorded, *words, "-o", tmp_path / "out").code == 0
     assert "Its prefill stalled 1 other request." in (tmp_path / "out").read_text()
+
+
+NODES = [FIXTURES / f"0.2.0-{node}-node.jsonl.gz" for node in ("prefill", "decode")]
+
+
+def calls_to_the_nodes():
+    with gzip.open(FIXTURES / "0.2.0-client.jsonl.gz") as file:
+        return [json.loads(line) for line in file]
+
+
+def test_two_nodes_agree_with_what_their_client_saw(tool):
+    calls, summary = calls_to_the_nodes(), tool("explain", *NODES, "--json").json
+    assert (summary["requests"], summary["warnings"]) == (len(calls), [])
+    assert summary["spans"]["other"] == 0
+    assert {s["name"]: s["settings"]["max_num_seqs"] for s in summary["servers"]} == {
+        "prefill-node": "8",
+        "decode-node": "4",
+    }
+    for call in calls:
+        words = ["-r", call["name"], "--where", f"server={call['node']}", "--json"]
+        found = tool("explain", *NODES, *words).json
+        assert found["http_status"] == call["status"]
+        assert sum(found["verdict"]["ledger"].values()) == pytest.approx(found["duration"])
+        if call["usage"]:
+            assert [found["input_tokens"], found["output_tokens"]] == call["usage"]
+    # Every output but a request's first ends a gap. The client got no count for one stream.
+    gaps = sum(call["usage"][1] - 1 for call in calls if call["usage"])
+    assert summary["latency"]["token_gap"]["samples"] == pytest.approx(gaps, abs=20)
+
+
+def test_the_hand_over_agrees_with_the_clients_clock(tool):
+    first, second = (call for call in calls_to_the_nodes() if call["name"] == "split")
+    handover = tool("explain", *NODES, "-r", "split", "--json").json["handover"]
+    times = [handover[name] for name in ("between", "duration", "kv_load")]
+    expected = [second["start"] - first["end"], second["end"] - first["start"], 0.3]
+    assert times == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["-r", "stalled"], "Culprit: cmpl-long-prompt (tenant research"),
+        (["-r", "queued"], "Culprit: tenant batch"),
+        (["-r", "refused"], "Setting: --max-model-len"),
+        (["-r", "poison"], "in which the engine crashed, and had just joined."),
+        (["-r", "bystander"], "and had been in steps before it too."),
+        ([], "14:55:24 on decode-node freeze The engine stood still for 14.0 s"),
+        ([], "14:55:38 on decode-node crash The engine died of an exception (RuntimeError)."),
+    ],
+)
+def test_what_was_staged_on_the_decode_node_is_explained(tool, words, expected):
+    assert expected in tool("explain", *NODES, *words).prose

@@ -106,7 +106,7 @@ def period_json(period: BadPeriod) -> Json:
 
 
 def event_json(event: Event) -> Json:
-    fields = "kind id engine of_event_loop state error_type stacks threads stages".split()
+    fields = "kind id engine of_event_loop state error_type signal stacks threads stages".split()
     return {
         **{name: getattr(event, name) for name in fields},
         **_times_json(event.start_ns, event.end_ns),

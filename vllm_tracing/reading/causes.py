@@ -17,6 +17,7 @@ _LABELS = {
     "slow_step_cpu": "slow steps: no CPU",
     "slow_step_unexplained": "slow steps: unexplained",
     "api_blocked": "API server blocked",
+    "unknown": "unknown cause",
 }
 _PHASES = {
     "own_prefill": "prefill",

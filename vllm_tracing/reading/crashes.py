@@ -28,7 +28,7 @@ class Trait(NamedTuple):
 
 def _listed(ids: Sequence[str], total: int) -> str:
     shown = list(dict.fromkeys(ids))[:_MOST_IDS]
-    more = total - len(shown) if len(set(ids)) > _MOST_IDS or total > len(ids) else 0
+    more = max(total - len(shown), 0)
     return ", ".join(shown) + (f" and {more:,} more" if more else "")
 
 
@@ -63,7 +63,9 @@ def describe(event: Event) -> str:
         return f"{engine} {what} {duration(event.seconds)}."
     if event.kind == "crash":
         how = {
-            "killed": "was killed, or died without an exception",
+            "killed": f"was killed by {event.signal}"
+            if event.signal
+            else "died without an exception",
             "out_of_memory": "was killed, most likely by the kernel for lack of memory",
         }.get(event.state or "", f"died of an exception{error}")
         return f"{engine} {how}. {_batch(event)}"
@@ -89,8 +91,11 @@ def describe_role(request: Request) -> str:
     if request.crash.role == "in_step":
         new = "had just joined" if request.crash.just_joined else "had been in steps before it too"
         return f"It was in the step in which the engine crashed, and {new}."
-    state = "only waiting" if request.crash.role == "waiting" else "not in the failing step"
-    return f"It was {state} when the engine crashed."
+    return {
+        "waiting": "It was only waiting when the engine crashed.",
+        "running": "It was not in the failing step when the engine crashed.",
+        "other_engine": "Another engine crashed, which ended it too.",
+    }.get(request.crash.role or "", "The engine crashed, and its part in that is not known.")
 
 
 def _traits(request: Request, long_prompt: float) -> set[str]:

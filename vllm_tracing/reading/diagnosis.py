@@ -78,7 +78,7 @@ def _recorded(request: Request, verdict: Verdict) -> list[str]:
     """The span has a sentence only if something stood out. Otherwise say that nothing did."""
     ledger = verdict.ledger.unpack()
     cause = main_cause(request, ledger)
-    if verdict.text or cause is None:
+    if verdict.text or cause is None or request.crash:
         sentences = [verdict.text or ""]
     else:
         work = max(NO_LOSS.intersection(ledger), key=ledger.__getitem__, default=None)

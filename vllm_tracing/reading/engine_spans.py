@@ -49,12 +49,12 @@ class EngineSpans:
             names.STARTUP_SPAN: self._startup,
             names.FREEZE_SPAN: self._freeze,
             names.CRASH_SPAN: self._crash,
-            **{names.STAGE_SPAN_PREFIX + stage: self._stage for stage in names.STARTUP_STAGES},
         }
 
     def add(self, span: Json, server: Server) -> bool:
         """False if it is no such span. Each rotated file repeats some, and they count once."""
-        read = self._readers.get(span.get("name"))
+        is_stage = str(name := span.get("name")).startswith(names.STAGE_SPAN_PREFIX)
+        read = self._stage if is_stage else self._readers.get(name)
         if read and (key := key_of(span)) not in self._seen:
             read(span, attributes_of(span), server)
             self._seen.add(key)
@@ -124,6 +124,7 @@ class EngineSpans:
             if isinstance(key, str) and key.startswith(names.CONFIG_PREFIX)
         }
         event.state = word(attributes.get("vllm.startup.failed_stage"))
+        event.stacks = _exception(attributes.get("vllm.startup.stack"))
         if event.seconds or event.error_type:
             self._events["startup", event.id] = event
 
@@ -142,16 +143,22 @@ class EngineSpans:
 
     def _crash(self, span: Json, attributes: Json, server: Server) -> None:
         event = _event("crash", span, attributes, server)
+        event.start_ns = event.end_ns  # The span also covers the steps before the crash.
         event.state = word(attributes.get("vllm.crash.kind"))
+        event.signal = word(attributes.get("vllm.crash.signal"))
         if is_true(attributes.get("vllm.crash.out_of_memory")):
             event.state = "out_of_memory"
-        if frames := _texts(attributes.get("vllm.crash.stack")):
-            event.stacks = ["\n".join(["exception", *frames])]
+        event.stacks = _exception(attributes.get("vllm.crash.stack"))
         self._events["crash", event.id] = event
 
 
 def _texts(value: object) -> list[str]:
     return [found for item in items(value) if (found := sentence(item))]
+
+
+def _exception(value: object) -> list[str]:
+    """Its frames, in the form of a thread's stack."""
+    return ["\n".join(["exception", *frames])] if (frames := _texts(value)) else []
 
 
 def _event(kind: EventKind, span: Json, attributes: Json, server: Server) -> Event:

@@ -102,6 +102,7 @@ class Event:
     # How a freeze ended, how the engine died in a crash, or the stage in which a start failed.
     state: str | None = None
     error_type: str | None = None
+    signal: str | None = None
     batch: Batch = Batch()
     stacks: Sequence[str] = ()  # For each thread, its name and then a line for each frame.
     threads: Sequence[str] = ()

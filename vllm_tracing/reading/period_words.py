@@ -29,9 +29,9 @@ def what_happened(period: BadPeriod) -> str:
 
 
 def title_of(period: BadPeriod) -> str:
-    """Its main cause, or what it was where the ledgers give none."""
+    """Its main cause; or what it was, if that says more or the ledgers give no cause."""
     kinds = {symptom.kind for symptom in period.symptoms}
-    if "crash" in kinds or not period.causes:
+    if kinds & {"crash", "freeze"} or not period.causes or period.causes[0].cause == "unknown":
         names = {"crash": "crash", "freeze": "freeze", "failures": "failures", "shed": "overload"}
         return next((name for kind, name in names.items() if kind in kinds), "cause unknown")
     return label_of(period.causes[0].cause)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_tracing.reading.causes import ledger_of
+from vllm_tracing.reading.causes import NO_LOSS, ledger_of
 from vllm_tracing.reading.engines import Server
 from vllm_tracing.reading.model import Request, Traces
 from vllm_tracing.reading.symptoms import Symptom, can_be_judged, symptoms_of
@@ -122,7 +122,8 @@ def _attribute(periods: list[BadPeriod], requests: list[Request]) -> None:
     for period in periods:
         totals = _Totals(period.requests)
         period.causes = _excesses(period, totals, usual)
-        if period.causes and not period.causes[0].cause.startswith("slow_step"):
+        main = period.causes[0].cause if period.causes else "unknown"
+        if main not in NO_LOSS and not main.startswith("slow_step"):
             _name_culprit(period, totals, usual)
 
 
@@ -139,7 +140,7 @@ def _excesses(period: BadPeriod, totals: _Totals, usual: _Totals) -> list[Excess
     ]
     # A queue builds up behind slow steps and may cost more than they do, but they are its cause.
     is_slow = any(
-        symptom.kind in ("slow_steps", "freeze") and symptom.start_ns <= period.start_ns + _JOIN_NS
+        symptom.kind == "slow_steps" and symptom.start_ns <= period.start_ns + _JOIN_NS
         for symptom in period.symptoms
     )
     root = next((e for e in ranked if is_slow and e.cause.startswith("slow_step")), None)
@@ -153,7 +154,7 @@ def _excesses(period: BadPeriod, totals: _Totals, usual: _Totals) -> list[Excess
 
 
 def _name_culprit(period: BadPeriod, totals: _Totals, usual: _Totals) -> None:
-    lost = period.causes[0].seconds / period.causes[0].share
+    lost = sum(each.seconds for each in period.causes if each.cause not in NO_LOSS)
     owed: defaultdict[str, float] = defaultdict(float)
     for request in period.requests:
         if request.blame and request.blame.request_id:
@@ -161,7 +162,7 @@ def _name_culprit(period: BadPeriod, totals: _Totals, usual: _Totals) -> None:
     if max(owed.values(), default=0.0) >= lost / 3:
         period.culprit_id = max(owed, key=owed.__getitem__)
     # The largest tenant costs others most at any time, so it must stand out from its usual share.
-    for tenant, seconds in totals.delayed_others.items():
-        share = totals.tenant_share(tenant)
-        if seconds >= lost / 3 and share >= max(0.5, usual.tenant_share(tenant) + 0.25):
-            period.culprit_tenant = tenant
+    rises = {t: totals.tenant_share(t) - usual.tenant_share(t) for t in totals.delayed_others}
+    tenant = max(rises, key=rises.__getitem__, default=None)
+    if tenant and rises[tenant] >= 0.25 and totals.delayed_others[tenant] >= lost / 3:
+        period.culprit_tenant = tenant
