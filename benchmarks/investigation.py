@@ -175,16 +175,31 @@ def score_incidents(directory: Path, spans: Path) -> list[str]:
     return missed + [f"a period that was not staged: {each['explanation']}" for each in found]
 
 
+def device_gaps(directory: Path) -> list[float]:
+    """The times between two steps that each gave one request a token, in order of length."""
+    last: dict[str, float] = {}
+    gaps = []
+    with (directory / recording.DEVICE_LOG).open() as log:
+        for step in map(json.loads, log):
+            gaps += [step["end"] - last[name] for name in step["answered"] if name in last]
+            last |= dict.fromkeys(step["answered"], step["end"])
+    return sorted(gaps)
+
+
 def score_itl(directory: Path, spans: Path) -> list[str]:
     bench, missed = json.loads((directory / BENCH_RESULT).read_text()), []
-    ours = explain(spans)["latency"]["token_gap"]
-    print("| ITL | `vllm bench serve` | `explain` | Off by |\n|---|--:|--:|--:|")
-    for rank in ("p50", "p90", "p99"):
-        theirs = bench[f"{rank}_itl_ms"]
-        error = ours[rank] * 1000 / theirs - 1
-        print(f"| {rank} | {theirs:.1f} ms | {ours[rank] * 1000:.1f} ms | {error:+.1%} |")
-        if abs(error) > MOST_ITL_ERROR:
-            missed.append(f"ITL {rank}")
+    ours, gaps = explain(spans)["latency"]["token_gap"], device_gaps(directory)
+    print("| ITL | `explain` | `vllm bench serve` | Off by | The device's log | Off by |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for rank in (50, 90, 99):
+        own = ours[f"p{rank}"] * 1000
+        truths = bench[f"p{rank}_itl_ms"], gaps[len(gaps) * rank // 100] * 1000
+        cells = "".join(f" {truth:.1f} ms | {own / truth - 1:+.1%} |" for truth in truths)
+        print(f"| p{rank} | {own:.1f} ms |{cells}")
+        if abs(own / truths[0] - 1) > MOST_ITL_ERROR:
+            missed.append(f"ITL p{rank}")
+    # vLLM merges the outputs that its API server could not send in time.
+    print(f"\nTokens in a chunk: {bench['mean_itl_ms'] / bench['mean_tpot_ms']:.1f}")
     return missed
 
 

@@ -150,3 +150,11 @@ def test_several_crashes_say_what_their_suspects_share(explain):
 def test_what_most_requests_have_is_not_held_against_the_suspects(explain):
     spans = [*traffic(200, prompt=300), *crash(1, {}), *crash(2, {})]
     assert "2 failing steps share nothing beyond chance" in explain(spans).prose
+
+
+@pytest.mark.parametrize("sent", [0.05, 1.5])
+def test_itl_says_so_where_the_clients_saw_worse(explain, sent):
+    gaps = {"values": {"vllm.stream.longest_gap": sent}}
+    request = decided("r", core_values={"vllm.stall.longest_gap": 0.05}, **gaps)
+    prose = explain([request, timeline_of([second(0.02)])]).prose
+    assert ("Clients were sent longer gaps" in prose) == (sent > 1)

@@ -108,7 +108,12 @@ def _latency(figures: Figures, terminal: Terminal) -> list[str]:
         for name, each in figures.latency.items()
         if figures.shows(name)
     ]
-    return terminal.table(("", "p50", "p90", "p99", "max", "Count"), rows, "<>>>>>") if rows else []
+    lines = (
+        terminal.table(("", "p50", "p90", "p99", "max", "Count"), rows, "<>>>>>") if rows else []
+    )
+    if figures.shows("token_gap") and figures.shows("stream_gap"):
+        lines += terminal.wrap("ITL is the engine's. Clients were sent longer gaps.", "yellow")
+    return lines
 
 
 def _causes(figures: Figures, terminal: Terminal) -> list[str]:
