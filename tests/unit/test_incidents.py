@@ -1,6 +1,8 @@
 """Starts, freezes and crashes from made-up records, on a clock that the test moves."""
 
+import asyncio
 import os
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,7 +18,9 @@ from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.freezes import Freezes
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.daemon.startups import Startups
+from vllm_tracing.hooks import liveness
 from vllm_tracing.otlp.instruments import Instruments
+from vllm_tracing.transport.commands import Probe
 
 SECOND = 1000 * MS
 
@@ -151,6 +155,28 @@ def test_a_stuck_event_loop_is_a_freeze(stage):
     stage.pass_time(1)
     assert stage.freezes == [("ongoing", 10), ("recovered", 20)]
     assert len(named(stage.exported, names.FREEZE_SPAN, freeze_of="event_loop")) == 2
+
+
+def test_a_blocked_loop_is_seen_from_another_thread_with_its_stack():
+    pulses, probe = [], liveness.LoopProbe()
+
+    def block_while_probed():
+        thread = threading.Thread(target=probe.answer, args=(Probe(stacks=True),))
+        thread.start()
+        thread.join()
+
+    async def serve():
+        with mock.patch.object(liveness, "loop_watch", mock.Mock(loop=asyncio.get_running_loop())):
+            block_while_probed()
+            block_while_probed()
+            await asyncio.sleep(0)
+            block_while_probed()
+
+    with mock.patch.object(liveness.sender, "note", pulses.append):
+        asyncio.run(serve())
+    assert [pulse.loop_stuck_since for pulse in pulses] == [None, pulses[0].time, None]
+    assert "\ntests/unit/test_incidents.py:" in pulses[1].stacks[0]
+    assert " block_while_probed\n" in pulses[1].stacks[0]
 
 
 def test_always_off_exports_nothing_but_the_settings_come_when_it_is_lifted(stage):
