@@ -101,6 +101,18 @@ def test_the_queued_request_waited_for_a_slot(named):
     assert trace.attributes["vllm.culprit.tenant"] == named("slot-holder-1")[0]["tenant"]
 
 
+def test_the_freeze_is_reported_and_is_nobodys_fault(demo, named, receiver):
+    call, trace = named("frozen-stream")
+    assert trace.attributes["vllm.cause.name"] == "slow_step_unexplained"
+    lost = trace.attributes["vllm.cause.time.slow_step_unexplained"]
+    assert lost == pytest.approx(call["longest_gap_seconds"], rel=0.1)
+    assert "vllm.culprit.time" not in trace.attributes
+    freezes = [span for span in receiver.spans if span.name == "vllm.engine.freeze"]
+    assert [span.attributes["vllm.freeze.state"] for span in freezes] == ["ongoing", "recovered"]
+    assert "The engine stood still for" in demo.stdout
+    assert len(list((demo.output / "dumps").iterdir())) == 1
+
+
 def test_no_everyday_request_has_a_culprit(named):
     for scene in SCENES:
         if scene.fact:
@@ -119,10 +131,10 @@ def test_the_preemptions_are_those_that_vllm_counted(demo, named, traces):
 
 def test_it_prints_each_scene_briefly_and_says_what_is_simulated(demo, named):
     assert all(scene.title in demo.stdout for scene in SCENES)
-    for name in ("stalled-stream", "queued", "preempted"):
+    for name in ("stalled-stream", "queued", "preempted", "frozen-stream"):
         assert re.search(rf"^{named(name)[0]['request_id']}  ", demo.stdout, re.MULTILINE)
     assert re.search(r"The client hangs up +client_disconnect", demo.stdout)
-    assert len(demo.stdout.splitlines()) < 140
+    assert len(demo.stdout.splitlines()) < 160
     assert demo.stdout.startswith("The forward pass is simulated")
     assert "importing vLLM" in demo.stderr and "warning" not in demo.stderr
     assert "\x1b" not in demo.stdout + demo.stderr

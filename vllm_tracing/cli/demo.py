@@ -23,8 +23,9 @@ from vllm_tracing.demo import output as demo_output
 from vllm_tracing.demo import run as demo
 from vllm_tracing.demo.client import DemoError
 from vllm_tracing.demo.traffic import STEP_MS, TOKEN_US
+from vllm_tracing.reading.crashes import describe
 from vllm_tracing.reading.facts import facts_of
-from vllm_tracing.reading.model import Request
+from vllm_tracing.reading.model import Request, Traces
 from vllm_tracing.reading.source import UnreadableFile
 from vllm_tracing.reading.wording import duration
 
@@ -58,7 +59,8 @@ files in DIR:
   {demo_output.REPORT:17} the timeline page
   {demo_output.REQUESTS:17} what the client saw of each request: id, status, usage, times
   {demo_output.METRICS:17} vLLM's own /metrics at the end
-  {demo_output.LOG:17} vLLM's log"""
+  {demo_output.LOG:17} vLLM's log
+  {demo_output.DUMPS + "/":17} the recent traces that the tracer saved at the freeze"""
 
 
 def run(args: argparse.Namespace) -> int:
@@ -75,6 +77,7 @@ def run(args: argparse.Namespace) -> int:
             write_report(traces, str(directory / demo_output.REPORT))
             traced = demo.traces_by_call(traces)
             _print_scenes(played, traced, terminal)
+            _print_freezes(traces, terminal)
             _print_next_steps(directory, terminal)
     except demo.Signalled as signalled:
         return 128 + signalled.number
@@ -142,6 +145,13 @@ def _print_scenes(
     terminal.print(
         *_heading("Everyday requests", terminal), *terminal.table((), everyday, "<<><"), *incidents
     )
+
+
+def _print_freezes(traces: Traces, terminal: Terminal) -> None:
+    for event in traces.events:
+        if event.kind == "freeze":
+            text = f"The tracer reported this while it lasted. {describe(event)}"
+            terminal.print("", *terminal.wrap(text))
 
 
 def _heading(title: str, terminal: Terminal) -> list[str]:

@@ -13,6 +13,7 @@ REPORT = "report.html"
 REQUESTS = "requests.jsonl"
 METRICS = "vllm-metrics.txt"
 LOG = "server.log"
+DUMPS = "dumps"
 
 _MARKER = ".vllm-tracing-demo"
 
@@ -35,6 +36,6 @@ def claimed(directory: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise DemoError(f"Another demo is writing to {directory}.") from None
-        for file in files:
+        for file in (*files, *directory.glob(f"{DUMPS}/*-freeze.jsonl*")):
             file.unlink(missing_ok=True)
         yield

@@ -17,6 +17,7 @@ from pathlib import Path
 from vllm_tracing import settings, simulator
 from vllm_tracing.demo import traffic as demo_traffic
 from vllm_tracing.demo.client import HOST, TENANT_HEADER, DemoError, fetch
+from vllm_tracing.demo.output import DUMPS
 
 _STOP_SECONDS = 20.0
 # The export process leaves within 5 s of the server.
@@ -30,6 +31,8 @@ _STAGES = (
     ("Initializing a V1 LLM engine", "setting up the engine"),
     ("Supported tasks", "starting the HTTP server"),
 )
+# The warnings that the demo brings about itself.
+_EXPECTED = re.compile(f"{re.escape(simulator.NOTICE)}|Engine 0 ")
 _DOWNLOAD_FAILED = re.compile(
     "LocalEntryNotFoundError|OfflineModeIsEnabled|RepositoryNotFoundError|HfHubHTTPError"
     "|couldn't connect to|Invalid repository ID|Can't load the config|Can't load tokenizer"
@@ -43,6 +46,7 @@ def _environment(trace_file: Path) -> dict[str, str]:
         **os.environ,
         **simulator.environment(step_ms=demo_traffic.STEP_MS, token_us=demo_traffic.TOKEN_US),
         settings.FILE.variable: str(trace_file),
+        settings.DUMP_DIR.variable: str(trace_file.with_name(DUMPS)),
         "TRACE_VLLM_TENANT": f"header:{TENANT_HEADER}",
         "PYTHONUNBUFFERED": "1",
     }
@@ -137,5 +141,5 @@ class Server:
                 self._stage = next((stage for sign, stage in _STAGES if sign in line), self._stage)
                 self._download_failed |= bool(_DOWNLOAD_FAILED.search(line))
                 _, ours, warning = line.partition("WARNING [vllm-tracing] ")
-                if ours and warning != simulator.NOTICE and warning not in self.warnings:
+                if ours and not _EXPECTED.match(warning) and warning not in self.warnings:
                     self.warnings.append(warning)

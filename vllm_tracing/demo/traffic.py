@@ -1,4 +1,4 @@
-"""What the demo sends: everyday requests, then three incidents, all to one small server.
+"""What the demo sends: everyday requests, then four incidents, all to one small server.
 
 Each request of an incident waits for a token of the one before, not for a timer. The incident is
 then confirmed without the tracer, and staged again if a busy machine upset it.
@@ -29,6 +29,8 @@ SERVE_ARGS = [
     "--enable-prompt-tokens-details",
 ]
 ATTEMPTS = 3
+# The tracer reports a freeze after 10 s.
+FREEZE_SECONDS = 12
 
 # Each is one token. Every long prompt repeats a different one, so that it misses the prefix cache.
 _WORDS = "red blue green black white sun moon star rain snow wind fire tree leaf rock".split()
@@ -149,6 +151,12 @@ def _preemption(traffic: Traffic) -> bool:
     return traffic.metric("num_preemptions_total") > before
 
 
+def _freeze(traffic: Traffic) -> bool:
+    orders = {"sim_freeze_after": 10, "sim_freeze_seconds": FREEZE_SECONDS}
+    call = traffic.chat("frozen-stream", "Count to thirty.", 30, stream=True, vllm_xargs=orders)
+    return call.end().ended_at - call.sent_at > FREEZE_SECONDS
+
+
 class Scene(NamedTuple):
     title: str
     play: Callable[[Traffic], bool]
@@ -168,4 +176,5 @@ SCENES = (
     Scene(f"A {LONG_PROMPT:,}-token prompt stalls another client's stream", _stall, "stalled"),
     Scene(f"A batch job holds all {SLOTS} slots, and a chat must wait", _queue, "queued"),
     Scene("The KV cache fills up, and a request is preempted", _preemption, "preempted"),
+    Scene(f"The device freezes for {FREEZE_SECONDS} s in the middle of a step", _freeze, "frozen"),
 )
