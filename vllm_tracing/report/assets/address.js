@@ -65,6 +65,10 @@ function readAddress() {
 function writeAddress({ replace }) {
   const address = addressOf(state);
   if (address === (location.hash || "#")) return;
-  if (replace) history.replaceState(null, "", address);
-  else history.pushState(null, "", address);
+  try {
+    history[replace ? "replaceState" : "pushState"](null, "", address);
+  } catch (error) {
+    // A sandboxed frame, such as a preview of an attachment, may not change its address.
+    if (error.name !== "SecurityError") throw error;
+  }
 }

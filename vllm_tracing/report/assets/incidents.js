@@ -22,18 +22,23 @@ function chooseIncident(incident) {
   change({ period: periodOf(incident), following: true, server, selected: null });
 }
 
-function eventDetails({ start, end, ids, joined, details }) {
-  if (!ids.length && !details.length) return null;
+function batchLinks({ start, end, ids, joined }) {
   const links = ids.slice(0, MOST_IDS).map((id, index) => {
     // Clients can repeat an id, so it must also have been in flight then.
     const request = findRequests(id).find((r) => r.start <= end && r.end >= start - SECOND);
     return linkTo(request, id, index < joined ? "had just joined" : "");
   });
   const more = ids.length - links.length;
-  return element("details", "",
-    element("summary", "", ids.length ? "Its requests, and where it stood" : "Details"),
-    ...links, more ? element("p", "muted", `and ${number(more)} more`) : null,
-    details.length ? element("pre", "", details.join("\n")) : null);
+  return more ? [...links, element("p", "muted", `and ${number(more)} more`)] : links;
+}
+
+function eventDetails(event) {
+  const { ids, details } = event;
+  if (!ids.length && !details.length) return null;
+  const summary = element("summary", "", ids.length ? "Its requests, and where it stood" : "Details");
+  // Only when asked, as each link is a search through all requests.
+  summary.addEventListener("click", () => summary.after(...batchLinks(event)), { once: true });
+  return element("details", "", summary, details.length ? element("pre", "", details.join("\n")) : null);
 }
 
 function incidentItem(incident) {
