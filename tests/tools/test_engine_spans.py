@@ -158,3 +158,12 @@ def test_itl_says_so_where_the_clients_saw_worse(explain, sent):
     request = decided("r", core_values={"vllm.stall.longest_gap": 0.05}, **gaps)
     prose = explain([request, timeline_of([second(0.02)])]).prose
     assert ("Clients were sent longer gaps" in prose) == (sent > 1)
+
+
+def test_a_few_slow_steps_do_not_take_the_blame_for_a_long_queue(explain):
+    lost = {"slow_step_cpu": 1, "queue_max_num_seqs": 5}
+    requests = traffic(trouble=lambda t: 100 < t < 160 and {"lost": lost})
+    slow = timeline_of([timeline.Second(slow_step_cpu=0.6)] * 8, start=100)
+    [period] = explain([*requests, slow], "--json").json["bad_periods"]
+    assert "slow_steps" in [symptom["kind"] for symptom in period["symptoms"]]
+    assert period["cause"] == "queue_max_num_seqs"

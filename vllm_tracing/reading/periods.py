@@ -139,10 +139,10 @@ def _excesses(period: BadPeriod, totals: _Totals, usual: _Totals) -> list[Excess
         if seconds > 0
     ]
     # A queue builds up behind slow steps and may cost more than they do, but they are its cause.
-    is_slow = any(
-        symptom.kind == "slow_steps" and symptom.start_ns <= period.start_ns + _JOIN_NS
-        for symptom in period.symptoms
-    )
+    # That takes slow steps from the start, and for a good part of the time.
+    slow = [symptom for symptom in period.symptoms if symptom.kind == "slow_steps"]
+    is_early = bool(slow) and slow[0].start_ns <= period.start_ns + _JOIN_NS
+    is_slow = is_early and sum(symptom.value for symptom in slow) >= period.seconds / 4
     root = next((e for e in ranked if is_slow and e.cause.startswith("slow_step")), None)
     others = [each for each in ranked if each is not root and each.share >= 0.1]
     # Time that could not be priced explains nothing, so it leads only if it is most of the excess.
