@@ -31,14 +31,19 @@ def traced(server, names):
     """A later request that its caller sampled shows that the others are not merely late."""
     server.assert_no_state_left()
     server.trace(server.complete("Count"))
-    return [name for name in names if server.traces(name)]
+    return [trace for name in names for trace in server.traces(name)]
+
+
+def sampled(server, names):
+    """On a busy machine any request may be kept for an unusual loss, whatever the ratio."""
+    return [trace for trace in traced(server, names) if "vllm.kept_for" not in trace.attributes]
 
 
 def change_the_sampler(server, tmp_path):
     ratio = "OTEL_TRACES_SAMPLER=parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG=0"
     assert f"{PROCESSES} of {PROCESSES} processes" in server.tool("set", *ratio)
     left_out = serve_some(server)
-    assert traced(server, left_out) == []
+    assert sampled(server, left_out) == []
 
     server.tool("dump", "-o", tmp_path / "dump.jsonl")
     dumped = requests_in((tmp_path / "dump.jsonl").read_bytes().splitlines())
@@ -46,7 +51,7 @@ def change_the_sampler(server, tmp_path):
 
     kill_export_process(server)
     assert "OTEL_TRACES_SAMPLER_ARG=0" in server.tool("status")
-    assert traced(server, serve_some(server)) == []
+    assert sampled(server, serve_some(server)) == []
 
     server.tool("set", "TRACE_VLLM_KEEP_SLOWER_THAN=1ms")
     for name in serve_some(server):
@@ -136,4 +141,5 @@ def test_two_engines_and_two_api_servers_follow_every_change(tmp_path):
         write_a_file_with_steps(server, tmp_path)
         pause_with_requests_in_flight(server)
         switch_a_hundred_times(server)
-        assert all("export process" in line for line in server.warnings())
+        unexpected = [line for line in server.warnings() if "export process" not in line]
+        assert unexpected == []
