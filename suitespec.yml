@@ -128,6 +128,7 @@ suites:
     tests:
       - tests/deployments/test_batch_jobs.py
       - tests/deployments/test_data_parallel.py
+      - tests/deployments/test_incidents.py
       - tests/deployments/test_live_control.py
       - tests/deployments/test_media_and_cohere.py
       - tests/deployments/test_one_host.py
