@@ -170,8 +170,8 @@ class Publisher(Part):
 
 
 def _failed(summary: Summary) -> bool:
-    verdicts = [summary.request.verdict] if summary.request else [c.verdict for c in summary.cores]
-    return any(verdict.ending is not None and verdict.ending.is_failure for verdict in verdicts)
+    results = [summary.request.result] if summary.request else [c.result for c in summary.cores]
+    return any(result.ending is not None and result.ending.is_failure for result in results)
 
 
 def _without_links_to(span_ids: set[str], spans: list[Span]) -> list[Span]:

@@ -50,7 +50,7 @@ class Keeper:
         request = summary.request
         if request is None or not can_be_kept(summary):
             return None
-        if (ending := request.verdict.ending) is not None and not ending.is_natural:
+        if (ending := request.result.ending) is not None and not ending.is_natural:
             if ending.is_routine_refusal:
                 return None
             return "error" if ending.is_failure or ending.is_refusal else "aborted"

@@ -7,7 +7,7 @@ from vllm_tracing.causes.verdict import Culprit
 from vllm_tracing.endings import Ending
 from vllm_tracing.journeys.core import CoreRequest, Milestone
 from vllm_tracing.journeys.journey import EngineRequest
-from vllm_tracing.journeys.outcome import Verdict
+from vllm_tracing.journeys.outcome import Result
 
 
 class TimedPhase(NamedTuple):
@@ -33,7 +33,7 @@ class CoreSummary:
     end: int
     phases: list[TimedPhase]  # They fill start to end exactly, or there are none.
     milestones: list[Milestone]
-    verdict: Verdict
+    result: Result
     partial: bool
     longest_gap: int | None = None
     # These are filled in with the request's verdict.
@@ -53,17 +53,17 @@ def _ended_naturally(child: EngineRequest) -> bool:
     return bool(child.api_end and child.api_end.ending and child.api_end.ending.is_natural)
 
 
-def _finish_status(child: EngineRequest, verdict: Verdict, in_core: Ending | None) -> str | None:
+def _finish_status(child: EngineRequest, result: Result, in_core: Ending | None) -> str | None:
     if child.api_end and child.api_end.ending and _ended_naturally(child):
         return child.api_end.ending.finish_status  # Only the API side knows of a stop string.
     if in_core is not None and in_core.is_natural:
         return in_core.finish_status
-    if in_core is Ending.ERROR and verdict.ending is not Ending.SHUTDOWN:
+    if in_core is Ending.ERROR and result.ending is not Ending.SHUTDOWN:
         return in_core.finish_status
-    return None if verdict.ending is None or verdict.succeeded else verdict.ending.finish_status
+    return None if result.ending is None or result.succeeded else result.ending.finish_status
 
 
-def recorded_core(child: EngineRequest, core_request: CoreRequest, verdict: Verdict) -> CoreSummary:
+def recorded_core(child: EngineRequest, core_request: CoreRequest, result: Result) -> CoreSummary:
     assert core_request.end is not None
     api_end, queued_at = child.api_end, core_request.queued.time
     start = min(child.handoff.time, queued_at) if child.handoff else queued_at
@@ -108,14 +108,14 @@ def recorded_core(child: EngineRequest, core_request: CoreRequest, verdict: Verd
         core_request.prefill_total,
         tokens,
         core_request.preemptions if core_request.followed else None,
-        _finish_status(child, verdict, core_request.end.ending),
+        _finish_status(child, result, core_request.end.ending),
     )
     partial = core_request.partial or not phases or core_request.end.ending is None
     milestones = [*core_request.milestones, finished]
     if not core_request.followed:
         milestones = [milestone._replace(step=None) for milestone in milestones]
     longest_gap = core_request.tokens.longest_gap if core_request.tokens else None
-    return CoreSummary(child, start, end, phases, milestones, verdict, partial, longest_gap)
+    return CoreSummary(child, start, end, phases, milestones, result, partial, longest_gap)
 
 
 def _copy(waits: dict[str, int] | None) -> dict[str, int] | None:
@@ -134,20 +134,18 @@ def _book_input_queue(
                 waits[reason] = waits.get(reason, 0) + time
 
 
-def unrecorded_core(
-    child: EngineRequest, verdict: Verdict, in_step_since: int | None
-) -> CoreSummary:
+def unrecorded_core(child: EngineRequest, result: Result, in_step_since: int | None) -> CoreSummary:
     """The core died or froze before it reported this one, or its records were lost."""
     assert child.api_end is not None
     handoff = child.api_end.start
     end = max(child.api_end.time, handoff.time)
-    status = _finish_status(child, verdict, None)
+    status = _finish_status(child, result, None)
     if in_step_since and in_step_since <= handoff.time and child.api_end.first_output is None:
         # The core reads its input between steps, and has finished none since this came.
         queue = TimedPhase("queue", handoff.time, end, {"running_step": end - handoff.time})
         counts = 0, handoff.prompt_tokens, child.api_end.output_tokens, 0
         finished = Milestone("FINISHED", end, None, "queue", *counts, status)
-        return CoreSummary(child, handoff.time, end, [queue], [finished], verdict, partial=True)
+        return CoreSummary(child, handoff.time, end, [queue], [finished], result, partial=True)
     progress = None, handoff.prompt_tokens, child.api_end.output_tokens, None
     finished = Milestone("FINISHED", end, None, None, *progress, status)
-    return CoreSummary(child, handoff.time, end, [], [finished], verdict, partial=True)
+    return CoreSummary(child, handoff.time, end, [], [finished], result, partial=True)

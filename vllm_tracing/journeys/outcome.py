@@ -17,7 +17,7 @@ _GRAVEST_FIRST = (
 )
 
 
-class Verdict(NamedTuple):
+class Result(NamedTuple):
     """`ending` is None if unknown, and never ERROR or CORE_ABORT, which only one side can see."""
 
     ending: Ending | None
@@ -41,46 +41,46 @@ def ending_of(child: EngineRequest) -> Ending | None:
     return None if ending is Ending.CORE_ABORT and child.api_end else ending
 
 
-def judge_child(child: EngineRequest, stopped: bool) -> Verdict:
+def judge_child(child: EngineRequest, stopped: bool) -> Result:
     """`stopped` says that the server was being stopped on purpose."""
     ending = ending_of(child)
     if ending is None or ending.is_natural:
-        return Verdict(ending)
+        return Result(ending)
     crash = child.core.end.error_type if child.core and child.core.end else None
     if ending is Ending.SHUTDOWN and crash and not stopped:
-        return Verdict(Ending.ENGINE_ERROR, crash)
+        return Result(Ending.ENGINE_ERROR, crash)
     # Stopping kills the core, or has it abort everything, before the API side knows why.
     cut_off = crash == DIED or (not crash and ending in (Ending.CORE_ABORT, Ending.ENGINE_ERROR))
     if stopped and cut_off:
-        return Verdict(Ending.SHUTDOWN)
+        return Result(Ending.SHUTDOWN)
     if ending.is_failure:
         error_type = crash or (child.api_end and child.api_end.error_type) or "error"
-        return Verdict(Ending.ENGINE_ERROR, error_type)
-    return Verdict(Ending.ABORT if ending is Ending.CORE_ABORT else ending)
+        return Result(Ending.ENGINE_ERROR, error_type)
+    return Result(Ending.ABORT if ending is Ending.CORE_ABORT else ending)
 
 
-def judge(journey: Journey, of_children: list[Verdict]) -> Verdict:
-    verdicts = list(of_children)
+def judge(journey: Journey, of_children: list[Result]) -> Result:
+    results = list(of_children)
     end = journey.call_end
     if end is not None and end.outcome is not None:
-        of_call = Verdict(Ending(end.outcome), end.error_type)
+        of_call = Result(Ending(end.outcome), end.error_type)
         if of_call.ending is Ending.ENGINE_ERROR and journey.stopped:
-            if not any(verdict.ending is Ending.ENGINE_ERROR for verdict in verdicts):
-                return Verdict(Ending.SHUTDOWN)
+            if not any(result.ending is Ending.ENGINE_ERROR for result in results):
+                return Result(Ending.SHUTDOWN)
         elif not _wrongly_blames_the_client(of_call, journey):
-            verdicts.append(of_call)
-    if all(verdict.succeeded for verdict in verdicts):
-        return verdicts[-1] if verdicts else Verdict(Ending.STOP)
+            results.append(of_call)
+    if all(result.succeeded for result in results):
+        return results[-1] if results else Result(Ending.STOP)
     for ending in _GRAVEST_FIRST:
-        for verdict in verdicts:
-            if verdict.ending is ending:
+        for result in results:
+            if result.ending is ending:
                 if ending is Ending.CLIENT_DISCONNECT and journey.runs_in_background:
-                    return Verdict(Ending.ABORT)  # It had no client; someone cancelled it.
-                return verdict if ending is Ending.ENGINE_ERROR else Verdict(ending)
-    return Verdict(None)
+                    return Result(Ending.ABORT)  # It had no client; someone cancelled it.
+                return result if ending is Ending.ENGINE_ERROR else Result(ending)
+    return Result(None)
 
 
-def _wrongly_blames_the_client(of_call: Verdict, journey: Journey) -> bool:
+def _wrongly_blames_the_client(of_call: Result, journey: Journey) -> bool:
     """Older releases give any failure of a stream the code 400, even the engine's death."""
     return of_call.ending is Ending.VALIDATION_ERROR and any(
         ending_of(child) is Ending.ENGINE_ERROR for child in journey.children.values()

@@ -7,7 +7,7 @@ from vllm_tracing.journeys.api_side import Hold, longest_hold, preprocess_parts
 from vllm_tracing.journeys.core_summary import CoreSummary, never_ran
 from vllm_tracing.journeys.event_loop import Block, LoopLog
 from vllm_tracing.journeys.journey import EngineRequest, Journey
-from vllm_tracing.journeys.outcome import Verdict, ending_of
+from vllm_tracing.journeys.outcome import Result, ending_of
 from vllm_tracing.journeys.stages import Stage, followed_cores, stages_along, time_by_stage
 from vllm_tracing.names import MEDIA_COUNTS
 from vllm_tracing.records import BEAM, PROBE, ApiEnd, CallEnd, Parent, PreprocessPart, Stream, Usage
@@ -21,7 +21,7 @@ class RequestSummary:
     parent: Parent | None
     start: int
     end: int
-    verdict: Verdict
+    result: Result
     operation: str | None
     model: str | None
     tenant: str | None
@@ -47,9 +47,7 @@ class RequestSummary:
     blocked_others: int = 0  # What other calls lost to that, outside the engine.
 
 
-def summarize_request(
-    journey: Journey, verdict: Verdict, cores: list[CoreSummary]
-) -> RequestSummary:
+def summarize_request(journey: Journey, result: Result, cores: list[CoreSummary]) -> RequestSummary:
     reported = [(child, child.api_end) for child in journey.children.values() if child.api_end]
     reported.sort(key=lambda pair: pair[1].start.time)
     every_end = [api_end for _, api_end in reported]
@@ -75,12 +73,12 @@ def summarize_request(
     followed = followed_cores(every_end, cores)
     is_session = operation == SESSION_OPERATION
     stages = stages_along(followed, start, end, is_session=is_session)
-    if not followed and not verdict.succeeded and _never_reached_a_core(journey):
+    if not followed and not result.succeeded and _never_reached_a_core(journey):
         stages = [Stage("preprocess", start, end)]
 
     is_beam_search = first is not None and first.role == BEAM
     missing_choices = first is not None and len(children) < (first.choices or 1)
-    unsure = journey.lost_records or (missing_choices and verdict.succeeded)
+    unsure = journey.lost_records or (missing_choices and result.succeeded)
     unsure = unsure or (call is None and first is not None and first.choices is None)
     outputs = [api_end.first_output for api_end in api_ends if api_end.first_output]
     stated = Usage(*(call and call.usage or ()))
@@ -89,7 +87,7 @@ def summarize_request(
         parent=parent,
         start=start,
         end=end,
-        verdict=verdict,
+        result=result,
         operation=operation,
         model=model,
         tenant=tenant,

@@ -42,17 +42,17 @@ class Summary(NamedTuple):
 
 def summarize(journey: Journey) -> Summary:
     children = list(journey.children.values())
-    verdicts = [judge_child(child, journey.stopped) for child in children]
-    overall = judge(journey, verdicts)
+    results = [judge_child(child, journey.stopped) for child in children]
+    overall = judge(journey, results)
     cores = []
-    for child, verdict in zip(children, verdicts, strict=True):
+    for child, result in zip(children, results, strict=True):
         # vLLM cancels the rest of a request that fails or is refused; name the real cause.
-        if verdict.ending is Ending.CLIENT_DISCONNECT:
-            verdict = overall
+        if result.ending is Ending.CLIENT_DISCONNECT:
+            result = overall
         if child.core is not None:
-            cores.append(recorded_core(child, child.core, verdict))
+            cores.append(recorded_core(child, child.core, result))
         elif child.api_end is not None and not journey.remote_cores and not never_ran(child):
-            cores.append(unrecorded_core(child, verdict, journey.cores_in_step_since))
+            cores.append(unrecorded_core(child, result, journey.cores_in_step_since))
     has_request = not journey.core_only and (journey.call or journey.first)
     request = summarize_request(journey, overall, cores) if has_request else None
     return Summary(journey, request, cores, find_causes(journey, request, cores))

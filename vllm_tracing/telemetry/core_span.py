@@ -28,15 +28,15 @@ def core_spans(
     """`is_foreign` says that its `llm_request` is exported by another process, or by none."""
     child, start = core.child, core.child.start
     status = core.milestones[-1].detail
-    unconfirmed = status == "aborted" and child.api_end is None and core.verdict.outcome == "abort"
+    unconfirmed = status == "aborted" and child.api_end is None and core.result.outcome == "abort"
     attributes: Attributes = {
         "vllm.request.id": start.engine_request_id,
-        "vllm.abort.reason": core.verdict.outcome
+        "vllm.abort.reason": core.result.outcome
         if status == "aborted" and not unconfirmed
         else None,
         "vllm.abort.unconfirmed": unconfirmed or None,
         "vllm.partial": core.partial or (child.api_end is None and not is_foreign) or None,
-        "error.type": (core.verdict.error_type or "error") if status == "error" else None,
+        "error.type": (core.result.error_type or "error") if status == "error" else None,
     }
     if is_followed:
         attributes["vllm.followed"] = True

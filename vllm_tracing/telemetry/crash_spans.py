@@ -144,7 +144,7 @@ class Crash:
         return {
             core.child.join_key[CORE_SPAN_ID]: self._role_of(core.child)
             for core in summary.cores
-            if core.verdict.ending in _FAILURES and self._was_open(core.child)
+            if core.result.ending in _FAILURES and self._was_open(core.child)
         }
 
     def _was_open(self, child: EngineRequest) -> bool:

@@ -7,13 +7,13 @@ from vllm_tracing.records import REQUEST_SPAN_ID, TRACE_ID
 
 
 def measure_request(metrics: Instruments, request: RequestSummary, wall: int, kept: bool) -> None:
-    model, outcome = (request.model,), request.verdict.outcome
+    model, outcome = (request.model,), request.result.outcome
     labels = (request.operation, "vllm", request.model)
     request_key = request.request_key
     exemplar = (
         (request_key[TRACE_ID], request_key[REQUEST_SPAN_ID], request.end + wall) if kept else None
     )
-    error = None if request.verdict.succeeded else outcome
+    error = None if request.result.succeeded else outcome
     duration = (request.end - request.start) / 1e9
     metrics.record(names.REQUEST_DURATION, (*labels, error), duration, exemplar)
     metrics.add(names.REQUESTS, (request.operation, request.model, outcome), 1)
@@ -26,12 +26,12 @@ def measure_request(metrics: Instruments, request: RequestSummary, wall: int, ke
     if (stream := request.stream) is not None:
         gap = stream.gap_end - stream.gap_start - stream.client_wait_in_gap
         metrics.record(names.LONGEST_GAP, model, max(gap, 0) / 1e9, exemplar)
-        if request.verdict.succeeded:
+        if request.result.succeeded:
             first = (stream.first_content - request.start) / 1e9
             metrics.record(names.TIME_TO_FIRST_CHUNK, model, first, exemplar)
     if request.held is not None:
         metrics.add(names.HELD_STREAMS, (request.model, request.held.by), 1)
-    if not request.verdict.succeeded or request.is_beam_search or not request.usage.output:
+    if not request.result.succeeded or request.is_beam_search or not request.usage.output:
         return
     if request.first_output is not None:
         first = (request.first_output - request.start) / 1e9

@@ -16,9 +16,9 @@ _TIME_ATTRIBUTES = {part: f"vllm.time.{part}" for part in names.TIME_PARTS}
 def request_span(
     request: RequestSummary, call: CallEnd | None, wall: int, extra: Attributes, content_limit: int
 ) -> Span:
-    outcome, error_type = request.verdict.outcome, request.verdict.error_type
+    outcome, error_type = request.result.outcome, request.result.error_type
     status = call.status if call else None
-    ending = request.verdict.ending
+    ending = request.result.ending
     failed = ending is Ending.ENGINE_ERROR or (
         (status or 0) >= 500 and ending is not Ending.OVERLOADED
     )
@@ -155,8 +155,8 @@ def _request_events(request: RequestSummary, wall: int) -> list[Event]:
         events.append(Event("api.HANDOFF_TO_CORE", time + wall, {}))
     if request.first_output is not None:
         events.append(Event("api.FIRST_RESPONSE_FROM_CORE", request.first_output + wall, {}))
-    outcome = request.verdict.outcome
-    if request.verdict.succeeded:
+    outcome = request.result.outcome
+    if request.result.succeeded:
         events.append(Event("api.DEPARTED", request.end + wall, {}))
     elif outcome is not None:
         events.append(Event("api.ABORTED", request.end + wall, {"reason": outcome}))
