@@ -47,7 +47,7 @@ def _settings(prefix: str) -> str:
             setting.meaning
             + (f" `{setting.alias}` is read if it is unset." if setting.alias else ""),
         )
-        for setting in settings.ALL
+        for setting in sorted(settings.ALL, key=lambda setting: setting.variable)
         if setting.variable.startswith(prefix)
         and not (setting.variable.startswith(per_signal) and setting.default is None)
     ]
