@@ -11,7 +11,6 @@ if __name__ == "__main__":
     sys.path[0] = str(ROOT)
 
 from vllm_tracing import names, settings  # noqa: E402
-from vllm_tracing.hooks import tenants  # noqa: E402, F401
 from vllm_tracing.otlp import otel_settings  # noqa: E402, F401
 from vllm_tracing.telemetry.measure import MAX_TENANT_LABELS, OTHER_TENANTS  # noqa: E402
 

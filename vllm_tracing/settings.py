@@ -19,6 +19,9 @@ ACTIVATED = INTERNAL_PREFIX + "ACTIVATED"
 BUILTIN_ENDPOINT = INTERNAL_PREFIX + "BUILTIN_ENDPOINT"
 USER_TRACES_ENDPOINT = INTERNAL_PREFIX + "USER_TRACES_ENDPOINT"
 
+_CREDENTIALS = ("authorization", "cookie", "api-key", "apikey", "token", "secret", "password")
+_CREDENTIALS_TOO = ("subscription-key", "access-key", "auth-key", "jwt-assertion")
+
 ALL: list["Setting[Any]"] = []
 
 _overrides: dict[str, str] = {}
@@ -170,6 +173,22 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def holds_credential(name: str) -> bool:
+    return name.lower().replace("_", "-").endswith(_CREDENTIALS + _CREDENTIALS_TOO)
+
+
+def _tenant_source(text: str) -> str:
+    kind, _, name = (part.strip() for part in text.partition(":"))
+    kind = kind.lower()
+    if kind in ("user", "api_key") and not name:
+        return kind
+    if kind not in ("header", "baggage") or not name:
+        raise ValueError("header:NAME, baggage:KEY, user or api_key")
+    if holds_credential(name):
+        raise ValueError("a source that holds no credential (`api_key` gives a key's position)")
+    return f"{kind}:{name.lower() if kind == 'header' else name}"
+
+
 def _content_mode(text: str) -> bool:
     modes = {"span_only": True, "span_and_event": True, "no_content": False}
     try:
@@ -220,6 +239,14 @@ NAME_CULPRITS = Setting(
     boolean,
     True,
     "`false` keeps other requests' ids and links out of a trace, for shared servers.",
+)
+TENANT: Setting[str | None] = Setting(
+    "TRACE_VLLM_TENANT",
+    _tenant_source,
+    None,
+    "Where `vllm.tenant` comes from: `header:NAME`, `baggage:KEY`, `user` (the body's field) or "
+    "`api_key` (its position in `--api-key`, as `key-1`). All but `api_key` are the client's own "
+    "claim, unless a gateway sets them. Credential headers are refused.",
 )
 TRACERESPONSE = Setting(
     "TRACE_VLLM_TRACERESPONSE",

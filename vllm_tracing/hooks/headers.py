@@ -8,8 +8,6 @@ from vllm_tracing import guard, settings
 from vllm_tracing.context import MAX_HEADER
 from vllm_tracing.records import MAX_ID_LENGTH
 
-_CREDENTIALS = ("authorization", "cookie", "api-key", "apikey", "token", "secret", "password")
-_CREDENTIALS_TOO = ("subscription-key", "access-key", "auth-key", "jwt-assertion")
 # A client must not be able to overwrite what we measured.
 _OURS = (
     *("gen_ai.usage.", "gen_ai.latency.", "gen_ai.request.", "gen_ai.response."),
@@ -17,15 +15,11 @@ _OURS = (
 )
 
 
-def holds_credential(name: str) -> bool:
-    return name.lower().replace("_", "-").endswith(_CREDENTIALS + _CREDENTIALS_TOO)
-
-
 class AllowList:
     def __init__(self) -> None:
         self._headers = []
         for name in settings.REQUEST_HEADERS.get():
-            if holds_credential(name):
+            if settings.holds_credential(name):
                 _refuse(settings.REQUEST_HEADERS.variable, name, "it holds a credential")
             else:
                 self._headers.append(name)

@@ -2,50 +2,22 @@
 
 import hmac
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from vllm_tracing import guard, settings
-from vllm_tracing.hooks.headers import baggage_in, holds_credential
+from vllm_tracing.hooks.headers import baggage_in
 
 MAX_TENANT_LENGTH = 64
-
-
-class TenantSource(NamedTuple):
-    kind: str
-    name: str = ""
-
-
-def _parse(text: str) -> TenantSource:
-    kind, _, name = (part.strip() for part in text.partition(":"))
-    kind = kind.lower()
-    if kind in ("user", "api_key") and not name:
-        return TenantSource(kind)
-    if kind not in ("header", "baggage") or not name:
-        raise ValueError("header:NAME, baggage:KEY, user or api_key")
-    if holds_credential(name):
-        raise ValueError("a source that holds no credential (`api_key` gives a key's position)")
-    return TenantSource(kind, name.lower() if kind == "header" else name)
-
-
-TENANT: settings.Setting[TenantSource | None] = settings.Setting(
-    "TRACE_VLLM_TENANT",
-    _parse,
-    None,
-    "Where `vllm.tenant` comes from: `header:NAME`, `baggage:KEY`, `user` (the body's field) or "
-    "`api_key` (its position in `--api-key`, as `key-1`). All but `api_key` are the client's own "
-    "claim, unless a gateway sets them. Credential headers are refused.",
-)
 
 
 class Tenants:
     def __init__(self, api_keys: Sequence[str] | None = None) -> None:
         """`api_keys` is None outside an HTTP server."""
-        self._kind, self._name = TENANT.get() or TenantSource("")
+        self._kind, _, self._name = (settings.TENANT.get() or "").partition(":")
         self._keys = [key.encode() for key in api_keys or ()] if self._kind == "api_key" else []
         if self._kind == "api_key" and api_keys is not None and not api_keys:
             guard.warn_once(
-                TENANT.variable,
-                f"{TENANT.variable}=api_key names no tenant, as the server has no --api-key.",
+                settings.TENANT.variable,
+                f"{settings.TENANT.variable}=api_key names no tenant, as the server has no --api-key.",
             )
 
     def in_headers(self, headers: Mapping[str, str]) -> str | None:
