@@ -164,5 +164,6 @@ def _name_culprit(period: BadPeriod, totals: _Totals, usual: _Totals) -> None:
     # The largest tenant costs others most at any time, so it must stand out from its usual share.
     rises = {t: totals.tenant_share(t) - usual.tenant_share(t) for t in totals.delayed_others}
     tenant = max(rises, key=rises.__getitem__, default=None)
-    if tenant and rises[tenant] >= 0.25 and totals.delayed_others[tenant] >= lost / 3:
+    enough = period.causes[0].seconds / 3
+    if tenant and rises[tenant] >= 0.25 and totals.delayed_others[tenant] >= enough:
         period.culprit_tenant = tenant
