@@ -17,7 +17,7 @@ class Tenants:
         if self._kind == "api_key" and api_keys is not None and not api_keys:
             guard.warn_once(
                 settings.TENANT.variable,
-                f"{settings.TENANT.variable}=api_key names no tenant, as the server has no --api-key.",
+                f"{settings.TENANT.variable}=api_key names no tenant: the server has no --api-key.",
             )
 
     def in_headers(self, headers: Mapping[str, str]) -> str | None:
