@@ -51,7 +51,7 @@ def _recording(hook, called):
 
 
 def _changed(hook, target, fault):
-    if fault == "class renamed" and hook.module == target.module:
+    if fault == "class renamed" and (hook.module, hook.owner) == (target.module, target.owner):
         return hook._replace(owner=hook.owner + "Renamed")
     if fault == "module moved" and hook.module == target.module:
         return hook._replace(module=hook.module + "_moved")

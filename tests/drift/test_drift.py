@@ -25,6 +25,7 @@ EITHER = (
     *("EngineCoreRequest.sampling_params", "AsyncLLM.renderer", "State.args", "Request._json"),
     *("Renderer._executor", "Renderer._mm_executor", "Tracker._items_by_modality"),
     *("scope.request", "scope.raw_request", "Error.parameter"),
+    *("ErrorResponse.error", "ErrorInfo.message", "ErrorInfo.param"),
 )
 # Only some releases or requests have these, so that their absence is no news.
 MAY_VANISH = (
@@ -54,6 +55,7 @@ ANY_TYPE = (
     *("Scheduler.connector", "Request.structured_output_request", "._grammar"),
     *("FastAPI.state", "State.engine_client", "State.vllm_config", "State.openai_serving_models"),
     *("SchedulerOutput.scheduled_encoder_inputs", "ParallelConfig.distributed_executor_backend"),
+    *("BatchRequestInput.body", "BatchRequestOutput.error"),
     *EITHER,
 )
 TAKE_ANY_ARGUMENT = ("JSONResponse.render",)

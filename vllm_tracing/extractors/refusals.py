@@ -92,6 +92,6 @@ def _explained(refusal: Refusal, message: object, parameter: object) -> Refusal:
     # A schema violation goes on to quote the client's input, which must not decide the kind.
     head = message[:_MESSAGE_HEAD].partition("'input':")[0] if isinstance(message, str) else ""
     kind = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, head)), None)
-    if kind is None and (name or " validation error" in head):
+    if kind is None and head and (name or " validation error" in head):
         kind = "invalid_parameter"
     return refusal._replace(kind=kind, parameter=name)
