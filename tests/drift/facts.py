@@ -19,7 +19,7 @@ _BY_CHANCE = (
 # They say that something is not known, so they are never wrong.
 _ADMISSIONS = ("vllm.partial", "vllm.abort.unconfirmed")
 _MODEL_TIMES = ("prefill", "decode", "inference")
-_ON_A_SHARED_CORE = ("http", "direct")  # Its steps count on from run to run.
+_ON_A_SHARED_CORE = ("http", "direct", "batch")  # Its steps count on from run to run.
 _NO_REASON = ("unknown", "running_step")
 
 

@@ -73,6 +73,7 @@ HEAR_OF_A_CRASH = ("LLMEngine.step", "LLMEngine.output_processor", "Scheduler.sh
 # Without the hook, the trace tells the truth as the engine sees it.
 SEEN_FROM_THE_ENGINE = {
     "LLM.chat": ("gen_ai.operation.name", "gen_ai.input.messages"),  # A rendered prompt.
+    **dict.fromkeys(("run_request", "BatchRequestInput.url"), ("gen_ai.operation.name",)),
     "AsyncLLM.shutdown": ("vllm.outcome", "reason"),  # A caller that cancels.
     **dict.fromkeys(
         ("FastAPI.__call__", "FastAPI.state", "State.engine_client + State.vllm_config"),
