@@ -162,7 +162,7 @@ suites:
   unit:
     tests: [tests/unit]
     components: [base, tracer, export]
-    pythons: &every-python [dev, py3.10-lowest, py3.13]
+    pythons: &every-python [py3.10-lowest, py3.13]
   whatif:
     tests:
       - tests/replay/__init__.py
