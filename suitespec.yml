@@ -134,6 +134,7 @@ suites:
       - tests/deployments/test_one_host.py
       - tests/deployments/test_other_tracers.py
       - tests/deployments/test_ray.py
+      - tests/deployments/test_reasoning.py
       - tests/deployments/test_rust_frontend.py
     components: [base, tracer, export, commands, simulator, staging]
     vllm: [newest]
