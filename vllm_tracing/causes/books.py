@@ -272,13 +272,18 @@ class Books:
         if self._problem(step) is not None:
             return None
         seconds, expected = step.seconds, self.model.curve.seconds(step.work)
+        if not step.overlaps:
+            # Nothing runs on the device while the core is held up, so all of that is in the step.
+            held_up = self._evidence.stoppage(step.start, step.end)
+            if held_up > max(seconds / 2, 0.05):
+                return None
+            return self.model.learn(step.work, max(seconds - held_up, seconds / 4))
         follows_a_late_one, self._was_late = self._was_late, seconds > 1.1 * expected
-        if follows_a_late_one and step.overlaps and seconds < 0.9 * expected:
+        if follows_a_late_one and seconds < 0.9 * expected:
             if self.model.knows(step.work):
                 return None  # The device began it before the core saw the end of the last.
         if self._was_late:
-            lost = self._evidence.collecting(step.start, step.end)
-            lost += self._evidence.without_cpu(step.start, step.end)
+            lost = self._evidence.stoppage(step.start, step.end)
             # A step that a busy host delayed says little of the device. But a host can be busy for
             # good, and then a new kind of batch must still be learned from something.
             explains_it = lost > (seconds - expected) / 3 and self.model.knows(step.work)

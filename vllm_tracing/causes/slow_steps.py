@@ -37,6 +37,9 @@ class Evidence:
     def without_cpu(self, start: int, end: int) -> float:
         return self._time_without_cpu(start, end) if self._time_without_cpu else 0.0
 
+    def stoppage(self, start: int, end: int) -> float:
+        return self.collecting(start, end) + self.without_cpu(start, end)
+
     def explain(self, start: int, end: int, excess: float) -> Excess:
         """Evidence for most of the excess takes all of it, as neither figure is exact."""
         gc = min(self.collecting(start, end), excess)

@@ -50,6 +50,7 @@ _PATHS = {
     "max_loras": "lora_config.max_loras",
     "speculative_method": "speculative_config.method",
     "num_speculative_tokens": "speculative_config.num_speculative_tokens",
+    "per_request_spec_decode_metrics": "observability_config.per_request_spec_decode_metrics",
     "kv_connector": "kv_transfer_config.kv_connector",
     "kv_role": "kv_transfer_config.kv_role",
 }

@@ -116,7 +116,10 @@ def _prefix_parts(ran: CoreRequest | None) -> Attributes | None:
 
 def _drafts_from_steps(ran: CoreRequest) -> tuple[int | None, int] | None:
     """Each step gives one token, and one more for each draft that is accepted."""
-    each = ran.engine.books.settings.get("num_speculative_tokens")
+    settings = ran.engine.books.settings
+    if settings.get("per_request_spec_decode_metrics", "none") != "none":
+        return None  # vLLM's own count includes drafts past the output's end, so do not mix them.
+    each = settings.get("num_speculative_tokens")
     tokens, output = ran.tokens, ran.end.output_tokens if ran.end else None
     if not each or tokens is None or not output or ran.preemptions:
         return None
