@@ -64,7 +64,7 @@ class _Way(NamedTuple):
     causes: Sequence[str]
     most: Callable[[], float]  # A quick upper bound for any one request's share.
     shares: Callable[[], Shares]
-    count: Callable[[], int]  # Of the requests that have a share.
+    sharers: Callable[[], int]  # How many requests have a share.
 
 
 class _Tenants(NamedTuple):
@@ -210,7 +210,7 @@ def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants
     cause = max(way.causes, key=lambda cause: verdict.times.get(cause, 0.0))
     is_unusual = verdict.unusual in way.causes
     if is_unusual and lost >= verdict.times.get(cause, 0.0) / 2:
-        verdict.shared_by = way.count() or None
+        verdict.shared_by = way.sharers() or None
     if not tenants.are_known and way.most() < enough:
         return
     shares = way.shares()
