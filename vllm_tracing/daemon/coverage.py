@@ -80,10 +80,7 @@ class Coverage(Part):
         )
 
     def _write(self, note: list[Span], repeat_as: str | None = None) -> None:
-        # It holds nothing of a request, so there is nothing for a span processor to redact.
-        self._exporter.export(
-            note, important=True, file_only=True, repeat_as=repeat_as, processed=True
-        )
+        self._exporter.export(note, important=True, file_only=True, repeat_as=repeat_as)
 
 
 def _note(start: int, end: int, facts: Attributes) -> list[Span]:

@@ -56,7 +56,7 @@ _PATHS = {
 }
 _NAMED = (
     *("scheduler_cls", "scheduling_policy", "kv_cache_dtype", "runner", "quantization"),
-    *("speculative_method", "kv_connector", "kv_role"),
+    *("speculative_method", "per_request_spec_decode_metrics", "kv_connector", "kv_role"),
 )
 # The others are numbers or flags.
 _KINDS: dict[str, Any] = {**dict.fromkeys(_NAMED, str | enum.Enum | type), "dtype": object}
