@@ -160,6 +160,7 @@ class SchedulerState(OpenRequests):
                 if extract.status_name(request := requests.get(request_id)) == extract.PREEMPTED:
                     self.preempt(request, still_counted=False)
         obstacles = self.obstacles
+        long_prompts = []
         # Python walks the smaller of the two, so a long queue costs nothing here.
         for request_id in self.waiting.keys() & batch.keys():
             if obstacles.own:
@@ -176,7 +177,12 @@ class SchedulerState(OpenRequests):
                 if tracked.is_session:
                     self.sessions[request_id] = tracked
                 elif self._caches_prefixes and (tracked.start.prompt_tokens or 0) > self._stride:
-                    self._note_prefix(tracked.start.serial, tracked.start.prompt_tokens, request)
+                    long_prompts.append(
+                        (tracked.start.serial, tracked.start.prompt_tokens, request)
+                    )
+        # In the order of arrival, so that of two with one prefix it is the second that misses it.
+        for serial, prompt_tokens, request in sorted(long_prompts):
+            self._note_prefix(serial, prompt_tokens, request)
 
     def _note_prefix(self, serial: int, prompt_tokens: Any, request: Any) -> None:
         # vLLM always computes a prompt's last token, so that one can never be a hit.

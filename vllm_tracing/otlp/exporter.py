@@ -64,17 +64,16 @@ class Exporter:
         important: bool,
         file_only: bool = False,
         repeat_as: str | None = None,
-        processed: bool = False,
     ) -> None:
         """Queue one whole trace. When a queue is full, `important` ones are the last to go.
 
         With `repeat_as`, the trace also begins each later trace file, until another one is given
-        under that name. `processed` says that the spans are a result of `process`.
+        under that name.
         """
         sinks = [s for s in self._sinks if s.name == FILE] if file_only else self._sinks
         if not sinks and repeat_as is None:
             return
-        result = spans if processed else self.process(spans)
+        result = self.process(spans)
         if result is None:
             for sink in sinks:
                 sink.lose(len(spans), drops.PROCESSOR)
