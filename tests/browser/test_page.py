@@ -231,7 +231,16 @@ def test_ten_thousand_requests_draw_only_what_is_in_view(open_report):
     assert 2400 < [each.id for each in journeys].index(title(page).text_content()) < 2600
 
 
-@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.name)
+FIRST_RELEASE = [path for path in RECORDINGS if path.name.startswith("0.1.0")]
+
+
+@pytest.mark.parametrize("path", sorted({*RECORDINGS} - {*FIRST_RELEASE}), ids=lambda p: p.name)
+def test_a_later_recording_opens_with_its_verdicts(open_report, path):
+    page = open_report(path=path)
+    assert lanes(page) and "This trace has no verdict" not in page.locator("#notes").text_content()
+
+
+@pytest.mark.parametrize("path", FIRST_RELEASE, ids=lambda path: path.name)
 def test_a_file_of_the_first_release_opens_and_says_what_it_cannot_tell(open_report, path):
     page = open_report(path=path)
     expect(page.locator("#notes")).to_contain_text("This trace has no verdict")

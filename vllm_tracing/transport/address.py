@@ -29,7 +29,9 @@ def server_for_settings() -> str:
         if name.startswith(("OTEL_", "TRACE_VLLM_")) and not name.startswith(_NOT_SETTINGS)
     }
     if settings.BUILTIN_ENDPOINT in os.environ:  # vLLM overwrites this one, in some processes.
-        variables[_TRACES_ENDPOINT] = os.environ.get(settings.USER_TRACES_ENDPOINT, "")
+        variables.pop(_TRACES_ENDPOINT, None)
+        if users_own := os.environ.get(settings.USER_TRACES_ENDPOINT):
+            variables[_TRACES_ENDPOINT] = users_own
     return hashlib.sha256(ascii((family, sorted(variables.items()))).encode()).hexdigest()[:12]
 
 
