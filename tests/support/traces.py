@@ -152,6 +152,8 @@ def check_spans(spans, extra_attributes=()):
     for span in spans:
         if is_about_an_engine(span):
             _check_span(span, _ENGINE_SPANS.get(span.name, {"error.type"}), {names.STEP_EVENT})
+        elif span.name == names.COVERAGE_SPAN:
+            _check_span(span, names.COVERAGE_ATTRIBUTES, ())
         elif span.span_id not in placed:
             assert span.name == names.STEPS_SPAN, f"{span.name} belongs to no request"
             _check_span(span, set(span.attributes), {names.STEP_EVENT})
