@@ -21,6 +21,8 @@ def _server(tmp_path_factory):
     env = {"OTEL_EXPORTER_OTLP_TIMEOUT": "2000"}
     directory = tmp_path_factory.mktemp("outages")
     with staging.small_server(directory, protocol="http/protobuf", env=env) as server:
+        # The first export process sends it, so that it is in none of the later ones' counts.
+        incidents.wait_for_one(server, "vllm.engine.startup")
         yield server
 
 
@@ -94,8 +96,7 @@ def test_spans_refused_with_404_are_counted_and_not_retried(server):
 
 
 def test_nothing_is_lost_when_the_collector_returns_after_30_s_at_20_requests_a_second(server):
-    incidents.wait_for_one(server, "vllm.engine.startup")
-    sent = len(server.receiver.spans) + 600 * SPANS_EACH
+    sent = 600 * SPANS_EACH
     server.receiver.stop()
     try:
         replies, start = [], time.monotonic()

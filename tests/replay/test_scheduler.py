@@ -23,7 +23,7 @@ GROWING = arrival(0, 1, 100, 300), arrival(0, 2, 100, 300)
 JOBS = {
     "alone": job(arrival(3, 1, 1100)),
     "budget": job(arrival(0, 1, 1100), max_num_batched_tokens=100),
-    "threshold": job(arrival(0, 1, 1100), long_prefill_token_threshold=100),
+    "threshold": job(arrival(0, 1, 1100), arrival(0, 2, 1100), long_prefill_token_threshold=100),
     "one slot": job(arrival(0, 1), arrival(0.01, 2), max_num_seqs=1),
     "in turn": job(arrival(0, 1), arrival(0.05, 2, 50)),
     "overlapped": job(arrival(0, 1), arrival(0.05, 2, 50), async_scheduling=True),
@@ -54,7 +54,7 @@ def results():
     [
         ("alone", [3.54]),
         ("budget", [0.44]),
-        ("threshold", [0.44]),
+        ("threshold", [0.99, 0.99]),  # Two, as newer releases lift the cap for a lone request.
         ("one slot", [0.04, 0.48]),
         ("in turn", [0.04, 0.12]),
         ("overlapped", [0.04, 0.16]),  # The third step was planned before it came.
