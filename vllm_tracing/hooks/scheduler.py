@@ -35,7 +35,7 @@ def planning(scheduler: Any, throttled: Any) -> SchedulerState | None:
     if state.inside is not None:
         return None
     if not state.open and (sender.paused or state.is_silent):
-        state.skipped_a_plan = True
+        state.skip_plan()
         return None
     state.begin_plan(scheduler, throttled)
     return state

@@ -39,6 +39,7 @@ class SchedulerState(OpenRequests):
         super().__init__(scheduler, in_force.get("pipeline_parallel_size", 1))
         self.pending_steps: dict[int, int] = {}  # From the id of a SchedulerOutput to its step.
         self.skipped_a_plan = False  # While tracing was paused.
+        self._last_step_before_skip = 0
         self._running_before: int | None = None
         self._last_idle_plan: Any = None
         self._paused = False
@@ -66,6 +67,9 @@ class SchedulerState(OpenRequests):
 
     def _read_settings(self) -> None:
         self._traces_steps = settings.STEP_SAMPLE_RATE.get() > 0
+
+    def skip_plan(self) -> None:
+        self.skipped_a_plan, self._last_step_before_skip = True, self._step
 
     def begin_plan(self, scheduler: Any, throttled: Any) -> None:
         if self.sessions:
@@ -237,7 +241,9 @@ class SchedulerState(OpenRequests):
         step = self.pending_steps.pop(id(output), None)
         self.inside = (step or self._step, monotonic_ns())
         if step is not None:
-            self.skipped_a_plan = False
+            # With async scheduling, a step from before the pause can end ahead of the skipped one.
+            if step > self._last_step_before_skip:
+                self.skipped_a_plan = False
             _note(StepDone(self._engine, step, self.inside[1]))
         elif not self.skipped_a_plan and extract.BATCH.of(output)[0] != {}:
             self._lose_track()
