@@ -36,6 +36,8 @@ def parts_of(trace):
 
 
 def test_a_huge_body_stalls_other_streams_and_is_named(gateway):
+    # Releases with no warm-up compile the chat template on the loop, for the first chat.
+    gateway.trace(gateway.chat("Hello", stream=True))
     body = huge_chat(gateway, 60_000)
     with other_traffic(gateway) as streams:
         huge = gateway.post("/v1/chat/completions", body, headers={"x-request-id": new_id()})

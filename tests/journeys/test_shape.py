@@ -80,18 +80,20 @@ def test_a_named_tool_is_counted_and_not_named(gateway):
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_api_gives_its_own_finish_reason_and_first_chunk(gateway, stream):
     routes = offered(gateway, STREAMING_ROUTES)
-    if stream and "/v1/messages" not in routes:
-        routes.remove("/v1/responses")  # Releases that old break it off with a current `openai`.
+    if "/v1/messages" not in routes:
+        # Releases that old call a cut answer completed, and break off a stream with a new `openai`.
+        routes.remove("/v1/responses")
     assert "/v1/chat/completions" in routes
     for route in routes:
         check_finish_reason_and_first_chunk(gateway, route, *STREAMING_ROUTES[route], stream)
 
 
-def test_streamed_choices_keep_their_order(gateway):
+def test_streamed_choices_keep_their_order(server):
+    """Not on the gateway: under the priority policy, `n` > 1 crashes vLLM 0.10.2's own heap."""
     prompts, stop = ["Hello", "Hello"], ["zzz"]
-    reply = gateway.complete(prompts, n=2, stream=True, stop=stop)
+    reply = server.complete(prompts, n=2, stream=True, stop=stop)
     ends = {c["index"]: c["finish_reason"] for event in reply.events for c in event["choices"]}
-    got = gateway.trace(reply).attributes["vllm.response.finish_reasons"]
+    got = server.trace(reply).attributes["vllm.response.finish_reasons"]
     assert got == [ends[index] for index in range(4)]
 
 
@@ -142,7 +144,8 @@ def test_the_tenant_is_the_keys_position_and_a_wrong_key_is_unauthorized(gateway
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_shed_request_is_overloaded_and_no_error(gateway, stream):
-    full = gateway.complete("Hello", n=MAX_QUEUED, max_tokens=4000, stream=True, wait=False)
+    choices = MAX_QUEUED if LIMITS_ITS_QUEUE else 1
+    full = gateway.complete("Hello", n=choices, max_tokens=4000, stream=True, wait=False)
     full.next_event()
     shed = gateway.chat("Hello", stream=stream)
     full.hang_up()
