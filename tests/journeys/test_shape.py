@@ -2,9 +2,11 @@
 
 import pytest
 
-from tests.journeys.staging import KEYS, LIMITS_ITS_QUEUE, MAX_QUEUED, TOOLS
+from tests.journeys.staging import KEYS, LIMITS_ITS_QUEUE, MAX_QUEUED, TOOLS, vllm_mentions
 from tests.journeys.traffic import new_id, reasons, wait_for_fresh_metrics
 
+# The oldest releases do not say which parameter they refused, so such a refusal has no kind.
+INVALID = "invalid_parameter" if vllm_mentions("VLLMValidationError", "exceptions.py") else None
 MESSAGES = [{"role": "user", "content": "Hello"}]
 # For each route, a body and the word in which that API says that the output was cut short.
 STREAMING_ROUTES = {
@@ -104,17 +106,17 @@ def test_streamed_choices_keep_their_order(server):
         ({"messages": "word " * 5000}, "too_long"),
         ({"response_format": json_schema({"type": "nonsense"})}, "structured_output"),
         ({"model": "another"}, "unknown_model"),
-        ({"temperature": -1}, "invalid_parameter"),
-        ({"temperature": "an image grammar"}, "invalid_parameter"),
+        ({"temperature": -1}, INVALID),
+        ({"temperature": "an image grammar"}, INVALID),
     ],
-    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else value,
 )
 def test_a_refusal_has_its_kind_and_parameter(gateway, fields, kind, stream):
     reply = gateway.chat(**{"messages": "Hello", "stream": stream, **fields})
     error = (reply.events[0] if reply.status == 200 else reply.json)["error"]
     attributes = gateway.trace(reply).attributes
     assert attributes["vllm.outcome"] == "validation_error"
-    assert attributes["vllm.refusal.kind"] == kind, error
+    assert attributes.get("vllm.refusal.kind") == kind, error
     named = error["param"] and error["param"].removeprefix("body.").split(".")[0]
     assert attributes.get("vllm.refusal.parameter") == named
 
