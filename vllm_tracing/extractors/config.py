@@ -1,6 +1,7 @@
 """What we need from vLLM's configuration."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from vllm_tracing.extractors.fields import optional, read
@@ -26,14 +27,18 @@ def model_of_app(app: Any) -> str | None:
 def api_keys(app: Any) -> list[str]:
     """The keys that the server accepts, in the operator's order."""
     given = read(app, "FastAPI", "state.args.api_key", str | list, required=False)
-    # Releases that keep no arguments in the app's state pass the keys to their middleware.
-    for middleware in read(app, "FastAPI", "user_middleware", list, required=False) or ():
-        if getattr(getattr(middleware, "cls", None), "__name__", "") == "AuthenticationMiddleware":
-            arguments = read(middleware, "Middleware", "kwargs", dict, required=False) or {}
-            if not given and isinstance(arguments.get("tokens"), list):
-                given = arguments["tokens"]
+    given = given or _keys_of_middleware(app)
     keys = [given] if isinstance(given, str) else given or [os.environ.get("VLLM_API_KEY")]
     return [key for key in keys if key and isinstance(key, str)]
+
+
+def _keys_of_middleware(app: Any) -> list[str]:
+    """Releases that keep no arguments in the app's state give the keys only to their middleware."""
+    with suppress(AttributeError, KeyError, TypeError):
+        for middleware in app.user_middleware:
+            if middleware.cls.__name__ == "AuthenticationMiddleware":
+                return list(middleware.kwargs["tokens"])
+    return []
 
 
 def builtin_endpoint(config: Any) -> str | None:
