@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from vllm_tracing import settings
 from vllm_tracing.extractors.fields import optional, read
 from vllm_tracing.records import MAX_ID_LENGTH
 
@@ -27,7 +28,8 @@ def model_of_app(app: Any) -> str | None:
 def api_keys(app: Any) -> list[str]:
     """The keys that the server accepts, in the operator's order."""
     given = read(app, "FastAPI", "state.args.api_key", str | list, required=False)
-    given = given or _keys_of_middleware(app)
+    if not given and settings.TENANT.get() == "api_key":
+        given = _keys_of_middleware(app)
     keys = [given] if isinstance(given, str) else given or [os.environ.get("VLLM_API_KEY")]
     return [key for key in keys if key and isinstance(key, str)]
 
