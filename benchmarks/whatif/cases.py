@@ -73,7 +73,7 @@ SIMULATED = Suite(
     rate=3.5,
     seconds=70,
     shrink=1,
-    at_a_time=6,
+    at_a_time=4,
 )
 REAL = Suite(
     flags={"max-num-batched-tokens": 512, "max-num-seqs": 16, "block-size": 32},

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_tracing.hooks.loop_blame import Reading, split
+from vllm_tracing.journeys.cause_summary import block_behind_hold
 from vllm_tracing.journeys.event_loop import MAX_BLOCKS, Block, LoopLog
 from vllm_tracing.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
 
@@ -100,6 +101,20 @@ def test_a_blocker_without_a_span_is_named_by_its_route_and_not_linked():
     log.add(LoopBlocked(100, 200, "request", "a" * 57))
     ((*_, blocker),) = log.blocks_during(0, 300, "b" * 57)
     assert (blocker.request_id, blocker.request_key[REQUEST_SPAN_ID]) == ("POST /tokenize", NO_SPAN)
+
+
+def test_a_request_that_blocks_in_pieces_is_named_for_their_sum():
+    heavy, light = (Blocker(name * 60, name, None) for name in "ab")
+    turns = [heavy, None, heavy, light, heavy, None, heavy]
+    blocks = [
+        Block(n * 100 * MS, (n + 1) * 100 * MS, "request" if blocker else "gc", blocker)
+        for n, blocker in enumerate(turns)
+    ]
+    held = SimpleNamespace(by="api_busy", start=0, end=700 * MS, time=700 * MS)
+    victim, causes = SimpleNamespace(held=held, blocks=blocks), SimpleNamespace(seconds=2)
+    assert block_behind_hold(victim, causes).blocker == heavy
+    victim.blocks = blocks[2:4]
+    assert block_behind_hold(victim, causes) is None
 
 
 def test_the_log_is_bounded():

@@ -157,7 +157,11 @@ def block_behind_hold(request: RequestSummary, causes: Causes) -> Block | None:
     held = request.held
     if held is None or held.by != "api_busy" or not request.blocks:
         return None
-    block = max(request.blocks, key=lambda block: time_within([block], held.start, held.end))
-    share = time_within([block], held.start, held.end)
+    # One request often blocks in pieces, as when a collection interrupts the parsing of its body.
+    pieces: dict[object, list[Block]] = {}
+    for block in request.blocks:
+        pieces.setdefault((block.by, block.blocker), []).append(block)
+    own = max(pieces.values(), key=lambda blocks: time_within(blocks, held.start, held.end))
+    block, share = own[0], time_within(own, held.start, held.end)
     enough = max(verdict.threshold(causes.seconds) * 1e9, held.time * CULPRIT_SHARE)
     return block if share >= enough else None
