@@ -15,13 +15,13 @@ from scripts import suitespec  # noqa: E402
 from scripts.tools import CACHE, ROOT, SetupError, run, uv  # noqa: E402
 
 DDTRACE = "ddtrace==4.16.1"
-PARTS = ("engine", "serving", "export", "startup")
+PARTS = ("offline", "served", "timed", "gaps", "export", "startup")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
-    parser.add_argument("--effort", type=float, default=1.0, help="scales the number of rounds")
+    parser.add_argument("--effort", type=float, default=1.0, help="scales rounds and streams")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")

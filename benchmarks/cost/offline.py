@@ -1,0 +1,40 @@
+"""Instructions that each tracer adds to a request of an offline batch."""
+
+import sys
+
+from benchmarks.cost import callgrind, common, modes
+from benchmarks.cost.batch import Batches
+from benchmarks.cost.sink import Sink
+
+
+def count(batches: Batches) -> None:
+    for mode in modes.TRACERS:
+        batches.switch_to(mode)
+        batches.generate(modes.BATCH, 4)
+    counter = callgrind.Counter()
+    counter.start()
+    for tokens in (4, 128):
+        common.heading(f"Offline, thousands of instructions a request, {tokens} tokens out")
+        counts = {}
+        for mode in modes.COUNTED:
+            batches.switch_to(mode)
+            counter.zero()
+            batches.generate(modes.BATCH, tokens)
+            counts[mode] = counter.read() / modes.BATCH
+        modes.compare(counts, most=0.25)
+    counter.stop()
+
+
+def main() -> int:
+    if not callgrind.is_running():
+        with callgrind.running(__spec__.name, *sys.argv[1:]) as process:
+            return process.wait()
+    with Sink() as sink:
+        batches = Batches(sink)
+        count(batches)
+        batches.check_delivery()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
