@@ -84,19 +84,20 @@ class Script:
     def arrive(
         self, prompt=10, http=True, origin=ORIGIN, decision=r.SAMPLED, sibling_of=None, **handoff
     ):
-        """`handoff` replaces fields of that record, such as `tenant`."""
+        """`handoff` replaces fields of that record, such as `tenant`. It takes `priority` too."""
         http = http and sibling_of is None
         request = Request(next(self._numbers), self.now, prompt, http, origin, decision)
         if sibling_of is not None:
             request.join_key = sibling_of.join_key[:-16] + request.join_key[-16:]
             request.handoff = sibling_of.handoff._replace(join_key=request.join_key, choice=1)
+        priority = handoff.pop("priority", None)
         request.handoff = request.handoff._replace(**handoff)
         if http:
             request.call = request.call._replace(tenant=request.handoff.tenant)
             self.api(request.call)
         self.api(request.handoff)
         facts = request.serial, request.join_key, self.steps, self.now, prompt, 9999, None
-        request.queued = r.Queued(1, *facts, tenant=request.handoff.tenant)
+        request.queued = r.Queued(1, *facts, priority, request.handoff.tenant)
         self.core(request.queued)
         return request
 

@@ -111,6 +111,26 @@ def test_slot_holders_are_blamed_as_a_tenant_and_not_a_passing_prompt():
     assert [verdicts[h.name].owes for h in holders] == pytest.approx([each] * 8, rel=0.1)
 
 
+def test_a_flood_of_urgent_requests_owes_the_wait_though_it_holds_few_slots():
+    busy = Busy(slots=20, scheduling_policy="priority")
+    for answer in [900] * 16 + [20] * 4:
+        busy.arrive(20, answer, tenant="steady")
+    busy.step()
+    victim, turn = busy.arrive(20, 4, tenant="steady"), None
+    for _ in range(400):
+        while len(busy.waiting) < 6:
+            busy.script.now += 1
+            busy.arrive(20, 20, tenant="urgent", priority=-1)
+            busy.waiting.remove(victim)
+            busy.waiting.append(victim)
+        turn = turn or (busy.script.now if len(busy.running) < 20 else None)
+        busy.step()
+    verdict = busy.verdicts()[victim.name]
+    assert (verdict["vllm.cause.name"], verdict.culprit) == ("queue_priority", "urgent")
+    passed_over = (victim.scheduled[1] - turn) / 1e9
+    assert verdict.time("queue_priority") == pytest.approx(passed_over, rel=0.1)
+
+
 def test_without_tenants_it_says_how_many_shared_it():
     busy = Busy(slots=8)
     for _ in range(8):

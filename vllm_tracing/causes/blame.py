@@ -143,6 +143,20 @@ def for_holding(windows: Sequence[Window]) -> Shares:
     return _without_own(shares, windows)
 
 
+def overtakes(other: Account, victim: Account) -> bool:
+    return other.priority < victim.priority and other.arrival > victim.arrival
+
+
+def time_passed_over(wait: Window) -> float:
+    """Seconds from when its turn would have come, in order of arrival, to the last overtaking."""
+    admitted = [one for one in _holdings_in(wait) or () if one.start > wait.start]
+    passing = [one.start for one in admitted if overtakes(one.account, wait.account)]
+    if not passing:
+        return 0.0
+    turn = sorted([one.start for one in admitted])[-len(passing)]
+    return max(max(passing) - turn, 0) / 1e9
+
+
 def held_up(holdings: Iterable[Holding], window: Window) -> Iterator[tuple[Holding, float]]:
     """What each of these cost the request that waited in this window, if anything."""
     books, start, end = window.books, window.start, window.end

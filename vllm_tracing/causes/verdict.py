@@ -22,6 +22,7 @@ PRIORITY = "queue_priority"
 SLOW_STEPS = ("slow_step_gc", "slow_step_cpu", "slow_step_unexplained")
 _FILLING_STEPS = ("others_prefill", *queue_causes(FOR_STEPS))
 _HOLDING = tuple(queue_causes(FOR_ROOM))
+_LIMITS = (*queue_causes(FOR_STEPS), *_HOLDING)
 
 
 class Culprit(NamedTuple):
@@ -171,10 +172,9 @@ def _ways(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> list[_Way]:
             lambda: blame.count_holding(waits),
         ),
     ]
-    limits = [*queue_causes(FOR_STEPS), *_HOLDING]
     by_priority = waits and waits[0].books.settings.get("scheduling_policy") == "priority"
-    if by_priority and ledger.total(limits) >= threshold(verdict.seconds):
-        waited = ledger.total(limits)
+    if by_priority and ledger.total(_LIMITS) >= threshold(verdict.seconds):
+        waited = ledger.total(_LIMITS)
         ways = _with_overtakers_apart(ledger, ways, waits[0])
         verdict.passed_over = ledger.total([PRIORITY]) / waited
     return [*ways, _known(("api_blocked",), api_blockers)]
@@ -186,21 +186,26 @@ def _known(causes: Sequence[str], shares: Shares) -> _Way:
 
 def _with_overtakers_apart(ledger: Ledger, ways: list[_Way], wait: Window) -> list[_Way]:
     """What it waited for requests that came later and were more urgent is a cause of its own."""
-    victim = wait.account
     overtakers: Shares = {}
     rest = []
     for way in ways:
         shares, moved = way.shares(), 0.0
         for identity, share in shares.items():
-            other = share.account
-            if other.priority < victim.priority and other.arrival > victim.arrival:
+            if blame.overtakes(share.account, wait.account):
                 passed = overtakers.setdefault(identity, replace(share, seconds=0.0))
                 passed.seconds += share.while_waiting
-                share.seconds -= share.while_waiting
                 moved += share.while_waiting
+                share.seconds, share.while_waiting = share.seconds - share.while_waiting, 0.0
         ledger.move(moved, [cause for cause in way.causes if cause != "others_prefill"], PRIORITY)
-        rest.append(_known(way.causes, shares))
-    return [*rest, _known((PRIORITY,), overtakers)]
+        rest.append((way.causes, shares))
+    # A flood of them holds only some of the room, yet takes every place that comes free.
+    held, limited = ledger.total([PRIORITY]), ledger.total(_LIMITS)
+    if held and (more := ledger.move(blame.time_passed_over(wait) - held, _LIMITS, PRIORITY)):
+        for share in overtakers.values():
+            share.seconds *= 1 + more / held
+        for share in (share for _, shares in rest for share in shares.values()):
+            share.seconds -= share.while_waiting * more / limited
+    return [*(_known(*way) for way in rest), _known((PRIORITY,), overtakers)]
 
 
 def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants) -> None:
