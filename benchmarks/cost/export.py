@@ -66,7 +66,22 @@ class Traffic:
         error = "EngineDeadError" if fails else None
         sender.note(r.CoreEnd(queued, at, status, first, first, TOKENS, 0, (0, 0), None, None))
         sender.note(r.ApiEnd(handoff, now, status, first[1], PROMPT, TOKENS, 0, None, error, None))
-        sender.note(r.CallEnd(call, now, 200, None, None, call.request_id, (PROMPT, TOKENS, None)))
+        began = call.time
+        parts = [
+            r.PreprocessPart(name, began + n * 200_000, began + (n + 1) * 200_000)
+            for n, name in enumerate(("read", "render", "tokenize"))
+        ]
+        sender.note(
+            r.CallEnd(
+                *(call, now, 200, None, None, call.request_id, r.Usage(PROMPT, TOKENS)),
+                attributes={
+                    "gen_ai.request.stream": True,
+                    "vllm.response.finish_reasons": [status],
+                },
+                stream=r.Stream(first[1] + 300_000, now - int(STEP * 1e9), now, 0),
+                preprocess=parts,
+            )
+        )
 
 
 def _status() -> dict:
@@ -108,7 +123,11 @@ def _run(rate: int, seconds: int) -> None:
     whole = counts["ours"] == counts["our cores"] and counts["ours"] + shed == traffic.made
     if rate <= 1000:
         common.require(counts["ours"] == traffic.made, f"spans are missing: {facts}")
-        common.target("1,000 requests/s, no drop, under 150 MB", facts, peak < 150)
+        recorder = status["recorder"]
+        facts += f"; the recorder holds {recorder['traces']} in {recorder['bytes'] >> 20} MB"
+        # It has let go of traces, so it is full. A spool would hide that the process is too slow.
+        met = peak < 200 and recorder["traces"] < traffic.made and cpu < 1e6 / rate
+        common.target("1,000 requests/s, no drop, under 200 MB with a full recorder", facts, met)
     else:
         kept = counts["our failures"] == traffic.failed
         common.target("overload sheds whole traces, failed ones last", facts, whole and kept)
@@ -116,7 +135,7 @@ def _run(rate: int, seconds: int) -> None:
 
 def main() -> None:
     common.heading("The export process on one core")
-    _run(1000, common.rounds(30))
+    _run(1000, common.rounds(120))
     _run(6000, common.rounds(10))
 
 

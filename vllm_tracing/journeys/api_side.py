@@ -49,6 +49,8 @@ def _before_content(
     prefills = [s.end for s in stages if s.name == "prefill" and s.end <= first_output]
     decodes = any(s.name in ("decode", "respond") and s.start in prefills[-1:] for s in stages)
     start = prefills[-1] if decodes else first_output  # When the core had the first token.
+    if max(end - start, stream.client_wait_before_content) < SHORTEST_HOLD:
+        return []
     engine = time_within(_outside_decode(stages), first_output, end)
     longest = max(filter(None, _engine_gaps(stages, start, end)), default=0)
     # The engine's longest gap was here if it fits, and the rest of the stream does not show it.
@@ -70,6 +72,8 @@ def _before_content(
 
 def _in_gap(stream: Stream, stages: list[Stage], blocks: list[Block]) -> list[Hold]:
     start, end = stream.gap_start, stream.gap_end
+    if end - start < SHORTEST_HOLD:
+        return []
     engine_gaps = _engine_gaps(stages, start, end)
     engine = max([time_within(_outside_decode(stages), start, end), *filter(None, engine_gaps)])
     knows_the_rest = bool(engine_gaps) and None not in engine_gaps
@@ -117,11 +121,14 @@ def preprocess_parts(
     parts: dict[str, int] = {}
     preprocessing = [stage for stage in stages if stage.name == "preprocess"]
     for name, began, ended, wait in recorded:
-        spans = [(max(began, stage.start), min(ended, stage.end)) for stage in preprocessing]
-        spans = [(start, end) for start, end in spans if end >= start]
-        if not spans:
+        time, overlaps = 0, False
+        for stage in preprocessing:
+            start, end = max(began, stage.start), min(ended, stage.end)
+            if end >= start:
+                overlaps = True
+                time += end - start - (time_within(blocks, start, end) if blocks else 0)
+        if not overlaps:
             continue
-        time = sum(end - start - time_within(blocks, start, end) for start, end in spans)
         if wait := min(wait, time):
             parts["wait"] = parts.get("wait", 0) + wait
         if name:

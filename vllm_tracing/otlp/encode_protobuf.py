@@ -33,12 +33,13 @@ _STATUS_ERROR = b"\x7a\x02\x18\x02"
 _double = struct.Struct("<d").pack
 _fixed64 = struct.Struct("<Q").pack
 _tagged_numbers = struct.Struct("<BBBQBQ2sI").pack
-_ONE_BYTE = [bytes((number,)) for number in range(128)]
+# Most lengths and counts are this small.
+_SHORT = [bytes((n,) if n < 128 else (n & 127 | 128, n >> 7)) for n in range(4096)]
 
 
 def _varint(number: int) -> bytes:
-    if number < 128:
-        return _ONE_BYTE[number]
+    if number < 4096:
+        return _SHORT[number]
     encoded = bytearray()
     while number > 127:
         encoded.append(number & 127 | 128)
@@ -48,14 +49,15 @@ def _varint(number: int) -> bytes:
 
 
 def _field(tag: bytes, body: bytes) -> bytes:
-    return tag + _varint(len(body)) + body
+    length = len(body)
+    return tag + (_SHORT[length] if length < 4096 else _varint(length)) + body
 
 
 def _any_value(value: Plain) -> bytes:
     if isinstance(value, str):
         return _field(_STRING, utf8(value))
     if isinstance(value, bool):
-        return _BOOL + _ONE_BYTE[value]
+        return _BOOL + _SHORT[value]
     if isinstance(value, int):
         return _INT + _varint(value & 0xFFFF_FFFF_FFFF_FFFF)
     if isinstance(value, float):

@@ -80,6 +80,8 @@ class AttributeEncoder:
         self._pair, self._float_pair = encoder.pair, encoder.float_pair
         self._count_limit, self._length_limit = count_limit, length_limit
         self._cache = Cache(self._encode)
+        self._true = Cache[str](lambda key: self._encode((key, True)))
+        self._one_word = Cache[tuple[str, str]](lambda item: self._encode((item[0], [item[1]])))
 
     def __call__(self, attributes: Attributes) -> tuple[list[bytes], int]:
         """The encoded attributes, and how many were dropped."""
@@ -87,14 +89,18 @@ class AttributeEncoder:
         pairs: list[bytes] = []
         dropped = 0
         for item in attributes.items():
-            kind = type(item[1])
-            # True == 1 == 1.0, so only one of those types may use the cache.
-            if kind is int or kind is str:
-                pair = cache[item]
-            elif kind is float:
-                pair = float_pair(*item)  # type: ignore[arg-type]
-            elif item[1] is None:
+            key, value = item
+            if value is None:
                 continue
+            # True == 1 == 1.0, so only one of those types may use the cache.
+            if type(value) is int or type(value) is str:
+                pair = cache[item]
+            elif type(value) is float:
+                pair = float_pair(key, value)
+            elif value is True:
+                pair = self._true[key]
+            elif type(value) is list and len(value) == 1 and type(value[0]) is str:
+                pair = self._one_word[key, value[0]]
             else:
                 pair = self._encode(item)
             if pair:
