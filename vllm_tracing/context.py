@@ -159,6 +159,8 @@ class Policy:
         self._w3c = "tracecontext" in names
         others = (name for name in names if name not in ("tracecontext", "baggage", "none"))
         self._propagators = [found for found in map(_load_propagator, others) if found]
+        # Another propagator may read any header.
+        self.header_names = None if self._propagators else ("traceparent", "tracestate")
 
     def _read_sampler(self) -> None:
         sampler = settings.SAMPLER.get()

@@ -15,6 +15,7 @@ OURS, PAUSED = "ours", "ours, paused"
 TRACERS = (BUILT_IN, DDTRACE, OURS)
 COUNTED = (OFF, OURS, PAUSED, BUILT_IN, DDTRACE, OFF_AGAIN)
 PROMPT, BATCH = 128, 256
+WARM_STEPS = 300  # In an engine's first steps we also watch each admission.
 # Any batch's prompts fit one step. vLLM's statistics stay on, as both peers need them.
 ENGINE = {"max_num_seqs": 1024, "max_num_batched_tokens": 2**16, "num_gpu_blocks_override": 8192}
 _QUIET_DDTRACE = {

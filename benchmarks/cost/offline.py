@@ -10,6 +10,7 @@ from benchmarks.cost.sink import Sink
 def count(batches: Batches) -> None:
     for mode in modes.TRACERS:
         batches.switch_to(mode)
+        batches.generate(1, modes.WARM_STEPS)
         batches.generate(modes.BATCH, 4)
     counter = callgrind.Counter()
     counter.start()

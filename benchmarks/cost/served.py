@@ -17,6 +17,7 @@ from benchmarks.cost.sink import Sink
 from tests.support.server import free_port
 from vllm_tracing import simulator
 
+STREAMS = 64
 # Work that follows the clock is charged as if each step took this long.
 STEP_SECONDS = 0.02
 _IDLE_SECONDS = 5
@@ -107,10 +108,11 @@ def _serving(sink: Sink) -> Iterator[SteppedServer]:
 
 
 def main() -> None:
-    streams, counts = common.rounds(modes.BATCH), {}
+    streams, counts = common.rounds(STREAMS), {}
     with Sink() as sink, _serving(sink) as server:
         for mode in modes.TRACERS:
             server.switch_to(mode)
+            server.chat(1, modes.WARM_STEPS if mode == modes.OURS else 4)
             server.chat(streams, 4)
         server.both("start")
         for tokens in (4, 128):

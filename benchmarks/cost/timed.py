@@ -25,6 +25,8 @@ def main() -> None:
     samples: dict[str, list[float]] = defaultdict(list)
     with Sink() as sink:
         batches = Batches(sink)
+        batches.switch_to(modes.OURS)
+        batches.generate(1, modes.WARM_STEPS)
         vllm_tracing.flush()
         ours = next(s for s in running_servers() if s["server"] == address.server_name())
         export_pid = ours["export_pid"]

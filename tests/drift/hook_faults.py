@@ -37,11 +37,15 @@ def _raise(args, kwargs):
     raise RuntimeError
 
 
+def _retyped(instance, *arguments):
+    return [instance, *(Opaque() for _ in arguments)]
+
+
 def _with_binder(hook, change):
-    def factory(site, bind):
-        changed = functools.partial(change(bind))
+    def factory(site):
+        changed = functools.partial(change(site.bind))
         changed.leading = sys.maxsize  # Or the wrapper would take the arguments itself.
-        return hook.factory(site, changed)
+        return hook.factory(site._replace(bind=changed))
 
     return hook._replace(factory=factory)
 
@@ -58,7 +62,7 @@ def _changed(hook, target, fault):
     if fault == "raises" and hook is target:
         return _with_binder(hook, lambda bind: _raise)
     if fault == "arguments retyped" and hook is target:
-        return _with_binder(hook, lambda bind: lambda *call: [Opaque() for _ in bind(*call)])
+        return _with_binder(hook, lambda bind: lambda *call: _retyped(*bind(*call)))
     return hook
 
 

@@ -28,8 +28,9 @@ def _caught(hook, owner, instance, error):
 
     hooks.remove()
     with mock.patch.object(owner, hook.method, _raising(getattr(owner, hook.method), error)):
+        raising = vars(owner)[hook.method]
         hooks.install()
-        assert type(vars(owner)[hook.method]).__name__ == "FunctionWrapper"
+        assert vars(owner)[hook.method].__wrapped__ is raising
         arguments = {name: dict(SCOPE) if name == "scope" else None for name in hook.parameters}
         try:
             getattr(instance, hook.method)(**arguments).send(None)

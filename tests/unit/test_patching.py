@@ -1,6 +1,8 @@
 """Attaching and removing wrappers, on a module of our own making."""
 
+import asyncio
 import importlib
+import inspect
 import sys
 
 import pytest
@@ -16,6 +18,9 @@ class Target:
         if isinstance(first, BaseException):
             raise first
         return first
+
+    async def later(self, second):
+        return second
 """
 
 
@@ -50,7 +55,7 @@ def test_patch_import_and_unpatch_in_any_order(rig, order):
     on = order.replace("i", "").endswith("p")
     assert rig.target().method(1, 2) == rig.target().method(1, second=3) == 1
     assert rig.seen == ([2, 3] if on else [])
-    assert isinstance(vars(rig.target)["method"], wrapt.FunctionWrapper) == on
+    assert hasattr(vars(rig.target)["method"], "__wrapped__") == on
 
 
 def test_another_tools_wrapper_on_top_survives_our_removal(rig):
@@ -60,6 +65,21 @@ def test_another_tools_wrapper_on_top_survives_our_removal(rig):
     assert (rig.target().method(1, 2), rig.seen) == (2, [])
     rig.patcher.install([rig.hook()])
     assert (rig.target().method(1, 2), rig.seen) == (2, [2])
+
+
+def test_another_tools_wrapper_under_ours_still_gets_the_instance(rig):
+    wrapt.wrap_function_wrapper(rig.target, "method", lambda f, self, a, k: (self, a, f(*a, **k)))
+    rig.patcher.install([rig.hook()])
+    target = rig.target()
+    assert (target.method(1, 2), rig.seen) == ((target, (1, 2), 1), [2])
+
+
+def test_a_wrapped_method_keeps_its_signature_and_kind(rig):
+    before = inspect.signature(rig.target.method)
+    rig.patcher.install([rig.hook(), rig.hook("later")])
+    assert inspect.signature(rig.target.method) == before
+    assert inspect.iscoroutinefunction(rig.target().later)
+    assert (asyncio.run(rig.target().later(second=3)), rig.seen) == (3, [3])
 
 
 @pytest.mark.guard_fires

@@ -123,7 +123,7 @@ class Intake:
             if not data:
                 yield sender, None
             for record in sender.decoder.decode(data):
-                sender.ended += frames.ends_request(record)
+                sender.ended += frames.count_ends((record,))
                 yield sender, record
 
     def _arrived(self, peer: Peer, data: bytes, now: int) -> None:

@@ -96,19 +96,15 @@ class Fields:
         self._owner, self._kinds = owner, kinds
         self._telling, self._only_some_have = telling, only_some_have
         reads = [
-            f"getattr(source, {name!r}, None)" if name in only_some_have else f"source.{name}"
+            f"{name} = "
+            + (f"getattr(source, {name!r}, None)" if name in only_some_have else f"source.{name}")
             for name in kinds
         ]
         checks = [_USUAL[kind].format(name) for name, kind in kinds.items() if kind is not object]
-        # A whole number is usual for a float, as in temperature=0.
-        values = [
-            f"{n} if {n} is None else {n} + 0.0" if k is float else n for n, k in kinds.items()
-        ]
         code = _READER.format(
-            names=", ".join(kinds),
-            reads=", ".join(reads),
+            names=", ".join(kinds) + ",",
+            reads="; ".join(reads),
             checks=" and ".join(checks) or True,
-            values=", ".join(values),
         )
         scope = {**globals(), "carefully": self._carefully}
         exec(compile(code, f"<fields of {owner}>", "exec"), scope)
@@ -131,9 +127,9 @@ class Fields:
 _READER = """
 def of(source):
     try:
-        {names} = {reads}
+        {reads}
         if {checks}:
-            return {values}
+            return {names}
     except Exception:
         pass
     return carefully(source)
@@ -143,7 +139,8 @@ _USUAL: dict[Any, str] = {
         kind: f"({{0}} is None or type({{0}}) is {kind.__name__})"
         for kind in (bool, int, str, list)
     },
-    float: "({0} is None or type({0}) is float or type({0}) is int)",
+    # A whole number is usual for a float, as in temperature=0.
+    float: "({0} is None or type({0}) is float or type({0}) is int and ({0} := {0} + 0.0) >= 0)",
     Mapping: "({0} is None or type({0}) is dict)",
-    enum.Enum: "isinstance({0}, enum.Enum)",
+    enum.Enum: "type(type({0})) is enum.EnumMeta",
 }

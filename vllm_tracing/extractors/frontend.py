@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Mapping, Sized
+from operator import index
 from typing import Any
 
 from vllm_tracing import guard
@@ -13,15 +14,11 @@ REQUEST = Fields(
     {"request_id": str, "trace_headers": Mapping, "arrival_time": float, "pooling_params": object},
     telling=("trace_headers", "pooling_params"),
 )
-ORIGIN = Fields(
-    "RequestState",
-    {"parent_req": object, "external_req_id": str},
-    telling=("parent_req",),
-    only_some_have=("external_req_id",),
-)
 STATE = Fields(
     "RequestState",
     {
+        "parent_req": object,
+        "external_req_id": str,
         "detokenizer": object,
         "request_index": int,
         "prompt_len": int,
@@ -30,6 +27,8 @@ STATE = Fields(
         "top_p": float,
         "lora_name": str,
     },
+    telling=("parent_req",),
+    only_some_have=("external_req_id",),
 )
 # A disaggregated decode node reports its prefill node's cached tokens.
 FINISHED = Fields(
@@ -37,7 +36,7 @@ FINISHED = Fields(
     {"request_id": str, "remote_prefill_cached_tokens": int},
     only_some_have=("remote_prefill_cached_tokens",),
 )
-_OUTPUT = Fields(
+_read_output = Fields(
     "EngineCoreOutput",
     {
         "new_token_ids": list,
@@ -46,7 +45,8 @@ _OUTPUT = Fields(
         "prefill_stats": object,
     },
     only_some_have=("num_cached_tokens", "prefill_stats"),
-)
+).of
+_read_stats = Fields("PrefillStats", {"num_cached_tokens": int}).of
 _ENDINGS = {
     "STOP": Ending.STOP,
     "LENGTH": Ending.LENGTH,
@@ -131,14 +131,12 @@ def first_output(output: Any) -> tuple[int | None, int | None] | None:
 
     Cached tokens are the legacy field, then `prefill_stats`, which only the first output has.
     """
-    tokens, pooled, cached, stats = _OUTPUT.of(output)
+    tokens, pooled, cached, stats = _read_output(output)
     if pooled is None and not tokens:
         return None
-    if cached is None:
-        cached = optional(stats, "PrefillStats", "num_cached_tokens", int)
-        if cached is None:
-            read(stats, "PrefillStats", "num_cached_tokens", int)  # To report it.
-    shape = () if pooled is None else read(pooled, "Tensor", "shape", tuple)
+    if cached is None and stats is not None:
+        (cached,) = _read_stats(stats)
+    shape = None if pooled is None else read(pooled, "Tensor", "shape", tuple)
     size = int(shape[0]) if shape and len(shape) == 1 else None
     return cached if cached is not None and cached >= 0 else None, size
 
@@ -153,8 +151,9 @@ def output_tokens(detokenizer: Any) -> int | None:
     if detokenizer is None:
         return None
     try:
-        count = getattr(detokenizer, "num_output_tokens", None)
-        return int(count()) if count is not None else len(detokenizer.output_token_ids)
+        if hasattr(detokenizer, "num_output_tokens"):
+            return index(detokenizer.num_output_tokens())
+        return len(detokenizer.output_token_ids)
     except Exception as error:
         guard.failed("IncrementalDetokenizer.num_output_tokens", error)
         return None
@@ -172,7 +171,7 @@ def output_text(detokenizer: Any) -> str | None:
 
 def ending(finish_reason: Any) -> Ending | None:
     """Matched by name, as the numbers differ between releases."""
-    if isinstance(finish_reason, enum.Enum):
+    if isinstance(type(finish_reason), enum.EnumMeta):
         name = finish_reason._name_
         return _ENDINGS.get(name) or Ending(name.lower())
     guard.failed("FinishReason", f"this vLLM uses a {type(finish_reason).__name__} for it")

@@ -16,6 +16,8 @@ _MAX_PARSED_EVENT = 64 << 10
 
 # A stream that began with 200 reports its failure in the body. So do some refusals in old releases.
 ERROR_STARTS = (b'data: {"error"', b'{"error"', b"event: error", b"event: response.failed")
+# How the OpenAI APIs begin a chunk that is no error, and mark the one that ends a choice.
+USUAL_START, FINISHED = b'data: {"id', b'"finish_reason":"'
 _ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
 _INDEX = re.compile(rb'"choices":\[\{"index":(\d{1,9})')
 _TOTAL_TOKENS = re.compile(rb'"usage":\{[^{}]*"total_tokens":(\d+)')
@@ -34,7 +36,7 @@ class Dialect(NamedTuple):
 _FINISH_REASON = re.compile(rb'"finish_reason": ?"(\w{1,32})"')
 _OPENAI = Dialect(
     content=re.compile(rb'"(?:content|reasoning|reasoning_content|text)":"[^"]|"tool_calls":\[\{'),
-    last=b'"finish_reason":"',
+    last=FINISHED,
     reason=_FINISH_REASON,
 )
 _DIALECTS = {
@@ -84,7 +86,7 @@ class Answer:
 
     def read_last_chunk(self, chunk: bytes, dialect: Dialect) -> None:
         at = chunk.find(dialect.last)
-        if dialect.last == _OPENAI.last:
+        if dialect.last == FINISHED:
             reason = dialect.reason.match(chunk, at)
         elif chunk.startswith(b"event: response."):
             reason = dialect.reason.match(chunk, max(at - _MAX_PARSED_EVENT, 0), at)

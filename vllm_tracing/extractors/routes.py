@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_tracing.extractors.fields import UNREADABLE, optional, read
+from vllm_tracing.extractors.fields import UNREADABLE, Fields, optional, read
 from vllm_tracing.records import Usage
 
 # These get a span even when refused. Any other POST gets one if it reaches the engine.
@@ -42,6 +42,20 @@ _SHARED_TASKS = (
     "DPAsyncMPClient._",
 )
 
+_read_metadata = Fields(
+    "RequestResponseMetadata", {"request_id": str, "final_usage_info": object}
+).of
+_read_usage = Fields(
+    "UsageInfo",
+    {
+        "prompt_tokens": int,
+        "completion_tokens": int,
+        "prompt_tokens_details": object,
+        "completion_tokens_details": object,
+    },
+    only_some_have=("completion_tokens_details",),
+).of
+
 # Linux's struct tcp_info, up to tcpi_last_data_recv, which is in milliseconds.
 _LAST_DATA_RECEIVED = struct.Struct("52xI")
 
@@ -73,22 +87,20 @@ def _metadata(scope: Mapping[str, Any]) -> Any:
 
 
 def response_id(scope: Mapping[str, Any]) -> str | None:
-    found: str | None = read(_metadata(scope), "RequestResponseMetadata", "request_id", str)
-    return found
+    metadata = _metadata(scope)
+    return None if metadata is None else _read_metadata(metadata)[0]
 
 
-def response_usage(scope: Mapping[str, Any]) -> Usage | None:
+def response_id_and_usage(scope: Mapping[str, Any]) -> tuple[str | None, Usage | None]:
     """What the handler put in the response, where it keeps a copy."""
-    usage = read(_metadata(scope), "RequestResponseMetadata", "final_usage_info")
+    metadata = _metadata(scope)
+    name, usage = (None, None) if metadata is None else _read_metadata(metadata)
     if usage is None:
-        return None
-    details = optional(usage, "UsageInfo", "completion_tokens_details")
-    return Usage(
-        input=read(usage, "UsageInfo", "prompt_tokens", int),
-        output=read(usage, "UsageInfo", "completion_tokens", int),
-        cached=read(usage, "UsageInfo", "prompt_tokens_details.cached_tokens", int),
-        reasoning=optional(details, "CompletionTokensDetails", "reasoning_tokens", int),
-    )
+        return name, None
+    prompt, completion, prompt_details, details = _read_usage(usage)
+    cached = prompt_details and read(usage, "UsageInfo", "prompt_tokens_details.cached_tokens", int)
+    reasoning = details and optional(details, "CompletionTokensDetails", "reasoning_tokens", int)
+    return name, Usage(prompt, completion, cached, reasoning)
 
 
 def parsed_body(handler_arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any] | None]:

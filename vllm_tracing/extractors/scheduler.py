@@ -42,9 +42,9 @@ BATCH = Fields(
     },
 )
 QUEUES = Fields("Scheduler", {"requests": Mapping, "running": list})
-_CACHE_HITS = Fields(
+_read_cache_hits = Fields(
     "PrefillStats", {"num_local_cached_tokens": int, "num_external_cached_tokens": int}
-)
+).of
 _ENDINGS = {
     "FINISHED_STOPPED": Ending.STOP,
     "FINISHED_REPETITION": Ending.REPETITION,
@@ -103,9 +103,12 @@ def kv_usage(scheduler: Any) -> float | None:
 
 def cache_hits(request: Any, has_connector: bool) -> tuple[int | None, int | None] | None:
     """Local and external, right after its first admission."""
-    stats = optional(request, "Request", "prefill_stats")
+    try:
+        stats = request.prefill_stats
+    except Exception:
+        stats = optional(request, "Request", "prefill_stats")
     if stats is not None:
-        return _CACHE_HITS.of(stats)
+        return _read_cache_hits(stats)
     total = read(request, "Request", "num_cached_tokens", int)
     external = optional(request, "Request", "num_external_computed_tokens", int)
     if not has_connector:

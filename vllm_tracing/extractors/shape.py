@@ -3,7 +3,7 @@
 from collections.abc import Sized
 from typing import Any
 
-from vllm_tracing.extractors.fields import optional, read
+from vllm_tracing.extractors.fields import Fields, optional, read
 from vllm_tracing.records import MAX_ID_LENGTH
 
 _STRUCTURES = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
@@ -13,24 +13,39 @@ _MEDIA = {
     "video": "vllm.request.videos",
 }
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
+_read_request = Fields(
+    "EngineCoreRequest",
+    {"priority": int, "sampling_params": object, "mm_features": list},
+    only_some_have=("priority", "sampling_params", "mm_features"),
+).of
+_read_sampling = Fields(
+    "SamplingParams",
+    {
+        "logprobs": int,
+        "prompt_logprobs": int,
+        "structured_outputs": object,
+        "guided_decoding": object,
+    },
+    only_some_have=("logprobs", "prompt_logprobs", "structured_outputs", "guided_decoding"),
+).of
 
 
 def of_engine_request(request: Any) -> dict[str, Any] | None:
     """As the engine got them, so they mean the same on every route. Defaults are left out."""
     shape: dict[str, Any] = {}
-    if priority := optional(request, "EngineCoreRequest", "priority", int):
+    priority, params, media = _read_request(request)
+    if priority:
         shape["vllm.request.priority"] = priority
-    params = optional(request, "EngineCoreRequest", "sampling_params")
-    for name in ("logprobs", "prompt_logprobs"):
-        if (count := optional(params, "SamplingParams", name, int)) is not None:
-            shape[f"vllm.request.{name}"] = count
-    structure = optional(params, "SamplingParams", "structured_outputs") or optional(
-        params, "SamplingParams", "guided_decoding"
-    )
+    logprobs, prompt_logprobs, structure, guided = _read_sampling(params)
+    if logprobs is not None:
+        shape["vllm.request.logprobs"] = logprobs
+    if prompt_logprobs is not None:
+        shape["vllm.request.prompt_logprobs"] = prompt_logprobs
+    structure = structure or guided
     for kind in _STRUCTURES if structure else ():
         if optional(structure, "StructuredOutputsParams", kind) not in (None, False):
             shape["vllm.request.structured_output"] = kind
-    for item in optional(request, "EngineCoreRequest", "mm_features", list) or ():
+    for item in media or ():
         if counter := _MEDIA.get(optional(item, "MultiModalFeatureSpec", "modality", str)):
             shape[counter] = shape.get(counter, 0) + 1
     return shape or None

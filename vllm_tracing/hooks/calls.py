@@ -43,7 +43,7 @@ class Call:
     def read_body(self, body: Any) -> None:
         """`body` is the model that vLLM parsed and validated."""
         self.attributes.update(shape.of_body(body))
-        if tenant := self._tenants.of_user(shape.user(body)):
+        if self._tenants.is_in_the_body and (tenant := self._tenants.of_user(shape.user(body))):
             self.start = self.start._replace(tenant=tenant)
 
     def join(self, policy: context.Policy, external_id: str) -> CallStart:

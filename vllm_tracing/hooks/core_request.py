@@ -4,16 +4,16 @@ from vllm_tracing.records import Moment, Queued
 
 
 class OpenRequest:
-    """Defaults live on the class, so that making one costs a single assignment."""
+    """It has no defaults on the class, which would make Python slow to read each field."""
 
-    scheduled: Moment | None = None
-    first_token: Moment | None = None
-    cache_hits: tuple[int | None, int | None] | None = None
-    computed: int | None = None  # While it prefills.
-    lora: int | None = None
-    lane: int | None = None  # While it decodes, unless the last batch of its lane left it out.
-    preemptions = 0
-    is_session = idle = False
-
-    def __init__(self, start: Queued) -> None:
-        self.start = start
+    def __init__(self, start: Queued, serial: int) -> None:
+        self.start, self.serial = start, serial
+        self.scheduled: Moment | None = None
+        self.first_token: Moment | None = None
+        self.cache_hits: tuple[int | None, int | None] | None = None
+        self.computed: int | None = None  # While it prefills.
+        self.lora: int | None = None
+        # While it decodes, unless the last batch of its lane left it out.
+        self.lane: int | None = None
+        self.preemptions = 0
+        self.is_session = self.idle = False

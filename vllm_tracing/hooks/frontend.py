@@ -17,6 +17,7 @@ from vllm_tracing.transport.sender import sender
 
 # Marks an OutputProcessor whose requests another process reports.
 REPEATS_ANOTHER_RANK = ATTRIBUTE + "_repeats"
+_read_finished = extract.FINISHED.of
 
 
 def state_if_any(processor: Any) -> FrontendState | None:
@@ -30,18 +31,17 @@ def added(processor: Any, arguments: Any, _: Any) -> None:
         if hasattr(processor, REPEATS_ANOTHER_RANK):
             return
         state = FrontendState(processor)
-    state.begin(arguments[0], extract.states(processor))
+    state.begin(arguments[1], extract.states(processor))
 
 
 def outputs_arriving(processor: Any, outputs: Any) -> Any:
     """Looks at outputs only while some request still awaits its first."""
     state = getattr(processor, ATTRIBUTE, None)
-    if state is not None and state.without_output:
+    if state is not None and (waiting := state.without_output):
         now = monotonic_ns()
-        for output in extract.outputs_for(outputs, state.without_output):
-            request = state.open.get(output.request_id)
-            if request is not None and (first := extract.first_output(output)) is not None:
-                state.without_output.discard(output.request_id)
+        for output in extract.outputs_for(outputs, waiting):
+            first = extract.first_output(output)
+            if first is not None and (request := waiting.pop(output.request_id, None)):
                 request.first_output = now
                 request.cached, request.dimensions = first
     return outputs
@@ -70,7 +70,7 @@ def finished(processor: Any, request_state: Any, finish_reason: Any) -> None:
     state = getattr(processor, ATTRIBUTE, None)
     if state is None:
         return
-    request_id, cached_remotely = extract.FINISHED.of(request_state)
+    request_id, cached_remotely = _read_finished(request_state)
     request = state.open.get(request_id)
     if request is not None:
         if request.first_output is not None:

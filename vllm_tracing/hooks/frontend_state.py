@@ -42,7 +42,8 @@ from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
 _DAY = 86400 * 10**9
 _HANDOFF, _API_END = Handoff._field_defaults["kind"], ApiEnd._field_defaults["kind"]
-_new_record = tuple.__new__
+_new_record, _note = tuple.__new__, sender.note
+_read_request, _read_state = extract.REQUEST.of, extract.STATE.of
 # While the server is being stopped, these are all its doing.
 _ENDINGS_OF_A_STOP = (Ending.CORE_ABORT, Ending.CLIENT_DISCONNECT, Ending.ENGINE_ERROR)
 # Where an engine request belongs: its join key, parent and name, and its offline conversation.
@@ -51,17 +52,14 @@ _UNTRACED: Any = ()
 
 
 class OpenRequest:
-    """Defaults live on the class, so that making one is cheap."""
-
-    first_output: int | None = None
-    cached: int | None = None
-    dimensions: int | None = None
-    later_prompt_tokens: int | None = 0  # From the further chunks of a streaming input.
-    captures = False
-    messages: str | None = None
-
     def __init__(self, start: Handoff, detokenizer: Any) -> None:
         self.start = start
+        self.first_output: int | None = None
+        self.cached: int | None = None
+        self.dimensions: int | None = None
+        self.later_prompt_tokens: int | None = 0  # From the further chunks of a streaming input.
+        self.captures = False
+        self.messages: str | None = None
         # Kept because an abort drops vLLM's state before we can read the tokens so far.
         self.detokenizer = detokenizer
 
@@ -69,7 +67,7 @@ class OpenRequest:
 class FrontendState(Owned):
     def __init__(self, processor: Any) -> None:
         self.open: dict[str, OpenRequest] = {}
-        self.without_output: set[str] = set()
+        self.without_output: dict[str, OpenRequest] = {}
         self.stranded: set[str] = set()  # Requests that are over, and that vLLM still holds.
         self.model: str | None = None
         self.stopping = self.failed = self.has_news = False
@@ -89,7 +87,7 @@ class FrontendState(Owned):
         return (self.policy.caller_in(headers) if headers else None) or context.current_span()
 
     def begin(self, request: Any, states: Mapping[str, Any] | None) -> None:
-        request_id, headers, arrival_time, pooling = extract.REQUEST.of(request)
+        request_id, headers, arrival_time, pooling = _read_request(request)
         if request_id is None:
             return
         if not self._joins or headers is UNREADABLE:
@@ -137,7 +135,7 @@ class FrontendState(Owned):
         chat = chats.popleft() if chats else None
         place: Place = _UNTRACED
         if not (sender.paused or call_is_untraced.get()):
-            caller = self.caller(headers)
+            caller = self.caller(headers) if headers else context.current_span()
             place = self.policy.new_join_key(caller), caller and caller.parent, name, chat
         if family is not None and family is not UNREADABLE:
             setattr(family, ATTRIBUTE, place)
@@ -152,11 +150,10 @@ class FrontendState(Owned):
         arrived: float | None,
         pooling: Any,
     ) -> Handoff | None:
-        family, name = extract.ORIGIN.of(state)
-        name = name or extract.external_id(family, request_id)
-        detokenizer, choice, prompt_tokens, max_tokens, temperature, top_p, lora = extract.STATE.of(
-            state
+        family, name, detokenizer, choice, prompt_tokens, max_tokens, temperature, top_p, lora = (
+            _read_state(state)
         )
+        name = name or extract.external_id(family, request_id)
         operation = "text_completion" if pooling is None else extract.pooling_operation(pooling)
         call, adding = current_call.get(), current_add.get()
         arrival = chat = tenant = role = parameters = None
@@ -210,9 +207,9 @@ class FrontendState(Owned):
             _HANDOFF,
         )
         start = _new_record(Handoff, fields)
-        self.open[request_id] = opened = OpenRequest(start, detokenizer)
-        self.without_output.add(request_id)
-        sender.note(start)
+        opened = OpenRequest(start, detokenizer)
+        self.open[request_id] = self.without_output[request_id] = opened
+        _note(start)
         if self._content_limit:
             self._capture(opened, state, call, chat)
         return start
@@ -234,7 +231,8 @@ class FrontendState(Owned):
         request = self.open.pop(request_id, None)
         if request is None:
             return
-        self.without_output.discard(request_id)
+        if request.first_output is None:
+            self.without_output.pop(request_id, None)
         self.has_news = True
         if self.stopping and ending in _ENDINGS_OF_A_STOP:
             ending, error_type = Ending.SHUTDOWN, None
@@ -255,7 +253,7 @@ class FrontendState(Owned):
             content,
             _API_END,
         )
-        sender.note(_new_record(ApiEnd, fields))
+        _note(_new_record(ApiEnd, fields))
 
     def end_all(self, ending: Ending, error_type: str | None) -> None:
         self.last_failure = monotonic_ns()

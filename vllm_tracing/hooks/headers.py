@@ -1,6 +1,6 @@
 """The request headers and baggage that the operator asked to see on a span."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -29,8 +29,11 @@ class AllowList:
                 _refuse(settings.BAGGAGE_KEYS.variable, key, "that name is one of ours")
             else:
                 self._baggage.add(key)
+        self.header_names = [*self._headers, *["baggage"] * bool(self._baggage)]
 
     def attributes(self, headers: Mapping[str, str]) -> dict[str, Any]:
+        if not self.header_names:
+            return {}
         found: dict[str, Any] = {
             f"http.request.header.{name}": [headers[name][:MAX_ID_LENGTH]]
             for name in self._headers
@@ -54,12 +57,21 @@ def _refuse(variable: str, name: str, reason: str) -> None:
     guard.warn_once(f"{variable} {name}", f"{variable}: {name!r} is not copied, as {reason}.")
 
 
-def decoded(raw: Any) -> dict[str, str]:
+def wanted(*names: Collection[str] | None) -> frozenset[bytes] | None:
+    """The headers that someone reads. None, in `names` too, stands for all."""
+    if None in names:
+        return None
+    listed = ["x-request-id", *(name for own in names for name in own or ())]
+    return frozenset(name.encode("latin-1", "replace") for name in listed)
+
+
+def decoded(raw: Any, only: Container[bytes] | None = None) -> dict[str, str]:
     """ASGI's header pairs. Repeats are joined, so a repeated traceparent is invalid, as it must."""
     headers: dict[str, str] = {}
     for raw_name, raw_value in raw:
-        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
-        headers[name] = f"{headers[name]},{value}" if name in headers else value
+        if only is None or raw_name in only:
+            name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+            headers[name] = f"{headers[name]},{value}" if name in headers else value
     return headers
 
 

@@ -9,6 +9,7 @@ from vllm_tracing import context, guard, settings
 from vllm_tracing.endings import Ending
 from vllm_tracing.extractors import config, refusals, responses, routes
 from vllm_tracing.extractors.refusals import Refusal
+from vllm_tracing.extractors.responses import FINISHED, USUAL_START
 from vllm_tracing.hooks import headers as request_headers
 from vllm_tracing.hooks.calls import Call, call_is_untraced, current_call
 from vllm_tracing.hooks.loop_watch import loop_watch
@@ -42,6 +43,9 @@ class AppState(Owned):
             self._submits = [TimedSubmit(pool) for pool in routes.renderer_threads(app)]
         sender.start(self)
         self.policy = context.Policy(sender.origin)
+        self.wanted_headers = request_headers.wanted(
+            self.policy.header_names, self.allowed.header_names, self.tenants.header_names
+        )
         super().__init__(app)
 
     def entries(self) -> int:
@@ -84,17 +88,18 @@ def json_response(response: Any, content: Any) -> None:
 class Exchange:
     """Watches one request's messages go by, and changes none unless `traceresponse` is on."""
 
-    _status: int | None = None
-    _stream: StreamTimer | None = None
-    _left_early = False
-    _body_size = 0
-
     def __init__(self, app: AppState, path: str, scope: Any, receive: Any, send: Any) -> None:
         now = monotonic_ns()
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
+        self._status: int | None = None
+        self._stream: StreamTimer | None = None
+        self._steady: StreamTimer | None = None  # The same, once a chunk needs only its time noted.
+        self._left_early, self._body_size = False, 0
         is_http = scope["type"] == "http"
-        headers = request_headers.decoded(scope["headers"])
-        caller = context.current_span(only_recording=True) or app.policy.caller_in(headers)
+        headers = request_headers.decoded(scope["headers"], app.wanted_headers)
+        caller = context.current_span(only_recording=True)
+        if caller is None and headers:
+            caller = app.policy.caller_in(headers)
         start = CallStart(
             request_key=app.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
             parent=caller and caller.parent,
@@ -118,29 +123,35 @@ class Exchange:
     async def run(self, wrapped: Any, args: Any, kwargs: Any) -> Any:
         call = self._call
         self._app.open.add(call)
-        with guard.guarded("the event loop's watcher"):
+        try:
             if loop_watch.call_began(call.start.time):
                 # It may have come during the block, and lain in the kernel since.
                 arrival = monotonic_ns() - routes.unread_for(self._send)
                 call.start = call.start._replace(time=min(arrival, call.start.time))
+        except Exception as error:
+            guard.failed("the event loop's watcher", error)
         if call.start.route is not None:
             sender.note(call.start)
         earlier = current_call.get()
         current_call.set(call)
         error_type: type[BaseException] | None = None
         try:
-            return await wrapped(self._scope, self._watch_receive, self._watch_send)
+            return await wrapped(args[0], self._scope, self._watch_receive, self._watch_send)
         except BaseException as error:
             error_type = type(error)
             raise
         finally:
             current_call.set(earlier)
             self._app.open.discard(call)
-            with guard.guarded("the event loop's watcher"):
+            try:
                 loop_watch.call_ending()
-            with guard.guarded("the end of an HTTP request"):
+            except Exception as error:
+                guard.failed("the event loop's watcher", error)
+            try:
                 if self._is_traced():
                     self._end(error_type)
+            except Exception as error:
+                guard.failed("the end of an HTTP request", error)
             call.release()
 
     async def _watch_receive(self) -> Any:
@@ -158,8 +169,27 @@ class Exchange:
         return message
 
     def _watch_send(self, message: Any) -> Any:
-        """Not a coroutine, since this runs for every streamed token."""
-        unread = None
+        """This runs for every streamed token, so it is no coroutine and does the least it can."""
+        try:
+            stream = self._steady
+            if (
+                stream is not None
+                and (body := message["body"])[:10] == USUAL_START
+                and body.find(FINISHED) < 0
+                and not stream.flow.write_paused
+            ):
+                loop_watch.last_progress = now = monotonic_ns()
+                if now - stream.last > stream.gap:
+                    stream.sent(body, now)
+                stream.last = now
+            else:
+                stream = None
+        except Exception:  # The full reading reports what is wrong.
+            stream = None
+        return self._read_and_send(message) if stream is None else self._send(message)
+
+    def _read_and_send(self, message: Any) -> Any:
+        unread = self._steady = None
         try:
             body = message.get("body")
             if body is None:
@@ -177,14 +207,17 @@ class Exchange:
                         unread = stream
                     else:
                         stream.sent(body, now)
-                    if stream.dialect.last in body:
+                        if stream.is_steady() and call.capture is None:
+                            self._steady = stream
+                    # `in` is slow on bytes, as it first tries to take its operand for a number.
+                    if body.find(stream.dialect.last) >= 0:
                         call.answer.read_last_chunk(body, stream.dialect)
                 elif call.start.operation in ("score", "rerank"):
                     call.answer.read_scores(body)
                 if call.capture is not None:
                     call.capture.response_chunk(body)
         except Exception as error:
-            self._call.capture = self._stream = None
+            self._call.capture = self._stream = self._steady = None
             guard.failed("an HTTP response", error)
         sending = self._send(message)
         return sending if unread is None else unread.sent_once_read(body, sending)
@@ -215,9 +248,10 @@ class Exchange:
             known = self._path if call.start.operation else None
             call.start = call.start._replace(route=routes.matched_route(self._scope) or known)
         response_id = usage = content = None
-        with guard.guarded("the response's usage"):
-            usage = routes.response_usage(self._scope)
-            response_id = routes.response_id(self._scope)
+        try:
+            response_id, usage = routes.response_id_and_usage(self._scope)
+        except Exception as error:
+            guard.failed("the response's usage", error)
         if call.capture is not None:
             with guard.guarded("content capture"):
                 content = call.capture.result()

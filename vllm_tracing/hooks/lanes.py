@@ -42,7 +42,7 @@ class Lanes:
             members.remove(request_id)
             tracked = running[request_id]
             tracked.lane = None
-            left.append(tracked.start.serial)
+            left.append(tracked.serial)
         if len(members) + len(prefills) < len(batch):
             for request_id in (batch.keys() - members).difference(prefills):
                 if (newcomer := running.get(request_id)) is not None:
@@ -50,5 +50,5 @@ class Lanes:
                         self.members[newcomer.lane].remove(request_id)
                     newcomer.lane = lane
                     members.add(request_id)
-                    joined.append(newcomer.start.serial)
+                    joined.append(newcomer.serial)
         return left, joined

@@ -72,4 +72,4 @@ class Obstacles:
                 del self.own[request_id]
             else:
                 self.own[request_id] = reason
-            sender.note(Blocked(self._queue[request_id].start.serial, now, reason))
+            sender.note(Blocked(self._queue[request_id].serial, now, reason))

@@ -20,6 +20,7 @@ from vllm_tracing.records import (
     JOIN_HEADER,
     JOIN_KEY_LENGTH,
     MAX_ID_LENGTH,
+    ORIGIN,
     REFUSED_BY_CALLER,
     CoreEnd,
     Moment,
@@ -31,7 +32,10 @@ from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
 _numbers = itertools.count(1)
-_note = sender.note
+# What runs for every request builds its records from plain tuples, at half the cost.
+_new_record, _note = tuple.__new__, sender.note
+_QUEUED, _CORE_END = Queued._field_defaults["kind"], CoreEnd._field_defaults["kind"]
+_read_new_request, _read_standing = extract.NEW_REQUEST.of, extract.STANDING.of
 Requests = dict[str, OpenRequest]
 
 
@@ -57,7 +61,7 @@ class OpenRequests(Owned):
 
     def queue(self, scheduler: Any, request: Any) -> None:
         request_id, headers, prompt_tokens, max_tokens, priority, is_session, grammar = (
-            extract.NEW_REQUEST.of(request)
+            _read_new_request(request)
         )
         if headers is UNREADABLE:
             headers, self._saw_join_key = None, True  # The API side will report it.
@@ -80,12 +84,12 @@ class OpenRequests(Owned):
         elif len(join_key) > JOIN_KEY_LENGTH:
             tenant = join_key[JOIN_KEY_LENGTH : JOIN_KEY_LENGTH + MAX_ID_LENGTH]
             join_key = join_key[:JOIN_KEY_LENGTH]
-        name = None if join_key.startswith(sender.origin) else request_id[:MAX_ID_LENGTH]
+        name = None if join_key[ORIGIN] == sender.origin else request_id[:MAX_ID_LENGTH]
         lora = waiting.lora_of(request) if self.obstacles.limits.loras else None
-        now = monotonic_ns()
-        start = Queued(
+        now, serial = monotonic_ns(), next(_numbers)
+        fields = (
             self._engine,
-            next(_numbers),
+            serial,
             join_key,
             self._step,
             now,
@@ -95,8 +99,10 @@ class OpenRequests(Owned):
             priority,
             tenant,
             lora is not None,
+            _QUEUED,
         )
-        self.open[request_id] = self.waiting[request_id] = tracked = OpenRequest(start)
+        start = _new_record(Queued, fields)
+        self.open[request_id] = self.waiting[request_id] = tracked = OpenRequest(start, serial)
         _note(start)
         if lora is not None:
             tracked.lora = lora
@@ -119,7 +125,7 @@ class OpenRequests(Owned):
 
     def preempt(self, request: Any, *, still_counted: bool) -> None:
         """`still_counted` is false once vLLM has reset the request's count of computed tokens."""
-        request_id, _, output_tokens, _ = extract.STANDING.of(request)
+        request_id, _, output_tokens, _ = _read_standing(request)
         tracked = self.running.get(request_id)
         if tracked is None:
             return
@@ -134,7 +140,7 @@ class OpenRequests(Owned):
         self.waiting[request_id] = tracked
         if tracked.is_session:
             output_tokens = None
-        _note(Preempted(tracked.start.serial, self._now(), computed, output_tokens))
+        _note(Preempted(tracked.serial, self._now(), computed, output_tokens))
 
     def _stop_running(self, request_id: str, tracked: OpenRequest) -> None:
         if self.running.pop(request_id, None) is None:
@@ -164,14 +170,14 @@ class OpenRequests(Owned):
                 if not idle:
                     self.waiting[request_id] = tracked
                 prompt_tokens = extract.prompt_tokens(request)
-                _note(Turn(tracked.start.serial, self._now()[1], idle, prompt_tokens))
+                _note(Turn(tracked.serial, self._now()[1], idle, prompt_tokens))
 
     def _lose_track(self) -> None:
         """A step went unseen, so the phases and counts of all open requests would be guesses."""
         self._followed_from = next(_numbers)
 
     def finish(self, request: Any) -> None:
-        request_id, status, output_tokens, counts = extract.STANDING.of(request)
+        request_id, status, output_tokens, counts = _read_standing(request)
         drafts = None if counts is None else extract.drafts(counts)
         self._end(request_id, extract.ending(status), output_tokens, drafts)
         # Ctrl-C aborts a whole queue outside any step, and a write for each would be slow.
@@ -203,7 +209,7 @@ class OpenRequests(Owned):
         else:
             self.obstacles.own.pop(request_id, None)
         self._has_news = True
-        followed = tracked.start.serial > self._followed_from
+        followed = tracked.serial > self._followed_from
         if self.without_token.pop(request_id, None) and output_tokens != 0:
             # It finishes in the step of its first token.
             tracked.first_token = self.inside if output_tokens else None
@@ -213,20 +219,20 @@ class OpenRequests(Owned):
         if tracked.is_session:
             self.sessions.pop(request_id, None)
             output_tokens = None  # vLLM counts only the last chunk's.
-        _note(
-            CoreEnd(
-                tracked.start,
-                (self.inside[0] if self.inside else self._step, monotonic_ns()),
-                ending,
-                tracked.scheduled,
-                tracked.first_token,
-                output_tokens,
-                tracked.preemptions if followed else None,
-                tracked.cache_hits,
-                drafts,
-                error_type,
-            )
+        fields = (
+            tracked.start,
+            (self.inside[0] if self.inside else self._step, monotonic_ns()),
+            ending,
+            tracked.scheduled,
+            tracked.first_token,
+            output_tokens,
+            tracked.preemptions if followed else None,
+            tracked.cache_hits,
+            drafts,
+            error_type,
+            _CORE_END,
         )
+        _note(_new_record(CoreEnd, fields))
 
     def _now(self) -> Moment:
         return self.inside or (self._step, monotonic_ns())

@@ -10,13 +10,11 @@ NO_PART = ""  # Time in no named part, which is recorded only for its wait.
 class PartTimer:
     """The event loop switches parts. Worker threads only report when the call's jobs run."""
 
-    current = NO_PART
-    fetches = 0  # How many of its conversations are fetching media.
-    fetching_since = 0
-    _since = _wait = 0
-    _running_jobs = _last_job_end = 0
-
     def __init__(self) -> None:
+        self.current = NO_PART
+        self.fetches = 0  # How many of its conversations are fetching media.
+        self.fetching_since = self._since = self._wait = 0
+        self._running_jobs = self._last_job_end = 0
         self._parts: list[PreprocessPart] = []
 
     def switch(self, name: str, now: int) -> None:

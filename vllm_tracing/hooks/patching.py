@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import wrapt
 
 from vllm_tracing import guard
-from vllm_tracing.hooks.wrappers import Binder, Factory
+from vllm_tracing.hooks.wrappers import Binder, Factory, Site
 
 
 class CannotAttach(Exception):
@@ -88,11 +88,23 @@ def _lacks_module(name: str) -> bool:
     return bool(paths) and not any(os.path.isdir(p) or os.path.exists(p + ".py") for p in paths)
 
 
+def _wrap(hook: Hook, owner: type, switch: list[bool]) -> Any:
+    bind, original = hook.binder_for(owner), inspect.getattr_static(owner, hook.method)
+    # Another tool's wrapper learns of the instance only if it is fetched as a method is.
+    method = original.__get__(None, owner) if hook.owner else lambda _, *a, **k: original(*a, **k)
+    wrapper = hook.factory(Site(hook.name, bind, method, switch))
+    if hook.owner and not inspect.iscoroutinefunction(original):
+        return functools.wraps(original)(wrapper)
+    # wrapt's proxy costs more, but it still looks like a coroutine function to those who ask.
+    return wrapt.FunctionWrapper(
+        original, lambda _, instance, args, kwargs: wrapper(instance, *args, **kwargs)
+    )
+
+
 class Patcher:
     def __init__(self) -> None:
         self._hooks: Sequence[Hook] = ()
-        # Non-empty while on. wrapt tests its truth on each call, faster than any function.
-        self._switch: Any = []
+        self._switch: list[bool] = []  # Non-empty while on.
         self._awaited: set[str] = set()
         # (class, method) to our wrapper and what the class itself held there before.
         self._attached: dict[tuple[type, str], tuple[Any, Any]] = {}
@@ -139,9 +151,7 @@ class Patcher:
     def _attach(self, hook: Hook, owner: type) -> None:
         if (owner, hook.method) in self._attached:
             return
-        wrapper = hook.factory(hook.name, hook.binder_for(owner))
-        original = inspect.getattr_static(owner, hook.method)
-        ours = wrapt.FunctionWrapper(original, wrapper, self._switch)
+        ours = _wrap(hook, owner, self._switch)
         self._attached[owner, hook.method] = ours, vars(owner).get(hook.method)
         setattr(owner, hook.method, ours)
         guard.log.debug(f"attached to {owner.__name__}.{hook.method} in process {os.getpid()}")

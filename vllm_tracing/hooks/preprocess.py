@@ -107,12 +107,16 @@ class TimedSubmit:
 
 
 def _run_job(call: Call, submitted: int, function: Any, args: Any, kwargs: Any) -> Any:
-    with guard.guarded("a renderer's job"):
+    try:
         call.timer.job_started(submitted, monotonic_ns())
         loop_watch.job_started(call)
+    except Exception as error:
+        guard.failed("a renderer's job", error)
     try:
         return function(*args, **kwargs)
     finally:
-        with guard.guarded("a renderer's job"):
+        try:
             loop_watch.job_ended()
             call.timer.job_ended(monotonic_ns())
+        except Exception as error:
+            guard.failed("a renderer's job", error)

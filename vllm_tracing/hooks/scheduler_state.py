@@ -6,6 +6,7 @@ grows with the number that wait.
 
 import weakref
 from collections.abc import Collection, Sequence
+from operator import index
 from time import monotonic_ns
 from typing import Any
 
@@ -27,6 +28,8 @@ from vllm_tracing.records import (
 from vllm_tracing.transport.sender import sender
 
 _note = sender.note
+_read_batch, _read_queues = extract.BATCH.of, extract.QUEUES.of
+_read_progress = extract.PROGRESS.of
 _MAX_PENDING_STEPS = 64
 _KV_USAGE_EVERY = 16  # Steps; often enough for `status`.
 _TOKENS_FOR_A_FINGERPRINT = 256
@@ -74,7 +77,7 @@ class SchedulerState(OpenRequests):
     def begin_plan(self, scheduler: Any, throttled: Any) -> None:
         if self.sessions:
             self._follow_sessions(scheduler)
-        _, running = extract.QUEUES.of(scheduler)
+        _, running = _read_queues(scheduler)
         self._running_before = None if running is None else len(running)
         self._preempted = False
         self._step += 1
@@ -88,8 +91,8 @@ class SchedulerState(OpenRequests):
 
     def end_plan(self, scheduler: Any, output: Any) -> None:
         step, now = self.inside or self._now()
-        batch, tokens, encoder_inputs = extract.BATCH.of(output)
-        requests, running = extract.QUEUES.of(scheduler)
+        batch, tokens, encoder_inputs = _read_batch(output)
+        requests, running = _read_queues(scheduler)
         if batch is None or requests is None:
             self._lose_track()
             return
@@ -181,9 +184,7 @@ class SchedulerState(OpenRequests):
                 if tracked.is_session:
                     self.sessions[request_id] = tracked
                 elif self._caches_prefixes and (tracked.start.prompt_tokens or 0) > self._stride:
-                    long_prompts.append(
-                        (tracked.start.serial, tracked.start.prompt_tokens, request)
-                    )
+                    long_prompts.append((tracked.serial, tracked.start.prompt_tokens, request))
         # In the order of arrival, so that of two with one prefix it is the second that misses it.
         for serial, prompt_tokens, request in sorted(long_prompts):
             self._note_prefix(serial, prompt_tokens, request)
@@ -201,14 +202,15 @@ class SchedulerState(OpenRequests):
         decoding = self._lanes.members[lane]
         for request_id in prefills:
             tracked = self.prefilling[request_id]
-            computed, known = extract.PROGRESS.of(requests.get(request_id))
+            computed, known = _read_progress(requests.get(request_id))
             if computed is not None and known is not None:
                 # vLLM has already counted this step's tokens, drafts included.
-                first = computed - int(batch[request_id])
-                chunks.append((tracked.start.serial, first, min(computed, known) - first, known))
+                first = computed - index(batch[request_id])
                 if computed < known:
+                    chunks.append((tracked.serial, first, computed - first, known))
                     tracked.computed = computed
                     continue
+                chunks.append((tracked.serial, first, known - first, known))
             del self.prefilling[request_id]
             tracked.computed, tracked.lane = None, lane
             decoding.add(request_id)
@@ -245,11 +247,11 @@ class SchedulerState(OpenRequests):
             if step > self._last_step_before_skip:
                 self.skipped_a_plan = False
             _note(StepDone(self._engine, step, self.inside[1]))
-        elif not self.skipped_a_plan and extract.BATCH.of(output)[0] != {}:
+        elif not self.skipped_a_plan and _read_batch(output)[0] != {}:
             self._lose_track()
 
     def end_update(self, scheduler: Any) -> None:
-        requests, _ = extract.QUEUES.of(scheduler)
+        requests, _ = _read_queues(scheduler)
         if requests is None:
             return
         if self.without_token:
@@ -280,7 +282,7 @@ class SchedulerState(OpenRequests):
                 self._lose_track()
             elif count:
                 tracked.first_token = self.inside
-                counts.append((tracked.start.serial, count))
+                counts.append((tracked.serial, count))
         if counts:
             self._has_news = True
             _note(FirstTokens(self._now(), counts))

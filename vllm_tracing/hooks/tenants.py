@@ -14,6 +14,9 @@ class Tenants:
         """`api_keys` is None outside an HTTP server."""
         self._kind, _, self._name = (settings.TENANT.get() or "").partition(":")
         self._keys = [key.encode() for key in api_keys or ()] if self._kind == "api_key" else []
+        header = {"header": self._name, "baggage": "baggage", "api_key": "authorization"}
+        self.header_names = [header[self._kind]] if self._kind in header else []
+        self.is_in_the_body = self._kind == "user"
         if self._kind == "api_key" and api_keys is not None and not api_keys:
             guard.warn_once(
                 settings.TENANT.variable,

@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from time import monotonic_ns
 from typing import Any
 
-from vllm_tracing.extractors.responses import HEAD, Dialect
+from vllm_tracing.extractors.responses import FINISHED, HEAD, Dialect
 from vllm_tracing.hooks.loop_watch import loop_watch
 from vllm_tracing.records import Stream
 
@@ -12,30 +12,34 @@ _RECENTLY = 300_000_000
 
 
 class StreamTimer:
-    _first_content = _last = _gap = _gap_end = 0
-    # Waits for the client: in all, since the last chunk, in the longest gap, before any content.
-    _wait = _recent_wait = _wait_in_gap = _wait_before_content = 0
-    _lagged_in_gap = _lagged_before_content = False
-
     def __init__(self, dialect: Dialect, flow: Any) -> None:
         """`flow` is the web server's flow control, if it shows one."""
         self.dialect, self.flow = dialect, flow
+        self.last = self.gap = 0  # When the latest chunk was sent, and the longest gap so far.
+        self._first_content = self._gap_end = 0
+        # Waits for the client: in all, since the last chunk, in the longest gap, before content.
+        self._wait = self._recent_wait = self._wait_in_gap = self._wait_before_content = 0
+        self._lagged_in_gap = self._lagged_before_content = False
 
     def sent(self, chunk: bytes, now: int) -> None:
         if not chunk or chunk[0] == 58:  # A colon begins a keep-alive comment, which shows nothing.
             return
-        if self._last:
-            if now - self._last > self._gap:
-                self._gap, self._gap_end = now - self._last, now
+        if self.last:
+            if now - self.last > self.gap:
+                self.gap, self._gap_end = now - self.last, now
                 self._wait_in_gap = self._recent_wait
-                self._lagged_in_gap = loop_watch.last_lag > self._last
+                self._lagged_in_gap = loop_watch.last_lag > self.last
         elif self.dialect.content.search(chunk, 0, HEAD):
             self._first_content = self._gap_end = now
             self._wait_before_content = self._wait
             self._lagged_before_content = loop_watch.last_lag > now - _RECENTLY
         else:
             return
-        self._last, self._recent_wait = now, 0
+        self.last, self._recent_wait = now, 0
+
+    def is_steady(self) -> bool:
+        """Whether a further chunk of the usual kind changes only `last`, and at times `gap`."""
+        return bool(self.last) and self.flow is not None and self.dialect.last == FINISHED
 
     async def sent_once_read(self, chunk: bytes, sending: Awaitable[None]) -> None:
         """The socket's buffers are full, so the chunk leaves only when the client reads."""
@@ -53,7 +57,7 @@ class StreamTimer:
             return None
         return Stream(
             first_content=self._first_content,
-            gap_start=self._gap_end - self._gap,
+            gap_start=self._gap_end - self.gap,
             gap_end=self._gap_end,
             client_wait=None if self.flow is None else self._wait,
             client_wait_in_gap=self._wait_in_gap,

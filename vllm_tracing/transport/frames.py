@@ -49,18 +49,16 @@ def encode(rows: Sequence[Any]) -> tuple[bytes, int]:
     return first + second, lost_first + lost_second
 
 
-def ends_request(record: r.Record) -> bool:
-    """True for one record of each `llm_request`. Both ends count these, to agree on a loss."""
-    if type(record) is r.ApiEnd:
-        return record.start.arrival is not None and not record.start.choice
-    return type(record) is r.CallEnd
-
-
-_ENDS = frozenset({r.ApiEnd, r.CallEnd})
-
-
 def count_ends(records: Sequence[r.Record]) -> int:
-    return 0 if _ENDS.isdisjoint(map(type, records)) else sum(map(ends_request, records))
+    """One record ends each `llm_request`. Both sides count these, to agree on a loss."""
+    count, api_end, call_end = 0, r.ApiEnd, r.CallEnd
+    for record in records:
+        if type(record) is api_end:
+            start = record[0]
+            count += start.arrival is not None and not start.choice
+        elif type(record) is call_end:
+            count += 1
+    return count
 
 
 class Reassembler:
