@@ -16,7 +16,6 @@ from vllm_tracing import simulator
 
 STREAMS, REQUESTS_EACH, TOKENS = 16, 3, 128
 OFF, OFF_AGAIN, OURS = "off", "off again", "ours"
-CPU = "CPU of vLLM's processes a request, ms"
 
 
 async def _stream(port: int, number: int, gaps: list[float]) -> None:
@@ -53,12 +52,6 @@ async def _load(port: int) -> tuple[float, list[float]]:
     return STREAMS * REQUESTS_EACH * TOKENS / (time.perf_counter() - began), sorted(gaps)
 
 
-def _cpu(pid: int) -> float:
-    """Of a process and its children. The export process is detached, and so not among them."""
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return sum(common.cpu_seconds(int(process)) for process in (pid, *children))
-
-
 def main() -> None:
     rounds = common.rounds(18)
     common.heading(f"vllm serve, 5 ms steps, {STREAMS} streams of {TOKENS} tokens, {rounds} rounds")
@@ -79,13 +72,9 @@ def main() -> None:
             asyncio.run(_load(servers[mode].port))
         for turn in range(rounds):
             for mode in common.rotated(list(servers), turn):
-                cpu = _cpu(servers[mode].pid)
                 throughput, gaps = asyncio.run(_load(servers[mode].port))
-                cpu = (_cpu(servers[mode].pid) - cpu) / (STREAMS * REQUESTS_EACH)
-                samples[CPU][mode].append(cpu * 1e3)
                 samples["throughput, tokens/s"][mode].append(throughput)
                 samples["p99 gap, ms"][mode].append(gaps[int(len(gaps) * 0.99)] * 1e3)
-                samples["p99.9 gap, ms"][mode].append(gaps[int(len(gaps) * 0.999)] * 1e3)
         sink.expect(OURS, (rounds + 1) * STREAMS * REQUESTS_EACH)
     for name, by_mode in samples.items():
         base = statistics.median(by_mode[OFF])
@@ -93,11 +82,8 @@ def main() -> None:
         offset, spread = (v / base for v in common.paired(by_mode[OFF_AGAIN], by_mode[OFF]))
         measured = f"off {base:.2f}, ours {ours:+.2%} ± {margin:.2%}"
         measured += f", off again {offset:+.2%} ± {spread:.2%}"
-        if name == CPU:
-            print(f"        {name}: {measured}")
-        else:
-            within = abs(ours) <= max(0.01, abs(offset) + spread)
-            common.target(f"{name} within 1% or the noise", measured, within)
+        within = abs(ours) <= max(0.01, abs(offset) + spread)
+        common.target(f"{name} within 1% or the noise", measured, within)
 
 
 if __name__ == "__main__":

@@ -13,15 +13,20 @@ def count(batches: Batches) -> None:
         batches.generate(1, modes.WARM_STEPS)
         batches.generate(modes.BATCH, 4)
     counter = callgrind.Counter()
+
+    def once(tokens: int) -> float:
+        counter.zero()
+        batches.generate(modes.BATCH, tokens)
+        return counter.read() / modes.BATCH
+
     counter.start()
-    for tokens in (4, 128):
+    # A peer's threads now and then do a chore of their own, which a short run must not pay for.
+    for tokens, repeats in ((4, 3), (128, 1)):
         common.heading(f"Offline, thousands of instructions a request, {tokens} tokens out")
         counts = {}
         for mode in modes.COUNTED:
             batches.switch_to(mode)
-            counter.zero()
-            batches.generate(modes.BATCH, tokens)
-            counts[mode] = counter.read() / modes.BATCH
+            counts[mode] = min(once(tokens) for _ in range(repeats))
         modes.compare(counts, most=0.25)
     counter.stop()
 
