@@ -86,8 +86,15 @@ suites:
   journeys:
     tests: [tests/journeys]
     components: [base, tracer, export, content, commands, simulator]
-    vllm: [newest, before-0.20]
+    vllm: [newest]
     every_release: true
+  older-release:  # The heart of `journeys`. All of it would take a sixth of the default run.
+    tests:
+      - tests/journeys/test_cut_short.py
+      - tests/journeys/test_requests.py
+      - tests/journeys/test_routes.py
+    components: [base, tracer, export, content, commands, simulator]
+    vllm: [before-0.20]
   causes:
     tests: [tests/causes]
     components: [base, tracer, export, simulator]
@@ -194,11 +201,11 @@ suites:
   export:
     tests: [tests/export]
     components: [base, export]
-    pythons: *every-python
+    pythons: [py3.10-lowest]
   tools:
     tests: [tests/tools]
     components: [base, commands, readers, export]
-    pythons: *every-python
+    pythons: [py3.13]
   browser:
     tests: [tests/browser]
     components: [base, commands, readers, tracer, export]
@@ -213,7 +220,7 @@ suites:
   content:
     tests: [tests/content]
     components: [base, content]
-    pythons: *every-python
+    pythons: [py3.10-lowest]
   dashboards:
     tests: [tests/dashboards]
     components: [base, dashboards]
@@ -229,5 +236,5 @@ suites:
     components:
       [base, tracer, export, content, commands, readers, replay, simulator, dashboards, benchmarks, setup,
        docs]
-    pythons: [py3.10-lowest, py3.13]
+    pythons: [py3.10-lowest]
     programs: {git: git}

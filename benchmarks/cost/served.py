@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, Listener
-from typing import Any, NamedTuple
+from typing import Any
 
 from benchmarks.cost import callgrind, common, modes
 from benchmarks.cost.sink import Sink
@@ -20,12 +20,7 @@ from vllm_tracing import simulator
 STREAMS = 64
 # Work that follows the clock is charged as if each step took this long.
 STEP_SECONDS = 0.02
-_IDLE_SECONDS = 10
-
-
-class Count(NamedTuple):
-    seconds: float
-    instructions: int
+_IDLE_SECONDS = 5
 
 
 class Stream:
@@ -71,10 +66,9 @@ class SteppedServer:
         self.both("switch_to", mode)
         self.chat(8, 4)  # Switching modes empties Python's method caches.
 
-    def chat(self, count: int, tokens: int, wait: float = 0) -> Count:
-        """`wait` holds back the first step."""
+    def chat(self, count: int, tokens: int, wait: float = 0) -> float:
+        """Returns the instructions for each request. `wait` holds back the first step."""
         self.both("zero")
-        began = time.monotonic()
         streams = [Stream(self._port, tokens) for _ in range(count)]
         self._in_core("wait_for_requests", count)
         time.sleep(wait)
@@ -86,12 +80,12 @@ class SteppedServer:
             stream.finish()
         time.sleep(1)  # The handlers end after their last bytes.
         self.sent[self._mode] += count
-        return Count(time.monotonic() - began, sum(self.both("read")))
+        return sum(self.both("read")) / count
 
     def idle_rate(self) -> float:
         """Instructions a second while a request is open and nothing happens."""
         short, long = (self.chat(1, 1, wait) for wait in (1, 1 + _IDLE_SECONDS))
-        return (long.instructions - short.instructions) / (long.seconds - short.seconds)
+        return (long - short) / _IDLE_SECONDS
 
 
 @contextlib.contextmanager
@@ -126,8 +120,6 @@ def main() -> None:
             for mode in modes.COUNTED:
                 server.switch_to(mode)
                 counts[tokens][mode] = server.chat(streams, tokens)
-        # Our sender's thread runs in every mode, and one mode takes longer than another.
-        in_every_mode = server.idle_rate()
         server.both("run_timers", True)
         idle = {}
         for mode in (modes.OURS, modes.PAUSED):
@@ -141,16 +133,12 @@ def main() -> None:
     common.heading("Our timers and threads, thousands of instructions a second")
     for mode, rate in idle.items():
         print(f"{mode:16} {(rate - untraced) / 1e3:+8,.0f}")
-    for tokens, raw in counts.items():
+    for tokens, by_mode in counts.items():
         common.heading(f"Served, thousands of instructions a request, {tokens} tokens out")
-        by_mode = {
-            mode: (count.instructions - in_every_mode * count.seconds) / streams
-            for mode, count in raw.items()
-        }
         for mode, rate in idle.items():
             by_mode[mode] += (rate - untraced) * tokens * STEP_SECONDS / streams
         modes.compare(by_mode, most=0.5)
-    share = by_mode[modes.OURS] / by_mode[modes.OFF] - 1
+    share = counts[128][modes.OURS] / counts[128][modes.OFF] - 1
     common.target("under 2% of vLLM's own", f"{share:.2%}", share < 0.02)
 
 

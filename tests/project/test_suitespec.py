@@ -49,7 +49,7 @@ def test_the_oldest_release_is_the_one_that_the_package_declares():
 
 def test_the_default_runs_the_newest_release_and_one_before_0_20():
     jobs = listed()
-    newest, older = (name for suite, name in jobs if suite == "journeys")
+    newest, older = (name for suite, name in jobs if suite in ("journeys", "older-release"))
     assert newest == f"vllm-{list(SPEC.releases)[-1]}"
     assert int(older.split(".")[1]) < 20
     assert {("unit", "py3.10-lowest"), ("unit", "py3.13")} <= set(jobs)
