@@ -1,5 +1,6 @@
 """Builds vLLM's own EngineCore around a made-up model, and steps it through a job."""
 
+import contextlib
 import dataclasses
 import heapq
 import inspect
@@ -57,7 +58,9 @@ def replay(job: Job, on_progress: Callable[[float], None]) -> Result:
     try:
         return _Run(core, job).to_the_end(on_progress)
     finally:
-        core.shutdown()
+        # Some builds end by emptying the cache of an accelerator, and raise if there is none.
+        with contextlib.suppress(RuntimeError):
+            core.shutdown()
 
 
 def _first_sentence(problem: ValueError) -> str:
