@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import select
 import signal
 from http.client import HTTPException
 from typing import NamedTuple
@@ -94,10 +95,20 @@ def core_pid(server):
     return pid
 
 
+def kill_and_wait(pid):
+    """On a busy host a killed process takes a while to die, and its sockets still take bytes."""
+    process = os.pidfd_open(pid)
+    try:
+        signal.pidfd_send_signal(process, signal.SIGKILL)
+        assert select.select([process], [], [], 30)[0], f"{pid} did not die"
+    finally:
+        os.close(process)
+
+
 def kill_export_process(server):
     """Returns once another has taken over, with every sender."""
     before = server.status()
-    os.kill(before["export_pid"], signal.SIGKILL)
+    kill_and_wait(before["export_pid"])
 
     def replaced():
         try:

@@ -141,7 +141,7 @@ def test_a_killed_export_process_is_replaced_and_what_it_held_is_counted(server)
 
 
 def test_requests_served_while_there_is_no_export_process_are_traced(server):
-    os.kill(server.status()["export_pid"], signal.SIGKILL)
+    staging.kill_and_wait(server.status()["export_pid"])
     assert_whole(server, serve_some(server, 10), BACK_WITHIN)
 
 
