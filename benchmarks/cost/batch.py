@@ -35,7 +35,8 @@ class Batches:
     def generate(self, count: int, tokens: int) -> None:
         from vllm import SamplingParams
 
-        prompts = [{"prompt_token_ids": [100] * modes.PROMPT} for _ in range(count)]
+        # As text, because ddtrace would decode a prompt of token ids again in every step.
+        prompts = [" one" * modes.PROMPT] * count
         self._llm.generate(prompts, SamplingParams(max_tokens=tokens), use_tqdm=False)
         self._switch.flush()
         self._sent[self._mode] += count
