@@ -78,6 +78,8 @@ def main() -> int:
     # The user's own collector, sampler and file have no part in this.
     for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACE_VLLM_", "VLLM_"))]:
         del os.environ[name]
+    # So that it is full before the first checkpoint, and any later growth is a leak.
+    os.environ["TRACE_VLLM_RECORDER_SIZE"] = "1MB"
     print(f"vLLM {importlib.metadata.version('vllm')}, simulated device")
     return 0 if run(args.requests) else 1
 
