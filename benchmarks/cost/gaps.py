@@ -10,12 +10,12 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.cost import common
+from benchmarks.cost.modes import OFF, OFF_AGAIN, OURS
 from benchmarks.cost.sink import Sink
 from tests.support.server import Server
 from vllm_tracing import simulator
 
 STREAMS, REQUESTS_EACH, TOKENS = 16, 3, 128
-OFF, OFF_AGAIN, OURS = "off", "off again", "ours"
 
 
 async def _stream(port: int, number: int, gaps: list[float]) -> None:

@@ -173,8 +173,7 @@ def _ways(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> list[_Way]:
         ),
     ]
     by_priority = waits and waits[0].books.settings.get("scheduling_policy") == "priority"
-    if by_priority and ledger.total(_LIMITS) >= threshold(verdict.seconds):
-        waited = ledger.total(_LIMITS)
+    if by_priority and (waited := ledger.total(_LIMITS)) >= threshold(verdict.seconds):
         ways = _with_overtakers_apart(ledger, ways, waits[0])
         verdict.passed_over = ledger.total([PRIORITY]) / waited
     return [*ways, _known(("api_blocked",), api_blockers)]

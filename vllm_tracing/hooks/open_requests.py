@@ -32,7 +32,7 @@ from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
 _numbers = itertools.count(1)
-# What runs for every request builds its records from plain tuples, at half the cost.
+# What runs for every request builds its records from plain tuples, which saves a call.
 _new_record, _note = tuple.__new__, sender.note
 _QUEUED, _CORE_END = Queued._field_defaults["kind"], CoreEnd._field_defaults["kind"]
 _read_new_request, _read_standing = extract.NEW_REQUEST.of, extract.STANDING.of

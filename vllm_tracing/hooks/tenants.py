@@ -39,7 +39,7 @@ class Tenants:
 
     def of_user(self, user: str | None) -> str | None:
         """`user` is that field of the body, as vLLM parsed it."""
-        return _cleaned(user) if self._kind == "user" else None
+        return _cleaned(user) if self.is_in_the_body else None
 
 
 def _cleaned(claim: object) -> str | None:
