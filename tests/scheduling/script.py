@@ -6,6 +6,7 @@ Stepping an engine by hand decides exactly what arrives when, on a machine of an
 import gc
 import itertools
 import os
+import statistics
 import sys
 import tracemalloc
 
@@ -141,17 +142,18 @@ def drafts():
 
 
 def our_work(engine, steps):
-    """The lines that our hooks run in these steps, and the most memory that one call takes.
+    """The lines that our hooks run in these steps, and the memory that the dearest hook takes.
 
-    The second sees what the first cannot: a single line that copies a table.
+    The second sees what the first cannot: a single line that copies a table. It is a median over
+    the steps, since tracemalloc also counts the sender's thread whenever that wakes in a hook.
     """
-    work = {"lines": 0, "bytes": 0}
-    hooks = {"planning", "planned", "updating", "updated"}
+    work = {"lines": 0}
+    peaks = {"planning": [], "planned": [], "updating": []}
 
     def on_line(frame, event, _):
         work["lines"] += event == "line"
-        if event == "return" and frame.f_code.co_name in hooks:
-            work["bytes"] = max(work["bytes"], tracemalloc.get_traced_memory()[1])
+        if event == "return" and frame.f_code.co_name in peaks:
+            peaks[frame.f_code.co_name].append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
         return on_line
 
@@ -161,14 +163,14 @@ def our_work(engine, steps):
             or "simulator" in frame.f_code.co_filename
         ):
             return None
-        if frame.f_code.co_name in hooks - {"updated"}:  # That one sends, from a shared buffer.
+        if frame.f_code.co_name in peaks:  # Not `updated`, which sends from a shared buffer.
             tracemalloc.start()
         return on_line
 
     sys.settrace(on_call)
     engine.step(steps)
     sys.settrace(None)
-    return work
+    return {**work, "bytes": max(map(statistics.median, peaks.values()))}
 
 
 def long_queue():
