@@ -1,9 +1,7 @@
 """The ways in which a hooked method can change, as our patcher and our wrappers see it."""
 
 import contextlib
-import functools
 import inspect
-import sys
 import types
 from unittest import mock
 
@@ -33,25 +31,23 @@ def label(hook):
     return f"{hook.module}:{hook.name}"
 
 
-def _raise(args, kwargs):
+def _raise(arguments):
     raise RuntimeError
 
 
-def _retyped(instance, *arguments):
-    return [instance, *(Opaque() for _ in arguments)]
+def _retyped(arguments):
+    return [arguments[0], *(Opaque() for _ in arguments[1:])]
 
 
-def _with_binder(hook, change):
-    def factory(site):
-        changed = functools.partial(change(site.bind))
-        changed.leading = sys.maxsize  # Or the wrapper would take the arguments itself.
-        return hook.factory(site._replace(bind=changed))
-
-    return hook._replace(factory=factory)
+def _with_arguments(hook, change):
+    """`change` comes between the wrapper and the first callback of its action."""
+    name, first = hook.action._fields[0], hook.action[0] or (lambda *arguments: arguments)
+    action = hook.action._replace(**{name: lambda *arguments: first(*change(arguments))})
+    return hook._replace(action=action)
 
 
 def _recording(hook, called):
-    return _with_binder(hook, lambda bind: lambda *call: called.add(label(hook)) or bind(*call))
+    return _with_arguments(hook, lambda arguments: called.add(label(hook)) or arguments)
 
 
 def _changed(hook, target, fault):
@@ -60,9 +56,9 @@ def _changed(hook, target, fault):
     if fault == "module moved" and hook.module == target.module:
         return hook._replace(module=hook.module + "_moved")
     if fault == "raises" and hook is target:
-        return _with_binder(hook, lambda bind: _raise)
+        return _with_arguments(hook, _raise)
     if fault == "arguments retyped" and hook is target:
-        return _with_binder(hook, lambda bind: lambda *call: _retyped(*bind(*call)))
+        return _with_arguments(hook, _retyped)
     return hook
 
 

@@ -10,16 +10,46 @@ import wrapt
 
 from vllm_tracing import guard
 from vllm_tracing.hooks.patching import Hook, Patcher
-from vllm_tracing.hooks.wrappers import observing
+from vllm_tracing.hooks.wrappers import Observing
 
 SOURCE = """
+import asyncio, functools
+
+def function(first, second=5):
+    return first, second
+
+def taking_more(method):
+    @functools.wraps(method)
+    def decorated(*args, more=None, **kwargs):
+        return method(*args, **kwargs)
+    return decorated
+
 class Target:
+    def by_name(self, first=4, *, second=5):
+        return first, second
+
+    def by_position(self, first, /, second=5):
+        return first, second
+
+    def starred(self, first, second=5, *others, **options):
+        return first, second
+
+    def with_our_words(self, original, second=5, noted=None):
+        return original, second
+
+    @taking_more
+    def decorated(self, first, second=5):
+        return first, second
+
     def method(self, first, second=None):
         if isinstance(first, BaseException):
             raise first
         return first
 
     async def later(self, second):
+        await asyncio.sleep(0)
+        if isinstance(second, BaseException):
+            raise second
         return second
 """
 
@@ -35,7 +65,7 @@ def rig(tmp_path, monkeypatch):
 
         def hook(self, method="method", parameters=("second",), **callbacks):
             callbacks = callbacks or {"before": lambda _, second: self.seen.append(second)}
-            return Hook(name, "Target", method, parameters, observing(**callbacks), "a test")
+            return Hook(name, "Target", method, parameters, Observing(**callbacks), "a test")
 
         @property
         def target(self):
@@ -80,6 +110,44 @@ def test_a_wrapped_method_keeps_its_signature_and_kind(rig):
     assert inspect.signature(rig.target.method) == before
     assert inspect.iscoroutinefunction(rig.target().later)
     assert (asyncio.run(rig.target().later(second=3)), rig.seen) == (3, [3])
+
+
+@pytest.mark.parametrize(
+    "method", ["by_name", "by_position", "starred", "with_our_words", "decorated"]
+)
+def test_any_kind_of_signature_takes_and_refuses_the_calls_that_it_did(rig, method):
+    def outcomes():
+        for args, kwargs in [
+            *[((), {}), ((1,), {}), ((1, 2), {}), ((1,), {"second": 2}), ((1, 2, 3, 4), {})],
+            *[((), {"first": 1}), ((1,), {"more": 3}), ((1, 2), {"second": 2})],
+        ]:
+            try:
+                yield getattr(rig.target(), method)(*args, **kwargs)
+            except TypeError as error:
+                yield str(error)
+
+    unpatched = list(outcomes())
+    rig.patcher.install([rig.hook(method)])
+    assert list(outcomes()) == unpatched
+    assert 2 in rig.seen
+
+
+def test_a_function_of_a_module_has_no_instance(rig):
+    hook = rig.hook("function", before=lambda *arguments: rig.seen.append(arguments))
+    rig.patcher.install([hook._replace(owner="")])
+    assert importlib.import_module(hook.module).function(1, 2) == (1, 2)
+    assert rig.seen == [(None, 2)]
+
+
+def test_the_end_of_a_coroutine_is_seen_once_it_is_over(rig):
+    def ended(_, noted, outcome):
+        rig.seen.append(outcome)
+
+    rig.patcher.install([rig.hook("later", after=ended, on_error=ended)])
+    asyncio.run(rig.target().later(3))
+    with pytest.raises(KeyError):
+        asyncio.run(rig.target().later(KeyError()))
+    assert rig.seen == [3, KeyError]
 
 
 @pytest.mark.guard_fires

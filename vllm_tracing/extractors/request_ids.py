@@ -15,10 +15,8 @@ def call_id(external_id: str) -> str:
     return _PROMPT_NUMBER.sub("", external_id)
 
 
-def role(external_id: str, max_tokens: int | None) -> str | None:
-    """A client can choose an id that looks like these, so the one-token limit is checked too."""
-    if max_tokens != 1:
-        return None
+def role(external_id: str) -> str | None:
+    """Only for a request with a limit of one token, as a client can choose an id like these."""
     if external_id.endswith(_PROBE) and external_id.startswith(("transcribe-", "translate-")):
         return PROBE
     return BEAM if _BEAM.search(external_id[-_TAIL:]) else None

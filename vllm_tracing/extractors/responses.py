@@ -16,13 +16,14 @@ _MAX_PARSED_EVENT = 64 << 10
 
 # A stream that began with 200 reports its failure in the body. So do some refusals in old releases.
 ERROR_STARTS = (b'data: {"error"', b'{"error"', b"event: error", b"event: response.failed")
-# How the OpenAI APIs begin a chunk that is no error, and mark the one that ends a choice.
-USUAL_START, FINISHED = b'data: {"id', b'"finish_reason":"'
+# How the OpenAI APIs mark a chunk that ends its choice, and one that does not.
+FINISHED, UNFINISHED = b'"finish_reason":"', b'"finish_reason":null'
 _ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
 _INDEX = re.compile(rb'"choices":\[\{"index":(\d{1,9})')
 _TOTAL_TOKENS = re.compile(rb'"usage":\{[^{}]*"total_tokens":(\d+)')
 _REASONING_TOKENS = re.compile(rb'"reasoning_tokens":(\d+)')
 _COHERE_FAILURE = "ERROR"
+_NO_USAGE = Usage()
 
 
 class Dialect(NamedTuple):
@@ -68,7 +69,10 @@ def dialect_of(route: str | None) -> Dialect:
 
 
 def is_event_stream(headers: list[Any]) -> bool:
-    return any(name == b"content-type" and b"text/event-stream" in value for name, value in headers)
+    for name, value in headers:
+        if name == b"content-type":
+            return bool(value.find(b"text/event-stream") >= 0)
+    return False
 
 
 class Answer:
@@ -78,10 +82,11 @@ class Answer:
         self._reasons: dict[int, str] = {}
         self.error_code: int | None = None  # An error in the body, which the status may not show.
         self.error: Any = None  # Its JSON.
-        self.usage = Usage()
+        self.usage = _NO_USAGE
 
-    @property
     def finish_reasons(self) -> list[str] | None:
+        if len(self._reasons) == 1:
+            return [*self._reasons.values()]
         return [self._reasons[index] for index in sorted(self._reasons)] or None
 
     def read_last_chunk(self, chunk: bytes, dialect: Dialect) -> None:
@@ -95,8 +100,8 @@ class Answer:
         found = _INDEX.search(chunk, 0, HEAD)
         index = int(found[1]) if found else 0
         if reason and index < MAX_CHOICES:
-            self._reasons[index] = reason[1].decode()
-            if self._reasons[index] == _COHERE_FAILURE:
+            self._reasons[index] = text = reason[1].decode()
+            if text == _COHERE_FAILURE:
                 self.error_code = 500
         if reasoning := _REASONING_TOKENS.search(chunk, at, at + HEAD):
             self.usage = self.usage._replace(reasoning=int(reasoning[1]) or None)

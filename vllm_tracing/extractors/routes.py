@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_tracing.extractors.fields import UNREADABLE, Fields, optional, read
-from vllm_tracing.records import Usage
+from vllm_tracing.records import Usage, new_record
 
 # These get a span even when refused. Any other POST gets one if it reaches the engine.
 OPERATIONS = {
@@ -100,13 +100,18 @@ def response_id_and_usage(scope: Mapping[str, Any]) -> tuple[str | None, Usage |
     prompt, completion, prompt_details, details = _read_usage(usage)
     cached = prompt_details and read(usage, "UsageInfo", "prompt_tokens_details.cached_tokens", int)
     reasoning = details and optional(details, "CompletionTokensDetails", "reasoning_tokens", int)
-    return name, Usage(prompt, completion, cached, reasoning)
+    return name, new_record(Usage, (prompt, completion, cached, reasoning))
 
 
-def parsed_body(handler_arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any] | None]:
-    """The handler's request model, and the JSON that Starlette parsed to make it."""
+def parsed_body(handler_arguments: Mapping[str, Any]) -> Any:
+    """The handler's request model."""
+    return handler_arguments.get("request")
+
+
+def parsed_json(handler_arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What Starlette parsed to make the request model."""
     document = getattr(handler_arguments.get("raw_request"), "_json", None)
-    return handler_arguments.get("request"), document if type(document) is dict else None
+    return document if type(document) is dict else None
 
 
 def renderer_threads(app: Any) -> list[Any]:

@@ -57,7 +57,7 @@ def of_body(body: Any) -> dict[str, Any]:
     fields = getattr(body, "__dict__", {})  # Pydantic is slow to say that a field is absent.
     if fields.get("stream") is True:
         shape["gen_ai.request.stream"] = True
-    if isinstance(tools := fields.get("tools"), Sized) and tools:
+    if (tools := fields.get("tools")) is not None and isinstance(tools, Sized) and tools:
         shape["vllm.request.tools"] = len(tools)
         choice = fields.get("tool_choice") or "auto"
         choice = getattr(choice, "type", choice)

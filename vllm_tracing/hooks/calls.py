@@ -12,11 +12,22 @@ from vllm_tracing.extractors.refusals import Refusal
 from vllm_tracing.extractors.responses import Answer
 from vllm_tracing.hooks.part_timer import PartTimer
 from vllm_tracing.hooks.tenants import Tenants
-from vllm_tracing.records import MAX_ID_LENGTH, REQUEST_SPAN_ID, Blocker, CallEnd, CallStart
+from vllm_tracing.records import (
+    MAX_ID_LENGTH,
+    REQUEST_SPAN_ID,
+    Blocker,
+    CallEnd,
+    CallStart,
+    Stream,
+    Usage,
+    new_record,
+)
 from vllm_tracing.transport.sender import sender
 
 if TYPE_CHECKING:
     from vllm_tracing.content import HttpCapture
+
+_CALL_END = CallEnd._field_defaults["kind"]
 
 
 class Call:
@@ -25,19 +36,18 @@ class Call:
     Tasks that it started keep this object, so it lets go of everything large at its end.
     """
 
-    handed_off = False
-    has_blocked = False  # It has blocked the event loop.
-    has_bodies = True  # Otherwise content is captured from its engine requests.
-    refusal: Refusal | None = None
-    early_end: CallEnd | None = None  # A success before any engine request began.
-    capture: "HttpCapture | None" = None
-
     def __init__(self, start: CallStart, scope: Mapping[str, Any], tenants: Tenants) -> None:
         self.start = start
         self.scope: Mapping[str, Any] | None = scope  # None once it has ended.
         self.attributes: dict[str, Any] = {}
         self.answer = Answer()
         self.timer = PartTimer()
+        self.handed_off = False
+        self.has_blocked = False  # It has blocked the event loop.
+        self.has_bodies = True  # Otherwise content is captured from its engine requests.
+        self.refusal: Refusal | None = None
+        self.early_end: CallEnd | None = None  # A success before any engine request began.
+        self.capture: HttpCapture | None = None
         self._tenants = tenants
 
     def read_body(self, body: Any) -> None:
@@ -51,27 +61,29 @@ class Call:
         if not self.handed_off and self.scope is not None:
             self.handed_off = True
             name = routes.response_id(self.scope) or request_ids.call_id(external_id)
-            self.start = self.start._replace(request_id=name[:MAX_ID_LENGTH])
+            key, parent, time, route, operation, model, _, attributes, tenant, kind = self.start
             # The application's own server span begins inside our wrapper, and shows only now.
             if caller := context.current_span(only_recording=True):
-                request_key = policy.new_join_key(caller)[: REQUEST_SPAN_ID.start]
-                request_key += self.start.request_key[REQUEST_SPAN_ID]
-                self.start = self.start._replace(request_key=request_key, parent=caller.parent)
+                key = policy.new_join_key(caller)[: REQUEST_SPAN_ID.start] + key[REQUEST_SPAN_ID]
+                parent = caller.parent
+            name = name[:MAX_ID_LENGTH]
+            fields = key, parent, time, route, operation, model, name, attributes, tenant, kind
+            self.start = new_record(CallStart, fields)
             sender.note(self.start)
-            self.name_as_blocker()
+            if self.has_blocked:
+                self.name_as_blocker()
         return self.start
 
     def name_as_blocker(self) -> None:
-        if self.has_blocked:
-            start = self.start
-            blocker = Blocker(
-                request_key=start.request_key,
-                request_id=start.request_id,
-                tenant=start.tenant,
-                route=start.route or routes.matched_route(self.scope or {}),
-                has_span=self.handed_off or start.route is not None,
-            )
-            sender.note(blocker)
+        start, self.has_blocked = self.start, True
+        blocker = Blocker(
+            request_key=start.request_key,
+            request_id=start.request_id,
+            tenant=start.tenant,
+            route=start.route or routes.matched_route(self.scope or {}),
+            has_span=self.handed_off or start.route is not None,
+        )
+        sender.note(blocker)
 
     def refuse(self, refusal: Refusal) -> None:
         self.refusal = self.refusal or refusal
@@ -87,24 +99,37 @@ class Call:
             )
             sender.note(corrected)
 
-    def end(self, status: int | None, refusal: Refusal | None, **details: Any) -> None:
-        """`details` are further fields of `CallEnd`."""
+    def end(
+        self,
+        status: int | None,
+        refusal: Refusal | None,
+        response_id: str | None = None,
+        usage: Usage | None = None,
+        content: tuple[str | None, str | None] | None = None,
+        stream: Stream | None = None,
+    ) -> None:
         now = monotonic_ns()
         if refusal is not None:
             self.attributes.update(refusal.attributes())
-        end = CallEnd(
-            start=self.start,
-            time=now,
-            status=status,
-            outcome=refusal.ending if refusal else None,
-            error_type=refusal.error_type if refusal else None,
-            attributes=self.attributes or None,
-            preprocess=self.timer.finish(now),
-            **details,
+        fields = (
+            self.start,
+            now,
+            status,
+            refusal and refusal.ending,
+            refusal and refusal.error_type,
+            response_id,
+            usage,
+            content,
+            self.attributes or None,
+            stream,
+            self.timer.finish(now),
+            _CALL_END,
         )
+        end = new_record(CallEnd, fields)
         if refusal is None and not self.handed_off:
             self.early_end = end
-        self.name_as_blocker()
+        if self.has_blocked:
+            self.name_as_blocker()
         sender.note(end)
         sender.send()
 
@@ -115,8 +140,11 @@ class Call:
 class Adding:
     """One `AsyncLLM.add_request`. A streaming-input task keeps this object after it."""
 
-    def __init__(self, headers: Mapping[str, Any] | None) -> None:
-        self.headers = headers
+    def __init__(
+        self, request_id: Any, headers: Mapping[str, Any] | None, earlier: "Adding | None"
+    ) -> None:
+        self.request_id, self.headers, self.earlier = request_id, headers, earlier
+        self.arrival = monotonic_ns()
         self.opened: list[str] = []
         self.untraced: set[str] = set()  # Those that began while tracing was paused.
         self.under_way = True

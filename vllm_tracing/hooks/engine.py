@@ -12,7 +12,6 @@ from vllm_tracing.endings import Ending
 from vllm_tracing.extractors import config, refusals
 from vllm_tracing.extractors import frontend as extract
 from vllm_tracing.extractors.fields import optional, read
-from vllm_tracing.extractors.refusals import Refusal
 from vllm_tracing.hooks import builtin_endpoint, frontend
 from vllm_tracing.hooks.calls import Adding, current_add, current_call
 from vllm_tracing.hooks.frontend_state import FrontendState
@@ -99,58 +98,43 @@ def notice_v0(engine: Any) -> None:
     guard.warn_once("V0", "On the V0 engine only HTTP requests are traced, with no llm_core.")
 
 
-def choose_for_async_request(engine: Any, request_id: Any, trace_headers: Any) -> Any:
+def adding(engine: Any, request_id: Any, trace_headers: Any) -> Adding | None:
     """vLLM drops the caller's headers unless its own tracing is on, so carry them past that."""
-    state = state_of(engine)
-    if state is None:
+    if state_of(engine) is None:
         processor = extract.processor_of(engine)
         if processor is None or hasattr(processor, frontend.REPEATS_ANOTHER_RANK):
             return None
-        state = FrontendState.of(processor)
+        FrontendState.of(processor)
     if not (trace_headers is None or isinstance(trace_headers, Mapping)):
         raise TypeError("trace_headers is no mapping")
-    arrival = monotonic_ns()
-
-    async def call(wrapped: Any, args: Any, kwargs: Any) -> Any:
-        earlier, adding = current_add.get(), Adding(trace_headers)
-        current_add.set(adding)
-        try:
-            return await wrapped(*args, **kwargs)
-        except Exception as error:
-            with guard.guarded("a refused request"):
-                _note_refusal(
-                    state,
-                    adding,
-                    refusals.of_exception(error),
-                    held=extract.states(extract.processor_of(engine)) or {},
-                    request_id=str(request_id),
-                    arrival=arrival,
-                )
-            raise
-        finally:
-            adding.under_way = False
-            current_add.set(earlier)
-
-    return call
+    add = Adding(request_id, trace_headers, current_add.get())
+    current_add.set(add)
+    return add
 
 
-def _note_refusal(
-    state: FrontendState,
-    adding: Adding,
-    refusal: Refusal,
-    *,
-    held: Mapping[str, Any],
-    request_id: str,
-    arrival: int,
-) -> None:
-    for opened in adding.opened:
+def added(engine: Any, add: Adding | None, _: Any) -> None:
+    if add is not None:
+        add.under_way = False
+        current_add.set(add.earlier)
+        add.earlier = None
+
+
+def refused(engine: Any, add: Adding | None, _: Any) -> None:
+    added(engine, add, None)
+    error, state = sys.exc_info()[1], state_of(engine)
+    if add is None or state is None or not isinstance(error, Exception):
+        return
+    refusal = refusals.of_exception(error)
+    held = extract.states(extract.processor_of(engine)) or {}
+    for opened in add.opened:
         state.end(opened, refusal.ending, refusal.error_type)
         if opened in held:  # vLLM never ends a request that it could not send to the core.
             state.stranded.add(opened)
     if (call := current_call.get()) is not None:
         call.refuse(refusal)
-    elif not adding.opened:
-        state.note_refusal(refusal, arrival, request_id=request_id, headers=adding.headers)
+    elif not add.opened:
+        name = str(add.request_id)
+        state.note_refusal(refusal, add.arrival, request_id=name, headers=add.headers)
     sender.send()
 
 

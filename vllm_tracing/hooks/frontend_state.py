@@ -1,7 +1,4 @@
-"""The engine requests that one OutputProcessor has open, and the records of their start and end.
-
-`begin` and `end` run for every request, so they build their records from plain tuples.
-"""
+"""The engine requests that one OutputProcessor has open, and the records of their start and end."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -36,13 +33,14 @@ from vllm_tracing.records import (
     CallStart,
     Handoff,
     Parent,
+    new_record,
 )
 from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
 _DAY = 86400 * 10**9
 _HANDOFF, _API_END = Handoff._field_defaults["kind"], ApiEnd._field_defaults["kind"]
-_new_record, _note = tuple.__new__, sender.note
+_note = sender.note
 _read_request, _read_state = extract.REQUEST.of, extract.STATE.of
 # While the server is being stopped, these are all its doing.
 _ENDINGS_OF_A_STOP = (Ending.CORE_ABORT, Ending.CLIENT_DISCONNECT, Ending.ENGINE_ERROR)
@@ -161,7 +159,8 @@ class FrontendState(Owned):
         if call is not None:
             within = call.join(self.policy, name or "")
             join_key, parent = within.request_key + context.new_span_id(), within.parent
-            role = request_ids.role(name or "", max_tokens)
+            if max_tokens == 1:
+                role = request_ids.role(name or "")
             name, tenant = within.request_id, within.tenant
         else:
             if adding is not None:
@@ -206,7 +205,7 @@ class FrontendState(Owned):
             parameters,
             _HANDOFF,
         )
-        start = _new_record(Handoff, fields)
+        start = new_record(Handoff, fields)
         opened = OpenRequest(start, detokenizer)
         self.open[request_id] = self.without_output[request_id] = opened
         _note(start)
@@ -253,7 +252,7 @@ class FrontendState(Owned):
             content,
             _API_END,
         )
-        _note(_new_record(ApiEnd, fields))
+        _note(new_record(ApiEnd, fields))
 
     def end_all(self, ending: Ending, error_type: str | None) -> None:
         self.last_failure = monotonic_ns()

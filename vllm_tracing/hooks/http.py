@@ -9,7 +9,6 @@ from vllm_tracing import context, guard, settings
 from vllm_tracing.endings import Ending
 from vllm_tracing.extractors import config, refusals, responses, routes
 from vllm_tracing.extractors.refusals import Refusal
-from vllm_tracing.extractors.responses import FINISHED, USUAL_START
 from vllm_tracing.hooks import headers as request_headers
 from vllm_tracing.hooks.calls import Call, call_is_untraced, current_call
 from vllm_tracing.hooks.loop_watch import loop_watch
@@ -23,10 +22,12 @@ from vllm_tracing.records import (
     MAX_ID_LENGTH,
     REFUSED_BY_CALLER,
     CallStart,
+    new_record,
 )
 from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
+_CALL_START = CallStart._field_defaults["kind"]
 _RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start")
 
 
@@ -100,20 +101,26 @@ class Exchange:
         caller = context.current_span(only_recording=True)
         if caller is None and headers:
             caller = app.policy.caller_in(headers)
-        start = CallStart(
-            request_key=app.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
-            parent=caller and caller.parent,
-            time=now,
-            route=path if is_http and path in routes.OPERATIONS else None,
-            operation=(routes.OPERATIONS if is_http else routes.WEBSOCKET_OPERATIONS).get(path),
-            model=app.model,
-            request_id=headers.get("x-request-id", "")[:MAX_ID_LENGTH] or None,
-            attributes={
-                "http.request.method": "POST" if is_http else "GET",
-                **app.allowed.attributes(headers),
-            },
-            tenant=app.tenants.in_headers(headers),
+        route = path if is_http and path in routes.OPERATIONS else None
+        attributes = {"http.request.method": "POST" if is_http else "GET"}
+        request_id = tenant = None
+        if headers:
+            attributes.update(app.allowed.attributes(headers))
+            request_id = headers.get("x-request-id", "")[:MAX_ID_LENGTH] or None
+            tenant = app.tenants.in_headers(headers)
+        fields = (
+            app.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
+            caller and caller.parent,
+            now,
+            route,
+            (routes.OPERATIONS if is_http else routes.WEBSOCKET_OPERATIONS).get(path),
+            app.model,
+            request_id,
+            attributes,
+            tenant,
+            _CALL_START,
         )
+        start = new_record(CallStart, fields)
         self._path, self._call = path, Call(start, scope, app.tenants)
         if app.content_limit and start.route and start.request_key[DECISION] != REFUSED_BY_CALLER:
             from vllm_tracing.content import HttpCapture
@@ -170,22 +177,18 @@ class Exchange:
 
     def _watch_send(self, message: Any) -> Any:
         """This runs for every streamed token, so it is no coroutine and does the least it can."""
-        try:
-            stream = self._steady
-            if (
-                stream is not None
-                and (body := message["body"])[:10] == USUAL_START
-                and body.find(FINISHED) < 0
-                and not stream.flow.write_paused
-            ):
-                loop_watch.last_progress = now = monotonic_ns()
-                if now - stream.last > stream.gap:
-                    stream.sent(body, now)
-                stream.last = now
-            else:
+        stream = self._steady
+        if stream is not None:
+            try:
+                if message["body"][stream.tail_at] == stream.tail and not stream.flow.write_paused:
+                    loop_watch.last_progress = now = monotonic_ns()
+                    if now - stream.last > stream.gap:
+                        stream.sent(stream.tail, now)
+                    stream.last = now
+                else:
+                    stream = None
+            except Exception:  # The full reading reports what is wrong.
                 stream = None
-        except Exception:  # The full reading reports what is wrong.
-            stream = None
         return self._read_and_send(message) if stream is None else self._send(message)
 
     def _read_and_send(self, message: Any) -> Any:
@@ -197,7 +200,7 @@ class Exchange:
                     message = self._starting(message)
                 elif message["type"] == "websocket.accept":
                     self._status = 101
-            elif type(body) is bytes:
+            elif type(body) is bytes and body:
                 call, stream = self._call, self._stream
                 if body.startswith(responses.ERROR_STARTS):
                     call.answer.read_error_chunk(body)
@@ -207,11 +210,11 @@ class Exchange:
                         unread = stream
                     else:
                         stream.sent(body, now)
-                        if stream.is_steady() and call.capture is None:
-                            self._steady = stream
                     # `in` is slow on bytes, as it first tries to take its operand for a number.
                     if body.find(stream.dialect.last) >= 0:
                         call.answer.read_last_chunk(body, stream.dialect)
+                    elif unread is None and call.capture is None and stream.is_steady_after(body):
+                        self._steady = stream
                 elif call.start.operation in ("score", "rerank"):
                     call.answer.read_scores(body)
                 if call.capture is not None:
@@ -255,15 +258,15 @@ class Exchange:
         if call.capture is not None:
             with guard.guarded("content capture"):
                 content = call.capture.result()
-        call.attributes["vllm.response.finish_reasons"] = answer.finish_reasons
+        call.attributes["vllm.response.finish_reasons"] = answer.finish_reasons()
         call.attributes["http.request.body.size"] = self._body_size or None
         call.end(
             self._status,
             self._what_went_wrong(error_type),
-            response_id=response_id and response_id[:MAX_ID_LENGTH],
-            usage=usage or answer.usage,
-            content=content,
-            stream=self._stream.result() if self._stream else None,
+            response_id and response_id[:MAX_ID_LENGTH],
+            usage or answer.usage,
+            content,
+            self._stream.result() if self._stream else None,
         )
 
     def _what_went_wrong(self, error_type: type[BaseException] | None) -> Refusal | None:
@@ -271,6 +274,8 @@ class Exchange:
             return Refusal(Ending.CLIENT_DISCONNECT)
         raised, answer = self._call.refusal, self._call.answer
         began_well = self._status is not None and self._status < 400
+        if began_well and not (raised or error_type or answer.error_code or answer.error):
+            return None
         # After a 200, the code in the body can be wrong or missing. And a 503 does not say why.
         if raised is not None and (began_well or raised.ending is Ending.OVERLOADED):
             return raised

@@ -20,7 +20,7 @@ from vllm_tracing import guard
 from vllm_tracing.extractors import routes
 from vllm_tracing.hooks.calls import Call, current_call
 from vllm_tracing.hooks.loop_blame import Reading, split
-from vllm_tracing.records import LoopBlocked
+from vllm_tracing.records import LoopBlocked, new_record
 from vllm_tracing.transport.sender import sender
 
 _MS = 1_000_000
@@ -105,12 +105,10 @@ class LoopWatch:
     def job_started(self, call: Call) -> None:
         if _HAS_THREAD_CLOCKS:
             thread = threading.get_ident()
-            self._jobs[thread] = _Job(
-                call, time.pthread_getcpuclockid(thread), time.thread_time_ns()
-            )
+            fields = call, time.pthread_getcpuclockid(thread), time.thread_time_ns()
+            self._jobs[thread] = new_record(_Job, fields)
 
-    def job_ended(self) -> None:
-        now = monotonic_ns()
+    def job_ended(self, now: int) -> None:
         if self._open and now > self._due:  # If it kept the GIL, nobody else could take a reading.
             self._readings.append(self._read())
         self._jobs.pop(threading.get_ident(), None)
@@ -132,7 +130,7 @@ class LoopWatch:
         return loop.call_later(PERIOD / 1e9, self._tick, context=Context())
 
     def _tick(self) -> None:
-        with guard.guarded("the event loop's timer"):
+        try:
             loop = asyncio.get_running_loop()
             if loop is not self._loop:
                 return
@@ -146,6 +144,8 @@ class LoopWatch:
             if self._readings:
                 self._baseline = self._readings[-1]._replace(call=None)
                 self._readings.clear()
+        except Exception as error:
+            guard.failed("the event loop's timer", error)
 
     def _check(self, now: int) -> None:
         start = self._due
@@ -159,7 +159,6 @@ class LoopWatch:
         collections = [pause for pause in self._collections.copy() if pause[1] > start]
         for piece in split(start, now, readings, collections):
             if (call := piece.call) is not None:
-                call.has_blocked = True
                 call.name_as_blocker()
             request_key = call and call.start.request_key
             sender.note(LoopBlocked(piece.start, piece.end, piece.by, request_key))
@@ -173,12 +172,12 @@ class LoopWatch:
             job_cpu = time.clock_gettime_ns(job.clock) - job.cpu_at_start if job else 0
         except OSError:  # That thread has ended.
             return Reading(now, self._baseline.cpu)
-        return Reading(now, cpu, call, since, job, job_cpu)
+        return new_record(Reading, (now, cpu, call, since, job, job_cpu))
 
     def _watch(self, wanted: threading.Event) -> None:
-        while wanted.wait() and wanted is self._wanted:
+        while (wanted.is_set() or wanted.wait()) and wanted is self._wanted:
             time.sleep(PERIOD / 1e9)
-            with guard.guarded("the event loop's watcher"):
+            try:
                 if not self._open:
                     self._baseline = Reading(self._baseline.time, self._baseline.cpu)
                     wanted.clear()
@@ -188,6 +187,8 @@ class LoopWatch:
                     self._baseline = self._read()
                 elif (loop := self._loop) is not None:
                     self._readings.append(self._read(_call_of(asyncio.current_task(loop))))
+            except Exception as error:
+                guard.failed("the event loop's watcher", error)
 
     def _on_collection(self, phase: str, info: Any) -> None:
         now = monotonic_ns()

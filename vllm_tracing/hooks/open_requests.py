@@ -27,13 +27,13 @@ from vllm_tracing.records import (
     Preempted,
     Queued,
     Turn,
+    new_record,
 )
 from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
 _numbers = itertools.count(1)
-# What runs for every request builds its records from plain tuples, which saves a call.
-_new_record, _note = tuple.__new__, sender.note
+_note = sender.note
 _QUEUED, _CORE_END = Queued._field_defaults["kind"], CoreEnd._field_defaults["kind"]
 _read_new_request, _read_standing = extract.NEW_REQUEST.of, extract.STANDING.of
 Requests = dict[str, OpenRequest]
@@ -101,7 +101,7 @@ class OpenRequests(Owned):
             lora is not None,
             _QUEUED,
         )
-        start = _new_record(Queued, fields)
+        start = new_record(Queued, fields)
         self.open[request_id] = self.waiting[request_id] = tracked = OpenRequest(start, serial)
         _note(start)
         if lora is not None:
@@ -232,7 +232,7 @@ class OpenRequests(Owned):
             error_type,
             _CORE_END,
         )
-        _note(_new_record(CoreEnd, fields))
+        _note(new_record(CoreEnd, fields))
 
     def _now(self) -> Moment:
         return self.inside or (self._step, monotonic_ns())

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import wrapt
 
 from vllm_tracing import guard
-from vllm_tracing.hooks.wrappers import Binder, Factory, Site
+from vllm_tracing.hooks.wrappers import Deciding, Observing, Site
 
 
 class CannotAttach(Exception):
@@ -38,7 +38,7 @@ class Hook(NamedTuple):
     owner: str  # A class, or "" for a function of the module.
     method: str
     parameters: tuple[str, ...]
-    factory: Factory
+    action: Observing | Deciding
     gives: str
     needed: bool = True
     overridable: bool = False  # A subclass may replace the method without calling ours.
@@ -58,19 +58,23 @@ class Hook(NamedTuple):
             raise CannotAttach(f"{self.module}.{self.owner} is only an alias")
         return owner
 
-    def binder_for(self, owner: type) -> Binder:
-        """Finds arguments by name, whatever their position in this release."""
+    def site_in(self, owner: type, switch: list[bool]) -> Site:
+        """Arguments are found by name, whatever their position in this release."""
         function = inspect.getattr_static(owner, self.method, None)
         if not inspect.isfunction(function):
             raise CannotAttach("this vLLM has no such method")
-        names = list(inspect.signature(function).parameters)[bool(self.owner) :]
+        names = list(inspect.signature(function).parameters)
         if missing := [name for name in self.parameters if name not in names]:
             raise CannotAttach(f"it takes no {missing[0]!r} in this vLLM")
-        return Binder(names, (*self.parameters, *self.only_some_take))
+        if self.owner:
+            # Another tool's wrapper learns of the instance only if it is fetched as a method is.
+            function = function.__get__(None, owner)
+        wanted = (*self.parameters, *self.only_some_take)
+        return Site(self.name, function, bool(self.owner), names, wanted, switch)
 
     def survey(self) -> HookReport:
         try:
-            self.binder_for(self.owner_in(importlib.import_module(self.module)))
+            self.site_in(self.owner_in(importlib.import_module(self.module)), [])
         except Exception as error:
             return HookReport(self.name, False, self.needed, f"{error}; it gives {self.gives}")
         return HookReport(self.name, True, self.needed, self.gives)
@@ -89,16 +93,16 @@ def _lacks_module(name: str) -> bool:
 
 
 def _wrap(hook: Hook, owner: type, switch: list[bool]) -> Any:
-    bind, original = hook.binder_for(owner), inspect.getattr_static(owner, hook.method)
-    # Another tool's wrapper learns of the instance only if it is fetched as a method is.
-    method = original.__get__(None, owner) if hook.owner else lambda _, *a, **k: original(*a, **k)
-    wrapper = hook.factory(Site(hook.name, bind, method, switch))
-    if hook.owner and not inspect.iscoroutinefunction(original):
+    wrapper = hook.action.wrap(hook.site_in(owner, switch))
+    original = inspect.getattr_static(owner, hook.method)
+    if inspect.iscoroutinefunction(wrapper) == inspect.iscoroutinefunction(original):
         return functools.wraps(original)(wrapper)
+
+    def call(_: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        return wrapper(instance, *args, **kwargs) if hook.owner else wrapper(*args, **kwargs)
+
     # wrapt's proxy costs more, but it still looks like a coroutine function to those who ask.
-    return wrapt.FunctionWrapper(
-        original, lambda _, instance, args, kwargs: wrapper(instance, *args, **kwargs)
-    )
+    return wrapt.FunctionWrapper(original, call)
 
 
 class Patcher:

@@ -24,10 +24,12 @@ from vllm_tracing.records import (
     Plan,
     Prefix,
     StepDone,
+    new_record,
 )
 from vllm_tracing.transport.sender import sender
 
 _note = sender.note
+_PLAN, _STEP_DONE = Plan._field_defaults["kind"], StepDone._field_defaults["kind"]
 _read_batch, _read_queues = extract.BATCH.of, extract.QUEUES.of
 _read_progress = extract.PROGRESS.of
 _MAX_PENDING_STEPS = 64
@@ -125,24 +127,24 @@ class SchedulerState(OpenRequests):
         usage = None
         if self._traces_steps or chunks or not batch or step % _KV_USAGE_EVERY == 0:
             usage = extract.kv_usage(scheduler)
-        _note(
-            Plan(
-                self._engine,
-                step,
-                now,
-                tokens,
-                len(batch),
-                count,
-                len(self.waiting),
-                usage,
-                reason,
-                chunks,
-                left,
-                joined,
-                lane,
-                bool(encoder_inputs),
-            )
+        fields = (
+            self._engine,
+            step,
+            now,
+            tokens,
+            len(batch),
+            count,
+            len(self.waiting),
+            usage,
+            reason,
+            chunks,
+            left,
+            joined,
+            lane,
+            bool(encoder_inputs),
+            _PLAN,
         )
+        _note(new_record(Plan, fields))
         # If this step kills the process, whoever has just joined is the first suspect.
         if chunks and self._has_news:
             self._has_news = False
@@ -246,7 +248,7 @@ class SchedulerState(OpenRequests):
             # With async scheduling, a step from before the pause can end ahead of the skipped one.
             if step > self._last_step_before_skip:
                 self.skipped_a_plan = False
-            _note(StepDone(self._engine, step, self.inside[1]))
+            _note(new_record(StepDone, (self._engine, step, self.inside[1], _STEP_DONE)))
         elif not self.skipped_a_plan and _read_batch(output)[0] != {}:
             self._lose_track()
 

@@ -12,7 +12,7 @@ from typing import Any
 from vllm_tracing import guard
 from vllm_tracing.extractors import config, engine_settings, startup_marks
 from vllm_tracing.hooks import builtin_endpoint, liveness
-from vllm_tracing.hooks.wrappers import Factory, observing
+from vllm_tracing.hooks.wrappers import Observing
 from vllm_tracing.records import NO_ORIGIN, Building, Record, StartupStage
 from vllm_tracing.transport.sender import sender
 
@@ -94,8 +94,8 @@ def building(executor: Any, vllm_config: Any) -> StartupStage | None:
     return _begin(_FIRST_STAGE)
 
 
-def stage(name: str) -> Factory:
-    return observing(lambda _: _begin(name), stage_ended, stage_failed)
+def stage(name: str) -> Observing:
+    return Observing(lambda _: _begin(name), stage_ended, stage_failed)
 
 
 def stage_ended(_: Any, begun: StartupStage | None, __: Any) -> None:

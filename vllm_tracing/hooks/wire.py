@@ -4,11 +4,12 @@ from collections.abc import Awaitable
 from time import monotonic_ns
 from typing import Any
 
-from vllm_tracing.extractors.responses import FINISHED, HEAD, Dialect
+from vllm_tracing.extractors.responses import FINISHED, HEAD, UNFINISHED, Dialect
 from vllm_tracing.hooks.loop_watch import loop_watch
-from vllm_tracing.records import Stream
+from vllm_tracing.records import Stream, new_record
 
 _RECENTLY = 300_000_000
+_WHOLE = slice(None)
 
 
 class StreamTimer:
@@ -16,6 +17,7 @@ class StreamTimer:
         """`flow` is the web server's flow control, if it shows one."""
         self.dialect, self.flow = dialect, flow
         self.last = self.gap = 0  # When the latest chunk was sent, and the longest gap so far.
+        self.tail, self.tail_at = b"", _WHOLE  # How the chunks that finish nothing end.
         self._first_content = self._gap_end = 0
         # Waits for the client: in all, since the last chunk, in the longest gap, before content.
         self._wait = self._recent_wait = self._wait_in_gap = self._wait_before_content = 0
@@ -37,9 +39,14 @@ class StreamTimer:
             return
         self.last, self._recent_wait = now, 0
 
-    def is_steady(self) -> bool:
-        """Whether a further chunk of the usual kind changes only `last`, and at times `gap`."""
-        return bool(self.last) and self.flow is not None and self.dialect.last == FINISHED
+    def is_steady_after(self, chunk: bytes) -> bool:
+        """Whether a further chunk with the same `tail` changes only `last`, and at times `gap`."""
+        if not self.last or self.flow is None or self.dialect.last != FINISHED:
+            return False
+        if (at := chunk.rfind(UNFINISHED)) < 0:
+            return False
+        self.tail, self.tail_at = chunk[at:], slice(at - len(chunk), None)
+        return True
 
     async def sent_once_read(self, chunk: bytes, sending: Awaitable[None]) -> None:
         """The socket's buffers are full, so the chunk leaves only when the client reads."""
@@ -55,13 +62,14 @@ class StreamTimer:
     def result(self) -> Stream | None:
         if not self._first_content:
             return None
-        return Stream(
-            first_content=self._first_content,
-            gap_start=self._gap_end - self.gap,
-            gap_end=self._gap_end,
-            client_wait=None if self.flow is None else self._wait,
-            client_wait_in_gap=self._wait_in_gap,
-            client_wait_before_content=self._wait_before_content,
-            lagged_in_gap=self._lagged_in_gap,
-            lagged_before_content=self._lagged_before_content,
+        fields = (
+            self._first_content,
+            self._gap_end - self.gap,
+            self._gap_end,
+            None if self.flow is None else self._wait,
+            self._wait_in_gap,
+            self._wait_before_content,
+            self._lagged_in_gap,
+            self._lagged_before_content,
         )
+        return new_record(Stream, fields)

@@ -17,6 +17,10 @@ Record = ApiRecord | CoreRecord | EngineRecord | ProcessRecord
 _TYPES: dict[str, Any] = {kind._field_defaults["kind"]: kind for kind in Record.__args__}
 _STARTS: dict[Any, Any] = {CallEnd: CallStart, ApiEnd: Handoff, CoreEnd: Queued}
 
+# `new_record(Plan, fields)` takes every field in order, at half the cost of `Plan(...)`. It is for
+# what runs inside vLLM for each request or step.
+new_record = tuple.__new__
+
 
 def from_row(row: list[Any]) -> Record:
     """The record that was encoded as this JSON array; raises if there is none."""

@@ -2,7 +2,7 @@
 
 from vllm_tracing.hooks import engine, frontend, http, offline, preprocess, startup
 from vllm_tracing.hooks.patching import Hook
-from vllm_tracing.hooks.wrappers import deciding, observing
+from vllm_tracing.hooks.wrappers import Deciding, Observing
 
 _PROCESSOR = ("vllm.v1.engine.output_processor", "OutputProcessor")
 _ASYNC = ("vllm.v1.engine.async_llm", "AsyncLLM")
@@ -10,7 +10,9 @@ _OFFLINE = ("vllm.v1.engine.llm_engine", "LLMEngine")
 _API_SERVERS = ("vllm.v1.utils", "APIServerProcessManager")
 _LLM = ("vllm.entrypoints.llm", "LLM")
 _RENDERER = ("vllm.renderers.base", "BaseRenderer")
-_ENGINE_START = observing(engine.starting, engine.started, startup.failed)
+_ENGINE_START = Observing(engine.starting, engine.started, startup.failed)
+_RENDER = Observing(preprocess.rendering, preprocess.rendered, preprocess.rendering_failed)
+_TOKENIZE = Observing(preprocess.tokenizing, preprocess.tokenized, preprocess.tokenized)
 
 HOOKS = (
     # It is outside all middleware, so it sees the status that the client gets.
@@ -18,7 +20,7 @@ HOOKS = (
         *("fastapi.applications", "FastAPI"),
         "__call__",
         ("scope", "receive", "send"),
-        deciding(http.choose),
+        Deciding(http.choose),
         "one llm_request for each HTTP request",
     ),
     # FastAPI and Starlette have parsed the body here, and have yet to serialize the response.
@@ -26,7 +28,7 @@ HOOKS = (
         *("fastapi.routing", ""),
         "run_endpoint_function",
         ("values",),
-        observing(preprocess.handler_starting),
+        Observing(preprocess.handler_starting),
         "the time to read a body, its tools and its user",
         needed=False,
     ),
@@ -34,16 +36,16 @@ HOOKS = (
         *("starlette.responses", "JSONResponse"),
         "render",
         ("content",),
-        observing(http.json_response),
+        Observing(http.json_response),
         "the finish reasons and errors of a response that is not streamed",
         needed=False,
     ),
     *(
-        Hook(*_RENDERER, method, (), deciding(choose), "the parts of preprocess", needed=False)
-        for method, choose in (
-            ("render_chat_async", preprocess.choose_for_render),
-            ("render_cmpl_async", preprocess.choose_for_render),
-            ("tokenize_prompts_async", preprocess.choose_for_tokenize),
+        Hook(*_RENDERER, method, (), action, "the parts of preprocess", needed=False)
+        for method, action in (
+            ("render_chat_async", _RENDER),
+            ("render_cmpl_async", _RENDER),
+            ("tokenize_prompts_async", _TOKENIZE),
         )
     ),
     *(
@@ -51,7 +53,7 @@ HOOKS = (
             *(module, "AsyncMultiModalItemTracker"),
             "resolve_items",
             (),
-            deciding(preprocess.choose_for_fetch),
+            Observing(preprocess.fetching, preprocess.fetched, preprocess.fetched),
             "the time to fetch media",
             needed=False,
         )
@@ -62,14 +64,14 @@ HOOKS = (
         *_ASYNC,
         "add_request",
         ("request_id", "trace_headers"),
-        deciding(engine.choose_for_async_request),
+        Observing(engine.adding, engine.added, engine.refused),
         "the parent of a direct call, and why a request was refused",
     ),
     Hook(
         *_ASYNC,
         "check_admission",
         (),
-        observing(on_error=engine.admission_refused),
+        Observing(on_error=engine.admission_refused),
         "the outcome `overloaded`",
         needed=False,
     ),
@@ -77,7 +79,7 @@ HOOKS = (
         *_ASYNC,
         "shutdown",
         (),
-        observing(engine.stopping, engine.stopped, engine.stopped),
+        Observing(engine.stopping, engine.stopped, engine.stopped),
         "telling a shutdown from a failure",
     ),
     Hook(*_OFFLINE, "__init__", ("vllm_config",), _ENGINE_START, "the model's name, offline"),
@@ -85,18 +87,18 @@ HOOKS = (
         *_OFFLINE,
         "step",
         (),
-        observing(on_error=engine.step_failed),
+        Observing(on_error=engine.step_failed),
         "the failure of an offline engine",
     ),
     Hook(
         *_LLM,
         "chat",
         ("messages",),
-        deciding(offline.choose_for_chat),
+        Deciding(offline.choose_for_chat),
         "the chat operation and its roles, offline",
     ),
     *(
-        Hook(*_LLM, method, parameters, deciding(choose), "offline refusals", needed=False)
+        Hook(*_LLM, method, parameters, Deciding(choose), "offline refusals", needed=False)
         for method, parameters, choose in (
             ("generate", (), offline.choose_for_generate),
             ("enqueue", (), offline.choose_for_generate),
@@ -112,7 +114,7 @@ HOOKS = (
             *(module, ""),
             function,
             ("request",),
-            deciding(offline.choose_for_batch_row),
+            Deciding(offline.choose_for_batch_row),
             "one llm_request for each row of run-batch",
             needed=False,
         )
@@ -123,7 +125,7 @@ HOOKS = (
         *_API_SERVERS,
         "__init__",
         ("args",),
-        observing(engine.supervising),
+        Observing(engine.supervising),
         "the last spans of several API servers",
     ),
     *(
@@ -131,7 +133,7 @@ HOOKS = (
             *_API_SERVERS,
             method,
             (),
-            observing(engine.stopping_api_servers),
+            Observing(engine.stopping_api_servers),
             "telling a shutdown of several API servers from a failure",
             needed=False,
         )
@@ -141,14 +143,14 @@ HOOKS = (
         *("vllm.v1.engine.utils", ""),
         "get_env_vars_to_copy",
         (),
-        observing(after=engine.add_our_settings),
+        Observing(after=engine.add_our_settings),
         "llm_core from a Ray actor",
     ),
     Hook(
         *("vllm.engine.llm_engine", "LLMEngine"),
         "_init_tokenizer",
         (),
-        observing(engine.notice_v0),
+        Observing(engine.notice_v0),
         "a notice on the V0 engine",
         needed=False,
     ),
@@ -158,14 +160,14 @@ HOOKS = (
         *_PROCESSOR,
         "add_request",
         ("request",),
-        observing(after=frontend.added),
+        Observing(after=frontend.added),
         "the link between llm_request and llm_core",
     ),
     Hook(
         *_PROCESSOR,
         "process_outputs",
         ("engine_core_outputs",),
-        observing(frontend.outputs_arriving, frontend.outputs_handled, frontend.outputs_handled),
+        Observing(frontend.outputs_arriving, frontend.outputs_handled, frontend.outputs_handled),
         "the first response and cached tokens",
     ),
     # Runs with stats off too, and is the only place that knows of a stop string.
@@ -173,28 +175,28 @@ HOOKS = (
         *_PROCESSOR,
         "_update_stats_from_finished",
         ("req_state", "finish_reason"),
-        observing(frontend.finished),
+        Observing(frontend.finished),
         "finish reasons",
     ),
     Hook(
         *_PROCESSOR,
         "abort_requests",
         (),
-        observing(frontend.aborting, frontend.aborted, frontend.aborted),
+        Observing(frontend.aborting, frontend.aborted, frontend.aborted),
         "why a request was aborted",
     ),
     Hook(
         *_PROCESSOR,
         "propagate_error",
         ("e",),
-        observing(frontend.engine_failed),
+        Observing(frontend.engine_failed),
         "the failure of the engine",
     ),
     Hook(
         *_PROCESSOR,
         "do_tracing",
         (),
-        deciding(frontend.replace_builtin_span),
+        Deciding(frontend.replace_builtin_span),
         "one llm_request, not two, beside the built-in tracing",
         needed=False,
     ),

@@ -2,7 +2,7 @@
 
 from vllm_tracing.hooks import scheduler
 from vllm_tracing.hooks.patching import Hook
-from vllm_tracing.hooks.wrappers import observing
+from vllm_tracing.hooks.wrappers import Observing
 
 _SCHEDULER = ("vllm.v1.core.sched.scheduler", "Scheduler")
 
@@ -11,14 +11,14 @@ HOOKS = (
         *_SCHEDULER,
         "__init__",
         (),
-        observing(after=scheduler.built),
+        Observing(after=scheduler.built),
         "an early start, and scheduler subclasses",
     ),
     Hook(
         *_SCHEDULER,
         "add_request",
         ("request",),
-        observing(scheduler.adding),
+        Observing(scheduler.adding),
         "llm_core",
         overridable=True,
     ),
@@ -26,7 +26,7 @@ HOOKS = (
         *_SCHEDULER,
         "schedule",
         (),
-        observing(scheduler.planning, scheduler.planned, scheduler.interrupted),
+        Observing(scheduler.planning, scheduler.planned, scheduler.interrupted),
         "phases and wait reasons",
         overridable=True,
         only_some_take=("throttle_prefills",),
@@ -35,7 +35,7 @@ HOOKS = (
         *_SCHEDULER,
         "update_from_output",
         ("scheduler_output",),
-        observing(scheduler.updating, scheduler.updated, scheduler.interrupted),
+        Observing(scheduler.updating, scheduler.updated, scheduler.interrupted),
         "the first token and stalls",
         overridable=True,
     ),
@@ -45,7 +45,7 @@ HOOKS = (
         *_SCHEDULER,
         "_preempt_request",
         ("request",),
-        observing(scheduler.preempting),
+        Observing(scheduler.preempting),
         "preemptions outside a step",
         needed=False,
     ),
@@ -54,14 +54,14 @@ HOOKS = (
         *_SCHEDULER,
         "_free_request",
         ("request",),
-        observing(scheduler.freeing),
+        Observing(scheduler.freeing),
         "how llm_core ended",
     ),
     Hook(
         *_SCHEDULER,
         "set_pause_state",
         (),
-        observing(after=scheduler.pause_changed),
+        Observing(after=scheduler.pause_changed),
         "the wait reason `paused`",
         needed=False,
     ),
@@ -69,7 +69,7 @@ HOOKS = (
         *("vllm.v1.core.sched.pp_utils", "PPMicrobatchCap"),
         "apply",
         (),
-        observing(after=scheduler.step_capped),
+        Observing(after=scheduler.step_capped),
         "the wait reason `microbatch_cap`",
         needed=False,
     ),
@@ -77,14 +77,14 @@ HOOKS = (
         *_SCHEDULER,
         "reset_prefix_cache",
         (),
-        observing(after=scheduler.cache_reset),
+        Observing(after=scheduler.cache_reset),
         "telling a reset of the prefix cache from an eviction",
     ),
     Hook(
         *_SCHEDULER,
         "shutdown",
         (),
-        observing(scheduler.shutting_down),
+        Observing(scheduler.shutting_down),
         "the progress of requests in a core that stops",
     ),
 )

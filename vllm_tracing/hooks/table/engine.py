@@ -2,7 +2,7 @@
 
 from vllm_tracing.hooks import liveness, startup
 from vllm_tracing.hooks.patching import Hook
-from vllm_tracing.hooks.wrappers import deciding, observing
+from vllm_tracing.hooks.wrappers import Deciding, Observing
 
 _CORE = "vllm.v1.engine.core"
 _EXECUTOR = ("vllm.v1.executor.abstract", "Executor")
@@ -12,14 +12,14 @@ HOOKS = (
         *("vllm.engine.arg_utils", "EngineArgs"),
         "create_engine_config",
         (),
-        observing(startup.configuring, startup.configured, startup.configuring_failed),
+        Observing(startup.configuring, startup.configured, startup.configuring_failed),
         "the first stages of the start-up",
     ),
     Hook(
         *_EXECUTOR,
         "__init__",
         ("vllm_config",),
-        observing(startup.building, startup.stage_ended, startup.stage_failed),
+        Observing(startup.building, startup.stage_ended, startup.stage_failed),
         "the start-up trace",
     ),
     Hook(
@@ -40,7 +40,7 @@ HOOKS = (
         *("vllm.tracing.otel", ""),
         "propagate_trace_to_env",
         (),
-        deciding(startup.choose_for_mark),
+        Deciding(startup.choose_for_mark),
         "the stages that vLLM marks itself",
         needed=False,
     ),
@@ -48,7 +48,7 @@ HOOKS = (
         *(_CORE, "EngineCore"),
         "__init__",
         (),
-        observing(on_error=startup.failed),
+        Observing(on_error=startup.failed),
         "the error of a start that fails between two stages",
     ),
     # It runs before the API side learns of the failure, and kills the core.
@@ -56,28 +56,28 @@ HOOKS = (
         *(_CORE, "EngineCoreProc"),
         "_send_engine_dead",
         (),
-        observing(liveness.core_failed),
+        Observing(liveness.core_failed),
         "the exception of a crash",
     ),
     Hook(
         *("vllm.v1.engine.core_client", "InprocClient"),
         "get_output",
         (),
-        observing(on_error=liveness.core_failed),
+        Observing(on_error=liveness.core_failed),
         "the crash of a core in the caller's process",
     ),
     Hook(
         *(_CORE, "EngineCore"),
         "shutdown",
         (),
-        observing(liveness.core_shutting_down),
+        Observing(liveness.core_shutting_down),
         "telling a core's shutdown from its crash",
     ),
     Hook(
         *("vllm.v1.engine.utils", ""),
         "shutdown",
         ("procs",),
-        observing(liveness.stopping_cores),
+        Observing(liveness.stopping_cores),
         "the signal that killed a core",
         needed=False,
     ),
