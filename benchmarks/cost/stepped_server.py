@@ -3,6 +3,7 @@
 Left alone it would form other batches in each run, and merge chunks whenever it fell behind.
 """
 
+import asyncio
 import sys
 import threading
 import time
@@ -22,7 +23,10 @@ class Controls:
 
     def __init__(self, name: str, engine: Any) -> None:
         from vllm_tracing.hooks import loop_watch
+        from vllm_tracing.transport.link import Link
 
+        self._timers_run, listen = threading.Event(), Link.listen
+        Link.listen = lambda link: self._timers_run.wait() and listen(link)
         self._engine, self._loop_watch, self._period = engine, loop_watch, loop_watch.PERIOD
         self._switch = modes.Switch(getattr(engine, "output_processor", None))
         self._counter = callgrind.Counter()
@@ -48,9 +52,13 @@ class Controls:
                 connection.send(getattr(self, method)(*arguments))
 
     def run_timers(self, on: bool) -> None:
-        """Work that follows the clock is counted apart, as callgrind stretches the time."""
+        """Work that follows the clock is counted apart, as callgrind stretches the time.
+
+        Meanwhile our sender answers no probe, so the export process logs a freeze.
+        """
         self._loop_watch.loop_watch.stop()
         self._loop_watch.PERIOD = self._period if on else _NEVER
+        (self._timers_run.set if on else self._timers_run.clear)()
 
     def wait_for_requests(self, count: int) -> None:
         core = self._engine
@@ -70,6 +78,7 @@ class Controls:
 
 
 def _take_control() -> None:
+    from uvicorn import Server
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.core import EngineCoreProc
 
@@ -93,7 +102,11 @@ def _take_control() -> None:
             core.controls.permits.acquire()
             take_in(core)
 
-    AsyncLLM.from_vllm_config = built
+    async def on_tick(server: Any, _: int) -> bool:
+        await asyncio.sleep(10)  # Ten ticks a second would be noise, as runs differ in length.
+        return server.should_exit
+
+    Server.on_tick, AsyncLLM.from_vllm_config = on_tick, built
     EngineCoreProc.run_busy_loop, EngineCoreProc._process_input_queue = running, taking_in
 
 

@@ -61,6 +61,8 @@ class Ledger:
 
     def owed(self, causes: Sequence[str]) -> float:
         """Their total, less the part of these waits that slow steps took, which no one owes."""
+        if not self.slow_while_waiting:
+            return self.total(causes)
         waits = {cause for cause in self.times if cause.startswith("queue_")}
         slow = min(self.slow_while_waiting / (self.total(waits) or 1.0), 1.0)
         return self.total(causes) - slow * self.total(waits.intersection(causes))
