@@ -5,7 +5,9 @@ of vLLM's objects, which is the list of fields to test, and can spoil one field.
 """
 
 import ast
+import builtins
 import enum
+import functools
 import importlib.machinery
 import sys
 from collections.abc import Mapping
@@ -68,8 +70,10 @@ class Lens:
     def has(self, source, name):
         return self.attribute(source, name, self) is not self
 
-    def compile(self, source, path, mode):
-        """For modules, and for the readers that `Fields` generates."""
+    @staticmethod
+    @functools.cache
+    def compile(source, path, mode):
+        """For modules, and for the readers and wrappers that they generate."""
         return compile(ast.fix_missing_locations(_Rewrite().visit(ast.parse(source))), path, mode)
 
     def item(self, source, key):
@@ -114,7 +118,6 @@ class _Rewrite(ast.NodeTransformer):
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module):
         """Never through the bytecode cache, which other processes read."""
-        module.__lens__ = lens
         exec(lens.compile(self.get_source(self.name), self.path, "exec"), vars(module))
 
 
@@ -130,4 +133,5 @@ class _Finder:
 
 def install():
     assert not [name for name in sys.modules if name.startswith(_WATCHED)], "imported too early"
+    builtins.__lens__ = lens  # A generated wrapper has globals of its own.
     sys.meta_path.insert(0, _Finder)

@@ -126,7 +126,9 @@ class Run:
             time.sleep(self.pause)
 
     def drain(self):
+        deadline = time.monotonic() + 30
         while self.engine.has_unfinished_requests():
+            assert time.monotonic() < deadline, "the engine holds a request that does not end"
             self.step()
         self.step()
 
