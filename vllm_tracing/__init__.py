@@ -1,6 +1,6 @@
 """OpenTelemetry traces of every request's journey through stock vLLM."""
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = ["flush", "patch", "unpatch"]
 
 

@@ -66,8 +66,8 @@ class SteppedServer:
         self.both("switch_to", mode)
         self.chat(8, 4)  # Switching modes empties Python's method caches.
 
-    def chat(self, count: int, tokens: int, wait: float = 0) -> float:
-        """Returns the instructions for each request. `wait` holds back the first step."""
+    def chat(self, count: int, tokens: int, wait: float = 0) -> list[float]:
+        """Each process's instructions for each request. `wait` holds back the first step."""
         self.both("zero")
         streams = [Stream(self._port, tokens) for _ in range(count)]
         self._in_core("wait_for_requests", count)
@@ -80,11 +80,11 @@ class SteppedServer:
             stream.finish()
         time.sleep(1)  # The handlers end after their last bytes.
         self.sent[self._mode] += count
-        return sum(self.both("read")) / count
+        return [instructions / count for instructions in self.both("read")]
 
     def idle_rate(self) -> float:
         """Instructions a second while a request is open and nothing happens."""
-        short, long = (self.chat(1, 1, wait) for wait in (1, 1 + _IDLE_SECONDS))
+        short, long = (sum(self.chat(1, 1, wait)) for wait in (1, 1 + _IDLE_SECONDS))
         return (long - short) / _IDLE_SECONDS
 
 
@@ -108,7 +108,7 @@ def _serving(sink: Sink) -> Iterator[SteppedServer]:
 
 
 def main() -> None:
-    streams, counts = common.rounds(STREAMS), {}
+    streams, by_process = common.rounds(STREAMS), {}
     with Sink() as sink, _serving(sink) as server:
         for mode in modes.TRACERS:
             server.switch_to(mode)
@@ -116,10 +116,10 @@ def main() -> None:
             server.chat(streams, 4)
         server.both("start")
         for tokens in (4, 128):
-            counts[tokens] = {}
+            by_process[tokens] = {}
             for mode in modes.COUNTED:
                 server.switch_to(mode)
-                counts[tokens][mode] = server.chat(streams, tokens)
+                by_process[tokens][mode] = server.chat(streams, tokens)
         server.both("run_timers", True)
         idle = {}
         for mode in (modes.OURS, modes.PAUSED):
@@ -133,12 +133,15 @@ def main() -> None:
     common.heading("Our timers and threads, thousands of instructions a second")
     for mode, rate in idle.items():
         print(f"{mode:16} {(rate - untraced) / 1e3:+8,.0f}")
-    for tokens, by_mode in counts.items():
+    for tokens, counts in by_process.items():
         common.heading(f"Served, thousands of instructions a request, {tokens} tokens out")
+        by_mode = {mode: sum(both) for mode, both in counts.items()}
         for mode, rate in idle.items():
             by_mode[mode] += (rate - untraced) * tokens * STEP_SECONDS / streams
         modes.compare(by_mode, most=0.5)
-    share = counts[128][modes.OURS] / counts[128][modes.OFF] - 1
+        api, core = (counts[modes.OURS][n] - counts[modes.OFF][n] for n in (0, 1))
+        print(f"Ours without timers: API process {api / 1e3:+,.0f}, core {core / 1e3:+,.0f}")
+    share = by_mode[modes.OURS] / by_mode[modes.OFF] - 1
     common.target("under 2% of vLLM's own", f"{share:.2%}", share < 0.02)
 
 
