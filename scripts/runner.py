@@ -65,7 +65,7 @@ class Runner:
 
     def _run_job(self, job: Job) -> Result:
         title, start = f"{job.suite.name} on {job.environment.name}", time.monotonic()
-        print(f"started {title}", flush=True)
+        _print_at_once(f"started {title}")
         try:
             with job.environment.in_use():
                 ensure_programs(job.suite.programs)
@@ -73,7 +73,7 @@ class Runner:
         except SetupError as error:
             code, summary, details = 1, "could not be set up", [str(error)]
         with self._finishing:
-            print(*details, f"ended {title}: {summary}", sep="\n", flush=True)
+            _print_at_once(*details, f"ended {title}: {summary}")
             self._jobs_left[job.environment] -= 1
             if job.environment in self._temporary and not self._jobs_left[job.environment]:
                 job.environment.remove()
@@ -100,6 +100,11 @@ class Runner:
         failed = code not in (0, NO_TESTS_SELECTED)
         details = [*lines[-LINES_ON_FAILURE:], f"The whole output is in {log}"] if failed else []
         return code, lines[-1].strip("= "), details
+
+
+def _print_at_once(*lines: str) -> None:
+    """In one write, so that two suites' lines do not run together."""
+    print("".join(f"{line}\n" for line in lines), end="", flush=True)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
