@@ -14,6 +14,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -103,6 +104,8 @@ def queued(directory: str, count: int) -> None:
 def ctrl_c(directory: str, count: int) -> None:
     from tests.faults.batches import run_batches, tally
 
+    # A shell's background job ignores SIGINT, and so would the script that we start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     common.heading(f"Ctrl-C in {count:,} prompts")
     script, watch = run_batches(directory, f"ctrl_c={count}", look_every=LOOK_EVERY)
     found = tally(script)
