@@ -15,7 +15,8 @@ from tests.support import incidents
 from tests.support.process import BIN
 from tests.support.receiver import spans_in_file
 from tests.support.server import Server
-from vllm_tracing import names, timeline
+from vllm_tracing import timeline
+from vllm_tracing.schema import names
 
 PERCENTILES = (50, 90, 99)
 MOST_BYTES, MOST_DIFFERENCE = 1000, 0.05

@@ -1,6 +1,6 @@
 """OpenTelemetry traces of every request's journey through stock vLLM."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["flush", "patch", "unpatch"]
 
 
@@ -9,14 +9,14 @@ def patch() -> None:
 
     Safe to repeat. `TRACE_VLLM_ENABLED=false` overrides it.
     """
-    from vllm_tracing import activation
+    from vllm_tracing.probe import activation
 
     activation.patch()
 
 
 def unpatch() -> None:
     """Remove the wrappers from this process and deliver what has finished. Safe to repeat."""
-    from vllm_tracing import activation
+    from vllm_tracing.probe import activation
 
     activation.unpatch()
 
@@ -26,6 +26,6 @@ def flush(timeout: float = 5.0) -> bool:
 
     Returns False if some are still waiting, or if any was lost since the previous call.
     """
-    from vllm_tracing import activation
+    from vllm_tracing.probe import activation
 
     return activation.flush(timeout)

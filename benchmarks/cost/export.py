@@ -11,8 +11,9 @@ from pathlib import Path
 import vllm_tracing
 from benchmarks.cost import common
 from benchmarks.cost.sink import Sink
-from vllm_tracing import context, settings
-from vllm_tracing import records as r
+from vllm_tracing.probe import context
+from vllm_tracing.schema import records as r
+from vllm_tracing.schema import settings
 from vllm_tracing.transport import address
 from vllm_tracing.transport.query import running_servers
 from vllm_tracing.transport.sender import sender

@@ -40,8 +40,8 @@ def prepare(otlp: str, agent: str) -> None:
 class Switch:
     def __init__(self, output_processor: Any) -> None:
         """A core has no `output_processor`, and neither peer does anything there."""
-        from vllm_tracing.hooks.patching import patcher
-        from vllm_tracing.hooks.table import HOOKS
+        from vllm_tracing.probe.hooks.patching import patcher
+        from vllm_tracing.probe.hooks.table import HOOKS
         from vllm_tracing.transport.sender import sender
 
         self._processor, self._patcher, self._hooks = output_processor, patcher, HOOKS

@@ -25,7 +25,7 @@ def _measure_here() -> None:
         if not name.startswith("vllm_tracing.simulator"):
             del sys.modules[name]
     threads, began = threading.active_count(), time.perf_counter()
-    from vllm_tracing import activation
+    from vllm_tracing.probe import activation
 
     activation.load_plugin()
     if sender := sys.modules.get("vllm_tracing.transport.sender"):

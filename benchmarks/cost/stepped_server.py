@@ -22,7 +22,7 @@ class Controls:
     """Its methods are called over a socket. There is one in each of the two processes."""
 
     def __init__(self, name: str, engine: Any) -> None:
-        from vllm_tracing.hooks import loop_watch
+        from vllm_tracing.probe.hooks import loop_watch
         from vllm_tracing.transport.link import Link
 
         self._timers_run, listen = threading.Event(), Link.listen

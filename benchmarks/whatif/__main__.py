@@ -17,9 +17,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.whatif import cases, live
-from vllm_tracing.reading.figures import percentiles
-from vllm_tracing.reading.reader import read_traces
-from vllm_tracing.reading.selection import Condition, where
+from vllm_tracing.analysis.figures import percentiles
+from vllm_tracing.analysis.reader import read_traces
+from vllm_tracing.analysis.selection import Condition, where
 from vllm_tracing.replay.prediction import Experiment
 from vllm_tracing.replay.process import run_jobs
 from vllm_tracing.replay.traffic import ATTRIBUTES

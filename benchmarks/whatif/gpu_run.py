@@ -17,7 +17,7 @@ from statistics import mean, median
 
 import numpy as np
 
-from vllm_tracing.causes.step_curve import Observation, Work, attention_of, fit_curve
+from vllm_tracing.daemon.causes.step_curve import Observation, Work, attention_of, fit_curve
 from vllm_tracing.replay.jobs import Arrival, Job, Segment
 from vllm_tracing.replay.process import run_jobs
 

@@ -22,7 +22,7 @@ from grafana_foundation_sdk.models.tempo import SearchTableType
 from dashboards.generator import promql
 from dashboards.generator.panel import Panel
 from dashboards.generator.rows import COLLAPSED_ROWS, OPEN_ROWS, TRACE_SEARCHES
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 FILE = Path(__file__).parents[1] / "vllm-tracing.json"
 METRICS = style.DataSourceRef("prometheus", "${metrics}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from dashboards.generator.promql import WHOLE_RANGE, quantile, ratio, total
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 
 class Panel(NamedTuple):

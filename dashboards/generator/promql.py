@@ -1,6 +1,6 @@
 """PromQL over our metrics, under the names that Prometheus-style stores give to OTLP."""
 
-from vllm_tracing.names import Metric
+from vllm_tracing.schema.names import Metric
 
 MODEL = "gen_ai_request_model"
 TENANT = "vllm_tenant"

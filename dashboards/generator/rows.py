@@ -15,7 +15,7 @@ from dashboards.generator.promql import (
     select,
     total,
 )
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 _CAUSE = "vllm_cause_name"
 _BY_CAUSE = "{{vllm_cause_name}}"

@@ -18,7 +18,8 @@ from tests.backends.stores import (
     Victoria,
 )
 from tests.dashboards.shipped import DIRECTORY
-from vllm_tracing import guard, names
+from vllm_tracing import guard
+from vllm_tracing.schema import names
 
 FILE_ONLY = (names.COVERAGE_SPAN, names.TIMELINE_SPAN, names.STEP_MODEL_SPAN)
 

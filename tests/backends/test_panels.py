@@ -7,8 +7,8 @@ from pytest import approx
 
 from tests.backends.stores import cached_tokens
 from tests.dashboards import shipped
-from vllm_tracing import names
 from vllm_tracing.demo import traffic as demo_traffic
+from vllm_tracing.schema import names
 
 # What the client's clock may add to the server's on a busy machine, in seconds.
 SLACK = 0.25

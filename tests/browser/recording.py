@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 from tests.faults.rig import running_rig, spans_in
-from vllm_tracing import records
+from vllm_tracing.schema import records
 
 SECONDS, RATE, SLOTS, TOKEN_BUDGET, KV_TOKENS = 290, 18, 48, 2048, 200_000
 LONG_PROMPTS = (90, 110)  # The tenant "batch" sends them.

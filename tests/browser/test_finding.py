@@ -19,8 +19,8 @@ from tests.browser.driving import (
 from tests.browser.recording import LONG_PROMPTS, LONGEST
 from tests.tools import tracefile
 from tests.tools.tracefile import CALM, EPOCH_NS, decided, incidents, journey
-from vllm_tracing.reading.reader import read_traces
-from vllm_tracing.reading.search import find_requests
+from vllm_tracing.analysis.reader import read_traces
+from vllm_tracing.analysis.search import find_requests
 
 
 def assert_lists_its_period(page, recording):

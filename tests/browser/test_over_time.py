@@ -22,10 +22,11 @@ from tests.browser.driving import (
 from tests.browser.recording import LONG_PROMPTS, SLOW_DEVICE
 from tests.tools import tracefile
 from tests.tools.tracefile import EPOCH_NS, decided, engine_span
-from vllm_tracing import names, timeline
+from vllm_tracing import timeline
+from vllm_tracing.analysis.causes import label_of
+from vllm_tracing.analysis.wording import percent
 from vllm_tracing.cli.main import main
-from vllm_tracing.reading.causes import label_of
-from vllm_tracing.reading.wording import percent
+from vllm_tracing.schema import names
 
 EPOCH = EPOCH_NS / 1e9
 

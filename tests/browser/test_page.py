@@ -24,8 +24,8 @@ from tests.tools.tracefile import (
     incidents,
     journey,
 )
-from vllm_tracing import names
-from vllm_tracing.reading.wording import escape
+from vllm_tracing.analysis.wording import escape
+from vllm_tracing.schema import names
 
 
 @pytest.fixture

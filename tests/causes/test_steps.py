@@ -6,7 +6,7 @@ import pytest
 
 from tests.causes import incidents
 from tests.causes.stage import KV_TOKENS
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 
 def step_spans(stage):

@@ -66,13 +66,13 @@ def test_a_command_that_cannot_run_gets_the_shells_code_and_a_cause(tmp_path, co
 
 def test_the_command_runs_although_tracing_is_broken():
     broken = (
-        "import sys; sys.modules['vllm_tracing.activation'] = None\n"
+        "import sys; sys.modules['vllm_tracing.probe.activation'] = None\n"
         "from vllm_tracing.cli.launcher import main; main(['echo', 'served'])"
     )
     done = run(sys.executable, "-c", broken)
     assert (done.returncode, done.stdout) == (0, "served\n")
     (warning,) = done.stderr.splitlines()
-    assert "could not prepare tracing" in warning and "vllm_tracing.activation" in warning
+    assert "could not prepare tracing" in warning and "vllm_tracing.probe.activation" in warning
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import json
 
-from vllm_tracing.content import HttpCapture
+from vllm_tracing.probe.content.capture import HttpCapture
 
 LIMIT = 16 << 10
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}

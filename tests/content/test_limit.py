@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.content.support import CHAT, answer, delta, exchange, said, sse, strict_json
-from vllm_tracing.content import chat_messages, output_messages, prompt_messages
+from vllm_tracing.schema.messages import chat_messages, output_messages, prompt_messages
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 limits = st.integers(256, 3000)

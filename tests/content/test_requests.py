@@ -3,7 +3,8 @@ import types
 import pytest
 
 from tests.content.support import LIMIT, call, exchange, result, said, strict_json, text
-from vllm_tracing.content import capture, chat_messages, prompt_messages
+from vllm_tracing.probe.content import capture
+from vllm_tracing.schema.messages import chat_messages, prompt_messages
 
 DATA = "data:image/png;base64,U0VDUkVU"
 URL = "https://example.invalid/SECRET"

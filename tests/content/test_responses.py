@@ -5,7 +5,9 @@ import tracemalloc
 import pytest
 
 from tests.content.support import CHAT, LIMIT, answer, as_bytes, call, delta, exchange, sse, text
-from vllm_tracing.content import HttpCapture, output_messages, stream
+from vllm_tracing.probe.content import stream
+from vllm_tracing.probe.content.capture import HttpCapture
+from vllm_tracing.schema.messages import output_messages
 
 WEATHER = call("c1", "weather", {"city": "Oslo"})
 FULL = answer("tool_call", text("Hm.", "reasoning"), "Snø ☃", WEATHER)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.content.support import LIMIT
-from vllm_tracing.content import HttpCapture
+from vllm_tracing.probe.content.capture import HttpCapture
 
 USER = {"role": "user", "content": "Hi"}
 BLOCK = {"type": "text", "text": "Hi"}

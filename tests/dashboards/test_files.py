@@ -9,7 +9,7 @@ import pytest
 from dashboards.generator.grafana import FILE, render
 from dashboards.generator.promql import label_name, series_name
 from tests.dashboards import shipped
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 STORE_LABELS = {"job", "instance", "service_name", "service_instance_id"}
 LABELS = {

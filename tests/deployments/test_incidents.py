@@ -12,7 +12,7 @@ from tests.support.receiver import spans_in_file
 from tests.support.server import Server
 from tests.support.traces import check_spans, seconds
 from tests.support.waiting import eventually
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 
 def stream(server, **fields):

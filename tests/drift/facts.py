@@ -3,7 +3,7 @@
 import collections
 import re
 
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 MEASURED = "a time"  # These differ from run to run, so only their presence is compared.
 _TIMES = (

@@ -65,8 +65,8 @@ def _changed(hook, target, fault):
 @contextlib.contextmanager
 def installed(target=None, fault=None):
     """Installs the table with one hook at fault. Yields the labels of the hooks that get called."""
-    from vllm_tracing import hooks
-    from vllm_tracing.hooks import patching
+    from vllm_tracing.probe import hooks
+    from vllm_tracing.probe.hooks import patching
 
     def look_up(owner, name, *default):
         if target and fault in _IN_ITS_PLACE and name == target.method:

@@ -12,7 +12,7 @@ import importlib.machinery
 import sys
 from collections.abc import Mapping
 
-_WATCHED = ("vllm_tracing.hooks.", "vllm_tracing.extractors.")
+_WATCHED = ("vllm_tracing.probe.hooks.", "vllm_tracing.probe.extractors.")
 _FOREIGN = ("vllm.", "torch", "fastapi.", "starlette.", "argparse")
 _NO_DEFAULT = object()
 FIELD_FAULTS = ("removed", "retyped", "raises")

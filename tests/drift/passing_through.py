@@ -24,7 +24,7 @@ def _raising(original, error):
 
 
 def _caught(hook, owner, instance, error):
-    from vllm_tracing import hooks
+    from vllm_tracing.probe import hooks
 
     hooks.remove()
     with mock.patch.object(owner, hook.method, _raising(getattr(owner, hook.method), error)):
@@ -49,7 +49,7 @@ def _blank(owner):
 
 def try_every_hook():
     """For each hook, the kinds of exception that came out as the very object that went in."""
-    from vllm_tracing import hooks
+    from vllm_tracing.probe import hooks
 
     results, run = {}, Run(0)
     with run.offline() as engine:

@@ -96,7 +96,7 @@ class Runner:
         return found, called
 
     def try_scenario(self, scenario, also):
-        from vllm_tracing.hooks import HOOKS
+        from vllm_tracing.probe.hooks import HOOKS
 
         def wanted(subject):
             first = subject not in self.reached or subject.rpartition(":")[2].startswith(also)
@@ -121,7 +121,7 @@ class Runner:
 
     def try_other_hooks(self):
         """Those that only a deployment calls: they can still fail to attach."""
-        from vllm_tracing.hooks import HOOKS
+        from vllm_tracing.probe.hooks import HOOKS
 
         for hook in HOOKS:
             if hook_faults.label(hook) not in self.reached and hook.survey().attaches:

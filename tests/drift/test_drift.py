@@ -12,8 +12,8 @@ import pytest
 from tests.drift import hook_faults, passing_through
 from tests.support.process import ROOT
 from vllm_tracing import guard
-from vllm_tracing.extractors import engine_settings
-from vllm_tracing.hooks import HOOKS
+from vllm_tracing.probe.extractors import engine_settings
+from vllm_tracing.probe.hooks import HOOKS
 
 pytestmark = pytest.mark.guard_fires
 
@@ -123,7 +123,7 @@ def test_the_healthy_runs_are_whole(drift):
 
 def _names_in_the_extractors():
     """The last argument that is text in a call of `read` or the like, and the keys of `Fields`."""
-    for path in (ROOT / "vllm_tracing/extractors").glob("*.py"):
+    for path in (ROOT / "vllm_tracing/probe/extractors").glob("*.py"):
         for call in ast.walk(ast.parse(path.read_text())):
             function = isinstance(call, ast.Call) and getattr(call.func, "id", None)
             if function == "Fields":

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from vllm_tracing import guard
-from vllm_tracing.extractors.frontend import takes_our_header
+from vllm_tracing.probe.extractors.frontend import takes_our_header
 
 
 def request_with(declared):

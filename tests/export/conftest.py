@@ -7,8 +7,8 @@ import trustme
 
 from tests.support.receiver import Receiver
 from vllm_tracing import guard
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.plugins import Plugins
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.plugins import Plugins
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import time
 
-from vllm_tracing.otlp.model import Span
+from vllm_tracing.daemon.export.otlp.model import Span
 
 
 def trace(number, spans=5, padding=0):

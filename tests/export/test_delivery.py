@@ -10,8 +10,8 @@ import pytest
 
 from tests.export.samples import eventually, numbers, sink, trace, warnings
 from vllm_tracing import guard
-from vllm_tracing.otlp.attempts import backoff
-from vllm_tracing.otlp.diagnosis import TEST_SPAN, send_test_span
+from vllm_tracing.daemon.export.otlp.attempts import backoff
+from vllm_tracing.daemon.export.otlp.diagnosis import TEST_SPAN, send_test_span
 
 SECRET = "s3cr3t-t0ken"
 NO_TIMER = {"OTEL_BSP_SCHEDULE_DELAY": "10m"}
@@ -179,7 +179,7 @@ def test_a_process_exits_although_the_collector_hangs(start, receiver, protocol)
     script = """
 import sys
 from tests.export.samples import trace
-from vllm_tracing.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
 exporter = Exporter()
 exporter.export(trace(0), important=False)
 sys.stdin.readline()

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from vllm_tracing import settings
-from vllm_tracing.otlp import otel_settings, resource
-from vllm_tracing.otlp.destinations import resolve
-from vllm_tracing.otlp.diagnosis import describe
+from vllm_tracing.daemon.export.otlp import otel_settings, resource
+from vllm_tracing.daemon.export.otlp.destinations import resolve
+from vllm_tracing.daemon.export.otlp.diagnosis import describe
+from vllm_tracing.schema import settings
 
 SECRET = "s3cr3t-t0ken"
 
@@ -180,7 +180,8 @@ def test_the_process_detector_describes_the_server():
     script = """
 import json, os, subprocess, sys, vllm_tracing
 vllm_tracing.patch()
-child = "from vllm_tracing.otlp import resource; import json; print(json.dumps(resource.detect()))"
+child = "from vllm_tracing.daemon.export.otlp import resource; import json"
+child += "; print(json.dumps(resource.detect()))"
 print(os.getpid(), flush=True)
 subprocess.run([sys.executable, "-c", child, "--api-key", sys.argv[1]])
 """
@@ -194,11 +195,11 @@ subprocess.run([sys.executable, "-c", child, "--api-key", sys.argv[1]])
 def test_nothing_heavy_is_imported_before_it_is_used(tmp_path):
     script = """
 import sys
-import vllm_tracing.otlp.otel_settings
+import vllm_tracing.daemon.export.otlp.otel_settings
 assert not [name for name in sys.modules if name.startswith("opentelemetry")]
-from vllm_tracing.otlp.diagnosis import send_test_span
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.plugins import Plugins
+from vllm_tracing.daemon.export.otlp.diagnosis import send_test_span
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.plugins import Plugins
 Exporter(Plugins()).shutdown(5)
 assert [error for _, error in send_test_span(20)] == [None]
 assert not {"grpc", "urllib3", "google.protobuf", "opentelemetry.sdk.trace"} & sys.modules.keys()

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.receiver import REQUESTS, parse_json, spans_of
-from vllm_tracing.otlp import otel_settings
-from vllm_tracing.otlp.encode_json import JsonEncoder
-from vllm_tracing.otlp.encode_protobuf import ProtobufEncoder
-from vllm_tracing.otlp.encoding import CACHE_ENTRIES, Cache
-from vllm_tracing.otlp.model import Event, Link, Span
+from vllm_tracing.daemon.export.otlp import otel_settings
+from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
+from vllm_tracing.daemon.export.otlp.encode_protobuf import ProtobufEncoder
+from vllm_tracing.daemon.export.otlp.encoding import CACHE_ENTRIES, Cache
+from vllm_tracing.daemon.export.otlp.model import Event, Link, Span
 
 RESOURCE = {"service.name": "vllm", "process.pid": 7}
 SPAN = Span("ab" * 16, "cd" * 8, "", "span", 1, 2, {})

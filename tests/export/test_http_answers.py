@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from vllm_tracing.otlp.destinations import resolve
-from vllm_tracing.otlp.otlp_client import OtlpClient
+from vllm_tracing.daemon.export.otlp.destinations import resolve
+from vllm_tracing.daemon.export.otlp.otlp_client import OtlpClient
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 
 from tests.export.samples import trace
-from vllm_tracing import names
-from vllm_tracing.otlp.instruments import MAX_SERIES
+from vllm_tracing.daemon.export.otlp.instruments import MAX_SERIES
+from vllm_tracing.schema import names
 
 LABELS = ("chat", "vllm", "model", None)
 EXEMPLAR = ("ab" * 16, "cd" * 8, 5)

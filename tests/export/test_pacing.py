@@ -8,7 +8,7 @@ import pytest
 
 from tests.export.samples import eventually, numbers, sink, trace
 from tests.support.receiver import Receiver, spans_in_file
-from vllm_tracing.otlp import sink as sink_module
+from vllm_tracing.daemon.export.otlp import sink as sink_module
 
 
 def export_as_room_allows(exporter, count):
@@ -71,7 +71,7 @@ def test_a_full_stderr_stops_neither_the_file_nor_the_health_report(receiver, tm
     script = """
 import os
 from tests.export.samples import eventually, sink, trace
-from vllm_tracing.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
 exporter = Exporter()
 exporter.export(trace(0, padding=100_000), important=False)  # More than the pipe holds.
 eventually(lambda: sink(exporter)["last_error"] and sink(exporter, "console")["last_error"])

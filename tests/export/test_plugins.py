@@ -13,11 +13,11 @@ from tests.export.samples import eventually, numbers, sink, trace, warnings
 from tests.support import example_plugins as examples
 from tests.support.example_plugins import PROMPT, REDACTOR
 from tests.support.receiver import Receiver, spans_in_file
-from vllm_tracing import names, settings
-from vllm_tracing.activation import Instrumentor
-from vllm_tracing.names import Metric
-from vllm_tracing.otlp.model import KIND_SERVER, Event, Link, Span
-from vllm_tracing.plugins import Plugins, processor
+from vllm_tracing.daemon.export.otlp.model import KIND_SERVER, Event, Link, Span
+from vllm_tracing.daemon.export.plugins import Plugins, processor
+from vllm_tracing.probe.activation import Instrumentor
+from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.names import Metric
 
 HTTP_PROVIDER = "OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER"
 
@@ -223,7 +223,8 @@ def test_an_editable_install_is_found_although_site_is_off(tmp_path):
     hook = f"import sys; sys.path.append({str(tmp_path / 'source')!r})"
     (tmp_path / "__editable__.mine-1.0.pth").write_text(hook)
     (tmp_path / "another_tracer.pth").write_text("import os; os._exit(3)")
-    script = "from vllm_tracing.plugins.loading import find; assert find('mine:value', '') == 7"
+    script = "from vllm_tracing.daemon.export.plugins.loading import find"
+    script += "; assert find('mine:value', '') == 7"
     path = os.pathsep.join([str(tmp_path), *sys.path])
     subprocess.run([sys.executable, "-S", "-c", script], env={"PYTHONPATH": path}, check=True)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.export.samples import sink, trace
 from tests.support.receiver import Receiver
-from vllm_tracing.otlp.diagnosis import send_test_span
+from vllm_tracing.daemon.export.otlp.diagnosis import send_test_span
 
 
 @pytest.fixture

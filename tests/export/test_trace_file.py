@@ -20,7 +20,7 @@ def child(script, path, *arguments, **variables):
     head = """
 import resource, sys
 from tests.export.samples import eventually, trace
-from vllm_tracing.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
 exporter = Exporter()
 """
     variables |= {"TRACE_VLLM_FILE": str(path), "PYTHONPATH": os.pathsep.join(sys.path)}

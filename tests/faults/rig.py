@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tests.support.waiting import eventually
 from tests.unit.scenario import Script
-from vllm_tracing import records as r
-from vllm_tracing import settings
+from vllm_tracing.schema import records as r
+from vllm_tracing.schema import settings
 from vllm_tracing.transport import frames
 from vllm_tracing.transport.query import choose_server, running_servers
 from vllm_tracing.transport.sender import Sender

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.faults.rig import is_running, names_in, request_lines, requests_in, running_rig
 from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
-from vllm_tracing import records as r
+from vllm_tracing.schema import records as r
 from vllm_tracing.transport import link, outbox
 
 REQUESTS = 3000

@@ -10,8 +10,9 @@ import pytest
 from tests.faults.rig import names_in, request_lines, requests_in, running_rig
 from tests.support.waiting import eventually
 from tests.tools import processes
-from vllm_tracing import context, names, settings
-from vllm_tracing import records as r
+from vllm_tracing.probe import context
+from vllm_tracing.schema import names, settings
+from vllm_tracing.schema import records as r
 from vllm_tracing.transport.query import QueryError, choose_server, running_servers
 from vllm_tracing.transport.sender import Sender
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.faults.rig import request_lines, requests_in, running_rig, spans_in
 from tests.support.waiting import eventually
-from vllm_tracing import records as r
+from vllm_tracing.schema import records as r
 
 
 def stall(rig, *, victim=r.OUTSIDE_RATIO, culprit=r.OUTSIDE_RATIO, culprit_ends_first=True):

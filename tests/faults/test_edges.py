@@ -17,7 +17,7 @@ from tests.faults.rig import is_running, names_in, request_lines, running_rig
 from tests.support.process import ROOT
 from tests.support.waiting import eventually
 from tests.tools import processes
-from vllm_tracing import records as r
+from vllm_tracing.schema import records as r
 from vllm_tracing.transport import address, frames, protocol
 from vllm_tracing.transport.query import running_servers
 

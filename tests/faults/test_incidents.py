@@ -12,7 +12,7 @@ from tests.support import incidents
 from tests.support.receiver import parse_json, spans_in_file, spans_of
 from tests.support.traces import Caller, check_spans, seconds
 from tests.support.waiting import eventually
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 FREEZE = 13
 

@@ -3,8 +3,8 @@
 from tests.faults.rig import running_rig
 from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
-from vllm_tracing import names
-from vllm_tracing import records as r
+from vllm_tracing.schema import names
+from vllm_tracing.schema import records as r
 
 
 def test_traces_over_the_keep_rate_are_counted_by_reason():

@@ -9,7 +9,7 @@ from tests.faults.scripts.offline import QUEUED, RUNNING
 from tests.support import incidents
 from tests.support.script import run_script
 from tests.support.traces import Caller, finish
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 SCRIPT = Path(__file__).parent / "scripts" / "offline.py"
 

@@ -11,7 +11,7 @@ from tests.faults import staging
 from tests.faults.staging import BACK_WITHIN, PROMPT, kill_export_process, otlp_health
 from tests.support import incidents
 from tests.support.waiting import eventually
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 SPANS_EACH = 5  # llm_request, llm_core, and queue, prefill and decode.
 

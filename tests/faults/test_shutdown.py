@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.faults import staging
 from tests.support.waiting import eventually
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 # No timer sends anything, so all that arrives was sent on the way out.
 ONLY_AT_EXIT = {"OTEL_BSP_SCHEDULE_DELAY": "600000", "OTEL_METRIC_EXPORT_INTERVAL": "600000"}

@@ -7,7 +7,8 @@ import pytest
 from tests.causes.stage import ADAPTERS, has_option
 from tests.features.conftest import DRAFT_METRICS
 from tests.support.traces import events, finish
-from vllm_tracing import names, simulator
+from vllm_tracing import simulator
+from vllm_tracing.schema import names
 
 DRAFTED, ACCEPTED = "vllm.spec_decode.drafted_tokens", "vllm.spec_decode.accepted_tokens"
 

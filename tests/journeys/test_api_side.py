@@ -19,7 +19,7 @@ from tests.journeys.staging import (
 from tests.journeys.traffic import new_id
 from tests.support.traces import Caller, seconds
 from tests.support.waiting import eventually
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 HAS_RENDERER = vllm_mentions("renderer_num_workers", "renderers/base.py")
 

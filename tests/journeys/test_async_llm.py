@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.script import run_script
 from tests.support.traces import Caller, check_spans, finish
-from vllm_tracing.otlp.model import KIND_INTERNAL
+from vllm_tracing.daemon.export.otlp.model import KIND_INTERNAL
 
 
 @pytest.fixture(scope="module")

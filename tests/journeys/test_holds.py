@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-from vllm_tracing.journeys.api_side import longest_hold
-from vllm_tracing.journeys.event_loop import Block
-from vllm_tracing.journeys.stages import Stage
-from vllm_tracing.records import Stream
+from vllm_tracing.daemon.journeys.api_side import longest_hold
+from vllm_tracing.daemon.journeys.event_loop import Block
+from vllm_tracing.daemon.journeys.stages import Stage
+from vllm_tracing.schema.records import Stream
 
 MS = 1_000_000
 FIRST_TOKEN = 1000

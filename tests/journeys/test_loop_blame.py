@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_tracing.hooks.loop_blame import Reading, split
-from vllm_tracing.journeys.cause_summary import block_behind_hold
-from vllm_tracing.journeys.event_loop import MAX_BLOCKS, Block, LoopLog
-from vllm_tracing.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
+from vllm_tracing.daemon.journeys.cause_summary import block_behind_hold
+from vllm_tracing.daemon.journeys.event_loop import MAX_BLOCKS, Block, LoopLog
+from vllm_tracing.probe.hooks.loop_blame import Reading, split
+from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
 
 MS = 1_000_000
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from tests.journeys.traffic import new_tokens, wait_for_fresh_metrics
 from tests.support.traces import Caller
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 
 def totals(server):

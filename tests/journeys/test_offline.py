@@ -8,7 +8,7 @@ import pytest
 from tests.support.script import run_script
 from tests.support.traces import Caller, check_spans, finish, messages
 from vllm_tracing import simulator
-from vllm_tracing.otlp.model import KIND_INTERNAL
+from vllm_tracing.daemon.export.otlp.model import KIND_INTERNAL
 
 SCRIPTS = Path(__file__).parent / "scripts"
 # Too slow to deliver anything: only the exit can.

@@ -7,8 +7,8 @@ import pytest
 from tests.journeys.traffic import new_id, new_tokens, reasons
 from tests.support.traces import event_names, events, finish, seconds
 from tests.support.waiting import eventually
-from vllm_tracing import names
-from vllm_tracing.otlp.model import KIND_INTERNAL, KIND_SERVER
+from vllm_tracing.daemon.export.otlp.model import KIND_INTERNAL, KIND_SERVER
+from vllm_tracing.schema import names
 
 BUILTIN_LATENCIES = [name for name in names.REQUEST_ATTRIBUTES if name.startswith("gen_ai.latency")]
 

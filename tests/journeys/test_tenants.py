@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_tracing import guard
-from vllm_tracing.hooks.tenants import MAX_TENANT_LENGTH, Tenants
+from vllm_tracing.probe.hooks.tenants import MAX_TENANT_LENGTH, Tenants
 
 HEADERS = {
     "x-team": "search",

@@ -6,7 +6,8 @@ import pytest
 
 from scripts import reference, suitespec
 from scripts.tools import ROOT
-from vllm_tracing import settings, simulator
+from vllm_tracing import simulator
+from vllm_tracing.schema import settings
 
 PAGES = [ROOT / name for name in suitespec.files() if name.endswith(".md")]
 

@@ -70,7 +70,7 @@ def test_any_release_can_be_named():
 
 
 def test_changed_selects_the_suites_of_the_touched_component(clone):
-    new = clone / "vllm_tracing" / "content" / "new.py"
+    new = clone / "vllm_tracing" / "probe" / "new.py"
     new.touch()
     try:
         suites = {line[0] for line in listed("--changed", root=clone)}

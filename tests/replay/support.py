@@ -3,8 +3,8 @@
 import json
 
 from tests.tools import tracefile
-from vllm_tracing import names
-from vllm_tracing.causes.step_curve import StepCurve
+from vllm_tracing.daemon.causes.step_curve import StepCurve
+from vllm_tracing.schema import names
 
 CURVE = StepCurve(constant=0.04, knees=((100, 0.0005),))
 SETTINGS = {

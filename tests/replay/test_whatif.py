@@ -7,13 +7,14 @@ import pytest
 
 from tests.replay.support import coverage, engine, request, tenant
 from tests.tools import tracefile
-from vllm_tracing import names, timeline
-from vllm_tracing.causes.step_curve import Work
-from vllm_tracing.reading.reader import read_traces
+from vllm_tracing import timeline
+from vllm_tracing.analysis.reader import read_traces
+from vllm_tracing.daemon.causes.step_curve import Work
 from vllm_tracing.replay import process
 from vllm_tracing.replay.goals import Goal, parse_goal
 from vllm_tracing.replay.jobs import Result, Segment, Served
 from vllm_tracing.replay.suggestion import whatif_command
+from vllm_tracing.schema import names
 
 CALM = [request(t) for t in range(30)]
 

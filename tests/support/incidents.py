@@ -4,7 +4,8 @@ import re
 from collections import defaultdict
 
 from tests.support.waiting import eventually
-from vllm_tracing import names, timeline
+from vllm_tracing import timeline
+from vllm_tracing.schema import names
 
 
 def named(spans, name, **attributes):

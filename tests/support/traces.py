@@ -5,7 +5,7 @@ import math
 import secrets
 from dataclasses import dataclass, field
 
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 PHASE_SPANS = {f"vllm.{phase}" for phase in names.CORE_PHASES}
 TIME_ATTRIBUTES = {f"vllm.time.{part}" for part in names.TIME_PARTS}

@@ -6,7 +6,8 @@ import pytest
 
 from tests.tools.test_investigating import offsets, on, traffic
 from tests.tools.tracefile import decided, engine_span
-from vllm_tracing import names, timeline
+from vllm_tracing import timeline
+from vllm_tracing.schema import names
 
 
 def timeline_of(seconds, start=0):

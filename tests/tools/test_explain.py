@@ -4,7 +4,7 @@ import pytest
 
 from tests.tools import tracefile
 from tests.tools.tracefile import CALM, journey
-from vllm_tracing.names import OUTCOMES
+from vllm_tracing.schema.names import OUTCOMES
 
 # The wait reasons of 0.1.0. Any later one comes with a verdict, which has its own words.
 FIRST_REASONS = (

@@ -7,8 +7,8 @@ import pytest
 
 from tests.tools import tracefile
 from tests.tools.tracefile import EPOCH_NS, Journey, decided, journey
-from vllm_tracing.reading.clock import parse_time, resolve
-from vllm_tracing.reading.selection import BadSelection
+from vllm_tracing.analysis.clock import parse_time, resolve
+from vllm_tracing.analysis.selection import BadSelection
 
 EIGHT = EPOCH_NS  # 2027-01-15 08:00:00 UTC
 

@@ -14,15 +14,15 @@ from hypothesis import strategies as st
 
 from tests.tools import tracefile
 from tests.tools.tracefile import journey, line, text_of
+from vllm_tracing.analysis import scanner
+from vllm_tracing.analysis.as_json import summary_json
+from vllm_tracing.analysis.investigation import investigate
+from vllm_tracing.analysis.reader import read_traces
+from vllm_tracing.analysis.request_json import request_json
+from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.cli.overview import overview
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.waterfall import waterfall
-from vllm_tracing.reading import scanner
-from vllm_tracing.reading.as_json import summary_json
-from vllm_tracing.reading.investigation import investigate
-from vllm_tracing.reading.reader import read_traces
-from vllm_tracing.reading.request_json import request_json
-from vllm_tracing.reading.source import UnreadableFile
 from vllm_tracing.report.page import page
 from vllm_tracing.report.perfetto import perfetto
 

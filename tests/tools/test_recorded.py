@@ -16,7 +16,7 @@ import json
 import pytest
 
 from tests.tools.tracefile import FIXTURES
-from vllm_tracing.reading.reader import read_traces
+from vllm_tracing.analysis.reader import read_traces
 
 
 @pytest.fixture(params=["0.1.0-demo", "0.1.0-demo-collector"])

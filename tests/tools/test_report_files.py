@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.tools import processes, tracefile
-from vllm_tracing import names, timeline
+from vllm_tracing import timeline
 from vllm_tracing.report.output import write_private
+from vllm_tracing.schema import names
 
 
 @pytest.mark.parametrize(

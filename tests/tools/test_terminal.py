@@ -10,8 +10,8 @@ import pytest
 
 from tests.tools import processes, tracefile
 from tests.tools.tracefile import HOSTILE_IDS, journey
+from vllm_tracing.analysis.wording import duration, escape
 from vllm_tracing.cli.terminal import Terminal, width_of
-from vllm_tracing.reading.wording import duration, escape
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@
 
 import itertools
 
-from vllm_tracing import records as r
-from vllm_tracing.endings import Ending
-from vllm_tracing.journeys.source import Source
-from vllm_tracing.journeys.summary import summarize
-from vllm_tracing.journeys.table import JourneyTable
-from vllm_tracing.telemetry.spans import SpanBuilder
+from vllm_tracing.daemon.export.spans.builder import SpanBuilder
+from vllm_tracing.daemon.journeys.source import Source
+from vllm_tracing.daemon.journeys.summary import summarize
+from vllm_tracing.daemon.journeys.table import JourneyTable
+from vllm_tracing.schema import records as r
+from vllm_tracing.schema.endings import Ending
 
 MS = 1_000_000
 ORIGIN = "0000aaaa"

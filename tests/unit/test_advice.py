@@ -2,9 +2,9 @@
 
 import pytest
 
-from vllm_tracing import names
-from vllm_tracing.causes import wording
-from vllm_tracing.causes.advice import advice_for
+from vllm_tracing.daemon.causes import wording
+from vllm_tracing.daemon.causes.advice import advice_for
+from vllm_tracing.schema import names
 
 DEFAULTS = {
     "max_num_seqs": 256,

@@ -5,9 +5,9 @@ from types import SimpleNamespace as Shape
 
 import pytest
 
-from vllm_tracing.extractors import frontend as extract
-from vllm_tracing.hooks import frontend
-from vllm_tracing.hooks.owned import ATTRIBUTE
+from vllm_tracing.probe.extractors import frontend as extract
+from vllm_tracing.probe.hooks import frontend
+from vllm_tracing.probe.hooks.owned import ATTRIBUTE
 
 STATS = Shape(num_cached_tokens=32)
 STOP = enum.IntEnum("FinishReason", {"STOP": 0}).STOP

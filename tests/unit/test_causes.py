@@ -3,9 +3,9 @@
 import pytest
 
 from tests.unit.scenario import MS, Script
-from vllm_tracing import records as r
-from vllm_tracing.causes import books
-from vllm_tracing.journeys import phases
+from vllm_tracing.daemon.causes import books
+from vllm_tracing.daemon.journeys import phases
+from vllm_tracing.schema import records as r
 
 
 def test_the_larger_prefill_is_the_culprit_though_its_chunks_are_no_slower():

@@ -10,9 +10,9 @@ from opentelemetry.sdk.trace import sampling
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tests.support.example_plugins import install_examples
-from vllm_tracing import context
-from vllm_tracing import records as r
-from vllm_tracing.settings import override
+from vllm_tracing.probe import context
+from vllm_tracing.schema import records as r
+from vllm_tracing.schema.settings import override
 
 PARENT = "00-" + "ab" * 16 + "-" + "cd" * 8 + "-01"
 SAMPLERS = {

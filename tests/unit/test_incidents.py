@@ -10,16 +10,16 @@ import pytest
 
 from tests.support.incidents import named
 from tests.unit.scenario import MS, START, Script, World
-from vllm_tracing import names, settings
-from vllm_tracing import records as r
 from vllm_tracing.daemon import kernel
 from vllm_tracing.daemon.crashes import Crashes
 from vllm_tracing.daemon.engine_traces import EngineTraces
+from vllm_tracing.daemon.export.otlp.instruments import Instruments
 from vllm_tracing.daemon.freezes import Freezes
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.daemon.startups import Startups
-from vllm_tracing.hooks import liveness
-from vllm_tracing.otlp.instruments import Instruments
+from vllm_tracing.probe.hooks import liveness
+from vllm_tracing.schema import names, settings
+from vllm_tracing.schema import records as r
 from vllm_tracing.transport.commands import Probe
 
 SECOND = 1000 * MS

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.unit.scenario import MS, START, Script, World
-from vllm_tracing import records as r
-from vllm_tracing.journeys import table
+from vllm_tracing.daemon.journeys import table
+from vllm_tracing.schema import records as r
 
 
 def finished(core):

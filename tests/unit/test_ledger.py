@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.busy import Busy
 from tests.unit.scenario import MS, Script
-from vllm_tracing import records as r
+from vllm_tracing.schema import records as r
 from vllm_tracing.simulator.curves import Terms
 
 OWED = "others_prefill queue_max_num_seqs queue_token_budget queue_running_step".split()

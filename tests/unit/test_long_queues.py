@@ -4,8 +4,8 @@ import pytest
 
 from tests.unit.busy import Busy
 from tests.unit.scenario import MS, Script, World
-from vllm_tracing import records as r
-from vllm_tracing.journeys import completed, open_journeys, table
+from vllm_tracing.daemon.journeys import completed, open_journeys, table
+from vllm_tracing.schema import records as r
 
 
 def offline_batch(size):

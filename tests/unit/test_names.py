@@ -1,6 +1,6 @@
 """Some back ends nest attributes at the dots, so a name cannot be both a value and a parent."""
 
-from vllm_tracing import names
+from vllm_tracing.schema import names
 
 # Each placeholder's values. One example stands for a family whose members the user chooses.
 FAMILIES = {

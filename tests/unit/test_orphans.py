@@ -1,7 +1,7 @@
 """The join's side of a core that dies under a silent API side."""
 
 from tests.unit.scenario import MS, Script
-from vllm_tracing import records as r
+from vllm_tracing.schema import records as r
 
 
 def test_requests_close_after_the_grace_and_a_late_end_adds_nothing():

@@ -9,8 +9,8 @@ import pytest
 import wrapt
 
 from vllm_tracing import guard
-from vllm_tracing.hooks.patching import Hook, Patcher
-from vllm_tracing.hooks.wrappers import Observing
+from vllm_tracing.probe.hooks.patching import Hook, Patcher
+from vllm_tracing.probe.hooks.wrappers import Observing
 
 SOURCE = """
 import asyncio, functools

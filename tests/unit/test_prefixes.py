@@ -1,7 +1,7 @@
 """Cache misses across engines and tenants, and the bound on what is remembered."""
 
-from vllm_tracing.causes import prefixes
-from vllm_tracing.causes.prefixes import Miss, Prefixes, Use, explain_miss
+from vllm_tracing.daemon.causes import prefixes
+from vllm_tracing.daemon.causes.prefixes import Miss, Prefixes, Use, explain_miss
 
 PROMPT = [11, 22, 33, 44]
 

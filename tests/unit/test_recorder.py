@@ -9,9 +9,9 @@ import pytest
 
 from tests.faults.rig import spans_in
 from vllm_tracing.daemon import dumps
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.recorder import Recorder
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.otlp.model import Span
 
 
 def trace(number, *, age=0.0, **attributes):

@@ -5,8 +5,10 @@ import weakref
 
 import pytest
 
-from vllm_tracing import activation, guard, settings
-from vllm_tracing.otlp import otel_settings
+from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp import otel_settings
+from vllm_tracing.probe import activation
+from vllm_tracing.schema import settings
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ from collections import defaultdict
 import pytest
 
 from tests.unit.scenario import MS, START, Script, World
-from vllm_tracing import records as r
 from vllm_tracing import timeline
-from vllm_tracing.otlp.encode_json import JsonEncoder
-from vllm_tracing.otlp.otel_settings import limits
-from vllm_tracing.telemetry.timeline_spans import EngineTimeline
+from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
+from vllm_tracing.daemon.export.otlp.otel_settings import limits
+from vllm_tracing.daemon.export.spans.timeline_spans import EngineTimeline
+from vllm_tracing.schema import records as r
 
 SECOND = 1000 * MS
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.unit.scenario import Script, World
 from tests.unit.test_properties import check, scripts, seeded
-from vllm_tracing import records as r
+from vllm_tracing.schema import records as r
 from vllm_tracing.transport import address, frames, launch, protocol, spool
 from vllm_tracing.transport.listener import Listener
 from vllm_tracing.transport.trackers import snapshot_of

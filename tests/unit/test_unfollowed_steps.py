@@ -2,11 +2,11 @@
 
 import pytest
 
-from vllm_tracing.causes.accounts import Account
-from vllm_tracing.causes.slow_steps import Evidence
-from vllm_tracing.journeys.core import CoreRequest
-from vllm_tracing.journeys.engine import EngineLog
-from vllm_tracing.records import JOIN_KEY_LENGTH, CoreEnd, Queued
+from vllm_tracing.daemon.causes.accounts import Account
+from vllm_tracing.daemon.causes.slow_steps import Evidence
+from vllm_tracing.daemon.journeys.core import CoreRequest
+from vllm_tracing.daemon.journeys.engine import EngineLog
+from vllm_tracing.schema.records import JOIN_KEY_LENGTH, CoreEnd, Queued
 
 
 @pytest.mark.parametrize(("tokens", "phase"), [(1, "prefill"), (2, "decode")])

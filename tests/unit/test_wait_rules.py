@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from vllm_tracing.extractors import waiting
-from vllm_tracing.hooks.obstacles import Obstacles
+from vllm_tracing.probe.extractors import waiting
+from vllm_tracing.probe.hooks.obstacles import Obstacles
 
 
 class Queue(list):

@@ -5,7 +5,7 @@ import textwrap
 from inline_snapshot import snapshot
 
 from tests.unit.scenario import START, Script
-from vllm_tracing import records as r
+from vllm_tracing.schema import records as r
 
 
 def written_out(world, request):

@@ -5,16 +5,16 @@ import glob
 import json
 import os
 
+from vllm_tracing.analysis.as_json import comparison_json
+from vllm_tracing.analysis.comparison import compare
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.selection import BadSelection, Condition, attributes_among, where
+from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.summary import SIMULATED_NOTE
+from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.side_by_side import comparison_sections
 from vllm_tracing.cli.terminal import Terminal, error
 from vllm_tracing.cli.trace_files import add_where_argument, load
-from vllm_tracing.reading.as_json import comparison_json
-from vllm_tracing.reading.comparison import compare
-from vllm_tracing.reading.model import Traces
-from vllm_tracing.reading.selection import BadSelection, Condition, attributes_among, where
-from vllm_tracing.reading.source import UnreadableFile
-from vllm_tracing.reading.summary import SIMULATED_NOTE
-from vllm_tracing.reading.wording import count, duration, moment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

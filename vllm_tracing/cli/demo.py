@@ -14,7 +14,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_tracing import settings, simulator
+from vllm_tracing import simulator
+from vllm_tracing.analysis.crashes import describe
+from vllm_tracing.analysis.facts import facts_of
+from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.wording import duration
 from vllm_tracing.cli.report import write_report
 from vllm_tracing.cli.terminal import Progress, Terminal, error, warn
 from vllm_tracing.cli.trace_files import load
@@ -23,11 +28,7 @@ from vllm_tracing.demo import output as demo_output
 from vllm_tracing.demo import run as demo
 from vllm_tracing.demo.client import DemoError
 from vllm_tracing.demo.traffic import STEP_MS, TOKEN_US
-from vllm_tracing.reading.crashes import describe
-from vllm_tracing.reading.facts import facts_of
-from vllm_tracing.reading.model import Request, Traces
-from vllm_tracing.reading.source import UnreadableFile
-from vllm_tracing.reading.wording import duration
+from vllm_tracing.schema import settings
 
 _SIMULATED = (
     "The forward pass is simulated: no model runs, every answer counts to ten, and a step takes "

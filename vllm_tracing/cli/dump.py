@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from vllm_tracing import names
+from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, Terminal, error
-from vllm_tracing.reading.wording import count
+from vllm_tracing.schema import names
 from vllm_tracing.transport.query import QueryError, choose_server
 
 _LINE_START = b'{"resourceSpans"'

@@ -1,9 +1,9 @@
 """Freezes, crashes and failed starts in the terminal."""
 
+from vllm_tracing.analysis.crashes import describe, describe_traits, where_it_stood
+from vllm_tracing.analysis.investigation import Investigation
+from vllm_tracing.analysis.wording import clock
 from vllm_tracing.cli.terminal import Terminal
-from vllm_tracing.reading.crashes import describe, describe_traits, where_it_stood
-from vllm_tracing.reading.investigation import Investigation
-from vllm_tracing.reading.wording import clock
 
 
 def event_lines(found: Investigation, terminal: Terminal, top: int) -> list[str]:

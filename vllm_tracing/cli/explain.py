@@ -4,6 +4,17 @@ import argparse
 import json
 import sys
 
+from vllm_tracing.analysis.as_json import summary_json
+from vllm_tracing.analysis.causes import main_cause
+from vllm_tracing.analysis.handover import handover_of
+from vllm_tracing.analysis.investigation import during, investigate
+from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.request_json import brief_json, handover_json, request_json
+from vllm_tracing.analysis.search import find_requests
+from vllm_tracing.analysis.selection import BadSelection, attributes_among, where
+from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.summary import notes_on_request
+from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli.overview import candidates, overview
 from vllm_tracing.cli.terminal import Terminal, error
 from vllm_tracing.cli.trace_files import (
@@ -15,17 +26,6 @@ from vllm_tracing.cli.trace_files import (
     sources,
 )
 from vllm_tracing.cli.waterfall import across_nodes, waterfall
-from vllm_tracing.reading.as_json import summary_json
-from vllm_tracing.reading.causes import main_cause
-from vllm_tracing.reading.handover import handover_of
-from vllm_tracing.reading.investigation import during, investigate
-from vllm_tracing.reading.model import Request, Traces
-from vllm_tracing.reading.request_json import brief_json, handover_json, request_json
-from vllm_tracing.reading.search import find_requests
-from vllm_tracing.reading.selection import BadSelection, attributes_among, where
-from vllm_tracing.reading.source import UnreadableFile
-from vllm_tracing.reading.summary import notes_on_request
-from vllm_tracing.reading.wording import count
 from vllm_tracing.replay.suggestion import whatif_command
 
 _MOST_CANDIDATES = 20

@@ -14,11 +14,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from vllm_tracing import __version__, guard, settings, simulator
+from vllm_tracing import __version__, guard, simulator
 from vllm_tracing.cli import interpreter
 from vllm_tracing.cli.terminal import Progress, Terminal, quiet_exits
-from vllm_tracing.otlp import otel_settings
-from vllm_tracing.otlp.destinations import plugin_exporters
+from vllm_tracing.daemon.export.otlp import otel_settings
+from vllm_tracing.daemon.export.otlp.destinations import plugin_exporters
+from vllm_tracing.schema import settings
 from vllm_tracing.transport import address
 
 TEST_SPAN_TIMEOUT = 5.0
@@ -193,8 +194,8 @@ def _show_plugins(found: _Findings, plugins: list[dict[str, Any]]) -> None:
 
 
 def _delivery(found: _Findings) -> None:
-    from vllm_tracing.otlp import diagnosis
-    from vllm_tracing.plugins import Plugins
+    from vllm_tracing.daemon.export.otlp import diagnosis
+    from vllm_tracing.daemon.export.plugins import Plugins
 
     if endpoint := _builtin_endpoint(found.command):
         os.environ[settings.BUILTIN_ENDPOINT] = endpoint
@@ -230,7 +231,7 @@ def _hooks(found: _Findings) -> None:
     if importlib.util.find_spec("vllm") is None:
         found.row("not checked", "vLLM is not installed in this environment", "yellow")
         return
-    from vllm_tracing import hooks
+    from vllm_tracing.probe import hooks
 
     if not settings.DEBUG.get():
         os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"

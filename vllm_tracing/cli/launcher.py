@@ -70,8 +70,10 @@ def _prepare(command: list[str]) -> dict[str, str]:
     """The command's environment. No fault of ours may keep a server from starting."""
     environment = dict(os.environ)
     try:
-        from vllm_tracing import activation, guard, settings
+        from vllm_tracing import guard
         from vllm_tracing.cli.interpreter import why_untraced
+        from vllm_tracing.probe import activation
+        from vllm_tracing.schema import settings
 
         switched_off = settings.switched_off_by()
         environment = activation.launcher_environment()

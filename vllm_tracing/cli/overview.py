@@ -2,11 +2,7 @@
 
 from collections.abc import Sequence
 
-from vllm_tracing.cli.engine_events import event_lines
-from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
-from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
-from vllm_tracing.cli.waterfall import outcome_text
-from vllm_tracing.reading.causes import (
+from vllm_tracing.analysis.causes import (
     NO_LOSS,
     label_of,
     ledger_of,
@@ -14,13 +10,17 @@ from vllm_tracing.reading.causes import (
     phase_of,
     time_lost,
 )
-from vllm_tracing.reading.figures import MEASURES, Figures
-from vllm_tracing.reading.investigation import Investigation
-from vllm_tracing.reading.model import Request
-from vllm_tracing.reading.period_words import title_of, what_happened, why
-from vllm_tracing.reading.periods import BadPeriod
-from vllm_tracing.reading.summary import Summary
-from vllm_tracing.reading.wording import clock, count, duration, moment, percent
+from vllm_tracing.analysis.figures import MEASURES, Figures
+from vllm_tracing.analysis.investigation import Investigation
+from vllm_tracing.analysis.model import Request
+from vllm_tracing.analysis.period_words import title_of, what_happened, why
+from vllm_tracing.analysis.periods import BadPeriod
+from vllm_tracing.analysis.summary import Summary
+from vllm_tracing.analysis.wording import clock, count, duration, moment, percent
+from vllm_tracing.cli.engine_events import event_lines
+from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
+from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
+from vllm_tracing.cli.waterfall import outcome_text
 
 
 def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str]:

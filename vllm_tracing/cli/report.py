@@ -4,12 +4,12 @@ import argparse
 import os
 import sys
 
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.summary import SIMULATED_NOTE
+from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli.terminal import Progress, Terminal, error
 from vllm_tracing.cli.trace_files import add_file_arguments, load, sources
-from vllm_tracing.reading.model import Traces
-from vllm_tracing.reading.source import UnreadableFile
-from vllm_tracing.reading.summary import SIMULATED_NOTE
-from vllm_tracing.reading.wording import count
 from vllm_tracing.report.output import check_destination, write_private
 from vllm_tracing.report.page import page
 from vllm_tracing.report.perfetto import perfetto

@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_tracing import settings
+from vllm_tracing.schema import settings
 
 
 def add_server_option(parser: argparse.ArgumentParser) -> None:

@@ -11,10 +11,10 @@ An empty value, as in NAME=, means the variable's default.
 
 import argparse
 
-from vllm_tracing import settings
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.status_rows import setting_text
 from vllm_tracing.cli.terminal import Terminal, error, warn
+from vllm_tracing.schema import settings
 from vllm_tracing.transport.query import QueryError, choose_server
 
 

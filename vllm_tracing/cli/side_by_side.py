@@ -1,11 +1,11 @@
 """Tables that compare: two sets of requests in columns, or a row for each group."""
 
+from vllm_tracing.analysis.causes import NO_LOSS, label_of
+from vllm_tracing.analysis.comparison import Comparison, Row
+from vllm_tracing.analysis.figures import Figures
+from vllm_tracing.analysis.selection import Group
+from vllm_tracing.analysis.wording import duration, percent
 from vllm_tracing.cli.terminal import Terminal
-from vllm_tracing.reading.causes import NO_LOSS, label_of
-from vllm_tracing.reading.comparison import Comparison, Row
-from vllm_tracing.reading.figures import Figures
-from vllm_tracing.reading.selection import Group
-from vllm_tracing.reading.wording import duration, percent
 
 _SECTIONS = {
     "load": "Load",

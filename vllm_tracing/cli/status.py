@@ -5,10 +5,10 @@ import json
 import time
 from collections import Counter
 
-from vllm_tracing import settings
+from vllm_tracing.analysis.wording import count, duration, percent
 from vllm_tracing.cli.status_rows import Status, tracer_rows
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, error, width_of
-from vllm_tracing.reading.wording import count, duration, percent
+from vllm_tracing.schema import settings
 from vllm_tracing.transport.query import NO_SERVER, running_servers
 
 _MOST_REQUESTS, _MOST_TENANTS = 30, 5

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_tracing import settings
+from vllm_tracing.analysis.wording import count, duration
 from vllm_tracing.cli.terminal import Terminal
-from vllm_tracing.otlp.drops import EXPLANATIONS
-from vllm_tracing.reading.wording import count, duration
+from vllm_tracing.daemon.export.otlp.drops import EXPLANATIONS
+from vllm_tracing.schema import settings
 
 Status = dict[str, Any]
 

@@ -11,7 +11,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ParamSpec, TextIO
 
-from vllm_tracing.reading.wording import escape
+from vllm_tracing.analysis.wording import escape
 
 P = ParamSpec("P")
 

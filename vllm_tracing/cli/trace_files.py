@@ -5,13 +5,13 @@ import gc
 import os
 from collections.abc import Collection, Iterator, Sequence
 
+from vllm_tracing.analysis.clock import EXAMPLES, TypedTime, parse_time, resolve
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.reader import read_traces
+from vllm_tracing.analysis.selection import SHORT_KEYS, Condition
+from vllm_tracing.analysis.source import Lines, Source, UnreadableFile
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, warn
-from vllm_tracing.reading.clock import EXAMPLES, TypedTime, parse_time, resolve
-from vllm_tracing.reading.model import Traces
-from vllm_tracing.reading.reader import read_traces
-from vllm_tracing.reading.selection import SHORT_KEYS, Condition
-from vllm_tracing.reading.source import Lines, Source, UnreadableFile
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
+from vllm_tracing.analysis.causes import label_of, matters, phase_of
+from vllm_tracing.analysis.diagnosis import diagnose
+from vllm_tracing.analysis.facts import facts_of
+from vllm_tracing.analysis.handover import Handover
+from vllm_tracing.analysis.model import Core, Phase, Request
+from vllm_tracing.analysis.undecided import Advice
+from vllm_tracing.analysis.wording import count, duration, moment, percent
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
-from vllm_tracing.names import TIME_PARTS
-from vllm_tracing.reading.causes import label_of, matters, phase_of
-from vllm_tracing.reading.diagnosis import diagnose
-from vllm_tracing.reading.facts import facts_of
-from vllm_tracing.reading.handover import Handover
-from vllm_tracing.reading.model import Core, Phase, Request
-from vllm_tracing.reading.undecided import Advice
-from vllm_tracing.reading.wording import count, duration, moment, percent
+from vllm_tracing.schema.names import TIME_PARTS
 
 _MOST_CORES = 8
 _MOST_VICTIMS = 5

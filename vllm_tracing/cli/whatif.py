@@ -17,11 +17,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from vllm_tracing.analysis.selection import BadSelection
+from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.cli.terminal import Progress, Terminal, error
 from vllm_tracing.cli.whatif_table import prediction_json, prediction_lines
 from vllm_tracing.cli.workload import add_traffic_arguments, read_traffic
-from vllm_tracing.reading.selection import BadSelection
-from vllm_tracing.reading.source import UnreadableFile
 from vllm_tracing.replay import process
 from vllm_tracing.replay.goals import parse_goal
 from vllm_tracing.replay.jobs import CannotReplay, Job, Result

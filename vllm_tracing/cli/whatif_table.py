@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.summary import SIMULATED_NOTE
+from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.terminal import Terminal
-from vllm_tracing.reading.model import Traces
-from vllm_tracing.reading.summary import SIMULATED_NOTE
-from vllm_tracing.reading.wording import count, duration, moment
 from vllm_tracing.replay.goals import NAMES
 from vllm_tracing.replay.outcomes import Outcome
 from vllm_tracing.replay.prediction import LOAD, MOST_ERROR, SHOWN, Candidate, Prediction

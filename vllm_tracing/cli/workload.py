@@ -12,6 +12,10 @@ import shlex
 import sys
 from pathlib import Path
 
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.selection import BadSelection, attributes_among, where
+from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli.terminal import Terminal, error, warn
 from vllm_tracing.cli.trace_files import (
     add_file_arguments,
@@ -21,10 +25,6 @@ from vllm_tracing.cli.trace_files import (
     load,
     sources,
 )
-from vllm_tracing.reading.model import Traces
-from vllm_tracing.reading.selection import BadSelection, attributes_among, where
-from vllm_tracing.reading.source import UnreadableFile
-from vllm_tracing.reading.wording import count
 from vllm_tracing.replay.recording import missing_traffic
 from vllm_tracing.replay.traffic import ATTRIBUTES, Traffic
 

@@ -3,18 +3,18 @@
 from collections import Counter
 from time import monotonic_ns
 
-from vllm_tracing import names
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.otlp.model import Attributes, Span
+from vllm_tracing.daemon.export.otlp.routes import FILE
+from vllm_tracing.daemon.export.spans.values import new_id
 from vllm_tracing.daemon.health import Losses
 from vllm_tracing.daemon.intake import Intake
+from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.live_settings import Control
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import Publisher, wall_offset
 from vllm_tracing.daemon.recorder import Recorder
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.otlp.model import Attributes, Span
-from vllm_tracing.otlp.routes import FILE
-from vllm_tracing.telemetry.values import new_id
+from vllm_tracing.schema import names
 
 _PERIOD = 10 * SECOND
 _RECORDER: Attributes = {"sampler": "recorder", "ratio": 1.0}

@@ -3,21 +3,22 @@
 import weakref
 from collections import deque
 
-from vllm_tracing import guard, names
+from vllm_tracing import guard
 from vllm_tracing.daemon import kernel
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.spans.crash_spans import Crash
 from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.journeys.summary import Summary
+from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import wall_offset
-from vllm_tracing.journeys.engine import EngineLog, StepSummary
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.journeys.summary import Summary
-from vllm_tracing.journeys.table import JourneyTable
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.otlp.model import Span
-from vllm_tracing.records import CoresEnding, EngineInfo, Failure, Record, StepDone, Stopping
-from vllm_tracing.telemetry.crash_spans import Crash
+from vllm_tracing.schema import names
+from vllm_tracing.schema.records import CoresEnding, EngineInfo, Failure, Record, StepDone, Stopping
 
 _STEPS_BEFORE = 16
 # A killed core's parent says a moment later what ended it.

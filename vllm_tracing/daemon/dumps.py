@@ -11,10 +11,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from vllm_tracing import guard, settings
+from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.part import Answerer, Part
 from vllm_tracing.daemon.recorder import Recorder
-from vllm_tracing.otlp.exporter import Exporter
+from vllm_tracing.schema import settings
 from vllm_tracing.transport import address
 from vllm_tracing.transport.listener import Peer
 from vllm_tracing.transport.query import END_OF_BODY

@@ -2,10 +2,11 @@
 
 import threading
 
-from vllm_tracing import guard, settings
+from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.recorder import Recorder
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.otlp.model import Span
+from vllm_tracing.schema import settings
 
 _DELIVERY_TIMEOUT = 5.0
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.health import Losses
 from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.journeys.journey import SECOND, SHORT_GRACE
+from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.part import Part
-from vllm_tracing.journeys.journey import SECOND, SHORT_GRACE
-from vllm_tracing.journeys.table import JourneyTable
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.records import Flush
+from vllm_tracing.schema.records import Flush
 from vllm_tracing.transport.commands import FlushResult, Receipt
 
 # One more read brings in what other processes sent before the flush was asked for.

@@ -6,23 +6,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_tracing import guard, names
+from vllm_tracing import guard
 from vllm_tracing.daemon import kernel, standstills
 from vllm_tracing.daemon.crashes import Crashes
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.spans import freeze_spans as spans
+from vllm_tracing.daemon.export.spans.freeze_spans import EVENT_LOOP, STEP, Freeze
 from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.journeys.batches import batches_of, unfinished_plans
+from vllm_tracing.daemon.journeys.engine import EngineLog
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.live_settings import Control
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import wall_offset
-from vllm_tracing.journeys.batches import batches_of, unfinished_plans
-from vllm_tracing.journeys.engine import EngineLog
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.journeys.table import JourneyTable
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.records import Health, Pulse, Record, StepDone
-from vllm_tracing.telemetry import freeze_spans as spans
-from vllm_tracing.telemetry.freeze_spans import EVENT_LOOP, STEP, Freeze
+from vllm_tracing.schema import names
+from vllm_tracing.schema.records import Health, Pulse, Record, StepDone
 from vllm_tracing.transport.commands import Probe
 
 FROZEN_AFTER = 10 * SECOND

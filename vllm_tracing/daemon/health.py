@@ -4,14 +4,15 @@ import os
 import threading
 from typing import Any
 
-from vllm_tracing import guard, names, settings
+from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.journeys.table import MAX_CHILDREN, MAX_OPEN, JourneyTable
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import Publisher
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.journeys.table import MAX_CHILDREN, MAX_OPEN, JourneyTable
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.records import Health, Record
+from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.records import Health, Record
 from vllm_tracing.transport.commands import SendSnapshot
 
 _RECONCILE_EVERY = 30 * SECOND

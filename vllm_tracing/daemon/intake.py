@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from time import monotonic_ns
 from typing import NamedTuple
 
-from vllm_tracing import guard, records, settings
+from vllm_tracing import guard
 from vllm_tracing.daemon.cpu_watch import CpuWatch
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.journeys.source import Source
-from vllm_tracing.records import EngineInfo, LiveSettings, Query, Record, Snapshot, Stopping
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.journeys.source import Source
+from vllm_tracing.schema import records, settings
+from vllm_tracing.schema.records import EngineInfo, LiveSettings, Query, Record, Snapshot, Stopping
 from vllm_tracing.transport import frames
 from vllm_tracing.transport.commands import Command, Heartbeat
 from vllm_tracing.transport.listener import Listener, Peer

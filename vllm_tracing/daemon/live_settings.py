@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
-from vllm_tracing import guard, settings
+from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.part import Answerer, Part
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.records import LiveSettings, Record
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.records import LiveSettings, Record
 from vllm_tracing.transport.listener import Peer
 
 SETTABLE: dict[str, settings.Setting[Any]] = {

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_tracing.causes.books import PricedStep
+from vllm_tracing.daemon.causes.books import PricedStep
 from vllm_tracing.daemon.intake import Sender
-from vllm_tracing.journeys.engine import EngineLog, StepSummary
-from vllm_tracing.journeys.summary import Summary
-from vllm_tracing.records import Record
+from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
+from vllm_tracing.daemon.journeys.summary import Summary
+from vllm_tracing.schema.records import Record
 from vllm_tracing.transport.listener import Peer
 
 Answerer = Callable[[Peer, Mapping[str, Any]], None]

@@ -11,16 +11,22 @@ import time
 from collections.abc import Callable
 from time import monotonic_ns
 
-from vllm_tracing import guard, settings
-from vllm_tracing.causes.books import PricedStep
+from vllm_tracing import guard
+from vllm_tracing.daemon.causes.books import PricedStep
 from vllm_tracing.daemon.coverage import Coverage
 from vllm_tracing.daemon.crashes import Crashes
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.plugins import Plugins
 from vllm_tracing.daemon.flushes import Flushes, Receipts
 from vllm_tracing.daemon.freezes import Freezes
 from vllm_tracing.daemon.health import ExitNotice, Losses, Reconciler
 from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
+from vllm_tracing.daemon.journeys.journey import SECOND, Journey
+from vllm_tracing.daemon.journeys.summary import summarize
+from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.live_settings import Control
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import Publisher, Steps
@@ -29,13 +35,8 @@ from vllm_tracing.daemon.startups import Startups
 from vllm_tracing.daemon.status import Status
 from vllm_tracing.daemon.tenants import Tenants
 from vllm_tracing.daemon.timelines import Timelines
-from vllm_tracing.journeys.engine import EngineLog, StepSummary
-from vllm_tracing.journeys.journey import SECOND, Journey
-from vllm_tracing.journeys.summary import summarize
-from vllm_tracing.journeys.table import JourneyTable
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.plugins import Plugins
-from vllm_tracing.records import EngineRecord, Flush, LiveSettings, Query, Record
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.records import EngineRecord, Flush, LiveSettings, Query, Record
 from vllm_tracing.transport.commands import Goodbye
 from vllm_tracing.transport.listener import Listener, Peer
 

@@ -5,23 +5,23 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_tracing import names, settings
-from vllm_tracing.causes.books import PricedStep
 from vllm_tracing.daemon import sampling
+from vllm_tracing.daemon.causes.books import PricedStep
+from vllm_tracing.daemon.export.metrics.measure import measure, measure_step
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.plugins import Plugins
+from vllm_tracing.daemon.export.spans.builder import SpanBuilder
+from vllm_tracing.daemon.export.spans.step_spans import StepSpans
+from vllm_tracing.daemon.export.spans.values import MAX_CORES
 from vllm_tracing.daemon.intake import Intake
+from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
+from vllm_tracing.daemon.journeys.summary import Summary
+from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.recorder import Recorder
-from vllm_tracing.journeys.engine import EngineLog, StepSummary
-from vllm_tracing.journeys.summary import Summary
-from vllm_tracing.journeys.table import JourneyTable
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.otlp.model import Span
-from vllm_tracing.plugins import Plugins
-from vllm_tracing.records import DECISION, OUTSIDE_RATIO, REFUSED_BY_CALLER, SAMPLED
-from vllm_tracing.telemetry.measure import measure, measure_step
-from vllm_tracing.telemetry.spans import SpanBuilder
-from vllm_tracing.telemetry.step_spans import StepSpans
-from vllm_tracing.telemetry.values import MAX_CORES
+from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.records import DECISION, OUTSIDE_RATIO, REFUSED_BY_CALLER, SAMPLED
 
 _MAX_RUNNING_CULPRITS = 4096
 

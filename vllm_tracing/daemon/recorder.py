@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_tracing.otlp.model import Span
+from vllm_tracing.daemon.export.otlp.model import Span
 
 # Traces are pickled and compressed together, as they have much in common. The bytes never leave
 # this process.

@@ -3,10 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from vllm_tracing import guard, settings
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.journeys.summary import Summary
-from vllm_tracing.records import DECISION, REQUEST_SPAN_ID
+from vllm_tracing import guard
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.journeys.summary import Summary
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.records import DECISION, REQUEST_SPAN_ID
 
 CULPRIT = "culprit"
 _BURST_SECONDS = 60

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from vllm_tracing.journeys.batches import unfinished_plans, work_of
-from vllm_tracing.journeys.engine import EngineLog
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.records import Pulse
+from vllm_tracing.daemon.journeys.batches import unfinished_plans, work_of
+from vllm_tracing.daemon.journeys.engine import EngineLog
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.schema.records import Pulse
 
 # The step model's estimate of a rare, long step is rough.
 _TIMES_THE_EXPECTED = 2

@@ -2,15 +2,15 @@
 
 import weakref
 
-from vllm_tracing import names
 from vllm_tracing.daemon.engine_traces import EngineTraces
+from vllm_tracing.daemon.export.spans.startup_spans import Startup, startup_spans
 from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.journeys.engine import EngineLog
+from vllm_tracing.daemon.journeys.journey import DIED, SECOND
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import wall_offset
-from vllm_tracing.journeys.engine import EngineLog
-from vllm_tracing.journeys.journey import DIED, SECOND
-from vllm_tracing.records import Building, EngineInfo, Failure, StartupStage
-from vllm_tracing.telemetry.startup_spans import Startup, startup_spans
+from vllm_tracing.schema import names
+from vllm_tracing.schema.records import Building, EngineInfo, Failure, StartupStage
 
 # The sockets are not ordered against each other, so another process's part may still come.
 _GRACE = SECOND

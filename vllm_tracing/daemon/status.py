@@ -11,14 +11,14 @@ from itertools import islice
 from time import monotonic_ns
 from typing import Any
 
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.plugins import Plugins
 from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.journeys import live
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.part import Answerer, Part
-from vllm_tracing.journeys import live
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.journeys.table import JourneyTable
-from vllm_tracing.otlp.exporter import Exporter
-from vllm_tracing.plugins import Plugins
-from vllm_tracing.records import Snapshot
+from vllm_tracing.schema.records import Snapshot
 from vllm_tracing.transport.commands import SendSnapshot
 from vllm_tracing.transport.listener import Peer
 

@@ -4,11 +4,11 @@ from collections import deque
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from vllm_tracing.daemon.export.metrics.measure import OTHER_TENANTS
 from vllm_tracing.daemon.intake import Intake
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.daemon.part import Part
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.journeys.summary import Summary
-from vllm_tracing.telemetry.measure import OTHER_TENANTS
 
 WINDOW, _SLOT = 300 * SECOND, 15 * SECOND
 # A tenant is often the client's own claim, so their number must not be the client's to choose.

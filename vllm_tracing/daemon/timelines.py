@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 
-from vllm_tracing import guard, names, settings
-from vllm_tracing.causes.books import PricedStep
+from vllm_tracing import guard
+from vllm_tracing.daemon.causes.books import PricedStep
 from vllm_tracing.daemon.engine_traces import EngineTraces
+from vllm_tracing.daemon.export.spans.timeline_spans import EngineTimeline, step_model_span
 from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.journeys.engine import EngineLog
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import wall_offset
-from vllm_tracing.journeys.engine import EngineLog
-from vllm_tracing.journeys.journey import SECOND
-from vllm_tracing.journeys.table import JourneyTable
-from vllm_tracing.records import EngineInfo, StepDone
-from vllm_tracing.telemetry.timeline_spans import EngineTimeline, step_model_span
+from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.records import EngineInfo, StepDone
 
 _WRITE_EVERY = 10 * SECOND
 _MODEL_EVERY = 60 * SECOND

@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from vllm_tracing import settings
+from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.demo import output
 from vllm_tracing.demo.client import Call, DemoError
 from vllm_tracing.demo.server import Server
 from vllm_tracing.demo.traffic import ATTEMPTS, SCENES, Scene, Traffic
-from vllm_tracing.reading.model import Request, Traces
+from vllm_tracing.schema import settings
 
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 

@@ -14,10 +14,11 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from vllm_tracing import settings, simulator
+from vllm_tracing import simulator
 from vllm_tracing.demo import traffic as demo_traffic
 from vllm_tracing.demo.client import HOST, TENANT_HEADER, DemoError, fetch
 from vllm_tracing.demo.output import DUMPS
+from vllm_tracing.schema import settings
 
 _STOP_SECONDS = 20.0
 # The export process leaves within 5 s of the server.

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from vllm_tracing.causes.step_curve import StepCurve, Work, attention_of
+from vllm_tracing.daemon.causes.step_curve import StepCurve, Work, attention_of
 from vllm_tracing.simulator.clock import DeviceClock
 from vllm_tracing.simulator.model import Answer
 from vllm_tracing.simulator.worker import SimulatedWorker

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from vllm_tracing.reading.figures import Percentiles
-from vllm_tracing.reading.wording import duration
+from vllm_tracing.analysis.figures import Percentiles
+from vllm_tracing.analysis.wording import duration
 
 # The measures' keys in `--json`, and their usual names.
 NAMES = {

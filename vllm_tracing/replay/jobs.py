@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_tracing.causes.step_curve import StepCurve, Work
+from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
 
 
 class CannotReplay(Exception):

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from vllm_tracing.reading.engines import Timeline
-from vllm_tracing.reading.figures import Percentiles, figures_of, percentiles
-from vllm_tracing.reading.model import Core, Request
+from vllm_tracing.analysis.engines import Timeline
+from vllm_tracing.analysis.figures import Percentiles, figures_of, percentiles
+from vllm_tracing.analysis.model import Core, Request
 from vllm_tracing.replay.jobs import Arrival, Served
 from vllm_tracing.replay.prompts import Recorded
 

@@ -9,10 +9,10 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from vllm_tracing.causes.least_squares import fit_non_negative
-from vllm_tracing.causes.step_curve import StepCurve, Work
-from vllm_tracing.reading.engines import Second
-from vllm_tracing.reading.model import Core
+from vllm_tracing.analysis.engines import Second
+from vllm_tracing.analysis.model import Core
+from vllm_tracing.daemon.causes.least_squares import fit_non_negative
+from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
 
 _ENOUGH_SECONDS = 20
 # A second that took this many times the usual share of the model's time holds a freeze.

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_tracing.reading.model import Traces
-from vllm_tracing.reading.selection import split_by_time
-from vllm_tracing.reading.wording import duration
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.selection import split_by_time
+from vllm_tracing.analysis.wording import duration
 from vllm_tracing.replay import outcomes, recording
 from vllm_tracing.replay.goals import NAMES, Goal
 from vllm_tracing.replay.jobs import CannotReplay, Job, Result

@@ -11,8 +11,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 
-from vllm_tracing import settings, simulator
+from vllm_tracing import simulator
 from vllm_tracing.replay.jobs import CannotReplay, Job, Result
+from vllm_tracing.schema import settings
 
 TESTED_RELEASES = "0.19.1 and 0.35.0"
 

@@ -9,8 +9,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from vllm_tracing.reading.engines import Server
-from vllm_tracing.reading.model import Core, Request
+from vllm_tracing.analysis.engines import Server
+from vllm_tracing.analysis.model import Core, Request
 from vllm_tracing.replay.jobs import Segment
 
 PARTS, STRIDE = "vllm.cache.prefix.parts", "vllm.cache.prefix.stride"

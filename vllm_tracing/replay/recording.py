@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from vllm_tracing.causes.step_curve import StepCurve
-from vllm_tracing.reading.engines import Server
-from vllm_tracing.reading.model import Traces
-from vllm_tracing.reading.wording import count, percent
+from vllm_tracing.analysis.engines import Server
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.wording import count, percent
+from vllm_tracing.daemon.causes.step_curve import StepCurve
 from vllm_tracing.replay.jobs import CannotReplay
 from vllm_tracing.replay.pace import at_recorded_pace
 from vllm_tracing.replay.traffic import LORA_NAME, Engine, Traffic

@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Iterable
 
-from vllm_tracing.reading.engines import Server
+from vllm_tracing.analysis.engines import Server
 
 _SMALLER_STEPS = "max_num_batched_tokens", (0.25, 0.5)
 _LARGER_CACHE = "num_gpu_blocks", (1.25, 2)

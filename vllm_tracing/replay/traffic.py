@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vllm_tracing.reading.engines import Server
-from vllm_tracing.reading.model import Request, Traces
-from vllm_tracing.reading.selection import BadSelection
+from vllm_tracing.analysis.engines import Server
+from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.selection import BadSelection
 from vllm_tracing.replay import prompts
 from vllm_tracing.replay.jobs import Arrival, Segment
 from vllm_tracing.replay.prompts import Recorded

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 
-from vllm_tracing.reading import source
+from vllm_tracing.analysis import source
 
 
 class UnsafeOutput(OSError):

@@ -4,15 +4,15 @@ import os
 from collections import Counter
 from typing import Any
 
-from vllm_tracing.reading.causes import NO_LOSS, label_of, phase_of
-from vllm_tracing.reading.crashes import common_traits, describe, describe_traits
-from vllm_tracing.reading.engines import Event, Timeline
-from vllm_tracing.reading.figures import figures_of
-from vllm_tracing.reading.model import Traces
-from vllm_tracing.reading.period_words import title_of, what_happened, why
-from vllm_tracing.reading.periods import BadPeriod, bad_periods
-from vllm_tracing.reading.summary import SIMULATED_NOTE, notes_on
-from vllm_tracing.reading.wording import count, duration, escape
+from vllm_tracing.analysis.causes import NO_LOSS, label_of, phase_of
+from vllm_tracing.analysis.crashes import common_traits, describe, describe_traits
+from vllm_tracing.analysis.engines import Event, Timeline
+from vllm_tracing.analysis.figures import figures_of
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.period_words import title_of, what_happened, why
+from vllm_tracing.analysis.periods import BadPeriod, bad_periods
+from vllm_tracing.analysis.summary import SIMULATED_NOTE, notes_on
+from vllm_tracing.analysis.wording import count, duration, escape
 from vllm_tracing.report.rows import Rows, microseconds
 
 _NO_TIMELINE = (

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterator
 from importlib import resources
 
-from vllm_tracing.reading.model import Traces
+from vllm_tracing.analysis.model import Traces
 from vllm_tracing.report.overview import extent_of, overview_of
 from vllm_tracing.report.rows import Rows
 

@@ -9,11 +9,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from vllm_tracing.reading.diagnosis import diagnose
-from vllm_tracing.reading.facts import facts_of
-from vllm_tracing.reading.model import Phase, Request, Traces
-from vllm_tracing.reading.summary import SIMULATED_NOTE
-from vllm_tracing.reading.wording import escape, moment
+from vllm_tracing.analysis.diagnosis import diagnose
+from vllm_tracing.analysis.facts import facts_of
+from vllm_tracing.analysis.model import Phase, Request, Traces
+from vllm_tracing.analysis.summary import SIMULATED_NOTE
+from vllm_tracing.analysis.wording import escape, moment
 from vllm_tracing.report.overview import extent_of
 from vllm_tracing.report.perfetto_engines import engine_events
 

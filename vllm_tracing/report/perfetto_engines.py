@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_tracing.reading.crashes import describe
-from vllm_tracing.reading.engines import Second, Server, Timeline
-from vllm_tracing.reading.model import Traces
-from vllm_tracing.reading.wording import escape
+from vllm_tracing.analysis.crashes import describe
+from vllm_tracing.analysis.engines import Second, Server, Timeline
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.wording import escape
 
 _SECOND = 10**9
 # Perfetto takes a thread's number to be unique across processes, and requests count up from 2.

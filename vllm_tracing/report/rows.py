@@ -6,11 +6,11 @@ Times are whole microseconds, and text that requests share is an index into one 
 from collections.abc import Iterable
 from typing import Any
 
-from vllm_tracing.reading.causes import ledger_of, main_cause
-from vllm_tracing.reading.diagnosis import diagnose
-from vllm_tracing.reading.facts import facts_of
-from vllm_tracing.reading.model import Phase, Request
-from vllm_tracing.reading.wording import escape
+from vllm_tracing.analysis.causes import ledger_of, main_cause
+from vllm_tracing.analysis.diagnosis import diagnose
+from vllm_tracing.analysis.facts import facts_of
+from vllm_tracing.analysis.model import Phase, Request
+from vllm_tracing.analysis.wording import escape
 
 _MOST_CORES = 16
 

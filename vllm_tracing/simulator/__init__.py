@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_tracing import guard, names
+from vllm_tracing import guard
+from vllm_tracing.schema import names
 from vllm_tracing.simulator.timing import DeviceSettings
 
 # Only their configurations and tokenizers are downloaded.

@@ -7,7 +7,7 @@ import stat
 import struct
 import zlib
 
-from vllm_tracing import settings
+from vllm_tracing.schema import settings
 
 SUFFIX = ".sock"
 _MAX_SOCKET_PATH = 107

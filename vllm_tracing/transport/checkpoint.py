@@ -7,7 +7,7 @@ export process is. vLLM's snapshot server waits for a release file, which appear
 import os
 import sys
 
-from vllm_tracing import settings
+from vllm_tracing.schema import settings
 
 _RELEASE_FILE = settings.INTERNAL_PREFIX + "SNAPSHOT_RELEASE_FILE"
 _SERVER_MODULE, _OPTION = "vllm.snapshot.server", "--release-file"

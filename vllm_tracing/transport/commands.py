@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from vllm_tracing.records import LiveSettings
+from vllm_tracing.schema.records import LiveSettings
 
 
 class Heartbeat(NamedTuple):

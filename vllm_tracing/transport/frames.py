@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from vllm_tracing import records as r
+from vllm_tracing.schema import records as r
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Mapping
 
 import vllm_tracing
-from vllm_tracing import settings
+from vllm_tracing.schema import settings
 from vllm_tracing.transport import address
 
 _PATH = settings.INTERNAL_PREFIX + "PYTHON_PATH"

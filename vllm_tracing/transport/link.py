@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from vllm_tracing import guard
-from vllm_tracing.records import NO_ORIGIN, Record
+from vllm_tracing.schema.records import NO_ORIGIN, Record
 from vllm_tracing.transport import address, commands, frames, launch, protocol
 from vllm_tracing.transport.outbox import Outbox
 

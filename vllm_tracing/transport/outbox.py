@@ -4,7 +4,7 @@ import socket
 import threading
 from collections import deque
 
-from vllm_tracing.records import Record
+from vllm_tracing.schema.records import Record
 from vllm_tracing.transport import frames
 
 MAX_BACKLOG = 16 << 20

@@ -9,7 +9,7 @@ import zlib
 from typing import NamedTuple
 
 from vllm_tracing import __version__
-from vllm_tracing.records import Record
+from vllm_tracing.schema.records import Record
 from vllm_tracing.transport.commands import Command
 
 # Raise this when the framing, or the meaning of a field, changes. A record or a field that is

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from vllm_tracing.records import Query
+from vllm_tracing.schema.records import Query
 from vllm_tracing.transport import address, frames, protocol
 
 NO_SERVER = (

@@ -16,8 +16,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from vllm_tracing import guard, settings
-from vllm_tracing.records import NO_ORIGIN, Flush, Health, LiveSettings, Record, Stopping
+from vllm_tracing import guard
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.records import NO_ORIGIN, Flush, Health, LiveSettings, Record, Stopping
 from vllm_tracing.transport import address, checkpoint, commands
 from vllm_tracing.transport.link import TICK, Link
 from vllm_tracing.transport.outbox import Outbox

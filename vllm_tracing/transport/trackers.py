@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Sized
 from typing import Protocol
 
-from vllm_tracing.records import EngineInfo, Record, Snapshot
+from vllm_tracing.schema.records import EngineInfo, Record, Snapshot
 
 MAX_SNAPSHOT_ROWS = 8192
 # If not all fit, only the oldest are worth vLLM's time: those are the ones that run.

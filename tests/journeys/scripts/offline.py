@@ -10,7 +10,7 @@ import vllm_tracing
 from tests.journeys.scripts.common import ENGINE, describe, held_state, ids, own_span
 from tests.support.report import report
 from tests.support.waiting import eventually
-from vllm_tracing.journeys.journey import FRONTEND_GRACE
+from vllm_tracing.daemon.journeys.journey import FRONTEND_GRACE
 
 LONG_PROMPT = "The quick brown fox jumps over the lazy dog. " * 6
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Count."}]

@@ -13,7 +13,7 @@ from unittest import mock
 import vllm_tracing
 from tests.journeys.scripts.common import ENGINE, describe, ids, own_span
 from tests.support.report import report
-from vllm_tracing.extractors import config, frontend
+from vllm_tracing.probe.extractors import config, frontend
 
 raised = []
 
@@ -39,7 +39,7 @@ def failing_once(module, name):
 
 class NoContentModule:
     def find_spec(self, name, *_):
-        if name == "vllm_tracing.content":
+        if name == "vllm_tracing.schema.messages":
             raise Fault
 
 

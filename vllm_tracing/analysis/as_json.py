@@ -1,0 +1,183 @@
+"""What `explain --json` and `compare --json` print. Lengths are seconds; null is unknown.
+
+`time_by_cause`, `stalled` and `culprits` are about phases and decode stalls, as they were in 0.1.0.
+`causes` and `worst_culprits` are from the ledgers.
+"""
+
+from collections import defaultdict
+
+from vllm_tracing.analysis.causes import time_by_phase
+from vllm_tracing.analysis.comparison import Comparison
+from vllm_tracing.analysis.crashes import describe
+from vllm_tracing.analysis.engines import Event
+from vllm_tracing.analysis.figures import Figures
+from vllm_tracing.analysis.investigation import Investigation
+from vllm_tracing.analysis.model import Request
+from vllm_tracing.analysis.period_words import title_of, what_happened, why
+from vllm_tracing.analysis.periods import BadPeriod
+from vllm_tracing.analysis.request_json import brief_json, ids_json
+from vllm_tracing.analysis.scanner import Json
+from vllm_tracing.analysis.selection import Group
+from vllm_tracing.analysis.summary import Culprit
+
+_PLAIN_FIGURES = (
+    "requests outcomes preempted with_culprit mean_input_tokens mean_output_tokens cache_hit_rate "
+    "unusual device_time time_lost delayed_others"
+).split()
+
+
+def figures_json(figures: Figures) -> Json:
+    return {
+        **{name: getattr(figures, name) for name in _PLAIN_FIGURES},
+        "latency": {name: each._asdict() for name, each in figures.latency.items()},
+        "causes": [total._asdict() for total in figures.causes],
+        "cache_misses": [miss._asdict() for miss in figures.cache_misses],
+        "engine": figures.engine._asdict() if figures.engine else None,
+    }
+
+
+def _time_by_phase(requests: list[Request]) -> list[Json]:
+    totals: defaultdict[tuple[str, str | None], float] = defaultdict(float)
+    largest: defaultdict[tuple[str, str | None], int] = defaultdict(int)
+    for request in requests:
+        if parts := time_by_phase(request):
+            largest[max(parts, key=parts.__getitem__)] += 1
+            for part, seconds in parts.items():
+                totals[part] += seconds
+    whole = sum(totals.values())
+    return [
+        {
+            "phase": phase,
+            "wait_reason": reason,
+            "seconds": seconds,
+            "share": seconds / whole,
+            "main_cause_of": largest[phase, reason],
+        }
+        for (phase, reason), seconds in sorted(totals.items(), key=lambda item: -item[1])
+        if seconds
+    ]
+
+
+def _stall_culprits(requests: list[Request]) -> list[Json]:
+    culprits: dict[str, Json] = {}
+    for victim in requests:
+        if (core := victim.stalled_core) and core.culprit_id:
+            key = core.culprit.key if core.culprit else None
+            first = {"id": core.culprit_id, **ids_json(key), "victims": 0, "victims_stall_time": 0}
+            culprit = culprits.setdefault(key or core.culprit_key or core.culprit_id, first)
+            culprit["victims"] += 1
+            culprit["victims_stall_time"] += core.stall_time or 0.0
+            tokens = max(culprit.get("prefill_tokens") or 0, core.culprit_tokens or 0)
+            culprit["prefill_tokens"] = tokens or None
+    return sorted(culprits.values(), key=lambda culprit: -culprit["victims_stall_time"])
+
+
+def _culprit_json(culprit: Culprit) -> Json:
+    fields = ("id", "tenant", "cause", "victims", "seconds", "delayed_others")
+    key = culprit.request.key if culprit.request else None
+    return {name: getattr(culprit, name) for name in fields} | ids_json(key)
+
+
+def _times_json(start_ns: int, end_ns: int) -> Json:
+    return {"start_unix_nano": start_ns, "end_unix_nano": end_ns}
+
+
+def period_json(period: BadPeriod) -> Json:
+    return {
+        **_times_json(period.start_ns, period.end_ns),
+        "server": period.server.name,
+        "title": title_of(period),
+        "explanation": f"{what_happened(period)} {why(period)}".strip(),
+        "requests": len(period.requests),
+        "cause": period.causes[0].cause if period.causes else None,
+        "causes": [excess._asdict() for excess in period.causes],
+        "symptoms": [
+            {
+                "kind": s.kind,
+                **_times_json(s.start_ns, s.end_ns),
+                "value": s.value,
+                "usual": s.usual,
+            }
+            for s in period.symptoms
+        ],
+        "culprit_id": period.culprit_id,
+        "culprit_tenant": period.culprit_tenant,
+    }
+
+
+def event_json(event: Event) -> Json:
+    fields = "kind id engine of_event_loop state error_type signal stacks threads stages".split()
+    return {
+        **{name: getattr(event, name) for name in fields},
+        **_times_json(event.start_ns, event.end_ns),
+        **ids_json(event.key),
+        "server": event.server.name,
+        "explanation": describe(event),
+        "batch": event.batch._asdict(),
+    }
+
+
+def _groups_json(groups: list[Group]) -> list[Json]:
+    return [{"value": group.value, **figures_json(group.figures)} for group in groups]
+
+
+def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", "after")) -> Json:
+    def pair(before: object, after: object) -> Json:
+        return dict(zip(names, (before, after), strict=True))
+
+    sides = [
+        {
+            "files": side.traces.files,
+            "simulated": side.traces.simulated,
+            "arrivals_a_second": side.arrivals_a_second,
+            **figures_json(side.figures),
+        }
+        for side in (comparison.before, comparison.after)
+    ]
+    settings = comparison.settings
+    return {
+        **pair(*sides),
+        "settings": settings and [{"name": s.name, **pair(s.before, s.after)} for s in settings],
+        "rows": [
+            {"section": row.section, "key": row.key, **pair(row.before, row.after)}
+            | {"ratio": row.ratio}
+            for row in comparison.rows
+        ],
+        "warnings": comparison.warnings,
+    }
+
+
+def summary_json(found: Investigation, top: int = 5) -> Json:
+    traces, summary, periods = found.traces, found.summary, found.bad_periods
+    stall_culprits, rest = _stall_culprits(traces.requests), found.against_the_rest
+    return {
+        "files": traces.files,
+        "simulated": traces.simulated,
+        "spans": {
+            "read": traces.spans,
+            "duplicate": traces.duplicate_spans,
+            "other": traces.other_spans,
+        },
+        **_times_json(summary.start_ns, summary.end_ns),
+        "models": summary.models,
+        "servers": [
+            {name: getattr(server, name) for name in ("name", "version", "resource", "settings")}
+            for server in traces.servers
+        ],
+        "bad_periods": periods and [period_json(period) for period in periods],
+        "events": [event_json(event) for event in traces.events],
+        "crash_traits": found.crash_traits and [trait._asdict() for trait in found.crash_traits],
+        **figures_json(summary.figures),
+        "tenants": _groups_json(summary.tenants),
+        "worst_culprits": [_culprit_json(culprit) for culprit in summary.culprits],
+        "slowest": [brief_json(request) for request in summary.slowest],
+        "period": _times_json(*found.period) if found.period else None,
+        "against_the_rest": comparison_json(rest, names=("rest", "period")) if rest else None,
+        "by": found.group_key,
+        "groups": found.groups and _groups_json(found.groups),
+        "time_by_cause": _time_by_phase(traces.requests),
+        "stalled": sum(culprit["victims"] for culprit in stall_culprits),
+        "culprits": stall_culprits[:top],
+        "notes": summary.notes,
+        "warnings": traces.warnings,
+    }

@@ -1,0 +1,65 @@
+"""Everything that `explain` answers about a set of requests, before any of it is printed."""
+
+from dataclasses import dataclass
+
+from vllm_tracing.analysis.comparison import Comparison, against_the_rest
+from vllm_tracing.analysis.crashes import Trait, common_traits
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.periods import BadPeriod, bad_periods
+from vllm_tracing.analysis.selection import BadSelection, Group, group_by, split_by_time
+from vllm_tracing.analysis.summary import Summary, summarize
+from vllm_tracing.analysis.wording import moment
+
+
+@dataclass(slots=True)
+class Investigation:
+    traces: Traces  # Those of the period, if one was chosen.
+    summary: Summary
+    bad_periods: list[BadPeriod] | None  # None if there is too little traffic to tell.
+    crash_traits: list[Trait] | None  # None without several crashes.
+    spans_days: bool  # The files do, so a time needs its date.
+    period: tuple[int, int] | None = None
+    against_the_rest: Comparison | None = None
+    group_key: str | None = None
+    groups: list[Group] | None = None
+
+    @property
+    def causes_to_act_on(self) -> list[str]:
+        """Those of the bad periods, then any long wait. Sharing steps alone is no trouble."""
+        periods = sorted(self.bad_periods or (), key=lambda period: -period.severity)
+        waits = [total for total in self.summary.figures.causes if total.cause.startswith("queue_")]
+        causes = [period.causes[0].cause for period in periods if period.causes]
+        return causes + [total.cause for total in waits if total.share >= 0.05]
+
+
+def during(traces: Traces, period: tuple[int, int] | None) -> Traces:
+    """Raises BadSelection if nothing happened in it."""
+    if period is None:
+        return traces
+    inside, _ = split_by_time(traces, *period)
+    if not inside.requests and not inside.events:
+        raise BadSelection(
+            f"No request was in flight from {moment(period[0])} to {moment(period[1])}."
+        )
+    return inside
+
+
+def investigate(
+    traces: Traces, *, period: tuple[int, int] | None = None, by: str | None = None, top: int = 5
+) -> Investigation:
+    chosen = during(traces, period)
+    # What is usual comes from all of the traces, also when only a period is asked about.
+    found = bad_periods(traces)
+    if found and period:
+        found = [each for each in found if each.start_ns <= period[1] and each.end_ns >= period[0]]
+    return Investigation(
+        traces=chosen,
+        summary=summarize(chosen, top),
+        bad_periods=found,
+        crash_traits=common_traits(chosen),
+        spans_days=len({moment(time_ns)[:10] for time_ns in traces.extent()}) > 1,
+        period=period,
+        against_the_rest=against_the_rest(traces, *period) if period else None,
+        group_key=by,
+        groups=group_by(chosen, by) if by else None,
+    )

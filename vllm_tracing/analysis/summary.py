@@ -1,0 +1,144 @@
+"""What `explain` and the report say about a whole set of requests."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vllm_tracing.analysis.figures import Figures, figures_of
+from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.selection import Group, group_by
+from vllm_tracing.analysis.undecided import LIMITS
+from vllm_tracing.analysis.wording import count, duration
+
+SIMULATED_NOTE = "The device was simulated: vLLM and its scheduler ran, but no model did."
+
+
+@dataclass(slots=True)
+class Culprit:
+    """A request that others name, or a tenant (with no `id`) whose requests did so together."""
+
+    id: str | None
+    tenant: str | None
+    request: Request | None  # None if its own trace is not in the files.
+    cause: str | None
+    victims: int = 0
+    seconds: float = 0.0  # Its own share of what those victims lost.
+
+    @property
+    def delayed_others(self) -> float | None:
+        """What it cost all requests, also those that it cost too little to be named."""
+        verdict = self.request and self.request.verdict
+        return verdict.delayed_others if verdict else None
+
+
+@dataclass(slots=True)
+class Summary:
+    start_ns: int
+    end_ns: int
+    models: list[str]
+    figures: Figures
+    tenants: list[Group]  # Empty if no request has one.
+    slowest: list[Request]
+    culprits: list[Culprit]
+    notes: list[str]
+
+
+def culprits_of(requests: Sequence[Request]) -> list[Culprit]:
+    """By each one's own share of what these requests lost."""
+    culprits: dict[tuple[str | None, str | None], Culprit] = {}
+    for victim in requests:
+        if blame := victim.blame:
+            key = blame.request.key if blame.request else blame.key or blame.request_id
+            culprit = culprits.setdefault(
+                (key, None if key else blame.tenant),
+                Culprit(
+                    id=blame.request_id,
+                    tenant=blame.tenant,
+                    request=blame.request,
+                    cause=blame.cause,
+                ),
+            )
+            culprit.victims += 1
+            culprit.seconds += blame.seconds
+    return sorted(culprits.values(), key=lambda culprit: -culprit.seconds)
+
+
+def _servers_note(traces: Traces) -> str | None:
+    spans = {request.server: [request.start_ns, 0] for request in reversed(traces.requests)}
+    if len(spans) < 2:
+        return None
+    for request in traces.requests:
+        spans[request.server][1] = request.start_ns
+    runs = sorted(spans.values())
+    in_turn = all(earlier[1] < later[0] for earlier, later in zip(runs, runs[1:], strict=False))
+    what = "runs of a server" if in_turn and len({s.host for s in spans}) == 1 else "servers"
+    names = sorted(server.name for server in spans)
+    listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
+    return f"These are {len(names):,} {what} ({listed}), read as one. --by server compares them."
+
+
+def coverage_note(traces: Traces) -> str | None:
+    """Whether these are all of the traffic."""
+    coverage, ratios, parts = traces.coverage, traces.sampling_ratios, []
+    if unsampled := sum(each.unsampled for each in coverage):
+        at = f" at {' and '.join(f'{100 * ratio:g}%' for ratio in ratios)}" if ratios else ""
+        by = "the callers' own sampling" if ratios == [1] else f"sampling{at}"
+        parts.append(f"{by} left out {count(unsampled, 'request')}")
+    elif ratios and ratios[0] < 1:
+        parts.append(f"it was sampled at {100 * ratios[0]:g}%")
+    if shed := sum(each.shed for each in coverage):
+        parts.append(f"the tracer gave up {count(shed, 'request')} under overload")
+    if dropped := sum(each.dropped_records + each.dropped_spans for each in coverage):
+        parts.append(f"{dropped:,} records or spans were lost")
+    if paused := sum(each.end_ns - each.start_ns for each in coverage if each.paused):
+        parts.append(f"tracing was paused for {duration(paused / 1e9)}")
+    return f"This is not all of the traffic: {'; '.join(parts)}." if parts else None
+
+
+def notes_on(traces: Traces, figures: Figures) -> list[str]:
+    """What a reader must know before trusting the figures."""
+    notes = [
+        SIMULATED_NOTE if traces.simulated else None,
+        _servers_note(traces),
+        coverage_note(traces),
+    ]
+    if kept := sum([request.kept_for is not None for request in traces.requests]):
+        notes.append(
+            f"Sampling kept {kept:,} of these for being slow, unsuccessful or a culprit, so the "
+            "figures look worse than the whole traffic's."
+        )
+    if partial := sum([request.partial or request.core_only for request in traces.requests]):
+        notes.append(f"Only part of the trace is here for {partial:,} of these.")
+    if figures.without_verdict and not any(request.verdict for request in traces.requests):
+        notes.append(f"{LIMITS} Nor does it have ITL, the engine's state, freezes or crashes.")
+    elif figures.without_verdict:
+        notes.append(
+            f"{figures.without_verdict:,} of these have no verdict, so their time is split only "
+            "by phase."
+        )
+    return [note for note in notes if note]
+
+
+def notes_on_request(request: Request, traces: Traces) -> list[str]:
+    notes = [SIMULATED_NOTE] if traces.simulated else []
+    if request.verdict is None and request.cores and not request.core_only:
+        notes.append(LIMITS)
+    if omitted := sum(core.phases_omitted for core in request.cores):
+        notes.append(f"{omitted:,} phases were left out, so the bars give totals, not their order.")
+    return notes
+
+
+def summarize(traces: Traces, top: int = 5) -> Summary:
+    requests = traces.requests
+    figures, (start_ns, end_ns) = figures_of(requests, traces.timelines), traces.extent()
+    return Summary(
+        start_ns=start_ns,
+        end_ns=end_ns,
+        models=[name for name, _ in Counter([r.model for r in requests if r.model]).most_common()],
+        figures=figures,
+        tenants=group_by(traces, "tenant") if any(r.tenant for r in requests) else [],
+        slowest=heapq.nlargest(top, requests, key=lambda request: request.seconds),
+        culprits=culprits_of(requests)[:top],
+        notes=notes_on(traces, figures),
+    )

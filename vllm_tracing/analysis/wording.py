@@ -1,0 +1,35 @@
+"""How times and client text are written, the same in the terminal and on the page."""
+
+import unicodedata
+from datetime import datetime, timezone
+
+from vllm_tracing.schema.formatting import count, duration, percent, share_of
+
+__all__ = ["clock", "count", "duration", "escape", "moment", "percent", "share_of"]
+
+# Controls, format marks (bidi, zero width), surrogates, private and unassigned, line breaks.
+_UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Co", "Cn", "Zl", "Zp"})
+
+
+def escape(text: str) -> str:
+    """Spells out each character that could move the cursor, hide text or reorder it."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in _UNSAFE_CATEGORIES else char
+        for char in text
+    )
+
+
+def _local(time_ns: int) -> datetime:
+    return datetime.fromtimestamp(time_ns // 10**9, timezone.utc).astimezone()
+
+
+def moment(time_ns: int) -> str:
+    """In the local zone, as `--since` reads a time."""
+    when = _local(time_ns)
+    return f"{when:%Y-%m-%d %H:%M:%S}.{time_ns // 10**6 % 1000:03} {when:%Z}"
+
+
+def clock(time_ns: int, *, with_date: bool = False) -> str:
+    return f"{_local(time_ns):%Y-%m-%d %H:%M:%S}" if with_date else f"{_local(time_ns):%H:%M:%S}"

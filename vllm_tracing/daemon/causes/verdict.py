@@ -1,0 +1,246 @@
+"""From a request's ledger to its verdict: the cause that matters, and its culprit if it has one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from vllm_tracing.daemon.causes import blame
+from vllm_tracing.daemon.causes.accounts import Account
+from vllm_tracing.daemon.causes.baseline import Baseline
+from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Shares, Window
+from vllm_tracing.daemon.causes.ledger import FOR_ROOM, FOR_STEPS, Ledger, queue_causes
+from vllm_tracing.schema import names
+
+# A loss matters if it took this share of the request, or this many seconds.
+MATTERS_SHARE, MATTERS_SECONDS = 0.1, 0.5
+# Below this, timing noise could pass for a culprit.
+_LEAST_BLAME = 0.01
+# A tenant is a culprit if it caused this much of a loss, or far more of it than it usually does.
+_TENANT_SHARE = 2 / 3
+
+PRIORITY = "queue_priority"
+SLOW_STEPS = ("slow_step_gc", "slow_step_cpu", "slow_step_unexplained")
+_FILLING_STEPS = ("others_prefill", *queue_causes(FOR_STEPS))
+_HOLDING = tuple(queue_causes(FOR_ROOM))
+_LIMITS = (*queue_causes(FOR_STEPS), *_HOLDING)
+
+
+class Culprit(NamedTuple):
+    cause: str
+    seconds: float  # Its own share.
+    account: Account | None  # None if only a tenant's requests together are to blame.
+    tenant: str | None
+    tokens: int = 0  # Its prefill tokens in the steps that they shared.
+    causes: Sequence[str] = ()  # All that its share is a part of. `cause` is the largest.
+
+
+@dataclass(slots=True)
+class Causes:
+    """Why a request took as long as it did. Amounts are seconds."""
+
+    seconds: float
+    times: dict[str, float]
+    name: str | None = None
+    unusual: str | None = None  # The largest cause whose loss was unusual.
+    culprit: Culprit | None = None
+    shared_by: int | None = None  # How many caused the unusual loss, if there is no culprit.
+    slow_while_waiting: float = 0.0
+    passed_over: float = 0.0  # The share of its waits that went to later, more urgent requests.
+    device_time: float | None = None
+    delayed_others: float | None = None
+    unpriced: str | None = None  # Why the step model could not price some of its steps.
+
+    @property
+    def lost(self) -> float:
+        return sum([time for cause, time in self.times.items() if cause not in names.OWN_WORK])
+
+    @property
+    def is_unusual(self) -> bool:
+        return self.unusual is not None
+
+
+class _Way(NamedTuple):
+    """One way in which others can cost a request time."""
+
+    causes: Sequence[str]
+    most: Callable[[], float]  # A quick upper bound for any one request's share.
+    shares: Callable[[], Shares]
+    sharers: Callable[[], int]  # How many requests have a share.
+
+
+class _Tenants(NamedTuple):
+    own: str | None
+    baseline: Baseline | None
+    began: int
+    are_known: bool  # Whether any of the engine's requests has had one.
+
+    def stands_out(self, tenant: str, share: float, *, is_routine: bool) -> bool:
+        """On a busy server some tenant always causes a third of each loss. That is no news."""
+        usual = self.baseline.usual_share(tenant, self.began) if self.baseline else None
+        is_more_than_usual = usual is not None and share >= (3 if is_routine else 2) * usual
+        is_most = share >= _TENANT_SHARE and not is_routine
+        return tenant != self.own and (is_most or is_more_than_usual)
+
+
+def threshold(seconds: float) -> float:
+    """From how many seconds a loss matters to a request of this length."""
+    return min(MATTERS_SHARE * seconds, MATTERS_SECONDS)
+
+
+def decide(
+    ledger: Ledger,
+    *,
+    start: int,
+    end: int,
+    tenant: str | None,
+    delayed_others: float | None,
+    baseline: Baseline | None,
+    api_blockers: Shares,
+) -> Causes:
+    seconds = (end - start) / 1e9
+    verdict = Causes(seconds, ledger.times, slow_while_waiting=ledger.slow_while_waiting)
+    verdict.delayed_others = delayed_others
+    matters = threshold(seconds)
+    losses = _losses(ledger)
+    if sum(losses.values()) >= max(matters, _LEAST_BLAME):
+        ways = _ways(ledger, verdict, api_blockers)
+        losses = _losses(ledger)
+        unsure = _find_unusual(verdict, losses, start, baseline)
+        tenants = _Tenants(
+            tenant, baseline, start, any(w.books.has_tenants for w in ledger.windows)
+        )
+        for way in ways:
+            _look_for_culprit(verdict, way, ledger.owed(way.causes), tenants)
+        # Beside a far larger slow step, a name would be read as the cause of that step.
+        slow = ledger.total(SLOW_STEPS) + ledger.slow_while_waiting
+        if verdict.culprit is not None and verdict.culprit.seconds < CULPRIT_SHARE * slow:
+            verdict.culprit = None
+        if verdict.culprit is not None:
+            verdict.shared_by = None
+            if verdict.culprit.cause in unsure:
+                verdict.unusual = verdict.unusual or verdict.culprit.cause
+    if baseline is not None:
+        baseline.add(
+            end, seconds=seconds, losses=losses, tenant=tenant, delayed_others=delayed_others or 0.0
+        )
+    largest = max(losses, key=losses.__getitem__, default=None)
+    if largest is None or losses[largest] < matters:
+        own = (cause for cause in ledger.times if cause in names.OWN_WORK)
+        largest = max(own, key=ledger.times.__getitem__, default=largest)
+    verdict.name = largest
+    return verdict
+
+
+def _losses(ledger: Ledger) -> dict[str, float]:
+    return {cause: time for cause, time in ledger.times.items() if cause not in names.OWN_WORK}
+
+
+def _find_unusual(
+    verdict: Causes, losses: dict[str, float], start: int, baseline: Baseline | None
+) -> list[str]:
+    """Returns the causes that a young engine has nothing to compare with."""
+    unsure = []
+    for cause in sorted(losses, key=losses.__getitem__, reverse=True):
+        if losses[cause] < threshold(verdict.seconds):
+            break
+        if baseline is None or cause in ("unknown", "queue_unknown"):
+            continue
+        is_unusual = baseline.is_unusual(cause, losses[cause], verdict.seconds, start)
+        # Only sharing steps is normal on any server.
+        if is_unusual or (is_unusual is None and cause != "others_prefill"):
+            verdict.unusual = cause
+            break
+        if is_unusual is None:
+            unsure.append(cause)
+    return unsure
+
+
+def _ways(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> list[_Way]:
+    windows = ledger.windows
+    waits = [window for window in windows if window.waits]
+    ways = [
+        _Way(
+            _FILLING_STEPS,
+            lambda: blame.most_for_filling_steps(windows),
+            lambda: blame.for_filling_steps(windows),
+            lambda: blame.count_filling_steps(windows),
+        ),
+        _Way(
+            _HOLDING,
+            lambda: blame.most_for_holding(waits),
+            lambda: blame.for_holding(waits),
+            lambda: blame.count_holding(waits),
+        ),
+    ]
+    by_priority = waits and waits[0].books.settings.get("scheduling_policy") == "priority"
+    if by_priority and (waited := ledger.total(_LIMITS)) >= threshold(verdict.seconds):
+        ways = _with_overtakers_apart(ledger, ways, waits[0])
+        verdict.passed_over = ledger.total([PRIORITY]) / waited
+    return [*ways, _known(("api_blocked",), api_blockers)]
+
+
+def _known(causes: Sequence[str], shares: Shares) -> _Way:
+    return _Way(causes, lambda: float("inf"), lambda: shares, shares.__len__)
+
+
+def _with_overtakers_apart(ledger: Ledger, ways: list[_Way], wait: Window) -> list[_Way]:
+    """What it waited for requests that came later and were more urgent is a cause of its own."""
+    overtakers: Shares = {}
+    rest = []
+    for way in ways:
+        shares, moved = way.shares(), 0.0
+        for identity, share in shares.items():
+            if blame.overtakes(share.account, wait.account):
+                passed = overtakers.setdefault(identity, replace(share, seconds=0.0))
+                passed.seconds += share.while_waiting
+                moved += share.while_waiting
+                share.seconds, share.while_waiting = share.seconds - share.while_waiting, 0.0
+        ledger.move(moved, [cause for cause in way.causes if cause != "others_prefill"], PRIORITY)
+        rest.append((way.causes, shares))
+    # A flood of them holds only some of the room, yet takes every place that comes free.
+    held, limited = ledger.total([PRIORITY]), ledger.total(_LIMITS)
+    if held and (more := ledger.move(blame.time_passed_over(wait) - held, _LIMITS, PRIORITY)):
+        for share in overtakers.values():
+            share.seconds *= 1 + more / held
+        for share in (share for _, shares in rest for share in shares.values()):
+            share.seconds -= share.while_waiting * more / limited
+    return [*(_known(*way) for way in rest), _known((PRIORITY,), overtakers)]
+
+
+def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants) -> None:
+    enough = max(threshold(verdict.seconds), CULPRIT_SHARE * lost, _LEAST_BLAME)
+    if lost < enough:
+        return
+    cause = max(way.causes, key=lambda cause: verdict.times.get(cause, 0.0))
+    is_unusual = verdict.unusual in way.causes
+    if is_unusual and lost >= verdict.times.get(cause, 0.0) / 2:
+        verdict.shared_by = way.sharers() or None
+    if not tenants.are_known and way.most() < enough:
+        return
+    shares = way.shares()
+    found = None
+    if (share := blame.largest(shares)) is not None and share.seconds >= enough:
+        account = share.account
+        found = Culprit(
+            cause, min(share.seconds, lost), account, account.tenant, share.tokens, way.causes
+        )
+    elif (largest := blame.largest_tenant(shares)) is not None:
+        tenant, seconds = largest
+        # Sharing steps with the largest tenant is routine. Waiting for its room is not.
+        is_routine = not is_unusual and "others_prefill" in way.causes
+        if seconds >= enough and tenants.stands_out(tenant, seconds / lost, is_routine=is_routine):
+            found = Culprit(cause, min(seconds, lost), None, tenant, causes=way.causes)
+    if found is not None and (verdict.culprit is None or found.seconds > verdict.culprit.seconds):
+        verdict.culprit = found
+
+
+def culprit_of_stall(windows: Sequence[Window], lost: float, seconds: float) -> Culprit | None:
+    """The same rule, for only the decoding of one engine request."""
+    enough = max(threshold(seconds), CULPRIT_SHARE * lost, _LEAST_BLAME)
+    if lost < enough or blame.most_for_filling_steps(windows) < enough:
+        return None
+    share = blame.largest(blame.for_filling_steps(windows))
+    if share is None or share.seconds < enough:
+        return None
+    account = share.account
+    return Culprit("others_prefill", share.seconds, account, account.tenant, share.tokens)

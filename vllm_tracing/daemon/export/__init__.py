@@ -1,0 +1,1 @@
+"""What leaves the export process: spans, metrics, and the ways to deliver them."""

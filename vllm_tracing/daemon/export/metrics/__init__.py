@@ -1,0 +1,1 @@
+"""Finished requests and steps as metrics."""

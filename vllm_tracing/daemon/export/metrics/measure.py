@@ -1,0 +1,79 @@
+"""A finished journey's contribution to the metrics."""
+
+from vllm_tracing.daemon.causes.books import PricedStep
+from vllm_tracing.daemon.causes.prefixes import NEW
+from vllm_tracing.daemon.causes.verdict import Causes
+from vllm_tracing.daemon.export.metrics.request_metrics import measure_request
+from vllm_tracing.daemon.export.otlp.instruments import Instruments
+from vllm_tracing.daemon.journeys.core_summary import CoreSummary
+from vllm_tracing.daemon.journeys.engine import EngineLog
+from vllm_tracing.daemon.journeys.request_summary import RequestSummary
+from vllm_tracing.daemon.journeys.summary import Summary
+from vllm_tracing.schema import names
+
+# A tenant is often the client's own claim, so the number of labels must not be theirs to choose.
+MAX_TENANT_LABELS, OTHER_TENANTS = 50, "other"
+_labelled_tenants: set[str] = set()
+
+
+def measure(metrics: Instruments, summary: Summary, wall: int, *, kept: bool) -> None:
+    request = summary.request
+    if request is not None:
+        measure_request(metrics, request, wall, kept)
+        if summary.causes is not None:
+            _causes(metrics, request, summary.causes)
+    for core in summary.cores:
+        _core(metrics, core, request.model if request else None)
+
+
+def measure_step(metrics: Instruments, engine: EngineLog, step: PricedStep) -> None:
+    if step.excess is not None:
+        model = engine.about.model if engine.about else None
+        for kind, seconds in step.excess._asdict().items():
+            metrics.add(names.SLOW_STEP_TIME, (model, f"slow_step_{kind}"), seconds)
+
+
+def _tenant_label(request: RequestSummary) -> str | None:
+    tenant = request.tenant
+    if tenant is None or tenant in _labelled_tenants:
+        return tenant
+    # A request that was turned away, as for a wrong key, takes none of the places.
+    if len(_labelled_tenants) >= MAX_TENANT_LABELS or not request.children:
+        return OTHER_TENANTS
+    _labelled_tenants.add(tenant)
+    return tenant
+
+
+def _causes(metrics: Instruments, request: RequestSummary, causes: Causes) -> None:
+    labels = request.model, _tenant_label(request)
+    for cause, seconds in causes.times.items():
+        metrics.add(names.CAUSE_TIME, (*labels, cause), seconds)
+    metrics.add(names.CAUSE_REQUESTS, (*labels, causes.name), 1)
+    if causes.unusual is not None:
+        metrics.add(names.UNUSUAL_REQUESTS, (*labels, causes.unusual), 1)
+    metrics.add(names.DELAYED_OTHERS_TIME, labels, causes.delayed_others or 0.0)
+    metrics.add(names.DEVICE_TIME, labels, causes.device_time or 0.0)
+
+
+def _core(metrics: Instruments, core: CoreSummary, name: str | None) -> None:
+    ran = core.child.core
+    if ran is None:
+        return
+    name = name or (ran.engine.about.model if ran.engine.about else None)
+    model = (name,)
+    for phase in core.phases:
+        if phase.waits:
+            for reason, time in phase.waits.items():
+                metrics.add(names.WAIT_TIME, (name, reason), time / 1e9)
+    stall = core.stall
+    metrics.add(names.PREEMPTIONS, model, ran.preemptions)
+    metrics.add(names.RECOMPUTED_TOKENS, model, ran.recomputed or 0)
+    metrics.add(names.STALL_TIME, model, stall.seconds if stall else 0.0)
+    metrics.add(names.STALLED_REQUESTS, model, int(bool(stall and stall.culprit)))
+    if core.longest_gap is not None:
+        metrics.record(names.ENGINE_LONGEST_GAP, model, core.longest_gap / 1e9)
+    if ran.first_computed and ran.engine.books.settings.get("enable_prefix_caching"):
+        seen_before = ran.miss.tokens if ran.miss else 0
+        metrics.add(names.CACHE_MISSED_TOKENS, (name, NEW), ran.first_computed - seen_before)
+        if ran.miss and seen_before:
+            metrics.add(names.CACHE_MISSED_TOKENS, (name, ran.miss.reason), seen_before)

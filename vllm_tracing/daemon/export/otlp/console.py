@@ -1,0 +1,23 @@
+"""Standard error as a destination."""
+
+import os
+
+from vllm_tracing.daemon.export.otlp.attempts import Failure
+
+_STDERR = 2
+
+
+class Console:
+    """Bypasses `sys.stderr`, whose lock a write to a full pipe would hold against other threads."""
+
+    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+        payload = payload.removesuffix(b"\n") + b"\n"
+        try:
+            while payload:
+                payload = payload[os.write(_STDERR, payload) :]
+        except OSError as error:
+            return Failure(f"standard error cannot be written ({error.strerror})")
+        return None
+
+    def close(self) -> None:
+        """Standard error is not ours to close."""

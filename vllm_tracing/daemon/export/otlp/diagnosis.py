@@ -1,0 +1,74 @@
+"""What `--info` shows of the destinations: their settings, and whether a test span arrives."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+
+from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp import otel_settings as otel
+from vllm_tracing.daemon.export.otlp import resource
+from vllm_tracing.daemon.export.otlp.destinations import (
+    METRICS,
+    TRACES,
+    credential_provider,
+    resolve,
+)
+from vllm_tracing.daemon.export.otlp.encode_json import FileEncoder
+from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.otlp.routes import Route, configured_routes
+from vllm_tracing.schema import settings
+
+TEST_SPAN = "vllm_tracing.test"
+
+
+def describe() -> list[tuple[str, str]]:
+    """The destinations in force, as (label, text), without secrets."""
+    rows = [("service", resource.service_name())]
+    for signal, exporters in ((TRACES, otel.TRACES_EXPORTER), (METRICS, otel.METRICS_EXPORTER)):
+        to = resolve(signal)
+        if isinstance(to, str) or to.problem:
+            text = (
+                f"not sent by the built-in OTLP client: {to if isinstance(to, str) else to.problem}"
+            )
+        elif provider := credential_provider(signal):
+            text = f"sent by the SDK's exporter {provider.exporter}, for {provider.variable}"
+        else:
+            traits = [to.protocol, "TLS" if to.tls else "plain text"] + ["gzip"] * to.gzip
+            traits += [f"header {name}=***" for name in to.headers]
+            text = f"{to.target} ({', '.join(traits)})"
+        rows.append(
+            (signal, text + ("; printed to stderr" if "console" in exporters.get() else ""))
+        )
+    if path := settings.FILE.get():
+        rows.append(("file", path))
+    return rows
+
+
+def new_test_span() -> Span:
+    now = time.time_ns()
+    return Span(os.urandom(16).hex(), os.urandom(8).hex(), "", TEST_SPAN, now, now + 1_000_000, {})
+
+
+def send_test_span(
+    timeout: float, plugin_routes: Iterable[Route] = (), span: Span | None = None
+) -> list[tuple[str, str | None]]:
+    """Try each destination of traces once, all within `timeout`. Gives (target, error or None)."""
+    deadline, sent = time.monotonic() + timeout, span or new_test_span()
+    attributes = resource.detect()
+    json = FileEncoder(attributes, otel.limits())
+    routes = [*configured_routes(attributes, json), *plugin_routes]
+    errors: list[str | None] = [f"no answer within {timeout:g} s"] * len(routes)
+
+    def attempt(index: int, route: Route) -> None:
+        with guard.guarded("test span"):
+            failure = route.client.send(route.payload_of([route.encoder.span(sent)]), timeout)
+            errors[index] = failure.cause if failure and failure.rejected != 0 else None
+            route.client.close()
+
+    threads = [threading.Thread(target=attempt, args=job, daemon=True) for job in enumerate(routes)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    return [(route.log.target, error) for route, error in zip(routes, errors, strict=True)]

@@ -1,0 +1,149 @@
+"""What the two span encoders share: limits, odd values, and the caches that make them fast.
+
+The SDK's encoder builds a protobuf object for every key and value. Most of our attributes recur
+from request to request, so these encoders keep the finished bytes and join them.
+"""
+
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Span
+from vllm_tracing.daemon.export.otlp.otel_settings import Limits
+
+K = TypeVar("K")
+Plain = str | bool | int | float | list["Plain"]
+
+CACHE_ENTRIES = 4096
+_LONGEST_CACHED = 256
+# Cut short, these would no longer be JSON. They are made to fit where they are captured.
+JSON_VALUED = ("gen_ai.input.messages", "gen_ai.output.messages")
+# A span's flags. 0x1 is W3C's "sampled". OTLP adds 0x100, "it is known whether the parent is
+# remote", and 0x200, "the parent is remote".
+LOCAL_FLAGS, REMOTE_FLAGS = 0x101, 0x301
+RANDOM_FLAG = 0x02
+
+
+class Cache(dict[K, bytes]):
+    """Encodes on a miss. Starts afresh when full, which costs less than tracking use."""
+
+    def __init__(self, encode: Callable[[K], bytes]) -> None:
+        self._encode = encode
+
+    def __missing__(self, key: K) -> bytes:
+        encoded = self._encode(key)
+        if len(encoded) <= _LONGEST_CACHED:
+            if len(self) >= CACHE_ENTRIES:
+                self.clear()
+            self[key] = encoded
+        return encoded
+
+
+def utf8(text: str) -> bytes:
+    """A lone surrogate becomes "?": a receiver would refuse the whole batch over it."""
+    return text.encode("utf-8", "replace")
+
+
+def plain(value: Any, length_limit: int | None = None) -> Plain:
+    """The nearest value that OTLP can hold."""
+    if isinstance(value, str):
+        return value[:length_limit]
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, (int, numbers.Integral)):
+        whole = int(value)
+        if -(2**63) <= whole < 2**63:
+            return whole
+        # str() refuses integers of thousands of digits.
+        return (str(whole) if whole.bit_length() < 2000 else hex(whole))[:length_limit]
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, (list, tuple)):
+        return [plain(item, length_limit) for item in value if item is not None]
+    return str(value)[:length_limit]
+
+
+def kept_events(events: Sequence[Event], limit: int) -> Sequence[Event]:
+    """Over the limit, the middle goes: the two ends show how a request began and ended."""
+    if len(events) <= limit:
+        return events
+    return [*events[: limit // 2], *events[len(events) - (limit + 1) // 2 :]]
+
+
+class AttributeEncoder:
+    """Encodes each attribute as one `KeyValue`, within the limits."""
+
+    def __init__(
+        self, encoder: "SpanEncoder", count_limit: int, length_limit: int | None = None
+    ) -> None:
+        self._pair, self._float_pair = encoder.pair, encoder.float_pair
+        self._count_limit, self._length_limit = count_limit, length_limit
+        self._cache = Cache(self._encode)
+        self._true = Cache[str](lambda key: self._encode((key, True)))
+        self._one_word = Cache[tuple[str, str]](lambda item: self._encode((item[0], [item[1]])))
+
+    def __call__(self, attributes: Attributes) -> tuple[list[bytes], int]:
+        """The encoded attributes, and how many were dropped."""
+        cache, float_pair = self._cache, self._float_pair
+        pairs: list[bytes] = []
+        dropped = 0
+        for item in attributes.items():
+            key, value = item
+            if value is None:
+                continue
+            # True == 1 == 1.0, so only one of those types may use the cache.
+            if type(value) is int or type(value) is str:
+                pair = cache[item]
+            elif type(value) is float:
+                pair = float_pair(key, value)
+            elif value is True:
+                pair = self._true[key]
+            elif type(value) is list and len(value) == 1 and type(value[0]) is str:
+                pair = self._one_word[key, value[0]]
+            else:
+                pair = self._encode(item)
+            if pair:
+                pairs.append(pair)
+            else:
+                dropped += 1
+        if len(pairs) > self._count_limit:
+            return pairs[: self._count_limit], dropped + len(pairs) - self._count_limit
+        return pairs, dropped
+
+    def _encode(self, item: tuple[str, Any]) -> bytes:
+        key, value = item
+        if type(value) is int and -(2**63) <= value < 2**63:
+            return self._pair(key, value)
+        limited = plain(value, self._length_limit)
+        if key in JSON_VALUED and isinstance(value, str) and limited != value:
+            return b""
+        return self._pair(key, limited)
+
+
+class SpanEncoder(ABC):
+    """Spans to fragments, and fragments to an `ExportTraceServiceRequest`."""
+
+    # What goes between two fragments. Joined fragments are again a fragment.
+    separator: bytes
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._span_attributes = AttributeEncoder(
+            self, limits.span_attributes, limits.span_value_length
+        )
+        self._event_attributes = AttributeEncoder(
+            self, limits.event_attributes, limits.event_value_length
+        )
+
+    @abstractmethod
+    def pair(self, key: str, value: Plain) -> bytes: ...
+
+    @abstractmethod
+    def float_pair(self, key: str, value: float) -> bytes: ...
+
+    @abstractmethod
+    def span(self, span: Span) -> bytes: ...
+
+    @abstractmethod
+    def request(self, fragments: Sequence[bytes]) -> bytes: ...

@@ -1,0 +1,225 @@
+"""The settings of the exporter, each declared once. Cheap to import."""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from vllm_tracing.daemon.export.otlp.addresses import Endpoint, Headers
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.settings import Setting
+
+T = TypeVar("T")
+
+GRPC, HTTP_PROTOBUF, HTTP_JSON = "grpc", "http/protobuf", "http/json"
+OWN_EXPORTERS = ("otlp", "console", "none")
+# The entry points of the SDK's OTLP exporters, by transport.
+OFFICIAL_EXPORTERS = {"GRPC": "otlp_proto_grpc", "HTTP": "otlp_proto_http"}
+
+
+class PerSignal(Generic[T]):
+    """`OTEL_EXPORTER_OTLP_X`, and the `_TRACES_X` and `_METRICS_X` that override it."""
+
+    def __init__(self, suffix: str, parse: Callable[[str], T], default: T, meaning: str) -> None:
+        self.generic = Setting(f"OTEL_EXPORTER_OTLP_{suffix}", parse, default, meaning)
+        self.specific: dict[str, Setting[T | None]] = {
+            signal: Setting(
+                f"OTEL_EXPORTER_OTLP_{signal.upper()}_{suffix}",
+                parse,
+                None,
+                f"Overrides `{self.generic.variable}` for {signal}."
+                + (" Over HTTP, the whole URL." if suffix == "ENDPOINT" else ""),
+            )
+            for signal in ("traces", "metrics")
+        }
+
+    def get(self, signal: str) -> T:
+        value = self.specific[signal].get()
+        return self.generic.get() if value is None else value
+
+    def variable(self, signal: str) -> str:
+        """The variable that is in force."""
+        specific = self.specific[signal]
+        return (self.generic if specific.get() is None else specific).variable
+
+
+def _protocol(text: str) -> str:
+    spelled = text.lower().replace("_", "/").replace("-", "/")
+    protocol = HTTP_PROTOBUF if spelled in ("http", "http/proto") else spelled
+    if protocol not in (GRPC, HTTP_PROTOBUF, HTTP_JSON):
+        raise ValueError(f"{GRPC}, {HTTP_PROTOBUF} or {HTTP_JSON}")
+    return protocol
+
+
+def _milliseconds(text: str, least: float = 1) -> float:
+    try:
+        value = settings.seconds(text if text[-1].isalpha() else f"{text}ms") * 1000
+    except ValueError:
+        value = -1
+    if not least <= value < 2**31:
+        raise ValueError(f"at least {least} milliseconds, or a time with its unit, such as 10s")
+    return value
+
+
+def _timeout(text: str) -> float:
+    # Python's SDK reads this variable as seconds, against the specification. A value such as "10"
+    # that was meant for the SDK would make every attempt time out, so it is refused. 0 is no limit.
+    return 3_600_000 if text == "0" else _milliseconds(text, least=100)
+
+
+def _count(text: str, least: int = 0) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text) >= least):
+        raise ValueError(f"a whole number, {least} or more")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    return _count(text, least=1)
+
+
+def _trace_exporters(text: str) -> tuple[str, ...]:
+    chosen = tuple(dict.fromkeys(map(settings.plugin_name, settings.names(text))))
+    if not chosen:
+        raise ValueError("otlp, console, none or the name of an installed exporter")
+    return chosen
+
+
+def _metric_exporters(text: str) -> tuple[str, ...]:
+    # opentelemetry-distro and opentelemetry-instrument use the names of the SDK's entry points.
+    aliases = dict.fromkeys(OFFICIAL_EXPORTERS.values(), "otlp")
+    chosen = tuple(aliases.get(name, name) for name in settings.lower_names(text))
+    if not chosen or set(chosen) - set(OWN_EXPORTERS):
+        raise ValueError("otlp, console or none")
+    return chosen
+
+
+# These two parsers never raise, as the warning would show a value that can hold a secret.
+ENDPOINT: PerSignal[Endpoint | None] = PerSignal(
+    "ENDPOINT",
+    Endpoint,
+    None,
+    "Where to send. Over HTTP, `/v1/traces` or `/v1/metrics` is added. Unset: `localhost:4317`, "
+    "or `localhost:4318` over HTTP.",
+)
+HEADERS: PerSignal[Headers | None] = PerSignal(
+    "HEADERS", Headers, None, "`name=value,name=value`, sent with every export. Never printed."
+)
+PROTOCOL = PerSignal("PROTOCOL", _protocol, GRPC, "`grpc`, `http/protobuf` or `http/json`.")
+TIMEOUT = PerSignal("TIMEOUT", _timeout, 10_000.0, "Milliseconds for one attempt; at least 100.")
+COMPRESSION = PerSignal("COMPRESSION", settings.one_of("gzip", "none"), "none", "`gzip` or `none`.")
+CERTIFICATE: PerSignal[str | None] = PerSignal(
+    "CERTIFICATE", settings.path, None, "A PEM file of the CAs to trust, in place of the default."
+)
+CLIENT_CERTIFICATE: PerSignal[str | None] = PerSignal(
+    "CLIENT_CERTIFICATE", settings.path, None, "The client's PEM certificate, for mutual TLS."
+)
+CLIENT_KEY: PerSignal[str | None] = PerSignal(
+    "CLIENT_KEY", settings.path, None, "The client's PEM private key, for mutual TLS."
+)
+INSECURE: PerSignal[bool | None] = PerSignal(
+    "INSECURE",
+    settings.boolean,
+    None,
+    "For an endpoint with no scheme, `false` means TLS and `true` plain text. Unset: TLS if "
+    "credentials would cross a network.",
+)
+
+TRACES_EXPORTER: Setting[tuple[str, ...]] = Setting(
+    "OTEL_TRACES_EXPORTER",
+    _trace_exporters,
+    ("otlp",),
+    "A list of `otlp`, `console` (OTLP JSON on stderr), `none` and installed exporters such as "
+    "`zipkin_json`. The trace file does not depend on it.",
+)
+METRICS_EXPORTER: Setting[tuple[str, ...]] = Setting(
+    "OTEL_METRICS_EXPORTER", _metric_exporters, ("otlp",), "`otlp`, `console` or `none`."
+)
+# By transport and signal, where "" stands for both signals.
+CREDENTIAL_PROVIDERS: dict[tuple[str, str], Setting[str | None]] = {
+    (transport, signal): Setting(
+        f"OTEL_PYTHON_EXPORTER_OTLP_{transport}_{signal.upper()}_CREDENTIAL_PROVIDER".replace(
+            "__", "_"
+        ),
+        str,
+        None,
+        f"An installed credential provider. It selects the SDK's exporter `{exporter}`.",
+    )
+    for transport, exporter in OFFICIAL_EXPORTERS.items()
+    for signal in ("", "traces", "metrics")
+}
+
+SERVICE_NAME = Setting("OTEL_SERVICE_NAME", str, "vllm", "The resource's `service.name`.")
+RESOURCE_ATTRIBUTES: Setting[str | None] = Setting(
+    "OTEL_RESOURCE_ATTRIBUTES", str, None, "`key=value,key=value`, added to the resource."
+)
+
+QUEUE_SIZE = Setting(
+    "TRACE_VLLM_QUEUE_SIZE",
+    settings.size,
+    32 << 20,
+    "How much encoded trace data may wait in memory for each destination.",
+)
+SCHEDULE_DELAY = Setting(
+    "OTEL_BSP_SCHEDULE_DELAY", _milliseconds, 500.0, "Milliseconds that a trace waits for a batch."
+)
+MAX_QUEUE_SPANS: Setting[int | None] = Setting(
+    "OTEL_BSP_MAX_QUEUE_SIZE", _positive, None, "Spans that may wait. Unset: limited by size only."
+)
+MAX_BATCH_SPANS: Setting[int | None] = Setting(
+    "OTEL_BSP_MAX_EXPORT_BATCH_SIZE",
+    _positive,
+    None,
+    "Spans in a batch; a trace with more goes alone. Unset: limited by size only.",
+)
+
+METRIC_INTERVAL = Setting(
+    "OTEL_METRIC_EXPORT_INTERVAL", _milliseconds, 60_000.0, "Milliseconds between metric exports."
+)
+TEMPORALITY = Setting(
+    "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE",
+    settings.one_of("cumulative", "delta", "lowmemory"),
+    "cumulative",
+    "`cumulative` or `delta`, which Datadog needs. `lowmemory` acts as `delta`.",
+)
+EXEMPLAR_FILTER = Setting(
+    "OTEL_METRICS_EXEMPLAR_FILTER",
+    settings.one_of("trace_based", "always_on", "always_off"),
+    "trace_based",
+    "`always_off` leaves exemplars out. Otherwise they lead to traces that were kept.",
+)
+
+
+def _limit(name: str, default: T, meaning: str) -> Setting[int | T]:
+    return Setting(f"OTEL_{name}_LIMIT", _count, default, meaning)
+
+
+ATTRIBUTE_COUNT = _limit("ATTRIBUTE_COUNT", 128, "The most attributes on a span or an event.")
+SPAN_ATTRIBUTE_COUNT = _limit("SPAN_ATTRIBUTE_COUNT", None, "Overrides that for spans.")
+EVENT_ATTRIBUTE_COUNT = _limit("EVENT_ATTRIBUTE_COUNT", None, "Overrides that for events.")
+VALUE_LENGTH = _limit("ATTRIBUTE_VALUE_LENGTH", None, "The most characters in a string value.")
+SPAN_VALUE_LENGTH = _limit("SPAN_ATTRIBUTE_VALUE_LENGTH", None, "Overrides that for spans.")
+EVENT_COUNT = _limit("SPAN_EVENT_COUNT", 128, "The most events on a span; both ends are kept.")
+LINK_COUNT = _limit("SPAN_LINK_COUNT", 128, "The most links on a span.")
+
+
+class Limits(NamedTuple):
+    span_attributes: int
+    event_attributes: int
+    events: int
+    links: int
+    span_value_length: int | None
+    event_value_length: int | None
+
+
+def limits() -> Limits:
+    def either(specific: Setting[int | None], general: T) -> int | T:
+        value = specific.get()
+        return general if value is None else value
+
+    count, length = ATTRIBUTE_COUNT.get(), VALUE_LENGTH.get()
+    return Limits(
+        either(SPAN_ATTRIBUTE_COUNT, count),
+        either(EVENT_ATTRIBUTE_COUNT, count),
+        EVENT_COUNT.get(),
+        LINK_COUNT.get(),
+        either(SPAN_VALUE_LENGTH, length),
+        length,
+    )

@@ -1,0 +1,113 @@
+"""What the gRPC and HTTP clients share: late connection, TLS files and partial success."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from vllm_tracing.daemon.export.otlp import otel_settings as otel
+from vllm_tracing.daemon.export.otlp.attempts import Client, Failure
+from vllm_tracing.daemon.export.otlp.destinations import TRACES, Destination
+
+if TYPE_CHECKING:
+    import ssl
+
+NO_TLS = "This port does not speak TLS. For plain text, write http:// in the endpoint"
+
+
+class UnusableSetting(Exception):
+    """Its message names the variable."""
+
+
+class OtlpClient:
+    """Connects on first use, and afresh after a failure.
+
+    That keeps the imports off the start-up path, picks up renewed certificates and new DNS
+    answers, and leaves our backoff as the only one: gRPC's own grows to two minutes.
+    """
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._connection: Client | None = None
+
+    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+        if self._destination.problem:
+            return Failure(self._destination.problem)
+        try:
+            self._connection = self._connection or self._connect()
+        except UnusableSetting as error:
+            return Failure(str(error), retry=True)  # The file may yet be mounted.
+        except ImportError as error:
+            return Failure(f"the {self._destination.protocol} client cannot be loaded: {error}")
+        failure = self._connection.send(payload, timeout)
+        if failure and failure.retry and not failure.retry_after:
+            self.close()
+        return failure
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def _connect(self) -> Client:
+        if self._destination.protocol == otel.GRPC:
+            from vllm_tracing.daemon.export.otlp.otlp_grpc import GrpcConnection
+
+            return GrpcConnection(self._destination)
+        from vllm_tracing.daemon.export.otlp.otlp_http import HttpConnection
+
+        return HttpConnection(self._destination)
+
+
+def tls_context(signal: str) -> "ssl.SSLContext":
+    """Proves the TLS files usable. A bad one must never mean "trust the default CAs"."""
+    import ssl
+
+    certificate, key = otel.CLIENT_CERTIFICATE.get(signal), otel.CLIENT_KEY.get(signal)
+    involved: tuple[otel.PerSignal[str | None], ...] = (otel.CERTIFICATE,)
+    try:
+        context = ssl.create_default_context(cafile=otel.CERTIFICATE.get(signal))
+        involved = (otel.CLIENT_CERTIFICATE, otel.CLIENT_KEY)
+        if certificate:
+            # With no password, OpenSSL would prompt on the terminal for an encrypted key.
+            context.load_cert_chain(certificate, key, password="")
+        elif key:
+            raise OSError(0, "a key needs its certificate")
+    except OSError as error:
+        # The values stay out: people paste the PEM text itself into these variables.
+        variables = " or ".join(setting.variable(signal) for setting in involved)
+        reason = "not usable PEM" if isinstance(error, ssl.SSLError) else error.strerror
+        raise UnusableSetting(f"cannot load the file in {variables}: {reason}") from None
+    return context
+
+
+def partial_success(destination: Destination, body: bytes, *, as_json: bool) -> Failure | None:
+    """What a successful answer says was refused. An answer that we cannot read refuses nothing."""
+    if body in (b"", b"\x0a\x00"):
+        return None
+    try:
+        rejected, message = _from_json(body) if as_json else _from_protobuf(body)
+    except Exception:
+        return None
+    if rejected <= 0 and not message:
+        return None
+    unit = "spans" if destination.signal == TRACES else "points"
+    cause = f"the receiver rejected {rejected} {unit}" if rejected > 0 else "the receiver warns"
+    return Failure(with_words(cause, destination, message), rejected=max(rejected, 0))
+
+
+def with_words(cause: str, destination: Destination, words: str) -> str:
+    quoted = destination.quote(words)
+    return f"{cause} ({quoted})" if quoted else cause
+
+
+def _from_json(body: bytes) -> tuple[int, str]:
+    fields: dict[str, Any] = json.loads(body)["partialSuccess"]
+    rejected = fields.get("rejectedSpans") or fields.get("rejectedDataPoints") or 0
+    return int(rejected), str(fields.get("errorMessage", ""))
+
+
+def _from_protobuf(body: bytes) -> tuple[int, str]:
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+    # The answer for metrics has the same layout.
+    partial = ExportTraceServiceResponse.FromString(body).partial_success
+    return partial.rejected_spans, partial.error_message

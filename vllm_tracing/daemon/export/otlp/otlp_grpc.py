@@ -1,0 +1,138 @@
+"""OTLP over gRPC. Imported only when a destination uses it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from vllm_tracing import __version__
+from vllm_tracing.daemon.export.otlp import otel_settings as otel
+from vllm_tracing.daemon.export.otlp.attempts import Failure
+from vllm_tracing.daemon.export.otlp.destinations import Destination
+from vllm_tracing.daemon.export.otlp.otlp_client import (
+    NO_TLS,
+    UnusableSetting,
+    partial_success,
+    tls_context,
+    with_words,
+)
+
+# gRPC would write a line of its own to the server's log for every failed handshake.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+
+_METHODS = {
+    "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+    "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+}
+# From the OTLP specification. RESOURCE_EXHAUSTED joins them if it comes with a RetryInfo.
+_RETRYABLE = {
+    "CANCELLED",
+    "DEADLINE_EXCEEDED",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+}
+_HTTP_PORT = "If this is an OTLP/HTTP port, set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"
+
+
+class GrpcConnection:
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        options = [
+            ("grpc.primary_user_agent", f"vllm-tracing/{__version__}"),
+            # A shared subchannel would carry its backoff over to the next connection.
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.max_reconnect_backoff_ms", 4000),
+            ("grpc.enable_http_proxy", int(not destination.is_loopback)),
+        ]
+        # Without "dns:", a host called "unix" or "xds" would be taken for a scheme.
+        target = f"dns:///{destination.authority}"
+        if destination.unix_socket:
+            target = f"unix://{destination.unix_socket}"
+            options.append(("grpc.default_authority", "localhost"))
+        if destination.tls:
+            self._channel = grpc.secure_channel(target, _credentials(destination.signal), options)
+        else:
+            self._channel = grpc.insecure_channel(target, options)
+        self._export = self._channel.unary_unary(_METHODS[destination.signal])
+        self._metadata = [
+            (name, value.encode() if name.endswith("-bin") else value)
+            for name, value in destination.headers.items()
+        ]
+
+    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+        destination = self._destination
+        timeout = timeout or destination.timeout
+        try:
+            answer = self._export(
+                payload,
+                timeout=timeout,
+                metadata=self._metadata,
+                compression=grpc.Compression.Gzip if destination.gzip else None,
+            )
+        except grpc.RpcError as error:
+            return self._failure(error, timeout)
+        return partial_success(destination, answer, as_json=False)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _failure(self, error: Any, timeout: float) -> Failure:
+        code, details = error.code().name, error.details() or ""
+        cause = with_words(f"gRPC {code}", self._destination, details)
+        if hint := self._hint(code, details.lower(), timeout):
+            cause = f"{cause}. {hint}"
+        delay = _retry_delay(error)
+        retry = code in _RETRYABLE or (code == "RESOURCE_EXHAUSTED" and delay is not None)
+        return Failure(cause, retry, delay or 0, unsupported=code == "UNIMPLEMENTED")
+
+    def _hint(self, code: str, details: str, timeout: float) -> str:
+        signal = self._destination.signal
+        if code == "DEADLINE_EXCEEDED":
+            return f"No answer within {timeout:.3g} s"
+        if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
+            return f"Check {otel.HEADERS.variable(signal)}"
+        if code == "UNIMPLEMENTED":
+            return f"This address does not take OTLP {signal} over gRPC. {_HTTP_PORT}"
+        if "verif" in details:
+            return f"The certificate is not trusted: check {otel.CERTIFICATE.variable(signal)}"
+        if "wrong_version_number" in details:
+            return NO_TLS
+        if any(sign in details for sign in ("http/1", "http1", "alpn", "parsing http/2")):
+            return _HTTP_PORT
+        closed = ("socket closed", "reset by peer", "end of tcp", "broken pipe", "settings frame")
+        if "failed to connect" in details and any(sign in details for sign in closed):
+            needs = "a client certificate" if self._destination.tls else "TLS (https://)"
+            return f"The server may need {needs}. {_HTTP_PORT}"
+        return ""
+
+
+def _credentials(signal: str) -> Any:
+    tls_context(signal)
+    certificate = otel.CLIENT_CERTIFICATE.get(signal)
+    paths = otel.CERTIFICATE.get(signal), otel.CLIENT_KEY.get(signal) or certificate, certificate
+    try:
+        return grpc.ssl_channel_credentials(*(path and Path(path).read_bytes() for path in paths))
+    except OSError as error:
+        raise UnusableSetting(f"cannot read a TLS file: {error.strerror}") from None
+
+
+def _retry_delay(error: Any) -> float | None:
+    for name, value in error.trailing_metadata() or ():
+        if name not in ("grpc-status-details-bin", "google.rpc.retryinfo-bin"):
+            continue
+        from google.protobuf.message import DecodeError
+        from google.rpc import error_details_pb2, status_pb2
+
+        info = error_details_pb2.RetryInfo()
+        try:
+            if name == "google.rpc.retryinfo-bin":
+                info.ParseFromString(value)
+            elif not any(item.Unpack(info) for item in status_pb2.Status.FromString(value).details):
+                continue
+        except DecodeError:
+            continue
+        return max(0.0, float(info.retry_delay.seconds + info.retry_delay.nanos / 1e9))
+    return None

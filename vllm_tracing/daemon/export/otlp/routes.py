@@ -1,0 +1,64 @@
+"""Every destination of traces. A new one is a `Client`, and a `Route` that is listed here."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
+
+from vllm_tracing.daemon.export.otlp import otel_settings as otel
+from vllm_tracing.daemon.export.otlp.attempts import Client
+from vllm_tracing.daemon.export.otlp.console import Console
+from vllm_tracing.daemon.export.otlp.destinations import TRACES, Destination, resolve
+from vllm_tracing.daemon.export.otlp.encode_json import FileEncoder, JsonEncoder
+from vllm_tracing.daemon.export.otlp.encode_protobuf import ProtobufEncoder
+from vllm_tracing.daemon.export.otlp.model import Attributes, Span
+from vllm_tracing.daemon.export.otlp.otlp_client import OtlpClient
+from vllm_tracing.daemon.export.otlp.sink_log import FileLog, MisconfiguredLog, SinkLog
+from vllm_tracing.daemon.export.otlp.trace_file import TraceFile
+from vllm_tracing.schema import settings
+
+FILE = "file"
+# Well under gRPC's 4 MB, and under the 1 MB that nginx takes by default.
+BATCH_BYTES = 900_000
+
+
+class Encoder(Protocol):
+    """Turns a span into the bytes that wait in a queue. `separator` joins those of one trace."""
+
+    separator: bytes
+
+    def span(self, span: Span) -> bytes: ...
+
+
+class Route(NamedTuple):
+    """All that a `Sink` needs to know about one destination."""
+
+    log: SinkLog
+    client: Client
+    encoder: Encoder
+    # Makes one request out of a batch of encoded traces.
+    payload_of: Callable[[list[bytes]], bytes]
+    batch_bytes: int = BATCH_BYTES
+    # Seconds after which an attempt that has not returned is reported as blocked.
+    stuck_after: float = 3.0
+    # A third party's exporter may be slow by nature, so it never sets the pace for other routes.
+    is_plugin: bool = False
+
+
+def configured_routes(resource: Attributes, file: FileEncoder) -> Iterable[Route]:
+    json = JsonEncoder(resource, otel.limits())
+    if isinstance(to := resolve(TRACES), Destination):
+        encoder = (
+            json if to.protocol == otel.HTTP_JSON else ProtobufEncoder(resource, otel.limits())
+        )
+        log = (MisconfiguredLog if to.problem else SinkLog)("otlp", to.target)
+        yield Route(log, OtlpClient(to), encoder, encoder.request, stuck_after=to.timeout + 3)
+    if path := settings.FILE.get():
+        yield file_route(path, file)
+    if "console" in otel.TRACES_EXPORTER.get():
+        yield Route(SinkLog("console", "stderr"), Console(), json, json.lines)
+
+
+def file_route(path: str, json: FileEncoder) -> Route:
+    max_size = settings.FILE_MAX_SIZE.get()
+    # A batch is never split between two files, so it must be small beside one.
+    batch_bytes = min(BATCH_BYTES, max_size // 16)
+    return Route(FileLog(FILE, path), TraceFile(path, max_size), json, json.lines, batch_bytes)

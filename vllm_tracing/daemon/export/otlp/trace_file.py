@@ -1,0 +1,179 @@
+"""Appends whole lines to the trace file, which other servers may be appending to as well."""
+
+import errno
+import fcntl
+import os
+import stat
+import time
+from contextlib import suppress
+
+from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp.attempts import Failure
+from vllm_tracing.schema import settings
+
+ROTATED_FILES = 3
+_PATIENCE = 1.0  # Seconds to wait for another writer's lock.
+_APPEND = os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+_LINE_START = b'{"resourceSpans"'
+# These can lead to the server's log, which is not ours to rotate.
+_STREAMS = ("/dev/std", "/dev/fd/", "/proc/")
+
+
+class TraceFile:
+    """Opens the file for each batch, so it follows a rotation or deletion by anyone."""
+
+    def __init__(self, path: str, max_size: int) -> None:
+        self._path, self._max_size = path, max_size
+        self._stream: int | None = None  # A pipe or device stays open: its reader would see EOF.
+        self.traces_deleted = 0
+        # Every file gets each of these lines once, ahead of the next batch.
+        self.repeated_lines: tuple[bytes, ...] = ()
+        self._inode = 0
+        self._deleted_file: int | None = None
+        self._repeated_in_this_file: tuple[bytes, ...] = ()
+
+    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+        try:
+            if self._stream is not None or self._is_stream():
+                self._write_to_stream(payload)
+            else:
+                deadline = time.monotonic() + _PATIENCE
+                while not self._append(payload):
+                    if self._count_deleted_traces():
+                        deadline = time.monotonic() + _PATIENCE
+                    if time.monotonic() > deadline:
+                        raise OSError(errno.EAGAIN, "another process keeps it locked")
+        except OSError as error:
+            self.close()
+            return Failure(error.strerror or type(error).__name__, retry=True)
+        return None
+
+    def close(self) -> None:
+        descriptors = self._stream, self._deleted_file
+        self._stream = self._deleted_file = None
+        for descriptor in descriptors:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def _is_stream(self) -> bool:
+        if self._path.startswith(_STREAMS):
+            return True
+        return os.path.exists(self._path) and not os.path.isfile(self._path)
+
+    def _append(self, payload: bytes) -> bool:
+        """False if the file was busy or has just been rotated, so that it must be opened again."""
+        path = os.path.realpath(self._path)
+        if not os.path.exists(os.path.dirname(path)):
+            os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        file = os.open(path, os.O_RDWR | os.O_CREAT | _APPEND, 0o600)
+        try:
+            if not _lock(file):
+                time.sleep(0.01)
+                return False
+            status = os.fstat(file)
+            if not _still_at(path, status):
+                return False
+            if stat.S_IMODE(status.st_mode) & 0o077 and status.st_uid == os.geteuid():
+                with suppress(OSError):  # Some mounts have no modes.
+                    os.fchmod(file, 0o600)
+            if status.st_ino != self._inode or not status.st_size:
+                self._inode, self._repeated_in_this_file = status.st_ino, ()
+            repeated = self.repeated_lines
+            for line in repeated:
+                payload = payload.replace(line, b"")
+            missing = [line for line in repeated if line not in self._repeated_in_this_file]
+            payload = b"".join([*missing, payload])
+            if status.st_size and os.pread(file, 1, status.st_size - 1) != b"\n":
+                payload = b"\n" + payload  # A torn line must not swallow ours.
+            if status.st_size and status.st_size + len(payload) > self._max_size:
+                with suppress(OSError):
+                    oldest = f"{path}.{ROTATED_FILES}"
+                    self._deleted_file = os.open(oldest, os.O_RDONLY | os.O_NONBLOCK)
+                _rotate(path)
+                return False
+            try:
+                while payload:
+                    payload = payload[os.write(file, payload) :]
+            except OSError:
+                # The batch will be written again, so take back the part that fitted.
+                with suppress(OSError):
+                    os.ftruncate(file, status.st_size)
+                raise
+            self._repeated_in_this_file = repeated
+            return True
+        finally:
+            os.close(file)
+
+    def _count_deleted_traces(self) -> bool:
+        """Reads the file that a rotation has just deleted, outside the lock on the file."""
+        descriptor, self._deleted_file = self._deleted_file, None
+        if descriptor is None:
+            return False
+        with suppress(OSError), open(descriptor, "rb", buffering=0) as file:
+            first = not self.traces_deleted
+            while block := file.read(1 << 20):
+                self.traces_deleted += block.count(b"\n")
+            if first:
+                guard.log.info(
+                    f"Rotation of {self._path} now deletes the oldest traces. "
+                    f"{settings.FILE_MAX_SIZE.variable} sets how much is kept."
+                )
+        return True
+
+    def _write_to_stream(self, payload: bytes) -> None:
+        """Bytes in a pipe cannot be taken back, so this waits for a slow reader."""
+        if self._stream is None:
+            # Not blocking, so that a pipe with no reader is an error.
+            self._stream = os.open(self._path, os.O_WRONLY | _APPEND)
+            os.set_blocking(self._stream, True)
+        while payload:
+            payload = payload[os.write(self._stream, payload) :]
+
+
+def claim(path: str) -> None:
+    """Make sure that `path` can be written, and that doing so harms no file of another kind.
+
+    Raises ValueError with the cause. The rotated names count too, as rotation replaces them.
+    """
+    real = os.path.realpath(path)
+    if path.startswith(_STREAMS) or not os.path.isabs(path):
+        raise ValueError(f"{path} is not the full path of an ordinary file")
+    try:
+        for name in (real, *(f"{real}.{number}" for number in range(1, ROTATED_FILES + 1))):
+            if os.path.lexists(name) and not _holds_traces_or_nothing(name):
+                raise ValueError(f"{name} exists and is not a trace file")
+        os.makedirs(os.path.dirname(real), mode=0o700, exist_ok=True)
+        os.close(os.open(real, os.O_RDWR | os.O_CREAT | _APPEND, 0o600))
+    except OSError as error:
+        raise ValueError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def _holds_traces_or_nothing(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(_LINE_START)) in (b"", _LINE_START)
+
+
+def _lock(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # A file system without locks; O_APPEND still keeps local writers apart.
+    return True
+
+
+def _still_at(path: str, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(status, os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _rotate(path: str) -> None:
+    for number in range(ROTATED_FILES, 1, -1):
+        with suppress(FileNotFoundError):
+            os.replace(f"{path}.{number - 1}", f"{path}.{number}")
+    os.replace(path, f"{path}.1")

@@ -1,0 +1,1 @@
+"""Finished requests and engine events as spans."""

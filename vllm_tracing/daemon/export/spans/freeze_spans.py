@@ -1,0 +1,87 @@
+"""One freeze: the sentences for the log, and its two spans."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from vllm_tracing.daemon.export.otlp.model import Attributes, Span
+from vllm_tracing.daemon.export.spans.batch_attributes import (
+    batch_attributes,
+    batch_links,
+    batch_words,
+)
+from vllm_tracing.daemon.export.spans.values import new_id
+from vllm_tracing.daemon.journeys.batches import Batches
+from vllm_tracing.schema import names
+from vllm_tracing.schema.formatting import count, duration
+
+STEP, EVENT_LOOP = "step", "event_loop"
+ONGOING, RECOVERED, DIED, UNKNOWN = "ongoing", "recovered", "died", "unknown"
+_ENDINGS = {
+    RECOVERED: "runs again, after a freeze of",
+    DIED: "has ended, after a freeze of",
+    UNKNOWN: "is no longer watched, after a freeze of at least",
+}
+
+
+@dataclass(slots=True)
+class Freeze:
+    of: str
+    since: int
+    pid: int
+    model: str | None
+    rank: int | None = None
+    batches: Batches | None = None
+    expected: float | None = None
+    stacks: Sequence[str] = ()
+    threads: Sequence[str] = ()
+    main_thread_state: str | None = None
+    id: str = field(default_factory=new_id)
+
+    def text(self, state: str, now: int) -> str:
+        subject = f"Engine {self.rank or 0}"
+        if self.of == EVENT_LOOP:
+            subject = f"The event loop of API server {self.pid}"
+        length = duration((now - self.since) / 1e9)
+        if state == ONGOING:
+            text = f"{subject} is frozen: it has stood still for {length}{self._batch()}."
+        else:
+            text = f"{subject} {_ENDINGS[state]} {length}{self._batch()}."
+        if self.expected is not None:
+            text += f" That should take {duration(self.expected)}."
+        return text + self._place("is" if state == ONGOING else "was")
+
+    def span(self, state: str, now: int, wall: int) -> Span:
+        attributes: Attributes = {
+            "vllm.engine.index": self.rank,
+            "vllm.freeze.id": self.id,
+            "vllm.freeze.of": self.of,
+            "vllm.freeze.state": state,
+            "vllm.freeze.text": self.text(state, now),
+            "vllm.freeze.expected": self.expected,
+            "vllm.freeze.stacks": list(self.stacks) or None,
+            "vllm.freeze.threads": list(self.threads) or None,
+            "process.pid": self.pid,
+            **(batch_attributes(self.batches) if self.batches else {}),
+        }
+        ids, times = (new_id(16), new_id(), ""), (self.since + wall, max(now, self.since) + wall)
+        links = batch_links(self.batches) if self.batches else []
+        return Span(*ids, names.FREEZE_SPAN, *times, attributes, links=links, failed=True)
+
+    def _batch(self) -> str:
+        if self.batches is None:
+            return ""
+        if self.batches.plans:
+            return f" in {batch_words(self.batches)}"
+        return f" with {count(self.batches.running, 'request')} running"
+
+    def _place(self, verb: str) -> str:
+        if not self.stacks:
+            state = self.main_thread_state
+            return f" Its process gave no stacks; its main thread {verb} {state}." if state else ""
+        frames = self.stacks[0].split("\n")[1:]
+        if not frames:
+            return ""
+        # The innermost frame is often a lock or a socket of the standard library.
+        in_vllm = next((frame for frame in reversed(frames) if frame.startswith("vllm/")), None)
+        under = f", under {in_vllm}" if in_vllm and in_vllm != frames[-1] else ""
+        return f" Its main thread {verb} at {frames[-1]}{under}."

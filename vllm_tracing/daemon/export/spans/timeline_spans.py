@@ -1,0 +1,134 @@
+"""One engine's steps, summed up by the second, and its step model, as spans."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+from vllm_tracing import timeline
+from vllm_tracing.daemon.causes.books import PricedStep
+from vllm_tracing.daemon.causes.step_curve import Work
+from vllm_tracing.daemon.export.otlp.model import Attributes, Span
+from vllm_tracing.daemon.export.spans.values import new_id
+from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.schema import names
+from vllm_tracing.timeline import Second
+
+_LONGEST_SPAN = 30  # Seconds.
+# A core sends its records four times a second, so the present is not known yet.
+_UNKNOWN_YET = 2 * SECOND
+
+
+class EngineTimeline:
+    """Times are monotonic. Adding `wall` makes them Unix times."""
+
+    def __init__(self, engine: EngineLog, now: int, wall: int) -> None:
+        self._engine, self.wall = engine, wall
+        self._seconds: defaultdict[int, Second] = defaultdict(Second)
+        self._counted_until = 0
+        self._last_step: StepSummary | None = None
+        self._prefill_ends: deque[int] = deque(maxlen=1024)  # Of steps that are not priced yet.
+        self._introduced_at = now
+
+    def add_step(self, step: StepSummary) -> None:
+        if step is self._last_step:
+            return
+        self._last_step, plan = step, step.plan
+        # If some decode on, the time since the previous step was spent on them too.
+        start = self._counted_until if step.decoders else step.start
+        self._count(start, step.end, plan.running or 0, plan.waiting or 0, busy=True)
+        second = self._second_at(step.end)
+        second.steps += 1
+        second.prefill_tokens += step.prefill_tokens
+        second.decode_tokens += (plan.tokens or step.prefill_tokens) - step.prefill_tokens
+        second.preemptions += step.preempted
+        if step.decoders:
+            bucket = timeline.bucket_of(step.token_gap)
+            second.gaps[bucket] = second.gaps.get(bucket, 0) + step.decoders
+        if step.prefill_tokens:
+            self._prefill_ends.append(step.end)
+
+    def add_price(self, step: PricedStep) -> None:
+        prefill = 0.0
+        while self._prefill_ends and self._prefill_ends[0] <= step.end:
+            self._prefill_ends.popleft()
+            prefill = self._engine.books.between(step.start, step.end).prefill
+        if step.speed_change is not None:
+            self._second_at(step.end).speed_change = step.speed_change
+        if step.excess is not None:
+            self._second_at(step.end).slow_steps += 1
+        elif not prefill:
+            return
+        for second, length in self._parts(step.start, step.end):
+            share = length * SECOND / (step.end - step.start)
+            second.prefill += prefill * share
+            if step.excess is not None:
+                second.slow_step_gc += step.excess.gc * share
+                second.slow_step_cpu += step.excess.cpu * share
+                second.slow_step_unexplained += step.excess.unexplained * share
+
+    def catch_up(self, now: int) -> None:
+        """Counts time in which no step ends: a very long one, a pause, or a blocked queue."""
+        engine, until = self._engine, now - _UNKNOWN_YET
+        if until > self._counted_until:
+            in_step_since = engine.in_step_since
+            start = in_step_since or max(self._counted_until, self._introduced_at)
+            self._count(start, until, engine.running, engine.waiting, busy=bool(in_step_since))
+
+    def take(self, now: int, *, everything: bool) -> Iterator[Span]:
+        last = (now - _UNKNOWN_YET + self.wall) // SECOND
+        due = sorted(second for second in self._seconds if everything or second < last)
+        while due:
+            first = due[0]
+            end = (
+                max(second for second in due[:_LONGEST_SPAN] if second < first + _LONGEST_SPAN) + 1
+            )
+            due = [second for second in due if second >= end]
+            seconds = [self._seconds.pop(each, Second()) for each in range(first, end)]
+            attributes: Attributes = {"vllm.engine.index": self._engine.rank}
+            attributes.update(timeline.encode(seconds))
+            ids = new_id(16), new_id(), ""
+            yield Span(*ids, names.TIMELINE_SPAN, first * SECOND, end * SECOND, attributes)
+
+    def _count(self, start: int, end: int, running: int, waiting: int, *, busy: bool) -> None:
+        if running or waiting or busy:
+            kv_usage = self._engine.kv_usage or 0
+            for second, length in self._parts(max(start, self._counted_until), end):
+                second.running += running * length
+                second.waiting += waiting * length
+                second.busy += busy * length
+                if kv_usage > second.kv_usage:
+                    second.kv_usage = kv_usage
+        self._counted_until = max(self._counted_until, end)
+
+    def _second_at(self, time: int) -> Second:
+        return self._seconds[(time + self.wall) // SECOND]
+
+    def _parts(self, start: int, end: int) -> Iterator[tuple[Second, float]]:
+        """Each second that the interval touches, and how much of that second it covers."""
+        start, end = start + self.wall, end + self.wall
+        while start < end:
+            second = start // SECOND
+            until = min((second + 1) * SECOND, end)
+            yield self._seconds[second], (until - start) / SECOND
+            start = until
+
+
+def step_model_span(engine: EngineLog, unix_time: int) -> Span:
+    model = engine.books.model
+    columns = zip(Work._fields, zip(*model.seen(), strict=True), strict=False)
+    seen = {
+        name: [round(min(column)), round(max(column))]
+        for name, column in columns
+        if name != "has_prefill"
+    }
+    attributes: Attributes = {
+        "vllm.engine.index": engine.rank,
+        "vllm.step_model.curve": json.dumps(model.curve.as_dict(), separators=(",", ":")),
+        "vllm.step_model.steps": model.steps,
+        "vllm.step_model.error": round(model.error, 4),
+        "vllm.step_model.prefill_error": round(model.prefill_error, 4),
+        "vllm.step_model.problem": model.problem,
+        "vllm.step_model.seen": json.dumps(seen, separators=(",", ":")),
+    }
+    return Span(new_id(16), new_id(), "", names.STEP_MODEL_SPAN, unix_time, unix_time, attributes)

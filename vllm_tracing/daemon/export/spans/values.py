@@ -1,0 +1,23 @@
+"""What the builders of spans have in common."""
+
+import random
+from collections.abc import Iterable
+
+from vllm_tracing.daemon.export.otlp.model import Link
+from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
+
+MAX_CORES = 128
+
+
+def new_id(size: int = 8) -> str:
+    return random.randbytes(size).hex()
+
+
+def seconds(end: int | None, start: int | None = 0) -> float | None:
+    return None if end is None or start is None else max(end - start, 0) / 1e9
+
+
+def links_to(keys: Iterable[str]) -> list[Link]:
+    """To the `llm_request` of each of these join keys or request keys, if it has one."""
+    links = dict.fromkeys(Link(key[TRACE_ID], key[REQUEST_SPAN_ID]) for key in keys)
+    return [link for link in links if link.span_id != NO_SPAN]

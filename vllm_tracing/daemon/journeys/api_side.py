@@ -1,0 +1,136 @@
+"""Where a call's time went outside the engine: before it, and between it and the wire."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_tracing.daemon.journeys.event_loop import Block, time_within
+from vllm_tracing.daemon.journeys.stages import Stage
+from vllm_tracing.schema.records import PreprocessPart, Stream
+
+# A smaller difference between the engine and the wire is ordinary, and gets no explanation.
+SHORTEST_HOLD = 100_000_000
+# The turns of the event loop from the core's socket to the client's, and what they can take in all
+# while none is slow enough to count as a block.
+_TURNS, _MOST_FROM_LAG = 4, 280_000_000
+
+
+class Hold(NamedTuple):
+    """Tokens that the engine had made were not sent for `time`, between `start` and `end`."""
+
+    by: str  # `buffering`, `api_busy` or `client`
+    at: str  # `first_chunk` or `gap`
+    time: int
+    start: int
+    end: int
+
+
+def longest_hold(
+    stream: Stream, stages: list[Stage], blocks: list[Block], first_output: int | None
+) -> Hold | None:
+    """`blocks` include its own. `first_output` is when the API process got its first token."""
+    holds = [
+        *_before_content(stream, stages, blocks, first_output),
+        *_in_gap(stream, stages, blocks),
+    ]
+    if stream.client_wait:
+        # A slow reader causes many short gaps, and each of them alone looks harmless.
+        time = stream.client_wait - stream.client_wait_before_content
+        holds.append(Hold("client", "gap", time, stream.gap_start, stream.gap_end))
+    longest = max(holds, key=lambda hold: hold.time, default=None)
+    return longest if longest and longest.time >= SHORTEST_HOLD else None
+
+
+def _before_content(
+    stream: Stream, stages: list[Stage], blocks: list[Block], first_output: int | None
+) -> list[Hold]:
+    if first_output is None:
+        return []
+    end = stream.first_content
+    prefills = [s.end for s in stages if s.name == "prefill" and s.end <= first_output]
+    decodes = any(s.name in ("decode", "respond") and s.start in prefills[-1:] for s in stages)
+    start = prefills[-1] if decodes else first_output  # When the core had the first token.
+    if max(end - start, stream.client_wait_before_content) < SHORTEST_HOLD:
+        return []
+    engine = time_within(_outside_decode(stages), first_output, end)
+    longest = max(filter(None, _engine_gaps(stages, start, end)), default=0)
+    # The engine's longest gap was here if it fits, and the rest of the stream does not show it.
+    if longest <= end - start and stream.gap_end - stream.gap_start < 0.8 * longest:
+        engine = max(engine, longest)
+    client = stream.client_wait_before_content
+    times = _split(
+        end - start - client - engine,
+        blocked=_blocked(blocks, start, end),
+        lagged=stream.lagged_before_content,
+    )
+    if stream.client_wait is None:
+        del times["buffering"]
+    else:  # It cannot have been buffered before the API process had it.
+        times["buffering"] = min(times["buffering"], end - first_output)
+    times["client"] = client
+    return [Hold(by, "first_chunk", time, start, end) for by, time in times.items()]
+
+
+def _in_gap(stream: Stream, stages: list[Stage], blocks: list[Block]) -> list[Hold]:
+    start, end = stream.gap_start, stream.gap_end
+    if end - start < SHORTEST_HOLD:
+        return []
+    engine_gaps = _engine_gaps(stages, start, end)
+    engine = max([time_within(_outside_decode(stages), start, end), *filter(None, engine_gaps)])
+    knows_the_rest = bool(engine_gaps) and None not in engine_gaps
+    knows_the_rest = knows_the_rest and stream.client_wait is not None
+    times = _split(
+        end - start - stream.client_wait_in_gap - engine,
+        blocked=_blocked(blocks, start, end),
+        lagged=stream.lagged_in_gap and knows_the_rest,
+    )
+    if not knows_the_rest:
+        del times["buffering"]
+    return [Hold(by, "gap", time, start, end) for by, time in times.items()]
+
+
+def _split(delay: int, *, blocked: int, lagged: bool) -> dict[str, int]:
+    """`delay` is what neither the engine nor the client explains."""
+    busy = min(blocked + (_MOST_FROM_LAG if lagged else 0), delay)
+    return {"api_busy": busy, "buffering": delay - busy}
+
+
+def _blocked(blocks: list[Block], start: int, end: int) -> int:
+    """A token passes the loop in a few turns, so only that many blocks can have kept it back."""
+    turns: list[int] = []
+    reached = None
+    for block in blocks:
+        if (time := min(block.end, end) - max(block.start, start)) > 0:
+            turns.append(time + (turns.pop() if block.start == reached else 0))
+            reached = block.end
+    return sum(sorted(turns)[-_TURNS:])
+
+
+def _engine_gaps(stages: list[Stage], start: int, end: int) -> list[int | None]:
+    return [s.core.longest_gap for s in stages if s.core and s.start < end and s.end > start]
+
+
+def _outside_decode(stages: list[Stage]) -> list[Stage]:
+    """The stages in which it had no tokens coming."""
+    return [stage for stage in stages if stage.name not in ("decode", "respond")]
+
+
+def preprocess_parts(
+    recorded: Sequence[PreprocessPart], stages: list[Stage], blocks: list[Block]
+) -> dict[str, int]:
+    """The time of each part, less what others' blocks took. `fetch` is a part of `render`."""
+    parts: dict[str, int] = {}
+    preprocessing = [stage for stage in stages if stage.name == "preprocess"]
+    for name, began, ended, wait in recorded:
+        time, overlaps = 0, False
+        for stage in preprocessing:
+            start, end = max(began, stage.start), min(ended, stage.end)
+            if end >= start:
+                overlaps = True
+                time += end - start - (time_within(blocks, start, end) if blocks else 0)
+        if not overlaps:
+            continue
+        if wait := min(wait, time):
+            parts["wait"] = parts.get("wait", 0) + wait
+        if name:
+            parts[name] = parts.get(name, 0) + time - wait
+    return parts

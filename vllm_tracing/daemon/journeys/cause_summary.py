@@ -1,0 +1,167 @@
+"""Draws up a finished journey's ledger from its stages, and has its verdict decided."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from vllm_tracing.daemon.causes import verdict
+from vllm_tracing.daemon.causes.accounts import Account
+from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Share, Shares
+from vllm_tracing.daemon.causes.ledger import FOR_ROOM, Ledger, Stretch
+from vllm_tracing.daemon.causes.pricing import FOR_TOKENS
+from vllm_tracing.daemon.causes.verdict import Causes
+from vllm_tracing.daemon.journeys.core_summary import CoreSummary, Stall, TimedPhase
+from vllm_tracing.daemon.journeys.event_loop import Block, time_within
+from vllm_tracing.daemon.journeys.journey import Journey
+from vllm_tracing.daemon.journeys.phases import WAITING
+from vllm_tracing.daemon.journeys.request_summary import RequestSummary
+
+_LIMITS = (*FOR_TOKENS, *FOR_ROOM)
+
+
+def find_causes(
+    journey: Journey, request: RequestSummary | None, cores: list[CoreSummary]
+) -> Causes | None:
+    """Also fills in each core's stall. Call it once: it closes the journey's accounts."""
+    try:
+        for engine, _ in journey.accounts:
+            engine.books.settle()
+        for core in cores:
+            core.stall = _stall(core, (request or core).end - (request or core).start)
+        return None if request is None else _of_request(journey, request)
+    finally:
+        journey.close()
+
+
+def _of_request(journey: Journey, request: RequestSummary) -> Causes:
+    ledger = Ledger(_stretches(request))
+    blockers = _take_out_blocked_loop(ledger, request)
+    ran = request.last_core.child.core if request.last_core else None
+    books = ran.engine.books if ran else None
+    # Records that were lost may have held some of its steps.
+    accounts = () if request.partial else journey.accounts
+    costs = [engine.books.costs_of(account) for engine, account in accounts]
+    in_engines = max(sum([cost.delayed_others for cost in costs]) - ledger.held_by_itself, 0.0)
+    is_known = costs or request.blocked_others
+    causes = verdict.decide(
+        ledger,
+        start=request.start,
+        end=request.end,
+        tenant=request.tenant,
+        delayed_others=in_engines + request.blocked_others / 1e9 if is_known else None,
+        baseline=books.baseline if books else None,
+        api_blockers=blockers,
+    )
+    causes.device_time = sum([cost.device for cost in costs]) if costs else None
+    if books and books.last_problem and "unknown" in causes.times:
+        when, problem = books.last_problem
+        causes.unpriced = problem if when >= request.start else None
+    for core in request.followed:
+        _note_room_elsewhere(core, causes)
+        if causes.passed_over:
+            _rename_waits_as_priority(core, causes.passed_over)
+    return causes
+
+
+def _stretches(request: RequestSummary) -> Iterator[Stretch]:
+    if not request.stages:
+        yield Stretch("unknown", request.start, request.end)
+    for name, start, end, core in request.stages:
+        if core is None or name == "idle":
+            yield Stretch(name, start, end)
+        else:
+            at = bisect_right(core.phases, start, key=lambda phase: phase.start) - 1
+            yield from _stretches_of(core, core.phases[max(at, 0)], start, end)
+
+
+def _stretches_of(core: CoreSummary, phase: TimedPhase, start: int, end: int) -> Iterator[Stretch]:
+    ran = core.child.core
+    if ran is None or ran.partial or phase.merged > 1:
+        # Its steps cannot be looked up, but a wait may still have its reasons.
+        waits = phase.waits or {}
+        whole, length = sum(waits.values()), end - start
+        for reason, waited in waits.items():
+            yield Stretch(f"queue_{reason}", 0, length * waited // whole)
+        if not whole:
+            yield Stretch("preempted" if phase.name == "recompute" else "unknown", start, end)
+        return
+    books = ran.engine.books
+    if phase.first_step is not None and (until := min(phase.first_step, end)) > start:
+        yield Stretch("queue", start, until, books, ran.account, {"running_step": 1}, until)
+        start = until
+    missed = 0.0
+    if phase.name == "prefill" and ran.miss is not None and ran.first_computed:
+        missed = min(ran.miss.tokens / ran.first_computed, 1.0)
+    waits_or_none = (phase.waits or {}) if phase.name in WAITING else None
+    yield Stretch(
+        phase.name, start, end, books, ran.account, waits_or_none, ran.queued.time, missed
+    )
+
+
+def _take_out_blocked_loop(ledger: Ledger, request: RequestSummary) -> Shares:
+    """Returns the shares of the requests that blocked it."""
+    shares: Shares = {}
+    blocks = request.blocks
+    for name in ("preprocess", "respond") if blocks else ():
+        stages = [stage for stage in request.stages if stage.name == name]
+        for block in blocks:
+            overlap = time_within(stages, block.start, block.end) / 1e9
+            seconds = ledger.move(overlap, [name], "api_blocked")
+            if seconds and (blocker := block.blocker) is not None:
+                account = Account(blocker.request_key)
+                account.request_id, account.tenant = blocker.request_id, blocker.tenant
+                shares.setdefault(account.identity, Share(account)).seconds += seconds
+    return shares
+
+
+def _stall(core: CoreSummary, request_length: int) -> Stall | None:
+    ran = core.child.core
+    if ran is None or ran.partial or core.longest_gap is None:
+        return None
+    ledger = Ledger(
+        stretch
+        for phase in core.phases
+        if phase.name == "decode"
+        for stretch in _stretches_of(core, phase, phase.start, phase.end)
+    )
+    lost = ledger.times.get("others_prefill", 0.0)
+    if ledger.times.get("unknown", 0.0) > lost / 10:
+        return None
+    return Stall(lost, verdict.culprit_of_stall(ledger.windows, lost, request_length / 1e9))
+
+
+def _note_room_elsewhere(core: CoreSummary, causes: Causes) -> None:
+    """With data parallelism: for how much of its wait in the queue another engine had room."""
+    ran = core.child.core
+    if ran is None or not core.phases or ran.engine.books.settings.get("data_parallel_size", 1) < 2:
+        return
+    queue = core.phases[0]
+    waited = sum([(queue.waits or {}).get(reason, 0) for reason in _LIMITS]) / 1e9
+    others = [engine for engine in ran.engine.peers if engine is not ran.engine]
+    if others and waited >= verdict.threshold(causes.seconds):
+        room = max(engine.seconds_with_room(queue.start, queue.end) for engine in others)
+        core.other_engine_had_room = room or None
+
+
+def _rename_waits_as_priority(core: CoreSummary, share: float) -> None:
+    """So that the phases' reasons and the metric of waits agree with the ledger."""
+    for phase in core.phases:
+        if (waits := phase.waits) is not None:
+            for reason in waits.keys() & {*_LIMITS, "running_step"}:
+                moved = round(waits[reason] * share)
+                waits[reason] -= moved
+                waits["priority"] = waits.get("priority", 0) + moved
+
+
+def block_behind_hold(request: RequestSummary, causes: Causes) -> Block | None:
+    """The block of the event loop that held up its stream, by the rule for any culprit."""
+    held = request.held
+    if held is None or held.by != "api_busy" or not request.blocks:
+        return None
+    # One request often blocks in pieces, as when a collection interrupts the parsing of its body.
+    pieces: dict[object, list[Block]] = {}
+    for block in request.blocks:
+        pieces.setdefault((block.by, block.blocker), []).append(block)
+    own = max(pieces.values(), key=lambda blocks: time_within(blocks, held.start, held.end))
+    block, share = own[0], time_within(own, held.start, held.end)
+    enough = max(verdict.threshold(causes.seconds) * 1e9, held.time * CULPRIT_SHARE)
+    return block if share >= enough else None

@@ -1,0 +1,277 @@
+"""One engine request's life in the scheduler: its phases, its events and its progress."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_tracing.daemon.causes.accounts import Account, Holding
+from vllm_tracing.daemon.causes.prefixes import Miss, Prefixes, Use, explain_miss
+from vllm_tracing.daemon.causes.pricing import FOR_LORA_SLOTS
+from vllm_tracing.daemon.journeys.engine import EngineLog, Lane
+from vllm_tracing.daemon.journeys.phases import Phase, Phases
+from vllm_tracing.daemon.journeys.token_times import TokenTimes
+from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.records import Chunk, CoreEnd, Moment, Preempted, Prefix, Queued, Turn
+
+MAX_MILESTONES = 2048
+
+
+class Milestone(NamedTuple):
+    name: str
+    time: int
+    step: int | None
+    phase: str | None
+    prefill_done: int | None
+    prefill_total: int | None
+    decode_done: int | None
+    preemptions: int | None
+    detail: str | None = None  # schedule.kind or finish.status
+
+
+class CoreRequest:
+    # Defaults live on the class, so that a request that only waits stays small.
+    end: CoreEnd | None = None
+    scheduled: Moment | None = None
+    first_token: Moment | None = None
+    holding: Holding | None = None  # While it runs.
+    tokens: TokenTimes | None = None  # From its admission on.
+    recomputed: int | None = 0
+    decode_done: int | None = 0
+    miss: Miss | None = None
+    prefix_serials: Sequence[int] = ()  # Opaque numbers for its prompt's parts.
+    prefix_stride = 0
+    partial = False
+    had_turns = False  # Its time between tokens includes a client's next chunk of input.
+    followed = True  # False if the core could not follow its steps.
+    prefill_done = first_computed = preemptions = milestones_omitted = _high_water = 0
+    _use: Use | None = None
+    _earlier_uses: Sequence[tuple[Use, ...]] | None = None
+    _prefill_is_planned = _waits = False
+
+    def __init__(self, queued: Queued, engine: EngineLog, account: Account) -> None:
+        self.queued, self.engine, self.account = queued, engine, account
+        engine.core_requests[queued.serial] = self
+        self.prefill_total = queued.prompt_tokens
+        self.busy_on_arrival = engine.busy_stretch(queued.time)
+        self.phases = Phases(engine, queued.time)
+        self.milestones: list[Milestone] = []
+        self._losses_before = engine.losses
+        account.members += 1
+        self._start_waiting(queued.time)
+        self._mark("QUEUED", (queued.step, queued.time))
+
+    @property
+    def phase(self) -> str:
+        return self.phases.current
+
+    def _mark(self, name: str, at: Moment, detail: str | None = None) -> None:
+        if len(self.milestones) >= MAX_MILESTONES:
+            self.milestones_omitted += 1
+            return
+        step, time = at
+        time = max(time, self.milestones[-1].time) if self.milestones else time
+        progress = self.prefill_done, self.prefill_total, self.decode_done, self.preemptions
+        self.milestones.append(Milestone(name, time, step, self.phase, *progress, detail))
+
+    def _start_waiting(self, now: int) -> None:
+        self._leave_the_engine(now)
+        self._waits = True
+        self.engine.waiting += 1
+        self.engine.books.count(self.account, now, waiting=1)
+
+    def _leave_the_engine(self, now: int) -> None:
+        """It stops counting as running or as waiting."""
+        self._prefill_is_planned = False
+        if self.holding is not None:
+            self.engine.books.release(self.holding, now)
+            self.engine.running -= 1
+            self.holding = None
+        elif self._waits:
+            self.block(None, now)
+            self.engine.books.count(self.account, now, waiting=-1)
+            self.engine.waiting -= 1
+            self._waits = False
+
+    def block(self, reason: str | None, now: int) -> None:
+        """An obstacle of its own came, or went."""
+        before, books = self.phases.own_reason, self.engine.books
+        if self._waits and reason != before:
+            self.phases.book_wait(now)
+            self.phases.own_reason = reason
+            books.reading(now)
+            books.waiting_for_own_reason += (reason is not None) - (before is not None)
+            books.waiting_for_lora += (reason == FOR_LORA_SLOTS) - (before == FOR_LORA_SLOTS)
+
+    def _prefilled(self, tokens: int) -> None:
+        limit = tokens if self.prefill_total is None else self.prefill_total
+        self.prefill_done = max(self.prefill_done, min(tokens, limit))
+
+    def prefix_known(self, prefix: Prefix, prefixes: Prefixes) -> None:
+        self._use = Use(id(self.engine), self.engine.cache_resets)
+        self.prefix_stride = prefix.stride
+        self.prefix_serials, self._earlier_uses = prefixes.admit(
+            self._use, prefix.fingerprints, self.queued.tenant
+        )
+
+    def chunk_planned(self, chunk: Chunk, at: Moment) -> bool:
+        """Tells whether the chunk computes again what a preemption threw away."""
+        _, first, count, known = chunk
+        if self._waits:
+            self._admit(first, known, at)
+        again = max(min(first + count, self._high_water) - first, 0)
+        if self.recomputed is not None:
+            self.recomputed += again
+        if first + count >= known:
+            self._prefill_is_planned = True
+            if self._use is not None:
+                self._use.is_computed = True  # vLLM offers blocks to others once they are planned.
+        return again > 0
+
+    def _admit(self, first: int, known: int, at: Moment) -> None:
+        phase, (_, now), books = "prefill", at, self.engine.books
+        if self.prefill_total is None and not self.scheduled:
+            self.prefill_total = known
+        if self.phase == "preempted":
+            if self.decode_done is not None and self.prefill_total is not None:
+                self.decode_done = max(known - self.prefill_total, self.decode_done)
+            if first < self._high_water or self.recomputed is None:
+                phase = "recompute"
+            elif self.first_token:
+                phase = "decode"  # The prefix cache still held it all.
+        if not self.scheduled:
+            self.tokens, self.first_computed = TokenTimes(), known - first
+            self._explain_miss(first, now)
+        self._prefilled(first)
+        self.phases.enter(phase, now)
+        self._leave_the_engine(now)
+        self.holding = books.admit(self.account, now, known, has_lora=self.queued.has_lora)
+        self.engine.running += 1
+        books.longest_request = max(books.longest_request, known + (self.queued.max_tokens or 0))
+        self._mark("SCHEDULED", at, "RESUME" if self.scheduled else "FIRST")
+        self.scheduled = self.scheduled or at
+
+    def _explain_miss(self, hit: int, now: int) -> None:
+        earlier, self._earlier_uses = self._earlier_uses, None
+        if self._use is not None and earlier is not None:
+            stride, count = self.prefix_stride, len(self.prefix_serials)
+            self.miss = explain_miss(
+                self._use, earlier, stride=stride, count=count, hit=hit, now=now
+            )
+
+    def chunk_done(self, chunk: Chunk, lane: Lane, preemptions_then: int) -> None:
+        _, first, count, known = chunk
+        now = lane.last_end
+        self._prefilled(first + count)
+        if preemptions_then != self.preemptions or self.holding is None or self.tokens is None:
+            return
+        admitted = self.phases.all[-1]
+        if admitted.start == self.holding.start and admitted.first_step is None:
+            admitted.first_step = self.engine.last_step.start if self.engine.last_step else now
+            self.engine.books.planned_ahead(admitted.start, admitted.first_step, self.account)
+        if first + count >= known:
+            self.tokens.join(lane, decoded=False)
+            if self.queued.max_tokens != 1:
+                self.engine.books.start_decoding(self.holding, now)
+            if self.first_token and self.phase != "decode":
+                self.phases.enter("decode", now)
+        elif self.phase == "recompute" and first + count >= self._high_water:
+            if not self.first_token:
+                self.phases.enter("prefill", now)
+
+    def got_first_token(self, at: Moment, count: int | None, *, goes_on: bool = True) -> None:
+        if self.first_token is not None:
+            return
+        self.first_token, self.decode_done = at, count
+        self._prefilled(self.prefill_total or 0)
+        if self.tokens is not None and self.tokens.lane is None:
+            self.tokens.last_token = at[1]
+        # With async scheduling the token can come after a preemption, and that phase goes on.
+        if goes_on and self.phase in ("prefill", "recompute") and self._prefill_is_planned:
+            self.phases.enter("decode", at[1])
+        self._mark("FIRST_TOKEN", at)
+
+    def preempted(self, record: Preempted) -> None:
+        if self.phase == "preempted":
+            return
+        self.preemptions += 1
+        self.decode_done = record.output_tokens
+        if record.computed_tokens is None:
+            self.recomputed = None
+        else:
+            self._high_water = max(self._high_water, record.computed_tokens)
+        self.phases.enter("preempted", record.at[1])
+        self._start_waiting(record.at[1])
+        # It may still get a token from a step that is under way, so it leaves its lane later.
+        self.engine.preempted.append(self)
+        self._mark("PREEMPTED", record.at)
+
+    def turned(self, record: Turn) -> None:
+        self.had_turns = True
+        if self.tokens is not None:
+            self.tokens.leave()
+            self.tokens.last_token = None  # The client's silence is no gap.
+        self.prefill_total, self.decode_done = record.prompt_tokens, None
+        self.phases.enter("idle" if record.idle else "queue", record.time)
+        if record.idle:
+            self._leave_the_engine(record.time)
+        else:
+            self._start_waiting(record.time)
+
+    def ended(self, end: CoreEnd) -> None:
+        self.end, (step, now) = end, end.at
+        del self.engine.core_requests[self.queued.serial]
+        if end.first_token and end.first_token[0] >= step:
+            self.got_first_token(end.first_token, end.output_tokens, goes_on=False)
+        self.phases.book_wait(now)
+        self._leave_the_engine(now)
+        if self.tokens is not None:
+            self.tokens.leave()
+        if self._use is not None:
+            self._use.released, self._use = now, None
+        recorded = self.scheduled is not None, self.first_token is not None, self.preemptions
+        stated = end.scheduled is not None, end.first_token is not None, end.preemptions
+        if self.partial or recorded != stated or self.engine.losses != self._losses_before:
+            self._rebuild_from(end)
+        if end.output_tokens is not None or self.first_token or not self.followed:
+            self.decode_done = end.output_tokens
+
+    def _rebuild_from(self, end: CoreEnd) -> None:
+        """Records are missing, so keep only what the end record vouches for."""
+        self.partial, self.tokens = True, None
+        phases = self.phases.all = [Phase("queue", self.queued.time)]
+        del self.milestones[1:]
+        self.scheduled, self.first_token = end.scheduled, end.first_token
+        self.preemptions, self.followed = end.preemptions or 0, end.preemptions is not None
+        self.recomputed = 0 if end.preemptions == 0 else None
+        self.prefill_done = (self.prefill_total or 0) if end.first_token else self.prefill_done
+        for name, phase, at, detail in (
+            ("SCHEDULED", "prefill", end.scheduled, "FIRST"),
+            ("FIRST_TOKEN", "decode", end.first_token, None),
+        ):
+            if at is not None:
+                step, time = at[0], max(at[1], phases[-1].start)
+                # A one-token request never decodes. Step numbers alone may be too coarse to tell.
+                if detail or step < end.at[0] or (end.output_tokens or 0) > 1:
+                    phases.append(Phase(phase, time))
+                total = self.prefill_total
+                done = None if detail else total
+                self.milestones.append(
+                    Milestone(name, time, step, self.phase, done, total, None, None, detail)
+                )
+
+    def cut_off(self, now: int, ending: Ending | None, error_type: str | None) -> None:
+        """No end record will come, or none in time."""
+        step = self.engine.last_plan.step if self.engine.last_plan else self.queued.step
+        self.ended(
+            CoreEnd(
+                start=self.queued,
+                at=(step, now),
+                ending=ending,
+                scheduled=self.scheduled,
+                first_token=self.first_token,
+                output_tokens=None,
+                preemptions=self.preemptions,
+                cache_hits=None,
+                drafts=None,
+                error_type=error_type,
+            )
+        )

@@ -1,0 +1,207 @@
+"""One scheduler as its records describe it: its steps, and what kept its queue waiting."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_tracing.daemon.causes.books import ENCODER, UNTRACED, Books, PricedStep, Reading
+from vllm_tracing.daemon.causes.history import Peaks, RunningTotals
+from vllm_tracing.daemon.causes.pricing import Prefill
+from vllm_tracing.daemon.causes.slow_steps import Evidence
+from vllm_tracing.schema.records import EngineInfo, Plan
+
+_MAX_PENDING_STEPS = 64
+# Steps closer than this count as one busy stretch.
+_BRIEF_GAP = 50_000_000
+
+
+@dataclass(slots=True)
+class StepSummary:
+    rank: int | None
+    plan: Plan
+    start: int
+    end: int
+    prefill_tokens: int
+    preempted: int
+    finished: int = 0
+    # The time since the last token of the requests that simply decoded on, and their number.
+    token_gap: int = 0
+    decoders: int = 0
+
+
+@dataclass(slots=True)
+class PendingStep:
+    """A step that is planned and not yet done. The lists are for the caller to fill."""
+
+    plan: Plan
+    preempted: int
+    since: Reading | None  # None if it begins where the step before it ends.
+    hidden_work: str | None = None
+    chunks: list[Any] = field(default_factory=list)
+    leaving: list[Any] = field(default_factory=list)
+
+
+class Lane:
+    """A series of batches with much the same decoders. Their tokens come as its steps end."""
+
+    def __init__(self) -> None:
+        self.steps = self.last_end = self.members = 0
+        self.gaps = Peaks()
+        self.uneven_steps = 0  # Those in which not every decoder had all its drafts.
+
+
+class EngineLog:
+    def __init__(self, core_requests: dict[int, Any], evidence: Evidence) -> None:
+        self.core_requests = core_requests  # Its process's open requests, by serial.
+        self.about: EngineInfo | None = None
+        self.books = Books(evidence, lambda step: self.on_priced(self, step))
+        self.on_priced: Callable[[EngineLog, PricedStep], None] = lambda engine, step: None
+        self.peers: Sequence[EngineLog] = ()  # All of the server's engines on this host.
+        self.last_plan: Plan | None = None
+        self.last_step: StepSummary | None = None
+        self.kv_usage: float | None = None
+        self.pending_steps: dict[int, PendingStep] = {}
+        self.preempted: list[Any] = []  # Since the last batch was planned.
+        self.lanes: dict[int, Lane] = {}
+        self.running = self.waiting = 0  # Engine requests.
+        self.losses = 0  # How often its process has reported lost records.
+        self.cache_resets = 0
+        self._last_reading: Reading | None = None  # At the last step's end, while it stays busy.
+        self._paused_since: int | None = None
+        self._busy_since = self._clock_at = 0
+        self._waited: dict[str, int] = {}
+        self._full = RunningTotals(1, capacity=4096)
+        self._full_since: int | None = None
+
+    def introduce(self, about: EngineInfo) -> None:
+        self.about, self.books.settings = about, about.settings or {}
+
+    @property
+    def rank(self) -> int | None:
+        return self.about.rank if self.about else None
+
+    @property
+    def in_step_since(self) -> int | None:
+        planned = min((pending.plan.time for pending in self.pending_steps.values()), default=None)
+        return planned and max(planned, self.last_step.end if self.last_step else 0)
+
+    @property
+    def wait_reason(self) -> str:
+        """If the last plan left no one waiting, whoever waits now has arrived since."""
+        reason = self.last_plan.wait_reason if self.last_plan else None
+        return reason or ("running_step" if self.pending_steps else "unknown")
+
+    def wait_clock(self, now: int) -> dict[str, int]:
+        """Nanoseconds for each reason so far. A wait is the difference of two readings."""
+        self._advance(now)
+        return self._waited.copy()
+
+    def _advance(self, now: int) -> None:
+        if now > self._clock_at:
+            if self._clock_at:
+                reason = self.wait_reason
+                self._waited[reason] = self._waited.get(reason, 0) + now - self._clock_at
+            self._clock_at = now
+
+    def busy_stretch(self, now: int) -> tuple[int, int]:
+        """When its latest series of steps began and ended."""
+        until = now if self.pending_steps else self.last_step.end if self.last_step else 0
+        return self._busy_since, until
+
+    def seconds_with_room(self, start: int, end: int) -> float:
+        """For how long it had no queue and a free slot."""
+        full = self._full.between(start, end)[0]
+        if self._full_since is not None:
+            full += max(end - max(start, self._full_since), 0) / 1e9
+        return max((end - start) / 1e9 - full, 0.0)
+
+    def plan(self, plan: Plan) -> PendingStep | None:
+        self._advance(plan.time)
+        previous, self.last_plan = self.last_plan, plan
+        if plan.kv_usage is not None:
+            self.kv_usage = plan.kv_usage
+        self._follow_room(plan)
+        self._follow_pause(plan)
+        if not plan.batch or plan.step in self.pending_steps:
+            if not self.pending_steps:
+                self._last_reading = None
+            return None
+        since = None
+        if not self.pending_steps:
+            gap = plan.time - self.last_step.end if self.last_step else _BRIEF_GAP + 1
+            if gap > _BRIEF_GAP:
+                self._busy_since = plan.time
+            # The time between two steps counts to the second if anyone was held up by it.
+            held_up = self.running or (gap <= _BRIEF_GAP and previous and previous.wait_reason)
+            follows_on = previous is not None and plan.step == previous.step + 1
+            if self._last_reading is None or not held_up or not follows_on:
+                since = self.books.reading(plan.time)
+        elif len(self.pending_steps) >= _MAX_PENDING_STEPS:
+            del self.pending_steps[next(iter(self.pending_steps))]
+        pending = PendingStep(plan, len(self.preempted), since, ENCODER if plan.encodes else None)
+        pending.leaving, self.preempted = self.preempted, []
+        self.pending_steps[plan.step] = pending
+        return pending
+
+    def _follow_room(self, plan: Plan) -> None:
+        settings = self.books.settings
+        slots = settings.get("max_num_active_seqs") or settings.get("max_num_seqs")
+        is_full = bool(plan.wait_reason or (slots and (plan.running or 0) >= slots))
+        if is_full and self._full_since is None:
+            self._full_since = plan.time
+        elif not is_full and self._full_since is not None:
+            self._full.add(self._full_since, plan.time, [(plan.time - self._full_since) / 1e9])
+            self._full_since = None
+
+    def _follow_pause(self, plan: Plan) -> None:
+        if self._paused_since is not None and not self.pending_steps:
+            start = max(self._paused_since, self.last_step.end if self.last_step else 0)
+            if plan.time > start:
+                self.books.paused(start, plan.time)
+            self._last_reading = None
+        is_paused = plan.wait_reason == "paused" and not plan.batch
+        self._paused_since = plan.time if is_paused else None
+
+    def take_step(self, step: int, now: int) -> PendingStep | None:
+        """The step that is done. Earlier ones whose end record was lost are dropped."""
+        self._advance(now)
+        if step not in self.pending_steps:
+            return None
+        for earlier in [number for number in self.pending_steps if number < step]:
+            del self.pending_steps[earlier]
+            self.pending_steps[step].hidden_work = UNTRACED
+        return self.pending_steps[step]
+
+    def step_done(self, pending: PendingStep, now: int, prefills: Sequence[Prefill]) -> Lane:
+        plan, reason = pending.plan, self.wait_reason
+        del self.pending_steps[plan.step]
+        # With async scheduling a step is planned while the one before it still runs.
+        start = max(plan.time, self.last_step.end if self.last_step else 0)
+        since = pending.since or self._last_reading or self.books.reading(start)
+        end = max(now, start, since.time + 1)
+        prefill_tokens = sum([chunk[2] for chunk in plan.chunks])
+        decoders = plan.batch - len(plan.chunks)
+        tokens = prefill_tokens + decoders if plan.tokens is None else plan.tokens
+        self.books.step_done(
+            since,
+            start,
+            end,
+            sequences=plan.batch,
+            tokens=tokens,
+            prefills=prefills,
+            hidden_work=pending.hidden_work,
+            wait_reason=reason,
+            overlaps=plan.time < start,
+        )
+        self._last_reading = self.books.reading(end)
+
+        lane = self.lanes.get(plan.lane) or self.lanes.setdefault(plan.lane, Lane())
+        gap = end - lane.last_end if lane.members else 0
+        lane.steps, lane.last_end = lane.steps + 1, end
+        lane.gaps.add(lane.steps, gap)
+        drafts = self.books.settings.get("num_speculative_tokens", 0)
+        lane.uneven_steps += tokens - prefill_tokens != decoders * (1 + drafts)
+        self.last_step = StepSummary(
+            self.rank, plan, start, end, prefill_tokens, pending.preempted, 0, gap, lane.members
+        )
+        return lane

@@ -1,0 +1,86 @@
+"""When one API process's event loop was blocked, and by whom."""
+
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm_tracing.daemon.journeys.stages import Stage
+from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
+
+# A block lasts at least 50 ms, so this holds minutes even of a loop that is always blocked.
+MAX_BLOCKS = 8192
+_MAX_BLOCKERS = 4096
+
+
+class Block(NamedTuple):
+    """`by` is one of records' BY_ values. `blocker` is set for BY_REQUEST."""
+
+    start: int
+    end: int
+    by: str
+    blocker: Blocker | None = None
+
+
+@dataclass(slots=True)
+class Blocking:
+    """What one request did to the loop."""
+
+    blocker: Blocker
+    time: int = 0
+    others_time: int = 0  # What other calls lost to it, before and after the engine's work.
+
+
+class LoopLog:
+    def __init__(self) -> None:
+        self._blocks: list[LoopBlocked] = []
+        self._blockers: OrderedDict[str, Blocking] = OrderedDict()  # By the span's id.
+
+    def add(self, block: LoopBlocked) -> None:
+        if self._blocks and block.start < self._blocks[-1].end:
+            return  # It was sent twice.
+        self._blocks.append(block)
+        if len(self._blocks) > MAX_BLOCKS:
+            del self._blocks[: MAX_BLOCKS // 8]
+        if block.request_key and (blocking := self.blocking_by(block.request_key)):
+            blocking.time += block.end - block.start
+
+    def name(self, blocker: Blocker) -> None:
+        key = blocker.request_key[REQUEST_SPAN_ID]
+        if not blocker.has_span:  # A link would lead nowhere, and it has no id but its route.
+            unlinked = blocker.request_key[: REQUEST_SPAN_ID.start] + NO_SPAN
+            name = blocker.request_id or f"POST {blocker.route or 'to an unknown route'}"
+            blocker = blocker._replace(request_key=unlinked, request_id=name)
+        self._blockers.setdefault(key, Blocking(blocker)).blocker = blocker
+        self._blockers.move_to_end(key)
+        if len(self._blockers) > _MAX_BLOCKERS:
+            self._blockers.popitem(last=False)
+
+    def blocking_by(self, request_key: str) -> Blocking | None:
+        return self._blockers.get(request_key[REQUEST_SPAN_ID])
+
+    def charge(self, start: int, end: int, request_key: str) -> None:
+        """This request needed the loop from `start` to `end`, so its blockers owe it that time."""
+        if self._blockers:
+            for block in self.blocks_during(start, end, request_key):
+                if block.blocker and (blocking := self.blocking_by(block.blocker.request_key)):
+                    blocking.others_time += block.end - block.start
+
+    def blocks_during(self, start: int, end: int, but_not_by: str = "") -> list[Block]:
+        """Clipped to that time and in order. `but_not_by` is a request key."""
+        first = bisect_right(self._blocks, start, key=lambda block: block.end)
+        last = bisect_left(self._blocks, end, key=lambda block: block.start)
+        found = []
+        for block in self._blocks[first:last]:
+            by = block.request_key
+            if by is None or by[REQUEST_SPAN_ID] != but_not_by[REQUEST_SPAN_ID]:
+                blocking = self.blocking_by(by) if by else None
+                blocker = blocking.blocker if blocking else None
+                found.append(Block(max(block.start, start), min(block.end, end), block.by, blocker))
+        return found
+
+
+def time_within(intervals: Iterable[Block | Stage], start: int, end: int) -> int:
+    """How much of `start` to `end` these disjoint intervals cover."""
+    return sum(max(min(other.end, end) - max(other.start, start), 0) for other in intervals)

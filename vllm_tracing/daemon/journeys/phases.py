@@ -1,0 +1,75 @@
+"""The phases of one engine request, and the reasons for those in which it waited."""
+
+from dataclasses import dataclass
+
+from vllm_tracing.daemon.journeys.engine import EngineLog
+
+WAITING = ("queue", "preempted")
+# A session or a thrashing request could otherwise grow without end.
+MAX_PHASES = 8192
+
+
+@dataclass(slots=True)
+class Phase:
+    """It lasts until the next begins. `waits` is nanoseconds by reason."""
+
+    name: str
+    start: int
+    waits: dict[str, int] | None = None
+    # More than 1 for the sum of several, whose length is right and whose place in time is not.
+    count: int = 1
+    # After an admission: when its first step began. Async scheduling plans that one step ahead.
+    first_step: int | None = None
+
+
+class Phases:
+    own_reason: str | None = None
+
+    def __init__(self, engine: EngineLog, queued_at: int) -> None:
+        self._engine = engine
+        self.all = [Phase("queue", queued_at, {})]
+        self._wait_since, self._wait_clock = queued_at, engine.wait_clock(queued_at)
+
+    @property
+    def current(self) -> str:
+        return self.all[-1].name
+
+    def enter(self, name: str, time: int) -> None:
+        time = max(time, self.all[-1].start)
+        self.book_wait(time)
+        self.all.append(Phase(name, time, {} if name in WAITING else None))
+        self._wait_since = time
+        self._wait_clock = self._engine.wait_clock(time) if name in WAITING else {}
+        if len(self.all) > MAX_PHASES:
+            self._sum_up_the_middle()
+
+    def book_wait(self, now: int) -> None:
+        waits = self.all[-1].waits
+        if waits is None or now <= self._wait_since:
+            return
+        clock = self._engine.wait_clock(now)
+        if self.own_reason:
+            waits[self.own_reason] = waits.get(self.own_reason, 0) + now - self._wait_since
+        else:
+            for reason, total in clock.items():
+                if waited := total - self._wait_clock.get(reason, 0):
+                    waits[reason] = waits.get(reason, 0) + waited
+        self._wait_since, self._wait_clock = now, clock
+
+    def _sum_up_the_middle(self) -> None:
+        """Replaces all but the first half and the last phase by one phase for each name."""
+        first = MAX_PHASES // 2
+        sums: dict[str, Phase] = {}
+        lengths: dict[str, int] = {}
+        for phase, following in zip(self.all[first:-1], self.all[first + 1 :], strict=True):
+            empty = Phase(phase.name, 0, None if phase.waits is None else {}, count=0)
+            total = sums.setdefault(phase.name, empty)
+            total.count += phase.count
+            lengths[phase.name] = lengths.get(phase.name, 0) + following.start - phase.start
+            if total.waits is not None and phase.waits:
+                for reason, waited in phase.waits.items():
+                    total.waits[reason] = total.waits.get(reason, 0) + waited
+        start = self.all[first].start
+        for name, total in sums.items():
+            total.start, start = start, start + lengths[name]
+        self.all[first:-1] = sums.values()

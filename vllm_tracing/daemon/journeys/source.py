@@ -1,0 +1,124 @@
+"""What one vLLM process has reported of its schedulers."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from vllm_tracing.daemon.causes.books import UNTRACED
+from vllm_tracing.daemon.causes.pricing import Prefill
+from vllm_tracing.daemon.causes.slow_steps import CpuProbe, Evidence
+from vllm_tracing.daemon.causes.step_curve import attention_of
+from vllm_tracing.daemon.journeys.core import CoreRequest
+from vllm_tracing.daemon.journeys.engine import EngineLog, PendingStep, StepSummary
+from vllm_tracing.daemon.journeys.event_loop import LoopLog
+from vllm_tracing.schema.records import (
+    CACHE_RESET,
+    GARBAGE_COLLECTION,
+    ApiInfo,
+    Blocked,
+    FirstTokens,
+    Interval,
+    Plan,
+    Preempted,
+    Snapshot,
+    StepDone,
+    Turn,
+)
+
+
+class Source:
+    def __init__(self, time_without_cpu: CpuProbe | None = None) -> None:
+        # By serial. A request whose journey is packed away has that journey's key here.
+        core_requests: dict[int, CoreRequest | str] = {}
+        evidence = Evidence(time_without_cpu)
+        self.core_requests, self._evidence = core_requests, evidence
+        self.engines: defaultdict[int, EngineLog] = defaultdict(
+            lambda: EngineLog(core_requests, evidence)
+        )
+        self.unpack: Callable[[str], object] = lambda key: None
+        self.loop = LoopLog()
+        self.frontend: ApiInfo | None = None
+        self.snapshot: Snapshot | None = None
+        self.suspected: set[str] = set()  # Missing from the last snapshot.
+        self.losses = 0  # How often it has reported lost records.
+
+    def request(self, serial: int) -> CoreRequest | None:
+        found = self.core_requests.get(serial)
+        if isinstance(found, str):
+            self.unpack(found)
+            found = self.core_requests.get(serial)
+        return None if isinstance(found, str) else found
+
+    def planned(self, plan: Plan) -> None:
+        engine = self.engines[plan.engine]
+        pending = engine.plan(plan)
+        if pending is None:
+            return
+        for chunk in plan.chunks:
+            if (request := self.request(chunk[0])) is not None:
+                recomputes = request.chunk_planned(chunk, (plan.step, plan.time))
+                pending.chunks.append((request, chunk, request.preemptions, recomputes))
+        if len(pending.chunks) < len(plan.chunks) or (plan.running or 0) > engine.running:
+            pending.hidden_work = UNTRACED
+
+    def step_done(self, record: StepDone) -> StepSummary | None:
+        engine = self.engines[record.engine]
+        pending = engine.take_step(record.step, record.time)
+        if pending is None:
+            return None
+        plan = pending.plan
+        for request in (*pending.leaving, *map(self.request, (*plan.left, *plan.joined))):
+            if request is not None and request.tokens is not None:
+                request.tokens.leave()
+        lane = engine.step_done(pending, record.time, _prefills(pending) if plan.chunks else ())
+        for request in map(self.request, plan.joined):
+            if request is not None and request.tokens is not None:
+                request.tokens.join(lane, decoded=True)
+        for request, chunk, preemptions, _ in pending.chunks:
+            if request.end is None:
+                request.chunk_done(chunk, lane, preemptions)
+        return engine.last_step
+
+    def first_tokens(self, record: FirstTokens) -> None:
+        for serial, count in record.counts:
+            if request := self.request(serial):
+                request.got_first_token(record.at, count)
+
+    def preempted(self, record: Preempted) -> None:
+        if request := self.request(record.serial):
+            request.preempted(record)
+
+    def blocked(self, record: Blocked) -> None:
+        if request := self.request(record.serial):
+            request.block(record.reason, record.time)
+
+    def turned(self, record: Turn) -> None:
+        if request := self.request(record.serial):
+            request.turned(record)
+
+    def measured(self, record: Interval) -> None:
+        if record.name == GARBAGE_COLLECTION:
+            self._evidence.collected_garbage(record.start, record.end)
+        elif record.name == CACHE_RESET:
+            for engine in self.engines.values():
+                engine.cache_resets += 1
+
+    def lost_records(self) -> None:
+        self.losses += 1
+        for engine in self.engines.values():
+            engine.losses += 1
+
+
+def _prefills(pending: PendingStep) -> list[Prefill]:
+    by_account: dict[int, Prefill] = {}
+    for request, (_, position, tokens, _), _, recomputes in pending.chunks:
+        # A single token, as on a decode node or after a full cache hit, is decoding.
+        if tokens > 1:
+            account = request.account
+            prefill = by_account.get(id(account))
+            if prefill is None:
+                prefill = by_account[id(account)] = Prefill(account, account.state)
+            prefill.sequences += 1
+            prefill.tokens += tokens
+            prefill.attention += attention_of(position, tokens)
+            prefill.recomputes |= recomputes
+    return list(by_account.values())

@@ -1,0 +1,58 @@
+"""A journey whose records are in, worked out into what its spans and metrics will say."""
+
+from typing import NamedTuple
+
+from vllm_tracing.daemon.causes.verdict import Causes
+from vllm_tracing.daemon.journeys.cause_summary import block_behind_hold, find_causes
+from vllm_tracing.daemon.journeys.core_summary import (
+    CoreSummary,
+    never_ran,
+    recorded_core,
+    unrecorded_core,
+)
+from vllm_tracing.daemon.journeys.journey import Journey
+from vllm_tracing.daemon.journeys.outcome import judge, judge_child
+from vllm_tracing.daemon.journeys.request_summary import RequestSummary, summarize_request
+from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.records import REQUEST_SPAN_ID
+
+
+class Summary(NamedTuple):
+    journey: Journey
+    request: RequestSummary | None
+    cores: list[CoreSummary]
+    causes: Causes | None  # None if there is no llm_request.
+
+    @property
+    def culprit_keys(self) -> list[str]:
+        """Of those that `llm_request` links to: its culprit, then whoever held up its stream."""
+        if self.request is None or self.causes is None:
+            return []
+        culprit, block = self.causes.culprit, block_behind_hold(self.request, self.causes)
+        keys = [culprit.account.key] if culprit and culprit.account else []
+        return keys + ([block.blocker.request_key] if block and block.blocker else [])
+
+    @property
+    def linked(self) -> dict[str, str]:
+        """For each span that its spans link to, by id, the key of that request."""
+        culprits = [core.stall.culprit for core in self.cores if core.stall]
+        keys = [one.account.key for one in culprits if one and one.account]
+        return {key[REQUEST_SPAN_ID]: key for key in (*self.culprit_keys, *keys)}
+
+
+def summarize(journey: Journey) -> Summary:
+    children = list(journey.children.values())
+    results = [judge_child(child, journey.stopped) for child in children]
+    overall = judge(journey, results)
+    cores = []
+    for child, result in zip(children, results, strict=True):
+        # vLLM cancels the rest of a request that fails or is refused; name the real cause.
+        if result.ending is Ending.CLIENT_DISCONNECT:
+            result = overall
+        if child.core is not None:
+            cores.append(recorded_core(child, child.core, result))
+        elif child.api_end is not None and not journey.remote_cores and not never_ran(child):
+            cores.append(unrecorded_core(child, result, journey.cores_in_step_since))
+    has_request = not journey.core_only and (journey.call or journey.first)
+    request = summarize_request(journey, overall, cores) if has_request else None
+    return Summary(journey, request, cores, find_causes(journey, request, cores))

@@ -1,0 +1,369 @@
+"""Joins the records of all of a server's processes into journeys.
+
+The sockets are not ordered against each other, either side may be missing, and a record may
+come twice. Time is an argument: nothing here reads a clock.
+"""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vllm_tracing.daemon.causes.books import PricedStep
+from vllm_tracing.daemon.causes.prefixes import Prefixes
+from vllm_tracing.daemon.journeys.completed import CompletedSpans
+from vllm_tracing.daemon.journeys.core import CoreRequest
+from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
+from vllm_tracing.daemon.journeys.journey import DIED, FRONTEND_GRACE, SECOND, SHORT_GRACE, Journey
+from vllm_tracing.daemon.journeys.open_journeys import OpenJourneys
+from vllm_tracing.daemon.journeys.orphans import is_orphan
+from vllm_tracing.daemon.journeys.settling import Settling
+from vllm_tracing.daemon.journeys.source import Source
+from vllm_tracing.schema import records as r
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.endings import Ending
+
+# Past these, start records are ignored, and end records alone give partial traces.
+MAX_OPEN = 250_000
+MAX_CHILDREN = 25_000  # Of one journey.
+
+
+class JourneyTable:
+    def __init__(
+        self,
+        origin: str,
+        on_journey: Callable[[Journey], None],
+        on_step: Callable[[StepSummary], None],
+        on_priced: Callable[[EngineLog, PricedStep], None] | None = None,
+    ) -> None:
+        """`on_step` is called when a step ends, and `on_priced` up to some seconds later."""
+        self.open = OpenJourneys()
+        self.settling = Settling()
+        self.engines: list[EngineLog] = []  # Those that still run.
+        self.abandoned = 0  # Requests that get no trace.
+        self.unfollowed = 0  # Engine requests that came past the limits.
+        self._origin, self._on_journey = origin, on_journey
+        self._on_step, self._on_priced = on_step, on_priced
+        self._completed = CompletedSpans()
+        self._prefixes = Prefixes(by_tenant=not settings.NAME_CULPRITS.get())
+        self._stops: deque[int] = deque(maxlen=16)
+        self._crashed_at: int | None = None
+        self._lost_a_core: dict[Source, int] = {}  # API processes, until their orphans are closed.
+        # When an engine died, and since when it had been in a step.
+        self._died_in_step: deque[tuple[int, int]] = deque(maxlen=16)
+        self._now = 0
+        self._handlers: dict[type, Callable[[Source, Any], None]] = {
+            r.CallStart: self._call_started,
+            r.CallEnd: self._call_ended,
+            r.Handoff: self._handed_off,
+            r.ApiEnd: self._api_ended,
+            r.Queued: self._queued,
+            r.CoreEnd: self._core_ended,
+            r.StepDone: self._step_done,
+            r.Stopping: self._stopping,
+            r.Snapshot: self._reconcile,
+            r.Health: self._health,
+            r.ApiInfo: self._api_introduced,
+            r.EngineInfo: self._engine_introduced,
+            r.EngineGone: self._engine_gone,
+            r.Prefix: self._prefix_known,
+            r.Plan: Source.planned,
+            r.FirstTokens: Source.first_tokens,
+            r.Preempted: Source.preempted,
+            r.Blocked: Source.blocked,
+            r.Turn: Source.turned,
+            r.Interval: Source.measured,
+            r.LoopBlocked: lambda source, record: source.loop.add(record),
+            r.Blocker: lambda source, record: source.loop.name(record),
+        }
+
+    def feed(self, source: Source, record: r.Record, now: int) -> None:
+        self._now = now
+        self._handlers[type(record)](source, record)
+        self.open.trim()
+
+    def tick(self, now: int, *, hurry_before: int = 0) -> None:
+        """Completes those whose grace is over, and those that ended before `hurry_before`."""
+        self._now = now
+        for engine in self.engines:
+            engine.books.settle_if_due(now)
+        for source, died in list(self._lost_a_core.items()):
+            if now - died >= FRONTEND_GRACE:
+                del self._lost_a_core[source]
+                self._close_orphans(source, died)
+        for key in self.settling.due(now, hurry_before):
+            if (journey := self.open.get(key)) is not None:
+                self._complete(journey)
+            else:
+                del self.settling[key]
+
+    def source_gone(self, source: Source, now: int, *, on_purpose: bool = False) -> None:
+        self._now = now
+        ending, error = (Ending.SHUTDOWN, None) if on_purpose else (Ending.ENGINE_ERROR, DIED)
+        if source.core_requests and not on_purpose:
+            self._crashed_at = now
+        for engine in source.engines.values():
+            self._retire(engine)
+        for serial in list(source.core_requests):
+            if (core_request := source.request(serial)) is not None:
+                core_request.cut_off(now, Ending.SHUTDOWN if on_purpose else Ending.ERROR, error)
+                self._core_request_ended(core_request, died_at=None if on_purpose else now)
+                self.open.trim()
+        self._lost_a_core.pop(source, None)
+        for journey in self.open.of_source(source):
+            self._end_api_side(journey, now, ending, error, {})
+
+    def _close_orphans(self, source: Source, died: int) -> None:
+        snapshot = source.snapshot
+        tokens = dict(snapshot.rows) if snapshot and snapshot.time >= died else {}
+        for journey in self.open.of_source(source):
+            if is_orphan(journey, died):
+                journey.is_cut_short = True
+                self._end_api_side(journey, died, Ending.ENGINE_ERROR, DIED, tokens)
+
+    def _end_api_side(
+        self,
+        journey: Journey,
+        time: int,
+        ending: Ending,
+        error: str | None,
+        tokens: Mapping[str, int | None],
+    ) -> None:
+        """In place of the end records that will never come."""
+        for child in journey.children.values():
+            if child.handoff and not child.api_end:
+                end = r.ApiEnd(
+                    start=child.handoff,
+                    time=time,
+                    ending=ending,
+                    first_output=None,
+                    prompt_tokens=child.handoff.prompt_tokens,
+                    output_tokens=tokens.get(child.join_key),
+                    cached_tokens=None,
+                    dimensions=None,
+                    error_type=error,
+                    content=None,
+                )
+                journey.api_ended(end)
+        if journey.call is not None:
+            journey.call_ended(r.CallEnd(journey.call, time, None, ending, error))
+        journey.core_only |= journey.call is None and journey.in_call
+        self._review(journey)
+
+    def _journey(self, key: str, began: int, *, must: bool) -> Journey | None:
+        """`must` is for an end record, which opens a journey even past the limit."""
+        journey = self.open.get(key)
+        if journey is None and key not in self._completed and (must or len(self.open) < MAX_OPEN):
+            if began <= self._completed.forgotten_until:
+                self.abandoned += must
+                return None
+            self.open.add(journey := Journey(key))
+        return journey
+
+    def _journey_of(self, join_key: str, began: int, *, must: bool) -> Journey | None:
+        request, core = join_key[r.REQUEST_SPAN_ID], join_key[r.CORE_SPAN_ID]
+        if core in self._completed:
+            return None
+        foreign = join_key[r.ORIGIN] != self._origin
+        if not foreign and request not in self._completed and core not in self.open:
+            journey = self._journey(request, began, must=must)
+            if journey is None or must or len(journey.children) < MAX_CHILDREN:
+                return journey
+            return journey if join_key in journey.children else None
+        journey = self._journey(core, began, must=must)
+        if journey is not None:
+            journey.core_only, journey.foreign = True, foreign
+        return journey
+
+    def _attach(self, journey: Journey, source: Source) -> None:
+        if journey.source is None:
+            journey.source, journey.losses_before = source, source.losses
+        journey.remote_cores |= source.frontend is not None and source.frontend.remote_cores
+
+    def _api_introduced(self, source: Source, record: r.ApiInfo) -> None:
+        source.frontend = record
+
+    def _engine_introduced(self, source: Source, record: r.EngineInfo) -> None:
+        engine = source.engines[record.engine]
+        engine.introduce(record)
+        engine.peers, engine.on_priced = self.engines, self._on_priced or engine.on_priced
+        if engine not in self.engines:
+            self.engines.append(engine)
+
+    def _engine_gone(self, source: Source, record: r.EngineGone) -> None:
+        if (engine := source.engines.pop(record.engine, None)) is not None:
+            self._retire(engine)
+
+    def _retire(self, engine: EngineLog) -> None:
+        engine.books.settle()
+        if engine in self.engines:
+            self.engines.remove(engine)
+            if since := engine.in_step_since:
+                self._died_in_step.append((self._now, since))
+
+    def _call_started(self, source: Source, record: r.CallStart) -> None:
+        journey = self._journey(record.request_key[r.REQUEST_SPAN_ID], record.time, must=False)
+        if journey is not None and journey.call_end is None:
+            self._attach(journey, source)
+            journey.call = record
+            self._review(journey)
+
+    def _call_ended(self, source: Source, record: r.CallEnd) -> None:
+        start = record.start
+        if journey := self._journey(start.request_key[r.REQUEST_SPAN_ID], start.time, must=True):
+            self._attach(journey, source)
+            journey.lost_records |= journey.call is None and start.route is not None
+            journey.call_ended(record)
+            self._review(journey)
+
+    def _handed_off(self, source: Source, record: r.Handoff) -> None:
+        if journey := self._journey_of(record.join_key, record.time, must=False):
+            self._attach(journey, source)
+            if journey.first is None and (call := journey.call) is not None:
+                source.loop.charge(call.time, record.time, call.request_key)
+            journey.handed_off(record)
+            self._review(journey)
+
+    def _api_ended(self, source: Source, record: r.ApiEnd) -> None:
+        join_key, began = record.start.join_key, record.start.time
+        journey = self._journey_of(join_key, began, must=True)
+        # Its llm_core may have been exported alone, after waiting too long for this.
+        if journey is None and join_key[r.CORE_SPAN_ID] in self._completed:
+            if journey := self._journey(join_key[r.REQUEST_SPAN_ID], began, must=True):
+                journey.remote_cores = True
+        if journey is not None:
+            self._attach(journey, source)
+            journey.api_ended(record)
+            self._review(journey)
+
+    def _queued(self, source: Source, record: r.Queued, *, must: bool = False) -> None:
+        if record.serial in source.core_requests:
+            return
+        source.unpack = self.open.get
+        if journey := self._journey_of(record.join_key, record.time, must=must):
+            journey.queued(record, source.engines[record.engine])
+            self._review(journey)
+        elif not must and record.join_key[r.CORE_SPAN_ID] not in self._completed:
+            self.unfollowed += 1
+
+    def _prefix_known(self, source: Source, record: r.Prefix) -> None:
+        if (core_request := source.request(record.serial)) and not core_request.scheduled:
+            core_request.prefix_known(record, self._prefixes)
+
+    def _core_ended(self, source: Source, record: r.CoreEnd) -> None:
+        serial = record.start.serial
+        core_request = source.request(serial)
+        if core_request is None:
+            self._queued(source, record.start, must=True)
+            if (core_request := source.request(serial)) is not None:
+                core_request.partial = True
+        if record.error_type:
+            self._crashed_at = record.at[1]
+        if step := source.engines[record.start.engine].last_step:
+            step.finished += 1
+        if core_request is not None:
+            core_request.ended(record)
+            self._core_request_ended(core_request)
+
+    def _core_request_ended(self, core_request: CoreRequest, died_at: int | None = None) -> None:
+        join_key = core_request.queued.join_key
+        journey = self.open.get(join_key[r.CORE_SPAN_ID])
+        journey = journey or self.open.get(join_key[r.REQUEST_SPAN_ID])
+        child = journey.children.get(join_key) if journey else None
+        if journey is not None and child is not None and child.core is core_request:
+            if died_at is not None and isinstance(journey.source, Source):
+                self._lost_a_core.setdefault(journey.source, died_at)
+            journey.ended_cores += 1
+            self._review(journey)
+
+    def _step_done(self, source: Source, record: r.StepDone) -> None:
+        if summary := source.step_done(record):
+            self._on_step(summary)
+
+    def _stopping(self, source: Source, record: r.Stopping) -> None:
+        if record.leaving:
+            self.source_gone(source, max(record.time, 0), on_purpose=True)
+        elif self._crashed_at is None or not 0 < record.time - self._crashed_at < 5 * SECOND:
+            self._stops.append(record.time)  # Otherwise it is the clean-up after a crash.
+
+    def _health(self, source: Source, record: r.Health) -> None:
+        if record.dropped:
+            source.lost_records()
+
+    def _reconcile(self, source: Source, snapshot: r.Snapshot) -> None:
+        """Forgets what the process no longer holds: an end record was lost, or an engine freed."""
+        source.snapshot = snapshot
+        if not snapshot.complete:
+            return
+        held, before = {key for key, _ in snapshot.rows}, snapshot.time - SECOND
+        # Missing once may be a race with its end record, so it must be missing twice.
+        previous, source.suspected = source.suspected, set()
+        for core_request in map(source.request, list(source.core_requests)):
+            if core_request is not None and core_request.queued.time < before:
+                if (join_key := core_request.queued.join_key) not in held:
+                    source.suspected.add(join_key)
+                    if join_key in previous:
+                        core_request.partial = True
+                        core_request.cut_off(core_request.milestones[-1].time, None, None)
+                        self._core_request_ended(core_request)
+            self.open.trim()
+        for journey in self.open.of_source(source):
+            start = journey.call or journey.first
+            keys = {*journey.children, journey.call.request_key if journey.call else ""}
+            if start and start.time < before and journey.key not in self.settling:
+                if held.isdisjoint(keys):
+                    source.suspected.add(journey.key)
+                    if journey.key in previous:
+                        self.abandoned += 1
+                        self._forget(journey)
+                        journey.close()
+
+    def _review(self, journey: Journey) -> None:
+        grace = journey.grace()
+        if grace == 0 and journey.call and isinstance(journey.source, Source):
+            # It blocked the event loop, and what that cost the others is not all counted yet.
+            if journey.source.loop.blocking_by(journey.call.request_key):
+                grace = SHORT_GRACE
+        if grace is None:
+            self.settling.pop(journey.key, None)
+        elif grace == 0:
+            self._complete(journey)
+        else:
+            self.settling.wait(journey.key, self._now, grace)
+
+    def _forget(self, journey: Journey) -> None:
+        self.open.remove(journey)
+        waited = self.settling.pop(journey.key, None) is not None and journey.grace() != 0
+        span_ids = [join_key[r.CORE_SPAN_ID] for join_key in journey.children]
+        if journey.call or journey.first or journey.core_only:
+            span_ids.append(journey.key)
+        began = max((child.start.time for child in journey.children.values()), default=0)
+        for span_id in span_ids:
+            if waited or journey.is_cut_short:
+                self._completed.add_incomplete(span_id, began)
+            else:
+                self._completed.add(span_id)
+        for child in journey.children.values():
+            if child.core is not None and child.core.end is None:
+                child.core.cut_off(child.api_end.time if child.api_end else self._now, None, None)
+
+    def _complete(self, journey: Journey) -> None:
+        self._forget(journey)
+        if isinstance(journey.source, Source):
+            journey.lost_records |= journey.source.losses != journey.losses_before
+        if self._stops:
+            journey.stopped = any(_ended_by(journey, stop, self._now) for stop in self._stops)
+        if journey.ended_cores < len(journey.children):
+            began = min(child.start.time for child in journey.children.values())
+            busy = [engine.in_step_since for engine in self.engines]
+            busy += [since for died, since in self._died_in_step if died >= began]
+            if busy and all(busy):
+                journey.cores_in_step_since = max(filter(None, busy))
+        self._on_journey(journey)
+
+
+def _ended_by(journey: Journey, stop: int, now: int) -> bool:
+    """Another engine may be built in the process later, so a stop explains only its own time."""
+    api_ends = [child.api_end.time for child in journey.children.values() if child.api_end]
+    end = max(api_ends, default=journey.call_end.time if journey.call_end else now)
+    began_in_time = journey.in_call or journey.first is None or journey.first.time <= stop
+    return began_in_time and -SECOND <= end - stop <= 30 * SECOND

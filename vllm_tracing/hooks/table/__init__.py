@@ -1,5 +1,0 @@
-"""Every place where we attach. A new vLLM release should change only this and the extractors."""
-
-from vllm_tracing.hooks.table import api, core, engine
-
-HOOKS = (*api.HOOKS, *core.HOOKS, *engine.HOOKS)

@@ -1,0 +1,224 @@
+"""Whose child a request is, the ids of its spans, and the head-sampling decision."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from vllm_tracing import guard
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.records import (
+    DECISION,
+    NO_ORIGIN,
+    NO_SPAN,
+    OUTSIDE_RATIO,
+    REFUSED_BY_CALLER,
+    REQUEST_SPAN_ID,
+    SAMPLED,
+    TRACE_ID,
+    Parent,
+)
+from vllm_tracing.schema.records.keys import has_random_trace_id
+
+MAX_TRACESTATE = 512
+MAX_HEADER = 8192
+_MOST_MEMBERS, _LONG_MEMBER = 32, 128
+_LONGEST_TRACESTATE = _MOST_MEMBERS * (256 + 256 + 3)
+_SAMPLED, _RANDOM = 0x01, 0x02  # W3C trace flags.
+_TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
+_TRACESTATE_MEMBER = re.compile(r"[a-z0-9][a-z0-9_*/@-]{0,255}=[ -+\--<>-~]{1,256}")
+
+# Ids come from the OS, in bulk. vLLM seeds `random`, so using it would repeat our ids and change
+# the numbers that vLLM draws.
+_spare_ids: list[str] = []
+os.register_at_fork(after_in_child=_spare_ids.clear)
+
+
+class Caller(NamedTuple):
+    trace_id: str
+    sampled: bool
+    parent: Parent
+
+
+class _Sampler(NamedTuple):
+    follows_parent: bool
+    off: bool
+    bound: int  # A trace is sampled if the low 64 bits of its id are below this.
+
+
+_ALL_IDS = 2**64
+_DEFAULT_SAMPLER = _Sampler(follows_parent=True, off=False, bound=_ALL_IDS)
+
+
+def _new_ids() -> str:
+    """A trace id and two span ids, as one string."""
+    try:
+        return _spare_ids.pop()
+    except IndexError:
+        ids, *more = os.urandom(32 * 256).hex(" ", 32).split()
+        _spare_ids.extend(more)
+        return ids
+
+
+def forget_spare_ids() -> None:
+    """For a process restored from a snapshot, whose other copies hold the same spare ids."""
+    _spare_ids.clear()
+
+
+def new_span_id() -> str:
+    return _new_ids()[:16]
+
+
+def current_span(*, only_recording: bool = False) -> Caller | None:
+    """The application's current OpenTelemetry span. Without that module loaded there is none."""
+    trace = sys.modules.get("opentelemetry.trace")
+    if trace is None or not sys.modules["opentelemetry.context"].get_current():
+        return None
+    span = trace.get_current_span()
+    if span is trace.INVALID_SPAN or (only_recording and not span.is_recording()):
+        return None
+    return _from_span_context(span.get_span_context())
+
+
+def _from_span_context(context: Any) -> Caller | None:
+    if not context.is_valid:
+        return None
+    state = _tracestate(context.trace_state.to_header()) if context.trace_state else ""
+    is_random = bool(context.trace_flags & _RANDOM)
+    parent = (f"{context.span_id:016x}", state, bool(context.is_remote), is_random)
+    return Caller(f"{context.trace_id:032x}", bool(context.trace_flags.sampled), parent)
+
+
+def _tracestate(header: str) -> str:
+    """The well-formed members that fit. W3C says to drop long ones first, then from the end."""
+    if not header:
+        return ""
+    members = header[:_LONGEST_TRACESTATE].split(",", 64)
+    if len(header) > _LONGEST_TRACESTATE or len(members) > 64:
+        members.pop()  # It was cut short, or holds all the rest.
+    by_key: dict[str, str] = {}
+    for member in map(str.strip, members):
+        if len(by_key) < _MOST_MEMBERS and _TRACESTATE_MEMBER.fullmatch(member):
+            by_key.setdefault(member.partition("=")[0], member)
+    kept = list(by_key.values())
+    excess = len(",".join(kept)) - MAX_TRACESTATE
+    if excess > 0:
+        long = [member for member in kept if len(member) > _LONG_MEMBER]
+        short = [member for member in kept if len(member) <= _LONG_MEMBER]
+        for member in reversed(short + long):
+            kept.remove(member)
+            excess -= len(member) + 1
+            if excess <= 0:
+                break
+    return ",".join(kept)
+
+
+def _from_w3c(headers: Mapping[str, str]) -> Caller | None:
+    """The API's parser would be imported into every vLLM process, and keeps any length of state."""
+    match = _TRACEPARENT.fullmatch(headers.get("traceparent", "").strip())
+    if not match or (match[1] == "00" and match[5]):
+        return None
+    if not int(match[2], 16) or not int(match[3], 16):
+        return None
+    flags = int(match[4], 16)
+    parent = (match[3], _tracestate(headers.get("tracestate", "")), True, bool(flags & _RANDOM))
+    return Caller(match[2], bool(flags & _SAMPLED), parent)
+
+
+def response_headers(key: str, parent: Parent | None) -> list[tuple[bytes, bytes]]:
+    """The two headers that lead a client to its trace. `key` is a request key or a join key."""
+    flags = (key[DECISION] == SAMPLED) | (_RANDOM if has_random_trace_id(parent) else 0)
+    value = f"00-{key[TRACE_ID]}-{key[REQUEST_SPAN_ID]}-{flags:02x}".encode()
+    return [(b"traceresponse", value), (b"server-timing", b"trace;desc=" + value)]
+
+
+def _load_propagator(name: str) -> Any:
+    from importlib.metadata import entry_points
+
+    for point in entry_points(group="opentelemetry_propagator", name=name):
+        with guard.guarded(f"the propagator {name}"):
+            return point.load()()
+    guard.warn_once(
+        f"propagator {name}",
+        f"{settings.PROPAGATORS.variable} names {name[:80]!r}, which no installed package offers.",
+    )
+    return None
+
+
+class Policy:
+    """The propagators, read once for an engine, and the sampler, which follows its settings.
+
+    The standard samplers are three lines; importing the SDK for them would cost every vLLM
+    process far more.
+    """
+
+    def __init__(self, origin: str = NO_ORIGIN) -> None:
+        self.origin = origin
+        settings.follow(self._read_sampler)
+        names = settings.PROPAGATORS.get()
+        self._w3c = "tracecontext" in names
+        others = (name for name in names if name not in ("tracecontext", "baggage", "none"))
+        self._propagators = [found for found in map(_load_propagator, others) if found]
+        # Another propagator may read any header.
+        self.header_names = None if self._propagators else ("traceparent", "tracestate")
+
+    def _read_sampler(self) -> None:
+        sampler = settings.SAMPLER.get()
+        self.set_sampler(sampler, settings.SAMPLER_ARG.get() if sampler.endswith("ratio") else 1.0)
+
+    def set_sampler(self, sampler: str, ratio: float = 1.0) -> None:
+        """Takes effect from the next request. Only the ratio samplers use `ratio`.
+
+        A plug-in sampler decides later, in the export process. Until then, every request that its
+        caller has not declined counts as sampled.
+        """
+        if sampler not in settings.STANDARD_SAMPLERS:
+            sampler = settings.SAMPLER.default
+        chosen = _Sampler(
+            follows_parent=sampler.startswith("parentbased_"),
+            off=sampler.endswith("always_off"),
+            bound=round((ratio if sampler.endswith("ratio") else 1.0) * _ALL_IDS),
+        )
+        # One assignment, so that a request on another thread never sees half of a change.
+        self._sampler = _DEFAULT_SAMPLER if chosen == _DEFAULT_SAMPLER else chosen
+
+    def caller_in(self, headers: Mapping[str, Any]) -> Caller | None:
+        texts = {
+            name.lower(): value
+            for name, value in headers.items()
+            if isinstance(value, str) and (len(value) <= MAX_HEADER or name.lower() == "tracestate")
+        }
+        caller = _from_w3c(texts) if self._w3c else None
+        for propagator in self._propagators:
+            if caller is None:
+                from opentelemetry.trace import get_current_span
+
+                found = get_current_span(propagator.extract(texts))
+                caller = _from_span_context(found.get_span_context())
+        return caller
+
+    def new_join_key(self, caller: Caller | None) -> str:
+        ids = _new_ids()
+        if caller is not None:
+            ids = caller.trace_id + ids[32:]
+        elif self._sampler is _DEFAULT_SAMPLER:
+            return self.origin + SAMPLED + ids
+        return self.origin + self._decide(ids, caller) + ids
+
+    def core_only_join_key(self, caller: Caller | None) -> str:
+        """For a request with no join key, as from the Rust frontend or an untraced host."""
+        ids = _new_ids()[:32] + NO_SPAN
+        if caller is not None:
+            ids = caller.trace_id + caller.parent[0]
+        return NO_ORIGIN + self._decide(ids, caller) + ids + new_span_id()
+
+    def _decide(self, ids: str, caller: Caller | None) -> str:
+        follows_parent, off, bound = self._sampler
+        if caller is not None and follows_parent:
+            return SAMPLED if caller.sampled else REFUSED_BY_CALLER
+        if off:
+            return REFUSED_BY_CALLER
+        if int(ids[16:32], 16) < bound:
+            return SAMPLED
+        return OUTSIDE_RATIO if caller is None or caller.sampled else REFUSED_BY_CALLER

@@ -1,0 +1,149 @@
+"""vLLM's HTTP app: its routes, what its handlers leave in the scope, and the socket under it."""
+
+import socket
+import struct
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_tracing.probe.extractors.fields import UNREADABLE, Fields, optional, read
+from vllm_tracing.schema.records import Usage, new_record
+
+# These get a span even when refused. Any other POST gets one if it reaches the engine.
+OPERATIONS = {
+    "/v1/chat/completions": "chat",
+    "/v1/chat/completions/batch": "chat",
+    "/v1/responses": "chat",
+    "/v1/messages": "chat",
+    "/cohere/v2/chat": "chat",
+    "/v1/completions": "text_completion",
+    "/inference/v1/generate": "text_completion",
+    "/v1/embeddings": "embeddings",
+    "/v2/embed": "embeddings",
+    "/pooling": "pooling",
+    "/classify": "classify",
+    "/score": "score",
+    "/v1/score": "score",
+    "/generative_scoring": "score",
+    "/rerank": "rerank",
+    "/v1/rerank": "rerank",
+    "/v2/rerank": "rerank",
+    "/v1/audio/transcriptions": "transcription",
+    "/v1/audio/translations": "translation",
+    "/v1/decisions": "decision",
+    "/v1/systemone": "decision",
+    "/invocations": None,
+}
+WEBSOCKET_OPERATIONS = {"/v1/realtime": "realtime"}
+_SHARED_TASKS = (
+    "AsyncLLM._run_output",
+    "AsyncMicrobatchTokenizer._",
+    "AsyncMPClient._",
+    "DPAsyncMPClient._",
+)
+
+_read_metadata = Fields(
+    "RequestResponseMetadata", {"request_id": str, "final_usage_info": object}
+).of
+_read_usage = Fields(
+    "UsageInfo",
+    {
+        "prompt_tokens": int,
+        "completion_tokens": int,
+        "prompt_tokens_details": object,
+        "completion_tokens_details": object,
+    },
+    only_some_have=("completion_tokens_details",),
+).of
+
+# Linux's struct tcp_info, up to tcpi_last_data_recv, which is in milliseconds.
+_LAST_DATA_RECEIVED = struct.Struct("52xI")
+
+
+def is_vllm_app(app: Any) -> bool:
+    return any(
+        read(app.state, "State", name, object, UNREADABLE, required=False) is not UNREADABLE
+        for name in ("engine_client", "vllm_config")
+    )
+
+
+def route_of(app: Any, scope: Mapping[str, Any]) -> str:
+    """The path, without the prefix that a proxy's `--root-path` adds."""
+    path: str = scope["path"]
+    if path in OPERATIONS:
+        return path
+    return path.removeprefix(
+        optional(app, "FastAPI", "root_path", str) or scope.get("root_path", "")
+    )
+
+
+def matched_route(scope: Mapping[str, Any]) -> str | None:
+    """The router's template, which is known only once the request has been routed."""
+    return getattr(scope.get("route"), "path", None)
+
+
+def _metadata(scope: Mapping[str, Any]) -> Any:
+    return (scope.get("state") or {}).get("request_metadata")
+
+
+def response_id(scope: Mapping[str, Any]) -> str | None:
+    metadata = _metadata(scope)
+    return None if metadata is None else _read_metadata(metadata)[0]
+
+
+def response_id_and_usage(scope: Mapping[str, Any]) -> tuple[str | None, Usage | None]:
+    """What the handler put in the response, where it keeps a copy."""
+    metadata = _metadata(scope)
+    name, usage = (None, None) if metadata is None else _read_metadata(metadata)
+    if usage is None:
+        return name, None
+    prompt, completion, prompt_details, details = _read_usage(usage)
+    cached = prompt_details and read(usage, "UsageInfo", "prompt_tokens_details.cached_tokens", int)
+    reasoning = details and optional(details, "CompletionTokensDetails", "reasoning_tokens", int)
+    return name, new_record(Usage, (prompt, completion, cached, reasoning))
+
+
+def parsed_body(handler_arguments: Mapping[str, Any]) -> Any:
+    """The handler's request model."""
+    return handler_arguments.get("request")
+
+
+def parsed_json(handler_arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What Starlette parsed to make the request model."""
+    document = getattr(handler_arguments.get("raw_request"), "_json", None)
+    return document if type(document) is dict else None
+
+
+def renderer_threads(app: Any) -> list[Any]:
+    """The pools that run templates, tokenizers and media processors."""
+    renderer = read(app.state, "State", "engine_client.renderer", required=False)
+    pools = [optional(renderer, "BaseRenderer", name) for name in ("_executor", "_mm_executor")]
+    return [pool for pool in pools if callable(getattr(type(pool), "submit", None))]
+
+
+def has_media(tracker: Any) -> bool:
+    return bool(optional(tracker, "MultiModalItemTracker", "_items_by_modality"))
+
+
+def flow_control(send: Any) -> Any:
+    """uvicorn's, whose `write_paused` says that the client is not reading. Else None."""
+    flow = getattr(getattr(send, "__self__", None), "flow", None)
+    return flow if hasattr(flow, "write_paused") else None
+
+
+def unread_for(send: Any) -> int:
+    """Nanoseconds since the kernel received the request's latest bytes; 0 if it cannot say."""
+    transport = getattr(getattr(send, "__self__", None), "transport", None)
+    if transport is None or sys.platform != "linux":
+        return 0
+    try:
+        connection = transport.get_extra_info("socket")
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
+        return int(_LAST_DATA_RECEIVED.unpack(info)[0]) * 1_000_000
+    except (AttributeError, OSError, ValueError, struct.error):  # Closed already, or not TCP.
+        return 0
+
+
+def serves_everyone(coroutine_name: str) -> bool:
+    """These tasks work for all requests, though the first request starts them."""
+    return coroutine_name.startswith(_SHARED_TASKS)

@@ -1,0 +1,89 @@
+"""The parameters that change what a request costs. Kinds and counts only, never their content."""
+
+from collections.abc import Sized
+from typing import Any
+
+from vllm_tracing.probe.extractors.fields import Fields, optional, read
+from vllm_tracing.schema.records import MAX_ID_LENGTH
+
+_STRUCTURES = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_MEDIA = {
+    "image": "vllm.request.images",
+    "audio": "vllm.request.audios",
+    "video": "vllm.request.videos",
+}
+_TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
+_read_request = Fields(
+    "EngineCoreRequest",
+    {"priority": int, "sampling_params": object, "mm_features": list},
+    only_some_have=("priority", "sampling_params", "mm_features"),
+).of
+_read_sampling = Fields(
+    "SamplingParams",
+    {
+        "logprobs": int,
+        "prompt_logprobs": int,
+        "structured_outputs": object,
+        "guided_decoding": object,
+    },
+    only_some_have=("logprobs", "prompt_logprobs", "structured_outputs", "guided_decoding"),
+).of
+
+
+def of_engine_request(request: Any) -> dict[str, Any] | None:
+    """As the engine got them, so they mean the same on every route. Defaults are left out."""
+    shape: dict[str, Any] = {}
+    priority, params, media = _read_request(request)
+    if priority:
+        shape["vllm.request.priority"] = priority
+    logprobs, prompt_logprobs, structure, guided = _read_sampling(params)
+    if logprobs is not None:
+        shape["vllm.request.logprobs"] = logprobs
+    if prompt_logprobs is not None:
+        shape["vllm.request.prompt_logprobs"] = prompt_logprobs
+    structure = structure or guided
+    for kind in _STRUCTURES if structure else ():
+        if optional(structure, "StructuredOutputsParams", kind) not in (None, False):
+            shape["vllm.request.structured_output"] = kind
+    for item in media or ():
+        if counter := _MEDIA.get(optional(item, "MultiModalFeatureSpec", "modality", str)):
+            shape[counter] = shape.get(counter, 0) + 1
+    return shape or None
+
+
+def of_body(body: Any) -> dict[str, Any]:
+    """What only the API's own request shows. Their types differ between the APIs."""
+    shape: dict[str, Any] = {}
+    fields = getattr(body, "__dict__", {})  # Pydantic is slow to say that a field is absent.
+    if fields.get("stream") is True:
+        shape["gen_ai.request.stream"] = True
+    if (tools := fields.get("tools")) is not None and isinstance(tools, Sized) and tools:
+        shape["vllm.request.tools"] = len(tools)
+        choice = fields.get("tool_choice") or "auto"
+        choice = getattr(choice, "type", choice)
+        known = _TOOL_CHOICES.get(choice.lower()) if isinstance(choice, str) else None
+        shape["vllm.request.tool_choice"] = known or "named"
+    return shape
+
+
+def user(body: Any) -> str | None:
+    """Anthropic's API has it as `metadata.user_id`."""
+    fields = getattr(body, "__dict__", {})
+    found = fields.get("user")
+    if found is None and isinstance(metadata := fields.get("metadata"), dict):
+        found = metadata.get("user_id")
+    return found if isinstance(found, str) else None
+
+
+def batch_row(row: Any) -> tuple[str | None, str | None, Any]:
+    """The custom id, route and body of a row of `run-batch`."""
+    custom_id = read(row, "BatchRequestInput", "custom_id", str)
+    url = read(row, "BatchRequestInput", "url", str)
+    return custom_id and custom_id[:MAX_ID_LENGTH], url, read(row, "BatchRequestInput", "body")
+
+
+def batch_result(result: Any) -> tuple[int, Any]:
+    """Its status code and error."""
+    status = read(result, "BatchRequestOutput", "response.status_code", int)
+    error = read(result, "BatchRequestOutput", "error")
+    return status or (200 if error is None else 400), error

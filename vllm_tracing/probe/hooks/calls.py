@@ -1,0 +1,163 @@
+"""The call that an engine request belongs to, carried in the caller's context."""
+
+from collections import deque
+from collections.abc import Mapping
+from contextvars import ContextVar
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
+
+from vllm_tracing.probe import context
+from vllm_tracing.probe.extractors import request_ids, routes, shape
+from vllm_tracing.probe.extractors.refusals import Refusal
+from vllm_tracing.probe.extractors.responses import Answer
+from vllm_tracing.probe.hooks.part_timer import PartTimer
+from vllm_tracing.probe.hooks.tenants import Tenants
+from vllm_tracing.schema.records import (
+    MAX_ID_LENGTH,
+    REQUEST_SPAN_ID,
+    Blocker,
+    CallEnd,
+    CallStart,
+    Stream,
+    Usage,
+    new_record,
+)
+from vllm_tracing.transport.sender import sender
+
+if TYPE_CHECKING:
+    from vllm_tracing.probe.content.capture import HttpCapture
+
+_CALL_END = CallEnd._field_defaults["kind"]
+
+
+class Call:
+    """An HTTP request, a WebSocket connection or a row of `run-batch`.
+
+    Tasks that it started keep this object, so it lets go of everything large at its end.
+    """
+
+    def __init__(self, start: CallStart, scope: Mapping[str, Any], tenants: Tenants) -> None:
+        self.start = start
+        self.scope: Mapping[str, Any] | None = scope  # None once it has ended.
+        self.attributes: dict[str, Any] = {}
+        self.answer = Answer()
+        self.timer = PartTimer()
+        self.handed_off = False
+        self.has_blocked = False  # It has blocked the event loop.
+        self.has_bodies = True  # Otherwise content is captured from its engine requests.
+        self.refusal: Refusal | None = None
+        self.early_end: CallEnd | None = None  # A success before any engine request began.
+        self.capture: HttpCapture | None = None
+        self._tenants = tenants
+
+    def read_body(self, body: Any) -> None:
+        """`body` is the model that vLLM parsed and validated."""
+        self.attributes.update(shape.of_body(body))
+        if self._tenants.is_in_the_body and (tenant := self._tenants.of_user(shape.user(body))):
+            self.start = self.start._replace(tenant=tenant)
+
+    def join(self, policy: context.Policy, external_id: str) -> CallStart:
+        """Called for each engine request that it makes."""
+        if not self.handed_off and self.scope is not None:
+            self.handed_off = True
+            name = routes.response_id(self.scope) or request_ids.call_id(external_id)
+            key, parent, time, route, operation, model, _, attributes, tenant, kind = self.start
+            # The application's own server span begins inside our wrapper, and shows only now.
+            if caller := context.current_span(only_recording=True):
+                key = policy.new_join_key(caller)[: REQUEST_SPAN_ID.start] + key[REQUEST_SPAN_ID]
+                parent = caller.parent
+            name = name[:MAX_ID_LENGTH]
+            fields = key, parent, time, route, operation, model, name, attributes, tenant, kind
+            self.start = new_record(CallStart, fields)
+            sender.note(self.start)
+            if self.has_blocked:
+                self.name_as_blocker()
+        return self.start
+
+    def name_as_blocker(self) -> None:
+        start, self.has_blocked = self.start, True
+        blocker = Blocker(
+            request_key=start.request_key,
+            request_id=start.request_id,
+            tenant=start.tenant,
+            route=start.route or routes.matched_route(self.scope or {}),
+            has_span=self.handed_off or start.route is not None,
+        )
+        sender.note(blocker)
+
+    def refuse(self, refusal: Refusal) -> None:
+        self.refusal = self.refusal or refusal
+        # A background request can be refused after its 200 was sent, so the recorded outcome
+        # must be corrected.
+        if (end := self.early_end) is not None:
+            self.early_end = None
+            corrected = end._replace(
+                time=monotonic_ns(),
+                outcome=refusal.ending,
+                error_type=refusal.error_type,
+                attributes={**self.attributes, **refusal.attributes()},
+            )
+            sender.note(corrected)
+
+    def end(
+        self,
+        status: int | None,
+        refusal: Refusal | None,
+        response_id: str | None = None,
+        usage: Usage | None = None,
+        content: tuple[str | None, str | None] | None = None,
+        stream: Stream | None = None,
+    ) -> None:
+        now = monotonic_ns()
+        if refusal is not None:
+            self.attributes.update(refusal.attributes())
+        fields = (
+            self.start,
+            now,
+            status,
+            refusal and refusal.ending,
+            refusal and refusal.error_type,
+            response_id,
+            usage,
+            content,
+            self.attributes or None,
+            stream,
+            self.timer.finish(now),
+            _CALL_END,
+        )
+        end = new_record(CallEnd, fields)
+        if refusal is None and not self.handed_off:
+            self.early_end = end
+        if self.has_blocked:
+            self.name_as_blocker()
+        sender.note(end)
+        sender.send()
+
+    def release(self) -> None:
+        self.scope = self.capture = self.answer.error = None
+
+
+class Adding:
+    """One `AsyncLLM.add_request`. A streaming-input task keeps this object after it."""
+
+    def __init__(
+        self, request_id: Any, headers: Mapping[str, Any] | None, earlier: "Adding | None"
+    ) -> None:
+        self.request_id, self.headers, self.earlier = request_id, headers, earlier
+        self.arrival = monotonic_ns()
+        self.opened: list[str] = []
+        self.untraced: set[str] = set()  # Those that began while tracing was paused.
+        self.under_way = True
+
+
+current_call: ContextVar[Call | None] = ContextVar("vllm_tracing.call", default=None)
+current_add: ContextVar[Adding | None] = ContextVar("vllm_tracing.add", default=None)
+# The conversations of an offline `chat` whose engine requests are still to come.
+current_chats: ContextVar[deque[Any] | None] = ContextVar("vllm_tracing.chats", default=None)
+# True in a call that arrived while tracing was paused.
+call_is_untraced: ContextVar[bool] = ContextVar("vllm_tracing.untraced", default=False)
+
+
+def is_untraced() -> bool:
+    """Whether work that begins here and now is left out, because tracing is or was paused."""
+    return current_call.get() is None and (sender.paused or call_is_untraced.get())

@@ -1,0 +1,144 @@
+"""Hooks on the engines themselves: their start, their end, and the requests that they refuse."""
+
+import os
+import sys
+import weakref
+from collections.abc import Mapping
+from time import monotonic_ns
+from typing import Any
+
+from vllm_tracing import guard
+from vllm_tracing.probe.extractors import config, refusals
+from vllm_tracing.probe.extractors import frontend as extract
+from vllm_tracing.probe.extractors.fields import optional, read
+from vllm_tracing.probe.hooks import builtin_endpoint, frontend
+from vllm_tracing.probe.hooks.calls import Adding, current_add, current_call
+from vllm_tracing.probe.hooks.frontend_state import FrontendState
+from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.records import ApiInfo, Stopping
+from vllm_tracing.transport.sender import sender
+
+_SETTINGS = ("TRACE_VLLM_", "DD_TRACE_VLLM_", "OTEL_")
+
+
+def starting(engine: Any, vllm_config: Any) -> ApiInfo | bool:
+    """Starts the export process, so that it is up before the core. False: trace nothing here."""
+    if config.repeats_another_rank(vllm_config):
+        return False
+    builtin_endpoint.adopt(config.builtin_endpoint(vllm_config))
+    sender.start()
+    return ApiInfo(config.served_model(vllm_config), config.cores_may_be_remote(vllm_config))
+
+
+def started(engine: Any, introduction: ApiInfo | bool | None, _: Any) -> None:
+    processor = extract.processor_of(engine)
+    if processor is not None and introduction is False:
+        setattr(processor, frontend.REPEATS_ANOTHER_RANK, True)
+    elif processor is not None:
+        state = FrontendState.of(processor)
+        weakref.finalize(engine, _freed, state, os.getpid())
+        if isinstance(introduction, ApiInfo):
+            state.introduce(introduction)
+
+
+def _freed(state: FrontendState, pid: int) -> None:
+    """An offline engine has no `shutdown`: dropping it is what stops its core."""
+    with guard.guarded("the end of an engine"):
+        if state.open and os.getpid() == pid:
+            sender.note(Stopping(monotonic_ns(), leaving=False))
+            state.end_all(Ending.SHUTDOWN, None)
+
+
+def state_of(engine: Any) -> FrontendState | None:
+    processor = optional(engine, "engine", "output_processor")
+    return frontend.state_if_any(processor)
+
+
+def stopping(engine: Any) -> FrontendState | None:
+    """vLLM calls this after a failure too, and again from `__del__`."""
+    state = state_of(engine)
+    if state is None or state.stopping or state.failed:
+        return None
+    if not read(engine, "AsyncLLM", "errored", bool):
+        state.stopping = True
+        sender.note(Stopping(monotonic_ns(), leaving=False))
+        sender.send()
+    return state
+
+
+def stopped(engine: Any, state: FrontendState | None, _: Any) -> None:
+    if state is not None:
+        state.end_all(Ending.ENGINE_ERROR, "EngineDeadError")
+
+
+def step_failed(engine: Any, _: Any, error_type: type[BaseException]) -> None:
+    # After Ctrl-C the caller may step on; if it exits instead, that is a shutdown.
+    if issubclass(error_type, Exception) and (state := state_of(engine)):
+        state.end_all(Ending.ENGINE_ERROR, error_type.__name__)
+
+
+def supervising(manager: Any, arguments: Any) -> None:
+    """This process outlives the API servers that it kills, so it waits for their last spans."""
+    builtin_endpoint.adopt(config.builtin_endpoint_in(arguments))
+    sender.start()
+
+
+def stopping_api_servers(manager: Any) -> None:
+    if not isinstance(sys.exc_info()[1], Exception):
+        sender.note(Stopping(monotonic_ns(), leaving=False))
+        sender.send()
+
+
+def add_our_settings(_: Any, __: Any, copied_to_ray: set[str]) -> None:
+    """vLLM has a variable for this too, but only from 0.19, and it is in the compile cache key."""
+    copied_to_ray.update(name for name in os.environ if name.startswith(_SETTINGS))
+
+
+def notice_v0(engine: Any) -> None:
+    guard.warn_once("V0", "On the V0 engine only HTTP requests are traced, with no llm_core.")
+
+
+def adding(engine: Any, request_id: Any, trace_headers: Any) -> Adding | None:
+    """vLLM drops the caller's headers unless its own tracing is on, so carry them past that."""
+    if state_of(engine) is None:
+        processor = extract.processor_of(engine)
+        if processor is None or hasattr(processor, frontend.REPEATS_ANOTHER_RANK):
+            return None
+        FrontendState.of(processor)
+    if not (trace_headers is None or isinstance(trace_headers, Mapping)):
+        raise TypeError("trace_headers is no mapping")
+    add = Adding(request_id, trace_headers, current_add.get())
+    current_add.set(add)
+    return add
+
+
+def added(engine: Any, add: Adding | None, _: Any) -> None:
+    if add is not None:
+        add.under_way = False
+        current_add.set(add.earlier)
+        add.earlier = None
+
+
+def refused(engine: Any, add: Adding | None, _: Any) -> None:
+    added(engine, add, None)
+    error, state = sys.exc_info()[1], state_of(engine)
+    if add is None or state is None or not isinstance(error, Exception):
+        return
+    refusal = refusals.of_exception(error)
+    held = extract.states(extract.processor_of(engine)) or {}
+    for opened in add.opened:
+        state.end(opened, refusal.ending, refusal.error_type)
+        if opened in held:  # vLLM never ends a request that it could not send to the core.
+            state.stranded.add(opened)
+    if (call := current_call.get()) is not None:
+        call.refuse(refusal)
+    elif not add.opened:
+        name = str(add.request_id)
+        state.note_refusal(refusal, add.arrival, request_id=name, headers=add.headers)
+    sender.send()
+
+
+def admission_refused(engine: Any, _: Any, error_type: type[BaseException]) -> None:
+    """Handlers check the queue's limits before they render, and answer with a bare 503."""
+    if (call := current_call.get()) is not None and issubclass(error_type, Exception):
+        call.refuse(refusals.of_type(error_type))

@@ -1,0 +1,81 @@
+"""The request headers and baggage that the operator asked to see on a span."""
+
+from collections.abc import Collection, Container, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from vllm_tracing import guard
+from vllm_tracing.probe.context import MAX_HEADER
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.records import MAX_ID_LENGTH
+
+# A client must not be able to overwrite what we measured.
+_OURS = (
+    *("gen_ai.usage.", "gen_ai.latency.", "gen_ai.request.", "gen_ai.response."),
+    *("vllm.", "http.", "error."),
+)
+
+
+class AllowList:
+    def __init__(self) -> None:
+        self._headers = []
+        for name in settings.REQUEST_HEADERS.get():
+            if settings.holds_credential(name):
+                _refuse(settings.REQUEST_HEADERS.variable, name, "it holds a credential")
+            else:
+                self._headers.append(name)
+        self._baggage = set()
+        for key in settings.BAGGAGE_KEYS.get():
+            if key.startswith(_OURS):
+                _refuse(settings.BAGGAGE_KEYS.variable, key, "that name is one of ours")
+            else:
+                self._baggage.add(key)
+        self.header_names = [*self._headers, *["baggage"] * bool(self._baggage)]
+
+    def attributes(self, headers: Mapping[str, str]) -> dict[str, Any]:
+        if not self.header_names:
+            return {}
+        found: dict[str, Any] = {
+            f"http.request.header.{name}": [headers[name][:MAX_ID_LENGTH]]
+            for name in self._headers
+            if name in headers
+        }
+        if self._baggage:
+            found.update(baggage_in(headers, self._baggage))
+        return found
+
+
+def baggage_in(headers: Mapping[str, str], keys: Container[str]) -> dict[str, str]:
+    found = {}
+    for member in headers.get("baggage", "")[:MAX_HEADER].split(","):
+        key, equals, value = member.partition(";")[0].partition("=")
+        if equals and key.strip() in keys:
+            found[key.strip()] = unquote(value.strip())[:MAX_ID_LENGTH]
+    return found
+
+
+def _refuse(variable: str, name: str, reason: str) -> None:
+    guard.warn_once(f"{variable} {name}", f"{variable}: {name!r} is not copied, as {reason}.")
+
+
+def wanted(*names: Collection[str] | None) -> frozenset[bytes] | None:
+    """The headers that someone reads. None, in `names` too, stands for all."""
+    if None in names:
+        return None
+    listed = ["x-request-id", *(name for own in names for name in own or ())]
+    return frozenset(name.encode("latin-1", "replace") for name in listed)
+
+
+def decoded(raw: Any, only: Container[bytes] | None = None) -> dict[str, str]:
+    """ASGI's header pairs. Repeats are joined, so a repeated traceparent is invalid, as it must."""
+    headers: dict[str, str] = {}
+    for raw_name, raw_value in raw:
+        if only is None or raw_name in only:
+            name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+            headers[name] = f"{headers[name]},{value}" if name in headers else value
+    return headers
+
+
+def lower_cased(headers: Mapping[str, Any]) -> dict[str, str]:
+    """The `trace_headers` of a direct call, which can hold anything."""
+    return {str(name).lower(): text for name, text in headers.items() if isinstance(text, str)}

@@ -1,0 +1,256 @@
+"""The requests that one Scheduler has open, and the notes on their arrival, preemption and end."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sized
+from time import monotonic_ns
+from typing import Any
+
+from vllm_tracing import guard
+from vllm_tracing.probe import context
+from vllm_tracing.probe.extractors import scheduler as extract
+from vllm_tracing.probe.extractors import waiting
+from vllm_tracing.probe.extractors.fields import UNREADABLE, read
+from vllm_tracing.probe.hooks.core_request import OpenRequest
+from vllm_tracing.probe.hooks.lanes import Lanes
+from vllm_tracing.probe.hooks.obstacles import Obstacles
+from vllm_tracing.probe.hooks.owned import Owned
+from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.records import (
+    DECISION,
+    JOIN_HEADER,
+    JOIN_KEY_LENGTH,
+    MAX_ID_LENGTH,
+    ORIGIN,
+    REFUSED_BY_CALLER,
+    CoreEnd,
+    Moment,
+    Preempted,
+    Queued,
+    Turn,
+    new_record,
+)
+from vllm_tracing.transport.sender import sender
+from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
+
+_numbers = itertools.count(1)
+_note = sender.note
+_QUEUED, _CORE_END = Queued._field_defaults["kind"], CoreEnd._field_defaults["kind"]
+_read_new_request, _read_standing = extract.NEW_REQUEST.of, extract.STANDING.of
+Requests = dict[str, OpenRequest]
+
+
+class OpenRequests(Owned):
+    """Each table but `open` and `waiting` is bounded by the scheduler's limit on sequences."""
+
+    def __init__(self, scheduler: Any, pipeline_stages: int) -> None:
+        self.open: Requests = {}
+        self.waiting: Requests = {}
+        self.running: Requests = {}
+        self.prefilling: Requests = {}
+        self.without_token: Requests = {}
+        self.sessions: Requests = {}  # Streaming-input sessions that have been admitted.
+        self.inside: Moment | None = None  # The step being planned or updated.
+        self.obstacles = Obstacles(scheduler, self.waiting)
+        self._lanes = Lanes(pipeline_stages)
+        self._engine, self._step = next(_numbers), 0
+        # The steps of requests with a lower serial could not be followed.
+        self._followed_from = 0
+        self._preempted = self._has_news = self._saw_join_key = False
+        self._policy = context.Policy()
+        super().__init__(scheduler)
+
+    def queue(self, scheduler: Any, request: Any) -> None:
+        request_id, headers, prompt_tokens, max_tokens, priority, is_session, grammar = (
+            _read_new_request(request)
+        )
+        if headers is UNREADABLE:
+            headers, self._saw_join_key = None, True  # The API side will report it.
+        join_key = headers.get(JOIN_HEADER) if headers else None
+        if join_key is not None:
+            # Take our header out, as vLLM would echo it on every output.
+            request.trace_headers = (
+                {name: value for name, value in headers.items() if name != JOIN_HEADER}
+                if len(headers) > 1
+                else None
+            )
+            self._saw_join_key = True
+        if request_id is None or request_id in self.open:
+            return
+        tenant = None
+        if type(join_key) is not str or len(join_key) < JOIN_KEY_LENGTH:
+            if sender.paused:
+                return
+            join_key = self._core_only_join_key(request, headers)
+        elif len(join_key) > JOIN_KEY_LENGTH:
+            tenant = join_key[JOIN_KEY_LENGTH : JOIN_KEY_LENGTH + MAX_ID_LENGTH]
+            join_key = join_key[:JOIN_KEY_LENGTH]
+        name = None if join_key[ORIGIN] == sender.origin else request_id[:MAX_ID_LENGTH]
+        lora = waiting.lora_of(request) if self.obstacles.limits.loras else None
+        now, serial = monotonic_ns(), next(_numbers)
+        fields = (
+            self._engine,
+            serial,
+            join_key,
+            self._step,
+            now,
+            prompt_tokens,
+            max_tokens,
+            name,
+            priority,
+            tenant,
+            lora is not None,
+            _QUEUED,
+        )
+        start = new_record(Queued, fields)
+        self.open[request_id] = self.waiting[request_id] = tracked = OpenRequest(start, serial)
+        _note(start)
+        if lora is not None:
+            tracked.lora = lora
+        if is_session:
+            tracked.is_session = True
+        if grammar is not None:
+            self.obstacles.set(request_id, waiting.own_reason(scheduler, request, ()), now)
+
+    def _core_only_join_key(self, request: Any, headers: Mapping[str, Any] | None) -> str:
+        join_key = self._policy.core_only_join_key(self._policy.caller_in(headers or {}))
+        if self._saw_join_key or sender.was_just_paused() or extract.is_stub(request):
+            # Its API side chose not to trace it. We follow it still, as it can delay others.
+            return join_key[:DECISION] + REFUSED_BY_CALLER + join_key[DECISION + 1 :]
+        guard.warn_once(
+            "core only",
+            "Requests reach this core through no traced Python API server (the Rust frontend?), "
+            "so they get llm_core spans but no llm_request.",
+        )
+        return join_key
+
+    def preempt(self, request: Any, *, still_counted: bool) -> None:
+        """`still_counted` is false once vLLM has reset the request's count of computed tokens."""
+        request_id, _, output_tokens, _ = _read_standing(request)
+        tracked = self.running.get(request_id)
+        if tracked is None:
+            return
+        computed = tracked.computed
+        if still_counted:
+            computed, _ = extract.PROGRESS.of(request)
+        elif computed is None:
+            computed = extract.computed_before_preemption(request)
+        self._preempted = True
+        tracked.preemptions += 1
+        self._stop_running(request_id, tracked)
+        self.waiting[request_id] = tracked
+        if tracked.is_session:
+            output_tokens = None
+        _note(Preempted(tracked.serial, self._now(), computed, output_tokens))
+
+    def _stop_running(self, request_id: str, tracked: OpenRequest) -> None:
+        if self.running.pop(request_id, None) is None:
+            return
+        if tracked.lane is None:
+            self.prefilling.pop(request_id, None)
+        else:
+            self._lanes.members[tracked.lane].discard(request_id)
+            tracked.lane = None
+        if tracked.lora:
+            self.obstacles.running_loras -= Counter([tracked.lora])
+
+    def _follow_sessions(self, scheduler: Any) -> None:
+        """A session goes idle, or takes its next chunk, with no method of its own in between."""
+        requests, _ = extract.QUEUES.of(scheduler)
+        for request_id, tracked in self.sessions.items():
+            request = requests.get(request_id) if requests else None
+            status = extract.status_name(request)
+            idle = status == extract.SESSION_IDLE
+            if status is None:
+                self._lose_track()
+            if request_id in self.waiting or status is None or (idle and tracked.idle):
+                continue
+            if idle or status == extract.WAITING:
+                self._stop_running(request_id, tracked)
+                tracked.idle = idle
+                if not idle:
+                    self.waiting[request_id] = tracked
+                prompt_tokens = extract.prompt_tokens(request)
+                _note(Turn(tracked.serial, self._now()[1], idle, prompt_tokens))
+
+    def _lose_track(self) -> None:
+        """A step went unseen, so the phases and counts of all open requests would be guesses."""
+        self._followed_from = next(_numbers)
+
+    def finish(self, request: Any) -> None:
+        request_id, status, output_tokens, counts = _read_standing(request)
+        drafts = None if counts is None else extract.drafts(counts)
+        self._end(request_id, extract.ending(status), output_tokens, drafts)
+        # Ctrl-C aborts a whole queue outside any step, and a write for each would be slow.
+        if self.inside is None and (len(self.open) < 1024 or len(self.open) % 256 == 0):
+            sender.send()
+
+    def end_all(self, scheduler: Any, failure: str | None) -> None:
+        requests, _ = extract.QUEUES.of(scheduler)
+        self.inside = None
+        ending = Ending.ERROR if failure else Ending.SHUTDOWN
+        for request_id in list(self.open):
+            tokens = extract.output_tokens(requests.get(request_id) if requests else None)
+            self._end(request_id, ending, tokens, None, failure)
+
+    def _end(
+        self,
+        request_id: str,
+        ending: Ending | None,
+        output_tokens: int | None,
+        drafts: tuple[int, int] | None,
+        error_type: str | None = None,
+    ) -> None:
+        """The one way out, for every kind of end. Ending twice is harmless."""
+        tracked = self.open.pop(request_id, None)
+        if tracked is None:
+            return
+        if self.waiting.pop(request_id, None) is None:
+            self._stop_running(request_id, tracked)
+        else:
+            self.obstacles.own.pop(request_id, None)
+        self._has_news = True
+        followed = tracked.serial > self._followed_from
+        if self.without_token.pop(request_id, None) and output_tokens != 0:
+            # It finishes in the step of its first token.
+            tracked.first_token = self.inside if output_tokens else None
+            followed = followed and bool(output_tokens)
+        if output_tokens and tracked.first_token is None:
+            followed = False
+        if tracked.is_session:
+            self.sessions.pop(request_id, None)
+            output_tokens = None  # vLLM counts only the last chunk's.
+        fields = (
+            tracked.start,
+            (self.inside[0] if self.inside else self._step, monotonic_ns()),
+            ending,
+            tracked.scheduled,
+            tracked.first_token,
+            output_tokens,
+            tracked.preemptions if followed else None,
+            tracked.cache_hits,
+            drafts,
+            error_type,
+            _CORE_END,
+        )
+        _note(new_record(CoreEnd, fields))
+
+    def _now(self) -> Moment:
+        return self.inside or (self._step, monotonic_ns())
+
+    def counts(self) -> tuple[int, int]:
+        """Running and waiting requests. Safe from another thread."""
+        return len(self.running), len(self.waiting)
+
+    def entries(self) -> int:
+        tables: list[Sized] = [self.open, self.waiting, self.running, self.prefilling]
+        tables += self.without_token, self.sessions, *self._lanes.members
+        tables += self.obstacles.own, self.obstacles.running_loras
+        return sum(map(len, tables))
+
+    def rows(self) -> Iterator[tuple[str, int | None]]:
+        requests = read(self._owner(), "Scheduler", "requests", Mapping) or {}
+        # Keys only: making tuples can start a collection, in which the engine's thread runs.
+        for request_id in list(itertools.islice(self.open, MAX_SNAPSHOT_ROWS)):
+            if (tracked := self.open.get(request_id)) is not None:
+                yield tracked.start.join_key, extract.output_tokens(requests.get(request_id))

@@ -1,0 +1,290 @@
+"""The notes on one Scheduler's steps.
+
+A step costs two small records. Only requests that change phase are looked at, and nothing here
+grows with the number that wait.
+"""
+
+import weakref
+from collections.abc import Collection, Sequence
+from operator import index
+from time import monotonic_ns
+from typing import Any
+
+from vllm_tracing.probe.extractors import config, engine_settings, waiting
+from vllm_tracing.probe.extractors import scheduler as extract
+from vllm_tracing.probe.extractors.fields import read
+from vllm_tracing.probe.hooks import builtin_endpoint, collections
+from vllm_tracing.probe.hooks.open_requests import OpenRequests
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.records import (
+    Chunk,
+    EngineGone,
+    EngineInfo,
+    FirstTokens,
+    Plan,
+    Prefix,
+    StepDone,
+    new_record,
+)
+from vllm_tracing.transport.sender import sender
+
+_note = sender.note
+_PLAN, _STEP_DONE = Plan._field_defaults["kind"], StepDone._field_defaults["kind"]
+_read_batch, _read_queues = extract.BATCH.of, extract.QUEUES.of
+_read_progress = extract.PROGRESS.of
+_MAX_PENDING_STEPS = 64
+_KV_USAGE_EVERY = 16  # Steps; often enough for `status`.
+_TOKENS_FOR_A_FINGERPRINT = 256
+
+
+class SchedulerState(OpenRequests):
+    def __init__(self, scheduler: Any) -> None:
+        vllm_config = read(scheduler, "Scheduler", "vllm_config")
+        in_force = engine_settings.of_scheduler(scheduler)
+        super().__init__(scheduler, in_force.get("pipeline_parallel_size", 1))
+        self.pending_steps: dict[int, int] = {}  # From the id of a SchedulerOutput to its step.
+        self.skipped_a_plan = False  # While tracing was paused.
+        self._last_step_before_skip = 0
+        self._running_before: int | None = None
+        self._last_idle_plan: Any = None
+        self._paused = False
+        block = extract.hash_block_size(scheduler) or _TOKENS_FOR_A_FINGERPRINT
+        self._blocks_for_a_fingerprint = max(_TOKENS_FOR_A_FINGERPRINT // block, 1)
+        self._stride = self._blocks_for_a_fingerprint * block
+        self._caches_prefixes = bool(in_force.get("enable_prefix_caching"))
+        self._traces_steps = False
+        settings.follow(self._read_settings)
+        # Under `external_launcher` every rank runs the same scheduler, and one of them reports.
+        self.is_silent = config.repeats_another_rank(vllm_config)
+        if self.is_silent:
+            return
+        rank, model = config.data_parallel_rank(vllm_config), config.served_model(vllm_config)
+        self.introduction = EngineInfo(self._engine, rank, model, in_force)
+        self.note_gone = weakref.finalize(self, _note, EngineGone(self._engine))
+        self.note_gone.atexit = False
+        builtin_endpoint.adopt(config.builtin_endpoint(vllm_config))
+        sender.start(self)
+        collections.watch()
+
+    def retire(self) -> None:
+        self.note_gone.detach()
+        super().retire()
+
+    def _read_settings(self) -> None:
+        self._traces_steps = settings.STEP_SAMPLE_RATE.get() > 0
+
+    def skip_plan(self) -> None:
+        self.skipped_a_plan, self._last_step_before_skip = True, self._step
+
+    def begin_plan(self, scheduler: Any, throttled: Any) -> None:
+        if self.sessions:
+            self._follow_sessions(scheduler)
+        _, running = _read_queues(scheduler)
+        self._running_before = None if running is None else len(running)
+        self._preempted = False
+        self._step += 1
+        if self.waiting:
+            obstacles = self.obstacles
+            obstacles.throttled = bool(throttled)
+            obstacles.admission.reason, obstacles.admission.loads_started = None, 0
+            if self._step < obstacles.watch_until:
+                obstacles.admission.begin(scheduler)
+        self.inside = (self._step, monotonic_ns())
+
+    def end_plan(self, scheduler: Any, output: Any) -> None:
+        step, now = self.inside or self._now()
+        batch, tokens, encoder_inputs = _read_batch(output)
+        requests, running = _read_queues(scheduler)
+        if batch is None or requests is None:
+            self._lose_track()
+            return
+        count = None if running is None else len(running)
+        if count is None or count != self._running_before or self._preempted:
+            self._follow_queues(requests, batch, count)
+        reason = "paused" if self._paused else None
+        if self.waiting:
+            reason = self._review_waiting(scheduler, requests, count, len(batch), tokens)
+        lane = 0
+        chunks: Sequence[Chunk] = ()
+        left: Sequence[int] = ()
+        joined: Sequence[int] = ()
+        if batch:
+            if len(self.pending_steps) > _MAX_PENDING_STEPS:
+                self.pending_steps.clear()
+                self._lose_track()
+            self.pending_steps[id(output)] = step
+            prefills = self.prefilling.keys() & batch.keys() if self.prefilling else ()
+            lanes = self._lanes
+            if len(lanes.members) > 1:
+                lane = lanes.lane_of(batch, self.running)
+            if not len(self.running) == len(batch) == len(lanes.members[lane]) + len(prefills):
+                left, joined = lanes.follow(lane, batch, prefills, self.running)
+            if prefills:
+                chunks = self._chunks(requests, batch, prefills, lane)
+        elif self._last_idle_plan == (reason, count, len(self.waiting)):
+            return  # The scheduler spins while a grammar compiles or remote KV loads.
+        self._last_idle_plan = None if batch else (reason, count, len(self.waiting))
+        usage = None
+        if self._traces_steps or chunks or not batch or step % _KV_USAGE_EVERY == 0:
+            usage = extract.kv_usage(scheduler)
+        fields = (
+            self._engine,
+            step,
+            now,
+            tokens,
+            len(batch),
+            count,
+            len(self.waiting),
+            usage,
+            reason,
+            chunks,
+            left,
+            joined,
+            lane,
+            bool(encoder_inputs),
+            _PLAN,
+        )
+        _note(new_record(Plan, fields))
+        # If this step kills the process, whoever has just joined is the first suspect.
+        if chunks and self._has_news:
+            self._has_news = False
+            sender.send()
+
+    def _review_waiting(
+        self, scheduler: Any, requests: Any, running: int | None, batch: int, tokens: int | None
+    ) -> str:
+        step, now = self._now()
+        reason = self.obstacles.shared(scheduler, step, running=running, batch=batch, tokens=tokens)
+        if self._preempted:
+            reason = "kv_cache"  # vLLM admits nobody in a step in which it preempts.
+        elif self._paused:
+            reason = "paused"
+        self.obstacles.review(scheduler, requests, reason, now)
+        return reason
+
+    def _follow_queues(self, requests: Any, batch: Any, running: int | None) -> None:
+        if not self._preempted and (running is None or running < (self._running_before or 0)):
+            # Releases before 0.13 preempt inline, with no method to hook.
+            for request_id in self.running.keys() - batch.keys():
+                if extract.status_name(request := requests.get(request_id)) == extract.PREEMPTED:
+                    self.preempt(request, still_counted=False)
+        obstacles = self.obstacles
+        long_prompts = []
+        # Python walks the smaller of the two, so a long queue costs nothing here.
+        for request_id in self.waiting.keys() & batch.keys():
+            if obstacles.own:
+                obstacles.set(request_id, None, self._now()[1])
+            tracked = self.waiting.pop(request_id)
+            self._has_news = True
+            self.running[request_id] = self.prefilling[request_id] = tracked
+            if tracked.lora:
+                obstacles.running_loras[tracked.lora] += 1
+            if tracked.scheduled is None:
+                tracked.scheduled = self.inside
+                request = requests.get(request_id)
+                tracked.cache_hits = extract.cache_hits(request, obstacles.limits.has_connector)
+                if tracked.is_session:
+                    self.sessions[request_id] = tracked
+                elif self._caches_prefixes and (tracked.start.prompt_tokens or 0) > self._stride:
+                    long_prompts.append((tracked.serial, tracked.start.prompt_tokens, request))
+        # In the order of arrival, so that of two with one prefix it is the second that misses it.
+        for serial, prompt_tokens, request in sorted(long_prompts):
+            self._note_prefix(serial, prompt_tokens, request)
+
+    def _note_prefix(self, serial: int, prompt_tokens: Any, request: Any) -> None:
+        # vLLM always computes a prompt's last token, so that one can never be a hit.
+        count = (prompt_tokens - 1) // self._stride
+        if found := extract.fingerprints(request, self._blocks_for_a_fingerprint, count):
+            _note(Prefix(serial, self._stride, found))
+
+    def _chunks(
+        self, requests: Any, batch: Any, prefills: Collection[str], lane: int
+    ) -> list[Chunk]:
+        chunks = []
+        decoding = self._lanes.members[lane]
+        for request_id in prefills:
+            tracked = self.prefilling[request_id]
+            computed, known = _read_progress(requests.get(request_id))
+            if computed is not None and known is not None:
+                # vLLM has already counted this step's tokens, drafts included.
+                first = computed - index(batch[request_id])
+                if computed < known:
+                    chunks.append((tracked.serial, first, computed - first, known))
+                    tracked.computed = computed
+                    continue
+                chunks.append((tracked.serial, first, known - first, known))
+            del self.prefilling[request_id]
+            tracked.computed, tracked.lane = None, lane
+            decoding.add(request_id)
+            if tracked.first_token is None:
+                self.without_token[request_id] = tracked
+        return chunks
+
+    def note_pause(self, scheduler: Any) -> None:
+        """A paused scheduler may plan no step at all, so an empty plan announces the change."""
+        self._paused, self._last_idle_plan = waiting.is_paused(scheduler), None
+        step, now = self._now()
+        _note(
+            Plan(
+                engine=self._engine,
+                step=step,
+                time=now,
+                tokens=0,
+                batch=0,
+                running=len(self.running),
+                waiting=len(self.waiting),
+                kv_usage=None,
+                wait_reason="paused" if self._paused else None,
+                chunks=(),
+                left=(),
+            )
+        )
+
+    def begin_update(self, output: Any) -> None:
+        # With async scheduling a later step has been planned since, so go by the object.
+        step = self.pending_steps.pop(id(output), None)
+        self.inside = (step or self._step, monotonic_ns())
+        if step is not None:
+            # With async scheduling, a step from before the pause can end ahead of the skipped one.
+            if step > self._last_step_before_skip:
+                self.skipped_a_plan = False
+            _note(new_record(StepDone, (self._engine, step, self.inside[1], _STEP_DONE)))
+        elif not self.skipped_a_plan and _read_batch(output)[0] != {}:
+            self._lose_track()
+
+    def end_update(self, scheduler: Any) -> None:
+        requests, _ = _read_queues(scheduler)
+        if requests is None:
+            return
+        if self.without_token:
+            self._note_first_tokens(requests)
+        if self.sessions:
+            self._follow_sessions(scheduler)
+        if len(self.open) > len(requests):
+            self._end_departed(requests)
+        # Sent before the outputs leave, as the core may be killed right after the last response.
+        if self._has_news:
+            self._has_news = False
+            sender.send()
+
+    def _end_departed(self, requests: Any) -> None:
+        """Ends those that left by a way that has no hook. Most often they were running."""
+        for table in (self.running, self.open):
+            if len(self.open) > len(requests):
+                for request_id in [name for name in table if name not in requests]:
+                    self._end(request_id, None, None, None)
+
+    def _note_first_tokens(self, requests: Any) -> None:
+        counts = []
+        for request_id, tracked in list(self.without_token.items()):
+            count = extract.output_tokens(requests.get(request_id))
+            if count != 0:
+                del self.without_token[request_id]
+            if count is None:
+                self._lose_track()
+            elif count:
+                tracked.first_token = self.inside
+                counts.append((tracked.serial, count))
+        if counts:
+            self._has_news = True
+            _note(FirstTokens(self._now(), counts))

@@ -1,1 +1,0 @@
-"""Trace files in, requests and their causes out. Standard library only."""

@@ -1,0 +1,1 @@
+"""What the three programs share: every record, exported name, cause and setting."""

@@ -1,0 +1,154 @@
+"""The records of the API side: calls, the engine requests that they make, and the event loop.
+
+A call is an HTTP request, a WebSocket connection or a row of `run-batch`. JSON turns a nested
+tuple into a list and an `Ending` into a string, so readers rebuild them: `Stream(*end.stream)`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from vllm_tracing.schema.endings import Ending
+
+Parent = tuple[str, str, bool, bool]  # span id, tracestate, is remote, has the random flag
+
+# Values of `Handoff.role`, for engine requests that are not themselves what the client asked for.
+BEAM = "beam"  # One step of one beam.
+PROBE = "probe"  # It prepares the real request, as Whisper's language detection does.
+
+# Values of `LoopBlocked.by`.
+BY_REQUEST, BY_GC, BY_LOAD, BY_UNKNOWN = "request", "gc", "load", "unknown"
+
+
+class Usage(NamedTuple):
+    """Token counts."""
+
+    input: int | None = None
+    output: int | None = None
+    cached: int | None = None
+    reasoning: int | None = None
+
+
+class Stream(NamedTuple):
+    """When the chunks of a streamed response were sent, from the first that had content."""
+
+    first_content: int
+    gap_start: int  # The longest gap between two chunks.
+    gap_end: int
+    # Waits for the client to read; None under a web server that does not show them.
+    client_wait: int | None = None
+    client_wait_in_gap: int = 0
+    client_wait_before_content: int = 0
+    # The event loop was running late then, though perhaps by too little to count as blocked.
+    lagged_in_gap: bool = False
+    lagged_before_content: bool = False
+
+
+class PreprocessPart(NamedTuple):
+    """A stretch of the work before the engine, and how much of it was a wait for a thread."""
+
+    name: str
+    start: int
+    end: int
+    wait: int = 0
+
+
+class CallStart(NamedTuple):
+    """A call arrived. It is sent again when its first engine request has given it an id."""
+
+    request_key: str
+    parent: Parent | None
+    time: int
+    route: str | None
+    operation: str | None
+    model: str | None
+    request_id: str | None
+    attributes: dict[str, Any] | None
+    tenant: str | None = None
+    kind: str = "call"
+
+
+class CallEnd(NamedTuple):
+    start: CallStart
+    time: int
+    status: int | None
+    outcome: Ending | None  # Only what the HTTP layer can tell by itself.
+    error_type: str | None = None
+    response_id: str | None = None
+    usage: Usage | None = None
+    content: tuple[str | None, str | None] | None = None  # Input and output messages, as JSON.
+    attributes: dict[str, Any] | None = None  # What only the bodies show, such as the tools.
+    stream: Stream | None = None
+    preprocess: Sequence[PreprocessPart] = ()
+    kind: str = "call_end"
+
+
+class Handoff(NamedTuple):
+    """The API side handed one engine request to the core. `arrival` is None within a call."""
+
+    join_key: str
+    parent: Parent | None
+    arrival: int | None
+    time: int
+    model: str | None
+    request_id: str | None
+    engine_request_id: str
+    choice: int | None
+    choices: int | None
+    prompt_tokens: int | None
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    lora: str | None
+    operation: str | None
+    tenant: str | None = None
+    role: str | None = None
+    shape: dict[str, Any] | None = None  # `vllm.request.*` attributes. Always None offline.
+    kind: str = "handoff"
+
+
+class ApiEnd(NamedTuple):
+    """The API side is done with an engine request."""
+
+    start: Handoff
+    time: int
+    ending: Ending | None
+    first_output: int | None
+    prompt_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+    dimensions: int | None
+    error_type: str | None
+    content: tuple[str | None, str | None] | None  # Input messages as JSON, and the output's text.
+    kind: str = "front_end"
+
+
+class ApiInfo(NamedTuple):
+    """An API side introduces itself."""
+
+    model: str | None
+    remote_cores: bool
+    kind: str = "frontend"
+
+
+class LoopBlocked(NamedTuple):
+    """The event loop ran nothing else for a while. These never overlap within a process."""
+
+    start: int
+    end: int
+    by: str
+    request_key: str | None = None  # With BY_REQUEST. A `Blocker` record says more.
+    kind: str = "loop_blocked"
+
+
+class Blocker(NamedTuple):
+    """A call that blocked the event loop. It is sent again when vLLM has given it an id."""
+
+    request_key: str
+    request_id: str | None
+    tenant: str | None
+    route: str | None = None
+    has_span: bool = True  # Routes that run no model, such as /tokenize, have none to link to.
+    kind: str = "blocker"
+
+
+ApiRecord = CallStart | CallEnd | Handoff | ApiEnd | ApiInfo | LoopBlocked | Blocker

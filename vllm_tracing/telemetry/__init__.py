@@ -1,1 +1,0 @@
-"""Turns journeys into spans and metrics."""
