@@ -41,7 +41,7 @@ def _retyped(arguments):
 
 def _with_arguments(hook, change):
     """`change` comes between the wrapper and the first callback of its action."""
-    name, first = hook.action._fields[0], hook.action[0] or (lambda *arguments: arguments)
+    name, first = hook.action._fields[0], hook.action[0] or (lambda _, *arguments: arguments)
     action = hook.action._replace(**{name: lambda *arguments: first(*change(arguments))})
     return hook._replace(action=action)
 

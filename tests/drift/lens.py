@@ -133,5 +133,5 @@ class _Finder:
 
 def install():
     assert not [name for name in sys.modules if name.startswith(_WATCHED)], "imported too early"
-    builtins.__lens__ = lens  # A generated wrapper has globals of its own.
+    builtins.__lens__ = lens
     sys.meta_path.insert(0, _Finder)

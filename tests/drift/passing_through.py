@@ -6,6 +6,8 @@ import importlib
 import inspect
 from unittest import mock
 
+import wrapt
+
 from tests.drift import hook_faults, online
 from tests.drift.stage import Run
 
@@ -45,6 +47,21 @@ def _blank(owner):
     if concrete is not owner:
         concrete.__abstractmethods__ = frozenset()
     return object.__new__(concrete)
+
+
+def attached_with_wrapt():
+    """For each hook that can attach, whether wrapt's wrapper stands in its target's place."""
+    from vllm_tracing.probe import hooks
+
+    hooks.install()
+    return {
+        hook_faults.label(hook): isinstance(
+            vars(hook.owner_in(importlib.import_module(hook.module)))[hook.method],
+            wrapt.FunctionWrapper,
+        )
+        for hook in hooks.HOOKS
+        if hook.survey().attaches
+    }
 
 
 def try_every_hook():

@@ -158,6 +158,7 @@ def main():
         journeys, entries = held_state()
         report(asked=sorted(runner.asked), left=[journeys, *entries])
         vllm_tracing.flush(30)
+        report(wrapts=passing_through.attached_with_wrapt())
         report(passed_through=passing_through.try_every_hook())
 
 

@@ -215,6 +215,12 @@ def test_info_names_a_hook_that_cannot_attach(faulty):
     )
 
 
+def test_every_attached_hook_is_a_wrapt_function_wrapper(drift):
+    results = drift.results["wrapts"]
+    assert results.keys() >= {hook_faults.label(hook) for hook in HOOKS if hook.needed}
+    assert [name for name, is_wrapts in results.items() if not is_wrapts] == []
+
+
 def test_vllms_own_exceptions_pass_through_every_hook(drift):
     results = drift.results["passed_through"]
     assert results.keys() >= {hook_faults.label(hook) for hook in HOOKS if hook.needed}

@@ -1,14 +1,17 @@
 """Attaching and removing wrappers, on a module of our own making."""
 
 import asyncio
+import functools
 import importlib
 import inspect
+import pickle
 import sys
 
 import pytest
 import wrapt
 
 from vllm_tracing import guard
+from vllm_tracing.probe.hooks import patching
 from vllm_tracing.probe.hooks.patching import Hook, Patcher
 from vllm_tracing.probe.hooks.wrappers import Observing
 
@@ -34,8 +37,8 @@ class Target:
     def starred(self, first, second=5, *others, **options):
         return first, second
 
-    def with_our_words(self, original, second=5, noted=None):
-        return original, second
+    def after_star(self, first, *others, second=5):
+        return first, second
 
     @taking_more
     def decorated(self, first, second=5):
@@ -54,8 +57,10 @@ class Target:
 """
 
 
-@pytest.fixture
-def rig(tmp_path, monkeypatch):
+@pytest.fixture(params=["picklable", "plain"])
+def rig(tmp_path, monkeypatch, request):
+    if request.param == "plain":
+        monkeypatch.setattr(patching, "_NEVER_PICKLED", ("Target",))
     name = f"module_{tmp_path.name}"
     (tmp_path / f"{name}.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
@@ -97,11 +102,40 @@ def test_another_tools_wrapper_on_top_survives_our_removal(rig):
     assert (rig.target().method(1, 2), rig.seen) == (2, [2])
 
 
-def test_another_tools_wrapper_under_ours_still_gets_the_instance(rig):
-    wrapt.wrap_function_wrapper(rig.target, "method", lambda f, self, a, k: (self, a, f(*a, **k)))
-    rig.patcher.install([rig.hook()])
+@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize("through_the_class", [True, False])
+@pytest.mark.parametrize("kind", ["wrapt", "functools"])
+def test_another_tool_and_we_each_see_a_call_once(rig, kind, through_the_class, ours_first):
+    def theirs(wrapped, instance, args, kwargs):
+        rig.seen.append(("theirs", instance, *args))
+        return wrapped(*args, **kwargs)
+
+    def patch_theirs():
+        if kind == "wrapt":
+            return wrapt.wrap_function_wrapper(rig.target, "method", theirs)
+        original = rig.target.method
+        rig.target.method = functools.wraps(original)(
+            lambda self, *args: theirs(functools.partial(original, self), self, args, {})
+        )
+
+    def patch_ours():
+        rig.patcher.install([rig.hook(before=lambda *seen: rig.seen.append(("ours", *seen)))])
+
     target = rig.target()
-    assert (target.method(1, 2), rig.seen) == ((target, (1, 2), 1), [2])
+    for patch in (patch_ours, patch_theirs) if ours_first else (patch_theirs, patch_ours):
+        patch()
+    assert (rig.target.method(target, 1, 2) if through_the_class else target.method(1, 2)) == 1
+    assert sorted(rig.seen) == [("ours", target, 2), ("theirs", target, 1, 2)]
+
+
+@pytest.mark.parametrize("rig", ["picklable"], indirect=True)
+def test_a_wrapper_is_wrapts_and_is_pickled_by_name_as_ray_needs(rig):
+    function = rig.hook("function")._replace(owner="")
+    rig.patcher.install([rig.hook(), rig.hook("later"), function])
+    module = importlib.import_module(function.module)
+    for wrapper in (rig.target.method, rig.target.later, module.function):
+        assert isinstance(wrapper, wrapt.FunctionWrapper)
+        assert pickle.loads(pickle.dumps(wrapper)) is wrapper
 
 
 def test_a_wrapped_method_keeps_its_signature_and_kind(rig):
@@ -109,12 +143,11 @@ def test_a_wrapped_method_keeps_its_signature_and_kind(rig):
     rig.patcher.install([rig.hook(), rig.hook("later")])
     assert inspect.signature(rig.target.method) == before
     assert inspect.iscoroutinefunction(rig.target().later)
+    assert inspect.iscoroutinefunction(rig.target.later)
     assert (asyncio.run(rig.target().later(second=3)), rig.seen) == (3, [3])
 
 
-@pytest.mark.parametrize(
-    "method", ["by_name", "by_position", "starred", "with_our_words", "decorated"]
-)
+@pytest.mark.parametrize("method", ["by_name", "by_position", "starred", "after_star", "decorated"])
 def test_any_kind_of_signature_takes_and_refuses_the_calls_that_it_did(rig, method):
     def outcomes():
         for args, kwargs in [
@@ -129,7 +162,7 @@ def test_any_kind_of_signature_takes_and_refuses_the_calls_that_it_did(rig, meth
     unpatched = list(outcomes())
     rig.patcher.install([rig.hook(method)])
     assert list(outcomes()) == unpatched
-    assert 2 in rig.seen
+    assert 2 in rig.seen and set(rig.seen) <= {2, None}
 
 
 def test_a_function_of_a_module_has_no_instance(rig):

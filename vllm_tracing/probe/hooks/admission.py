@@ -9,6 +9,8 @@ wait.
 from collections.abc import Callable
 from typing import Any
 
+import wrapt
+
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import waiting
 
@@ -49,13 +51,13 @@ class AdmissionWatch:
         if own is None or original is None or method in own:
             return
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
+        def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            result = wrapped(*args, **kwargs)
             try:
                 after(result, kwargs)
             except Exception as error:
                 guard.failed(f"{type(owner).__name__}.{method}", error)
             return result
 
-        own[method] = wrapper
+        wrapt.apply_patch(owner, method, wrapt.FunctionWrapper(original, wrapper))
         self._wrapped.append((owner, method))

@@ -31,7 +31,7 @@ def added(processor: Any, arguments: Any, _: Any) -> None:
         if hasattr(processor, REPEATS_ANOTHER_RANK):
             return
         state = FrontendState(processor)
-    state.begin(arguments[1], extract.states(processor))
+    state.begin(arguments[0], extract.states(processor))
 
 
 def outputs_arriving(processor: Any, outputs: Any) -> Any:

@@ -145,7 +145,7 @@ class Exchange:
         current_call.set(call)
         error_type: type[BaseException] | None = None
         try:
-            return await wrapped(args[0], self._scope, self._watch_receive, self._watch_send)
+            return await wrapped(self._scope, self._watch_receive, self._watch_send)
         except BaseException as error:
             error_type = type(error)
             raise

@@ -1,4 +1,4 @@
-"""Attaches and removes wrappers. Each hook succeeds or fails alone."""
+"""Attaches and removes wrapt's wrappers. Each hook succeeds or fails alone."""
 
 import contextlib
 import functools
@@ -13,7 +13,10 @@ from typing import Any, NamedTuple
 import wrapt
 
 from vllm_tracing import guard
-from vllm_tracing.probe.hooks.wrappers import Deciding, Observing, Site
+from vllm_tracing.probe.hooks.wrappers import Deciding, Observing, Site, picker
+
+# Their hooks run for every request and step, and wrapt's own class costs a third less than ours.
+_NEVER_PICKLED = ("Scheduler", "OutputProcessor")
 
 
 class CannotAttach(Exception):
@@ -58,23 +61,20 @@ class Hook(NamedTuple):
             raise CannotAttach(f"{self.module}.{self.owner} is only an alias")
         return owner
 
-    def site_in(self, owner: type, switch: list[bool]) -> Site:
-        """Arguments are found by name, whatever their position in this release."""
+    def site_in(self, owner: Any) -> Site:
         function = inspect.getattr_static(owner, self.method, None)
         if not inspect.isfunction(function):
             raise CannotAttach("this vLLM has no such method")
-        names = list(inspect.signature(function).parameters)
-        if missing := [name for name in self.parameters if name not in names]:
+        parameters = inspect.signature(function).parameters
+        if missing := [name for name in self.parameters if name not in parameters]:
             raise CannotAttach(f"it takes no {missing[0]!r} in this vLLM")
-        if self.owner:
-            # Another tool's wrapper learns of the instance only if it is fetched as a method is.
-            function = function.__get__(None, owner)
-        wanted = (*self.parameters, *self.only_some_take)
-        return Site(self.name, function, bool(self.owner), names, wanted, switch)
+        after_self = list(parameters.values())[1 if self.owner else 0 :]
+        pick = picker(after_self, (*self.parameters, *self.only_some_take))
+        return Site(self.name, inspect.iscoroutinefunction(function), pick)
 
     def survey(self) -> HookReport:
         try:
-            self.site_in(self.owner_in(importlib.import_module(self.module)), [])
+            self.site_in(self.owner_in(importlib.import_module(self.module)))
         except Exception as error:
             return HookReport(self.name, False, self.needed, f"{error}; it gives {self.gives}")
         return HookReport(self.name, True, self.needed, self.gives)
@@ -92,23 +92,36 @@ def _lacks_module(name: str) -> bool:
     return bool(paths) and not any(os.path.isdir(p) or os.path.exists(p + ".py") for p in paths)
 
 
-def _wrap(hook: Hook, owner: type, switch: list[bool]) -> Any:
-    wrapper = hook.action.wrap(hook.site_in(owner, switch))
-    original = inspect.getattr_static(owner, hook.method)
-    if inspect.iscoroutinefunction(wrapper) == inspect.iscoroutinefunction(original):
-        return functools.wraps(original)(wrapper)
+class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """By name, as a function is pickled. wrapt's own proxy refuses to be."""
+        return self.__qualname__
 
-    def call(_: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        return wrapper(instance, *args, **kwargs) if hook.owner else wrapper(*args, **kwargs)
 
-    # wrapt's proxy costs more, but it still looks like a coroutine function to those who ask.
-    return wrapt.FunctionWrapper(original, call)
+class _Method(_Function):
+    """Like a function, it is the same object whenever it is fetched from its class.
+
+    Ray pickles the methods of an actor's class. One that is not found again under its name is
+    copied without its wrapper, and the actor would run it unobserved.
+    """
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else _bind(self, instance, owner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A call through the class, with the instance first."""
+        if not args or args[0] is None:
+            return self.__wrapped__(*args, **kwargs)
+        return _bind(self, args[0], type(args[0]))(*args[1:], **kwargs)
+
+
+_bind: Any = wrapt.FunctionWrapper.__get__
 
 
 class Patcher:
     def __init__(self) -> None:
         self._hooks: Sequence[Hook] = ()
-        self._switch: list[bool] = []  # Non-empty while on.
+        self._switch: list[bool] = []  # Non-empty while on. wrapt tests it at each call.
         self._awaited: set[str] = set()
         # (class, method) to our wrapper and what the class itself held there before.
         self._attached: dict[tuple[type, str], tuple[Any, Any]] = {}
@@ -137,7 +150,7 @@ class Patcher:
                 if original is None:
                     delattr(owner, method)
                 else:
-                    setattr(owner, method, original)
+                    wrapt.apply_patch(owner, method, original)
 
     def _on_import(self, name: str, module: Any) -> None:
         self._awaited.discard(name)
@@ -155,9 +168,12 @@ class Patcher:
     def _attach(self, hook: Hook, owner: type) -> None:
         if (owner, hook.method) in self._attached:
             return
-        ours = _wrap(hook, owner, self._switch)
-        self._attached[owner, hook.method] = ours, vars(owner).get(hook.method)
-        setattr(owner, hook.method, ours)
+        wrapper, own = hook.action.wrapper(hook.site_in(owner)), vars(owner).get(hook.method)
+        proxy: Any = _Method if hook.owner else _Function
+        if hook.owner in _NEVER_PICKLED:
+            proxy = wrapt.FunctionWrapper
+        ours = wrapt.wrap_object(owner, hook.method, proxy, (wrapper,), {"enabled": self._switch})
+        self._attached[owner, hook.method] = ours, own
         guard.log.debug(f"attached to {owner.__name__}.{hook.method} in process {os.getpid()}")
 
     def follow_overrides(self, subclass: type) -> None:

@@ -1,9 +1,10 @@
 """Hooks between a call's arrival and the engine: its handler, the renderer and its threads."""
 
 import weakref
-from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
+
+import wrapt
 
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import routes
@@ -76,28 +77,28 @@ def fetched(tracker: Any, timer: PartTimer | None, _: Any) -> None:
 
 
 class TimedSubmit:
-    """Stands in for `submit` on one of the renderer's pools, and on no other pool."""
+    """Wraps `submit` on one of the renderer's pools, and on no other pool."""
 
     def __init__(self, pool: Any) -> None:
+        # The class's function is wrapped, as the bound method would keep the pool alive.
         self._pool = weakref.ref(pool)
-        self._submit = type(pool).submit
-        pool.submit = self.submit
+        self._wrapper = wrapt.FunctionWrapper(type(pool).submit, self._submit)
+        wrapt.apply_patch(pool, "submit", self._wrapper)
 
     def remove(self) -> None:
         pool = self._pool()
-        if pool is not None and vars(pool).get("submit") == self.submit:
+        if pool is not None and vars(pool).get("submit") is self._wrapper:
             del pool.submit
 
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        pool: Any = self._pool()
+    def _submit(self, submit: Any, _: Any, args: Any, kwargs: Any) -> Any:
         call = current_call.get()
         # Up to 0.19 one task tokenizes for everyone, in the context of the call that began it.
         if call is None or call.scope is None or (call.handed_off and not call.timer.current):
-            return self._submit(pool, function, *args, **kwargs)
-        return self._submit(pool, _run_job, call, monotonic_ns(), function, args, kwargs)
+            return submit(self._pool(), *args, **kwargs)
+        return submit(self._pool(), _run_job, call, monotonic_ns(), *args, **kwargs)
 
 
-def _run_job(call: Call, submitted: int, function: Any, args: Any, kwargs: Any) -> Any:
+def _run_job(call: Call, submitted: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         call.timer.job_started(submitted)
         loop_watch.job_started(call)
