@@ -1,9 +1,10 @@
 """HTTP servers that are not quite an OTLP receiver: web pages, redirects and proxies."""
 
+import json
 import os
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -22,7 +23,8 @@ class Handler(BaseHTTPRequestHandler):
         for header in {**headers, "Content-Length": len(body)}.items():
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(body)
+        with suppress(ConnectionError):  # The client does not read a huge one to its end.
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -74,3 +76,12 @@ def test_a_proxy_is_used_except_for_loopback(server):
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://collector.invalid:4318"
     assert outcome(server, 200) is None
     assert server.paths == ["/v1/traces", "http://collector.invalid:4318/v1/traces"]
+
+
+@pytest.mark.parametrize("length, rejected", [(100_000, 500), (5 << 20, None)])
+def test_a_long_answer_that_rejects_spans_is_a_failure(server, length, rejected):
+    """Past the limit it is not read, and so all of the batch counts as refused."""
+    partial = {"partialSuccess": {"rejectedSpans": "500", "errorMessage": "x" * length}}
+    body = json.dumps(partial).encode()
+    failure = outcome(server, 200, {"Content-Type": "application/json"}, body)
+    assert (failure.rejected, failure.retry) == (rejected, False) and len(failure.cause) < 400

@@ -188,3 +188,20 @@ def test_a_change_of_file_never_touches_another_kind_of_file(start, path, tmp_pa
     with pytest.raises(ValueError, match="not a trace file|cannot be written"):
         exporter.set_file(str(tmp_path / name))
     assert exporter.file == str(path) and (tmp_path / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize("text", ["mine", '{\n  "model": 1\n}', "\n\nmine"])
+@pytest.mark.parametrize("suffix", ["", ".1"])
+def test_nor_does_the_file_from_the_start_or_its_rotation(start, path, logged, suffix, text):
+    (mine := path.with_name(path.name + suffix)).write_text(text)
+    mine.chmod(0o644)
+    exporter = start(TRACE_VLLM_FILE=path, TRACE_VLLM_FILE_MAX_SIZE="4KB", **ONLY_THE_FILE)
+    for number in range(2):
+        exporter.export(trace(number, spans=1, padding=2500), important=False)
+    assert not exporter.flush(10)
+    assert (mine.read_text(), mine.stat().st_mode & 0o777) == (text, 0o644)
+    [warning] = warnings(logged)
+    assert f"{mine} exists and is not a trace file" in warning
+    mine.unlink()
+    eventually(lambda: exporter.flush(10))
+    assert sorted(numbers([s for f in path.parent.iterdir() for s in spans_in_file(f)])) == [0, 1]

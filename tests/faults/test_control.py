@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import shutil
 import signal
 import stat
 
@@ -135,10 +136,21 @@ def test_a_dump_holds_all_but_what_a_caller_declined(rig, file, tmp_path):
     assert "200" in tool("explain", tmp_path / "dump.jsonl.gz").stdout
 
 
-def test_a_dump_replaces_no_other_file_and_leaves_no_part(rig, tmp_path):
+def test_a_dump_replaces_no_other_file_and_leaves_no_part(rig, file, tmp_path):
+    rig.serve(3)
+    before = exported(rig, file)
+    shutil.copy(file, rotated := tmp_path / "traces.jsonl.1")
+    assert tool("dump", "-o", appended_to := tmp_path / "dump.jsonl").returncode == 0
+    rig.set(TRACE_VLLM_FILE=str(appended_to))
+    rig.serve()
+    assert rig.flush()
+    for path in (file, rotated, appended_to):
+        done = tool("dump", "-o", path, "--last", "1us")
+        assert done.returncode == 1 and "not an earlier dump" in done.stderr
+        assert request_lines(path)[:3] == before
     (notes := tmp_path / "notes.txt").write_text("Mine.\n")
-    assert "not a trace file" in tool("dump", "-o", notes).stderr
-    assert "No such file" in tool("dump", "-o", tmp_path / "missing" / "a.jsonl").stderr
+    assert "not an earlier dump" in tool("dump", "-o", notes).stderr
+    assert "does not exist" in tool("dump", "-o", tmp_path / "missing" / "a.jsonl").stderr
     assert notes.read_text() == "Mine.\n" and not list(tmp_path.glob(".*"))
 
 

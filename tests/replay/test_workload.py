@@ -74,6 +74,8 @@ def test_it_warns_of_sampling_and_never_overwrites_the_traces(tool, tmp_path):
     result = tool("workload", path, "-o", tmp_path / "w.jsonl")
     assert "sampled at 5%" in result.err and "--num-prompts 1" in result.err
     assert json.loads((tmp_path / "w.jsonl").read_text())["input_length"] == 100
+    assert (tmp_path / "w.jsonl").stat().st_mode & 0o777 == 0o600
+    assert tool("workload", path, "-o", tmp_path / "w.jsonl").code == 0
     before = (tmp_path / "t.jsonl").read_text()
     assert tool("workload", path, "-o", path).code == 1
     assert (tmp_path / "t.jsonl").read_text() == before

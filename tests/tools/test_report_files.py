@@ -10,7 +10,7 @@ import pytest
 
 from tests.tools import processes, tracefile
 from vllm_tracing import timeline
-from vllm_tracing.report.output import write_private
+from vllm_tracing.cli.output import REPORT, write
 from vllm_tracing.schema import names
 
 
@@ -19,7 +19,7 @@ from vllm_tracing.schema import names
 )
 def test_output_is_private_even_over_a_public_file(tool, incident_file, monkeypatch, words, name):
     monkeypatch.chdir(Path(incident_file).parent)
-    Path(name).write_text("old")
+    assert tool("report", incident_file, *words).code == 0
     os.chmod(name, 0o644)
     result = tool("report", incident_file, *words)
     assert result.code == 0 and f"Wrote 7 requests to {name}" in result.err
@@ -34,7 +34,7 @@ def test_the_input_is_never_overwritten(tool, incident_file, tmp_path, alias):
     if alias:
         alias(incident_file, output := tmp_path / "alias.html")
     result = tool("report", incident_file, "-o", output)
-    assert result.code == 1 and "one of the input files" in result.err
+    assert result.code == 1 and "not an earlier report" in result.err
     assert Path(incident_file).read_bytes() == before
 
 
@@ -42,8 +42,17 @@ def test_nor_is_another_trace_file(tool, incident_file, tmp_path):
     """As when the shell expands `report -o traces.jsonl*`."""
     rotated = tracefile.write(tmp_path / "traces.jsonl.1", [tracefile.journey("old")])
     result = tool("report", "-o", incident_file, rotated)
-    assert result.code == 1 and "it is a trace file" in result.err
+    assert result.code == 1 and "not an earlier report" in result.err
     assert tool("explain", incident_file, "--json").json["requests"] == 7
+
+
+@pytest.mark.parametrize("command", ["report", "workload"])
+@pytest.mark.parametrize("name", ["index.html", "index.html.gz"])
+def test_nor_is_a_file_of_the_users(tool, incident_file, tmp_path, command, name):
+    (mine := tmp_path / name).write_text(text := "<!doctype html>\n<title>Mine</title>")
+    result = tool(command, incident_file, "-o", mine)
+    assert result.code == 1 and f"not an earlier {command}" in result.err
+    assert mine.read_text() == text
 
 
 @pytest.mark.parametrize(
@@ -56,19 +65,21 @@ def test_a_bad_destination_is_named(tool, incident_file, tmp_path, output, messa
 
 def test_a_failure_leaves_the_earlier_report(tmp_path):
     def chunks():
-        yield "half"
+        yield b"half"
         raise OSError("No space left on device")
 
-    (report := tmp_path / "report.html").write_text("earlier")
+    (report := tmp_path / "report.html").write_text(
+        earlier := "<!doctype html><title>vLLM requests"
+    )
     with pytest.raises(OSError, match="No space"):
-        write_private(str(report), chunks())
-    assert (report.read_text(), os.listdir(tmp_path)) == ("earlier", ["report.html"])
+        write(str(report), REPORT, chunks())
+    assert (report.read_text(), os.listdir(tmp_path)) == (earlier, ["report.html"])
 
 
 def test_a_named_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        write_private(str(pipe), ["page"])
+        write(str(pipe), REPORT, [b"page"])
         assert reader.read() == b"page" and pipe.is_fifo()
 
 

@@ -8,9 +8,9 @@ from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count
+from vllm_tracing.cli import output
 from vllm_tracing.cli.terminal import Progress, Terminal, error
 from vllm_tracing.cli.trace_files import add_file_arguments, load, sources
-from vllm_tracing.report.output import check_destination, write_private
 from vllm_tracing.report.page import page
 from vllm_tracing.report.perfetto import perfetto
 
@@ -33,16 +33,15 @@ def write_report(
     traces: Traces, path: str | os.PathLike[str], *, for_perfetto: bool = False
 ) -> None:
     """Raises OSError."""
-    check_destination(os.fspath(path), traces.files)
     with Progress("Writing the report") as progress:
         chunks = (perfetto if for_perfetto else page)(traces, progress.update)
-        write_private(os.fspath(path), chunks)
+        output.write(os.fspath(path), output.REPORT, map(str.encode, chunks))
 
 
 def run(args: argparse.Namespace) -> int:
     path = args.output or ("report.perfetto.json" if args.perfetto else "report.html")
     try:
-        check_destination(path, args.files)
+        output.check(path, output.REPORT)
         traces = load(sources(args))
         write_report(traces, path, for_perfetto=args.perfetto)
     except UnreadableFile as problem:
@@ -51,9 +50,9 @@ def run(args: argparse.Namespace) -> int:
     except BrokenPipeError:
         raise
     except OSError as problem:
-        error(f"Cannot write {path}: {problem.strerror or problem}. Choose another with -o.")
+        error(output.refusal(path, problem))
         return 1
-    if path != "-":
+    if path != output.STDOUT:
         # Not on stdout, which the path may name.
         terminal = Terminal(sys.stderr)
         viewer = "at ui.perfetto.dev" if args.perfetto else "in a browser"

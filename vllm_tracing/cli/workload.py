@@ -7,15 +7,14 @@ Each line has an arrival time, two lengths and made-up ids of the prompt's block
 
 import argparse
 import json
-import os
 import shlex
 import sys
-from pathlib import Path
 
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.selection import BadSelection, attributes_among, where
 from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.wording import count
+from vllm_tracing.cli import output
 from vllm_tracing.cli.terminal import Terminal, error, warn
 from vllm_tracing.cli.trace_files import (
     add_file_arguments,
@@ -52,7 +51,9 @@ def _positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_traffic_arguments(parser)
-    parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+    parser.add_argument(
+        "-o", "--output", default=output.STDOUT, metavar="FILE", help="default: standard output"
+    )
     parser.add_argument(
         "--block-tokens",
         type=_positive,
@@ -64,22 +65,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.output and os.path.realpath(args.output) in map(os.path.realpath, args.files):
-        error(f"{args.output} is the trace file itself. Choose another name.")
-        return 1
     try:
+        output.check(args.output, output.WORKLOAD)
         everything, chosen, period = read_traffic(args)
         traffic = Traffic(everything, chosen, period)
+        for sentence in dict.fromkeys(missing_traffic(traffic, everything)):
+            warn(sentence)
+        lines = [f"{json.dumps(line)}\n" for line in traffic.mooncake_lines(args.block_tokens)]
+        output.write(args.output, output.WORKLOAD, map(str.encode, lines))
     except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1
-    for sentence in dict.fromkeys(missing_traffic(traffic, everything)):
-        warn(sentence)
-    lines = [json.dumps(line) for line in traffic.mooncake_lines(args.block_tokens)]
-    if args.output in (None, "-"):
-        Terminal().print(*lines)
+    except BrokenPipeError:
+        raise
+    except OSError as problem:
+        error(output.refusal(args.output, problem))
+        return 1
+    if args.output == output.STDOUT:
         return 0
-    Path(args.output).write_text("\n".join(lines) + "\n")
     Terminal(sys.stderr).print(
         f"Wrote {count(len(lines), 'request')}. To send them to a server:",
         "  vllm bench serve --model MODEL --dataset-name timed_trace \\",

@@ -29,7 +29,7 @@ from vllm_tracing.daemon.export.otlp.otlp_client import (
 )
 
 _RETRYABLE = (429, 502, 503, 504)  # From the OTLP specification.
-_LONGEST_ANSWER = 64 << 10
+_LONGEST_ANSWER = 4 << 20  # The specification's, and gRPC's.
 _GRPC_PORT = "If this is a gRPC port, set OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
 
 
@@ -60,8 +60,8 @@ class HttpConnection:
                 redirect=False,  # It would hand the headers to another host, or to plain text.
                 preload_content=False,
             )
-            body = response.read(_LONGEST_ANSWER)
-            if len(body) == _LONGEST_ANSWER:  # The rest would pass for the next answer.
+            body = response.read(_LONGEST_ANSWER + 1)
+            if len(body) > _LONGEST_ANSWER:  # The rest would pass for the next answer.
                 response.close()
             response.release_conn()
         except (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError) as error:
@@ -80,6 +80,8 @@ class HttpConnection:
             if "html" in kind and body.lstrip().startswith(b"<"):
                 cause = "the answer is a web page, so this is not an OTLP address"
                 return Failure(cause, unsupported=True)
+            if len(body) > _LONGEST_ANSWER:
+                return Failure(f"its answer is over {_LONGEST_ANSWER >> 20} MB, and was not read")
             return partial_success(destination, body, as_json="json" in kind)
         cause = f"HTTP {status} {http.client.responses.get(status, '')}".rstrip()
         cause = with_words(cause, destination, _message(body, kind))

@@ -14,13 +14,21 @@ from vllm_tracing.schema import settings
 ROTATED_FILES = 3
 _PATIENCE = 1.0  # Seconds to wait for another writer's lock.
 _APPEND = os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
-_LINE_START = b'{"resourceSpans"'
+LINE_START = b'{"resourceSpans"'
 # These can lead to the server's log, which is not ours to rotate.
 _STREAMS = ("/dev/std", "/dev/fd/", "/proc/")
 
 
+class _ForeignFile(OSError):
+    def __init__(self, path: str) -> None:
+        super().__init__(errno.EEXIST, f"{path} exists and is not a trace file")
+
+
 class TraceFile:
-    """Opens the file for each batch, so it follows a rotation or deletion by anyone."""
+    """Opens the file for each batch, so it follows a rotation or deletion by anyone.
+
+    A file of another kind is never changed: it counts as one that cannot be written.
+    """
 
     def __init__(self, path: str, max_size: int) -> None:
         self._path, self._max_size = path, max_size
@@ -34,7 +42,7 @@ class TraceFile:
 
     def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
         try:
-            if self._stream is not None or self._is_stream():
+            if self._stream is not None or is_stream(self._path):
                 self._write_to_stream(payload)
             else:
                 deadline = time.monotonic() + _PATIENCE
@@ -55,11 +63,6 @@ class TraceFile:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def _is_stream(self) -> bool:
-        if self._path.startswith(_STREAMS):
-            return True
-        return os.path.exists(self._path) and not os.path.isfile(self._path)
-
     def _append(self, payload: bytes) -> bool:
         """False if the file was busy or has just been rotated, so that it must be opened again."""
         path = os.path.realpath(self._path)
@@ -73,6 +76,8 @@ class TraceFile:
             status = os.fstat(file)
             if not _still_at(path, status):
                 return False
+            if not _holds_traces_or_nothing(path):
+                raise _ForeignFile(path)
             if stat.S_IMODE(status.st_mode) & 0o077 and status.st_uid == os.geteuid():
                 with suppress(OSError):  # Some mounts have no modes.
                     os.fchmod(file, 0o600)
@@ -86,6 +91,7 @@ class TraceFile:
             if status.st_size and os.pread(file, 1, status.st_size - 1) != b"\n":
                 payload = b"\n" + payload  # A torn line must not swallow ours.
             if status.st_size and status.st_size + len(payload) > self._max_size:
+                _check_rotated_names(path)
                 with suppress(OSError):
                     oldest = f"{path}.{ROTATED_FILES}"
                     self._deleted_file = os.open(oldest, os.O_RDONLY | os.O_NONBLOCK)
@@ -130,29 +136,41 @@ class TraceFile:
             payload = payload[os.write(self._stream, payload) :]
 
 
-def claim(path: str) -> None:
-    """Make sure that `path` can be written, and that doing so harms no file of another kind.
+def is_stream(path: str) -> bool:
+    """A pipe, a device or a descriptor: it is written to, and never rotated or replaced."""
+    if path.startswith(_STREAMS):
+        return True
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
-    Raises ValueError with the cause. The rotated names count too, as rotation replaces them.
-    """
+
+def claim(path: str) -> None:
+    """Raises ValueError with the cause unless `path` can serve as a trace file right now."""
     real = os.path.realpath(path)
     if path.startswith(_STREAMS) or not os.path.isabs(path):
         raise ValueError(f"{path} is not the full path of an ordinary file")
     try:
-        for name in (real, *(f"{real}.{number}" for number in range(1, ROTATED_FILES + 1))):
-            if os.path.lexists(name) and not _holds_traces_or_nothing(name):
-                raise ValueError(f"{name} exists and is not a trace file")
+        if not _holds_traces_or_nothing(real):
+            raise _ForeignFile(real)
+        _check_rotated_names(real)
         os.makedirs(os.path.dirname(real), mode=0o700, exist_ok=True)
         os.close(os.open(real, os.O_RDWR | os.O_CREAT | _APPEND, 0o600))
     except OSError as error:
         raise ValueError(f"{path} cannot be written: {error.strerror}") from None
 
 
+def _check_rotated_names(path: str) -> None:
+    for name in (f"{path}.{number}" for number in range(1, ROTATED_FILES + 1)):
+        if not _holds_traces_or_nothing(name):
+            raise _ForeignFile(name)
+
+
 def _holds_traces_or_nothing(path: str) -> bool:
     if not os.path.isfile(path):
-        return False
+        return not os.path.lexists(path)
     with open(path, "rb") as file:
-        return file.read(len(_LINE_START)) in (b"", _LINE_START)
+        # The first line may be torn, or be the blank one that `echo > FILE` leaves.
+        first_line = file.read(4096).lstrip().partition(b"\n")[0][: len(LINE_START)]
+    return first_line != b"{" and LINE_START.startswith(first_line)  # That one is indented JSON.
 
 
 def _lock(file: int) -> bool:
