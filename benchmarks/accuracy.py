@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import importlib.metadata
 import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,8 +22,10 @@ from benchmarks import workload
 from benchmarks.blame import incidents, recording, report, score, server, tee
 from benchmarks.blame.load import Load
 from benchmarks.blame.recording import SETUPS, Recording
+from vllm_tracing import simulator
 
 REPLAYED_SPANS = "replayed.jsonl"
+_IN_OWN_NETWORK = "ACCURACY_BENCHMARK_IN_OWN_NETWORK"
 
 
 def record(directory: Path, setup: recording.Setup, args: argparse.Namespace) -> None:
@@ -95,6 +98,8 @@ def main() -> int:
         with environment.prepared() as venv:
             command = [venv.python, __file__, *sys.argv[1:], f"--vllm={environment.release}"]
             return subprocess.run(command, env=venv.variables()).returncode
+    if any(SETUPS[name].ranks > 1 for name in missing) and _IN_OWN_NETWORK not in os.environ:
+        return _run_in_own_network()
     try:
         for name in missing:
             print(f"Recording {directories[name]}", flush=True)
@@ -111,6 +116,18 @@ def main() -> int:
         for name, directory in directories.items()
     }
     return 0 if report.show(scores, args.misses) else 1
+
+
+def _run_in_own_network() -> int:
+    """Data-parallel ranks listen on every interface, so they get a namespace with only loopback."""
+    from huggingface_hub import snapshot_download
+
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    snapshot_download(simulator.MODEL, allow_patterns=["*.json", "*.txt"], ignore_patterns=["*/*"])
+    command = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
+    command += ["sh", sys.executable, __file__, *sys.argv[1:]]
+    variables = {**os.environ, _IN_OWN_NETWORK: "1", "HF_HUB_OFFLINE": "1"}
+    return subprocess.run(command, env=variables).returncode
 
 
 def _has_vllm(release: str | None) -> bool:

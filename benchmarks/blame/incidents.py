@@ -120,14 +120,17 @@ async def throttled_card(load: Load) -> None:
 class Incident(NamedTuple):
     stage: Callable[[Load], Awaitable[None]]
     causes: tuple[str, ...]  # What it makes other requests lose time to.
+    fills_an_engine: bool = False  # With several ranks, vLLM would spread it over them.
 
 
 INCIDENTS = {
     "long prompt": Incident(long_prompt, ("others_prefill", "queue_token_budget")),
-    "slot holders": Incident(slot_holders, ("queue_max_num_seqs",)),
-    "full KV cache": Incident(full_kv_cache, ("queue_kv_cache", "preempted")),
+    "slot holders": Incident(slot_holders, ("queue_max_num_seqs",), fills_an_engine=True),
+    "full KV cache": Incident(full_kv_cache, ("queue_kv_cache", "preempted"), fills_an_engine=True),
     "priority": Incident(priority, ("queue_priority",)),
-    "many prompts": Incident(siblings, ("others_prefill", "queue_token_budget")),
+    "many prompts": Incident(
+        siblings, ("others_prefill", "queue_token_budget"), fills_an_engine=True
+    ),
     "frozen step": Incident(frozen_step, ("slow_step_unexplained",)),
     "garbage collection": Incident(garbage_collection, ("slow_step_gc",)),
     "stopped core": Incident(stopped_core, ("slow_step_cpu",)),
@@ -150,6 +153,7 @@ async def run(load: Load, arrivals: Iterator[workload.Arrival], ordinary_seconds
     await asyncio.sleep(SETTLE_SECONDS)
     await period(ORDINARY, lambda _: asyncio.sleep(ordinary_seconds))
     kinds = [kind for kind in INCIDENTS if kind != "priority" or load.setup.priorities]
+    kinds = [kind for kind in kinds if load.setup.ranks == 1 or not INCIDENTS[kind].fills_an_engine]
     load.rng.shuffle(kinds)
     for kind in kinds:
         await load.drain_to(USUAL_IN_FLIGHT)

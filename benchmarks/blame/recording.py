@@ -22,17 +22,30 @@ BLOCK_SIZE = 16
 @dataclasses.dataclass(frozen=True)
 class Setup:
     curve: str | dict[str, Any]
-    rate: float  # Arrivals a second. Each keeps about 70 requests running on its curve.
+    rate: float  # Arrivals a second. Each keeps 40 to 70 requests running.
     priorities: bool = True
     overlapped: bool = True  # Async scheduling.
     sliding_window: int = 0
     stages: int = 1
+    ranks: int = 1  # In lock step. The limits are each rank's.
+    scale: float = 1.0
+    # For a batch past the largest CUDA graph.
+    eager_ms: float = 40.0
+    launch_ms: float = 30.0
     slots: int = 160
     token_budget: int = 2048
     kv_tokens: int = 160_000
 
     def device(self, seed: int) -> DeviceSettings:
-        return DeviceSettings(self.curve, noise=0.03, seed=seed, sliding_window=self.sliding_window)
+        return DeviceSettings(
+            self.curve,
+            scale=self.scale,
+            noise=0.03,
+            seed=seed,
+            sliding_window=self.sliding_window,
+            eager_ms=self.eager_ms,
+            launch_ms=self.launch_ms,
+        )
 
     def cached_tokens(self, length: int) -> int:
         """How much of `kv_tokens` a running request of this length holds."""
@@ -44,7 +57,10 @@ SETUPS = {
     "stairs": Setup("stairs", rate=9.0),
     "roofline": Setup("roofline", rate=12.0, kv_tokens=190_000),
     "hybrid": Setup("stairs", rate=7.5, overlapped=False, sliding_window=512, kv_tokens=230_000),
-    "pipeline": Setup("stairs", rate=9.0, priorities=False, stages=2),
+    # Real stages have processes of their own, so a launch does not hold the core up.
+    "pipeline": Setup("stairs", rate=9.0, priorities=False, stages=2, launch_ms=0),
+    # Slower, so that two cores and their client fit a small host.
+    "lock-step": Setup("stairs", rate=4.0, priorities=False, ranks=2, scale=2, eager_ms=80),
 }
 
 

@@ -58,15 +58,19 @@ def serving(directory: Path, setup: recording.Setup, seed: int) -> Iterator[Serv
 
 
 def _arguments(setup: recording.Setup) -> list[str]:
+    overrides = {"max_position_embeddings": MAX_MODEL_LEN}
+    overrides |= simulator.EXPERTS if setup.ranks > 1 else {}
     return [
         simulator.MODEL,
         *simulator.SERVE_ARGS,
+        f"--served-model-name={simulator.MODEL}",  # Offline, vLLM would take its directory's.
         f"--max-model-len={MAX_MODEL_LEN}",
-        f"--hf-overrides={json.dumps({'max_position_embeddings': MAX_MODEL_LEN})}",
+        f"--hf-overrides={json.dumps(overrides)}",
         f"--max-num-seqs={setup.slots}",
         f"--max-num-batched-tokens={setup.token_budget}",
         f"--num-gpu-blocks-override={setup.kv_tokens // recording.BLOCK_SIZE}",
         f"--pipeline-parallel-size={setup.stages}",
+        *([f"--data-parallel-size={setup.ranks}", "--api-server-count=1"] * (setup.ranks > 1)),
         f"--scheduling-policy={'priority' if setup.priorities else 'fcfs'}",
         *([] if setup.overlapped else ["--no-async-scheduling"]),
         "--disable-uvicorn-access-log",
@@ -106,5 +110,5 @@ def _wait_until_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> 
 def _core_of(server_pid: int) -> int:
     import psutil  # vLLM depends on it.
 
-    (core,) = (p for p in psutil.Process(server_pid).children() if "EngineCor" in p.name())
+    core, *_ = (p for p in psutil.Process(server_pid).children() if "EngineCor" in p.name())
     return core.pid

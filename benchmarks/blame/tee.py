@@ -34,6 +34,7 @@ class WithoutCpu(NamedTuple):
     start: int
     end: int
     seconds: list[float]
+    core: int  # In the order in which they connected.
 
 
 def serve() -> None:
@@ -78,9 +79,15 @@ def record() -> None:
             file.write(pickle.dumps((time.monotonic_ns(), numbers[peer], data)))
             yield peer, data
 
+    cores = itertools.count()
+
     class SavedTotals(cpu_watch.RunningTotals):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.core = next(cores)
+
         def add(self, *period: Any) -> None:
-            file.write(pickle.dumps(period))
+            file.write(pickle.dumps((*period, self.core)))
             super().add(*period)
 
     Listener.read, cpu_watch.RunningTotals = read_and_save, SavedTotals
@@ -113,12 +120,16 @@ def replay(records: Path, spans: Path, directory: Path) -> None:
     listening.listen(64)
     senders: dict[int, socket.socket] = {}
     entries = list(_entries(file))
-    without_cpu = cpu_watch.RunningTotals(1, capacity=len(entries))
-    for entry in entries:
-        if isinstance(entry, WithoutCpu):
-            without_cpu.add(*entry)
-    cpu_watch.CpuWatch.__init__ = lambda watch, pid: None
-    cpu_watch.CpuWatch.time_without_cpu = lambda watch, *period: without_cpu.between(*period)[0]
+    cores = itertools.count()
+
+    def watch_saved(watch: Any, pid: int) -> None:
+        watch.saved, core = cpu_watch.RunningTotals(1, capacity=len(entries)), next(cores)
+        for entry in entries:
+            if isinstance(entry, WithoutCpu) and entry.core == core:
+                watch.saved.add(entry.start, entry.end, entry.seconds)
+
+    cpu_watch.CpuWatch.__init__ = watch_saved
+    cpu_watch.CpuWatch.time_without_cpu = lambda watch, *period: watch.saved.between(*period)[0]
     saved, read = (entry for entry in entries if isinstance(entry, Received)), Listener.read
     due = next(saved, None)
 

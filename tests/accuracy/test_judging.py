@@ -9,7 +9,8 @@ from benchmarks.blame.recording import Period, Recording, Sent, Setup
 from benchmarks.blame.truth import Truths
 
 # A step takes 0.1 s, and 1 ms for each token.
-SETUP = Setup({"constant": 0.1, "per_token": 0.001}, rate=1, overlapped=False, token_budget=1001)
+CURVE = {"constant": 0.1, "per_token": 0.001}
+SETUP = Setup(CURVE, rate=1, overlapped=False, token_budget=1001, eager_ms=0, launch_ms=0)
 SCHEDULE = [
     ({"chat": (0, 100)}, 0),
     ({"chat": (100, 1)}, 0),

@@ -7,7 +7,7 @@ import pytest
 from vllm_tracing import simulator
 from vllm_tracing.simulator import curves
 from vllm_tracing.simulator.curves import Member
-from vllm_tracing.simulator.timing import Device, DeviceSettings
+from vllm_tracing.simulator.timing import Device, DeviceSettings, Submission
 
 ONE_SECOND = {"constant": 1.0}
 STEP = [Member(0, 1, is_prefill=False)]
@@ -78,9 +78,10 @@ def test_noise_is_seeded_and_has_no_bias():
 
 def test_steps_queue_and_a_slowdown_ends():
     device = Device(DeviceSettings(ONE_SECOND))
-    assert device.book(10, STEP, frozen=2) == (10, 13, 1, 0)
+    assert device.book(10, STEP, frozen=2) == (10, 13, 1, 0, 10)
     device.slow_down(1.5, until=14)
-    assert [device.book(11, STEP) for _ in range(2)] == [(13, 14.5, 1, 0.5), (14.5, 15.5, 1, 0)]
+    slowed, after = (device.book(11, STEP) for _ in range(2))
+    assert (slowed[:4], after[:4]) == ((13, 14.5, 1, 0.5), (14.5, 15.5, 1, 0))
     assert device.book(20, STEP).start == 20
 
 
@@ -90,6 +91,21 @@ def test_a_pipeline_overlaps_steps_and_keeps_their_order():
     assert times == [(0, 8), (4, 9), (5, 10)]
 
 
+def test_a_batch_past_the_largest_graph_has_a_floor_and_a_launch():
+    device = Device(DeviceSettings({"per_token": 1}, graph_tokens=4, eager_ms=9000, launch_ms=7000))
+    assert [device.price(chunk(tokens)) for tokens in (4, 5, 12)] == [4, 9, 12]
+    small, large = device.book(0, chunk(4)), device.book(1, chunk(5))
+    assert (small.launched, small.end) == (0, 4)
+    assert (large.start, large.launched, large.end) == (4, 8, 13)
+
+
+def test_a_rank_in_lock_step_starts_with_the_last_and_ends_with_the_slowest():
+    peer = Submission(time=3, work=5, frozen=1, launch=2)
+    device = Device(DeviceSettings(ONE_SECOND), meet=lambda own: Submission(*map(max, own, peer)))
+    booking = device.book(0, STEP)
+    assert (booking.start, booking.launched, booking.end, booking.price) == (3, 5, 9, 1)
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
@@ -97,6 +113,7 @@ def test_a_pipeline_overlaps_steps_and_keeps_their_order():
         ({"curve": {"per_tokens": 1}}, "no term 'per_tokens'"),
         ({"curve": {"constant": -1}}, "`constant` must be a number of 0 or more"),
         ({"curve": {"knees": [256, 1]}}, "pairs of tokens and seconds"),
+        ({"launch_ms": -1}, "`launch_ms` must be a number of 0 or more"),
         ({"noise": float("nan")}, "`noise` must be a number of 0 or more"),
     ],
 )

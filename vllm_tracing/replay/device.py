@@ -10,7 +10,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from vllm_tracing.daemon.causes.step_curve import StepCurve, Work, attention_of
 from vllm_tracing.simulator.clock import DeviceClock
-from vllm_tracing.simulator.model import Answer
+from vllm_tracing.simulator.model import BatchResult
 from vllm_tracing.simulator.worker import SimulatedWorker
 
 
@@ -26,10 +26,10 @@ class VirtualDevice:
         self._curve, self._requests = curve, requests
         self._free_at = 0.0
 
-    def run(self, batch: Any) -> tuple[Answer, float]:
+    def run(self, batch: Any) -> tuple[BatchResult, float]:
         """Returns the batch's tokens, and the time at which they are ready."""
         cached = batch.scheduled_cached_reqs
-        answer = Answer(list(cached.req_ids), list(cached.num_computed_tokens))
+        answer = BatchResult(list(cached.req_ids), list(cached.num_computed_tokens))
         for new in batch.scheduled_new_reqs:
             answer.ids.append(new.req_id)
             answer.computed.append(new.num_computed_tokens)
@@ -90,7 +90,7 @@ class ReplayWorker(SimulatedWorker):
     def determine_available_memory(self) -> int:
         return 1 << 40  # The number of blocks is always given.
 
-    def output_of(self, answer: Answer) -> Any:
+    def output_of(self, answer: BatchResult) -> Any:
         return self._output(answer)
 
     def _finished_loads(self) -> None:

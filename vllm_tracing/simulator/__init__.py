@@ -30,6 +30,8 @@ CONNECTOR_ARGS = [
         }
     ),
 ]
+# As `--hf-overrides`, these make MODEL a mixture of experts, whose ranks run in lock step.
+EXPERTS = {"num_local_experts": 8}
 ADAPTER_CONFIG = "adapter_config.json"
 # Every answer is these words in a loop, one token each.
 SCRIPT = " one two three four five six seven eight nine ten"
@@ -95,15 +97,21 @@ def device(
     noise: float = 0.03,
     seed: int = 0,
     sliding_window: int = 0,
+    graph_tokens: int = 512,
+    eager_ms: float = 0.0,
+    launch_ms: float = 0.0,
 ) -> dict[str, str]:
     """The variables to add to `environment()` for a curved, noisy step time.
 
     `curve` is a name in `curves.NAMED`, or the fields of `curves.Terms`. Every step takes `scale`
     times what the curve says, with a relative standard deviation of `noise`. A `sliding_window`
     gives half of the layers a window of that many tokens, and so makes the KV cache hybrid.
+
+    A batch of more than `graph_tokens` fits no CUDA graph. Its step takes at least `eager_ms`, and
+    launching it takes the worker's thread for `launch_ms`.
     """
     settings = DeviceSettings(
-        curve, scale=scale, noise=noise, seed=seed, sliding_window=sliding_window
+        curve, scale, noise, seed, sliding_window, graph_tokens, eager_ms, launch_ms
     )
     return {DEVICE: settings.to_json()}
 

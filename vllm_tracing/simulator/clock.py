@@ -8,29 +8,32 @@ from typing import Any
 
 from vllm_tracing import simulator
 from vllm_tracing.simulator.curves import Member
-from vllm_tracing.simulator.model import Answer
+from vllm_tracing.simulator.lock_step import Peers
+from vllm_tracing.simulator.model import BatchResult
 from vllm_tracing.simulator.timing import Booking, Device, DeviceSettings
 
 
 class DeviceClock:
-    def __init__(self, engine_index: int, *, stages: int, keeps_log: bool) -> None:
+    def __init__(
+        self, engine_index: int, *, stages: int, keeps_log: bool, peers: Peers | None = None
+    ) -> None:
         chosen = os.environ.get(simulator.DEVICE)
         self._is_linear = not chosen
         self.settings = DeviceSettings(**json.loads(chosen)) if chosen else _linear_device()
-        self._device = Device(self.settings, stages=stages)
+        self._device = Device(self.settings, stages=stages, meet=peers.meet if peers else None)
         self._engine_index = engine_index
         path = os.environ.get(simulator.LOG) if keeps_log else None
         # One appending write for each line, so that several engines can share the file.
         self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) if path else None
 
-    def book(self, batch: Any, answer: Answer) -> float:
+    def book(self, batch: Any, answer: BatchResult) -> float:
         """Take the batch on, and return the wall-clock time at which it will be done."""
         notes: dict[str, Any] = {"submitted": time.time()}
         if answer.gc_seconds:
             notes["gc"] = _collect_garbage_for(answer.gc_seconds)
         now = time.time()
         if answer.crashes:
-            self._write(batch, answer, Booking(now, now, 0.0, 0.0), {**notes, "crashed": True})
+            self._write(batch, answer, Booking(now, now, 0.0, 0.0, now), {**notes, "crashed": True})
             raise RuntimeError("simulated device fault")
         if slowdown := answer.slowdown:
             self._device.slow_down(slowdown.slow_factor, until=now + slowdown.slow_seconds)
@@ -40,9 +43,17 @@ class DeviceClock:
         if booking.slowed:
             notes["slowed"] = booking.slowed
         self._write(batch, answer, booking, notes)
+        sleep_until(booking.launched)
         return booking.end
 
-    def _members(self, batch: Any, answer: Answer) -> list[Member]:
+    def book_dummy_batch(self) -> None:
+        """An idle rank takes part in its peers' step, and stays one step ahead of the device."""
+        now = time.time()
+        booking = self._device.book(now, [Member(0, 1, is_prefill=False)])
+        self._write(None, BatchResult([], []), booking, {"submitted": now, "dummy": True})
+        sleep_until(max(booking.launched, booking.start))
+
+    def _members(self, batch: Any, answer: BatchResult) -> list[Member]:
         if self._is_linear:
             # Only the total counts. The cost benchmarks need a device that does next to nothing.
             return [Member(0, batch.total_num_scheduled_tokens, is_prefill=False)]
@@ -52,7 +63,9 @@ class DeviceClock:
             for id_, position in zip(answer.ids, answer.computed, strict=True)
         ]
 
-    def _write(self, batch: Any, answer: Answer, booking: Booking, notes: dict[str, Any]) -> None:
+    def _write(
+        self, batch: Any, answer: BatchResult, booking: Booking, notes: dict[str, Any]
+    ) -> None:
         if self._log is None:
             return
         results: list[Any] = answer.tokens or [vector is not None for vector in answer.vectors]
@@ -60,6 +73,7 @@ class DeviceClock:
         line = {
             "start": booking.start,
             "end": booking.end,
+            "launched": booking.launched,
             "price": booking.price,
             "engine": self._engine_index,
             "requests": {
@@ -76,6 +90,11 @@ class DeviceClock:
         if self._log is not None:
             os.close(self._log)
             self._log = None
+
+
+def sleep_until(moment: float) -> None:
+    if (wait := moment - time.time()) > 0:
+        time.sleep(wait)
 
 
 def _linear_device() -> DeviceSettings:

@@ -23,7 +23,7 @@ class Curve(Protocol):
     def seconds(self, members: Sequence[Member]) -> float: ...
 
 
-class Work(NamedTuple):
+class BatchSums(NamedTuple):
     """The sums over a step that every curve is a function of."""
 
     tokens: int
@@ -32,7 +32,7 @@ class Work(NamedTuple):
     has_prefill: bool
 
     @classmethod
-    def of(cls, members: Sequence[Member]) -> "Work":
+    def of(cls, members: Sequence[Member]) -> "BatchSums":
         total, attention, context = 0, 0.0, 0
         for position, tokens, is_prefill in members:
             total += tokens
@@ -57,13 +57,13 @@ class Terms:
     per_context_with_prefill: float = 0.0
 
     def seconds(self, members: Sequence[Member]) -> float:
-        work = Work.of(members)
+        sums = BatchSums.of(members)
         return (
             self.constant
-            + self.per_token * work.tokens
-            + sum(slope * max(0, work.tokens - knee) for knee, slope in self.knees)
-            + self.per_attention * work.attention
-            + (self.per_context + self.per_context_with_prefill * work.has_prefill) * work.context
+            + self.per_token * sums.tokens
+            + sum(slope * max(0, sums.tokens - knee) for knee, slope in self.knees)
+            + self.per_attention * sums.attention
+            + (self.per_context + self.per_context_with_prefill * sums.has_prefill) * sums.context
         )
 
 
@@ -78,15 +78,15 @@ class Stairs:
     per_context_with_prefill: float
 
     def seconds(self, members: Sequence[Member]) -> float:
-        work = Work.of(members)
+        sums = BatchSums.of(members)
         largest, its_seconds = self.stairs[-1]
-        whole = max(0, math.ceil(work.tokens / largest) - 1)
-        stair = bisect.bisect_left(self.stairs, work.tokens - whole * largest, key=lambda s: s[0])
+        whole = max(0, math.ceil(sums.tokens / largest) - 1)
+        stair = bisect.bisect_left(self.stairs, sums.tokens - whole * largest, key=lambda s: s[0])
         return (
             whole * its_seconds
             + self.stairs[stair][1]
-            + self.per_attention * work.attention
-            + (self.per_context + self.per_context_with_prefill * work.has_prefill) * work.context
+            + self.per_attention * sums.attention
+            + (self.per_context + self.per_context_with_prefill * sums.has_prefill) * sums.context
         )
 
 
@@ -100,10 +100,10 @@ class Roofline:
     per_attention: float
 
     def seconds(self, members: Sequence[Member]) -> float:
-        work = Work.of(members)
+        sums = BatchSums.of(members)
         return max(
-            self.weights + self.per_context * work.context,
-            self.per_token * work.tokens + self.per_attention * work.attention,
+            self.weights + self.per_context * sums.context,
+            self.per_token * sums.tokens + self.per_attention * sums.attention,
         )
 
 

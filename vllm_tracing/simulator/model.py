@@ -28,7 +28,7 @@ class Sequence:
         self.verified = 0  # How many of its drafts have been checked.
 
 
-class Answer:
+class BatchResult:
     """One batch's result. The lists run parallel to `ids`."""
 
     def __init__(self, ids: list[str], computed: list[int]) -> None:
@@ -58,7 +58,7 @@ class ScriptedModel:
                 tokenizer.encode(text, add_special_tokens=False)[-1] for text in CLOSING_TEXTS
             ]
 
-    def answer(self, batch: Any) -> Answer:
+    def answer(self, batch: Any) -> BatchResult:
         answer = self._admit(batch)
         sequences, scheduled = self._sequences, batch.num_scheduled_tokens
         if self.pooling:
@@ -82,12 +82,12 @@ class ScriptedModel:
                 sequence.known += 1
         return answer
 
-    def _admit(self, batch: Any) -> Answer:
+    def _admit(self, batch: Any) -> BatchResult:
         for request_id in batch.finished_req_ids:
             self._sequences.pop(request_id, None)
             self._want_logprobs.discard(request_id)
         cached = batch.scheduled_cached_reqs
-        answer = Answer(list(cached.req_ids), list(cached.num_computed_tokens))
+        answer = BatchResult(list(cached.req_ids), list(cached.num_computed_tokens))
         for request_id in getattr(cached, "resumed_req_ids", ()):
             # The scheduler may have thrown away a token that was in flight at the preemption.
             sequence = self._sequences[request_id]
@@ -105,7 +105,7 @@ class ScriptedModel:
             answer.computed.append(new.num_computed_tokens)
         return answer
 
-    def _sample(self, request_id: str, draft: Any, answer: Answer) -> list[int]:
+    def _sample(self, request_id: str, draft: Any, answer: BatchResult) -> list[int]:
         """The general case, for a request with a draft or with orders."""
         sequence = self._sequences[request_id]
         count = 1
@@ -131,7 +131,7 @@ class ScriptedModel:
         """How many tokens of its next draft are right: 0, 1, ... up to all of them, in turn."""
         return 0 if _has_grammar(sequence) else sequence.verified % (self.draft_length + 1)
 
-    def propose(self, answer: Answer) -> Any:
+    def propose(self, answer: BatchResult) -> Any:
         """The next drafts: the script, up to a wrong guess at the place that is due."""
         drafts = {}
         for request_id, tokens in zip(answer.ids, answer.tokens, strict=True):
@@ -144,7 +144,7 @@ class ScriptedModel:
                 ]
         return outputs.DraftTokenIds(list(drafts), list(drafts.values()))
 
-    def obey(self, grammar: Any, answer: Answer) -> None:
+    def obey(self, grammar: Any, answer: BatchResult) -> None:
         """Replace each constrained request's token with one that its bitmask allows."""
         masks = getattr(grammar, "grammar_bitmask", None)
         if masks is None:
@@ -163,7 +163,7 @@ class ScriptedModel:
                 tokens[0] = next(liked, int(allowed.argmax()))
             row += 1 + (self.draft_length if padded else answer.drafts.get(request_id, (0,))[0])
 
-    def logprobs(self, answer: Answer) -> Any:
+    def logprobs(self, answer: BatchResult) -> Any:
         """The sampled token is the likeliest; the ids after it follow in order."""
         wanted = [self._sequences[i].logprobs for i in self._want_logprobs.intersection(answer.ids)]
         if not wanted:

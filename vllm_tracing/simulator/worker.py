@@ -14,8 +14,9 @@ from vllm.v1.worker import worker_base
 
 from vllm_tracing import guard, simulator
 from vllm_tracing.simulator import orders
-from vllm_tracing.simulator.clock import DeviceClock
-from vllm_tracing.simulator.model import Answer, ScriptedModel
+from vllm_tracing.simulator.clock import DeviceClock, sleep_until
+from vllm_tracing.simulator.lock_step import Peers
+from vllm_tracing.simulator.model import BatchResult, ScriptedModel
 
 DEFAULT_BLOCKS = 65536
 SAMPLES_SEPARATELY = hasattr(worker_base.WorkerBase, "sample_tokens")
@@ -27,8 +28,7 @@ class PendingOutput(outputs.AsyncModelRunnerOutput):
         self._output, self._ready_at = output, ready_at
 
     def get_output(self) -> Any:
-        if (wait := self._ready_at - time.time()) > 0:
-            time.sleep(wait)
+        sleep_until(self._ready_at)
         return self._output
 
     def get_kv_connector_output(self) -> Any:
@@ -43,12 +43,15 @@ class SimulatedWorker(worker_base.WorkerBase):
             self._join_process_groups()
         index = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
         stages = parallel.pipeline_parallel_size
-        self._clock = DeviceClock(index, stages=stages, keeps_log=self.rank == 0)
+        is_moe = getattr(self.model_config, "is_moe", False)
+        self._in_lock_step = is_moe and parallel.data_parallel_size > 1 and self.rank == 0
+        peers = Peers(parallel) if self._in_lock_step else None
+        self._clock = DeviceClock(index, stages=stages, keeps_log=self.rank == 0, peers=peers)
         self._model = ScriptedModel(self.vllm_config)
         self._overlapped = stages > 1 or (
             self.scheduler_config.async_scheduling and not self._model.pooling
         )
-        self._answer = Answer([], [])
+        self._answer = BatchResult([], [])
         self._ready_at = 0.0
         self._loads_done_at: dict[str, float] = {}
         self._failed_blocks: set[int] = set()
@@ -91,10 +94,14 @@ class SimulatedWorker(worker_base.WorkerBase):
         pending = PendingOutput(self._output(self._answer), self._ready_at)
         return pending if self._overlapped else pending.get_output()
 
+    def execute_dummy_batch(self) -> None:
+        if self._in_lock_step:
+            self._clock.book_dummy_batch()
+
     def take_draft_token_ids(self) -> Any:
         return self._model.propose(self._answer) if self._model.draft_length else None
 
-    def _output(self, answer: Answer) -> Any:
+    def _output(self, answer: BatchResult) -> Any:
         by_index = {}
         if "req_id_to_index" in OUTPUT_FIELDS:
             by_index["req_id_to_index"] = {id_: index for index, id_ in enumerate(answer.ids)}
@@ -190,7 +197,7 @@ class SimulatedWorker(worker_base.WorkerBase):
         return None
 
     load_model = initialize_from_config = initialize_cache = update_max_model_len = _nothing
-    reset_mm_cache = reset_encoder_cache = execute_dummy_batch = synchronize_device = _nothing
+    reset_mm_cache = reset_encoder_cache = synchronize_device = _nothing
     get_kv_connector_handshake_metadata = sleep = wake_up = _nothing
 
 
