@@ -16,12 +16,14 @@ from dashboards.generator.promql import (
     total,
 )
 from vllm_tracing.schema import names
+from vllm_tracing.schema.causes import CAUSES, MISS_REASONS, NO_LOSS
 
 _CAUSE = "vllm_cause_name"
 _BY_CAUSE = "{{vllm_cause_name}}"
-_CAUSES = glossary(names.CAUSES)
+_MISSES = glossary({name: reason.meaning for name, reason in MISS_REASONS.items()})
+_CAUSES = glossary({name: cause.meaning for name, cause in CAUSES.items()})
 # `unknown` may be the request's own work, so it is not shown as lost.
-_LOSSES = f'{_CAUSE}!~"{"|".join((*names.OWN_WORK, "unknown"))}"'
+_LOSSES = f'{_CAUSE}!~"{"|".join(name for name in CAUSES if name in NO_LOSS)}"'
 # A flood of requests that are turned away at once would make the mean request look fast.
 _ADMITTED = recent(names.REQUESTS, 'vllm_outcome!~"overloaded|unauthorized"')
 _ENDED = recent(names.REQUESTS)
@@ -243,8 +245,7 @@ CACHE = [
     ),
     Panel(
         "Cache misses, by reason",
-        f"Shares of the prompt tokens. All but `new` had been computed before.\n\n"
-        f"{glossary(names.MISS_REASONS)}",
+        f"Shares of the prompt tokens. All but `new` had been computed before.\n\n{_MISSES}",
         "stack",
         "percentunit",
         6,

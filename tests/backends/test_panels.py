@@ -9,6 +9,7 @@ from tests.backends.stores import cached_tokens
 from tests.dashboards import shipped
 from vllm_tracing.demo import traffic as demo_traffic
 from vllm_tracing.schema import names
+from vllm_tracing.schema.causes import NO_LOSS
 
 # What the client's clock may add to the server's on a busy machine, in seconds.
 SLACK = 0.25
@@ -148,7 +149,7 @@ def test_causes_add_up_to_the_clients_time(shown, demo):
     whole = sum(request["seconds"] for request in demo.requests)
     causes = seconds_by_cause(shown, demo)
     assert sum(causes.values()) == approx(whole, rel=0.1)
-    losses = sorted(set(causes) - {*names.OWN_WORK, "unknown"}, key=causes.get)[-5:]
+    losses = sorted(set(causes) - NO_LOSS, key=causes.get)[-5:]
     shares = {cause: causes[cause] / whole for cause in losses}
     assert shown("Time lost, by cause") == approx(shares, rel=0.1)
     assert sum(shown("Requests by cause").values()) == len(demo.requests)

@@ -27,6 +27,7 @@ from vllm_tracing.analysis.causes import label_of
 from vllm_tracing.analysis.wording import percent
 from vllm_tracing.cli.main import main
 from vllm_tracing.schema import names
+from vllm_tracing.schema.steps import EngineSecond
 
 EPOCH = EPOCH_NS / 1e9
 
@@ -166,7 +167,7 @@ def test_a_failed_start_needs_no_request(open_report):
 
 def test_engines_add_up_and_a_server_can_be_chosen(open_report, tmp_path):
     def server(host, running):
-        engine = timeline.encode([timeline.Second(running=running, steps=9)] * 10)
+        engine = timeline.encode([EngineSecond(running=running, steps=9)] * 10)
         spans = [decided(host, 3), engine_span(names.TIMELINE_SPAN, 0, 10, engine)]
         return tracefile.text_of(spans, {"host.name": host})
 

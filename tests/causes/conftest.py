@@ -25,7 +25,7 @@ def _overlapped(tmp_path_factory):
         tmp_path_factory.mktemp("overlapped"),
         "--async-scheduling",
         *(["--no-scheduler-reserve-full-isl"] if by_first_chunk else []),
-        env={"TRACE_VLLM_STEP_SAMPLE_RATE": "1"},
+        env={"TRACE_VLLM_STEP_SAMPLE_RATE": "1", "TRACE_VLLM_TENANT": "header:x-tenant"},
     )
 
 

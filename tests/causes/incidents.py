@@ -6,11 +6,11 @@ import time
 from tests.causes.stage import ADAPTERS, KV_TOKENS, SEQUENCES, TOKEN_BUDGET
 
 
-def stall(stage, *prompts, tokens=60):
+def stall(stage, *prompts, tokens=60, **fields):
     """A stream is decoding when these prompts arrive. Returns their replies too."""
     victim = stage.send(24, tokens)
     victim.next_event()
-    others = [stage.send(prompt, 1) for prompt in prompts]
+    others = [stage.send(prompt, 1, **fields) for prompt in prompts]
     stage.finish(victim, *others)
     return victim, others
 

@@ -68,7 +68,7 @@ class Stage:
             wait=False,
             vllm_xargs=orders,
             caller=caller,
-            headers={"X-Request-Id": caller.trace_id, **(headers or {})},
+            headers={"X-Request-Id": caller.trace_id, "X-Tenant": "ours", **(headers or {})},
             **fields,
         )
         reply.name = caller.trace_id

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.causes import incidents
-from tests.support.traces import seconds
+from tests.support.traces import longest_part, seconds
 
 TIMED = "grammar kv_cache lora_slots max_num_seqs paused remote_kv running_step".split()
 
@@ -29,7 +29,7 @@ def test_the_reason_is_named(either, reason):
     victim = getattr(incidents, f"wait_for_{reason}")(either, seconds=1.0)
     trace = assert_it_waited_for(either, victim, reason)
     assert trace.attributes["vllm.time.queue"] > 0.5
-    assert trace.attributes["vllm.bottleneck"] == "queue"
+    assert longest_part(trace.request) == "queue"
 
 
 def test_the_token_budget_is_named(either):

@@ -8,8 +8,13 @@ import pytest
 
 from dashboards.generator.grafana import FILE, render
 from dashboards.generator.promql import label_name, series_name
+from scripts.reference import meanings_in
 from tests.dashboards import shipped
 from vllm_tracing.schema import names
+from vllm_tracing.schema.attributes import names_in
+from vllm_tracing.schema.causes import CAUSES
+from vllm_tracing.schema.engine import Crash, Freeze
+from vllm_tracing.schema.request import Hold, Request
 
 STORE_LABELS = {"job", "instance", "service_name", "service_instance_id"}
 LABELS = {
@@ -20,13 +25,11 @@ LABELS = {
 }
 VALUES = {
     "vllm_outcome": set(names.OUTCOMES),
-    "vllm_cause_name": set(names.CAUSES),
-    "vllm_stream_held_by": set(
-        re.findall(r"`(\w+)`", names.REQUEST_ATTRIBUTES["vllm.stream.held.by"])
-    ),
+    "vllm_cause_name": set(CAUSES),
+    "vllm_stream_held_by": set(re.findall(r"`(\w+)`", meanings_in(Hold)["vllm.stream.held.by"])),
 }
 # Still exported, but the time by cause shows the same and more.
-SUPERSEDED = (names.PHASE_TIME, names.WAIT_TIME, names.STALL_TIME, names.STALLED_REQUESTS)
+SUPERSEDED = (names.PHASE_TIME, names.WAIT_TIME)
 QUERIES = {
     **{f"{title}: {legend}": query for (title, legend), query in shipped.PROMQL.items()},
     **{name: rule["expr"] for name, rule in shipped.ALERTS.items()},
@@ -83,10 +86,9 @@ def test_every_metric_is_on_the_dashboard():
 
 def test_trace_searches_use_only_exported_attributes():
     exported = {
-        *names.REQUEST_ATTRIBUTES,
-        *names.CAUSE_ATTRIBUTES,
-        *names.FREEZE_ATTRIBUTES,
-        *names.CRASH_ATTRIBUTES,
+        *names_in(Request),
+        *names_in(Freeze),
+        *names_in(Crash),
     }
     used = set(re.findall(r"\bspan\.([\w.]+)", " ".join(shipped.TRACEQL.values())))
     assert used and used <= exported

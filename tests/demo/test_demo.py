@@ -88,7 +88,7 @@ def test_the_everyday_cases(named):
 def test_the_stalled_stream_names_the_long_prompt(named):
     (_, victim), (call, culprit) = named("stalled-stream"), named("long-prompt")
     assert call["usage"]["prompt_tokens"] == 6000
-    assert victim.core.attributes["vllm.stall.culprit.request_id"] == call["request_id"]
+    assert victim.attributes["vllm.culprit.request_id"] == call["request_id"]
     assert victim.attributes["vllm.culprit.request_id"] == call["request_id"]
     assert victim.attributes["vllm.culprit.tenant"] == call["tenant"]
     assert [link.span_id for link in victim.core.links] == [culprit.request.span_id]

@@ -7,12 +7,12 @@ from vllm_tracing.schema import names
 
 MEASURED = "a time"  # These differ from run to run, so only their presence is compared.
 _TIMES = (
-    *("vllm.time.", "gen_ai.latency.", "vllm.stall.", "vllm.bottleneck", "vllm.preprocess."),
+    *("vllm.time.", "gen_ai.latency.", "vllm.stall.", "vllm.preprocess."),
     *("gen_ai.response.time_to_first_chunk", "vllm.stream.longest_gap", "vllm.cache.miss.age"),
 )
 # Whether these are there depends on how fast the run happened to be.
 _BY_CHANCE = (
-    *("vllm.stall.culprit.", "vllm.stall.time", "vllm.cause.", "vllm.culprit.", "vllm.api."),
+    *("vllm.cause.", "vllm.culprit.", "vllm.api."),
     "vllm.crash.",
     *("vllm.delayed_others.", "vllm.device.", "vllm.stream.held.", "vllm.preprocess.wait"),
 )

@@ -33,7 +33,7 @@ def test_each_kind_arrives_at_shutdown(start, receiver, protocol):
         exporter.metrics.record(names.REQUEST_DURATION, LABELS, seconds, exemplar)
     for value in (3, 4, -1, math.inf):
         exporter.metrics.add(names.INPUT_TOKENS, ("m\ud800",), value)
-    exporter.metrics.add(names.STALL_TIME, ("m",), 0.25)
+    exporter.metrics.add(names.DELAYED_OTHERS_TIME, ("m", None), 0.25)
     for value in (9, 2):
         exporter.metrics.set(names.OPEN_JOURNEYS, (), value)
     exporter.shutdown(20)
@@ -52,7 +52,7 @@ def test_each_kind_arrives_at_shutdown(start, receiver, protocol):
     assert duration.resource["service.instance.id"]
     [tokens] = receiver.latest(names.INPUT_TOKENS.name)
     assert (tokens.kind, tokens.value, *tokens.attributes.values()) == ("counter", 7, "m?")
-    assert values(receiver, names.STALL_TIME)[-1] == 0.25
+    assert values(receiver, names.DELAYED_OTHERS_TIME)[-1] == 0.25
     assert [(p.kind, p.value) for p in points(receiver, names.OPEN_JOURNEYS)] == [("gauge", 2)]
 
 

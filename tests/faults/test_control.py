@@ -12,8 +12,9 @@ from tests.faults.rig import names_in, request_lines, requests_in, running_rig
 from tests.support.waiting import eventually
 from tests.tools import processes
 from vllm_tracing.probe import context
-from vllm_tracing.schema import names, settings
+from vllm_tracing.schema import attributes, names, settings
 from vllm_tracing.schema import records as r
+from vllm_tracing.schema.coverage import CoverageNote
 from vllm_tracing.transport.query import QueryError, choose_server, running_servers
 from vllm_tracing.transport.sender import Sender
 
@@ -177,7 +178,7 @@ def test_keeping_is_limited_for_each_reason_and_counted(file):
 
 def coverage_in(lines):
     notes = requests_in(lines, names.COVERAGE_SPAN)
-    assert all(set(note) <= set(names.COVERAGE_ATTRIBUTES) for note in notes)
+    assert all(set(note) <= set(attributes.names_in(CoverageNote)) for note in notes)
     return [{key.rpartition(".")[2]: value for key, value in note.items()} for note in notes]
 
 

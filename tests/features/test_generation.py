@@ -6,7 +6,7 @@ import pytest
 
 from tests.causes.stage import ADAPTERS, has_option
 from tests.features.conftest import DRAFT_METRICS
-from tests.support.traces import events, finish
+from tests.support.traces import causes, events, finish
 from vllm_tracing import simulator
 from vllm_tracing.schema import names
 
@@ -70,9 +70,9 @@ def test_a_neighbours_drafts_are_not_taken_for_prefill(server):
     neighbour.next_event()
     reply = server.complete("Count too", max_tokens=60)
     neighbour.hang_up()
-    core = server.trace(reply).core
-    assert "vllm.stall.culprit.request_id" not in core.attributes
-    assert not core.attributes.get("vllm.stall.time")
+    request = server.trace(reply).request
+    assert "vllm.culprit.request_id" not in request.attributes
+    assert "others_prefill" not in causes(request)
 
 
 def test_structured_output(server):

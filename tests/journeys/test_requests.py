@@ -5,12 +5,13 @@ import time
 import pytest
 
 from tests.journeys.traffic import new_id, new_tokens, reasons
-from tests.support.traces import event_names, events, finish, seconds
+from tests.support.traces import PROGRESS, event_names, events, finish, seconds
 from tests.support.waiting import eventually
 from vllm_tracing.daemon.export.otlp.model import KIND_INTERNAL, KIND_SERVER
-from vllm_tracing.schema import names
+from vllm_tracing.schema.attributes import names_in
+from vllm_tracing.schema.request import Request
 
-BUILTIN_LATENCIES = [name for name in names.REQUEST_ATTRIBUTES if name.startswith("gen_ai.latency")]
+BUILTIN_LATENCIES = [name for name in names_in(Request) if name.startswith("gen_ai.latency")]
 
 
 def test_the_whole_journey_of_a_completion(either):
@@ -66,7 +67,7 @@ def test_the_whole_journey_of_a_completion(either):
         ("journey.FINISHED", 40, 12),
     ]
     for event in trace.core.events:
-        assert set(names.JOURNEY_EVENT_ATTRIBUTES) <= set(event.attributes)
+        assert PROGRESS <= set(event.attributes)
         assert event.attributes["prefill.total_tokens"] == 40
         assert event.attributes["decode.max_tokens"] == 12
     _, scheduled, first_token, finished = (event.attributes for event in trace.core.events)

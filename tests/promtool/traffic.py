@@ -27,7 +27,6 @@ CALM = {
     ("vllm_device_time_seconds_total", "docs"): 42,
     ("vllm_slow_step_time_seconds_total", "slow_step_cpu"): 0.6,
     ("vllm_wait_time_seconds_total", "max_num_seqs"): 24,
-    ("vllm_stall_time_seconds_total",): 500,
     # Tool calls are buffered, and a garbage collection holds every stream for a moment.
     ("vllm_stream_holds_total", "buffering"): 30,
     ("vllm_stream_holds_total", "api_busy"): 20,

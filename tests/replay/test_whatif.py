@@ -15,6 +15,7 @@ from vllm_tracing.replay.goals import Goal, parse_goal
 from vllm_tracing.replay.jobs import Result, Segment, Served
 from vllm_tracing.replay.suggestion import whatif_command
 from vllm_tracing.schema import names
+from vllm_tracing.schema.steps import EngineSecond
 
 CALM = [request(t) for t in range(30)]
 
@@ -148,7 +149,7 @@ def test_steps_take_what_they_really_took_apart_from_a_freeze(whatif, jobs):
         step = 0.05 + (100 + 500 * (at // 10) + 25 * (at % 10)) / 1e6
         steps = 2 if at == 33 else 15
         busy = 1.0 if at == 33 else steps * step + 0.1
-        seconds.append(timeline.Second(steps=steps, decode_tokens=steps, busy=busy, prefill=0.1))
+        seconds.append(EngineSecond(steps=steps, decode_tokens=steps, busy=busy, prefill=0.1))
     line = tracefile.engine_span(names.TIMELINE_SPAN, 0, 60, timeline.encode(seconds))
     whatif([*engine(), line, *spans])
     curve = jobs[0].curve

@@ -6,6 +6,7 @@ from collections import defaultdict
 from tests.support.waiting import eventually
 from vllm_tracing import timeline
 from vllm_tracing.schema import names
+from vllm_tracing.schema.steps import EngineSecond
 
 
 def named(spans, name, **attributes):
@@ -34,7 +35,7 @@ def stages_of(startup, spans):
 
 def seconds_of(spans, engine=0):
     """The timeline, by Unix second."""
-    seconds = defaultdict(timeline.Second)
+    seconds = defaultdict(EngineSecond)
     for span in named(spans, names.TIMELINE_SPAN, engine_index=engine):
         for at, second in timeline.decode(span.start_ns, span.end_ns, span.attributes):
             seconds[at].add(second)
@@ -42,7 +43,7 @@ def seconds_of(spans, engine=0):
 
 
 def total_of(seconds):
-    total = timeline.Second()
+    total = EngineSecond()
     for second in seconds:
         total.add(second)
     return total

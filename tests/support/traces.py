@@ -6,25 +6,30 @@ import secrets
 from dataclasses import dataclass, field
 
 from vllm_tracing.schema import names
+from vllm_tracing.schema.attributes import names_in
+from vllm_tracing.schema.causes import CAUSES, WAIT_REASONS
+from vllm_tracing.schema.core import Core, Milestone, Phase
+from vllm_tracing.schema.coverage import CoverageNote
+from vllm_tracing.schema.engine import Crash, EngineSpan, Freeze, Startup
+from vllm_tracing.schema.request import Request
+from vllm_tracing.schema.steps import EngineSecond, StepEvent, StepModelNote
 
 PHASE_SPANS = {f"vllm.{phase}" for phase in names.CORE_PHASES}
 TIME_ATTRIBUTES = {f"vllm.time.{part}" for part in names.TIME_PARTS}
 FINISH_STATUSES = {"stopped", "length", "aborted", "ignored", "error"}
 _MAY_BE_NEGATIVE = {f"vllm.request.{name}" for name in ("priority", "logprobs", "prompt_logprobs")}
 _ENGINE_SPANS = {
-    names.STARTUP_SPAN: names.STARTUP_ATTRIBUTES,
-    names.FREEZE_SPAN: names.FREEZE_ATTRIBUTES,
-    names.CRASH_SPAN: names.CRASH_ATTRIBUTES,
-    names.TIMELINE_SPAN: names.TIMELINE_ATTRIBUTES,
-    names.STEP_MODEL_SPAN: names.STEP_MODEL_ATTRIBUTES,
+    **{kind.span_name: names_in(kind) for kind in (Startup, Freeze, Crash, StepModelNote)},
+    names.TIMELINE_SPAN: names_in(EngineSpan) + names_in(EngineSecond),
 }
+PROGRESS = set(names_in(Milestone)) - {"schedule.kind", "finish.status"}
 _EVENT_ATTRIBUTES = {
     **{name: set() for name in names.REQUEST_EVENTS},
     "api.ABORTED": {"reason"},
-    **{name: set(names.JOURNEY_EVENT_ATTRIBUTES) for name in names.CORE_EVENTS},
-    "journey.SCHEDULED": {*names.JOURNEY_EVENT_ATTRIBUTES, "schedule.kind"},
-    "journey.FINISHED": {*names.JOURNEY_EVENT_ATTRIBUTES, "finish.status"},
-    names.STEP_EVENT: set(names.STEP_EVENT_ATTRIBUTES),
+    **dict.fromkeys(names.CORE_EVENTS, PROGRESS),
+    "journey.SCHEDULED": {*PROGRESS, "schedule.kind"},
+    "journey.FINISHED": {*PROGRESS, "finish.status"},
+    names.STEP_EVENT: set(names_in(StepEvent)),
 }
 
 
@@ -57,6 +62,10 @@ def causes(request):
     """The ledger: seconds by cause."""
     start = "vllm.cause.time."
     return {k.removeprefix(start): v for k, v in request.attributes.items() if k.startswith(start)}
+
+
+def longest_part(request):
+    return max(names.TIME_PARTS, key=lambda part: request.attributes.get(f"vllm.time.{part}", 0))
 
 
 def finish(core):
@@ -153,7 +162,7 @@ def check_spans(spans, extra_attributes=()):
         if is_about_an_engine(span):
             _check_span(span, _ENGINE_SPANS.get(span.name, {"error.type"}), {names.STEP_EVENT})
         elif span.name == names.COVERAGE_SPAN:
-            _check_span(span, names.COVERAGE_ATTRIBUTES, ())
+            _check_span(span, names_in(CoverageNote), ())
         elif span.span_id not in placed:
             assert span.name == names.STEPS_SPAN, f"{span.name} belongs to no request"
             _check_span(span, set(span.attributes), {names.STEP_EVENT})
@@ -166,8 +175,8 @@ def _check_span(span, known_attributes, known_events):
     unknown = set(span.attributes) - set(known_attributes)
     # A name such as `vllm.time.<part>` stands for all that begin that way.
     families = tuple(name.partition("<")[0] for name in known_attributes if "<" in name)
-    assert {name for name in unknown if not name.startswith(families)} == set(), "not in names/"
-    assert set(event_names(span)) - set(known_events) == set(), "not in names/"
+    assert {name for name in unknown if not name.startswith(families)} == set(), "not in the schema"
+    assert set(event_names(span)) - set(known_events) == set(), "not in the schema"
     times = [span.start_ns, *(event.time_ns for event in span.events), span.end_ns]
     assert times == sorted(times), f"the events of {span.name} are out of order or outside it"
     for event in span.events:
@@ -180,8 +189,7 @@ def _check_span(span, known_attributes, known_events):
 
 def _check_request(request, extra_attributes):
     attributes = request.attributes
-    known = {*names.REQUEST_ATTRIBUTES, *names.CAUSE_ATTRIBUTES, *extra_attributes}
-    known |= set(names.CRASHED_REQUEST_ATTRIBUTES)
+    known = {*names_in(Request), *extra_attributes} - {"<key>"}
     _check_span(request, known, names.REQUEST_EVENTS)
 
     outcome = attributes["vllm.outcome"]
@@ -196,20 +204,19 @@ def _check_request(request, extra_attributes):
 
     parts = {part: attributes.get(f"vllm.time.{part}", 0) for part in names.TIME_PARTS}
     assert math.isclose(sum(parts.values()), seconds(request), abs_tol=1e-5)
-    assert parts[attributes["vllm.bottleneck"]] == max(parts.values())
     assert {name for name in attributes if name.startswith("vllm.time.")} <= TIME_ATTRIBUTES
     times = causes(request)
-    assert set(times) <= set(names.CAUSES) and attributes["vllm.cause.name"] in times
+    assert set(times) <= set(CAUSES) and attributes["vllm.cause.name"] in times
     assert math.isclose(sum(times.values()), seconds(request), abs_tol=1e-5)
 
 
 def check_core(core, phases):
     """The known names exclude a model and usage, which only `llm_request` may carry."""
-    _check_span(core, names.CORE_ATTRIBUTES | names.CRASHED_REQUEST_ATTRIBUTES, names.CORE_EVENTS)
+    _check_span(core, names_in(Core), names.CORE_EVENTS)
     for phase in phases:
         assert phase.name in PHASE_SPANS
-        _check_span(phase, names.PHASE_ATTRIBUTES, ())
-        assert phase.attributes.get("vllm.wait.reason", "unknown") in names.WAIT_REASONS
+        _check_span(phase, names_in(Phase), ())
+        assert phase.attributes.get("vllm.wait.reason", "unknown") in WAIT_REASONS
     starts = [phase.start_ns for phase in phases]
     ends = [phase.end_ns for phase in phases]
     assert [core.start_ns, *ends] == [*starts, core.end_ns], "the phases must fill llm_core"

@@ -8,6 +8,7 @@ from tests.tools.test_investigating import offsets, on, traffic
 from tests.tools.tracefile import decided, engine_span
 from vllm_tracing import timeline
 from vllm_tracing.schema import names
+from vllm_tracing.schema.steps import EngineSecond
 
 
 def timeline_of(seconds, start=0):
@@ -15,14 +16,14 @@ def timeline_of(seconds, start=0):
 
 
 def second(gap, **more):
-    return timeline.Second(running=40, gaps={timeline.bucket_of(int(gap * 1e9)): 900}, **more)
+    return EngineSecond(running=40, gaps={timeline.bucket_of(int(gap * 1e9)): 900}, **more)
 
 
 def test_itl_is_within_two_percent_of_the_gaps_themselves(explain):
-    rng, seconds = random.Random(0), [timeline.Second() for _ in range(10)]
+    rng, seconds = random.Random(0), [EngineSecond() for _ in range(10)]
     gaps = sorted(rng.lognormvariate(-3.5, 0.8) for _ in range(5000))
     for gap in gaps:
-        rng.choice(seconds).add(timeline.Second(gaps={timeline.bucket_of(int(gap * 1e9)): 1}))
+        rng.choice(seconds).add(EngineSecond(gaps={timeline.bucket_of(int(gap * 1e9)): 1}))
     spans = [decided("r"), *[timeline_of(seconds)] * 2]
     found = explain(spans, "--json").json["latency"]["token_gap"]
     expected = {"samples": 5000, "p50": gaps[2499], "p90": gaps[4499], "p99": gaps[4949]}
@@ -41,7 +42,7 @@ def test_slow_steps_are_the_cause_of_the_queue_behind_them(explain):
     lost = {"lost": {"slow_step_gc": 1, "queue_token_budget": 5}}
     requests = traffic(trouble=lambda t: 100 < t < 120 and dict(lost))
     # The steps are found to be slow only later, so those seconds come in two parts.
-    late = timeline_of([timeline.Second(slow_step_gc=0.6, waiting=30)] * 20, start=100)
+    late = timeline_of([EngineSecond(slow_step_gc=0.6, waiting=30)] * 20, start=100)
     spans = [*requests, timeline_of([second(0.02)] * 300), late]
     [period] = explain(spans, "--json").json["bad_periods"]
     assert offsets(period) == pytest.approx([100, 123], abs=4) and period["cause"] == "slow_step_gc"
@@ -164,7 +165,7 @@ def test_itl_says_so_where_the_clients_saw_worse(explain, sent):
 def test_a_few_slow_steps_do_not_take_the_blame_for_a_long_queue(explain):
     lost = {"slow_step_cpu": 1, "queue_max_num_seqs": 5}
     requests = traffic(trouble=lambda t: 100 < t < 160 and {"lost": lost})
-    slow = timeline_of([timeline.Second(slow_step_cpu=0.6)] * 8, start=100)
+    slow = timeline_of([EngineSecond(slow_step_cpu=0.6)] * 8, start=100)
     [period] = explain([*requests, slow], "--json").json["bad_periods"]
     assert "slow_steps" in [symptom["kind"] for symptom in period["symptoms"]]
     assert period["cause"] == "queue_max_num_seqs"

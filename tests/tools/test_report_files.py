@@ -12,6 +12,7 @@ from tests.tools import processes, tracefile
 from vllm_tracing import timeline
 from vllm_tracing.cli.output import REPORT, write
 from vllm_tracing.schema import names
+from vllm_tracing.schema.steps import EngineSecond
 
 
 @pytest.mark.parametrize(
@@ -127,10 +128,8 @@ def test_perfetto_has_the_engines_counters_and_its_freeze(tool, tmp_path):
         return tracefile.engine_span(names.TIMELINE_SPAN, start, start + len(each), values)
 
     spans = [
-        seconds(
-            0, timeline.Second(running=8, waiting=3, kv_usage=0.25), timeline.Second(running=9)
-        ),
-        seconds(60, timeline.Second(running=1, slow_step_gc=0.4)),
+        seconds(0, EngineSecond(running=8, waiting=3, kv_usage=0.25), EngineSecond(running=9)),
+        seconds(60, EngineSecond(running=1, slow_step_gc=0.4)),
         tracefile.engine_span(names.FREEZE_SPAN, 20, 35, {"vllm.freeze.state": "recovered"}),
         tracefile.journey("r", 0.5),
     ]

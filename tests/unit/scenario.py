@@ -47,6 +47,10 @@ class World:
         (span,) = self.named(name)
         return span
 
+    def request_of(self, request):
+        span_id = request.join_key[r.REQUEST_SPAN_ID]
+        return next(s for s in self.named("llm_request") if s.span_id == span_id)
+
     def core_of(self, request):
         return next(s for s in self.named("llm_core") if s.span_id == request.join_key[-16:])
 
@@ -57,7 +61,7 @@ class Request:
         self.join_key = f"{origin}{decision}{number:032x}{number:016x}{number + 10**6:016x}"
         self.call = None
         if http:
-            facts = "/v1/completions", "text_completion", "model", self.name, {"a": "b"}
+            facts = "/v1/completions", "text_completion", "model", self.name, {"others": {"a": "b"}}
             self.call = r.CallStart(self.join_key[:-16], None, now - 2 * MS, *facts)
         names = "model", self.name, self.name
         sampling = 0, 1, prompt, 99, 1.0, 1.0, None, "text_completion"
@@ -93,7 +97,9 @@ class Script:
         priority = handoff.pop("priority", None)
         request.handoff = request.handoff._replace(**handoff)
         if http:
-            request.call = request.call._replace(tenant=request.handoff.tenant)
+            request.call = request.call._replace(
+                tenant=request.handoff.tenant, parent=request.handoff.parent
+            )
             self.api(request.call)
         self.api(request.handoff)
         facts = request.serial, request.join_key, self.steps, self.now, prompt, 9999, None

@@ -1,10 +1,11 @@
 """Advice names the limit in force, and never a setting that is already on."""
 
+import re
+
 import pytest
 
-from vllm_tracing.daemon.causes import wording
-from vllm_tracing.daemon.causes.advice import advice_for
-from vllm_tracing.schema import names
+from vllm_tracing.schema.advice import flag_of
+from vllm_tracing.schema.causes import OWN_WORK, advice_for
 
 DEFAULTS = {
     "max_num_seqs": 256,
@@ -34,13 +35,10 @@ DEFAULTS = {
 )
 def test_it_follows_the_settings(cause, settings, says, does_not_say):
     advice = advice_for(cause, DEFAULTS | settings)
-    assert says in advice and does_not_say not in advice
+    assert says in advice.text and does_not_say not in advice.text
+    assert re.search("--[a-z-]+", advice.text)[0] == flag_of(advice.setting)
 
 
-@pytest.mark.parametrize("cause", [*names.OWN_WORK, "unknown", "new"])
+@pytest.mark.parametrize("cause", [*OWN_WORK, "unknown", "new"])
 def test_there_is_none_when_no_setting_got_in_the_way(cause):
     assert advice_for(cause, DEFAULTS) is None
-
-
-def test_every_cause_has_its_words():
-    assert set(wording._CLAUSES) == set(names.CAUSES)

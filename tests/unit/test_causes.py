@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.traces import causes
 from tests.unit.scenario import MS, Script
 from vllm_tracing.daemon.causes import books
 from vllm_tracing.daemon.journeys import phases
@@ -17,12 +18,13 @@ def test_the_larger_prefill_is_the_culprit_though_its_chunks_are_no_slower():
     for _ in range(2):
         script.step([victim], {large: 500}, ms=60)
     script.finish(victim, large)
-    core = script.world().core_of(victim)
-    assert core.attributes["vllm.stall.longest_gap"] == 0.06
-    assert core.attributes["vllm.stall.time"] == pytest.approx(3 * 0.05, rel=0.03)
-    assert core.attributes["vllm.stall.culprit.request_id"] == large.name
-    assert core.attributes["vllm.stall.culprit.prefill_tokens"] == 1000
-    assert core.links == [(large.join_key[r.TRACE_ID], large.join_key[r.REQUEST_SPAN_ID])]
+    world = script.world()
+    request = world.request_of(victim)
+    assert world.core_of(victim).attributes["vllm.stall.longest_gap"] == 0.06
+    assert causes(request)["others_prefill"] == pytest.approx(3 * 0.05, rel=0.03)
+    assert request.attributes["vllm.culprit.request_id"] == large.name
+    assert request.attributes["vllm.culprit.prefill_tokens"] == 1000
+    assert request.links == [(large.join_key[r.TRACE_ID], large.join_key[r.REQUEST_SPAN_ID])]
 
 
 def test_a_hiccup_in_a_step_with_a_tiny_prefill_blames_nobody():
@@ -30,7 +32,7 @@ def test_a_hiccup_in_a_step_with_a_tiny_prefill_blames_nobody():
     victim, other = script.streaming(tokens=12), script.arrive(prompt=10)
     script.step([victim], {other: 10}, ms=200)
     script.finish(victim, other)
-    assert not script.world().core_of(victim).links
+    assert not script.world().request_of(victim).links
 
 
 def test_steps_that_left_a_request_out_are_part_of_its_gap():
@@ -49,7 +51,7 @@ def test_with_no_calm_step_to_compare_with_the_time_lost_is_left_out():
     victim, other = script.streaming(tokens=1), script.arrive(prompt=500)
     script.step([victim], {other: 500}, ms=80)
     script.finish(victim, other)
-    assert script.world().core_of(victim).attributes["vllm.stall.time"] is None
+    assert "others_prefill" not in causes(script.world().request_of(victim))
 
 
 def test_a_request_that_outlasts_the_detailed_history_keeps_its_figures():

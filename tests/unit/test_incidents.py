@@ -222,7 +222,7 @@ def test_a_killed_core_is_described_as_it_last_reported(stage):
         found = stage.crashes.mark(summary, [span])[0].attributes
         marks[found["gen_ai.request.id"]] = (
             found["vllm.crash.role"],
-            found["vllm.crash.just_joined"],
+            found.get("vllm.crash.just_joined"),
         )
     assert marks == {
         decoding.name: ("in_step", False),

@@ -28,7 +28,7 @@ def test_either_socket_may_be_read_first(whole, order):
     request = world.one("llm_request").attributes
     parts = {k.removeprefix("vllm.time."): v for k, v in request.items() if "vllm.time." in k}
     assert parts == {"preprocess": 0.002, "prefill": 0.01, "decode": 0.02, "respond": 0.001}
-    assert (request["vllm.bottleneck"], request["vllm.partial"]) == ("decode", None)
+    assert "vllm.partial" not in request
     assert not world.table.open
 
 
@@ -57,7 +57,7 @@ def test_a_silent_core_is_awaited_and_then_no_phases_are_made_up(whole):
     world = World().hear(sides(whole, "api"))
     assert not world.spans
     assert [span.name for span in world.wait().spans] == ["llm_request", "llm_core"]
-    assert "vllm.bottleneck" not in world.one("llm_request").attributes
+    assert "vllm.time.decode" not in world.one("llm_request").attributes
 
 
 def test_a_request_given_up_behind_a_frozen_step_only_queued():
@@ -135,5 +135,5 @@ def test_past_the_cap_requests_are_traced_from_their_end_records(monkeypatch):
     assert len(script.world().table.open) == 2
     script.step(prefill=dict.fromkeys(requests, 10))
     script.finish(*requests)
-    partial = [s.attributes["vllm.partial"] for s in script.world().wait().named("llm_request")]
+    partial = [s.attributes.get("vllm.partial") for s in script.world().wait().named("llm_request")]
     assert partial == [None, None, True, True, True]

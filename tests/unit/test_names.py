@@ -1,11 +1,15 @@
 """Some back ends nest attributes at the dots, so a name cannot be both a value and a parent."""
 
+from tests.support.examples import STRUCTS
 from vllm_tracing.schema import names
+from vllm_tracing.schema.attributes import names_in
+from vllm_tracing.schema.causes import CAUSES
+from vllm_tracing.schema.coverage import FORMAT_ATTRIBUTE
 
 # Each placeholder's values. One example stands for a family whose members the user chooses.
 FAMILIES = {
-    "<cause>": names.CAUSES,
-    "<part>": names.TIME_PARTS,
+    "<cause>": CAUSES,
+    "<part>": [*names.TIME_PARTS, *names.PREPROCESS_PARTS],
     "<setting>": ["max_num_seqs"],
     "<name>": ["x-example"],
 }
@@ -17,8 +21,7 @@ def expand(name):
 
 
 def attribute_names():
-    tables = [table for title, table in vars(names).items() if title.endswith("_ATTRIBUTES")]
-    declared = {name for table in tables for name in table}
+    declared = {name for kind in STRUCTS for name in names_in(kind)} - {"<key>"}
     labels = {label for metric in names.METRICS for label in metric.labels}
     return {member for name in declared for member in expand(name)} | labels
 
@@ -28,7 +31,7 @@ def clashes(exported):
 
 
 def test_no_attribute_is_a_dotted_prefix_of_another():
-    exported = attribute_names() | {names.SIMULATED_RESOURCE}
+    exported = attribute_names() | {names.SIMULATED_RESOURCE, FORMAT_ATTRIBUTE}
     assert {"vllm.cause.time.queue_kv_cache", "vllm.time.decode", "vllm.freeze.of"} <= exported
     assert clashes(exported) == []
 

@@ -12,6 +12,7 @@ from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
 from vllm_tracing.daemon.export.otlp.otel_settings import limits
 from vllm_tracing.daemon.export.spans.timeline_spans import EngineTimeline
 from vllm_tracing.schema import records as r
+from vllm_tracing.schema.steps import EngineSecond
 
 SECOND = 1000 * MS
 
@@ -35,7 +36,7 @@ def written(script):
 
 
 def merged(spans):
-    seconds = defaultdict(timeline.Second)
+    seconds = defaultdict(EngineSecond)
     for span in spans:
         for at, second in timeline.decode(span.start_ns, span.end_ns, span.attributes):
             seconds[at - START // SECOND].add(second)
@@ -60,7 +61,7 @@ def test_a_noisy_engine_takes_under_a_kilobyte_a_second_and_keeps_its_percentile
 
     encoder = JsonEncoder({f"resource.attribute.{n}": "x" * 20 for n in range(8)}, limits())
     assert len(encoder.lines([encoder.span(span) for span in spans])) / 60 < 1000
-    total = timeline.Second()
+    total = EngineSecond()
     for second in merged(spans).values():
         total.add(second)
     assert sum(total.gaps.values()) == total.decode_tokens == 200 * len(gaps)

@@ -37,57 +37,55 @@ def test_an_ordinary_request():
     script.finish(request)
     assert written_out(script.world(), request) == snapshot("""\
 llm_request -2..31
+| gen_ai.request.id=request-1
 | gen_ai.operation.name=text_completion
 | gen_ai.provider.name=vllm
-| gen_ai.request.id=request-1
 | gen_ai.request.model=model
+| vllm.outcome=success
 | gen_ai.usage.input_tokens=900
 | gen_ai.usage.output_tokens=3
 | gen_ai.usage.cache_read.input_tokens=0
-| gen_ai.usage.prompt_tokens=900
-| gen_ai.usage.completion_tokens=3
-| gen_ai.latency.e2e=0.032
-| gen_ai.response.id=request-1
-| gen_ai.latency.time_to_first_token=0.012
 | gen_ai.request.temperature=1.0
 | gen_ai.request.top_p=1.0
 | gen_ai.request.max_tokens=99
 | gen_ai.request.choice.count=1
-| gen_ai.request.n=1
+| gen_ai.response.id=request-1
 | gen_ai.response.finish_reasons=['length']
+| http.route=/v1/completions
+| http.response.status_code=200
+| gen_ai.latency.e2e=0.032
+| gen_ai.latency.time_to_first_token=0.012
 | gen_ai.latency.time_in_queue=0.0
 | gen_ai.latency.time_in_model_prefill=0.01
 | gen_ai.latency.time_in_model_decode=0.02
 | gen_ai.latency.time_in_model_inference=0.03
-| http.route=/v1/completions
-| http.response.status_code=200
-| a=b
-| vllm.outcome=success
+| gen_ai.request.n=1
+| gen_ai.usage.prompt_tokens=900
+| gen_ai.usage.completion_tokens=3
 | vllm.time.preprocess=0.002
 | vllm.time.prefill=0.01
 | vllm.time.decode=0.02
 | vllm.time.respond=0.001
-| vllm.bottleneck=decode
+| a=b
+| vllm.cause.name=own_decode
+| vllm.delayed_others.time=0.0
+| vllm.device.time=0.03
 | vllm.cause.time.preprocess=0.002
 | vllm.cause.time.own_prefill=0.01
 | vllm.cause.time.own_decode=0.02
 | vllm.cause.time.respond=0.001
-| vllm.cause.name=own_decode
-| vllm.device.time=0.03
-| vllm.delayed_others.time=0.0
 | api.ARRIVED at -2
 | api.HANDOFF_TO_CORE at 0
 | api.FIRST_RESPONSE_FROM_CORE at 10
 | api.DEPARTED at 31
   llm_core 0..30
-  | vllm.request.id=request-1
   | vllm.engine.index=0
+  | vllm.request.id=request-1
   | vllm.preemption.count=0
   | vllm.preemption.recomputed_tokens=0
   | vllm.cache.local_tokens=0
   | vllm.cache.external_tokens=0
   | vllm.stall.longest_gap=0.01
-  | vllm.stall.time=0.0
   | journey.QUEUED at 0
   | journey.SCHEDULED at 0
   | journey.FIRST_TOKEN at 10
@@ -107,72 +105,70 @@ def test_a_stream_that_a_long_prompt_stalled():
     script.finish(victim, culprit)
     assert written_out(script.world(), victim) == snapshot("""\
 llm_request -2..621
+| gen_ai.request.id=request-1
 | gen_ai.operation.name=text_completion
 | gen_ai.provider.name=vllm
-| gen_ai.request.id=request-1
 | gen_ai.request.model=model
+| vllm.outcome=success
 | gen_ai.usage.input_tokens=10
 | gen_ai.usage.output_tokens=22
 | gen_ai.usage.cache_read.input_tokens=0
-| gen_ai.usage.prompt_tokens=10
-| gen_ai.usage.completion_tokens=22
-| gen_ai.latency.e2e=0.622
-| gen_ai.response.id=request-1
-| gen_ai.latency.time_to_first_token=0.012
 | gen_ai.request.temperature=1.0
 | gen_ai.request.top_p=1.0
 | gen_ai.request.max_tokens=99
 | gen_ai.request.choice.count=1
-| gen_ai.request.n=1
+| gen_ai.response.id=request-1
 | gen_ai.response.finish_reasons=['length']
+| http.route=/v1/completions
+| http.response.status_code=200
+| gen_ai.latency.e2e=0.622
+| gen_ai.latency.time_to_first_token=0.012
 | gen_ai.latency.time_in_queue=0.0
 | gen_ai.latency.time_in_model_prefill=0.01
 | gen_ai.latency.time_in_model_decode=0.61
 | gen_ai.latency.time_in_model_inference=0.62
-| http.route=/v1/completions
-| http.response.status_code=200
-| a=b
-| vllm.outcome=success
+| gen_ai.request.n=1
+| gen_ai.usage.prompt_tokens=10
+| gen_ai.usage.completion_tokens=22
 | vllm.time.preprocess=0.002
 | vllm.time.prefill=0.01
 | vllm.time.decode=0.61
 | vllm.time.respond=0.001
-| vllm.bottleneck=decode
+| a=b
+| vllm.cause.name=others_prefill
+| vllm.cause.text=It lost 400 ms (64%) in steps shared with other requests' prefill. Request
+|   request-2 of tenant search caused 400 ms of that with 4,000 prompt tokens. Its longest gap
+|   between tokens was 210 ms.
+| vllm.cause.unusual=True
+| vllm.cause.advice=A lower --max-num-batched-tokens (now 2,048) spreads long prompts over
+|   shorter steps, and delays their first token.
+| vllm.cause.advice_for=others_prefill
+| vllm.delayed_others.time=0.0
+| vllm.device.time=0.201
 | vllm.cause.time.preprocess=0.002
 | vllm.cause.time.own_prefill=0.01
 | vllm.cause.time.others_prefill=0.4
 | vllm.cause.time.own_decode=0.21
 | vllm.cause.time.respond=0.001
-| vllm.cause.name=others_prefill
-| vllm.device.time=0.201
-| vllm.delayed_others.time=0.0
-| vllm.cause.unusual=True
 | vllm.culprit.time=0.4
 | vllm.culprit.cause=others_prefill
+| vllm.culprit.span_id=0000000000000002
 | vllm.culprit.request_id=request-2
 | vllm.culprit.tenant=search
-| vllm.cause.text=It lost 400 ms (64%) in steps shared with other requests' prefill. Request
-|   request-2 of tenant search caused 400 ms of that with 4,000 prompt tokens. Its longest gap
-|   between tokens was 210 ms.
-| vllm.cause.advice=A lower --max-num-batched-tokens (now 2,048) spreads long prompts over
-|   shorter steps, and delays their first token.
+| vllm.culprit.prefill_tokens=4000
 | link to request 2
 | api.ARRIVED at -2
 | api.HANDOFF_TO_CORE at 0
 | api.FIRST_RESPONSE_FROM_CORE at 10
 | api.DEPARTED at 621
   llm_core 0..620
-  | vllm.request.id=request-1
   | vllm.engine.index=0
+  | vllm.request.id=request-1
   | vllm.preemption.count=0
   | vllm.preemption.recomputed_tokens=0
   | vllm.cache.local_tokens=0
   | vllm.cache.external_tokens=0
   | vllm.stall.longest_gap=0.21
-  | vllm.stall.time=0.4
-  | vllm.stall.culprit.prefill_tokens=4000
-  | vllm.stall.culprit.request_id=request-2
-  | link to request 2
   | journey.QUEUED at 0
   | journey.SCHEDULED at 0
   | journey.FIRST_TOKEN at 10
@@ -194,68 +190,68 @@ def test_a_preempted_request_whose_client_hung_up():
     script.core_ends(request, "core_abort")
     assert written_out(script.world(), request) == snapshot("""\
 llm_request 98..151
+| gen_ai.request.id=request-2
 | gen_ai.operation.name=text_completion
 | gen_ai.provider.name=vllm
-| gen_ai.request.id=request-2
 | gen_ai.request.model=model
+| vllm.outcome=client_disconnect
 | gen_ai.usage.input_tokens=100
 | gen_ai.usage.output_tokens=2
 | gen_ai.usage.cache_read.input_tokens=0
-| gen_ai.usage.prompt_tokens=100
-| gen_ai.usage.completion_tokens=2
-| gen_ai.latency.e2e=0.052
-| gen_ai.response.id=request-2
-| gen_ai.latency.time_to_first_token=0.012
 | gen_ai.request.temperature=1.0
 | gen_ai.request.top_p=1.0
 | gen_ai.request.max_tokens=99
 | gen_ai.request.choice.count=1
-| gen_ai.request.n=1
+| gen_ai.response.id=request-2
 | gen_ai.response.finish_reasons=['abort']
+| http.route=/v1/completions
+| http.response.status_code=200
+| gen_ai.latency.e2e=0.052
+| gen_ai.latency.time_to_first_token=0.012
 | gen_ai.latency.time_in_queue=0.0
 | gen_ai.latency.time_in_model_prefill=0.01
 | gen_ai.latency.time_in_model_decode=0.04
 | gen_ai.latency.time_in_model_inference=0.05
-| http.route=/v1/completions
-| http.response.status_code=200
-| a=b
-| vllm.outcome=client_disconnect
+| gen_ai.request.n=1
+| gen_ai.usage.prompt_tokens=100
+| gen_ai.usage.completion_tokens=2
 | vllm.time.preprocess=0.002
 | vllm.time.prefill=0.01
 | vllm.time.decode=0.01
 | vllm.time.preempted=0.03
 | vllm.time.respond=0.001
-| vllm.bottleneck=preempted
+| a=b
+| vllm.cause.name=queue_kv_cache
+| vllm.cause.text=It waited 30 ms (57%) because the KV cache was full. Request request-1 caused
+|   30 ms of that by holding KV blocks. It was preempted once.
+| vllm.cause.advice=A higher --gpu-memory-utilization or --kv-cache-dtype fp8 gives the KV cache
+|   more room. A lower --max-num-seqs queues requests instead of preempting them.
+| vllm.cause.advice_for=preempted
+| vllm.delayed_others.time=0.0
+| vllm.device.time=0.015
 | vllm.cause.time.preprocess=0.002
 | vllm.cause.time.own_prefill=0.01
 | vllm.cause.time.own_decode=0.01
 | vllm.cause.time.queue_kv_cache=0.03
 | vllm.cause.time.respond=0.001
-| vllm.cause.name=queue_kv_cache
-| vllm.device.time=0.015
-| vllm.delayed_others.time=0.0
 | vllm.culprit.time=0.03
 | vllm.culprit.cause=queue_kv_cache
+| vllm.culprit.span_id=0000000000000001
 | vllm.culprit.request_id=request-1
-| vllm.cause.text=It waited 30 ms (57%) because the KV cache was full. Request request-1 caused
-|   30 ms of that by holding KV blocks. It was preempted once.
-| vllm.cause.advice=A higher --gpu-memory-utilization or --kv-cache-dtype fp8 gives the KV cache
-|   more room. A lower --max-num-seqs queues requests instead of preempting them.
 | link to request 1
 | api.ARRIVED at 98
 | api.HANDOFF_TO_CORE at 100
 | api.FIRST_RESPONSE_FROM_CORE at 110
 | api.ABORTED at 151
   llm_core 100..150
+  | vllm.engine.index=0
   | vllm.request.id=request-2
   | vllm.abort.reason=client_disconnect
-  | vllm.engine.index=0
   | vllm.preemption.count=1
   | vllm.preemption.recomputed_tokens=0
   | vllm.cache.local_tokens=0
   | vllm.cache.external_tokens=0
   | vllm.stall.longest_gap=0.01
-  | vllm.stall.time=0.0
   | journey.QUEUED at 100
   | journey.SCHEDULED at 100
   | journey.FIRST_TOKEN at 110

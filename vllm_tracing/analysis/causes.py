@@ -1,7 +1,7 @@
 """A request's seconds by cause: the ledger on its span, or the nearest that its phases give."""
 
 from vllm_tracing.analysis.model import Request
-from vllm_tracing.schema.names import OWN_WORK
+from vllm_tracing.schema.causes import OWN_WORK
 
 # Without a ledger, these two phases cannot be split into its own work and what it lost in them.
 UNDIVIDED = ("prefill", "decode")

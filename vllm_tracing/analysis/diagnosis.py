@@ -8,7 +8,7 @@ from vllm_tracing.analysis.crashes import describe_role
 from vllm_tracing.analysis.model import Request, Verdict
 from vllm_tracing.analysis.undecided import Advice, derive, describe_work
 from vllm_tracing.analysis.wording import count, duration
-from vllm_tracing.daemon.causes.wording import clause
+from vllm_tracing.schema.causes import clause
 
 _FLAG = re.compile(r"--[a-z][a-z0-9-]+")
 _REFUSALS = {

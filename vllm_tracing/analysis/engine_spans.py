@@ -31,6 +31,7 @@ from vllm_tracing.analysis.values import (
     word,
 )
 from vllm_tracing.schema import names
+from vllm_tracing.schema.steps import EngineSecond
 
 _SLOW_STEPS = ("slow_step_gc", "slow_step_cpu", "slow_step_unexplained")
 _NOT_SLOW: dict[str, float] = {}
@@ -187,7 +188,7 @@ def _event(kind: EventKind, span: Json, attributes: Json, server: Server) -> Eve
     )
 
 
-def _second(at: int, raw: timeline.Second) -> Second:
+def _second(at: int, raw: EngineSecond) -> Second:
     slow = {cause: seconds for cause in _SLOW_STEPS if (seconds := number(getattr(raw, cause)))}
     # The last bucket that fits is a gap of days.
     if not all(0 <= bucket < 700 and gaps > 0 for bucket, gaps in raw.gaps.items()):

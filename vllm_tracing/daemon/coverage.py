@@ -2,11 +2,12 @@
 
 from collections import Counter
 from time import monotonic_ns
+from typing import Any
 
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
-from vllm_tracing.daemon.export.otlp.model import Attributes, Span
+from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.otlp.routes import FILE
-from vllm_tracing.daemon.export.spans.values import new_id
+from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.health import Losses
 from vllm_tracing.daemon.intake import Intake
 from vllm_tracing.daemon.journeys.journey import SECOND
@@ -15,9 +16,10 @@ from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import Publisher, wall_offset
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.schema import names
+from vllm_tracing.schema.coverage import CoverageNote
 
 _PERIOD = 10 * SECOND
-_RECORDER: Attributes = {"sampler": "recorder", "ratio": 1.0}
+_RECORDER: dict[str, Any] = {"sampler": "recorder", "ratio": 1.0}
 
 
 class Coverage(Part):
@@ -34,15 +36,15 @@ class Coverage(Part):
         self._exporter, self._recorder, self._intake = exporter, recorder, intake
         self._control, self._publisher, self._losses = control, publisher, losses
         self._revision = -1
-        self._state: Attributes = {}
+        self._state: dict[str, Any] = {}
         self._since = intake.clock
         self._counted: Counter[str] = Counter()
 
     def tick(self, now: int) -> None:
         if self._control.revision != self._revision:
             self._revision, sampling = self._control.revision, self._publisher.keeper.status()
-            state: Attributes = {"sampler": sampling["sampler"], "ratio": sampling["ratio"]}
-            state["paused"] = self._control.paused or None
+            state: dict[str, Any] = {"sampler": sampling["sampler"], "ratio": sampling["ratio"]}
+            state["paused"] = self._control.paused
             if state != self._state:
                 self.close_period(now)
                 self._state = state
@@ -60,7 +62,7 @@ class Coverage(Part):
             self._recorder.pin(names.COVERAGE_SPAN, _note(start, start, _RECORDER))
         self._since = end = max(end or self._intake.clock, start)
         missing, self._counted = totals - self._counted, totals
-        paused = self._state.get("paused")
+        paused = self._state.get("paused", False)
         unrecorded = missing.pop("unrecorded", 0)
         if missing or paused:
             self._write(_note(start, end, {**self._state, **missing}))
@@ -83,8 +85,6 @@ class Coverage(Part):
         self._exporter.export(note, important=True, file_only=True, repeat_as=repeat_as)
 
 
-def _note(start: int, end: int, facts: Attributes) -> list[Span]:
-    attributes = {f"vllm.coverage.{name}": value for name, value in facts.items()}
+def _note(start: int, end: int, facts: dict[str, Any]) -> list[Span]:
     wall = wall_offset()
-    ids = new_id(16), new_id(), ""
-    return [Span(*ids, names.COVERAGE_SPAN, start + wall, end + wall, attributes)]
+    return [span_of(CoverageNote(*new_trace(), start + wall, end + wall, **facts))]

@@ -9,7 +9,7 @@ from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
-from vllm_tracing.daemon.export.spans.crash_spans import Crash
+from vllm_tracing.daemon.export.spans.crash_spans import ObservedCrash
 from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import SECOND
@@ -52,8 +52,8 @@ class Crashes(Part):
         self._exporter, self._traces, self._dumps = exporter, traces, dumps
         self._table, self._intake = table, intake
         self._watched: weakref.WeakKeyDictionary[EngineLog, _Watched] = weakref.WeakKeyDictionary()
-        self._recent: list[Crash] = []
-        self._unreported: list[Crash] = []
+        self._recent: list[ObservedCrash] = []
+        self._unreported: list[ObservedCrash] = []
         self._save_by: int | None = None
         self._stops: deque[int] = deque(maxlen=16)
         self._dismissed: deque[int | None] = deque(maxlen=1024)  # Process ids.
@@ -134,7 +134,7 @@ class Crashes(Part):
         if watched.has_crashed:
             return
         watched.has_crashed = True
-        crash = Crash(engine, sender.pid or 0, failure, now, list(watched.steps))
+        crash = ObservedCrash(engine, sender.pid or 0, failure, now, list(watched.steps))
         if failure is None:
             before, after = self._memory_kills[0], kernel.out_of_memory_kills()
             crash.out_of_memory = before is not None and after is not None and after > before

@@ -13,7 +13,7 @@ from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.spans import freeze_spans as spans
-from vllm_tracing.daemon.export.spans.freeze_spans import EVENT_LOOP, STEP, Freeze
+from vllm_tracing.daemon.export.spans.freeze_spans import EVENT_LOOP, STEP, ObservedFreeze
 from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.journeys.batches import batches_of, unfinished_plans
 from vllm_tracing.daemon.journeys.engine import EngineLog
@@ -43,7 +43,7 @@ class _Suspicion:
     since: int
     asked_at: int
     stacks: tuple[str, ...] = ()
-    freeze: Freeze | None = None
+    freeze: ObservedFreeze | None = None
 
 
 class Freezes(Part):
@@ -119,7 +119,7 @@ class Freezes(Part):
         now = self._intake.clock
         return {"freezes": [freeze.text(spans.ONGOING, now) for freeze in self._ongoing()]}
 
-    def _ongoing(self) -> list[Freeze]:
+    def _ongoing(self) -> list[ObservedFreeze]:
         return [each.freeze for each in self._suspicions.values() if each.freeze is not None]
 
     def _probe(self, now: int) -> None:
@@ -171,10 +171,10 @@ class Freezes(Part):
                     return
             suspicion.freeze = self._report(subject, suspicion, clock)
 
-    def _report(self, subject: _Subject, suspicion: _Suspicion, now: int) -> Freeze:
+    def _report(self, subject: _Subject, suspicion: _Suspicion, now: int) -> ObservedFreeze:
         sender, engine = subject
         pid = sender.pid or 0
-        freeze = Freeze(
+        freeze = ObservedFreeze(
             of=EVENT_LOOP if engine is None else STEP,
             since=suspicion.since,
             pid=pid,

@@ -21,7 +21,9 @@ from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.records import DECISION, OUTSIDE_RATIO, REFUSED_BY_CALLER, SAMPLED
+from vllm_tracing.schema.request import Request
 
 _MAX_RUNNING_CULPRITS = 4096
 
@@ -159,7 +161,7 @@ class Publisher(Part):
 
     def _export(self, spans: list[Span], kept_for: str | None, *, important: bool) -> None:
         if spans and kept_for is not None:
-            attributes = {**spans[0].attributes, "vllm.kept_for": kept_for}
+            attributes = {**spans[0].attributes, name_of(Request, "kept_for"): kept_for}
             spans = [spans[0]._replace(attributes=attributes), *spans[1:]]
         self._exporter.export(spans, important=important)
 

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.schema.attributes import name_of
+from vllm_tracing.schema.request import Request
 
 # Traces are pickled and compressed together, as they have much in common. The bytes never leave
 # this process.
 _SPANS_IN_A_BLOCK = 320
 _BYTES_FOR_EACH_INDEXED = 200
-_CONTENT = ("gen_ai.input.messages", "gen_ai.output.messages")
+_CONTENT = name_of(Request, "input_messages"), name_of(Request, "output_messages")
 
 
 class _Block:

@@ -3,7 +3,7 @@
 import weakref
 
 from vllm_tracing.daemon.engine_traces import EngineTraces
-from vllm_tracing.daemon.export.spans.startup_spans import Startup, startup_spans
+from vllm_tracing.daemon.export.spans.startup_spans import ObservedStartup, startup_spans
 from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.daemon.journeys.journey import DIED, SECOND
@@ -24,8 +24,10 @@ class Startups(Part):
 
     def __init__(self, traces: EngineTraces, intake: Intake) -> None:
         self._traces, self._intake = traces, intake
-        self._building: dict[Sender, Startup] = {}
-        self._ended: list[tuple[int, Startup]] = []  # Each with the time at which it is due.
+        self._building: dict[Sender, ObservedStartup] = {}
+        self._ended: list[
+            tuple[int, ObservedStartup]
+        ] = []  # Each with the time at which it is due.
         self._before_the_core: dict[str, StartupStage] = {}
         self._has_started: set[int | None] = set()  # Ranks.
         self._known: weakref.WeakSet[EngineLog] = weakref.WeakSet()
@@ -36,7 +38,7 @@ class Startups(Part):
     ) -> None:
         if isinstance(record, Building):
             time = record.time
-            startup = Startup(time, time, record.rank, record.model, record.settings)
+            startup = ObservedStartup(time, time, record.rank, record.model, record.settings)
             self._building[sender] = startup
             # With a slow export process, the scheduler's introduction overtakes its start.
             for due, other in list(self._ended):
@@ -74,7 +76,7 @@ class Startups(Part):
         engine, now = sender.source.engines[about.engine], self._intake.clock
         if engine not in self._known:
             self._known.add(engine)
-            startup = self._building.pop(sender, None) or Startup(now, now, observed=False)
+            startup = self._building.pop(sender, None) or ObservedStartup(now, now, observed=False)
             startup.rank, startup.model = about.rank, about.model
             startup.settings = about.settings or {}
             self._end(startup)
@@ -84,15 +86,15 @@ class Startups(Part):
         if startup is not None:
             self._core_failed_at = failure.time
         else:
-            startup = Startup(failure.time, failure.time)
+            startup = ObservedStartup(failure.time, failure.time)
         startup.end, startup.error_type = failure.time, failure.error_type
         startup.stack = failure.stack
         self._end(startup)
 
-    def _end(self, startup: Startup) -> None:
+    def _end(self, startup: ObservedStartup) -> None:
         self._ended.append((self._intake.clock + _GRACE, startup))
 
-    def _publish(self, startup: Startup) -> None:
+    def _publish(self, startup: ObservedStartup) -> None:
         failed_at = self._core_failed_at
         if startup.error_type and not startup.settings and failed_at is not None:
             if abs(startup.end - failed_at) < _SAME_FAILURE:
@@ -106,7 +108,7 @@ class Startups(Part):
             repeat_as=None if startup.error_type else f"{names.STARTUP_SPAN} {startup.rank}",
         )
 
-    def _add_earlier_stages(self, startup: Startup) -> None:
+    def _add_earlier_stages(self, startup: ObservedStartup) -> None:
         """They belong to the first engine of each rank, not to one that is built hours later."""
         earlier = [stage for stage in self._before_the_core.values() if stage.end]
         if any(stage.error_type for stage in earlier):

@@ -90,6 +90,18 @@ def boolean(text: str) -> bool:
     raise ValueError("true or false")
 
 
+def _boolean_or_auto(text: str) -> str:
+    try:
+        return "auto" if text.lower() == "auto" else str(boolean(text)).lower()
+    except ValueError:
+        raise ValueError("auto, true or false") from None
+
+
+def names_culprits() -> bool:
+    """Whether anyone may learn of other requests."""
+    return NAME_CULPRITS.get() != "false"
+
+
 def _quantity(text: str, units: dict[str, float], expected: str, most: float = math.inf) -> float:
     match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?|\d+\.)\s*([a-zµ%]*)", text.lower())
     if not match or match[2] not in units:
@@ -236,9 +248,10 @@ EXPORT_TIMELINE = Setting(
 )
 NAME_CULPRITS = Setting(
     "TRACE_VLLM_NAME_CULPRITS",
-    boolean,
-    True,
-    "`false` keeps other requests' ids and links out of a trace, for shared servers.",
+    _boolean_or_auto,
+    "auto",
+    "With `auto`, what a back end gets of a trace that a caller started says nothing of another "
+    "tenant. `true` names culprits there too. `false` names none, in the trace file neither.",
 )
 TENANT: Setting[str | None] = Setting(
     "TRACE_VLLM_TENANT",

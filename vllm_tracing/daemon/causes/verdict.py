@@ -9,17 +9,14 @@ from vllm_tracing.daemon.causes.accounts import Account
 from vllm_tracing.daemon.causes.baseline import Baseline
 from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Shares, Window
 from vllm_tracing.daemon.causes.ledger import FOR_ROOM, FOR_STEPS, Ledger, queue_causes
-from vllm_tracing.schema import names
+from vllm_tracing.schema.causes import OWN_WORK, SLOW_STEPS, threshold, time_lost
 
-# A loss matters if it took this share of the request, or this many seconds.
-MATTERS_SHARE, MATTERS_SECONDS = 0.1, 0.5
 # Below this, timing noise could pass for a culprit.
 _LEAST_BLAME = 0.01
 # A tenant is a culprit if it caused this much of a loss, or far more of it than it usually does.
 _TENANT_SHARE = 2 / 3
 
 PRIORITY = "queue_priority"
-SLOW_STEPS = ("slow_step_gc", "slow_step_cpu", "slow_step_unexplained")
 _FILLING_STEPS = ("others_prefill", *queue_causes(FOR_STEPS))
 _HOLDING = tuple(queue_causes(FOR_ROOM))
 _LIMITS = (*queue_causes(FOR_STEPS), *_HOLDING)
@@ -52,7 +49,7 @@ class Causes:
 
     @property
     def lost(self) -> float:
-        return sum([time for cause, time in self.times.items() if cause not in names.OWN_WORK])
+        return time_lost(self.times)
 
     @property
     def is_unusual(self) -> bool:
@@ -80,11 +77,6 @@ class _Tenants(NamedTuple):
         is_more_than_usual = usual is not None and share >= (3 if is_routine else 2) * usual
         is_most = share >= _TENANT_SHARE and not is_routine
         return tenant != self.own and (is_most or is_more_than_usual)
-
-
-def threshold(seconds: float) -> float:
-    """From how many seconds a loss matters to a request of this length."""
-    return min(MATTERS_SHARE * seconds, MATTERS_SECONDS)
 
 
 def decide(
@@ -125,14 +117,14 @@ def decide(
         )
     largest = max(losses, key=losses.__getitem__, default=None)
     if largest is None or losses[largest] < matters:
-        own = (cause for cause in ledger.times if cause in names.OWN_WORK)
+        own = (cause for cause in ledger.times if cause in OWN_WORK)
         largest = max(own, key=ledger.times.__getitem__, default=largest)
     verdict.name = largest
     return verdict
 
 
 def _losses(ledger: Ledger) -> dict[str, float]:
-    return {cause: time for cause, time in ledger.times.items() if cause not in names.OWN_WORK}
+    return {cause: time for cause, time in ledger.times.items() if cause not in OWN_WORK}
 
 
 def _find_unusual(
@@ -232,15 +224,3 @@ def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants
             found = Culprit(cause, min(seconds, lost), None, tenant, causes=way.causes)
     if found is not None and (verdict.culprit is None or found.seconds > verdict.culprit.seconds):
         verdict.culprit = found
-
-
-def culprit_of_stall(windows: Sequence[Window], lost: float, seconds: float) -> Culprit | None:
-    """The same rule, for only the decoding of one engine request."""
-    enough = max(threshold(seconds), CULPRIT_SHARE * lost, _LEAST_BLAME)
-    if lost < enough or blame.most_for_filling_steps(windows) < enough:
-        return None
-    share = blame.largest(blame.for_filling_steps(windows))
-    if share is None or share.seconds < enough:
-        return None
-    account = share.account
-    return Culprit("others_prefill", share.seconds, account, account.tenant, share.tokens)

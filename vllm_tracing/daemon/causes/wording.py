@@ -4,47 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vllm_tracing.daemon.causes.prefixes import Miss
-from vllm_tracing.daemon.causes.verdict import PRIORITY, SLOW_STEPS, Causes, Culprit, threshold
-from vllm_tracing.schema.formatting import count, duration, percent
-from vllm_tracing.schema.names import OWN_WORK
+from vllm_tracing.daemon.causes.verdict import PRIORITY, Causes, Culprit
+from vllm_tracing.schema.causes import CAUSES, MISS_REASONS, OWN_WORK, SLOW_STEPS, clause, threshold
+from vllm_tracing.schema.formatting import count, duration
 
-# Each follows "It" and holds the place for the time.
-_CLAUSES = {
-    "own_prefill": "spent {} on its own prompt",
-    "own_decode": "spent {} generating its answer",
-    "others_prefill": "lost {} in steps shared with other requests' prefill",
-    "queue_max_num_seqs": "waited {} because every sequence slot was taken",
-    "queue_token_budget": "waited {} because other requests used up each step's tokens",
-    "queue_kv_cache": "waited {} because the KV cache was full",
-    "queue_lora_slots": "waited {} because other adapters held every LoRA slot",
-    "queue_priority": "waited {} while later, more urgent requests passed it",
-    "queue_microbatch_cap": "waited {} because the pipeline's micro-batches were full",
-    "queue_draft_slots": "waited {} because draft tokens took the rest of each step",
-    "queue_encoder_budget": "waited {} because the multimodal encoder's budget was used up",
-    "queue_kv_load_limit": "waited {} because the KV connector was at its limit of loads",
-    "queue_prefill_interval": "waited {} for a step in which prefills are allowed",
-    "queue_grammar": "waited {} while its structured-output grammar compiled",
-    "queue_remote_kv": "waited {} while a KV connector loaded its cache",
-    "queue_paused": "waited {} while the scheduler was paused",
-    "queue_running_step": "waited {} behind a step that was already running",
-    "queue_unknown": "waited {} for a reason that the scheduler did not show",
-    "preempted": "spent {} computing again what a preemption threw away",
-    "cache_miss": "spent {} on a prefix that had been computed before",
-    "slow_step_gc": "lost {} while the engine core collected garbage",
-    "slow_step_cpu": "lost {} while the engine got no CPU (throttled, starved or stopped)",
-    "slow_step_unexplained": "lost {} in steps that took far longer than their work explains",
-    "api_blocked": "lost {} while the API server's event loop was blocked",
-    "preprocess": "spent {} before the engine, where it is read, templated and tokenized",
-    "respond": "spent {} after the engine was done, until the response was delivered",
-    "idle": "spent {} waiting for the client's next chunk of input",
-    "unknown": "spent {} that the trace cannot account for",
-}
-_MISSES = {
-    "evicted": "had been evicted",
-    "reset": "were lost in a reset of the prefix cache",
-    "in_flight": "were still being computed for another request",
-    "other_engine": "had been computed on another engine",
-}
 _HOLDS = {
     "buffering": "a parser or other buffering held its tokens",
     "api_busy": "the API server was busy",
@@ -68,7 +31,7 @@ class StreamHold:
 class Details:
     """What a sentence may add to the ledger."""
 
-    name_culprits: bool = True
+    name_culprit: bool = True
     longest_gap: float | None = None
     preemptions: int = 0
     recomputed_tokens: int | None = None
@@ -76,14 +39,6 @@ class Details:
     room_elsewhere: float | None = None
     slowed_by: float | None = None  # All of the engine's steps have become this much slower.
     hold: StreamHold | None = None
-
-
-def clause(cause: str, seconds: float, whole: float) -> str:
-    """Such as "waited 3.10 s (62%) because the KV cache was full"."""
-    spent = duration(seconds) + (f" ({percent(min(seconds / whole, 1.0))})" if whole else "")
-    return _CLAUSES.get(cause, "spent {} on " + cause.replace("{", "").replace("}", "")).format(
-        spent
-    )
 
 
 def losses_to_mention(causes: Causes) -> list[str]:
@@ -116,7 +71,9 @@ def describe(causes: Causes, details: Details) -> str:
         sentences.append(f"{opening} {text}{_aside(cause, details)}.")
         if culprit is not None and blamed and cause == blamed[-1]:
             share = duration(min(culprit.seconds, sum([causes.times[c] for c in blamed])))
-            sentences.append(f"{_name(culprit, details)} caused {share} of that{_how(culprit)}.")
+            sentences.append(
+                f"{_name(culprit, details)} caused {share} of that{_how(culprit, details)}."
+            )
         elif cause == causes.unusual and causes.shared_by and causes.shared_by > 1:
             sharers = count(causes.shared_by, "request")
             sentences.append(f"That came from {sharers}, and none stood out.")
@@ -142,10 +99,10 @@ def _about_the_wait(waited: float, causes: Causes, details: Details) -> Iterator
 
 
 def _aside(cause: str, details: Details) -> str:
-    if cause == "cache_miss" and (miss := details.miss) is not None and miss.reason in _MISSES:
+    if cause == "cache_miss" and (miss := details.miss) is not None and miss.tokens:
         idle = f" after {duration(miss.age / 1e9)} unused" if miss.age else ""
         idle = idle if miss.reason == "evicted" else ""
-        return f": {count(miss.tokens, 'token')} {_MISSES[miss.reason]}{idle}"
+        return f": {count(miss.tokens, 'token')} {MISS_REASONS[miss.reason].clause}{idle}"
     if cause.startswith("slow_step_") and details.slowed_by:
         return f"; all of the engine's steps were taking {details.slowed_by:.1f} times as long"
     return ""
@@ -153,22 +110,21 @@ def _aside(cause: str, details: Details) -> str:
 
 def _name(culprit: Culprit, details: Details) -> str:
     if culprit.account is None:
-        tenant = f"tenant {culprit.tenant}" if details.name_culprits else "another tenant"
+        tenant = f"tenant {culprit.tenant}" if details.name_culprit else "another tenant"
         return f"The requests of {tenant}"
-    if not details.name_culprits or culprit.account.request_id is None:
+    if not details.name_culprit or culprit.account.request_id is None:
         return "One other request"
     tenant = f" of tenant {culprit.tenant}" if culprit.tenant else ""
     return f"Request {culprit.account.request_id}{tenant}"
 
 
-def _how(culprit: Culprit) -> str:
+def _how(culprit: Culprit, details: Details) -> str:
     if culprit.cause == PRIORITY:
         return " by going first"
     if culprit.tokens:
-        return f" with {count(culprit.tokens, 'prompt token')}"
-    held = {"queue_kv_cache": "KV blocks", "queue_lora_slots": "a LoRA slot"}
-    held["queue_max_num_seqs"] = "slots"
-    return f" by holding {held[culprit.cause]}" if culprit.cause in held else ""
+        return f" with {count(culprit.tokens, 'prompt token')}" if details.name_culprit else ""
+    held = CAUSES[culprit.cause].held
+    return f" by holding {held}" if held else ""
 
 
 def _preemptions(details: Details) -> str:

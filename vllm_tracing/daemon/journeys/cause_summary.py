@@ -9,24 +9,21 @@ from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Share, Shares
 from vllm_tracing.daemon.causes.ledger import FOR_ROOM, Ledger, Stretch
 from vllm_tracing.daemon.causes.pricing import FOR_TOKENS
 from vllm_tracing.daemon.causes.verdict import Causes
-from vllm_tracing.daemon.journeys.core_summary import CoreSummary, Stall, TimedPhase
+from vllm_tracing.daemon.journeys.core_summary import CoreSummary, TimedPhase
 from vllm_tracing.daemon.journeys.event_loop import Block, time_within
 from vllm_tracing.daemon.journeys.journey import Journey
 from vllm_tracing.daemon.journeys.phases import WAITING
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
+from vllm_tracing.schema.causes import threshold
 
 _LIMITS = (*FOR_TOKENS, *FOR_ROOM)
 
 
-def find_causes(
-    journey: Journey, request: RequestSummary | None, cores: list[CoreSummary]
-) -> Causes | None:
-    """Also fills in each core's stall. Call it once: it closes the journey's accounts."""
+def find_causes(journey: Journey, request: RequestSummary | None) -> Causes | None:
+    """Call it once: it closes the journey's accounts."""
     try:
         for engine, _ in journey.accounts:
             engine.books.settle()
-        for core in cores:
-            core.stall = _stall(core, (request or core).end - (request or core).start)
         return None if request is None else _of_request(journey, request)
     finally:
         journey.close()
@@ -113,22 +110,6 @@ def _take_out_blocked_loop(ledger: Ledger, request: RequestSummary) -> Shares:
     return shares
 
 
-def _stall(core: CoreSummary, request_length: int) -> Stall | None:
-    ran = core.child.core
-    if ran is None or ran.partial or core.longest_gap is None:
-        return None
-    ledger = Ledger(
-        stretch
-        for phase in core.phases
-        if phase.name == "decode"
-        for stretch in _stretches_of(core, phase, phase.start, phase.end)
-    )
-    lost = ledger.times.get("others_prefill", 0.0)
-    if ledger.times.get("unknown", 0.0) > lost / 10:
-        return None
-    return Stall(lost, verdict.culprit_of_stall(ledger.windows, lost, request_length / 1e9))
-
-
 def _note_room_elsewhere(core: CoreSummary, causes: Causes) -> None:
     """With data parallelism: for how much of its wait in the queue another engine had room."""
     ran = core.child.core
@@ -137,7 +118,7 @@ def _note_room_elsewhere(core: CoreSummary, causes: Causes) -> None:
     queue = core.phases[0]
     waited = sum([(queue.waits or {}).get(reason, 0) for reason in _LIMITS]) / 1e9
     others = [engine for engine in ran.engine.peers if engine is not ran.engine]
-    if others and waited >= verdict.threshold(causes.seconds):
+    if others and waited >= threshold(causes.seconds):
         room = max(engine.seconds_with_room(queue.start, queue.end) for engine in others)
         core.other_engine_had_room = room or None
 
@@ -152,6 +133,15 @@ def _rename_waits_as_priority(core: CoreSummary, share: float) -> None:
                 waits["priority"] = waits.get("priority", 0) + moved
 
 
+def culprits_of(request: RequestSummary, causes: Causes) -> list[tuple[str, str | None]]:
+    """The key and tenant of its culprit, then of whoever held up its stream."""
+    culprit, block = causes.culprit, block_behind_hold(request, causes)
+    found = [(culprit.account.key, culprit.tenant)] if culprit and culprit.account else []
+    if block and block.blocker:
+        found.append((block.blocker.request_key, block.blocker.tenant))
+    return found
+
+
 def block_behind_hold(request: RequestSummary, causes: Causes) -> Block | None:
     """The block of the event loop that held up its stream, by the rule for any culprit."""
     held = request.held
@@ -163,5 +153,5 @@ def block_behind_hold(request: RequestSummary, causes: Causes) -> Block | None:
         pieces.setdefault((block.by, block.blocker), []).append(block)
     own = max(pieces.values(), key=lambda blocks: time_within(blocks, held.start, held.end))
     block, share = own[0], time_within(own, held.start, held.end)
-    enough = max(verdict.threshold(causes.seconds) * 1e9, held.time * CULPRIT_SHARE)
+    enough = max(threshold(causes.seconds) * 1e9, held.time * CULPRIT_SHARE)
     return block if share >= enough else None

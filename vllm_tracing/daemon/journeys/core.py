@@ -1,7 +1,6 @@
 """One engine request's life in the scheduler: its phases, its events and its progress."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from vllm_tracing.daemon.causes.accounts import Account, Holding
 from vllm_tracing.daemon.causes.prefixes import Miss, Prefixes, Use, explain_miss
@@ -9,22 +8,11 @@ from vllm_tracing.daemon.causes.pricing import FOR_LORA_SLOTS
 from vllm_tracing.daemon.journeys.engine import EngineLog, Lane
 from vllm_tracing.daemon.journeys.phases import Phase, Phases
 from vllm_tracing.daemon.journeys.token_times import TokenTimes
+from vllm_tracing.schema.core import Milestone
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import Chunk, CoreEnd, Moment, Preempted, Prefix, Queued, Turn
 
 MAX_MILESTONES = 2048
-
-
-class Milestone(NamedTuple):
-    name: str
-    time: int
-    step: int | None
-    phase: str | None
-    prefill_done: int | None
-    prefill_total: int | None
-    decode_done: int | None
-    preemptions: int | None
-    detail: str | None = None  # schedule.kind or finish.status
 
 
 class CoreRequest:
@@ -63,14 +51,24 @@ class CoreRequest:
     def phase(self) -> str:
         return self.phases.current
 
-    def _mark(self, name: str, at: Moment, detail: str | None = None) -> None:
+    def _mark(self, name: str, at: Moment, schedule_kind: str | None = None) -> None:
         if len(self.milestones) >= MAX_MILESTONES:
             self.milestones_omitted += 1
             return
         step, time = at
         time = max(time, self.milestones[-1].time) if self.milestones else time
-        progress = self.prefill_done, self.prefill_total, self.decode_done, self.preemptions
-        self.milestones.append(Milestone(name, time, step, self.phase, *progress, detail))
+        milestone = Milestone(
+            name,
+            time,
+            step=step,
+            phase=self.phase,
+            prefill_done=self.prefill_done,
+            prefill_total=self.prefill_total,
+            decode_done=self.decode_done,
+            preemptions=self.preemptions,
+            schedule_kind=schedule_kind,
+        )
+        self.milestones.append(milestone)
 
     def _start_waiting(self, now: int) -> None:
         self._leave_the_engine(now)
@@ -255,7 +253,7 @@ class CoreRequest:
                 total = self.prefill_total
                 done = None if detail else total
                 self.milestones.append(
-                    Milestone(name, time, step, self.phase, done, total, None, None, detail)
+                    Milestone(name, time, step, self.phase, done, total, schedule_kind=detail)
                 )
 
     def cut_off(self, now: int, ending: Ending | None, error_type: str | None) -> None:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_tracing.daemon.causes.verdict import Culprit
-from vllm_tracing.daemon.journeys.core import CoreRequest, Milestone
+from msgspec.structs import replace
+
+from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.journey import EngineRequest
 from vllm_tracing.daemon.journeys.outcome import Result
+from vllm_tracing.schema.core import Milestone
 from vllm_tracing.schema.endings import Ending
 
 
@@ -19,13 +21,6 @@ class TimedPhase(NamedTuple):
     first_step: int | None = None  # Until then it was planned, and waited for the step before.
 
 
-class Stall(NamedTuple):
-    """What others' prefill cost it while it decoded."""
-
-    seconds: float
-    culprit: Culprit | None
-
-
 @dataclass(slots=True)
 class CoreSummary:
     child: EngineRequest
@@ -36,9 +31,7 @@ class CoreSummary:
     result: Result
     partial: bool
     longest_gap: int | None = None
-    # These are filled in with the request's verdict.
-    stall: Stall | None = None
-    other_engine_had_room: float | None = None
+    other_engine_had_room: float | None = None  # Filled in with the request's verdict.
 
 
 def never_ran(child: EngineRequest) -> bool:
@@ -102,18 +95,18 @@ def recorded_core(child: EngineRequest, core_request: CoreRequest, result: Resul
     finished = Milestone(
         "FINISHED",
         end,
-        core_request.end.at[0] if core_request.end.ending else None,
-        core_request.phase if phases else None,
-        None if unsure_of_prefill else core_request.prefill_done,
-        core_request.prefill_total,
-        tokens,
-        core_request.preemptions if core_request.followed else None,
-        _finish_status(child, result, core_request.end.ending),
+        step=core_request.end.at[0] if core_request.end.ending else None,
+        phase=core_request.phase if phases else None,
+        prefill_done=None if unsure_of_prefill else core_request.prefill_done,
+        prefill_total=core_request.prefill_total,
+        decode_done=tokens,
+        preemptions=core_request.preemptions if core_request.followed else None,
+        finish_status=_finish_status(child, result, core_request.end.ending),
     )
     partial = core_request.partial or not phases or core_request.end.ending is None
     milestones = [*core_request.milestones, finished]
     if not core_request.followed:
-        milestones = [milestone._replace(step=None) for milestone in milestones]
+        milestones = [replace(milestone, step=None) for milestone in milestones]
     longest_gap = core_request.tokens.longest_gap if core_request.tokens else None
     return CoreSummary(child, start, end, phases, milestones, result, partial, longest_gap)
 
@@ -139,13 +132,16 @@ def unrecorded_core(child: EngineRequest, result: Result, in_step_since: int | N
     assert child.api_end is not None
     handoff = child.api_end.start
     end = max(child.api_end.time, handoff.time)
-    status = _finish_status(child, result, None)
+    finished = Milestone(
+        "FINISHED",
+        end,
+        prefill_total=handoff.prompt_tokens,
+        decode_done=child.api_end.output_tokens,
+        finish_status=_finish_status(child, result, None),
+    )
+    phases = []
     if in_step_since and in_step_since <= handoff.time and child.api_end.first_output is None:
         # The core reads its input between steps, and has finished none since this came.
-        queue = TimedPhase("queue", handoff.time, end, {"running_step": end - handoff.time})
-        counts = 0, handoff.prompt_tokens, child.api_end.output_tokens, 0
-        finished = Milestone("FINISHED", end, None, "queue", *counts, status)
-        return CoreSummary(child, handoff.time, end, [queue], [finished], result, partial=True)
-    progress = None, handoff.prompt_tokens, child.api_end.output_tokens, None
-    finished = Milestone("FINISHED", end, None, None, *progress, status)
-    return CoreSummary(child, handoff.time, end, [], [finished], result, partial=True)
+        phases = [TimedPhase("queue", handoff.time, end, {"running_step": end - handoff.time})]
+        finished.phase, finished.prefill_done, finished.preemptions = "queue", 0, 0
+    return CoreSummary(child, handoff.time, end, phases, [finished], result, partial=True)

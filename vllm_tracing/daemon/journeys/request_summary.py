@@ -9,7 +9,6 @@ from vllm_tracing.daemon.journeys.event_loop import Block, LoopLog
 from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
 from vllm_tracing.daemon.journeys.outcome import Result, ending_of
 from vllm_tracing.daemon.journeys.stages import Stage, followed_cores, stages_along, time_by_stage
-from vllm_tracing.schema.names import MEDIA_COUNTS
 from vllm_tracing.schema.records import (
     BEAM,
     PROBE,
@@ -20,6 +19,7 @@ from vllm_tracing.schema.records import (
     Stream,
     Usage,
 )
+from vllm_tracing.schema.request import MEDIA
 
 SESSION_OPERATION = "realtime"
 
@@ -46,7 +46,6 @@ class RequestSummary:
     parts: dict[str, int]  # The stages' time, summed by name.
     partial: bool
     # The rest is known only for a call.
-    refusal: tuple[str | None, str | None] | None = None  # Its kind and parameter.
     stream: Stream | None = None
     held: Hold | None = None
     preprocess: dict[str, int] = field(default_factory=dict)
@@ -117,9 +116,6 @@ def summarize_request(journey: Journey, result: Result, cores: list[CoreSummary]
 
 
 def _add_api_side(request: RequestSummary, call: CallEnd, loop: LoopLog) -> None:
-    details = call.attributes or {}
-    if "vllm.refusal.kind" in details:
-        request.refusal = details["vllm.refusal.kind"], details.get("vllm.refusal.parameter")
     blocks = request.blocks = loop.blocks_during(request.start, request.end, request.request_key)
     # Time up to the first hand-off was charged then, as this call may long outlive its blocker.
     charged = min((child.start.time for child in request.children), default=request.start)
@@ -147,7 +143,7 @@ def _add_api_side(request: RequestSummary, call: CallEnd, loop: LoopLog) -> None
 
 def _has_media(request: RequestSummary) -> bool:
     shapes = (child.handoff.shape or () for child in request.children if child.handoff)
-    return any(name in MEDIA_COUNTS for shape in shapes for name in shape)
+    return any(name in MEDIA for shape in shapes for name in shape)
 
 
 def _never_reached_a_core(journey: Journey) -> bool:

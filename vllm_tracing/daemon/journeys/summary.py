@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vllm_tracing.daemon.causes.verdict import Causes
-from vllm_tracing.daemon.journeys.cause_summary import block_behind_hold, find_causes
+from vllm_tracing.daemon.journeys.cause_summary import culprits_of, find_causes
 from vllm_tracing.daemon.journeys.core_summary import (
     CoreSummary,
     never_ran,
@@ -24,20 +24,11 @@ class Summary(NamedTuple):
     causes: Causes | None  # None if there is no llm_request.
 
     @property
-    def culprit_keys(self) -> list[str]:
-        """Of those that `llm_request` links to: its culprit, then whoever held up its stream."""
-        if self.request is None or self.causes is None:
-            return []
-        culprit, block = self.causes.culprit, block_behind_hold(self.request, self.causes)
-        keys = [culprit.account.key] if culprit and culprit.account else []
-        return keys + ([block.blocker.request_key] if block and block.blocker else [])
-
-    @property
     def linked(self) -> dict[str, str]:
-        """For each span that its spans link to, by id, the key of that request."""
-        culprits = [core.stall.culprit for core in self.cores if core.stall]
-        keys = [one.account.key for one in culprits if one and one.account]
-        return {key[REQUEST_SPAN_ID]: key for key in (*self.culprit_keys, *keys)}
+        """For each span that `llm_request` links to, by id, the key of that request."""
+        if self.request is None or self.causes is None:
+            return {}
+        return {key[REQUEST_SPAN_ID]: key for key, _ in culprits_of(self.request, self.causes)}
 
 
 def summarize(journey: Journey) -> Summary:
@@ -55,4 +46,4 @@ def summarize(journey: Journey) -> Summary:
             cores.append(unrecorded_core(child, result, journey.cores_in_step_since))
     has_request = not journey.core_only and (journey.call or journey.first)
     request = summarize_request(journey, overall, cores) if has_request else None
-    return Summary(journey, request, cores, find_causes(journey, request, cores))
+    return Summary(journey, request, cores, find_causes(journey, request))

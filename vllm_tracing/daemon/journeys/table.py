@@ -44,7 +44,7 @@ class JourneyTable:
         self._origin, self._on_journey = origin, on_journey
         self._on_step, self._on_priced = on_step, on_priced
         self._completed = CompletedSpans()
-        self._prefixes = Prefixes(by_tenant=not settings.NAME_CULPRITS.get())
+        self._prefixes = Prefixes(by_tenant=not settings.names_culprits())
         self._stops: deque[int] = deque(maxlen=16)
         self._crashed_at: int | None = None
         self._lost_a_core: dict[Source, int] = {}  # API processes, until their orphans are closed.

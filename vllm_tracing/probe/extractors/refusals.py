@@ -33,7 +33,7 @@ class Refusal(NamedTuple):
     parameter: str | None = None
 
     def attributes(self) -> dict[str, Any]:
-        return {"vllm.refusal.kind": self.kind, "vllm.refusal.parameter": self.parameter}
+        return {"refusal_kind": self.kind, "refusal_parameter": self.parameter}
 
 
 def of_type(error_type: type) -> Refusal:

@@ -5,13 +5,10 @@ from typing import Any
 
 from vllm_tracing.probe.extractors.fields import Fields, optional, read
 from vllm_tracing.schema.records import MAX_ID_LENGTH
+from vllm_tracing.schema.request import MEDIA
 
 _STRUCTURES = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
-_MEDIA = {
-    "image": "vllm.request.images",
-    "audio": "vllm.request.audios",
-    "video": "vllm.request.videos",
-}
+_MEDIA = {modality: field for field, modality in MEDIA.items()}
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
 _read_request = Fields(
     "EngineCoreRequest",
@@ -35,16 +32,16 @@ def of_engine_request(request: Any) -> dict[str, Any] | None:
     shape: dict[str, Any] = {}
     priority, params, media = _read_request(request)
     if priority:
-        shape["vllm.request.priority"] = priority
+        shape["priority"] = priority
     logprobs, prompt_logprobs, structure, guided = _read_sampling(params)
     if logprobs is not None:
-        shape["vllm.request.logprobs"] = logprobs
+        shape["logprobs"] = logprobs
     if prompt_logprobs is not None:
-        shape["vllm.request.prompt_logprobs"] = prompt_logprobs
+        shape["prompt_logprobs"] = prompt_logprobs
     structure = structure or guided
     for kind in _STRUCTURES if structure else ():
         if optional(structure, "StructuredOutputsParams", kind) not in (None, False):
-            shape["vllm.request.structured_output"] = kind
+            shape["structured_output"] = kind
     for item in media or ():
         if counter := _MEDIA.get(optional(item, "MultiModalFeatureSpec", "modality", str)):
             shape[counter] = shape.get(counter, 0) + 1
@@ -56,13 +53,13 @@ def of_body(body: Any) -> dict[str, Any]:
     shape: dict[str, Any] = {}
     fields = getattr(body, "__dict__", {})  # Pydantic is slow to say that a field is absent.
     if fields.get("stream") is True:
-        shape["gen_ai.request.stream"] = True
+        shape["stream"] = True
     if (tools := fields.get("tools")) is not None and isinstance(tools, Sized) and tools:
-        shape["vllm.request.tools"] = len(tools)
+        shape["tools"] = len(tools)
         choice = fields.get("tool_choice") or "auto"
         choice = getattr(choice, "type", choice)
         known = _TOOL_CHOICES.get(choice.lower()) if isinstance(choice, str) else None
-        shape["vllm.request.tool_choice"] = known or "named"
+        shape["tool_choice"] = known or "named"
     return shape
 
 

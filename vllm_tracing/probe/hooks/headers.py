@@ -35,14 +35,13 @@ class AllowList:
     def attributes(self, headers: Mapping[str, str]) -> dict[str, Any]:
         if not self.header_names:
             return {}
-        found: dict[str, Any] = {
-            f"http.request.header.{name}": [headers[name][:MAX_ID_LENGTH]]
-            for name in self._headers
-            if name in headers
+        copied = {
+            name: [headers[name][:MAX_ID_LENGTH]] for name in self._headers if name in headers
         }
-        if self._baggage:
-            found.update(baggage_in(headers, self._baggage))
-        return found
+        return {
+            "headers": copied,
+            "others": baggage_in(headers, self._baggage) if self._baggage else {},
+        }
 
 
 def baggage_in(headers: Mapping[str, str], keys: Container[str]) -> dict[str, str]:

@@ -104,7 +104,7 @@ class Exchange:
         if caller is None and headers:
             caller = app.policy.caller_in(headers)
         route = path if is_http and path in routes.OPERATIONS else None
-        attributes = {"http.request.method": "POST" if is_http else "GET"}
+        attributes = {"method": "POST" if is_http else "GET"}
         request_id = tenant = None
         if headers:
             attributes.update(app.allowed.attributes(headers))
@@ -260,8 +260,8 @@ class Exchange:
         if call.capture is not None:
             with guard.guarded("content capture"):
                 content = call.capture.result()
-        call.attributes["vllm.response.finish_reasons"] = answer.finish_reasons()
-        call.attributes["http.request.body.size"] = self._body_size or None
+        call.attributes["client_finish_reasons"] = answer.finish_reasons()
+        call.attributes["body_size"] = self._body_size or None
         call.end(
             self._status,
             self._what_went_wrong(error_type),

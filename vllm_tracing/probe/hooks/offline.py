@@ -104,7 +104,7 @@ def _begin_row(state: FrontendState, row: Any) -> Call:
         operation=routes.OPERATIONS.get(url or ""),
         model=state.model,
         request_id=custom_id,
-        attributes={"vllm.request.custom_id": custom_id},
+        attributes={"custom_id": custom_id},
     )
     call = Call(start, {}, Tenants())
     call.has_bodies = False

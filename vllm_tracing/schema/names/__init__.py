@@ -1,7 +1,7 @@
-"""Every span, event, attribute and metric name that we export, with its meaning.
+"""The names of spans, events and metrics, and the fixed lists of values, with their meanings.
 
-These are a public contract. The reference page is generated from here, and a test fails on an
-exported name that is missing here.
+Attributes are declared by the structs beside this package. All are a public contract: the reference
+is generated from them, and a test fails on an exported name that is not declared.
 """
 
 from vllm_tracing.schema.names.causes import *

@@ -35,15 +35,4 @@ GUARD_FAILURES = Metric(
 )
 OPEN_JOURNEYS = Metric("vllm.tracing.journeys.open", "gauge", "{request}", "Requests in flight.")
 
-# Only in trace files and dumps. One with no length begins each file and marks each change; one
-# with a length counts what is missing from that period.
 COVERAGE_SPAN = "vllm.tracing.coverage"
-COVERAGE_ATTRIBUTES = {
-    "vllm.coverage.sampler": "The sampler in force; `recorder` in a dump.",
-    "vllm.coverage.ratio": "The share of requests that it samples. Absent for a plug-in.",
-    "vllm.coverage.paused": "True if tracing was paused, so that requests were not even counted.",
-    "vllm.coverage.unsampled_requests": "Requests that sampling or their caller left out.",
-    "vllm.coverage.shed_requests": "Requests that were shed under overload.",
-    "vllm.coverage.dropped_records": "Records that were lost, so traces are partial or missing.",
-    "vllm.coverage.dropped_spans": "Spans that could not be written to the file.",
-}

@@ -65,11 +65,8 @@ def _core(metrics: Instruments, core: CoreSummary, name: str | None) -> None:
         if phase.waits:
             for reason, time in phase.waits.items():
                 metrics.add(names.WAIT_TIME, (name, reason), time / 1e9)
-    stall = core.stall
     metrics.add(names.PREEMPTIONS, model, ran.preemptions)
     metrics.add(names.RECOMPUTED_TOKENS, model, ran.recomputed or 0)
-    metrics.add(names.STALL_TIME, model, stall.seconds if stall else 0.0)
-    metrics.add(names.STALLED_REQUESTS, model, int(bool(stall and stall.culprit)))
     if core.longest_gap is not None:
         metrics.record(names.ENGINE_LONGEST_GAP, model, core.longest_gap / 1e9)
     if ran.first_computed and ran.engine.books.settings.get("enable_prefix_caching"):

@@ -14,7 +14,7 @@ from vllm_tracing.daemon.export.otlp.destinations import (
     credential_provider,
     resolve,
 )
-from vllm_tracing.daemon.export.otlp.encode_json import FileEncoder
+from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.otlp.routes import Route, configured_routes
 from vllm_tracing.schema import settings
@@ -56,7 +56,7 @@ def send_test_span(
     """Try each destination of traces once, all within `timeout`. Gives (target, error or None)."""
     deadline, sent = time.monotonic() + timeout, span or new_test_span()
     attributes = resource.detect()
-    json = FileEncoder(attributes, otel.limits())
+    json = JsonEncoder(attributes, otel.limits())
     routes = [*configured_routes(attributes, json), *plugin_routes]
     errors: list[str | None] = [f"no answer within {timeout:g} s"] * len(routes)
 

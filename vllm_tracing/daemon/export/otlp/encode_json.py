@@ -113,12 +113,3 @@ class JsonEncoder(SpanEncoder):
     def lines(self, traces: Sequence[bytes]) -> bytes:
         """The format of the trace file: one request on each line, for each encoded trace."""
         return b"".join([b"%b%b]}]}]}\n" % (self._head, trace) for trace in traces])
-
-
-class FileEncoder(JsonEncoder):
-    """For trace files and dumps, which alone get a span's `file_attributes`."""
-
-    def span(self, span: Span) -> bytes:
-        if span.file_attributes:
-            span = span._replace(attributes=span.attributes | span.file_attributes)
-        return super().span(span)

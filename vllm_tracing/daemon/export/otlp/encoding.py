@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Span
 from vllm_tracing.daemon.export.otlp.otel_settings import Limits
+from vllm_tracing.schema.attributes import name_of
+from vllm_tracing.schema.request import Request
 
 K = TypeVar("K")
 Plain = str | bool | int | float | list["Plain"]
@@ -18,7 +20,7 @@ Plain = str | bool | int | float | list["Plain"]
 CACHE_ENTRIES = 4096
 _LONGEST_CACHED = 256
 # Cut short, these would no longer be JSON. They are made to fit where they are captured.
-JSON_VALUED = ("gen_ai.input.messages", "gen_ai.output.messages")
+JSON_VALUED = name_of(Request, "input_messages"), name_of(Request, "output_messages")
 # A span's flags. 0x1 is W3C's "sampled". OTLP adds 0x100, "it is known whether the parent is
 # remote", and 0x200, "the parent is remote".
 LOCAL_FLAGS, REMOTE_FLAGS = 0x101, 0x301

@@ -8,7 +8,7 @@ from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import drops, resource, trace_file
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.attempts import Client
-from vllm_tracing.daemon.export.otlp.encode_json import FileEncoder
+from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
 from vllm_tracing.daemon.export.otlp.metric_reporter import start_metrics
 from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 from vllm_tracing.daemon.export.otlp.routes import (
@@ -54,7 +54,7 @@ class Exporter:
         self.metrics.add(names.SPANS_DROPPED, ("overload", "overload"), 0)
         self._plugins = plugins
         self._shed = 0
-        self._json = FileEncoder(attributes, otel.limits())
+        self._json = JsonEncoder(attributes, otel.limits())
         self._repeated_lines: dict[str, bytes] = {}
         routes = [
             *configured_routes(attributes, self._json),
@@ -89,12 +89,9 @@ class Exporter:
             with guard.guarded("span encoding"):
                 self._repeated_lines[repeat_as] = self.encode_line(result, processed=True)
                 self._pass_on_repeated_lines()
-        encoded: dict[Encoder, list[tuple[bytes, int]] | None] = {}
         for sink in sinks:
-            encoder = sink.route.encoder
-            if encoder not in encoded:
-                encoded[encoder] = _encode(encoder, result)
-            entries = encoded[encoder]
+            allowed = result if sink.name == FILE else [span.for_back_ends() for span in result]
+            entries = _encode(sink.route.encoder, allowed)
             if entries is None:
                 sink.lose(len(result), drops.ENCODING)
             for data, span_count in entries or ():

@@ -23,6 +23,13 @@ class Link(NamedTuple):
     span_id: str
 
 
+class Withheld(NamedTuple):
+    """What only trace files and dumps get of a span."""
+
+    attributes: Attributes  # What any other destination gets in their place.
+    links: Sequence[Link] = ()
+
+
 class Span(NamedTuple):
     """Ids are lower-case hex, times are Unix nanoseconds, and a root's `parent_id` is ''."""
 
@@ -41,5 +48,12 @@ class Span(NamedTuple):
     parent_is_remote: bool = False
     # The W3C flag by which the caller says that its trace id is random.
     random_trace_id: bool = False
-    # Written to trace files and dumps only. No other destination, and no plug-in, sees these.
-    file_attributes: Attributes | None = None
+    withheld: Withheld | None = None
+
+    def for_back_ends(self) -> "Span":
+        if self.withheld is None:
+            return self
+        # A span processor may have removed some.
+        instead = {k: v for k, v in self.withheld.attributes.items() if k in self.attributes}
+        links = [link for link in self.links if link not in self.withheld.links]
+        return self._replace(attributes=self.attributes | instead, links=links)

@@ -9,6 +9,7 @@ from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.model import Attributes
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.coverage import FORMAT, FORMAT_ATTRIBUTE
 
 SCOPE_NAME = "vllm_tracing"
 
@@ -32,7 +33,7 @@ def detect() -> Attributes:
     # Series of two export processes must differ, even if both were given the same id.
     instance, unique = given.get("service.instance.id"), uuid.uuid4()
     instance = f"{instance}-{unique.hex[:8]}" if instance else str(unique)
-    return {**found, **given, "service.instance.id": instance}
+    return {**found, **given, "service.instance.id": instance, FORMAT_ATTRIBUTE: FORMAT}
 
 
 def _describing_the_server(found: Attributes) -> Attributes:

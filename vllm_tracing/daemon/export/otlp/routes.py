@@ -7,7 +7,7 @@ from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.attempts import Client
 from vllm_tracing.daemon.export.otlp.console import Console
 from vllm_tracing.daemon.export.otlp.destinations import TRACES, Destination, resolve
-from vllm_tracing.daemon.export.otlp.encode_json import FileEncoder, JsonEncoder
+from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
 from vllm_tracing.daemon.export.otlp.encode_protobuf import ProtobufEncoder
 from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 from vllm_tracing.daemon.export.otlp.otlp_client import OtlpClient
@@ -43,8 +43,7 @@ class Route(NamedTuple):
     is_plugin: bool = False
 
 
-def configured_routes(resource: Attributes, file: FileEncoder) -> Iterable[Route]:
-    json = JsonEncoder(resource, otel.limits())
+def configured_routes(resource: Attributes, json: JsonEncoder) -> Iterable[Route]:
     if isinstance(to := resolve(TRACES), Destination):
         encoder = (
             json if to.protocol == otel.HTTP_JSON else ProtobufEncoder(resource, otel.limits())
@@ -52,12 +51,12 @@ def configured_routes(resource: Attributes, file: FileEncoder) -> Iterable[Route
         log = (MisconfiguredLog if to.problem else SinkLog)("otlp", to.target)
         yield Route(log, OtlpClient(to), encoder, encoder.request, stuck_after=to.timeout + 3)
     if path := settings.FILE.get():
-        yield file_route(path, file)
+        yield file_route(path, json)
     if "console" in otel.TRACES_EXPORTER.get():
         yield Route(SinkLog("console", "stderr"), Console(), json, json.lines)
 
 
-def file_route(path: str, json: FileEncoder) -> Route:
+def file_route(path: str, json: JsonEncoder) -> Route:
     max_size = settings.FILE_MAX_SIZE.get()
     # A batch is never split between two files, so it must be small beside one.
     batch_bytes = min(BATCH_BYTES, max_size // 16)

@@ -1,54 +1,52 @@
-"""The attributes of `llm_request` on its shape, and on what happened outside the engine."""
+"""What `llm_request` says of its shape, and of what happened outside the engine."""
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
-from vllm_tracing.daemon.export.otlp.model import Attributes
 from vllm_tracing.daemon.export.spans.values import seconds
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
-from vllm_tracing.schema import names
-from vllm_tracing.schema.records import BY_REQUEST
-
-_PREPROCESS_ATTRIBUTES = {part: f"vllm.preprocess.{part}" for part in names.PREPROCESS_PARTS}
+from vllm_tracing.schema.records import BY_REQUEST, CallEnd
+from vllm_tracing.schema.request import MEDIA, Hold, Request
 
 
-def shape_attributes(request: RequestSummary) -> Attributes:
+def _add_facts(request: Request, facts: Mapping[str, Any] | None) -> None:
+    """The probe notes these by the names of their fields."""
+    for field, value in (facts or {}).items():
+        setattr(request, field, value)
+
+
+def add_shape(request: Request, summary: RequestSummary) -> None:
     """The first engine request's parameters, and the media of all of its prompts."""
-    shapes = [c.handoff.shape for c in request.children if c.handoff and c.handoff.shape]
-    if not shapes or request.is_beam_search:  # Beams ask for log probabilities of their own.
-        return {}
-    attributes: Attributes = dict(shapes[0])
-    for name in names.MEDIA_COUNTS:
-        attributes[name] = sum(shape.get(name, 0) for shape in shapes) or None
-    if attributes.get("vllm.request.structured_output") in ("json", "json_object"):
-        attributes["gen_ai.output.type"] = "json"
-    return attributes
+    shapes = [c.handoff.shape for c in summary.children if c.handoff and c.handoff.shape]
+    if not shapes or summary.is_beam_search:  # Beams ask for log probabilities of their own.
+        return
+    media = {kind: sum(shape.get(kind, 0) for shape in shapes) or None for kind in MEDIA}
+    _add_facts(request, shapes[0] | media)
+    if request.structured_output in ("json", "json_object"):
+        request.output_type = "json"
 
 
-def api_attributes(request: RequestSummary) -> Attributes:
-    attributes: Attributes = {
-        _PREPROCESS_ATTRIBUTES[part]: time / 1e9 for part, time in request.preprocess.items()
-    }
-    if request.media_fetch is not None:
-        attributes["vllm.media.fetch_time"] = request.media_fetch / 1e9
-    if (stream := request.stream) is not None:
-        first = seconds(stream.first_content, request.start)
-        attributes["gen_ai.response.time_to_first_chunk"] = first
-        attributes["vllm.stream.longest_gap"] = seconds(stream.gap_end, stream.gap_start)
-    if (held := request.held) is not None:
-        attributes["vllm.stream.held.by"] = held.by
-        attributes["vllm.stream.held.at"] = held.at
-        attributes["vllm.stream.held.time"] = held.time / 1e9
-    if request.blocks:
+def add_call(request: Request, summary: RequestSummary, call: CallEnd) -> None:
+    request.route, request.http_status = call.start.route, call.status
+    _add_facts(request, call.start.attributes)
+    _add_facts(request, call.attributes)
+    request.preprocess = {part: time / 1e9 for part, time in summary.preprocess.items()}
+    request.media_fetch_time = seconds(summary.media_fetch)
+    if (stream := summary.stream) is not None:
+        request.first_chunk = seconds(stream.first_content, summary.start)
+        request.stream_gap = seconds(stream.gap_end, stream.gap_start)
+    if (held := summary.held) is not None:
+        request.held = Hold(by=held.by, at=held.at, seconds=held.time / 1e9)
+    if summary.blocks:
         blocked: Counter[str] = Counter()
         routes: Counter[str | None] = Counter()
-        for block in request.blocks:
+        for block in summary.blocks:
             blocked[block.by] += block.end - block.start
             if block.blocker is not None:
                 routes[block.blocker.route] += block.end - block.start
-        attributes["vllm.api.blocked.time"] = blocked.total() / 1e9
-        attributes["vllm.api.blocked.by"] = by = blocked.most_common(1)[0][0]
-        if by == BY_REQUEST and routes:
-            attributes["vllm.api.blocked.route"] = routes.most_common(1)[0][0]
-    if request.blocking:
-        attributes["vllm.api.blocking.time"] = request.blocking / 1e9
-    return attributes
+        request.blocked_time = blocked.total() / 1e9
+        request.blocked_by = blocked.most_common(1)[0][0]
+        if request.blocked_by == BY_REQUEST and routes:
+            request.blocked_route = routes.most_common(1)[0][0]
+    request.blocking_time = seconds(summary.blocking or None)

@@ -2,33 +2,26 @@
 
 from collections.abc import Sequence
 
-from vllm_tracing.daemon.export.otlp.model import Attributes, Link
+from vllm_tracing.daemon.export.otlp.model import Link
 from vllm_tracing.daemon.journeys.batches import Batches
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.engine import Batch
 from vllm_tracing.schema.formatting import count
 from vllm_tracing.schema.records import CORE_SPAN_ID, DECISION, REFUSED_BY_CALLER, SAMPLED, TRACE_ID
 
 _MOST_NAMED = 128
 
 
-def batch_attributes(batches: Batches) -> Attributes:
-    attributes: Attributes = {
-        "vllm.queue.running": batches.running,
-        "vllm.queue.waiting": batches.waiting,
-        "vllm.kv.usage": batches.kv_usage,
-    }
+def batch_of(batches: Batches) -> Batch:
+    batch = Batch(running=batches.running, waiting=batches.waiting, kv_usage=batches.kv_usage)
     if batches.plans:
-        attributes |= {
-            "vllm.batch.steps": [str(plan.step) for plan in batches.plans],
-            "vllm.batch.size": batches.size,
-            "vllm.batch.prefill_tokens": batches.prefill_tokens,
-            "vllm.batch.decode_tokens": batches.decode_tokens,
-            "vllm.batch.joined": len(batches.joined),
-            "vllm.batch.request_ids": _ids(batches.members) or None,
-            "vllm.batch.joined_request_ids": _ids(batches.joined) or None,
-        }
-    return attributes
+        batch.steps = [str(plan.step) for plan in batches.plans]
+        batch.size, batch.joined = batches.size, len(batches.joined)
+        batch.prefill_tokens, batch.decode_tokens = batches.prefill_tokens, batches.decode_tokens
+        batch.request_ids = _ids(batches.members) or None
+        batch.joined_ids = _ids(batches.joined) or None
+    return batch
 
 
 def batch_links(batches: Batches) -> list[Link]:
@@ -48,7 +41,7 @@ def batch_words(batches: Batches) -> str:
 
 
 def _nameable(requests: Sequence[CoreRequest]) -> list[CoreRequest]:
-    if not settings.NAME_CULPRITS.get():
+    if not settings.names_culprits():
         return []
     allowed = [one for one in requests if one.queued.join_key[DECISION] != REFUSED_BY_CALLER]
     return allowed[:_MOST_NAMED]

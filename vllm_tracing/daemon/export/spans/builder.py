@@ -1,21 +1,26 @@
 """A finished journey's spans."""
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.export.otlp.model import Attributes, Span
-from vllm_tracing.daemon.export.spans.cause_attributes import cause_attributes
+from vllm_tracing.daemon.causes.verdict import Causes
+from vllm_tracing.daemon.export.otlp.model import Link, Span, Withheld
 from vllm_tracing.daemon.export.spans.core_span import core_spans
-from vllm_tracing.daemon.export.spans.request_span import request_span
-from vllm_tracing.daemon.export.spans.values import MAX_CORES, links_to
+from vllm_tracing.daemon.export.spans.request_span import request_of, request_span
+from vllm_tracing.daemon.export.spans.values import MAX_CORES
+from vllm_tracing.daemon.export.spans.verdicts import culprit_links, verdict_of
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.attributes import to_attributes
 from vllm_tracing.schema.records import has_random_trace_id
+from vllm_tracing.schema.verdict import Verdict
 
 
 class SpanBuilder:
     def __init__(self) -> None:
-        self._name_culprits = settings.NAME_CULPRITS.get()
+        self._names_culprits = settings.names_culprits()
+        # With no source of tenants, there is only one.
+        self._shields_tenants = settings.NAME_CULPRITS.get() == "auto" and settings.TENANT.get()
         self._content_limit = settings.content_limit()
 
     def build(self, summary: Summary, wall: int) -> list[Span]:
@@ -27,10 +32,7 @@ class SpanBuilder:
         cores = _within_the_limit(summary.cores, followed)
         if request is not None:
             with guard.guarded("the llm_request span"):
-                extra: Attributes = {
-                    "vllm.cores.omitted": len(summary.cores) - len(cores) or None,
-                }
-                spans.append(self._request(summary, request, wall, extra))
+                spans.append(self._request(summary, request, wall, len(summary.cores) - len(cores)))
         for core in cores:
             with guard.guarded("the llm_core span"):
                 spans += core_spans(
@@ -39,23 +41,51 @@ class SpanBuilder:
                     trace_state=request.parent[1] if request and request.parent else "",
                     is_foreign=summary.journey.foreign,
                     is_followed=id(core) in followed_ids,
-                    name_culprits=self._name_culprits,
                 )
         if request and has_random_trace_id(request.parent):
             spans = [span._replace(random_trace_id=True) for span in spans]
         return spans
 
     def _request(
-        self, summary: Summary, request: RequestSummary, wall: int, extra: Attributes
+        self, summary: Summary, request: RequestSummary, wall: int, cores_omitted: int
     ) -> Span:
-        causes = summary.causes
-        if causes is not None:
+        written = request_of(request, summary.journey.call_end, wall, self._content_limit)
+        written.cores_omitted = cores_omitted
+        links: list[Link] = []
+        withheld = None
+        if (causes := summary.causes) is not None:
             with guard.guarded("the verdict"):
-                extra |= cause_attributes(request, causes, name_culprits=self._name_culprits)
-        span = request_span(request, summary.journey.call_end, wall, extra, self._content_limit)
-        if self._name_culprits and (keys := summary.culprit_keys):
-            return span._replace(links=[*links_to(keys), *span.links])
-        return span
+                verdict = verdict_of(request, causes, self._operator_may_see)
+                links = culprit_links(request, causes, self._operator_may_see)
+                if self._shields_tenants and request.parent and (verdict.text or links):
+                    withheld = _withheld_from_caller(request, causes, verdict, links)
+                # Last, so that a fault above cannot let a name through.
+                written.verdict = verdict
+        links = links if written.verdict else []
+        return request_span(written, request, wall, links=links, withheld=withheld)
+
+    def _operator_may_see(self, tenant: str | None) -> bool:
+        return self._names_culprits
+
+
+def _withheld_from_caller(
+    request: RequestSummary, causes: Causes, verdict: Verdict, links: list[Link]
+) -> Withheld:
+    """A back end may route a trace to the caller who began it, who is only one of the tenants."""
+
+    def is_own(tenant: str | None) -> bool:
+        return tenant is not None and tenant == request.tenant
+
+    shown = to_attributes(verdict_of(request, causes, is_own))
+    allowed = culprit_links(request, causes, is_own)
+    return Withheld(
+        {
+            name: shown.get(name)
+            for name, v in to_attributes(verdict).items()
+            if shown.get(name) != v
+        },
+        [link for link in links if link not in allowed],
+    )
 
 
 def _within_the_limit(cores: list[CoreSummary], followed: list[CoreSummary]) -> list[CoreSummary]:

@@ -4,20 +4,22 @@ import signal
 import weakref
 from collections.abc import Sequence
 
-from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Link, Span
+from vllm_tracing.daemon.export.otlp.model import Event, Link, Span
 from vllm_tracing.daemon.export.spans.batch_attributes import (
-    batch_attributes,
     batch_links,
+    batch_of,
     batch_words,
 )
-from vllm_tracing.daemon.export.spans.step_spans import step_attributes
-from vllm_tracing.daemon.export.spans.values import new_id
+from vllm_tracing.daemon.export.spans.step_spans import step_event
+from vllm_tracing.daemon.export.spans.values import new_id, span_of
 from vllm_tracing.daemon.journeys.batches import batches_of, running_requests, unfinished_plans
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import DIED, SECOND, EngineRequest
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.schema import names
+from vllm_tracing.schema.attributes import to_attributes
 from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.engine import Crash, CrashMark
 from vllm_tracing.schema.formatting import count
 from vllm_tracing.schema.records import CORE_SPAN_ID, Failure
 
@@ -33,7 +35,7 @@ _JOINED, _IN_STEP, _RUNNING, _UNKNOWN, _WAITING, _OTHER_ENGINE = _ROLES = (
 _FAILURES = (Ending.ENGINE_ERROR, Ending.ERROR)
 
 
-class Crash:
+class ObservedCrash:
     """Make it before the join closes the engine's requests."""
 
     def __init__(
@@ -60,7 +62,7 @@ class Crash:
         if failure and " update_from_output" in failure.stack and engine.last_step:
             plans = [engine.last_step.plan]
         self._batches = batches = batches_of(engine, plans)
-        self._attributes = batch_attributes(batches)
+        self._batch = batch_of(batches)
         self._roles = {
             request.queued.join_key: role
             for role, requests in (
@@ -95,30 +97,33 @@ class Crash:
 
     def span(self, wall: int) -> Span:
         failure, code = self.failure, self.exit_code
-        attributes: Attributes = {
-            "vllm.engine.index": self._rank,
-            "vllm.crash.id": self._link.span_id,
-            "vllm.crash.kind": "exception" if failure else "killed",
-            "vllm.crash.text": self.text(),
-            "vllm.crash.stack": failure.stack if failure else None,
-            "vllm.crash.signal": _signal_name(-code) if code and code < 0 and not failure else None,
-            "vllm.crash.out_of_memory": self.out_of_memory or None,
-            "error.type": failure.error_type if failure else DIED,
-            "process.pid": self.pid,
-            **self._attributes,
-        }
         # Steps from before the engine last stood idle say nothing of the crash.
         began = min([self.time, *(plan.time for plan in self._batches.plans)])
         steps = [step for step in self._steps_before if step.end > began - 10 * SECOND]
         events = [
-            Event(names.STEP_EVENT, min(step.end, self.time) + wall, step_attributes(step))
+            Event(
+                names.STEP_EVENT, min(step.end, self.time) + wall, to_attributes(step_event(step))
+            )
             for step in steps
         ]
-        times = min([began, *(step.start for step in steps)]) + wall, self.time + wall
-        links = batch_links(self._batches)
-        return Span(
-            *self._link, "", names.CRASH_SPAN, *times, attributes, events, links, failed=True
+        crash = Crash(
+            trace_id=self._link.trace_id,
+            span_id=self._link.span_id,
+            parent_id="",
+            start_ns=min([began, *(step.start for step in steps)]) + wall,
+            end_ns=self.time + wall,
+            engine=self._rank,
+            error_type=failure.error_type if failure else DIED,
+            pid=self.pid,
+            batch=self._batch,
+            id=self._link.span_id,
+            kind="exception" if failure else "killed",
+            text=self.text(),
+            stack=failure.stack if failure else None,
+            signal=_signal_name(-code) if code and code < 0 and not failure else None,
+            out_of_memory=self.out_of_memory,
         )
+        return span_of(crash, events=events, links=batch_links(self._batches), failed=True)
 
     def closeness(self, summary: Summary) -> int:
         """0 if this crash did not end that request, and the higher the more it was involved."""
@@ -133,13 +138,13 @@ class Crash:
             if span.name == names.REQUEST_SPAN:
                 role = min(roles.values(), key=_ROLES.index)
             if role is not None:
-                attributes: Attributes = {
-                    "vllm.crash.id": self._link.span_id,
-                    "vllm.crash.role": _IN_STEP if role == _JOINED else role,
-                    "vllm.crash.just_joined": {_JOINED: True, _IN_STEP: False}.get(role),
-                }
+                mark = CrashMark(
+                    id=self._link.span_id,
+                    role=_IN_STEP if role == _JOINED else role,
+                    just_joined={_JOINED: True, _IN_STEP: False}.get(role),
+                )
                 links = [*span.links, self._link] if link else span.links
-                span = span._replace(attributes=span.attributes | attributes, links=links)
+                span = span._replace(attributes=span.attributes | to_attributes(mark), links=links)
             marked.append(span)
         return marked
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vllm_tracing.daemon.export.otlp.model import Attributes, Span
+from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.spans.batch_attributes import (
-    batch_attributes,
     batch_links,
+    batch_of,
     batch_words,
 )
-from vllm_tracing.daemon.export.spans.values import new_id
+from vllm_tracing.daemon.export.spans.values import new_id, new_trace, span_of
 from vllm_tracing.daemon.journeys.batches import Batches
-from vllm_tracing.schema import names
+from vllm_tracing.schema.engine import Freeze
 from vllm_tracing.schema.formatting import count, duration
 
 STEP, EVENT_LOOP = "step", "event_loop"
@@ -24,7 +24,7 @@ _ENDINGS = {
 
 
 @dataclass(slots=True)
-class Freeze:
+class ObservedFreeze:
     of: str
     since: int
     pid: int
@@ -51,21 +51,22 @@ class Freeze:
         return text + self._place("is" if state == ONGOING else "was")
 
     def span(self, state: str, now: int, wall: int) -> Span:
-        attributes: Attributes = {
-            "vllm.engine.index": self.rank,
-            "vllm.freeze.id": self.id,
-            "vllm.freeze.of": self.of,
-            "vllm.freeze.state": state,
-            "vllm.freeze.text": self.text(state, now),
-            "vllm.freeze.expected": self.expected,
-            "vllm.freeze.stacks": list(self.stacks) or None,
-            "vllm.freeze.threads": list(self.threads) or None,
-            "process.pid": self.pid,
-            **(batch_attributes(self.batches) if self.batches else {}),
-        }
-        ids, times = (new_id(16), new_id(), ""), (self.since + wall, max(now, self.since) + wall)
-        links = batch_links(self.batches) if self.batches else []
-        return Span(*ids, names.FREEZE_SPAN, *times, attributes, links=links, failed=True)
+        freeze = Freeze(
+            *new_trace(),
+            start_ns=self.since + wall,
+            end_ns=max(now, self.since) + wall,
+            engine=self.rank,
+            pid=self.pid,
+            batch=batch_of(self.batches) if self.batches else None,
+            id=self.id,
+            of=self.of,
+            state=state,
+            text=self.text(state, now),
+            expected=self.expected,
+            stacks=list(self.stacks) or None,
+            threads=list(self.threads) or None,
+        )
+        return span_of(freeze, links=batch_links(self.batches) if self.batches else [], failed=True)
 
     def _batch(self) -> str:
         if self.batches is None:

@@ -5,14 +5,15 @@ import importlib.metadata
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_tracing.daemon.export.otlp.model import Attributes, Span
-from vllm_tracing.daemon.export.spans.values import new_id
+from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.spans.values import new_id, new_trace, span_of
 from vllm_tracing.schema import names
+from vllm_tracing.schema.engine import Incident, Startup
 from vllm_tracing.schema.records import StartupStage
 
 
 @dataclass(slots=True)
-class Startup:
+class ObservedStartup:
     start: int
     end: int
     rank: int | None = None
@@ -39,21 +40,22 @@ class Startup:
         return max(broken, key=lambda stage: stage.start).name if broken else None
 
 
-def startup_spans(startup: Startup, wall: int) -> list[Span]:
+def startup_spans(startup: ObservedStartup, wall: int) -> list[Span]:
     stages = sorted(startup.stages, key=lambda stage: (stage.start, -(stage.end or startup.end)))
     start = min(startup.start, stages[0].start) if stages else startup.start
-    attributes: Attributes = {
-        "vllm.engine.index": startup.rank,
-        "vllm.version": _vllm_version(),
-        "vllm.startup.observed": None if startup.observed else False,
-        "vllm.startup.failed_stage": startup.failed_stage,
-        "vllm.startup.stack": startup.stack,
-        "error.type": startup.error_type,
-        f"{names.CONFIG_PREFIX}model": startup.model,
-        **{names.CONFIG_PREFIX + name: value for name, value in startup.settings.items()},
-    }
-    ids, times = (new_id(16), new_id(), ""), (start + wall, startup.end + wall)
-    root = Span(*ids, names.STARTUP_SPAN, *times, attributes, failed=bool(startup.error_type))
+    written = Startup(
+        *new_trace(),
+        start_ns=start + wall,
+        end_ns=startup.end + wall,
+        engine=startup.rank,
+        error_type=startup.error_type,
+        version=_vllm_version(),
+        config={"model": startup.model, **startup.settings},
+        failed_stage=startup.failed_stage,
+        stack=startup.stack,
+        observed=startup.observed,
+    )
+    root = span_of(written, failed=bool(startup.error_type))
     spans, enclosing = [root], [root]
     for stage in stages:
         times = stage.start + wall, (stage.end or startup.end) + wall
@@ -61,8 +63,8 @@ def startup_spans(startup: Startup, wall: int) -> list[Span]:
             enclosing.pop()
         error_type = stage.error_type if stage.end else startup.error_type
         ids = root.trace_id, new_id(), enclosing[-1].span_id
-        name = names.STAGE_SPAN_PREFIX + stage.name
-        spans.append(Span(*ids, name, *times, {"error.type": error_type}, failed=bool(error_type)))
+        part = Incident(*ids, *times, error_type=error_type)
+        spans.append(span_of(part, names.STAGE_SPAN_PREFIX + stage.name, failed=bool(error_type)))
         enclosing.append(spans[-1])
     return spans
 

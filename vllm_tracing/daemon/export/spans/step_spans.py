@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from vllm_tracing.daemon.export.otlp import otel_settings
-from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Span
-from vllm_tracing.daemon.export.spans.values import new_id
+from vllm_tracing.daemon.export.otlp.model import Event, Span
+from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.journeys.engine import StepSummary
 from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.attributes import to_attributes
+from vllm_tracing.schema.steps import SampledSteps, StepEvent
 
 MAX_EVENTS = 100
 _MAX_AGE = 2_000_000_000
@@ -38,21 +40,23 @@ class StepSpans:
                 batch = steps[: min(ready, self._most)]
                 del steps[: len(batch)]
                 times = min(s.start for s in batch) + wall, max(s.end for s in batch) + wall
-                events = [Event(names.STEP_EVENT, s.end + wall, step_attributes(s)) for s in batch]
-                attributes: Attributes = {"vllm.engine.index": rank}
-                yield Span(new_id(16), new_id(), "", names.STEPS_SPAN, *times, attributes, events)
+                events = [
+                    Event(names.STEP_EVENT, s.end + wall, to_attributes(step_event(s)))
+                    for s in batch
+                ]
+                yield span_of(SampledSteps(*new_trace(), *times, engine=rank), events=events)
 
 
-def step_attributes(step: StepSummary) -> Attributes:
+def step_event(step: StepSummary) -> StepEvent:
     plan = step.plan
-    return {
-        "step.id": plan.step,
-        "step.duration": (step.end - step.start) / 1e9,
-        "queue.running": plan.running,
-        "queue.waiting": plan.waiting,
-        "batch.prefill_tokens": step.prefill_tokens,
-        "batch.decode_tokens": None if plan.tokens is None else plan.tokens - step.prefill_tokens,
-        "batch.finished": step.finished,
-        "batch.preempted": step.preempted,
-        "kv.usage": plan.kv_usage,
-    }
+    return StepEvent(
+        step=plan.step,
+        seconds=(step.end - step.start) / 1e9,
+        running=plan.running,
+        waiting=plan.waiting,
+        prefill_tokens=step.prefill_tokens,
+        decode_tokens=None if plan.tokens is None else plan.tokens - step.prefill_tokens,
+        finished=step.finished,
+        preempted=step.preempted,
+        kv_usage=plan.kv_usage,
+    )

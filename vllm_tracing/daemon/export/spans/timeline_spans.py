@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from vllm_tracing import timeline
 from vllm_tracing.daemon.causes.books import PricedStep
 from vllm_tracing.daemon.causes.step_curve import Work
-from vllm_tracing.daemon.export.otlp.model import Attributes, Span
-from vllm_tracing.daemon.export.spans.values import new_id
+from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.schema import names
-from vllm_tracing.timeline import Second
+from vllm_tracing.schema.engine import EngineSpan
+from vllm_tracing.schema.steps import EngineSecond, StepModelNote
 
 _LONGEST_SPAN = 30  # Seconds.
 # A core sends its records four times a second, so the present is not known yet.
@@ -24,7 +25,7 @@ class EngineTimeline:
 
     def __init__(self, engine: EngineLog, now: int, wall: int) -> None:
         self._engine, self.wall = engine, wall
-        self._seconds: defaultdict[int, Second] = defaultdict(Second)
+        self._seconds: defaultdict[int, EngineSecond] = defaultdict(EngineSecond)
         self._counted_until = 0
         self._last_step: StepSummary | None = None
         self._prefill_ends: deque[int] = deque(maxlen=1024)  # Of steps that are not priced yet.
@@ -84,11 +85,11 @@ class EngineTimeline:
                 max(second for second in due[:_LONGEST_SPAN] if second < first + _LONGEST_SPAN) + 1
             )
             due = [second for second in due if second >= end]
-            seconds = [self._seconds.pop(each, Second()) for each in range(first, end)]
-            attributes: Attributes = {"vllm.engine.index": self._engine.rank}
-            attributes.update(timeline.encode(seconds))
-            ids = new_id(16), new_id(), ""
-            yield Span(*ids, names.TIMELINE_SPAN, first * SECOND, end * SECOND, attributes)
+            seconds = [self._seconds.pop(each, EngineSecond()) for each in range(first, end)]
+            about = EngineSpan(*new_trace(), first * SECOND, end * SECOND, self._engine.rank)
+            span = span_of(about, names.TIMELINE_SPAN)
+            span.attributes.update(timeline.encode(seconds))
+            yield span
 
     def _count(self, start: int, end: int, running: int, waiting: int, *, busy: bool) -> None:
         if running or waiting or busy:
@@ -101,10 +102,10 @@ class EngineTimeline:
                     second.kv_usage = kv_usage
         self._counted_until = max(self._counted_until, end)
 
-    def _second_at(self, time: int) -> Second:
+    def _second_at(self, time: int) -> EngineSecond:
         return self._seconds[(time + self.wall) // SECOND]
 
-    def _parts(self, start: int, end: int) -> Iterator[tuple[Second, float]]:
+    def _parts(self, start: int, end: int) -> Iterator[tuple[EngineSecond, float]]:
         """Each second that the interval touches, and how much of that second it covers."""
         start, end = start + self.wall, end + self.wall
         while start < end:
@@ -122,13 +123,16 @@ def step_model_span(engine: EngineLog, unix_time: int) -> Span:
         for name, column in columns
         if name != "has_prefill"
     }
-    attributes: Attributes = {
-        "vllm.engine.index": engine.rank,
-        "vllm.step_model.curve": json.dumps(model.curve.as_dict(), separators=(",", ":")),
-        "vllm.step_model.steps": model.steps,
-        "vllm.step_model.error": round(model.error, 4),
-        "vllm.step_model.prefill_error": round(model.prefill_error, 4),
-        "vllm.step_model.problem": model.problem,
-        "vllm.step_model.seen": json.dumps(seen, separators=(",", ":")),
-    }
-    return Span(new_id(16), new_id(), "", names.STEP_MODEL_SPAN, unix_time, unix_time, attributes)
+    note = StepModelNote(
+        *new_trace(),
+        start_ns=unix_time,
+        end_ns=unix_time,
+        engine=engine.rank,
+        curve=json.dumps(model.curve.as_dict(), separators=(",", ":")),
+        steps=model.steps,
+        error=round(model.error, 4),
+        prefill_error=round(model.prefill_error, 4),
+        problem=model.problem,
+        seen=json.dumps(seen, separators=(",", ":")),
+    )
+    return span_of(note)

@@ -1,0 +1,66 @@
+"""A back end may route a trace to the caller who began it, so it holds no other tenant."""
+
+import pytest
+
+from tests.unit.busy import Busy
+from vllm_tracing.schema import records as r
+
+CALLER = "c" * 16, "", True, False
+
+
+@pytest.fixture(autouse=True)
+def _tenants(monkeypatch):
+    monkeypatch.setenv("TRACE_VLLM_TENANT", "header:x-tenant")
+
+
+def stalled(victim="mine", culprit="theirs", parent=CALLER):
+    """The victim's `llm_request`, and the culprit."""
+    busy = Busy()
+    stream = busy.arrive(20, 40, tenant=victim, parent=parent)
+    for _ in range(20):
+        busy.step()
+    long = busy.arrive(12_000, 1, tenant=culprit)
+    busy.verdicts()
+    return busy.world.request_of(stream), long
+
+
+@pytest.mark.parametrize("tenants", [("mine", "theirs"), (None, "theirs"), (None, None)])
+def test_a_back_end_gets_nothing_of_another_tenant(tenants):
+    span, long = stalled(*tenants)
+    sent = span.for_back_ends()
+    everything = str((sent.attributes, sent.links, sent.events))
+    for secret in (long.name, "theirs", "12,000", "12000", long.join_key[r.TRACE_ID]):
+        assert secret not in everything
+    assert sent.attributes["vllm.culprit.span_id"] == long.join_key[r.REQUEST_SPAN_ID]
+    assert sent.attributes["vllm.culprit.cause"] == "others_prefill"
+    assert sent.attributes["vllm.culprit.time"] > 0.3
+    assert "One other request caused" in sent.attributes["vllm.cause.text"]
+    # The trace file and the recorder get this one.
+    assert span.attributes["vllm.culprit.request_id"] == long.name and span.links
+    assert "12,000 prompt tokens" in span.attributes["vllm.cause.text"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "options"),
+    [
+        ({}, {"culprit": "mine"}),
+        ({}, {"parent": None}),
+        ({"TRACE_VLLM_TENANT": ""}, {"victim": None, "culprit": None}),
+        ({"TRACE_VLLM_NAME_CULPRITS": "true"}, {}),
+    ],
+    ids=["its own tenant", "no caller", "no tenants", "asked for"],
+)
+def test_otherwise_it_gets_the_culprit(monkeypatch, variables, options):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    span, long = stalled(**options)
+    sent = span.for_back_ends()
+    assert sent.attributes["vllm.culprit.request_id"] == long.name and sent.links
+    assert long.name in sent.attributes["vllm.cause.text"]
+
+
+def test_with_culprits_off_not_even_the_file_has_their_size(monkeypatch):
+    monkeypatch.setenv("TRACE_VLLM_NAME_CULPRITS", "false")
+    span, _ = stalled()
+    assert "12,000" not in str(span) and "12000" not in str(span)
+    assert "vllm.culprit.span_id" not in span.attributes

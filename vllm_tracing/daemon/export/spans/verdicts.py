@@ -1,0 +1,101 @@
+"""The verdict on `llm_request`, in the form that a given reader may see."""
+
+from collections.abc import Callable
+
+from vllm_tracing.daemon.causes import wording
+from vllm_tracing.daemon.causes.verdict import Causes
+from vllm_tracing.daemon.export.otlp.model import Link
+from vllm_tracing.daemon.export.spans.values import links_to, seconds
+from vllm_tracing.daemon.journeys.cause_summary import block_behind_hold, culprits_of
+from vllm_tracing.daemon.journeys.request_summary import RequestSummary
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.causes import advice_for, threshold
+from vllm_tracing.schema.records import BY_GC, NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
+from vllm_tracing.schema.verdict import Culprit, Verdict
+
+# Whether the reader may learn of a tenant's requests.
+MaySee = Callable[[str | None], bool]
+
+
+def verdict_of(request: RequestSummary, causes: Causes, may_see: MaySee) -> Verdict:
+    verdict = Verdict(
+        ledger=causes.times,
+        cause=causes.name,
+        unpriced=causes.unpriced,
+        device_time=causes.device_time,
+        delayed_others=causes.delayed_others,
+    )
+    hold = _hold(request, causes, may_see)
+    if causes.culprit is None and causes.unusual is None and hold is None:
+        return verdict
+    is_named = causes.culprit is not None and may_see(causes.culprit.tenant)
+    details = _details(request, hold, is_named)
+    verdict.unusual, verdict.shared_by = causes.is_unusual, causes.shared_by
+    verdict.culprit = _culprit(causes, is_named)
+    verdict.text = wording.describe(causes, details)
+    ran = request.last_core.child.core if request.last_core else None
+    subject = _subject_of_advice(causes, details)
+    if advice := advice_for(subject, ran.engine.books.settings if ran else {}):
+        verdict.advice, verdict.advice_for = advice.text, subject
+    return verdict
+
+
+def culprit_links(request: RequestSummary, causes: Causes, may_see: MaySee) -> list[Link]:
+    return links_to(key for key, tenant in culprits_of(request, causes) if may_see(tenant))
+
+
+def _culprit(causes: Causes, is_named: bool) -> Culprit | None:
+    if (found := causes.culprit) is None:
+        return None
+    culprit = Culprit(seconds=found.seconds, cause=found.cause)
+    if found.account is not None and found.account.key[REQUEST_SPAN_ID] != NO_SPAN:
+        culprit.span_id = found.account.key[REQUEST_SPAN_ID] if settings.names_culprits() else None
+    if is_named:
+        culprit.request_id = found.account.request_id if found.account else None
+        culprit.tenant, culprit.prefill_tokens = found.tenant, found.tokens or None
+    return culprit
+
+
+def _details(
+    request: RequestSummary, hold: wording.StreamHold | None, is_named: bool
+) -> wording.Details:
+    core = request.last_core
+    ran = core.child.core if core else None
+    if core is None or ran is None:
+        return wording.Details(name_culprit=is_named, hold=hold)
+    return wording.Details(
+        name_culprit=is_named,
+        longest_gap=seconds(core.longest_gap),
+        preemptions=ran.preemptions,
+        recomputed_tokens=ran.recomputed,
+        miss=ran.miss,
+        room_elsewhere=core.other_engine_had_room,
+        slowed_by=ran.engine.books.slowed_by(core.start, core.end),
+        hold=hold,
+    )
+
+
+def _hold(request: RequestSummary, causes: Causes, may_see: MaySee) -> wording.StreamHold | None:
+    held = request.held
+    if held is None or held.time / 1e9 < threshold(causes.seconds):
+        return None
+    block, blocker = block_behind_hold(request, causes), None
+    if block is not None and block.by == BY_GC:
+        blocker = "a garbage collection"
+    elif block is not None and block.blocker is not None:
+        request_key, request_id = block.blocker.request_key, block.blocker.request_id
+        name = f"request {request_id}" if request_id else f"trace {request_key[TRACE_ID]}"
+        blocker = name if may_see(block.blocker.tenant) else "another request"
+    return wording.StreamHold(held.by, held.at == "first_chunk", held.time / 1e9, blocker)
+
+
+def _subject_of_advice(causes: Causes, details: wording.Details) -> str | None:
+    if causes.culprit is None and causes.unusual is None:
+        return "api_blocked" if details.hold and details.hold.by == "api_busy" else None
+    subject = wording.losses_to_mention(causes)[0]
+    waited = causes.times.get(subject, 0.0) if subject.startswith("queue_") else 0.0
+    if waited and causes.slow_while_waiting >= waited / 2:
+        return None  # No limit would have helped against a step that stood still.
+    if subject == "cache_miss" and details.miss is not None:
+        return details.miss.reason
+    return "preempted" if subject == "queue_kv_cache" and details.preemptions else subject

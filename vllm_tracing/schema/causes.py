@@ -1,0 +1,305 @@
+"""The one table of causes: what each is called, how it is said, and what to do about it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from vllm_tracing.schema import advice
+from vllm_tracing.schema.advice import Advice, Advise, EngineSettings
+from vllm_tracing.schema.formatting import share_of
+
+# A second is the request's own work, or a loss, or cannot be told to be either.
+OWN, LOSS, UNKNOWN = "own", "loss", "unknown"
+# A loss matters if it took this share of the request, or this many seconds.
+_MATTERS_SHARE, _MATTERS_SECONDS = 0.1, 0.5
+
+
+class Cause(NamedTuple):
+    name: str  # In the attribute `vllm.cause.time.<name>`.
+    label: str  # For tables.
+    meaning: str  # For the reference.
+    clause: str  # Follows "It" in a sentence, and holds the place for the time.
+    phase: str = "preempted"  # Whose colour it takes; "stall" and "preempted" are those of a loss.
+    kind: str = LOSS
+    advise: Advise | None = None
+    held: str | None = None  # What a culprit holds, to cause it.
+
+
+class MissReason(NamedTuple):
+    """Why the prefix cache lacked a part of a prompt."""
+
+    name: str
+    meaning: str
+    clause: str | None = None  # Follows the number of tokens.
+    advise: Advise | None = None
+
+
+def _wait(reason: str, meaning: str, clause: str, **more: Any) -> Cause:
+    return Cause(f"queue_{reason}", f"queue: {reason}", meaning, clause, "queue", **more)
+
+
+_CAUSES = (
+    Cause(
+        "own_prefill",
+        "own prefill",
+        "Its own share of the steps that computed its prompt.",
+        "spent {} on its own prompt",
+        phase="prefill",
+        kind=OWN,
+    ),
+    Cause(
+        "own_decode",
+        "own decode",
+        "The steps that gave it tokens, as long as they take with no one's prefill.",
+        "spent {} generating its answer",
+        phase="decode",
+        kind=OWN,
+    ),
+    Cause(
+        "others_prefill",
+        "others' prefill",
+        "What others' prefill added to its steps, before the first token too.",
+        "lost {} in steps shared with other requests' prefill",
+        phase="stall",
+        advise=advice.shorter_steps,
+    ),
+    _wait(
+        "max_num_seqs",
+        "Every sequence slot was taken (`--max-num-seqs`).",
+        "waited {} because every sequence slot was taken",
+        advise=advice.more_slots,
+        held="slots",
+    ),
+    _wait(
+        "token_budget",
+        "Other requests used the step's tokens (`--max-num-batched-tokens`).",
+        "waited {} because other requests used up each step's tokens",
+        advise=advice.more_tokens,
+    ),
+    _wait(
+        "kv_cache",
+        "The KV cache had no room for it, or for the request ahead of it.",
+        "waited {} because the KV cache was full",
+        advise=advice.more_kv_room,
+        held="KV blocks",
+    ),
+    _wait(
+        "lora_slots",
+        "Other adapters held every LoRA slot (`--max-loras`).",
+        "waited {} because other adapters held every LoRA slot",
+        advise=advice.higher("max_loras", "runs more adapters in one batch"),
+        held="a LoRA slot",
+    ),
+    _wait(
+        "grammar",
+        "Its structured-output grammar was compiling.",
+        "waited {} while its structured-output grammar compiled",
+        advise=advice.fixed("A simpler schema compiles sooner, and a repeated one is cached."),
+    ),
+    _wait(
+        "remote_kv",
+        "A KV connector was loading its cache.",
+        "waited {} while a KV connector loaded its cache",
+    ),
+    _wait(
+        "priority",
+        "Requests that came later and were more urgent took what it waited for.",
+        "waited {} while later, more urgent requests passed it",
+        advise=advice.fixed(
+            "Under --scheduling-policy priority, a request waits for as long as more urgent ones "
+            "come. A lower `priority` value in the request makes it more urgent."
+        ),
+    ),
+    _wait(
+        "microbatch_cap",
+        "Pipeline parallelism capped the step's tokens.",
+        "waited {} because the pipeline's micro-batches were full",
+        advise=advice.higher("pp_microbatch_min_tokens", "makes micro-batches larger"),
+    ),
+    _wait(
+        "draft_slots",
+        "The room that speculation reserves for drafts used the step's last tokens.",
+        "waited {} because draft tokens took the rest of each step",
+        advise=advice.higher("max_num_batched_tokens", "leaves room beside the drafts"),
+    ),
+    _wait(
+        "encoder_budget",
+        "The multimodal encoder's budget or cache was used up.",
+        "waited {} because the multimodal encoder's budget was used up",
+        advise=advice.higher("max_num_batched_tokens", "raises the encoder's budget too"),
+    ),
+    _wait(
+        "kv_load_limit",
+        "A KV connector was at its limit of loads.",
+        "waited {} because the KV connector was at its limit of loads",
+        advise=advice.more_loads,
+    ),
+    _wait(
+        "prefill_interval",
+        "Prefills were deferred (`--prefill-schedule-interval`).",
+        "waited {} for a step in which prefills are allowed",
+        advise=advice.lower("prefill_schedule_interval", "admits prompts more often"),
+    ),
+    _wait(
+        "paused",
+        "The scheduler was paused.",
+        "waited {} while the scheduler was paused",
+    ),
+    _wait(
+        "running_step",
+        "It arrived while a step ran, and the scheduler had not looked at it yet.",
+        "waited {} behind a step that was already running",
+        advise=advice.shorter_steps,
+    ),
+    _wait(
+        "unknown",
+        "None of the above was seen to hold, as in the brief hand-over to an idle core.",
+        "waited {} for a reason that the scheduler did not show",
+    ),
+    Cause(
+        "preempted",
+        "recompute after preemption",
+        "Computing again what a preemption had thrown away.",
+        "spent {} computing again what a preemption threw away",
+        phase="recompute",
+        advise=advice.fewer_preemptions,
+    ),
+    Cause(
+        "cache_miss",
+        "prefix cache miss",
+        "Computing a prefix that had been computed before.",
+        "spent {} on a prefix that had been computed before",
+        phase="recompute",
+    ),
+    Cause(
+        "slow_step_gc",
+        "slow steps: GC",
+        "Steps that took too long while the core collected garbage.",
+        "lost {} while the engine core collected garbage",
+        phase="preempted",
+        advise=advice.fixed("VLLM_GC_DEBUG=1 logs each collection in the core, and what it found."),
+    ),
+    Cause(
+        "slow_step_cpu",
+        "slow steps: no CPU",
+        "Steps that took too long while the core was throttled, starved or stopped.",
+        "lost {} while the engine got no CPU (throttled, starved or stopped)",
+        phase="preempted",
+        advise=advice.fixed(
+            "Check the container's CPU limit, and what else runs on the engine's cores."
+        ),
+    ),
+    Cause(
+        "slow_step_unexplained",
+        "slow steps: unexplained",
+        "Steps that took far longer than their work explains.",
+        "lost {} in steps that took far longer than their work explains",
+        phase="preempted",
+        advise=advice.fixed(
+            "Look in the server's log for a compilation at that time, and at the card for "
+            "throttling."
+        ),
+    ),
+    Cause(
+        "api_blocked",
+        "API server blocked",
+        "The API server's event loop was blocked, before or after the engine's work.",
+        "lost {} while the API server's event loop was blocked",
+        phase="preempted",
+        advise=advice.fixed(
+            "With a higher --api-server-count, a blocked API process holds up fewer requests."
+        ),
+    ),
+    Cause(
+        "preprocess",
+        "preprocess",
+        "From arrival to the hand-off to the core.",
+        "spent {} before the engine, where it is read, templated and tokenized",
+        phase="preprocess",
+        kind=OWN,
+    ),
+    Cause(
+        "respond",
+        "respond",
+        "From the core's end to the response's last byte.",
+        "spent {} after the engine was done, until the response was delivered",
+        phase="respond",
+        kind=OWN,
+    ),
+    Cause(
+        "idle",
+        "idle",
+        "A streaming-input session waited for its client.",
+        "spent {} waiting for the client's next chunk of input",
+        phase="idle",
+        kind=OWN,
+    ),
+    Cause(
+        "unknown",
+        "unknown cause",
+        "Time that lost records hide, or steps that the step model cannot price.",
+        "spent {} that the trace cannot account for",
+        phase="unknown",
+        kind=UNKNOWN,
+    ),
+)
+_MISS_REASONS = (
+    MissReason(
+        "new",
+        "No earlier prompt that is remembered began this way.",
+    ),
+    MissReason(
+        "evicted",
+        "This engine had computed it, and has since given its blocks to others.",
+        "had been evicted",
+        advise=advice.more_kv_room,
+    ),
+    MissReason(
+        "reset",
+        "This engine had computed it, and its prefix cache has since been reset.",
+        "were lost in a reset of the prefix cache",
+    ),
+    MissReason(
+        "in_flight",
+        "A request with the same prefix was still in prefill.",
+        "were still being computed for another request",
+    ),
+    MissReason(
+        "other_engine",
+        "Only another data-parallel engine had computed it.",
+        "had been computed on another engine",
+        advise=advice.fixed("Route requests that share a prefix to the same engine."),
+    ),
+)
+
+CAUSES = {cause.name: cause for cause in _CAUSES}
+MISS_REASONS = {reason.name: reason for reason in _MISS_REASONS}
+WAIT_REASONS = {c.name.removeprefix("queue_"): c for c in _CAUSES if c.name.startswith("queue_")}
+SLOW_STEPS = tuple(name for name in CAUSES if name.startswith("slow_step_"))
+OWN_WORK = tuple(cause.name for cause in _CAUSES if cause.kind == OWN)
+NO_LOSS = frozenset(cause.name for cause in _CAUSES if cause.kind != LOSS)
+
+
+def cause_named(name: str) -> Cause:
+    """One from a later release's file is a loss, and is shown by its name."""
+    plain = name.replace("{", "").replace("}", "")
+    return CAUSES.get(name) or Cause(name, name, "", "spent {} on " + plain)
+
+
+def clause(cause: str, seconds: float, whole: float) -> str:
+    """Such as "waited 3.10 s (62%) because the KV cache was full"."""
+    return cause_named(cause).clause.format(share_of(seconds, whole))
+
+
+def time_lost(ledger: Mapping[str, float]) -> float:
+    return sum([seconds for cause, seconds in ledger.items() if cause not in NO_LOSS])
+
+
+def threshold(seconds: float) -> float:
+    """From how many seconds a loss matters to a request of this length."""
+    return min(_MATTERS_SHARE * seconds, _MATTERS_SECONDS)
+
+
+def advice_for(subject: str | None, settings: EngineSettings) -> Advice | None:
+    """`subject` is a cause or the reason for a cache miss. Most have no setting behind them."""
+    row = CAUSES.get(subject or "") or MISS_REASONS.get(subject or "")
+    return row.advise(settings) if row and row.advise else None

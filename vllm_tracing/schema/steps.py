@@ -1,0 +1,101 @@
+"""What is written of an engine's steps: each second's sums, single steps, and their model."""
+
+import msgspec
+
+from vllm_tracing.schema import names
+from vllm_tracing.schema.attributes import Amount, Attributed, Count, Seconds, Tokens, attribute
+from vllm_tracing.schema.engine import EngineSpan
+
+_NOT_SUMS = ("kv_usage", "speed_change")
+
+
+class EngineSecond(Attributed):
+    """One second of the timeline. `vllm_tracing.timeline` puts several on one span."""
+
+    running: Amount = attribute("vllm.timeline.running", 0.0)
+    """Mean engine requests running."""
+    waiting: Amount = attribute("vllm.timeline.waiting", 0.0)
+    """Mean engine requests waiting."""
+    kv_usage: Amount = attribute("vllm.timeline.kv_usage", 0.0)
+    """The highest share of the KV cache in use."""
+    steps: Count = attribute("vllm.timeline.steps", 0)
+    """Steps that ended."""
+    prefill_tokens: Tokens = attribute("vllm.timeline.prefill_tokens", 0)
+    """Their prompt and recomputed tokens."""
+    decode_tokens: Tokens = attribute("vllm.timeline.decode_tokens", 0)
+    """Their other tokens, drafts included."""
+    preemptions: Count = attribute("vllm.timeline.preemptions", 0)
+    """Preemptions."""
+    busy: Seconds = attribute("vllm.timeline.busy", 0.0)
+    """The time spent in steps."""
+    prefill: Seconds = attribute("vllm.timeline.prefill", 0.0)
+    """The part of that which the step model gives to prefill."""
+    slow_steps: Count = attribute("vllm.timeline.slow_steps", 0)
+    """Slow steps that ended."""
+    slow_step_gc: Seconds = attribute("vllm.timeline.slow_step_gc", 0.0)
+    """The excess time of slow steps, in garbage collection."""
+    slow_step_cpu: Seconds = attribute("vllm.timeline.slow_step_cpu", 0.0)
+    """The same, without a CPU."""
+    slow_step_unexplained: Seconds = attribute("vllm.timeline.slow_step_unexplained", 0.0)
+    """The same, with no evidence."""
+    speed_change: Amount = attribute("vllm.timeline.speed_change", 0.0)
+    """A lasting change: steps now take this many times as long."""
+    gaps: dict[int, int] = msgspec.field(name="vllm.timeline.gaps", default_factory=dict)
+    """The gaps between tokens, as a text for each second: `bucket:count` pairs, each bucket after
+    the first counted from the one before. Bucket b is 1.04^b µs."""
+
+    def add(self, other: "EngineSecond") -> None:
+        """A second can come in parts, as when a step is found to be slow only later."""
+        for name in self.__struct_fields__:
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if name == "gaps":
+                mine.update({bucket: mine.get(bucket, 0) + n for bucket, n in theirs.items()})
+            else:
+                setattr(self, name, max(mine, theirs) if name in _NOT_SUMS else mine + theirs)
+
+
+class StepModelNote(EngineSpan):
+    """What an engine has learned of its step times."""
+
+    span_name = names.STEP_MODEL_SPAN
+
+    curve: str | None = attribute("vllm.step_model.curve")
+    """Its coefficients in seconds, as JSON."""
+    steps: Count | None = attribute("vllm.step_model.steps")
+    """The steps that it has learned from."""
+    error: Amount | None = attribute("vllm.step_model.error")
+    """The median relative error of recent steps."""
+    prefill_error: Amount | None = attribute("vllm.step_model.prefill_error")
+    """The same, of those that held a prefill."""
+    problem: str | None = attribute("vllm.step_model.problem")
+    """Why it should not be relied on, if so."""
+    seen: str | None = attribute("vllm.step_model.seen")
+    """The least and most `sequences`, `tokens`, `attention` and `context` in the batches that it
+    has learned from, as JSON."""
+
+
+class SampledSteps(EngineSpan):
+    """Carries a `StepEvent` for each of up to 100 steps."""
+
+    span_name = names.STEPS_SPAN
+
+
+class StepEvent(Attributed):
+    step: Count | None = attribute("step.id")
+    """The same count as `scheduler.step`."""
+    seconds: Seconds | None = attribute("step.duration")
+    """With the forward pass. Overlapped steps count their shared time once."""
+    running: Count | None = attribute("queue.running")
+    """Requests running."""
+    waiting: Count | None = attribute("queue.waiting")
+    """Requests waiting."""
+    prefill_tokens: Tokens | None = attribute("batch.prefill_tokens")
+    """Prompt and recomputed tokens in the batch."""
+    decode_tokens: Tokens | None = attribute("batch.decode_tokens")
+    """The other tokens in the batch, drafts included."""
+    finished: Count | None = attribute("batch.finished")
+    """Requests that finished in this step."""
+    preempted: Count | None = attribute("batch.preempted")
+    """Requests preempted to plan this step."""
+    kv_usage: Amount | None = attribute("kv.usage")
+    """The share of the KV cache in use, from 0 to 1."""

@@ -1,0 +1,50 @@
+"""The verdict on `llm_request`: why it took as long as it did, and who caused that."""
+
+from vllm_tracing.schema import causes
+from vllm_tracing.schema.attributes import Attributed, Count, Seconds, Tokens, attribute, family
+
+
+class Culprit(Attributed):
+    """A request, a tenant or both. `TRACE_VLLM_NAME_CULPRITS` decides who learns which."""
+
+    seconds: Seconds = attribute("vllm.culprit.time", 0.0)
+    """The culprit's own share of the loss."""
+    cause: str | None = attribute("vllm.culprit.cause")
+    """The cause under which the culprit cost it that time."""
+    span_id: str | None = attribute("vllm.culprit.span_id")
+    """The id of the `llm_request` that cost it most, which an operator can search for."""
+    request_id: str | None = attribute("vllm.culprit.request_id")
+    """That request's own id. A span link leads to it."""
+    tenant: str | None = attribute("vllm.culprit.tenant")
+    """That request's tenant, or a tenant whose requests did so together."""
+    prefill_tokens: Tokens | None = attribute("vllm.culprit.prefill_tokens")
+    """That request's prompt tokens in the steps that they shared."""
+
+
+class Verdict(Attributed):
+    ledger: dict[str, Seconds] = family("vllm.cause.time.<cause>")
+    """Its time for each cause; they add up to the span's length."""
+    cause: str | None = attribute("vllm.cause.name")
+    """The largest cause that is not its own work, if that matters; else its own work."""
+    text: str | None = attribute("vllm.cause.text")
+    """The verdict in words, for a culprit, an unusual loss or a held stream."""
+    unusual: bool = attribute("vllm.cause.unusual", False)
+    """`true` if it lost far more than its engine's requests have lately."""
+    advice: str | None = attribute("vllm.cause.advice")
+    """What to change, given the server's settings; only beside a sentence."""
+    advice_for: str | None = attribute("vllm.cause.advice_for")
+    """The cause, or the reason for a cache miss, that the advice is about."""
+    shared_by: Count | None = attribute("vllm.cause.shared_by")
+    """How many requests caused its unusual loss, if none is the culprit."""
+    unpriced: str | None = attribute("vllm.cause.unpriced")
+    """Why the step model could not price steps that went to `unknown`: `too_few_steps`, `poor_fit`,
+    `encoder`, `lock_step` or `untraced`."""
+    delayed_others: Seconds | None = attribute("vllm.delayed_others.time")
+    """The time that it cost all other requests."""
+    device_time: Seconds | None = attribute("vllm.device.time")
+    """Its share of the engine's step time."""
+    culprit: Culprit | None = None
+
+    @property
+    def lost(self) -> float:
+        return causes.time_lost(self.ledger)
