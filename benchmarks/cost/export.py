@@ -47,7 +47,7 @@ class Traffic:
         self._step += 1
         self._running.append(new)
         batch, at = sum(map(len, self._running)), (self._step, now)
-        chunks = [(queued.serial, 0, PROMPT, PROMPT) for _, _, queued in new]
+        chunks = [r.Chunk(queued.serial, 0, PROMPT, PROMPT) for _, _, queued in new]
         tokens = batch + arrivals * (PROMPT - 1)
         sender.note(r.Plan(1, *at, tokens, batch, batch, 0, 0.5, None, chunks, ()))
         sender.note(r.StepDone(1, *at))

@@ -10,6 +10,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from unittest import mock
 
+from msgspec.structs import replace
+
 from tests.faults.rig import running_rig, spans_in
 from vllm_tracing.schema import records
 
@@ -73,9 +75,9 @@ class _Engine:
     def arrive(self, served):
         served.script = request = self.rig.arrive(prompt=served.prompt)
         served.start = self.now - 0.002  # The script gives each call 2 ms of preprocessing.
-        request.call = request.call._replace(tenant=served.tenant)
-        request.handoff = request.handoff._replace(tenant=served.tenant)
-        request.queued = request.queued._replace(tenant=served.tenant)
+        request.call = replace(request.call, tenant=served.tenant)
+        request.handoff = replace(request.handoff, tenant=served.tenant)
+        request.queued = replace(request.queued, tenant=served.tenant)
         notes = [("api", request.call), ("api", request.handoff), ("core", request.queued)]
         self.script.notes[-3:] = notes
         self.waiting.append(served)
@@ -102,7 +104,7 @@ class _Engine:
         at = len(self.script.notes)
         self.script.step(decoding, prefill, ms=round(ms), reason=reason)
         assert isinstance(plan := self.script.notes[at][1], records.Plan)
-        self.script.notes[at] = ("core", plan._replace(**state))
+        self.script.notes[at] = ("core", replace(plan, **state))
         for each in list(self.running):
             if each.script.tokens and each.first_token is None:
                 each.first_token = self.now - each.start

@@ -1,6 +1,7 @@
 """Whether a victim's link leads to an exported trace. The records are made up."""
 
 import pytest
+from msgspec.structs import replace
 
 from tests.faults.rig import request_lines, requests_in, running_rig, spans_in
 from tests.support.waiting import eventually
@@ -88,7 +89,7 @@ def test_status_sums_each_tenants_requests(file):
         for tenant, step_ms in (("chat", 10), ("batch", 50), ("chat", 10)):
             request = rig.arrive()
             rig.script.step(prefill={request: request.prompt}, ms=step_ms)
-            request.call = request.call._replace(tenant=tenant)
+            request.call = replace(request.call, tenant=tenant)
             rig.script.finish(request)
         rig.send()
         tenants = eventually(lambda: rig.flush() and rig.status()["tenants"], "the tenants")

@@ -168,11 +168,10 @@ def upgraded(tmp_path):
     shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
 
     def upgrade():
-        records = package / "records" / "process.py"
-        last_field = '    kind: str = "interval"'
-        records.write_text(
-            records.read_text().replace(last_field, f"    new: int = 0\n{last_field}")
-        )
+        records = package / "schema" / "records" / "api.py"
+        last = "    reasoning: int | None = None\n"
+        assert last in records.read_text()
+        records.write_text(records.read_text().replace(last, f"{last}    new: int = 0\n"))
 
     return package.parent, upgrade
 
@@ -205,16 +204,6 @@ def test_after_an_upgrade_each_side_says_so_and_misreads_nothing(tmp_path, runti
         assert status["records_dropped"] == 0
     eventually(lambda: not is_running(status["export_pid"]), "the export process to exit")
     assert len(request_lines(path)) == 1 and "tracing fault" not in log.read_text()
-
-
-def test_the_status_command_of_the_first_release_gets_an_error_that_it_can_show(tmp_path):
-    with running_rig(TRACE_VLLM_FILE=tmp_path / "traces.jsonl") as rig:
-        (path,) = rig.runtime_dir.iterdir()
-        with address.connect(str(path)) as client, client.makefile("rb") as lines:
-            client.settimeout(20)
-            client.sendall(b'[["status"]]\n')
-            answer = next(line for line in lines if line.startswith(b"{"))
-        assert "use that release's command" in json.loads(answer)["error"]
 
 
 def test_a_snapshot_server_holds_no_socket_until_it_is_restored(tmp_path, runtime_dir):

@@ -2,6 +2,8 @@
 
 import itertools
 
+from msgspec.structs import replace
+
 from vllm_tracing.daemon.export.spans.builder import SpanBuilder
 from vllm_tracing.daemon.journeys.source import Source
 from vllm_tracing.daemon.journeys.summary import summarize
@@ -93,12 +95,12 @@ class Script:
         request = Request(next(self._numbers), self.now, prompt, http, origin, decision)
         if sibling_of is not None:
             request.join_key = sibling_of.join_key[:-16] + request.join_key[-16:]
-            request.handoff = sibling_of.handoff._replace(join_key=request.join_key, choice=1)
+            request.handoff = replace(sibling_of.handoff, join_key=request.join_key, choice=1)
         priority = handoff.pop("priority", None)
-        request.handoff = request.handoff._replace(**handoff)
+        request.handoff = replace(request.handoff, **handoff)
         if http:
-            request.call = request.call._replace(
-                tenant=request.handoff.tenant, parent=request.handoff.parent
+            request.call = replace(
+                request.call, tenant=request.handoff.tenant, parent=request.handoff.parent
             )
             self.api(request.call)
         self.api(request.handoff)
@@ -114,7 +116,7 @@ class Script:
         for request, count in (prefill or {}).items():
             request.scheduled = request.scheduled or (self.steps, self.now)
             known = request.prompt + request.tokens
-            chunks.append((request.serial, request.computed, count, known))
+            chunks.append(r.Chunk(request.serial, request.computed, count, known))
             request.computed += count
             if request.computed == known:
                 answered.append(request)

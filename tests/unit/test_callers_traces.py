@@ -4,8 +4,9 @@ import pytest
 
 from tests.unit.busy import Busy
 from vllm_tracing.schema import records as r
+from vllm_tracing.schema.records import Parent
 
-CALLER = "c" * 16, "", True, False
+CALLER = Parent("c" * 16, "", is_remote=True, has_random_trace_id=False)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """The arithmetic of stalls, waits and recomputation, on steps of known length."""
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.traces import causes
 from tests.unit.scenario import MS, Script
@@ -142,7 +143,7 @@ def test_time_that_the_device_made_up_for_a_late_core_is_not_lost():
         for ms in lengths:
             script.step([request], ms=ms)
             side, plan = script.notes[-2]
-            script.notes[-2] = side, plan._replace(time=plan.time - MS)
+            script.notes[-2] = side, replace(plan, time=plan.time - MS)
     script.finish(request)
     attributes = script.world().one("llm_request").attributes
     assert attributes["vllm.cause.time.own_decode"] == pytest.approx(40 * 0.05, rel=0.02)

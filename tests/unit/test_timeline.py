@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 
 import pytest
+from msgspec.structs import replace
 
 from tests.unit.scenario import MS, START, Script, World
 from vllm_tracing import timeline
@@ -56,7 +57,7 @@ def test_a_noisy_engine_takes_under_a_kilobyte_a_second_and_keeps_its_percentile
         gaps.append(max(round(chance.lognormvariate(math.log(6), 0.8) * MS), 1) / MS)
         script.step(requests, ms=gaps[-1])
         script.now = round(script.now)
-        script.notes[-1] = "core", script.notes[-1][1]._replace(time=script.now)
+        script.notes[-1] = "core", replace(script.notes[-1][1], time=script.now)
     spans = written(script)
 
     encoder = JsonEncoder({f"resource.attribute.{n}": "x" * 20 for n in range(8)}, limits())

@@ -3,13 +3,16 @@
 import os
 import socket
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.unit.scenario import Script, World
 from tests.unit.test_properties import check, scripts, seeded
 from vllm_tracing.schema import records as r
+from vllm_tracing.schema.endings import Ending
 from vllm_tracing.transport import address, frames, launch, protocol, spool
 from vllm_tracing.transport.listener import Listener
 from vllm_tracing.transport.trackers import snapshot_of
@@ -20,7 +23,7 @@ def framed(records):
 
 
 def decoded(data):
-    return list(frames.Decoder(r.from_row).decode(data))
+    return list(frames.Decoder(r.Record).decode(data))
 
 
 @seeded
@@ -33,7 +36,7 @@ def test_a_torn_frame_costs_only_itself(script, data):
         kept = lines[at][: data.draw(st.integers(0, len(lines[at]) - 3))]
         lines[at] = kept + b"\x00" + data.draw(st.binary(max_size=8)) + b"\n"
     stream, received = b"".join(lines), []
-    reassembler, decoder = frames.Reassembler(), frames.Decoder(r.from_row)
+    reassembler, decoder = frames.Reassembler(), frames.Decoder(r.Record)
     size = data.draw(st.integers(1, 500))
     for at in range(0, len(stream), size):
         received += decoder.decode(reassembler.whole_frames(stream[at : at + size]))
@@ -68,8 +71,51 @@ def test_an_endless_frame_is_capped_and_the_next_is_read():
 
 def test_a_record_that_cannot_be_encoded_loses_only_itself():
     good = r.Interval("gc", 1, 2)
-    data, lost = frames.encode([good, good._replace(name=object()), good])
+    data, lost = frames.encode([good, replace(good, name=object()), good])
     assert (decoded(data), lost) == ([good, good], 1)
+
+
+@pytest.mark.parametrize(
+    "bad", [b'["Interval","gc","soon",2]', b'["Unheard",1]', b'["Interval"]', b"7", b'["\xff"]']
+)
+def test_a_record_that_cannot_be_decoded_loses_only_itself(bad):
+    good, decoder = r.Interval("gc", 1, 2), frames.Decoder(r.Record)
+    row = framed([good])[1:-2]
+    assert list(decoder.decode(b"[%b,%b,%b]\n" % (row, bad, row))) == [good, good]
+    assert decoder.unreadable == 1
+
+
+def test_records_arrive_with_the_types_of_their_parts():
+    start = r.CallStart("key", r.Parent("span", "a=1", True, False), 1)
+    parts = {"usage": r.Usage(3), "stream": r.Stream(1, 2, 3)}
+    parts["preprocess"] = [r.PreprocessPart("read", 1, 2)]
+    end = r.CallEnd(start, 2, 200, Ending.ABORT, **parts)
+    [arrived] = decoded(framed([end]))
+    assert arrived == end and arrived.outcome is Ending.ABORT and arrived.start.parent.is_remote
+    [later] = decoded(framed([replace(end, outcome=Ending("a_later_vllms_reason"))]))
+    assert later.outcome.finish_reason == "a_later_vllms_reason"
+
+
+def test_odd_values_of_a_caller_lose_no_record():
+    sent = [
+        r.Blocked(np.int64(1), 2, np.str_("text")),
+        r.Blocked(1, 2**70, "half of a pair: \ud800"),
+        r.Plan(1, 1, 1, 1, 1, 1, 1, np.float64(0.5), None, [], [], []),
+        r.Plan(1, 1, 1, 1, 1, 1, 1, float("nan"), None, [], [], []),
+    ]
+    assert decoded(framed(sent)) == [
+        r.Blocked(1, 2, "text"),
+        r.Blocked(1, 2**70, "half of a pair: ?"),
+        sent[2],
+        replace(sent[3], kv_usage=None),
+    ]
+
+
+def test_a_pulse_alone_is_told_from_one_with_company():
+    pulse = r.Pulse(1, True, None, None)
+    assert frames.is_only_a_pulse(framed([pulse]))
+    assert not frames.is_only_a_pulse(framed([pulse, r.StepDone(1, 1, 1)]))
+    assert frames.count_records(framed([pulse, r.Plan(1, 1, 1, 1, 1, 1, 1, 0, None), pulse])) == 3
 
 
 def test_urgent_records_are_found_among_frames_and_keep_their_turn():

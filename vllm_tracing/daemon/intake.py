@@ -9,7 +9,7 @@ from vllm_tracing import guard
 from vllm_tracing.daemon.cpu_watch import CpuWatch
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.source import Source
-from vllm_tracing.schema import records, settings
+from vllm_tracing.schema import settings
 from vllm_tracing.schema.records import EngineInfo, LiveSettings, Query, Record, Snapshot, Stopping
 from vllm_tracing.transport import frames
 from vllm_tracing.transport.commands import Command, Heartbeat
@@ -35,7 +35,7 @@ class Sender:
         self.cpu_watch: CpuWatch | None = None  # For a process that holds an engine.
         # These follow the join.
         self.source = Source(time_without_cpu=self._time_without_cpu)
-        self.decoder = frames.Decoder(records.from_row)
+        self.decoder = frames.Decoder[Record](Record)
         self.ended = 0  # Requests whose end it has sent.
 
     def _time_without_cpu(self, start: int, end: int) -> float:

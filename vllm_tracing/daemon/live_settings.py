@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic_ns
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
@@ -10,7 +10,7 @@ from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.part import Answerer, Part
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.records import LiveSettings, Record
+from vllm_tracing.schema.records import Change, LiveSettings, Record
 from vllm_tracing.transport.listener import Peer
 
 SETTABLE: dict[str, settings.Setting[Any]] = {
@@ -31,12 +31,6 @@ _STRICTER: dict[str, Callable[[str], Any]] = {
 }
 _CONFIRM_WITHIN = 2 * SECOND
 _MAX_CHANGES = 256
-
-
-class Change(NamedTuple):
-    variable: str
-    value: str
-    until: int | None  # Monotonic nanoseconds.
 
 
 def checked(variable: str, value: str) -> str:
@@ -78,7 +72,7 @@ class Control(Part):
         if not isinstance(record, LiveSettings):
             return
         if record.revision > self.revision:  # From the export process before this one.
-            self._adopt([Change(*change) for change in record.changes], record.revision)
+            self._adopt(list(record.changes), record.revision)
         elif record.revision < self.revision:
             sender.peer.send(self._live())
 

@@ -19,7 +19,6 @@ from vllm_tracing.schema.records import (
     TRACE_ID,
     Parent,
 )
-from vllm_tracing.schema.records.keys import has_random_trace_id
 
 MAX_TRACESTATE = 512
 MAX_HEADER = 8192
@@ -86,7 +85,7 @@ def _from_span_context(context: Any) -> Caller | None:
         return None
     state = _tracestate(context.trace_state.to_header()) if context.trace_state else ""
     is_random = bool(context.trace_flags & _RANDOM)
-    parent = (f"{context.span_id:016x}", state, bool(context.is_remote), is_random)
+    parent = Parent(f"{context.span_id:016x}", state, bool(context.is_remote), is_random)
     return Caller(f"{context.trace_id:032x}", bool(context.trace_flags.sampled), parent)
 
 
@@ -122,13 +121,14 @@ def _from_w3c(headers: Mapping[str, str]) -> Caller | None:
     if not int(match[2], 16) or not int(match[3], 16):
         return None
     flags = int(match[4], 16)
-    parent = (match[3], _tracestate(headers.get("tracestate", "")), True, bool(flags & _RANDOM))
+    state = _tracestate(headers.get("tracestate", ""))
+    parent = Parent(match[3], state, is_remote=True, has_random_trace_id=bool(flags & _RANDOM))
     return Caller(match[2], bool(flags & _SAMPLED), parent)
 
 
 def response_headers(key: str, parent: Parent | None) -> list[tuple[bytes, bytes]]:
     """The two headers that lead a client to its trace. `key` is a request key or a join key."""
-    flags = (key[DECISION] == SAMPLED) | (_RANDOM if has_random_trace_id(parent) else 0)
+    flags = (key[DECISION] == SAMPLED) | (_RANDOM if parent and parent.has_random_trace_id else 0)
     value = f"00-{key[TRACE_ID]}-{key[REQUEST_SPAN_ID]}-{flags:02x}".encode()
     return [(b"traceresponse", value), (b"server-timing", b"trace;desc=" + value)]
 
@@ -210,7 +210,7 @@ class Policy:
         """For a request with no join key, as from the Rust frontend or an untraced host."""
         ids = _new_ids()[:32] + NO_SPAN
         if caller is not None:
-            ids = caller.trace_id + caller.parent[0]
+            ids = caller.trace_id + caller.parent.span_id
         return NO_ORIGIN + self._decide(ids, caller) + ids + new_span_id()
 
     def _decide(self, ids: str, caller: Caller | None) -> str:

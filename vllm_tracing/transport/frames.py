@@ -5,10 +5,14 @@ in the export process's spool, so a frame that holds an urgent one begins with `
 process finds those without decoding the rest.
 """
 
+import functools
 import json
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import numbers
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
+
+import msgspec
 
 from vllm_tracing.schema import records as r
 
@@ -21,20 +25,31 @@ URGENT = frozenset(
     | {r.CoresEnding, r.Pulse}
 )
 _URGENT_MARK = b"!"
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
-_encode_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+def _plain(value: object) -> object:
+    """vLLM passes on what its callers gave it, such as numpy's numbers and strings."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise TypeError(type(value).__name__)
 
 
-def _to_json(rows: Sequence[Any]) -> bytes:
-    """vLLM has loaded msgspec, which writes the same JSON in a tenth of the time."""
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def _to_json(rows: Sequence[r.Message]) -> bytes:
     try:
-        data: bytes = sys.modules["msgspec"].json.encode(rows)
-        return data
-    except Exception:  # It is absent, or refuses what the standard library takes.
-        return _encode_text(rows).encode()
+        return _encode(rows)
+    except UnicodeEncodeError:  # A client's JSON can hold half of a surrogate pair.
+        values = msgspec.to_builtins(rows, enc_hook=_plain)
+        text = json.dumps(values, ensure_ascii=False).encode(errors="replace")
+        return _encode(json.loads(text))  # The standard library writes NaN, which is no JSON.
 
 
-def encode(rows: Sequence[Any]) -> tuple[bytes, int]:
+def encode(rows: Sequence[r.Message]) -> tuple[bytes, int]:
     """The frames, and how many rows had to be left out. A bad row loses only itself."""
     try:
         frame = _to_json(rows) + b"\n"
@@ -49,14 +64,19 @@ def encode(rows: Sequence[Any]) -> tuple[bytes, int]:
     return first + second, lost_first + lost_second
 
 
+def count_records(frames: bytes) -> int:
+    """About how many these hold, even if the first is half sent."""
+    return len(re.findall(rb'\],\["[A-Z]', frames)) + 1
+
+
 def count_ends(records: Sequence[r.Record]) -> int:
     """One record ends each `llm_request`. Both sides count these, to agree on a loss."""
-    count, api_end, call_end = 0, r.ApiEnd, r.CallEnd
+    count = 0
     for record in records:
-        if type(record) is api_end:
-            start = record[0]
+        if type(record) is r.ApiEnd:
+            start = record.start
             count += start.arrival is not None and not start.choice
-        elif type(record) is call_end:
+        elif type(record) is r.CallEnd:
             count += 1
     return count
 
@@ -78,37 +98,49 @@ class Reassembler:
         return whole
 
 
+@functools.cache
+def _decoder_of(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind)
+
+
 class Decoder(Generic[T]):
     """Whole frames in, records or commands out. `unreadable` counts what was neither."""
 
-    def __init__(self, from_row: Callable[[list[Any]], T]) -> None:
+    def __init__(self, union: Any) -> None:
         self.unreadable = 0
-        self._from_row = from_row
+        self._row, self._frame = _decoder_of(union), _decoder_of(list[union])
 
     def decode(self, frames: bytes) -> Iterator[T]:
         for line in frames.split(b"\n")[:-1]:
+            frame = line.lstrip(_URGENT_MARK) if len(line) < MAX_FRAME else b""
             try:
-                rows = json.loads(line.lstrip(_URGENT_MARK)) if len(line) < MAX_FRAME else None
-            except (ValueError, RecursionError):
-                rows = None
-            if not isinstance(rows, list):
+                rows = self._frame.decode(frame)
+            except _UNREADABLE:
+                rows = self._row_by_row(frame)
+            yield from rows
+
+    def _row_by_row(self, frame: bytes) -> Iterator[T]:
+        """So that a bad row costs only itself."""
+        try:
+            rows = _decoder_of(list[msgspec.Raw]).decode(frame)
+        except _UNREADABLE:
+            self.unreadable += 1
+            return
+        for row in rows:
+            try:
+                yield self._row.decode(row)
+            except _UNREADABLE:
                 self.unreadable += 1
-                continue
-            for row in rows:
-                try:
-                    yield self._from_row(row)
-                except (LookupError, TypeError):
-                    self.unreadable += 1
 
 
 def is_only_a_pulse(frames: bytes) -> bool:
     """An idle process sends nothing else."""
-    return frames.endswith(b',[],"pulse"]]\n') and frames.count(b"[") == 3
+    return frames.startswith(b'![["Pulse",') and frames.count(b"[") == 3
 
 
 def urgent_records(frames: bytes) -> Iterator[r.Record]:
     if frames.startswith(_URGENT_MARK) or b"\n" + _URGENT_MARK in frames:
         marked = [line + b"\n" for line in frames.split(b"\n") if line.startswith(_URGENT_MARK)]
-        for record in Decoder(r.from_row).decode(b"".join(marked)):
+        for record in Decoder[r.Record](r.Record).decode(b"".join(marked)):
             if type(record) in URGENT:
                 yield record

@@ -112,7 +112,7 @@ class Link:
             self._greeted(protocol.parse_greeting(greeting))
         if self._incompatible:
             return
-        for command in frames.Decoder(commands.from_row).decode(whole):
+        for command in frames.Decoder[commands.Command](commands.Command).decode(whole):
             if isinstance(command, commands.Heartbeat):
                 self._outbox.refused = command.spool_is_full
             elif isinstance(command, commands.Receipt):

@@ -18,7 +18,6 @@ _READS_IN_A_ROW = 32
 _MAX_UNREAD = 1 << 20
 _WRITE_SLICE = 0.02
 _READER_PATIENCE = 60.0
-_STATUS_QUERY_OF_0_1_0 = b'[["status"]]'
 
 
 class Peer:
@@ -137,9 +136,7 @@ class Listener:
 
     def _greeted(self, peer: Peer, line: bytes) -> None:
         peer.greeting = protocol.parse_greeting(line)
-        if line == _STATUS_QUERY_OF_0_1_0:
-            peer.answer({"error": f"it runs {protocol.ours()}; use that release's command"})
-        elif not peer.greeting.is_compatible:
+        if not peer.greeting.is_compatible:
             guard.warn_once(
                 "version",
                 f"The export process runs {protocol.ours()}, and cannot read the records of "

@@ -58,7 +58,7 @@ class Outbox:
 
     def unsent(self) -> int:
         """About how many records have not been written."""
-        in_frames = sum(bytes(data).count(b'"],[') + 1 for data, _ in list(self._backlog))
+        in_frames = sum(frames.count_records(bytes(data)) for data, _ in list(self._backlog))
         return len(self.pending) + in_frames
 
     def make_room_for(self, open_requests: int) -> None:

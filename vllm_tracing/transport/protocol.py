@@ -9,16 +9,15 @@ import zlib
 from typing import NamedTuple
 
 from vllm_tracing import __version__
-from vllm_tracing.schema.records import Record
+from vllm_tracing.schema.records import Record, Values
 from vllm_tracing.transport.commands import Command
 
 # Raise this when the framing, or the meaning of a field, changes. A record or a field that is
 # added, removed or renamed changes the checksum by itself.
-_REVISION = 2
-_SHAPES = [
-    (kind._field_defaults["kind"], kind._fields) for kind in (*Record.__args__, *Command.__args__)
-]
-PROTOCOL = f"{_REVISION}.{zlib.crc32(repr(sorted(_SHAPES)).encode()):08x}"
+_REVISION = 3
+_KINDS = (*Record.__args__, *Command.__args__, *Values.__subclasses__())
+_SHAPES = repr(sorted((kind.__name__, kind.__struct_fields__) for kind in _KINDS))
+PROTOCOL = f"{_REVISION}.{zlib.crc32(_SHAPES.encode()):08x}"
 MAX_GREETING = 256
 
 
@@ -40,7 +39,6 @@ def ours() -> Greeting:
 
 
 def greeting() -> bytes:
-    """A word and a number, which is all that a sender of 0.1.0 can read without a fault."""
     return f"vllm-tracing/{__version__}/{PROTOCOL} {os.getpid()}\n".encode()
 
 
@@ -52,5 +50,5 @@ def parse_greeting(line: bytes) -> Greeting:
         or parts[0] != "vllm-tracing"
         or not (pid.isdecimal() and word.isprintable())
     ):
-        return Greeting("0.1.0", "1", 0)  # The one release that sent no greeting.
+        return Greeting(version="of an unknown version", protocol="unknown", pid=0)
     return Greeting(version=parts[1], protocol=parts[2], pid=int(pid))

@@ -120,17 +120,17 @@ def preprocess_parts(
     """The time of each part, less what others' blocks took. `fetch` is a part of `render`."""
     parts: dict[str, int] = {}
     preprocessing = [stage for stage in stages if stage.name == "preprocess"]
-    for name, began, ended, wait in recorded:
+    for part in recorded:
         time, overlaps = 0, False
         for stage in preprocessing:
-            start, end = max(began, stage.start), min(ended, stage.end)
+            start, end = max(part.start, stage.start), min(part.end, stage.end)
             if end >= start:
                 overlaps = True
                 time += end - start - (time_within(blocks, start, end) if blocks else 0)
         if not overlaps:
             continue
-        if wait := min(wait, time):
+        if wait := min(part.wait, time):
             parts["wait"] = parts.get("wait", 0) + wait
-        if name:
-            parts[name] = parts.get(name, 0) + time - wait
+        if part.name:
+            parts[part.name] = parts.get(part.name, 0) + time - wait
     return parts

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from vllm_tracing.daemon.journeys.stages import Stage
 from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
 
@@ -51,7 +53,7 @@ class LoopLog:
         if not blocker.has_span:  # A link would lead nowhere, and it has no id but its route.
             unlinked = blocker.request_key[: REQUEST_SPAN_ID.start] + NO_SPAN
             name = blocker.request_id or f"POST {blocker.route or 'to an unknown route'}"
-            blocker = blocker._replace(request_key=unlinked, request_id=name)
+            blocker = replace(blocker, request_key=unlinked, request_id=name)
         self._blockers.setdefault(key, Blocking(blocker)).blocker = blocker
         self._blockers.move_to_end(key)
         if len(self._blockers) > _MAX_BLOCKERS:

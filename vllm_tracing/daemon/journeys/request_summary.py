@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import astuple
+
 from vllm_tracing.daemon.journeys.api_side import Hold, longest_hold, preprocess_parts
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary, never_ran
 from vllm_tracing.daemon.journeys.event_loop import Block, LoopLog
@@ -15,7 +17,6 @@ from vllm_tracing.schema.records import (
     ApiEnd,
     CallEnd,
     Parent,
-    PreprocessPart,
     Stream,
     Usage,
 )
@@ -89,7 +90,7 @@ def summarize_request(journey: Journey, result: Result, cores: list[CoreSummary]
     unsure = journey.lost_records or (missing_choices and result.succeeded)
     unsure = unsure or (call is None and first is not None and first.choices is None)
     outputs = [api_end.first_output for api_end in api_ends if api_end.first_output]
-    stated = Usage(*(call and call.usage or ()))
+    stated = call and call.usage or Usage()
     request = RequestSummary(
         request_key=request_key,
         parent=parent,
@@ -124,15 +125,14 @@ def _add_api_side(request: RequestSummary, call: CallEnd, loop: LoopLog) -> None
             loop.charge(max(stage.start, charged), stage.end, request.request_key)
     if blocking := loop.blocking_by(request.request_key):
         request.blocking, request.blocked_others = blocking.time, blocking.others_time
-    recorded = [PreprocessPart(*part) for part in call.preprocess]
-    request.preprocess = preprocess_parts(recorded, request.stages, blocks)
+    request.preprocess = preprocess_parts(call.preprocess, request.stages, blocks)
     request.media_fetch = request.preprocess.pop("fetch", None)
     if request.media_fetch is not None:
         request.media_fetch = min(request.media_fetch, request.preprocess.get("render", 0))
     elif not _has_media(request):
         request.preprocess.pop("media", None)
     if call.stream is not None:
-        request.stream = Stream(*call.stream)
+        request.stream = call.stream
         if not request.is_beam_search:  # Its tokens are not the client's until the search ends.
             if blocking:
                 blocks = loop.blocks_during(request.start, request.end)
@@ -170,9 +170,8 @@ def _usage(stated: Usage, children: list[EngineRequest], api_ends: list[ApiEnd])
     )
     if not all((ending := ending_of(child)) and ending.is_natural for child in children):
         return added  # A handler that was cut short may have counted only some.
-    return Usage(
-        *(ours if theirs is None else theirs for theirs, ours in zip(stated, added, strict=True))
-    )
+    pairs = zip(astuple(stated), astuple(added), strict=True)
+    return Usage(*[ours if theirs is None else theirs for theirs, ours in pairs])
 
 
 def _total(counts: list[int | None]) -> int | None:

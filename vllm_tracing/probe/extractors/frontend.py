@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sized
 from operator import index
 from typing import Any
 
+import msgspec
+
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors.fields import UNREADABLE, Fields, optional, read
 from vllm_tracing.schema.endings import Ending
@@ -79,8 +81,6 @@ def states(processor: Any) -> Mapping[str, Any] | None:
 def takes_our_header(request: Any) -> bool:
     """The core decodes requests by their declared types, and a misfit kills its input thread."""
     with guard.guarded("the type of EngineCoreRequest.trace_headers"):
-        import msgspec
-
         if isinstance(request, msgspec.Struct):
             for field in msgspec.structs.fields(request):
                 if field.name == "trace_headers":

@@ -7,6 +7,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from vllm_tracing.schema.records import Usage
 
 MAX_CHOICES = 128
@@ -104,7 +106,7 @@ class Answer:
             if text == _COHERE_FAILURE:
                 self.error_code = 500
         if reasoning := _REASONING_TOKENS.search(chunk, at, at + HEAD):
-            self.usage = self.usage._replace(reasoning=int(reasoning[1]) or None)
+            self.usage = replace(self.usage, reasoning=int(reasoning[1]) or None)
 
     def read_error_chunk(self, chunk: bytes) -> None:
         code = _ERROR_CODE.search(chunk[-256:])

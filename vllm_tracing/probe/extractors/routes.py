@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_tracing.probe.extractors.fields import UNREADABLE, Fields, optional, read
-from vllm_tracing.schema.records import Usage, new_record
+from vllm_tracing.schema.records import Usage
 
 # These get a span even when refused. Any other POST gets one if it reaches the engine.
 OPERATIONS = {
@@ -100,7 +100,7 @@ def response_id_and_usage(scope: Mapping[str, Any]) -> tuple[str | None, Usage |
     prompt, completion, prompt_details, details = _read_usage(usage)
     cached = prompt_details and read(usage, "UsageInfo", "prompt_tokens_details.cached_tokens", int)
     reasoning = details and optional(details, "CompletionTokensDetails", "reasoning_tokens", int)
-    return name, new_record(Usage, (prompt, completion, cached, reasoning))
+    return name, Usage(input=prompt, output=completion, cached=cached, reasoning=reasoning)
 
 
 def parsed_body(handler_arguments: Mapping[str, Any]) -> Any:

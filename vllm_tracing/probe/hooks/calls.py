@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from vllm_tracing.probe import context
 from vllm_tracing.probe.extractors import request_ids, routes, shape
 from vllm_tracing.probe.extractors.refusals import Refusal
@@ -20,14 +22,11 @@ from vllm_tracing.schema.records import (
     CallStart,
     Stream,
     Usage,
-    new_record,
 )
 from vllm_tracing.transport.sender import sender
 
 if TYPE_CHECKING:
     from vllm_tracing.probe.content.capture import HttpCapture
-
-_CALL_END = CallEnd._field_defaults["kind"]
 
 
 class Call:
@@ -54,21 +53,20 @@ class Call:
         """`body` is the model that vLLM parsed and validated."""
         self.attributes.update(shape.of_body(body))
         if self._tenants.is_in_the_body and (tenant := self._tenants.of_user(shape.user(body))):
-            self.start = self.start._replace(tenant=tenant)
+            self.start = replace(self.start, tenant=tenant)
 
     def join(self, policy: context.Policy, external_id: str) -> CallStart:
         """Called for each engine request that it makes."""
         if not self.handed_off and self.scope is not None:
             self.handed_off = True
             name = routes.response_id(self.scope) or request_ids.call_id(external_id)
-            key, parent, time, route, operation, model, _, attributes, tenant, kind = self.start
+            key, parent = self.start.request_key, self.start.parent
             # The application's own server span begins inside our wrapper, and shows only now.
             if caller := context.current_span(only_recording=True):
                 key = policy.new_join_key(caller)[: REQUEST_SPAN_ID.start] + key[REQUEST_SPAN_ID]
                 parent = caller.parent
             name = name[:MAX_ID_LENGTH]
-            fields = key, parent, time, route, operation, model, name, attributes, tenant, kind
-            self.start = new_record(CallStart, fields)
+            self.start = replace(self.start, request_key=key, parent=parent, request_id=name)
             sender.note(self.start)
             if self.has_blocked:
                 self.name_as_blocker()
@@ -91,7 +89,8 @@ class Call:
         # must be corrected.
         if (end := self.early_end) is not None:
             self.early_end = None
-            corrected = end._replace(
+            corrected = replace(
+                end,
                 time=monotonic_ns(),
                 outcome=refusal.ending,
                 error_type=refusal.error_type,
@@ -111,21 +110,19 @@ class Call:
         now = monotonic_ns()
         if refusal is not None:
             self.attributes.update(refusal.attributes())
-        fields = (
-            self.start,
-            now,
-            status,
-            refusal and refusal.ending,
-            refusal and refusal.error_type,
-            response_id,
-            usage,
-            content,
-            self.attributes or None,
-            stream,
-            self.timer.finish(now),
-            _CALL_END,
+        end = CallEnd(
+            start=self.start,
+            time=now,
+            status=status,
+            outcome=refusal.ending if refusal else None,
+            error_type=refusal.error_type if refusal else None,
+            response_id=response_id,
+            usage=usage,
+            content=content,
+            attributes=self.attributes or None,
+            stream=stream,
+            preprocess=self.timer.finish(now),
         )
-        end = new_record(CallEnd, fields)
         if refusal is None and not self.handed_off:
             self.early_end = end
         if self.has_blocked:

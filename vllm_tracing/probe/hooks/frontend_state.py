@@ -35,13 +35,11 @@ from vllm_tracing.schema.records import (
     CallStart,
     Handoff,
     Parent,
-    new_record,
 )
 from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
 _DAY = 86400 * 10**9
-_HANDOFF, _API_END = Handoff._field_defaults["kind"], ApiEnd._field_defaults["kind"]
 _note = sender.note
 _read_request, _read_state = extract.REQUEST.of, extract.STATE.of
 # While the server is being stopped, these are all its doing.
@@ -186,28 +184,28 @@ class FrontendState(Owned):
             adding.opened.append(request_id)
             if family is None or not choice:
                 parameters = shape.of_engine_request(request)
-        fields = (
-            join_key,
-            parent,
-            arrival,
-            now,
-            self.model,
-            name and name[:MAX_ID_LENGTH],
-            request_id if len(request_id) <= MAX_ID_LENGTH else request_ids.shortened(request_id),
-            0 if family is None else choice,
-            1 if family is None else extract.choices(family),
-            prompt_tokens,
-            max_tokens,
-            temperature,
-            top_p,
-            lora and lora[:MAX_ID_LENGTH],
-            operation,
-            tenant,
-            role,
-            parameters,
-            _HANDOFF,
+        if len(engine_request_id := request_id) > MAX_ID_LENGTH:
+            engine_request_id = request_ids.shortened(request_id)
+        start = Handoff(
+            join_key=join_key,
+            parent=parent,
+            arrival=arrival,
+            time=now,
+            model=self.model,
+            request_id=name and name[:MAX_ID_LENGTH],
+            engine_request_id=engine_request_id,
+            choice=0 if family is None else choice,
+            choices=1 if family is None else extract.choices(family),
+            prompt_tokens=prompt_tokens,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            lora=lora and lora[:MAX_ID_LENGTH],
+            operation=operation,
+            tenant=tenant,
+            role=role,
+            shape=parameters,
         )
-        start = new_record(Handoff, fields)
         opened = OpenRequest(start, detokenizer)
         self.open[request_id] = self.without_output[request_id] = opened
         _note(start)
@@ -237,24 +235,24 @@ class FrontendState(Owned):
         self.has_news = True
         if self.stopping and ending in _ENDINGS_OF_A_STOP:
             ending, error_type = Ending.SHUTDOWN, None
-        start, later, content = request.start, request.later_prompt_tokens, None
+        start, content = request.start, None
+        first, later = start.prompt_tokens, request.later_prompt_tokens
         if request.captures:
             text = extract.output_text(request.detokenizer)
             content = request.messages, text and text[: self._content_limit]
-        fields = (
-            start,
-            monotonic_ns(),
-            ending,
-            request.first_output,
-            None if later is None else start.prompt_tokens and start.prompt_tokens + later,
-            extract.output_tokens(request.detokenizer),
-            request.cached,
-            request.dimensions,
-            error_type,
-            content,
-            _API_END,
+        end = ApiEnd(
+            start=start,
+            time=monotonic_ns(),
+            ending=ending,
+            first_output=request.first_output,
+            prompt_tokens=None if later is None else first and first + later,
+            output_tokens=extract.output_tokens(request.detokenizer),
+            cached_tokens=request.cached,
+            dimensions=request.dimensions,
+            error_type=error_type,
+            content=content,
         )
-        _note(new_record(ApiEnd, fields))
+        _note(end)
 
     def end_all(self, ending: Ending, error_type: str | None) -> None:
         self.last_failure = monotonic_ns()
@@ -279,11 +277,9 @@ class FrontendState(Owned):
             request_key=self.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
             parent=caller and caller.parent,
             time=arrival,
-            route=None,
             operation=operation,
             model=self.model,
             request_id=request_id and request_id[:MAX_ID_LENGTH],
-            attributes=None,
             tenant=self._tenants.in_headers(lower_cased(headers or {})),
         )
         end = CallEnd(

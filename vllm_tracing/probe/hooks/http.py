@@ -5,6 +5,8 @@ from itertools import islice
 from time import monotonic_ns
 from typing import Any
 
+from msgspec.structs import replace
+
 from vllm_tracing import guard
 from vllm_tracing.probe import context
 from vllm_tracing.probe.extractors import config, refusals, responses, routes
@@ -24,12 +26,10 @@ from vllm_tracing.schema.records import (
     MAX_ID_LENGTH,
     REFUSED_BY_CALLER,
     CallStart,
-    new_record,
 )
 from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
-_CALL_START = CallStart._field_defaults["kind"]
 _RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start")
 
 
@@ -110,19 +110,17 @@ class Exchange:
             attributes.update(app.allowed.attributes(headers))
             request_id = headers.get("x-request-id", "")[:MAX_ID_LENGTH] or None
             tenant = app.tenants.in_headers(headers)
-        fields = (
-            app.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
-            caller and caller.parent,
-            now,
-            route,
-            (routes.OPERATIONS if is_http else routes.WEBSOCKET_OPERATIONS).get(path),
-            app.model,
-            request_id,
-            attributes,
-            tenant,
-            _CALL_START,
+        start = CallStart(
+            request_key=app.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
+            parent=caller.parent if caller else None,
+            time=now,
+            route=route,
+            operation=(routes.OPERATIONS if is_http else routes.WEBSOCKET_OPERATIONS).get(path),
+            model=app.model,
+            request_id=request_id,
+            attributes=attributes,
+            tenant=tenant,
         )
-        start = new_record(CallStart, fields)
         self._path, self._call = path, Call(start, scope, app.tenants)
         if app.content_limit and start.route and start.request_key[DECISION] != REFUSED_BY_CALLER:
             from vllm_tracing.probe.content.capture import HttpCapture
@@ -136,7 +134,7 @@ class Exchange:
             if loop_watch.call_began(call.start.time):
                 # It may have come during the block, and lain in the kernel since.
                 arrival = monotonic_ns() - routes.unread_for(self._send)
-                call.start = call.start._replace(time=min(arrival, call.start.time))
+                call.start = replace(call.start, time=min(arrival, call.start.time))
         except Exception as error:
             guard.failed("the event loop's watcher", error)
         if call.start.route is not None:
@@ -251,7 +249,7 @@ class Exchange:
         call, answer = self._call, self._call.answer
         if call.start.route is None:
             known = self._path if call.start.operation else None
-            call.start = call.start._replace(route=routes.matched_route(self._scope) or known)
+            call.start = replace(call.start, route=routes.matched_route(self._scope) or known)
         response_id = usage = content = None
         try:
             response_id, usage = routes.response_id_and_usage(self._scope)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from vllm_tracing.schema.records import BY_GC, BY_LOAD, BY_REQUEST, BY_UNKNOWN
 
 _MS = 1_000_000
@@ -22,7 +24,7 @@ _SHORTEST_PIECE = 25 * _MS
 _LATE_READING = 60 * _MS
 
 
-class Reading(NamedTuple):
+class Reading(Struct):
     time: int
     cpu: int  # The CPU clock of the loop's thread.
     call: Any = None  # The call whose task the loop was running.

@@ -14,13 +14,16 @@ import time
 from collections import deque
 from contextvars import Context
 from time import monotonic_ns
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import routes
 from vllm_tracing.probe.hooks.calls import Call, current_call
 from vllm_tracing.probe.hooks.loop_blame import Reading, split
-from vllm_tracing.schema.records import LoopBlocked, new_record
+from vllm_tracing.schema.records import LoopBlocked
 from vllm_tracing.transport.sender import sender
 
 _MS = 1_000_000
@@ -32,7 +35,7 @@ _AFTERMATH = 250 * _MS
 _HAS_THREAD_CLOCKS = hasattr(time, "pthread_getcpuclockid")
 
 
-class _Job(NamedTuple):
+class _Job(Struct):
     call: Call
     clock: int
     cpu_at_start: int
@@ -105,8 +108,8 @@ class LoopWatch:
     def job_started(self, call: Call) -> None:
         if _HAS_THREAD_CLOCKS:
             thread = threading.get_ident()
-            fields = call, time.pthread_getcpuclockid(thread), time.thread_time_ns()
-            self._jobs[thread] = new_record(_Job, fields)
+            clock = time.pthread_getcpuclockid(thread)
+            self._jobs[thread] = _Job(call, clock, time.thread_time_ns())
 
     def job_ended(self, now: int) -> None:
         if self._open and now > self._due:  # If it kept the GIL, nobody else could take a reading.
@@ -142,7 +145,7 @@ class LoopWatch:
                 self._check(now)
                 self._due, self._timer = now + PERIOD, self._set_timer(loop)
             if self._readings:
-                self._baseline = self._readings[-1]._replace(call=None)
+                self._baseline = replace(self._readings[-1], call=None)
                 self._readings.clear()
         except Exception as error:
             guard.failed("the event loop's timer", error)
@@ -172,7 +175,7 @@ class LoopWatch:
             job_cpu = time.clock_gettime_ns(job.clock) - job.cpu_at_start if job else 0
         except OSError:  # That thread has ended.
             return Reading(now, self._baseline.cpu)
-        return new_record(Reading, (now, cpu, call, since, job, job_cpu))
+        return Reading(now, cpu, call, since, job, job_cpu)
 
     def _watch(self, wanted: threading.Event) -> None:
         while (wanted.is_set() or wanted.wait()) and wanted is self._wanted:

@@ -100,7 +100,6 @@ def _begin_row(state: FrontendState, row: Any) -> Call:
         request_key=state.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
         parent=caller and caller.parent,
         time=monotonic_ns(),
-        route=None,
         operation=routes.OPERATIONS.get(url or ""),
         model=state.model,
         request_id=custom_id,

@@ -28,14 +28,12 @@ from vllm_tracing.schema.records import (
     Preempted,
     Queued,
     Turn,
-    new_record,
 )
 from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
 _numbers = itertools.count(1)
 _note = sender.note
-_QUEUED, _CORE_END = Queued._field_defaults["kind"], CoreEnd._field_defaults["kind"]
 _read_new_request, _read_standing = extract.NEW_REQUEST.of, extract.STANDING.of
 Requests = dict[str, OpenRequest]
 
@@ -88,21 +86,19 @@ class OpenRequests(Owned):
         name = None if join_key[ORIGIN] == sender.origin else request_id[:MAX_ID_LENGTH]
         lora = waiting.lora_of(request) if self.obstacles.limits.loras else None
         now, serial = monotonic_ns(), next(_numbers)
-        fields = (
-            self._engine,
-            serial,
-            join_key,
-            self._step,
-            now,
-            prompt_tokens,
-            max_tokens,
-            name,
-            priority,
-            tenant,
-            lora is not None,
-            _QUEUED,
+        start = Queued(
+            engine=self._engine,
+            serial=serial,
+            join_key=join_key,
+            step=self._step,
+            time=now,
+            prompt_tokens=prompt_tokens,
+            max_tokens=max_tokens,
+            engine_request_id=name,
+            priority=priority,
+            tenant=tenant,
+            has_lora=lora is not None,
         )
-        start = new_record(Queued, fields)
         self.open[request_id] = self.waiting[request_id] = tracked = OpenRequest(start, serial)
         _note(start)
         if lora is not None:
@@ -220,20 +216,19 @@ class OpenRequests(Owned):
         if tracked.is_session:
             self.sessions.pop(request_id, None)
             output_tokens = None  # vLLM counts only the last chunk's.
-        fields = (
-            tracked.start,
-            (self.inside[0] if self.inside else self._step, monotonic_ns()),
-            ending,
-            tracked.scheduled,
-            tracked.first_token,
-            output_tokens,
-            tracked.preemptions if followed else None,
-            tracked.cache_hits,
-            drafts,
-            error_type,
-            _CORE_END,
+        end = CoreEnd(
+            start=tracked.start,
+            at=(self.inside[0] if self.inside else self._step, monotonic_ns()),
+            ending=ending,
+            scheduled=tracked.scheduled,
+            first_token=tracked.first_token,
+            output_tokens=output_tokens,
+            preemptions=tracked.preemptions if followed else None,
+            cache_hits=tracked.cache_hits,
+            drafts=drafts,
+            error_type=error_type,
         )
-        _note(new_record(CoreEnd, fields))
+        _note(end)
 
     def _now(self) -> Moment:
         return self.inside or (self._step, monotonic_ns())

@@ -2,10 +2,11 @@
 
 from time import monotonic_ns
 
+from vllm_tracing.schema.records import PreprocessPart
+
 # A tool loop renders again for each turn. Later turns than this allows are not split into parts.
 MAX_PARTS = 64
 NO_PART = ""  # Time in no named part, which is recorded only for its wait.
-Part = tuple[str, int, int, int]  # The fields of a `PreprocessPart`.
 
 
 class PartTimer:
@@ -16,7 +17,7 @@ class PartTimer:
         self._fetches = 0  # How many of its conversations are fetching media.
         self._fetching_since = self._since = self._wait = 0
         self._running_jobs = self._last_job_end = 0
-        self._parts: list[Part] = []
+        self._parts: list[PreprocessPart] = []
 
     def first_part(self, name: str, start: int) -> None:
         """It ends now."""
@@ -27,7 +28,7 @@ class PartTimer:
         """End the current part, and begin this one."""
         wait, self._wait, now = self._wait, 0, now or monotonic_ns()
         if (self.current or (wait and self._since)) and len(self._parts) < MAX_PARTS:
-            self._parts.append((self.current, self._since, now, wait))
+            self._parts.append(PreprocessPart(self.current, self._since, now, wait))
         self.current, self._since = name, now
 
     def fetch_began(self) -> None:
@@ -42,7 +43,7 @@ class PartTimer:
 
     def _add_fetch(self, end: int) -> None:
         if len(self._parts) < MAX_PARTS:
-            self._parts.append(("fetch", self._fetching_since, end, 0))
+            self._parts.append(PreprocessPart("fetch", self._fetching_since, end))
 
     def job_started(self, submitted: int) -> None:
         """Queueing behind the call's own jobs is its own work, and no wait."""
@@ -55,7 +56,7 @@ class PartTimer:
         self._running_jobs -= 1
         self._last_job_end = now
 
-    def finish(self, now: int) -> list[Part]:
+    def finish(self, now: int) -> list[PreprocessPart]:
         if self._fetches:  # The client left during the fetch.
             self._add_fetch(now)
         self.switch(NO_PART, now)

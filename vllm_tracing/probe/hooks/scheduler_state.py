@@ -24,12 +24,10 @@ from vllm_tracing.schema.records import (
     Plan,
     Prefix,
     StepDone,
-    new_record,
 )
 from vllm_tracing.transport.sender import sender
 
 _note = sender.note
-_PLAN, _STEP_DONE = Plan._field_defaults["kind"], StepDone._field_defaults["kind"]
 _read_batch, _read_queues = extract.BATCH.of, extract.QUEUES.of
 _read_progress = extract.PROGRESS.of
 _MAX_PENDING_STEPS = 64
@@ -127,24 +125,23 @@ class SchedulerState(OpenRequests):
         usage = None
         if self._traces_steps or chunks or not batch or step % _KV_USAGE_EVERY == 0:
             usage = extract.kv_usage(scheduler)
-        fields = (
-            self._engine,
-            step,
-            now,
-            tokens,
-            len(batch),
-            count,
-            len(self.waiting),
-            usage,
-            reason,
-            chunks,
-            left,
-            joined,
-            lane,
-            bool(encoder_inputs),
-            _PLAN,
+        plan = Plan(
+            engine=self._engine,
+            step=step,
+            time=now,
+            tokens=tokens,
+            batch=len(batch),
+            running=count,
+            waiting=len(self.waiting),
+            kv_usage=usage,
+            wait_reason=reason,
+            chunks=chunks,
+            left=left,
+            joined=joined,
+            lane=lane,
+            encodes=bool(encoder_inputs),
         )
-        _note(new_record(Plan, fields))
+        _note(plan)
         # If this step kills the process, whoever has just joined is the first suspect.
         if chunks and self._has_news:
             self._has_news = False
@@ -208,11 +205,10 @@ class SchedulerState(OpenRequests):
             if computed is not None and known is not None:
                 # vLLM has already counted this step's tokens, drafts included.
                 first = computed - index(batch[request_id])
+                chunks.append(Chunk(tracked.serial, first, min(computed, known) - first, known))
                 if computed < known:
-                    chunks.append((tracked.serial, first, computed - first, known))
                     tracked.computed = computed
                     continue
-                chunks.append((tracked.serial, first, known - first, known))
             del self.prefilling[request_id]
             tracked.computed, tracked.lane = None, lane
             decoding.add(request_id)
@@ -235,8 +231,6 @@ class SchedulerState(OpenRequests):
                 waiting=len(self.waiting),
                 kv_usage=None,
                 wait_reason="paused" if self._paused else None,
-                chunks=(),
-                left=(),
             )
         )
 
@@ -248,7 +242,7 @@ class SchedulerState(OpenRequests):
             # With async scheduling, a step from before the pause can end ahead of the skipped one.
             if step > self._last_step_before_skip:
                 self.skipped_a_plan = False
-            _note(new_record(StepDone, (self._engine, step, self.inside[1], _STEP_DONE)))
+            _note(StepDone(self._engine, step, self.inside[1]))
         elif not self.skipped_a_plan and _read_batch(output)[0] != {}:
             self._lose_track()
 

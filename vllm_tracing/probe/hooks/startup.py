@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from time import monotonic_ns
 from typing import Any
 
+from msgspec.structs import replace
+
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import config, engine_settings, startup_marks
 from vllm_tracing.probe.hooks import builtin_endpoint, liveness
@@ -147,7 +149,7 @@ def _end(begun: StartupStage | None, error_type: str | None) -> None:
     if begun is None or (build := _build) is None:
         return
     build.open_stages.discard(begun.name)
-    sender.note(begun._replace(end=monotonic_ns(), error_type=error_type))
+    sender.note(replace(begun, end=monotonic_ns(), error_type=error_type))
     # vLLM may recover from an error in an inner stage.
     has_failed = error_type is not None and begun.name in (_FIRST_STAGE, _LAST_STAGE)
     if has_failed:

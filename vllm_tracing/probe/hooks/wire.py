@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_tracing.probe.extractors.responses import FINISHED, HEAD, UNFINISHED, Dialect
 from vllm_tracing.probe.hooks.loop_watch import loop_watch
-from vllm_tracing.schema.records import Stream, new_record
+from vllm_tracing.schema.records import Stream
 
 _RECENTLY = 300_000_000
 _WHOLE = slice(None)
@@ -62,14 +62,13 @@ class StreamTimer:
     def result(self) -> Stream | None:
         if not self._first_content:
             return None
-        fields = (
-            self._first_content,
-            self._gap_end - self.gap,
-            self._gap_end,
-            None if self.flow is None else self._wait,
-            self._wait_in_gap,
-            self._wait_before_content,
-            self._lagged_in_gap,
-            self._lagged_before_content,
+        return Stream(
+            first_content=self._first_content,
+            gap_start=self._gap_end - self.gap,
+            gap_end=self._gap_end,
+            client_wait=None if self.flow is None else self._wait,
+            client_wait_in_gap=self._wait_in_gap,
+            client_wait_before_content=self._wait_before_content,
+            lagged_in_gap=self._lagged_in_gap,
+            lagged_before_content=self._lagged_before_content,
         )
-        return new_record(Stream, fields)

@@ -1,15 +1,13 @@
 """The records of the API side: calls, the engine requests that they make, and the event loop.
 
-A call is an HTTP request, a WebSocket connection or a row of `run-batch`. JSON turns a nested
-tuple into a list and an `Ending` into a string, so readers rebuild them: `Stream(*end.stream)`.
+A call is an HTTP request, a WebSocket connection or a row of `run-batch`.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vllm_tracing.schema.endings import Ending
-
-Parent = tuple[str, str, bool, bool]  # span id, tracestate, is remote, has the random flag
+from vllm_tracing.schema.records.base import Message, Values
 
 # Values of `Handoff.role`, for engine requests that are not themselves what the client asked for.
 BEAM = "beam"  # One step of one beam.
@@ -19,7 +17,16 @@ PROBE = "probe"  # It prepares the real request, as Whisper's language detection
 BY_REQUEST, BY_GC, BY_LOAD, BY_UNKNOWN = "request", "gc", "load", "unknown"
 
 
-class Usage(NamedTuple):
+class Parent(NamedTuple):
+    """The caller's span."""
+
+    span_id: str
+    trace_state: str
+    is_remote: bool
+    has_random_trace_id: bool  # The flag of its `traceparent`, which all our spans then carry.
+
+
+class Usage(Values, frozen=True):
     """Token counts."""
 
     input: int | None = None
@@ -28,7 +35,7 @@ class Usage(NamedTuple):
     reasoning: int | None = None
 
 
-class Stream(NamedTuple):
+class Stream(Values, frozen=True):
     """When the chunks of a streamed response were sent, from the first that had content."""
 
     first_content: int
@@ -43,8 +50,8 @@ class Stream(NamedTuple):
     lagged_before_content: bool = False
 
 
-class PreprocessPart(NamedTuple):
-    """A stretch of the work before the engine, and how much of it was a wait for a thread."""
+class PreprocessPart(Values, frozen=True):
+    """A part of the work before the engine, and how much of it was a wait for a thread."""
 
     name: str
     start: int
@@ -52,22 +59,21 @@ class PreprocessPart(NamedTuple):
     wait: int = 0
 
 
-class CallStart(NamedTuple):
+class CallStart(Message, frozen=True):
     """A call arrived. It is sent again when its first engine request has given it an id."""
 
     request_key: str
     parent: Parent | None
     time: int
-    route: str | None
-    operation: str | None
-    model: str | None
-    request_id: str | None
-    attributes: dict[str, Any] | None
+    route: str | None = None
+    operation: str | None = None
+    model: str | None = None
+    request_id: str | None = None
+    attributes: dict[str, Any] | None = None
     tenant: str | None = None
-    kind: str = "call"
 
 
-class CallEnd(NamedTuple):
+class CallEnd(Message, frozen=True):
     start: CallStart
     time: int
     status: int | None
@@ -79,10 +85,9 @@ class CallEnd(NamedTuple):
     attributes: dict[str, Any] | None = None  # What only the bodies show, such as the tools.
     stream: Stream | None = None
     preprocess: Sequence[PreprocessPart] = ()
-    kind: str = "call_end"
 
 
-class Handoff(NamedTuple):
+class Handoff(Message, frozen=True):
     """The API side handed one engine request to the core. `arrival` is None within a call."""
 
     join_key: str
@@ -103,10 +108,9 @@ class Handoff(NamedTuple):
     tenant: str | None = None
     role: str | None = None
     shape: dict[str, Any] | None = None  # `vllm.request.*` attributes. Always None offline.
-    kind: str = "handoff"
 
 
-class ApiEnd(NamedTuple):
+class ApiEnd(Message, frozen=True):
     """The API side is done with an engine request."""
 
     start: Handoff
@@ -119,28 +123,25 @@ class ApiEnd(NamedTuple):
     dimensions: int | None
     error_type: str | None
     content: tuple[str | None, str | None] | None  # Input messages as JSON, and the output's text.
-    kind: str = "front_end"
 
 
-class ApiInfo(NamedTuple):
+class ApiInfo(Message, frozen=True):
     """An API side introduces itself."""
 
     model: str | None
     remote_cores: bool
-    kind: str = "frontend"
 
 
-class LoopBlocked(NamedTuple):
+class LoopBlocked(Message, frozen=True):
     """The event loop ran nothing else for a while. These never overlap within a process."""
 
     start: int
     end: int
     by: str
     request_key: str | None = None  # With BY_REQUEST. A `Blocker` record says more.
-    kind: str = "loop_blocked"
 
 
-class Blocker(NamedTuple):
+class Blocker(Message, frozen=True):
     """A call that blocked the event loop. It is sent again when vLLM has given it an id."""
 
     request_key: str
@@ -148,7 +149,6 @@ class Blocker(NamedTuple):
     tenant: str | None
     route: str | None = None
     has_span: bool = True  # Routes that run no model, such as /tokenize, have none to link to.
-    kind: str = "blocker"
 
 
 ApiRecord = CallStart | CallEnd | Handoff | ApiEnd | ApiInfo | LoopBlocked | Blocker

@@ -4,33 +4,39 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.records.base import Message
 
-# These two are made for each request inside the engine, where a named tuple costs too much.
 Moment = tuple[int, int]  # scheduler step, time
-Chunk = tuple[int, int, int, int]  # serial, position of its first token, tokens, tokens in all
 
 # Names of `Interval` records.
 GARBAGE_COLLECTION, CACHE_RESET = "gc", "cache_reset"
 
 
-class EngineInfo(NamedTuple):
+class Chunk(NamedTuple):
+    """The tokens of one request that a step prefills."""
+
+    serial: int
+    position: int  # Of its first token.
+    tokens: int
+    total: int  # All that the request has to prefill.
+
+
+class EngineInfo(Message, frozen=True):
     """A scheduler introduces itself. `engine` and `serial` numbers are unique in a process."""
 
     engine: int
     rank: int | None
     model: str | None
     settings: dict[str, Any] | None = None  # By vLLM's names for them, such as `max_num_seqs`.
-    kind: str = "engine"
 
 
-class EngineGone(NamedTuple):
+class EngineGone(Message, frozen=True):
     """A scheduler was shut down or freed. Its process may live on."""
 
     engine: int
-    kind: str = "engine_gone"
 
 
-class Queued(NamedTuple):
+class Queued(Message, frozen=True):
     engine: int
     serial: int
     join_key: str
@@ -42,10 +48,9 @@ class Queued(NamedTuple):
     priority: int | None = None
     tenant: str | None = None
     has_lora: bool = False
-    kind: str = "queued"
 
 
-class Plan(NamedTuple):
+class Plan(Message, frozen=True):
     """What `schedule()` decided. A chunk for a waiting request is its admission.
 
     Decoding requests are not listed. They stay in their `lane`, and are in each of its batches,
@@ -61,64 +66,57 @@ class Plan(NamedTuple):
     waiting: int | None
     kv_usage: float | None
     wait_reason: str | None
-    chunks: Sequence[Chunk]
-    left: Sequence[int]  # Serials that were in this lane and are not in this batch.
+    chunks: Sequence[Chunk] = ()
+    left: Sequence[int] = ()  # Serials that were in this lane and are not in this batch.
     joined: Sequence[int] = ()  # Serials that decode in this batch and were not in this lane.
     lane: int = 0
     encodes: bool = False  # The step also runs an encoder, as for an image.
-    kind: str = "plan"
 
 
-class StepDone(NamedTuple):
+class StepDone(Message, frozen=True):
     engine: int
     step: int
     time: int
-    kind: str = "done"
 
 
-class Prefix(NamedTuple):
+class Prefix(Message, frozen=True):
     """A prompt's fingerprints at its first admission: one for each `stride` tokens."""
 
     serial: int
     stride: int
     fingerprints: Sequence[int]
-    kind: str = "prefix"
 
 
-class FirstTokens(NamedTuple):
+class FirstTokens(Message, frozen=True):
     at: Moment
     counts: Sequence[tuple[int, int]]  # serial, tokens
-    kind: str = "first_tokens"
 
 
-class Preempted(NamedTuple):
+class Preempted(Message, frozen=True):
     serial: int
     at: Moment
     computed_tokens: int | None
     output_tokens: int | None
-    kind: str = "preempted"
 
 
-class Blocked(NamedTuple):
+class Blocked(Message, frozen=True):
     """A waiting request's own obstacle came or (None) went."""
 
     serial: int
     time: int
     reason: str | None
-    kind: str = "blocked"
 
 
-class Turn(NamedTuple):
+class Turn(Message, frozen=True):
     """A streaming-input session went idle, or queued for its next chunk."""
 
     serial: int
     time: int
     idle: bool
     prompt_tokens: int | None
-    kind: str = "turn"
 
 
-class CoreEnd(NamedTuple):
+class CoreEnd(Message, frozen=True):
     start: Queued
     at: Moment
     ending: Ending | None
@@ -129,7 +127,6 @@ class CoreEnd(NamedTuple):
     cache_hits: tuple[int | None, int | None] | None  # local, external
     drafts: tuple[int, int] | None  # drafted, accepted
     error_type: str | None
-    kind: str = "core_end"
 
 
 CoreRecord = (

@@ -1,48 +1,46 @@
 """The records of an engine's start, and of its freezes and crashes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from vllm_tracing.schema.records.base import Message
 
 
-class Building(NamedTuple):
+class Building(Message, frozen=True):
     """This process has begun to build an engine core."""
 
     time: int
     rank: int | None
     model: str | None
     settings: dict[str, Any]
-    kind: str = "building"
 
 
-class StartupStage(NamedTuple):
+class StartupStage(Message, frozen=True):
     """A stage has begun, or with `end`, has ended. Stages nest by their times."""
 
     name: str
     start: int
     end: int | None = None
     error_type: str | None = None
-    kind: str = "startup_stage"
 
 
-class Failure(NamedTuple):
+class Failure(Message, frozen=True):
     """An exception has ended an engine or its start. The ends of its requests come after this."""
 
     time: int
     error_type: str
     stack: str
     in_startup: bool
-    kind: str = "failure"
 
 
-class CoresEnding(NamedTuple):
+class CoresEnding(Message, frozen=True):
     """vLLM is about to stop the cores that are still `alive`."""
 
     alive: Sequence[int]  # Process ids.
     exits: Sequence[tuple[int, int]] = ()  # Process id, and exit code or negative signal.
-    kind: str = "cores_ending"
 
 
-class Pulse(NamedTuple):
+class Pulse(Message, frozen=True):
     """The answer to a Probe. None comes while the process is stopped, or a thread keeps the GIL."""
 
     time: int
@@ -50,7 +48,6 @@ class Pulse(NamedTuple):
     loop_stuck_since: int | None
     loop_ran_at: int | None  # When the event loop last took up a probe.
     stacks: Sequence[str] = ()
-    kind: str = "pulse"
 
 
 EngineRecord = Building | StartupStage | Failure | CoresEnding | Pulse

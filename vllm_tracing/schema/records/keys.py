@@ -1,7 +1,5 @@
 """The strings that tie records of one request together, and how to take them apart."""
 
-from collections.abc import Sequence
-
 # A join key ties together the API side and the core's side of one engine request. It travels in
 # the request's `trace_headers`, as one string of fixed-width fields:
 #
@@ -19,8 +17,3 @@ NO_ORIGIN, NO_SPAN = "-" * 8, "0" * 16
 SAMPLED, OUTSIDE_RATIO, REFUSED_BY_CALLER = "1", "0", "x"
 
 MAX_ID_LENGTH = 256
-
-
-def has_random_trace_id(parent: Sequence[object] | None) -> bool:
-    """Whether the caller's `traceparent` had the random flag, which all our spans then carry."""
-    return parent is not None and len(parent) > 3 and bool(parent[3])

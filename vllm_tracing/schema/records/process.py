@@ -3,27 +3,27 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from vllm_tracing.schema.records.base import Message
 
-class Interval(NamedTuple):
-    """A stretch of time that a process measured, such as a garbage collection."""
+
+class Interval(Message, frozen=True):
+    """An interval that a process measured, such as a garbage collection."""
 
     name: str
     start: int
     end: int
     attributes: dict[str, Any] | None = None
-    kind: str = "interval"
 
 
-class Health(NamedTuple):
+class Health(Message, frozen=True):
     """What went wrong in a process since its previous Health record."""
 
     dropped: int
     guard_failures: int
     unconfirmed: int = 0  # Ended requests that an export process took, and died holding.
-    kind: str = "health"
 
 
-class Snapshot(NamedTuple):
+class Snapshot(Message, frozen=True):
     """What a process holds right now. The export process asks for it."""
 
     time: int
@@ -32,26 +32,29 @@ class Snapshot(NamedTuple):
     complete: bool  # False if there were too many rows to list.
     open: Mapping[str, int] = {}  # The open requests, by the kind of tracker that holds them.
     queues: Sequence[tuple[int, int, int]] = ()  # engine, running, waiting
-    kind: str = "snapshot"
 
 
-class Stopping(NamedTuple):
+class Stopping(Message, frozen=True):
     """The server is being stopped on purpose; with `leaving`, this process is exiting."""
 
     time: int
     leaving: bool
-    kind: str = "stopping"
 
 
-class Flush(NamedTuple):
+class Flush(Message, frozen=True):
     """Asks for a FlushResult once the requests that have ended are delivered."""
 
     number: int
     timeout: float
-    kind: str = "flush"
 
 
-class LiveSettings(NamedTuple):
+class Change(NamedTuple):
+    variable: str
+    value: str
+    until: int | None
+
+
+class LiveSettings(Message, frozen=True):
     """What `vllm-tracing set` has changed.
 
     The export process sends it to each sender, which sends it back: as a confirmation, and so that
@@ -59,20 +62,18 @@ class LiveSettings(NamedTuple):
     """
 
     revision: int = 0
-    changes: Sequence[tuple[str, str, int | None]] = ()  # variable, value, expiry; oldest first
-    kind: str = "live_settings"
+    changes: Sequence[Change] = ()  # The oldest first.
 
     @property
     def values(self) -> dict[str, str]:
         return {variable: value for variable, value, _ in self.changes}
 
 
-class Query(NamedTuple):
+class Query(Message, frozen=True):
     """A command's question to the export process: `status`, `dump` or `set`."""
 
     name: str
     arguments: Mapping[str, Any] = {}
-    kind: str = "query"
 
 
 ProcessRecord = Interval | Health | Snapshot | Stopping | Flush | LiveSettings | Query

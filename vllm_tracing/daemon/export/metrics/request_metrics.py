@@ -1,5 +1,7 @@
 """A finished request's counts and latencies, as metrics."""
 
+from msgspec.structs import astuple
+
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.schema import names
@@ -20,7 +22,7 @@ def measure_request(metrics: Instruments, request: RequestSummary, wall: int, ke
     for part, time in request.parts.items():
         metrics.add(names.PHASE_TIME, (request.model, part), time / 1e9)
     counters = names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHED_TOKENS
-    for counter, tokens in zip(counters, request.usage, strict=False):
+    for counter, tokens in zip(counters, astuple(request.usage), strict=False):
         if tokens is not None:
             metrics.add(counter, model, tokens)
     if (stream := request.stream) is not None:

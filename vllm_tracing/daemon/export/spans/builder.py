@@ -12,7 +12,6 @@ from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.attributes import to_attributes
-from vllm_tracing.schema.records import has_random_trace_id
 from vllm_tracing.schema.verdict import Verdict
 
 
@@ -38,11 +37,11 @@ class SpanBuilder:
                 spans += core_spans(
                     core,
                     wall,
-                    trace_state=request.parent[1] if request and request.parent else "",
+                    trace_state=request.parent.trace_state if request and request.parent else "",
                     is_foreign=summary.journey.foreign,
                     is_followed=id(core) in followed_ids,
                 )
-        if request and has_random_trace_id(request.parent):
+        if request and request.parent and request.parent.has_random_trace_id:
             spans = [span._replace(random_trace_id=True) for span in spans]
         return spans
 
