@@ -90,8 +90,8 @@ def test_a_victim_gets_the_blockers_latest_name_and_the_blocker_is_not_its_own_v
         Block(300, 350, "gc"),
     ]
     assert log.blocks_during(0, 300, heavy) == log.blocks_during(200, 300, victim) == []
-    log.charge(170, 400, victim)
-    log.charge(0, 400, heavy)
+    log.attribute_wait(170, 400, victim)
+    log.attribute_wait(0, 400, heavy)
     assert (log.blocking_by(heavy).time, log.blocking_by(heavy).others_time) == (100, 30)
 
 

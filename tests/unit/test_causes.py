@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tests.support.traces import causes
 from tests.unit.scenario import MS, Script
-from vllm_tracing.daemon.causes import books
+from vllm_tracing.daemon.causes import step_history
 from vllm_tracing.daemon.journeys import phases
 from vllm_tracing.schema import records as r
 
@@ -66,7 +66,7 @@ def test_a_request_that_outlasts_the_detailed_history_keeps_its_figures():
     assert world.core_of(request).attributes["vllm.stall.longest_gap"] == 0.5
     attributes = world.one("llm_request").attributes
     assert attributes["vllm.cause.time.slow_step_unexplained"] == pytest.approx(0.49)
-    assert len(world.sources["core"].engines[1].books._totals) < 16_384
+    assert len(world.sources["core"].engines[1].history._totals) < 16_384
 
 
 def test_the_wait_reason_is_the_one_that_held_longest():
@@ -114,7 +114,7 @@ def test_a_request_preempted_in_prefill_returns_to_it_after_catching_up():
 
 def test_an_endless_series_of_preemptions_stays_bounded_and_keeps_its_totals(monkeypatch):
     monkeypatch.setattr(phases, "MAX_PHASES", 64)
-    monkeypatch.setattr(books, "_REMEMBERED", 64)
+    monkeypatch.setattr(step_history, "_REMEMBERED", 64)
     script = Script()
     request = script.streaming(tokens=20, prompt=100)
     for _ in range(500):
@@ -125,7 +125,7 @@ def test_an_endless_series_of_preemptions_stays_bounded_and_keeps_its_totals(mon
     world = script.world()
     world.table.tick(script.now + 60_000 * MS)
     (running,) = world.sources["core"].core_requests.values()
-    assert max(len(running.phases.all), len(running.account.holdings)) <= 70
+    assert max(len(running.phases.all), len(running.usage.allocations)) <= 70
     script.notes.clear()
     script.finish(request)
     attributes = world.hear(script.notes).one("llm_request").attributes

@@ -1,7 +1,7 @@
 """Cache misses across engines and tenants, and the bound on what is remembered."""
 
 from vllm_tracing.daemon.causes import prefixes
-from vllm_tracing.daemon.causes.prefixes import Miss, Prefixes, Use, explain_miss
+from vllm_tracing.daemon.causes.prefixes import CacheMiss, Prefixes, Use, explain_miss
 
 PROMPT = [11, 22, 33, 44]
 
@@ -19,7 +19,7 @@ def ask(table, fingerprints, *, engine=0, tenant=None, hit=0, now=100):
 def test_another_engine_had_the_prefix():
     table = Prefixes(by_tenant=False)
     ask(table, PROMPT, engine=1, now=40)
-    assert ask(table, [*PROMPT[:3], 55], hit=16)[0] == Miss("other_engine", 3 * 256 - 16, 60)
+    assert ask(table, [*PROMPT[:3], 55], hit=16)[0] == CacheMiss("other_engine", 3 * 256 - 16, 60)
     assert ask(table, PROMPT[:3])[0].reason == "evicted"
 
 
@@ -27,7 +27,7 @@ def test_on_a_shared_server_only_a_tenants_own_history_counts():
     table = Prefixes(by_tenant=True)
     _, theirs = ask(table, PROMPT, tenant="theirs")
     miss, mine = ask(table, PROMPT, tenant="mine")
-    assert miss == Miss("new") and not set(mine) & set(theirs)
+    assert miss == CacheMiss("new") and not set(mine) & set(theirs)
     assert ask(table, PROMPT, tenant="theirs")[0].reason == "evicted"
     assert not ask(table, PROMPT, tenant=None)[0]
 
@@ -42,4 +42,4 @@ def test_the_table_is_bounded_and_forgets_tails_first(monkeypatch):
     table = Prefixes(by_tenant=False)
     ask(table, PROMPT)
     ask(table, [5, 6, 7, 8])
-    assert ask(table, PROMPT)[0] == Miss("evicted", 2 * 256, 0)
+    assert ask(table, PROMPT)[0] == CacheMiss("evicted", 2 * 256, 0)

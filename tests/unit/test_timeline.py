@@ -24,7 +24,7 @@ def written(script):
     world.hear(script.notes[:1])
     (engine,) = world.table.engines
     writer = EngineTimeline(engine, START, wall=0)
-    engine.on_priced = lambda _, step: writer.add_price(step)
+    engine.on_timed = lambda _, step: writer.add_timing(step)
     for note in script.notes[1:]:
         world.hear([note])
         if isinstance(note[1], r.StepDone):
@@ -32,7 +32,7 @@ def written(script):
             if (now := note[1].time) - taken_at >= 10 * SECOND:
                 spans += writer.take(taken_at := now, everything=False)
     writer.catch_up(script.now)
-    engine.books.settle()
+    engine.history.flush()
     return [*spans, *writer.take(script.now, everything=True)]
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from vllm_tracing.daemon.causes.accounts import Account
 from vllm_tracing.daemon.causes.slow_steps import Evidence
+from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.schema.records import JOIN_KEY_LENGTH, CoreEnd, Queued
@@ -12,7 +12,7 @@ from vllm_tracing.schema.records import JOIN_KEY_LENGTH, CoreEnd, Queued
 @pytest.mark.parametrize(("tokens", "phase"), [(1, "prefill"), (2, "decode")])
 def test_the_token_count_says_whether_it_decoded(tokens, phase):
     queued = Queued(1, 1, "1" * JOIN_KEY_LENGTH, 0, 100, 8, tokens, None)
-    core_request = CoreRequest(queued, EngineLog({}, Evidence()), Account(queued.join_key))
+    core_request = CoreRequest(queued, EngineLog({}, Evidence()), RequestUsage(queued.join_key))
     core_request.ended(CoreEnd(queued, (2, 400), "length", (1, 200), (2, 300), tokens, *[None] * 4))
     assert (core_request.milestones[-1].name, core_request.milestones[-1].phase) == (
         "FIRST_TOKEN",

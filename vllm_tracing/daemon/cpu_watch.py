@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from vllm_tracing.daemon.causes.history import RunningTotals
+from vllm_tracing.daemon.causes.series import RunningTotals
 
 _INTERVAL = 0.1
 _FIND_WORKERS_EVERY = 50  # Samples.

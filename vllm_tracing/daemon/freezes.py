@@ -185,7 +185,7 @@ class Freezes(Part):
         )
         if engine is not None:
             freeze.rank = engine.rank
-            if engine.books.model.problem is None:
+            if engine.history.model.problem is None:
                 freeze.expected = standstills.expected_seconds(engine)
             freeze.batches = batches_of(engine, unfinished_plans(engine))
         guard.log.error(freeze.text(spans.ONGOING, now))

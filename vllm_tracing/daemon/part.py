@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_tracing.daemon.causes.books import PricedStep
+from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.intake import Sender
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.summary import Summary
@@ -43,7 +43,7 @@ class Part:
     def on_step(self, step: StepSummary) -> None:
         """A scheduler step has finished."""
 
-    def on_priced(self, engine: EngineLog, step: PricedStep) -> None:
+    def on_timed(self, engine: EngineLog, step: StepTiming) -> None:
         """The step model has judged a step, up to some seconds after it finished."""
 
     def on_summary(self, summary: Summary) -> None:

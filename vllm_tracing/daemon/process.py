@@ -12,7 +12,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.causes.books import PricedStep
+from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.coverage import Coverage
 from vllm_tracing.daemon.crashes import Crashes
 from vllm_tracing.daemon.dumps import Dumps
@@ -81,7 +81,7 @@ class ExportProcess:
         plugins = Plugins()
         self._exporter = exporter = Exporter(plugins)
         self._intake = intake = Intake(listener, self._on_arrival, self._on_query)
-        self._table = table = JourneyTable(origin, self._on_journey, self._on_step, self._on_priced)
+        self._table = table = JourneyTable(origin, self._on_journey, self._on_step, self._on_timed)
         recorder = Recorder(settings.RECORDER_SIZE.get())
         publisher = Publisher(exporter, plugins, recorder, table, intake)
         losses = Losses(exporter, table, intake, publisher)
@@ -132,7 +132,7 @@ class ExportProcess:
             for kind in part.record_types:
                 self._record_takers.setdefault(kind, []).append(part)
         self._step_takers = self._parts_with("on_step")
-        self._price_takers = self._parts_with("on_priced")
+        self._timing_takers = self._parts_with("on_timed")
         self._summary_takers = self._parts_with("on_summary")
         self._attend_at = 0
         self._waits_for_room = True
@@ -208,8 +208,8 @@ class ExportProcess:
     def _on_step(self, step: StepSummary) -> None:
         self._each(self._step_takers, lambda part: part.on_step(step))
 
-    def _on_priced(self, engine: EngineLog, step: PricedStep) -> None:
-        self._each(self._price_takers, lambda part: part.on_priced(engine, step))
+    def _on_timed(self, engine: EngineLog, step: StepTiming) -> None:
+        self._each(self._timing_takers, lambda part: part.on_timed(engine, step))
 
     def _on_arrival(self, sender: Sender, record: Record | None) -> None:
         self._each(self.parts, lambda part: part.on_arrival(sender, record))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vllm_tracing.daemon import sampling
-from vllm_tracing.daemon.causes.books import PricedStep
+from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.metrics.measure import measure, measure_step
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
@@ -195,7 +195,7 @@ class Steps(Part):
     def on_step(self, step: StepSummary) -> None:
         self._spans.offer(step)
 
-    def on_priced(self, engine: EngineLog, step: PricedStep) -> None:
+    def on_timed(self, engine: EngineLog, step: StepTiming) -> None:
         measure_step(self._exporter.metrics, engine, step)
 
     def tick(self, now: int) -> None:

@@ -47,8 +47,8 @@ def is_paused(engine: EngineLog) -> bool:
 
 def expected_seconds(engine: EngineLog) -> float | None:
     """Of all unfinished steps, since a core may report none until it has run them all."""
-    engine.books.settle()
-    model, plans = engine.books.model, unfinished_plans(engine)
+    engine.history.flush()
+    model, plans = engine.history.model, unfinished_plans(engine)
     if not (model.steps and plans):
         return None
     return sum(model.expect(work_of(engine, plan), 0).seconds for plan in plans)
@@ -59,5 +59,5 @@ def is_expected(engine: EngineLog, elapsed: int) -> bool:
     if expected is None:
         return False
     works = [work_of(engine, plan) for plan in unfinished_plans(engine)]
-    is_slow = all(engine.books.model.expect(work, seconds).is_slow for work in works)
+    is_slow = all(engine.history.model.expect(work, seconds).is_slow for work in works)
     return not is_slow or seconds < _TIMES_THE_EXPECTED * expected

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.causes.books import PricedStep
+from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.spans.timeline_spans import EngineTimeline, step_model_span
 from vllm_tracing.daemon.intake import Intake, Sender
@@ -45,10 +45,10 @@ class Timelines(Part):
             timeline = EngineTimeline(engine, self._intake.clock, wall_offset())
             self._engines[engine] = _Followed(timeline)
 
-    def on_priced(self, engine: EngineLog, step: PricedStep) -> None:
+    def on_timed(self, engine: EngineLog, step: StepTiming) -> None:
         if (followed := self._engines.get(engine)) is None:
             return
-        followed.timeline.add_price(step)
+        followed.timeline.add_timing(step)
         if (factor := step.speed_change) is not None:
             followed.model_at = 0
             guard.warn(
@@ -76,7 +76,7 @@ class Timelines(Part):
             for span in followed.timeline.take(clock, everything=everything or is_gone):
                 self._traces.publish([span], file_only=self._file_only)
             followed.timeline.wall = wall
-            steps = engine.books.model.steps
+            steps = engine.history.model.steps
             is_due = (
                 is_gone
                 or steps >= 2 * followed.model_steps

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_tracing.daemon.causes.accounts import Account, Charge, Holding
-from vllm_tracing.daemon.causes.books import Books
+from vllm_tracing.daemon.causes.step_history import StepHistory
+from vllm_tracing.daemon.causes.usage import Allocation, PrefillCost, RequestUsage
 
 # A culprit's share is at least this much of what the victim lost in that way.
 CULPRIT_SHARE = 1 / 3
@@ -16,10 +16,10 @@ _MOST_LOOKED_AT = 2048
 
 
 class Window(NamedTuple):
-    """A stretch of the victim's time on one engine."""
+    """An interval of the victim's time on one engine."""
 
-    books: Books
-    account: Account
+    history: StepHistory
+    usage: RequestUsage
     start: int
     end: int
     waits: bool = False  # Else it was running.
@@ -33,7 +33,7 @@ class Window(NamedTuple):
 class Share:
     """What one request cost the victim, in seconds."""
 
-    account: Account
+    usage: RequestUsage
     seconds: float = 0.0
     while_waiting: float = 0.0
     tokens: int = 0  # Its prefill tokens in the steps that they shared.
@@ -42,42 +42,44 @@ class Share:
 Shares = dict[str, Share]
 
 
-def _share_of(shares: Shares, account: Account) -> Share:
-    return shares.get(account.identity) or shares.setdefault(account.identity, Share(account))
+def _share_of(shares: Shares, usage: RequestUsage) -> Share:
+    return shares.get(usage.identity) or shares.setdefault(usage.identity, Share(usage))
 
 
 def most_for_filling_steps(windows: Sequence[Window]) -> float:
     """No one request's share can be more than this, which usually spares the search."""
-    return max((w.books.largest_prefill.after(w.start) or 0.0 for w in windows), default=0.0)
+    return max((w.history.largest_prefill.after(w.start) or 0.0 for w in windows), default=0.0)
 
 
-def _charges_in(window: Window) -> list[Charge] | None:
+def _prefills_in(window: Window) -> list[PrefillCost] | None:
     """None if they are too many."""
-    books = window.books
-    first, last = books.charges_since(window.start), books.charges_since(window.end)
-    if last < len(books.charges) and books.charges[last].start < window.end:
-        last = books.charges_since(books.charges[last].end)  # That step can hold several.
-    return books.charges[first:last] if last - first <= _MOST_LOOKED_AT else None
+    history = window.history
+    first, last = history.prefills_since(window.start), history.prefills_since(window.end)
+    if last < len(history.prefill_costs) and history.prefill_costs[last].start < window.end:
+        last = history.prefills_since(
+            history.prefill_costs[last].end
+        )  # That step can hold several.
+    return history.prefill_costs[first:last] if last - first <= _MOST_LOOKED_AT else None
 
 
 def count_filling_steps(windows: Sequence[Window]) -> int:
-    return _count_others(windows, map(_charges_in, windows))
+    return _count_others(windows, map(_prefills_in, windows))
 
 
-def count_holding(windows: Sequence[Window]) -> int:
-    return _count_others(windows, map(_holdings_in, windows))
+def count_taking_room(windows: Sequence[Window]) -> int:
+    return _count_others(windows, map(_allocations_in, windows))
 
 
 def _count_others(
-    windows: Sequence[Window], found: Iterable[Sequence[Charge | Holding] | None]
+    windows: Sequence[Window], found: Iterable[Sequence[PrefillCost | Allocation] | None]
 ) -> int:
     """How many other requests these entries are of; 0 if that is not known."""
     identities: set[str] = set()
     for entries in found:
         if entries is None:
             return 0
-        identities.update([entry.account.identity for entry in entries])
-    return len(identities - {window.account.identity for window in windows})
+        identities.update([entry.usage.identity for entry in entries])
+    return len(identities - {window.usage.identity for window in windows})
 
 
 def for_filling_steps(windows: Sequence[Window]) -> Shares:
@@ -86,106 +88,110 @@ def for_filling_steps(windows: Sequence[Window]) -> Shares:
     for window in windows:
         start, end = window.start, window.end
         # In a step with its own prefill, it lost only a part of what the decoders did.
-        own_charges = window.account.charges_within(start, end)
-        parts = {own.end: own.loss / own.others for own, _ in own_charges if own.others}
-        if (charges := _charges_in(window)) is None:
+        own_costs = window.usage.prefills_within(start, end)
+        parts = {own.end: own.loss / own.others for own, _ in own_costs if own.others}
+        if (prefill_costs := _prefills_in(window)) is None:
             return {}
-        for charge in charges:
-            if not (within := charge.part_within(start, end)):
+        for cost in prefill_costs:
+            if not (within := cost.part_within(start, end)):
                 continue
-            share = _share_of(shares, charge.account)
+            share = _share_of(shares, cost.usage)
             if window.waits:
-                seconds = waited_for(charge, window)
+                seconds = waited_for(cost, window)
                 share.while_waiting += seconds
             else:
-                seconds = charge.share * within * parts.get(charge.end, 1.0)
+                seconds = cost.share * within * parts.get(cost.end, 1.0)
             share.seconds += seconds
             if seconds and within > 0.5:
-                share.tokens += charge.tokens
+                share.tokens += cost.tokens
     return _without_own(shares, windows)
 
 
-def waited_for(charge: Charge, window: Window) -> float:
+def waited_for(cost: PrefillCost, window: Window) -> float:
     """What a prefill cost one waiting request."""
-    unseen = charge.part_within(window.start, min(window.unseen_until, window.end))
-    queued = charge.part_within(window.start, window.end) - unseen
-    return charge.share * unseen + charge.wait_share * queued * window.in_queue
+    unseen = cost.part_within(window.start, min(window.unseen_until, window.end))
+    queued = cost.part_within(window.start, window.end) - unseen
+    return cost.share * unseen + cost.wait_share * queued * window.in_queue
 
 
-def most_for_holding(windows: Sequence[Window]) -> float:
+def most_for_taking_room(windows: Sequence[Window]) -> float:
     most = 0.0
     for window in windows:
-        books, totals = window.books, window.books.between(window.start, window.end)
-        one = totals.slot + totals.lora_slot + books.longest_request * totals.block_token
-        most += books.most_members * one
+        history, totals = window.history, window.history.between(window.start, window.end)
+        one = totals.slot + totals.lora_slot + history.longest_request * totals.block_token
+        most += history.most_members * one
     return most
 
 
-def _holdings_in(window: Window) -> list[Holding] | None:
+def _allocations_in(window: Window) -> list[Allocation] | None:
     """None if they are too many."""
-    past = window.books.past_holdings
-    first = bisect_right(past, window.start, key=lambda holding: holding.end or 0)
+    past = window.history.past_allocations
+    first = bisect_right(past, window.start, key=lambda allocation: allocation.end or 0)
     if len(past) - first > _MOST_LOOKED_AT:
         return None
-    return [one for one in (*past[first:], *window.books.holdings) if one.start < window.end]
+    return [one for one in (*past[first:], *window.history.allocations) if one.start < window.end]
 
 
-def for_holding(windows: Sequence[Window]) -> Shares:
+def for_taking_room(windows: Sequence[Window]) -> Shares:
     """The shares of those that held the slots or blocks that it waited for."""
     shares: Shares = {}
     for window in windows:
-        if (holdings := _holdings_in(window)) is None:
+        if (allocations := _allocations_in(window)) is None:
             return {}
-        for holding, seconds in held_up(holdings, window):
-            share = _share_of(shares, holding.account)
+        for allocation, seconds in held_up(allocations, window):
+            share = _share_of(shares, allocation.usage)
             share.seconds += seconds
             share.while_waiting += seconds
     return _without_own(shares, windows)
 
 
-def overtakes(other: Account, victim: Account) -> bool:
+def overtakes(other: RequestUsage, victim: RequestUsage) -> bool:
     return other.priority < victim.priority and other.arrival > victim.arrival
 
 
 def time_passed_over(wait: Window) -> float:
     """Seconds from when its turn would have come, in order of arrival, to the last overtaking."""
-    admitted = [one for one in _holdings_in(wait) or () if one.start > wait.start]
-    passing = [one.start for one in admitted if overtakes(one.account, wait.account)]
+    admitted = [one for one in _allocations_in(wait) or () if one.start > wait.start]
+    passing = [one.start for one in admitted if overtakes(one.usage, wait.usage)]
     if not passing:
         return 0.0
     turn = sorted([one.start for one in admitted])[-len(passing)]
     return max(max(passing) - turn, 0) / 1e9
 
 
-def held_up(holdings: Iterable[Holding], window: Window) -> Iterator[tuple[Holding, float]]:
+def held_up(
+    allocations: Iterable[Allocation], window: Window
+) -> Iterator[tuple[Allocation, float]]:
     """What each of these cost the request that waited in this window, if anything."""
-    books, start, end = window.books, window.start, window.end
-    opening, closing = books.room_at(start), books.room_at(end)
+    history, start, end = window.history, window.start, window.end
+    opening, closing = history.room_at(start), history.room_at(end)
     if opening == closing:
         return
-    for holding in holdings:
+    for allocation in allocations:
         a, b = opening, closing
-        if holding.start >= end or (holding.end is not None and holding.end <= start):
+        if allocation.start >= end or (allocation.end is not None and allocation.end <= start):
             continue
-        if holding.start > start:
-            a = holding.at_start or books.room_at(holding.start)
-            holding.at_start = a if holding.start <= books.priced_until else None
-        if holding.end is not None and holding.end < end:
-            b = holding.at_end or books.room_at(holding.end)
-            holding.at_end = b if holding.end <= books.priced_until else None
+        if allocation.start > start:
+            a = allocation.at_start or history.room_at(allocation.start)
+            allocation.at_start = a if allocation.start <= history.attributed_until else None
+        if allocation.end is not None and allocation.end < end:
+            b = allocation.at_end or history.room_at(allocation.end)
+            allocation.at_end = b if allocation.end <= history.attributed_until else None
         blocks = (
-            holding.offset * (b.block_token - a.block_token) + b.block_progress - a.block_progress
+            allocation.offset * (b.block_token - a.block_token)
+            + b.block_progress
+            - a.block_progress
         )
         seconds = (b.slot - a.slot + blocks) * window.in_queue
-        if holding.has_lora:
+        if allocation.has_lora:
             seconds += (b.lora_slot - a.lora_slot) * window.for_lora
         if seconds > 0:
-            yield holding, seconds
+            yield allocation, seconds
 
 
 def _without_own(shares: Shares, windows: Sequence[Window]) -> Shares:
     for window in windows:
-        shares.pop(window.account.identity, None)
+        shares.pop(window.usage.identity, None)
     return {identity: share for identity, share in shares.items() if share.seconds > 0}
 
 
@@ -196,6 +202,6 @@ def largest(shares: Shares) -> Share | None:
 def largest_tenant(shares: Shares) -> tuple[str, float] | None:
     by_tenant: defaultdict[str, float] = defaultdict(float)
     for share in shares.values():
-        if share.account.tenant is not None:
-            by_tenant[share.account.tenant] += share.seconds
+        if share.usage.tenant is not None:
+            by_tenant[share.usage.tenant] += share.seconds
     return max(by_tenant.items(), key=lambda item: item[1], default=None)

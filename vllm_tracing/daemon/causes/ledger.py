@@ -4,10 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from vllm_tracing.daemon.causes import blame
-from vllm_tracing.daemon.causes.accounts import Account
-from vllm_tracing.daemon.causes.blame import Window
-from vllm_tracing.daemon.causes.books import Books
-from vllm_tracing.daemon.causes.pricing import (
+from vllm_tracing.daemon.causes.attribution import (
     FOR_A_STEP,
     FOR_BLOCKS,
     FOR_LORA_SLOTS,
@@ -15,6 +12,9 @@ from vllm_tracing.daemon.causes.pricing import (
     FOR_TOKENS,
     Totals,
 )
+from vllm_tracing.daemon.causes.blame import Window
+from vllm_tracing.daemon.causes.step_history import StepHistory
+from vllm_tracing.daemon.causes.usage import RequestUsage
 
 FOR_STEPS = (*FOR_TOKENS, *FOR_A_STEP)
 FOR_ROOM = (*FOR_SLOTS, *FOR_BLOCKS, FOR_LORA_SLOTS)
@@ -22,14 +22,14 @@ _OWN_OBSTACLES = ("grammar", "remote_kv", FOR_LORA_SLOTS)
 _OWN_WORK_IN = {"prefill": "own_prefill", "decode": "own_decode", "recompute": "preempted"}
 
 
-class Stretch(NamedTuple):
+class LedgerSegment(NamedTuple):
     """A part of a request's time. Outside an engine, its `name` is its cause."""
 
     name: str
     start: int
     end: int
-    books: Books | None = None
-    account: Account | None = None
+    history: StepHistory | None = None
+    usage: RequestUsage | None = None
     waits: Mapping[str, int] | None = None  # Nanoseconds by reason, if it was waiting.
     unseen_until: int = 0  # Before this, the scheduler had not taken it in.
     missed: float = 0.0  # The share of its prefill that the cache had held before.
@@ -38,19 +38,19 @@ class Stretch(NamedTuple):
 class Ledger:
     """`times` are seconds by cause. `windows` are for finding out who caused them."""
 
-    def __init__(self, stretches: Iterable[Stretch]) -> None:
+    def __init__(self, segments: Iterable[LedgerSegment]) -> None:
         self.times: dict[str, float] = {}
         self.windows: list[Window] = []
         self.slow_while_waiting = 0.0
         self.held_by_itself = 0.0  # What its own engine requests held while it waited.
-        for stretch in stretches:
-            seconds = (stretch.end - stretch.start) / 1e9
-            if stretch.books is None or stretch.account is None:
-                self.add(stretch.name, seconds)
-            elif stretch.waits is not None:
-                self._cut_wait(stretch, stretch.books, stretch.account, stretch.waits, seconds)
+        for segment in segments:
+            seconds = (segment.end - segment.start) / 1e9
+            if segment.history is None or segment.usage is None:
+                self.add(segment.name, seconds)
+            elif segment.waits is not None:
+                self._cut_wait(segment, segment.history, segment.usage, segment.waits, seconds)
             else:
-                self._cut_run(stretch, stretch.books, stretch.account, seconds)
+                self._cut_run(segment, segment.history, segment.usage, seconds)
 
     def add(self, cause: str, seconds: float) -> None:
         if seconds > 0:
@@ -59,8 +59,8 @@ class Ledger:
     def total(self, causes: Iterable[str]) -> float:
         return sum([self.times.get(cause, 0.0) for cause in causes])
 
-    def owed(self, causes: Sequence[str]) -> float:
-        """Their total, less the part of these waits that slow steps took, which no one owes."""
+    def caused_by_others(self, causes: Sequence[str]) -> float:
+        """Their total, less the part of these waits that slow steps took: that is no one's."""
         if not self.slow_while_waiting:
             return self.total(causes)
         waits = {cause for cause in self.times if cause.startswith("queue_")}
@@ -81,70 +81,74 @@ class Ledger:
         self.add(target, available * part)
         return available * part
 
-    def _cut_run(self, stretch: Stretch, books: Books, account: Account, left: float) -> None:
-        totals = books.between(stretch.start, stretch.end)
+    def _cut_run(
+        self, segment: LedgerSegment, history: StepHistory, usage: RequestUsage, left: float
+    ) -> None:
+        totals = history.between(segment.start, segment.end)
         others, own = totals.prefill, 0.0
-        for charge, part in account.charges_within(stretch.start, stretch.end):
-            others -= (charge.share + charge.others - charge.loss) * part
-            own += charge.alone * part
+        for cost, part in usage.prefills_within(segment.start, segment.end):
+            others -= (cost.share + cost.others - cost.loss) * part
+            own += cost.alone * part
         for cause, seconds in (
             *_slow_steps(totals),
             ("queue_paused", totals.paused),
             ("unknown", totals.unpriced),
             ("others_prefill", others),
-            ("cache_miss", own * stretch.missed),
+            ("cache_miss", own * segment.missed),
         ):
             if seconds > 1e-6:  # Less is rounding in the running totals.
                 self.add(cause, min(seconds, left))
                 left -= min(seconds, left)
-        self.add(_OWN_WORK_IN[stretch.name], left)
+        self.add(_OWN_WORK_IN[segment.name], left)
         if others > 1e-6:
-            self.windows.append(Window(books, account, stretch.start, stretch.end))
+            self.windows.append(Window(history, usage, segment.start, segment.end))
 
     def _cut_wait(
         self,
-        stretch: Stretch,
-        books: Books,
-        account: Account,
+        segment: LedgerSegment,
+        history: StepHistory,
+        usage: RequestUsage,
         waits: Mapping[str, int],
         seconds: float,
     ) -> None:
         if not (whole := sum(waits.values())):
             self.add("queue_unknown", seconds)
             return
-        # The core's wait can outlast the request, whose stretch is then shorter.
+        # The core's wait can outlast the request, whose segment is then shorter.
         for reason, waited in waits.items():
             self.add(f"queue_{reason}", seconds * waited / whole)
         window = Window(
-            books,
-            account,
-            stretch.start,
-            stretch.end,
+            history,
+            usage,
+            segment.start,
+            segment.end,
             waits=True,
             in_queue=1 - sum([waits.get(reason, 0) for reason in _OWN_OBSTACLES]) / whole,
             for_lora=waits.get(FOR_LORA_SLOTS, 0) / whole,
-            unseen_until=stretch.unseen_until,
+            unseen_until=segment.unseen_until,
         )
         self.windows.append(window)
-        if seconds < 0.01 and account.members == 1:
+        if seconds < 0.01 and usage.members == 1:
             return
-        totals = books.between(stretch.start, stretch.end)
-        self._take_out_slow_steps(stretch, books, totals)
-        if account.members > 1:
+        totals = history.between(segment.start, segment.end)
+        self._take_out_slow_steps(segment, history, totals)
+        if usage.members > 1:
             # Waiting behind its own other prompts and choices is its own work.
-            charges = account.charges_within(stretch.start, stretch.end)
-            filled = sum([blame.waited_for(charge, window) for charge, _ in charges])
+            prefill_costs = usage.prefills_within(segment.start, segment.end)
+            filled = sum([blame.waited_for(cost, window) for cost, _ in prefill_costs])
             self.move(filled, queue_causes(FOR_STEPS), "own_prefill")
-            held = sum([seconds for _, seconds in blame.held_up(account.holdings, window)])
-            decodes = any(own.decodes_from is not None for own in account.holdings)
+            held = sum([seconds for _, seconds in blame.held_up(usage.allocations, window)])
+            decodes = any(own.decodes_from is not None for own in usage.allocations)
             own_work = "own_decode" if decodes else "own_prefill"
             self.held_by_itself += self.move(held, queue_causes(FOR_ROOM), own_work)
 
-    def _take_out_slow_steps(self, wait: Stretch, books: Books, totals: Totals) -> None:
+    def _take_out_slow_steps(
+        self, wait: LedgerSegment, history: StepHistory, totals: Totals
+    ) -> None:
         """A wait for a limit keeps its reason. One for the running step is that step's doing."""
         moved = 0.0
         if totals.slow and wait.unseen_until > wait.start:
-            unseen = books.between(wait.start, min(wait.unseen_until, wait.end))
+            unseen = history.between(wait.start, min(wait.unseen_until, wait.end))
             for cause, seconds in _slow_steps(unseen):
                 moved += self.move(seconds, queue_causes((*FOR_A_STEP, "unknown")), cause)
         self.slow_while_waiting += max(totals.slow - moved, 0.0)

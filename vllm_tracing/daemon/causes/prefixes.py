@@ -30,7 +30,7 @@ class Use:
     released: int | None = None  # From then on, its blocks could be evicted.
 
 
-class Miss(NamedTuple):
+class CacheMiss(NamedTuple):
     reason: str
     tokens: int = 0  # Of those that it had to compute, how many had been computed before.
     age: int | None = None  # Nanoseconds since they were last in use.
@@ -78,7 +78,7 @@ def _elsewhere(uses: Iterable[Use], engine: int) -> tuple[Use, ...]:
 
 def explain_miss(
     use: Use, earlier: Sequence[tuple[Use, ...]], *, stride: int, count: int, hit: int, now: int
-) -> Miss | None:
+) -> CacheMiss | None:
     """`hit` tokens were cached, of a prompt with `count` fingerprints. None if they all were."""
     first_missed = hit // stride
     if first_missed >= count:
@@ -95,10 +95,10 @@ def explain_miss(
     else:
         elsewhere = [one for uses in missed if (one := _computed_elsewhere(uses, use.engine))]
         if not elsewhere:
-            return Miss(NEW)
+            return CacheMiss(NEW)
         past, length, reason = elsewhere[0], len(elsewhere), OTHER_ENGINE
     age = None if past.released is None else max(now - past.released, 0)
-    return Miss(reason, (first_missed + length) * stride - hit, age)
+    return CacheMiss(reason, (first_missed + length) * stride - hit, age)
 
 
 def _computed_elsewhere(uses: Iterable[Use], engine: int) -> Use | None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vllm_tracing.daemon.causes import blame
-from vllm_tracing.daemon.causes.accounts import Account
 from vllm_tracing.daemon.causes.baseline import Baseline
 from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Shares, Window
 from vllm_tracing.daemon.causes.ledger import FOR_ROOM, FOR_STEPS, Ledger, queue_causes
+from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.schema.causes import OWN_WORK, SLOW_STEPS, threshold, time_lost
 
 # Below this, timing noise could pass for a culprit.
@@ -18,14 +18,14 @@ _TENANT_SHARE = 2 / 3
 
 PRIORITY = "queue_priority"
 _FILLING_STEPS = ("others_prefill", *queue_causes(FOR_STEPS))
-_HOLDING = tuple(queue_causes(FOR_ROOM))
-_LIMITS = (*queue_causes(FOR_STEPS), *_HOLDING)
+_TAKING_ROOM = tuple(queue_causes(FOR_ROOM))
+_LIMITS = (*queue_causes(FOR_STEPS), *_TAKING_ROOM)
 
 
-class Culprit(NamedTuple):
+class Blame(NamedTuple):
     cause: str
     seconds: float  # Its own share.
-    account: Account | None  # None if only a tenant's requests together are to blame.
+    usage: RequestUsage | None  # None if only a tenant's requests together are to blame.
     tenant: str | None
     tokens: int = 0  # Its prefill tokens in the steps that they shared.
     causes: Sequence[str] = ()  # All that its share is a part of. `cause` is the largest.
@@ -39,7 +39,7 @@ class Causes:
     times: dict[str, float]
     name: str | None = None
     unusual: str | None = None  # The largest cause whose loss was unusual.
-    culprit: Culprit | None = None
+    culprit: Blame | None = None
     shared_by: int | None = None  # How many caused the unusual loss, if there is no culprit.
     slow_while_waiting: float = 0.0
     passed_over: float = 0.0  # The share of its waits that went to later, more urgent requests.
@@ -56,8 +56,8 @@ class Causes:
         return self.unusual is not None
 
 
-class _Way(NamedTuple):
-    """One way in which others can cost a request time."""
+class _Interference(NamedTuple):
+    """One kind of delay that other requests can cause."""
 
     causes: Sequence[str]
     most: Callable[[], float]  # A quick upper bound for any one request's share.
@@ -95,14 +95,14 @@ def decide(
     matters = threshold(seconds)
     losses = _losses(ledger)
     if sum(losses.values()) >= max(matters, _LEAST_BLAME):
-        ways = _ways(ledger, verdict, api_blockers)
+        kinds = _interferences(ledger, verdict, api_blockers)
         losses = _losses(ledger)
         unsure = _find_unusual(verdict, losses, start, baseline)
         tenants = _Tenants(
-            tenant, baseline, start, any(w.books.has_tenants for w in ledger.windows)
+            tenant, baseline, start, any(w.history.has_tenants for w in ledger.windows)
         )
-        for way in ways:
-            _look_for_culprit(verdict, way, ledger.owed(way.causes), tenants)
+        for kind in kinds:
+            _look_for_culprit(verdict, kind, ledger.caused_by_others(kind.causes), tenants)
         # Beside a far larger slow step, a name would be read as the cause of that step.
         slow = ledger.total(SLOW_STEPS) + ledger.slow_while_waiting
         if verdict.culprit is not None and verdict.culprit.seconds < CULPRIT_SHARE * slow:
@@ -147,48 +147,50 @@ def _find_unusual(
     return unsure
 
 
-def _ways(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> list[_Way]:
+def _interferences(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> list[_Interference]:
     windows = ledger.windows
     waits = [window for window in windows if window.waits]
-    ways = [
-        _Way(
+    kinds = [
+        _Interference(
             _FILLING_STEPS,
             lambda: blame.most_for_filling_steps(windows),
             lambda: blame.for_filling_steps(windows),
             lambda: blame.count_filling_steps(windows),
         ),
-        _Way(
-            _HOLDING,
-            lambda: blame.most_for_holding(waits),
-            lambda: blame.for_holding(waits),
-            lambda: blame.count_holding(waits),
+        _Interference(
+            _TAKING_ROOM,
+            lambda: blame.most_for_taking_room(waits),
+            lambda: blame.for_taking_room(waits),
+            lambda: blame.count_taking_room(waits),
         ),
     ]
-    by_priority = waits and waits[0].books.settings.get("scheduling_policy") == "priority"
+    by_priority = waits and waits[0].history.settings.get("scheduling_policy") == "priority"
     if by_priority and (waited := ledger.total(_LIMITS)) >= threshold(verdict.seconds):
-        ways = _with_overtakers_apart(ledger, ways, waits[0])
+        kinds = _with_overtakers_apart(ledger, kinds, waits[0])
         verdict.passed_over = ledger.total([PRIORITY]) / waited
-    return [*ways, _known(("api_blocked",), api_blockers)]
+    return [*kinds, _known(("api_blocked",), api_blockers)]
 
 
-def _known(causes: Sequence[str], shares: Shares) -> _Way:
-    return _Way(causes, lambda: float("inf"), lambda: shares, shares.__len__)
+def _known(causes: Sequence[str], shares: Shares) -> _Interference:
+    return _Interference(causes, lambda: float("inf"), lambda: shares, shares.__len__)
 
 
-def _with_overtakers_apart(ledger: Ledger, ways: list[_Way], wait: Window) -> list[_Way]:
+def _with_overtakers_apart(
+    ledger: Ledger, kinds: list[_Interference], wait: Window
+) -> list[_Interference]:
     """What it waited for requests that came later and were more urgent is a cause of its own."""
     overtakers: Shares = {}
     rest = []
-    for way in ways:
-        shares, moved = way.shares(), 0.0
+    for kind in kinds:
+        shares, moved = kind.shares(), 0.0
         for identity, share in shares.items():
-            if blame.overtakes(share.account, wait.account):
+            if blame.overtakes(share.usage, wait.usage):
                 passed = overtakers.setdefault(identity, replace(share, seconds=0.0))
                 passed.seconds += share.while_waiting
                 moved += share.while_waiting
                 share.seconds, share.while_waiting = share.seconds - share.while_waiting, 0.0
-        ledger.move(moved, [cause for cause in way.causes if cause != "others_prefill"], PRIORITY)
-        rest.append((way.causes, shares))
+        ledger.move(moved, [cause for cause in kind.causes if cause != "others_prefill"], PRIORITY)
+        rest.append((kind.causes, shares))
     # A flood of them holds only some of the room, yet takes every place that comes free.
     held, limited = ledger.total([PRIORITY]), ledger.total(_LIMITS)
     if held and (more := ledger.move(blame.time_passed_over(wait) - held, _LIMITS, PRIORITY)):
@@ -196,31 +198,31 @@ def _with_overtakers_apart(ledger: Ledger, ways: list[_Way], wait: Window) -> li
             share.seconds *= 1 + more / held
         for share in (share for _, shares in rest for share in shares.values()):
             share.seconds -= share.while_waiting * more / limited
-    return [*(_known(*way) for way in rest), _known((PRIORITY,), overtakers)]
+    return [*(_known(*kind) for kind in rest), _known((PRIORITY,), overtakers)]
 
 
-def _look_for_culprit(verdict: Causes, way: _Way, lost: float, tenants: _Tenants) -> None:
+def _look_for_culprit(verdict: Causes, kind: _Interference, lost: float, tenants: _Tenants) -> None:
     enough = max(threshold(verdict.seconds), CULPRIT_SHARE * lost, _LEAST_BLAME)
     if lost < enough:
         return
-    cause = max(way.causes, key=lambda cause: verdict.times.get(cause, 0.0))
-    is_unusual = verdict.unusual in way.causes
+    cause = max(kind.causes, key=lambda cause: verdict.times.get(cause, 0.0))
+    is_unusual = verdict.unusual in kind.causes
     if is_unusual and lost >= verdict.times.get(cause, 0.0) / 2:
-        verdict.shared_by = way.sharers() or None
-    if not tenants.are_known and way.most() < enough:
+        verdict.shared_by = kind.sharers() or None
+    if not tenants.are_known and kind.most() < enough:
         return
-    shares = way.shares()
+    shares = kind.shares()
     found = None
     if (share := blame.largest(shares)) is not None and share.seconds >= enough:
-        account = share.account
-        found = Culprit(
-            cause, min(share.seconds, lost), account, account.tenant, share.tokens, way.causes
+        usage = share.usage
+        found = Blame(
+            cause, min(share.seconds, lost), usage, usage.tenant, share.tokens, kind.causes
         )
     elif (largest := blame.largest_tenant(shares)) is not None:
         tenant, seconds = largest
         # Sharing steps with the largest tenant is routine. Waiting for its room is not.
-        is_routine = not is_unusual and "others_prefill" in way.causes
+        is_routine = not is_unusual and "others_prefill" in kind.causes
         if seconds >= enough and tenants.stands_out(tenant, seconds / lost, is_routine=is_routine):
-            found = Culprit(cause, min(seconds, lost), None, tenant, causes=way.causes)
+            found = Blame(cause, min(seconds, lost), None, tenant, causes=kind.causes)
     if found is not None and (verdict.culprit is None or found.seconds > verdict.culprit.seconds):
         verdict.culprit = found

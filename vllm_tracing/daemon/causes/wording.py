@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vllm_tracing.daemon.causes.prefixes import Miss
-from vllm_tracing.daemon.causes.verdict import PRIORITY, Causes, Culprit
+from vllm_tracing.daemon.causes.prefixes import CacheMiss
+from vllm_tracing.daemon.causes.verdict import PRIORITY, Blame, Causes
 from vllm_tracing.schema.causes import CAUSES, MISS_REASONS, OWN_WORK, SLOW_STEPS, clause, threshold
 from vllm_tracing.schema.formatting import count, duration
 
@@ -35,7 +35,7 @@ class Details:
     longest_gap: float | None = None
     preemptions: int = 0
     recomputed_tokens: int | None = None
-    miss: Miss | None = None
+    miss: CacheMiss | None = None
     room_elsewhere: float | None = None
     slowed_by: float | None = None  # All of the engine's steps have become this much slower.
     hold: StreamHold | None = None
@@ -108,17 +108,17 @@ def _aside(cause: str, details: Details) -> str:
     return ""
 
 
-def _name(culprit: Culprit, details: Details) -> str:
-    if culprit.account is None:
+def _name(culprit: Blame, details: Details) -> str:
+    if culprit.usage is None:
         tenant = f"tenant {culprit.tenant}" if details.name_culprit else "another tenant"
         return f"The requests of {tenant}"
-    if not details.name_culprit or culprit.account.request_id is None:
+    if not details.name_culprit or culprit.usage.request_id is None:
         return "One other request"
     tenant = f" of tenant {culprit.tenant}" if culprit.tenant else ""
-    return f"Request {culprit.account.request_id}{tenant}"
+    return f"Request {culprit.usage.request_id}{tenant}"
 
 
-def _how(culprit: Culprit, details: Details) -> str:
+def _how(culprit: Blame, details: Details) -> str:
     if culprit.cause == PRIORITY:
         return " by going first"
     if culprit.tokens:

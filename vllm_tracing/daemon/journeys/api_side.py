@@ -14,7 +14,7 @@ SHORTEST_HOLD = 100_000_000
 _TURNS, _MOST_FROM_LAG = 4, 280_000_000
 
 
-class Hold(NamedTuple):
+class HeldStream(NamedTuple):
     """Tokens that the engine had made were not sent for `time`, between `start` and `end`."""
 
     by: str  # `buffering`, `api_busy` or `client`
@@ -26,7 +26,7 @@ class Hold(NamedTuple):
 
 def longest_hold(
     stream: Stream, stages: list[Stage], blocks: list[Block], first_output: int | None
-) -> Hold | None:
+) -> HeldStream | None:
     """`blocks` include its own. `first_output` is when the API process got its first token."""
     holds = [
         *_before_content(stream, stages, blocks, first_output),
@@ -35,14 +35,14 @@ def longest_hold(
     if stream.client_wait:
         # A slow reader causes many short gaps, and each of them alone looks harmless.
         time = stream.client_wait - stream.client_wait_before_content
-        holds.append(Hold("client", "gap", time, stream.gap_start, stream.gap_end))
+        holds.append(HeldStream("client", "gap", time, stream.gap_start, stream.gap_end))
     longest = max(holds, key=lambda hold: hold.time, default=None)
     return longest if longest and longest.time >= SHORTEST_HOLD else None
 
 
 def _before_content(
     stream: Stream, stages: list[Stage], blocks: list[Block], first_output: int | None
-) -> list[Hold]:
+) -> list[HeldStream]:
     if first_output is None:
         return []
     end = stream.first_content
@@ -67,10 +67,10 @@ def _before_content(
     else:  # It cannot have been buffered before the API process had it.
         times["buffering"] = min(times["buffering"], end - first_output)
     times["client"] = client
-    return [Hold(by, "first_chunk", time, start, end) for by, time in times.items()]
+    return [HeldStream(by, "first_chunk", time, start, end) for by, time in times.items()]
 
 
-def _in_gap(stream: Stream, stages: list[Stage], blocks: list[Block]) -> list[Hold]:
+def _in_gap(stream: Stream, stages: list[Stage], blocks: list[Block]) -> list[HeldStream]:
     start, end = stream.gap_start, stream.gap_end
     if end - start < SHORTEST_HOLD:
         return []
@@ -85,7 +85,7 @@ def _in_gap(stream: Stream, stages: list[Stage], blocks: list[Block]) -> list[Ho
     )
     if not knows_the_rest:
         del times["buffering"]
-    return [Hold(by, "gap", time, start, end) for by, time in times.items()]
+    return [HeldStream(by, "gap", time, start, end) for by, time in times.items()]
 
 
 def _split(delay: int, *, blocked: int, lagged: bool) -> dict[str, int]:

@@ -36,7 +36,7 @@ def running_requests(engine: EngineLog) -> dict[int, CoreRequest]:
     return {
         serial: request
         for serial, request in engine.core_requests.items()
-        if isinstance(request, CoreRequest) and request.engine is engine and request.holding
+        if isinstance(request, CoreRequest) and request.engine is engine and request.allocation
     }
 
 
@@ -64,9 +64,11 @@ def batches_of(engine: EngineLog, plans: Sequence[Plan]) -> Batches:
 
 def work_of(engine: EngineLog, plan: Plan) -> Work:
     """What the step model needs to know of a step that has not ended."""
-    books = engine.books
+    history = engine.history
     prefills = [(position, tokens) for _, position, tokens, _ in plan.chunks if tokens > 1]
-    lengths = [h.offset + books.progress for h in books.holdings if h.decodes_from is not None]
+    lengths = [
+        h.offset + history.progress for h in history.allocations if h.decodes_from is not None
+    ]
     share = min((plan.batch - len(prefills)) / len(lengths), 1) if lengths else 0
     return Work(
         sequences=plan.batch,

@@ -4,10 +4,10 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 from vllm_tracing.daemon.causes import verdict
-from vllm_tracing.daemon.causes.accounts import Account
+from vllm_tracing.daemon.causes.attribution import FOR_TOKENS
 from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Share, Shares
-from vllm_tracing.daemon.causes.ledger import FOR_ROOM, Ledger, Stretch
-from vllm_tracing.daemon.causes.pricing import FOR_TOKENS
+from vllm_tracing.daemon.causes.ledger import FOR_ROOM, Ledger, LedgerSegment
+from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary, TimedPhase
 from vllm_tracing.daemon.journeys.event_loop import Block, time_within
@@ -20,23 +20,23 @@ _LIMITS = (*FOR_TOKENS, *FOR_ROOM)
 
 
 def find_causes(journey: Journey, request: RequestSummary | None) -> Causes | None:
-    """Call it once: it closes the journey's accounts."""
+    """Call it once: it closes the journey's usages."""
     try:
-        for engine, _ in journey.accounts:
-            engine.books.settle()
+        for engine, _ in journey.usages:
+            engine.history.flush()
         return None if request is None else _of_request(journey, request)
     finally:
         journey.close()
 
 
 def _of_request(journey: Journey, request: RequestSummary) -> Causes:
-    ledger = Ledger(_stretches(request))
+    ledger = Ledger(_segments(request))
     blockers = _take_out_blocked_loop(ledger, request)
     ran = request.last_core.child.core if request.last_core else None
-    books = ran.engine.books if ran else None
+    history = ran.engine.history if ran else None
     # Records that were lost may have held some of its steps.
-    accounts = () if request.partial else journey.accounts
-    costs = [engine.books.costs_of(account) for engine, account in accounts]
+    usages = () if request.partial else journey.usages
+    costs = [engine.history.costs_of(usage) for engine, usage in usages]
     in_engines = max(sum([cost.delayed_others for cost in costs]) - ledger.held_by_itself, 0.0)
     is_known = costs or request.blocked_others
     causes = verdict.decide(
@@ -45,12 +45,12 @@ def _of_request(journey: Journey, request: RequestSummary) -> Causes:
         end=request.end,
         tenant=request.tenant,
         delayed_others=in_engines + request.blocked_others / 1e9 if is_known else None,
-        baseline=books.baseline if books else None,
+        baseline=history.baseline if history else None,
         api_blockers=blockers,
     )
     causes.device_time = sum([cost.device for cost in costs]) if costs else None
-    if books and books.last_problem and "unknown" in causes.times:
-        when, problem = books.last_problem
+    if history and history.last_problem and "unknown" in causes.times:
+        when, problem = history.last_problem
         causes.unpriced = problem if when >= request.start else None
     for core in request.followed:
         _note_room_elsewhere(core, causes)
@@ -59,38 +59,40 @@ def _of_request(journey: Journey, request: RequestSummary) -> Causes:
     return causes
 
 
-def _stretches(request: RequestSummary) -> Iterator[Stretch]:
+def _segments(request: RequestSummary) -> Iterator[LedgerSegment]:
     if not request.stages:
-        yield Stretch("unknown", request.start, request.end)
+        yield LedgerSegment("unknown", request.start, request.end)
     for name, start, end, core in request.stages:
         if core is None or name == "idle":
-            yield Stretch(name, start, end)
+            yield LedgerSegment(name, start, end)
         else:
             at = bisect_right(core.phases, start, key=lambda phase: phase.start) - 1
-            yield from _stretches_of(core, core.phases[max(at, 0)], start, end)
+            yield from _segments_of(core, core.phases[max(at, 0)], start, end)
 
 
-def _stretches_of(core: CoreSummary, phase: TimedPhase, start: int, end: int) -> Iterator[Stretch]:
+def _segments_of(
+    core: CoreSummary, phase: TimedPhase, start: int, end: int
+) -> Iterator[LedgerSegment]:
     ran = core.child.core
     if ran is None or ran.partial or phase.merged > 1:
         # Its steps cannot be looked up, but a wait may still have its reasons.
         waits = phase.waits or {}
         whole, length = sum(waits.values()), end - start
         for reason, waited in waits.items():
-            yield Stretch(f"queue_{reason}", 0, length * waited // whole)
+            yield LedgerSegment(f"queue_{reason}", 0, length * waited // whole)
         if not whole:
-            yield Stretch("preempted" if phase.name == "recompute" else "unknown", start, end)
+            yield LedgerSegment("preempted" if phase.name == "recompute" else "unknown", start, end)
         return
-    books = ran.engine.books
+    history = ran.engine.history
     if phase.first_step is not None and (until := min(phase.first_step, end)) > start:
-        yield Stretch("queue", start, until, books, ran.account, {"running_step": 1}, until)
+        yield LedgerSegment("queue", start, until, history, ran.usage, {"running_step": 1}, until)
         start = until
     missed = 0.0
     if phase.name == "prefill" and ran.miss is not None and ran.first_computed:
         missed = min(ran.miss.tokens / ran.first_computed, 1.0)
     waits_or_none = (phase.waits or {}) if phase.name in WAITING else None
-    yield Stretch(
-        phase.name, start, end, books, ran.account, waits_or_none, ran.queued.time, missed
+    yield LedgerSegment(
+        phase.name, start, end, history, ran.usage, waits_or_none, ran.queued.time, missed
     )
 
 
@@ -104,16 +106,20 @@ def _take_out_blocked_loop(ledger: Ledger, request: RequestSummary) -> Shares:
             overlap = time_within(stages, block.start, block.end) / 1e9
             seconds = ledger.move(overlap, [name], "api_blocked")
             if seconds and (blocker := block.blocker) is not None:
-                account = Account(blocker.request_key)
-                account.request_id, account.tenant = blocker.request_id, blocker.tenant
-                shares.setdefault(account.identity, Share(account)).seconds += seconds
+                usage = RequestUsage(blocker.request_key)
+                usage.request_id, usage.tenant = blocker.request_id, blocker.tenant
+                shares.setdefault(usage.identity, Share(usage)).seconds += seconds
     return shares
 
 
 def _note_room_elsewhere(core: CoreSummary, causes: Causes) -> None:
     """With data parallelism: for how much of its wait in the queue another engine had room."""
     ran = core.child.core
-    if ran is None or not core.phases or ran.engine.books.settings.get("data_parallel_size", 1) < 2:
+    if (
+        ran is None
+        or not core.phases
+        or ran.engine.history.settings.get("data_parallel_size", 1) < 2
+    ):
         return
     queue = core.phases[0]
     waited = sum([(queue.waits or {}).get(reason, 0) for reason in _LIMITS]) / 1e9
@@ -136,7 +142,7 @@ def _rename_waits_as_priority(core: CoreSummary, share: float) -> None:
 def culprits_of(request: RequestSummary, causes: Causes) -> list[tuple[str, str | None]]:
     """The key and tenant of its culprit, then of whoever held up its stream."""
     culprit, block = causes.culprit, block_behind_hold(request, causes)
-    found = [(culprit.account.key, culprit.tenant)] if culprit and culprit.account else []
+    found = [(culprit.usage.key, culprit.tenant)] if culprit and culprit.usage else []
     if block and block.blocker:
         found.append((block.blocker.request_key, block.blocker.tenant))
     return found

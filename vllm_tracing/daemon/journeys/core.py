@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from vllm_tracing.daemon.causes.accounts import Account, Holding
-from vllm_tracing.daemon.causes.prefixes import Miss, Prefixes, Use, explain_miss
-from vllm_tracing.daemon.causes.pricing import FOR_LORA_SLOTS
+from vllm_tracing.daemon.causes.attribution import FOR_LORA_SLOTS
+from vllm_tracing.daemon.causes.prefixes import CacheMiss, Prefixes, Use, explain_miss
+from vllm_tracing.daemon.causes.usage import Allocation, RequestUsage
 from vllm_tracing.daemon.journeys.engine import EngineLog, Lane
-from vllm_tracing.daemon.journeys.phases import Phase, Phases
+from vllm_tracing.daemon.journeys.phases import OpenPhase, Phases
 from vllm_tracing.daemon.journeys.token_times import TokenTimes
 from vllm_tracing.schema.core import Milestone
 from vllm_tracing.schema.endings import Ending
@@ -20,11 +20,11 @@ class CoreRequest:
     end: CoreEnd | None = None
     scheduled: Moment | None = None
     first_token: Moment | None = None
-    holding: Holding | None = None  # While it runs.
+    allocation: Allocation | None = None  # While it runs.
     tokens: TokenTimes | None = None  # From its admission on.
     recomputed: int | None = 0
     decode_done: int | None = 0
-    miss: Miss | None = None
+    miss: CacheMiss | None = None
     prefix_serials: Sequence[int] = ()  # Opaque numbers for its prompt's parts.
     prefix_stride = 0
     partial = False
@@ -35,15 +35,15 @@ class CoreRequest:
     _earlier_uses: Sequence[tuple[Use, ...]] | None = None
     _prefill_is_planned = _waits = False
 
-    def __init__(self, queued: Queued, engine: EngineLog, account: Account) -> None:
-        self.queued, self.engine, self.account = queued, engine, account
+    def __init__(self, queued: Queued, engine: EngineLog, usage: RequestUsage) -> None:
+        self.queued, self.engine, self.usage = queued, engine, usage
         engine.core_requests[queued.serial] = self
         self.prefill_total = queued.prompt_tokens
-        self.busy_on_arrival = engine.busy_stretch(queued.time)
+        self.busy_on_arrival = engine.busy_period(queued.time)
         self.phases = Phases(engine, queued.time)
         self.milestones: list[Milestone] = []
         self._losses_before = engine.losses
-        account.members += 1
+        usage.members += 1
         self._start_waiting(queued.time)
         self._mark("QUEUED", (queued.step, queued.time))
 
@@ -74,30 +74,30 @@ class CoreRequest:
         self._leave_the_engine(now)
         self._waits = True
         self.engine.waiting += 1
-        self.engine.books.count(self.account, now, waiting=1)
+        self.engine.history.count(self.usage, now, waiting=1)
 
     def _leave_the_engine(self, now: int) -> None:
         """It stops counting as running or as waiting."""
         self._prefill_is_planned = False
-        if self.holding is not None:
-            self.engine.books.release(self.holding, now)
+        if self.allocation is not None:
+            self.engine.history.release(self.allocation, now)
             self.engine.running -= 1
-            self.holding = None
+            self.allocation = None
         elif self._waits:
             self.block(None, now)
-            self.engine.books.count(self.account, now, waiting=-1)
+            self.engine.history.count(self.usage, now, waiting=-1)
             self.engine.waiting -= 1
             self._waits = False
 
     def block(self, reason: str | None, now: int) -> None:
         """An obstacle of its own came, or went."""
-        before, books = self.phases.own_reason, self.engine.books
+        before, history = self.phases.own_reason, self.engine.history
         if self._waits and reason != before:
-            self.phases.book_wait(now)
+            self.phases.record_wait(now)
             self.phases.own_reason = reason
-            books.reading(now)
-            books.waiting_for_own_reason += (reason is not None) - (before is not None)
-            books.waiting_for_lora += (reason == FOR_LORA_SLOTS) - (before == FOR_LORA_SLOTS)
+            history.occupancy(now)
+            history.waiting_for_own_reason += (reason is not None) - (before is not None)
+            history.waiting_for_lora += (reason == FOR_LORA_SLOTS) - (before == FOR_LORA_SLOTS)
 
     def _prefilled(self, tokens: int) -> None:
         limit = tokens if self.prefill_total is None else self.prefill_total
@@ -125,7 +125,7 @@ class CoreRequest:
         return again > 0
 
     def _admit(self, first: int, known: int, at: Moment) -> None:
-        phase, (_, now), books = "prefill", at, self.engine.books
+        phase, (_, now), history = "prefill", at, self.engine.history
         if self.prefill_total is None and not self.scheduled:
             self.prefill_total = known
         if self.phase == "preempted":
@@ -141,9 +141,11 @@ class CoreRequest:
         self._prefilled(first)
         self.phases.enter(phase, now)
         self._leave_the_engine(now)
-        self.holding = books.admit(self.account, now, known, has_lora=self.queued.has_lora)
+        self.allocation = history.admit(self.usage, now, known, has_lora=self.queued.has_lora)
         self.engine.running += 1
-        books.longest_request = max(books.longest_request, known + (self.queued.max_tokens or 0))
+        history.longest_request = max(
+            history.longest_request, known + (self.queued.max_tokens or 0)
+        )
         self._mark("SCHEDULED", at, "RESUME" if self.scheduled else "FIRST")
         self.scheduled = self.scheduled or at
 
@@ -159,16 +161,16 @@ class CoreRequest:
         _, first, count, known = chunk
         now = lane.last_end
         self._prefilled(first + count)
-        if preemptions_then != self.preemptions or self.holding is None or self.tokens is None:
+        if preemptions_then != self.preemptions or self.allocation is None or self.tokens is None:
             return
         admitted = self.phases.all[-1]
-        if admitted.start == self.holding.start and admitted.first_step is None:
+        if admitted.start == self.allocation.start and admitted.first_step is None:
             admitted.first_step = self.engine.last_step.start if self.engine.last_step else now
-            self.engine.books.planned_ahead(admitted.start, admitted.first_step, self.account)
+            self.engine.history.planned_ahead(admitted.start, admitted.first_step, self.usage)
         if first + count >= known:
             self.tokens.join(lane, decoded=False)
             if self.queued.max_tokens != 1:
-                self.engine.books.start_decoding(self.holding, now)
+                self.engine.history.start_decoding(self.allocation, now)
             if self.first_token and self.phase != "decode":
                 self.phases.enter("decode", now)
         elif self.phase == "recompute" and first + count >= self._high_water:
@@ -219,7 +221,7 @@ class CoreRequest:
         del self.engine.core_requests[self.queued.serial]
         if end.first_token and end.first_token[0] >= step:
             self.got_first_token(end.first_token, end.output_tokens, goes_on=False)
-        self.phases.book_wait(now)
+        self.phases.record_wait(now)
         self._leave_the_engine(now)
         if self.tokens is not None:
             self.tokens.leave()
@@ -235,7 +237,7 @@ class CoreRequest:
     def _rebuild_from(self, end: CoreEnd) -> None:
         """Records are missing, so keep only what the end record vouches for."""
         self.partial, self.tokens = True, None
-        phases = self.phases.all = [Phase("queue", self.queued.time)]
+        phases = self.phases.all = [OpenPhase("queue", self.queued.time)]
         del self.milestones[1:]
         self.scheduled, self.first_token = end.scheduled, end.first_token
         self.preemptions, self.followed = end.preemptions or 0, end.preemptions is not None
@@ -249,7 +251,7 @@ class CoreRequest:
                 step, time = at[0], max(at[1], phases[-1].start)
                 # A one-token request never decodes. Step numbers alone may be too coarse to tell.
                 if detail or step < end.at[0] or (end.output_tokens or 0) > 1:
-                    phases.append(Phase(phase, time))
+                    phases.append(OpenPhase(phase, time))
                 total = self.prefill_total
                 done = None if detail else total
                 self.milestones.append(

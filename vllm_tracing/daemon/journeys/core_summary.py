@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.journey import EngineRequest
-from vllm_tracing.daemon.journeys.outcome import Result
+from vllm_tracing.daemon.journeys.outcome import Conclusion
 from vllm_tracing.schema.core import Milestone
 from vllm_tracing.schema.endings import Ending
 
@@ -28,7 +28,7 @@ class CoreSummary:
     end: int
     phases: list[TimedPhase]  # They fill start to end exactly, or there are none.
     milestones: list[Milestone]
-    result: Result
+    result: Conclusion
     partial: bool
     longest_gap: int | None = None
     other_engine_had_room: float | None = None  # Filled in with the request's verdict.
@@ -46,7 +46,7 @@ def _ended_naturally(child: EngineRequest) -> bool:
     return bool(child.api_end and child.api_end.ending and child.api_end.ending.is_natural)
 
 
-def _finish_status(child: EngineRequest, result: Result, in_core: Ending | None) -> str | None:
+def _finish_status(child: EngineRequest, result: Conclusion, in_core: Ending | None) -> str | None:
     if child.api_end and child.api_end.ending and _ended_naturally(child):
         return child.api_end.ending.finish_status  # Only the API side knows of a stop string.
     if in_core is not None and in_core.is_natural:
@@ -56,7 +56,9 @@ def _finish_status(child: EngineRequest, result: Result, in_core: Ending | None)
     return None if result.ending is None or result.succeeded else result.ending.finish_status
 
 
-def recorded_core(child: EngineRequest, core_request: CoreRequest, result: Result) -> CoreSummary:
+def recorded_core(
+    child: EngineRequest, core_request: CoreRequest, result: Conclusion
+) -> CoreSummary:
     assert core_request.end is not None
     api_end, queued_at = child.api_end, core_request.queued.time
     start = min(child.handoff.time, queued_at) if child.handoff else queued_at
@@ -90,7 +92,7 @@ def recorded_core(child: EngineRequest, core_request: CoreRequest, result: Resul
             )
             for n, phase in enumerate(core_request.phases.all)
         ]
-        _book_input_queue(phases[0].waits, start, queued_at, core_request.busy_on_arrival)
+        _add_input_queue_wait(phases[0].waits, start, queued_at, core_request.busy_on_arrival)
     unsure_of_prefill = contradicted or (core_request.partial and not core_request.first_token)
     finished = Milestone(
         "FINISHED",
@@ -115,7 +117,7 @@ def _copy(waits: dict[str, int] | None) -> dict[str, int] | None:
     return None if waits is None else dict(waits)
 
 
-def _book_input_queue(
+def _add_input_queue_wait(
     waits: dict[str, int] | None, start: int, queued_at: int, busy: tuple[int, int]
 ) -> None:
     """The core reads its input only between steps."""
@@ -127,7 +129,9 @@ def _book_input_queue(
                 waits[reason] = waits.get(reason, 0) + time
 
 
-def unrecorded_core(child: EngineRequest, result: Result, in_step_since: int | None) -> CoreSummary:
+def unrecorded_core(
+    child: EngineRequest, result: Conclusion, in_step_since: int | None
+) -> CoreSummary:
     """The core died or froze before it reported this one, or its records were lost."""
     assert child.api_end is not None
     handoff = child.api_end.start

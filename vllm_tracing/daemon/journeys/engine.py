@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_tracing.daemon.causes.books import ENCODER, UNTRACED, Books, PricedStep, Reading
-from vllm_tracing.daemon.causes.history import Peaks, RunningTotals
-from vllm_tracing.daemon.causes.pricing import Prefill
+from vllm_tracing.daemon.causes.attribution import Prefill
+from vllm_tracing.daemon.causes.series import Peaks, RunningTotals
 from vllm_tracing.daemon.causes.slow_steps import Evidence
+from vllm_tracing.daemon.causes.step_history import Occupancy, StepHistory
+from vllm_tracing.daemon.causes.step_timing import ENCODER, UNTRACED, StepTiming
 from vllm_tracing.schema.records import EngineInfo, Plan
 
 _MAX_PENDING_STEPS = 64
-# Steps closer than this count as one busy stretch.
+# Steps closer than this count as one busy period.
 _BRIEF_GAP = 50_000_000
 
 
@@ -35,7 +36,7 @@ class PendingStep:
 
     plan: Plan
     preempted: int
-    since: Reading | None  # None if it begins where the step before it ends.
+    since: Occupancy | None  # None if it begins where the step before it ends.
     hidden_work: str | None = None
     chunks: list[Any] = field(default_factory=list)
     leaving: list[Any] = field(default_factory=list)
@@ -54,8 +55,8 @@ class EngineLog:
     def __init__(self, core_requests: dict[int, Any], evidence: Evidence) -> None:
         self.core_requests = core_requests  # Its process's open requests, by serial.
         self.about: EngineInfo | None = None
-        self.books = Books(evidence, lambda step: self.on_priced(self, step))
-        self.on_priced: Callable[[EngineLog, PricedStep], None] = lambda engine, step: None
+        self.history = StepHistory(evidence, lambda step: self.on_timed(self, step))
+        self.on_timed: Callable[[EngineLog, StepTiming], None] = lambda engine, step: None
         self.peers: Sequence[EngineLog] = ()  # All of the server's engines on this host.
         self.last_plan: Plan | None = None
         self.last_step: StepSummary | None = None
@@ -66,7 +67,9 @@ class EngineLog:
         self.running = self.waiting = 0  # Engine requests.
         self.losses = 0  # How often its process has reported lost records.
         self.cache_resets = 0
-        self._last_reading: Reading | None = None  # At the last step's end, while it stays busy.
+        self._last_occupancy: Occupancy | None = (
+            None  # At the last step's end, while it stays busy.
+        )
         self._paused_since: int | None = None
         self._busy_since = self._clock_at = 0
         self._waited: dict[str, int] = {}
@@ -74,7 +77,7 @@ class EngineLog:
         self._full_since: int | None = None
 
     def introduce(self, about: EngineInfo) -> None:
-        self.about, self.books.settings = about, about.settings or {}
+        self.about, self.history.timer.settings = about, about.settings or {}
 
     @property
     def rank(self) -> int | None:
@@ -103,7 +106,7 @@ class EngineLog:
                 self._waited[reason] = self._waited.get(reason, 0) + now - self._clock_at
             self._clock_at = now
 
-    def busy_stretch(self, now: int) -> tuple[int, int]:
+    def busy_period(self, now: int) -> tuple[int, int]:
         """When its latest series of steps began and ended."""
         until = now if self.pending_steps else self.last_step.end if self.last_step else 0
         return self._busy_since, until
@@ -124,7 +127,7 @@ class EngineLog:
         self._follow_pause(plan)
         if not plan.batch or plan.step in self.pending_steps:
             if not self.pending_steps:
-                self._last_reading = None
+                self._last_occupancy = None
             return None
         since = None
         if not self.pending_steps:
@@ -134,8 +137,8 @@ class EngineLog:
             # The time between two steps counts to the second if anyone was held up by it.
             held_up = self.running or (gap <= _BRIEF_GAP and previous and previous.wait_reason)
             follows_on = previous is not None and plan.step == previous.step + 1
-            if self._last_reading is None or not held_up or not follows_on:
-                since = self.books.reading(plan.time)
+            if self._last_occupancy is None or not held_up or not follows_on:
+                since = self.history.occupancy(plan.time)
         elif len(self.pending_steps) >= _MAX_PENDING_STEPS:
             del self.pending_steps[next(iter(self.pending_steps))]
         pending = PendingStep(plan, len(self.preempted), since, ENCODER if plan.encodes else None)
@@ -144,7 +147,7 @@ class EngineLog:
         return pending
 
     def _follow_room(self, plan: Plan) -> None:
-        settings = self.books.settings
+        settings = self.history.settings
         slots = settings.get("max_num_active_seqs") or settings.get("max_num_seqs")
         is_full = bool(plan.wait_reason or (slots and (plan.running or 0) >= slots))
         if is_full and self._full_since is None:
@@ -157,8 +160,8 @@ class EngineLog:
         if self._paused_since is not None and not self.pending_steps:
             start = max(self._paused_since, self.last_step.end if self.last_step else 0)
             if plan.time > start:
-                self.books.paused(start, plan.time)
-            self._last_reading = None
+                self.history.paused(start, plan.time)
+            self._last_occupancy = None
         is_paused = plan.wait_reason == "paused" and not plan.batch
         self._paused_since = plan.time if is_paused else None
 
@@ -177,12 +180,12 @@ class EngineLog:
         del self.pending_steps[plan.step]
         # With async scheduling a step is planned while the one before it still runs.
         start = max(plan.time, self.last_step.end if self.last_step else 0)
-        since = pending.since or self._last_reading or self.books.reading(start)
+        since = pending.since or self._last_occupancy or self.history.occupancy(start)
         end = max(now, start, since.time + 1)
         prefill_tokens = sum([chunk[2] for chunk in plan.chunks])
         decoders = plan.batch - len(plan.chunks)
         tokens = prefill_tokens + decoders if plan.tokens is None else plan.tokens
-        self.books.step_done(
+        self.history.step_done(
             since,
             start,
             end,
@@ -193,13 +196,13 @@ class EngineLog:
             wait_reason=reason,
             overlaps=plan.time < start,
         )
-        self._last_reading = self.books.reading(end)
+        self._last_occupancy = self.history.occupancy(end)
 
         lane = self.lanes.get(plan.lane) or self.lanes.setdefault(plan.lane, Lane())
         gap = end - lane.last_end if lane.members else 0
         lane.steps, lane.last_end = lane.steps + 1, end
         lane.gaps.add(lane.steps, gap)
-        drafts = self.books.settings.get("num_speculative_tokens", 0)
+        drafts = self.history.settings.get("num_speculative_tokens", 0)
         lane.uneven_steps += tokens - prefill_tokens != decoders * (1 + drafts)
         self.last_step = StepSummary(
             self.rank, plan, start, end, prefill_tokens, pending.preempted, 0, gap, lane.members

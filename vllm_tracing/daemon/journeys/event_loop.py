@@ -62,8 +62,8 @@ class LoopLog:
     def blocking_by(self, request_key: str) -> Blocking | None:
         return self._blockers.get(request_key[REQUEST_SPAN_ID])
 
-    def charge(self, start: int, end: int, request_key: str) -> None:
-        """This request needed the loop from `start` to `end`, so its blockers owe it that time."""
+    def attribute_wait(self, start: int, end: int, request_key: str) -> None:
+        """This request needed the loop from `start` to `end`, so its blockers delayed it."""
         if self._blockers:
             for block in self.blocks_during(start, end, request_key):
                 if block.blocker and (blocking := self.blocking_by(block.blocker.request_key)):

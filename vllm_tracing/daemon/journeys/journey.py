@@ -1,6 +1,6 @@
 """One `llm_request` while its records come in, and when it is complete."""
 
-from vllm_tracing.daemon.causes.accounts import Account
+from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.schema.endings import Ending
@@ -48,7 +48,7 @@ class Journey:
     lost_records = False
     losses_before = 0  # How often its source had lost records when it began.
     is_cut_short = False  # We ended its API side ourselves, and the real end may still come.
-    accounts: tuple[tuple[EngineLog, Account], ...] = ()
+    usages: tuple[tuple[EngineLog, RequestUsage], ...] = ()
     stopped = False  # The server was being stopped on purpose when it ended.
     may_be_shutdown = False
     cores_in_step_since: int | None = None  # Set if every core is still in a step, or died in one.
@@ -110,28 +110,30 @@ class Journey:
     def queued(self, record: Queued, engine: EngineLog) -> None:
         child = self.child(record.join_key)
         if child.core is None:
-            child.core = CoreRequest(record, engine, self._account_on(engine, record))
+            child.core = CoreRequest(record, engine, self._usage_on(engine, record))
             self._match_sides(child)
 
     def _match_sides(self, child: EngineRequest) -> None:
         """Called as each side's first record comes. It acts on the second."""
         if child.core and child.handoff:
-            account = child.core.account
-            account.request_id, account.tenant = child.handoff.request_id, child.handoff.tenant
+            usage = child.core.usage
+            usage.request_id, usage.tenant = child.handoff.request_id, child.handoff.tenant
             # The core reads its input only between steps, so it may have waited for one.
             began, until = child.core.busy_on_arrival
             if child.handoff is self.first and until > child.handoff.time:
-                child.core.engine.books.arrived_during_steps(max(child.handoff.time, began), until)
+                child.core.engine.history.arrived_during_steps(
+                    max(child.handoff.time, began), until
+                )
 
-    def _account_on(self, engine: EngineLog, first: Queued) -> Account:
-        for known, account in self.accounts:
+    def _usage_on(self, engine: EngineLog, first: Queued) -> RequestUsage:
+        for known, usage in self.usages:
             if known is engine:
-                return account
-        account = Account(first.join_key)
-        account.request_id, account.tenant = first.engine_request_id, first.tenant
-        account.priority, account.arrival = first.priority or 0, first.time
-        self.accounts += ((engine, account),)
-        return account
+                return usage
+        usage = RequestUsage(first.join_key)
+        usage.request_id, usage.tenant = first.engine_request_id, first.tenant
+        usage.priority, usage.arrival = first.priority or 0, first.time
+        self.usages += ((engine, usage),)
+        return usage
 
     @property
     def is_idle(self) -> bool:
@@ -156,6 +158,6 @@ class Journey:
         return SHORT_GRACE if expects_more or self.may_be_shutdown or self.runs_in_background else 0
 
     def close(self) -> None:
-        """Nothing more will be asked of its accounts."""
-        for _, account in self.accounts:
-            account.close()
+        """Nothing more will be asked of its usages."""
+        for _, usage in self.usages:
+            usage.close()

@@ -81,7 +81,7 @@ class OpenJourneys:
         cores = [child.core for child in journey.children.values() if child.core]
         ended = [core for core in cores if core.end is not None]
         for core in ended:
-            core.engine.books.settle()  # Later, its charges would go to the object left behind.
+            core.engine.history.flush()  # Later, its costs would go to the object left behind.
         buffer = io.BytesIO()
         _Packer(buffer, self._shared).dump(journey)
         shape = bool(cores) + bool(ended)
@@ -91,7 +91,7 @@ class OpenJourneys:
         self._packed.setdefault(journey.source, {})[journey.key] = data
         self._packed_count += 1
         for core in cores:
-            core.account.close()
+            core.usage.close()
             if core.end is None:
                 core.engine.core_requests[core.queued.serial] = journey.key
 

@@ -17,7 +17,7 @@ _GRAVEST_FIRST = (
 )
 
 
-class Result(NamedTuple):
+class Conclusion(NamedTuple):
     """`ending` is None if unknown, and never ERROR or CORE_ABORT, which only one side can see."""
 
     ending: Ending | None
@@ -41,46 +41,46 @@ def ending_of(child: EngineRequest) -> Ending | None:
     return None if ending is Ending.CORE_ABORT and child.api_end else ending
 
 
-def judge_child(child: EngineRequest, stopped: bool) -> Result:
+def judge_child(child: EngineRequest, stopped: bool) -> Conclusion:
     """`stopped` says that the server was being stopped on purpose."""
     ending = ending_of(child)
     if ending is None or ending.is_natural:
-        return Result(ending)
+        return Conclusion(ending)
     crash = child.core.end.error_type if child.core and child.core.end else None
     if ending is Ending.SHUTDOWN and crash and not stopped:
-        return Result(Ending.ENGINE_ERROR, crash)
+        return Conclusion(Ending.ENGINE_ERROR, crash)
     # Stopping kills the core, or has it abort everything, before the API side knows why.
     cut_off = crash == DIED or (not crash and ending in (Ending.CORE_ABORT, Ending.ENGINE_ERROR))
     if stopped and cut_off:
-        return Result(Ending.SHUTDOWN)
+        return Conclusion(Ending.SHUTDOWN)
     if ending.is_failure:
         error_type = crash or (child.api_end and child.api_end.error_type) or "error"
-        return Result(Ending.ENGINE_ERROR, error_type)
-    return Result(Ending.ABORT if ending is Ending.CORE_ABORT else ending)
+        return Conclusion(Ending.ENGINE_ERROR, error_type)
+    return Conclusion(Ending.ABORT if ending is Ending.CORE_ABORT else ending)
 
 
-def judge(journey: Journey, of_children: list[Result]) -> Result:
+def judge(journey: Journey, of_children: list[Conclusion]) -> Conclusion:
     results = list(of_children)
     end = journey.call_end
     if end is not None and end.outcome is not None:
-        of_call = Result(Ending(end.outcome), end.error_type)
+        of_call = Conclusion(Ending(end.outcome), end.error_type)
         if of_call.ending is Ending.ENGINE_ERROR and journey.stopped:
             if not any(result.ending is Ending.ENGINE_ERROR for result in results):
-                return Result(Ending.SHUTDOWN)
+                return Conclusion(Ending.SHUTDOWN)
         elif not _wrongly_blames_the_client(of_call, journey):
             results.append(of_call)
     if all(result.succeeded for result in results):
-        return results[-1] if results else Result(Ending.STOP)
+        return results[-1] if results else Conclusion(Ending.STOP)
     for ending in _GRAVEST_FIRST:
         for result in results:
             if result.ending is ending:
                 if ending is Ending.CLIENT_DISCONNECT and journey.runs_in_background:
-                    return Result(Ending.ABORT)  # It had no client; someone cancelled it.
-                return result if ending is Ending.ENGINE_ERROR else Result(ending)
-    return Result(None)
+                    return Conclusion(Ending.ABORT)  # It had no client; someone cancelled it.
+                return result if ending is Ending.ENGINE_ERROR else Conclusion(ending)
+    return Conclusion(None)
 
 
-def _wrongly_blames_the_client(of_call: Result, journey: Journey) -> bool:
+def _wrongly_blames_the_client(of_call: Conclusion, journey: Journey) -> bool:
     """Older releases give any failure of a stream the code 400, even the engine's death."""
     return of_call.ending is Ending.VALIDATION_ERROR and any(
         ending_of(child) is Ending.ENGINE_ERROR for child in journey.children.values()

@@ -10,7 +10,7 @@ MAX_PHASES = 8192
 
 
 @dataclass(slots=True)
-class Phase:
+class OpenPhase:
     """It lasts until the next begins. `waits` is nanoseconds by reason."""
 
     name: str
@@ -27,7 +27,7 @@ class Phases:
 
     def __init__(self, engine: EngineLog, queued_at: int) -> None:
         self._engine = engine
-        self.all = [Phase("queue", queued_at, {})]
+        self.all = [OpenPhase("queue", queued_at, {})]
         self._wait_since, self._wait_clock = queued_at, engine.wait_clock(queued_at)
 
     @property
@@ -36,14 +36,14 @@ class Phases:
 
     def enter(self, name: str, time: int) -> None:
         time = max(time, self.all[-1].start)
-        self.book_wait(time)
-        self.all.append(Phase(name, time, {} if name in WAITING else None))
+        self.record_wait(time)
+        self.all.append(OpenPhase(name, time, {} if name in WAITING else None))
         self._wait_since = time
         self._wait_clock = self._engine.wait_clock(time) if name in WAITING else {}
         if len(self.all) > MAX_PHASES:
             self._sum_up_the_middle()
 
-    def book_wait(self, now: int) -> None:
+    def record_wait(self, now: int) -> None:
         waits = self.all[-1].waits
         if waits is None or now <= self._wait_since:
             return
@@ -59,10 +59,10 @@ class Phases:
     def _sum_up_the_middle(self) -> None:
         """Replaces all but the first half and the last phase by one phase for each name."""
         first = MAX_PHASES // 2
-        sums: dict[str, Phase] = {}
+        sums: dict[str, OpenPhase] = {}
         lengths: dict[str, int] = {}
         for phase, following in zip(self.all[first:-1], self.all[first + 1 :], strict=True):
-            empty = Phase(phase.name, 0, None if phase.waits is None else {}, count=0)
+            empty = OpenPhase(phase.name, 0, None if phase.waits is None else {}, count=0)
             total = sums.setdefault(phase.name, empty)
             total.count += phase.count
             lengths[phase.name] = lengths.get(phase.name, 0) + following.start - phase.start

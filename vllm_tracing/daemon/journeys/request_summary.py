@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import astuple
 
-from vllm_tracing.daemon.journeys.api_side import Hold, longest_hold, preprocess_parts
+from vllm_tracing.daemon.journeys.api_side import HeldStream, longest_hold, preprocess_parts
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary, never_ran
 from vllm_tracing.daemon.journeys.event_loop import Block, LoopLog
 from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
-from vllm_tracing.daemon.journeys.outcome import Result, ending_of
+from vllm_tracing.daemon.journeys.outcome import Conclusion, ending_of
 from vllm_tracing.daemon.journeys.stages import Stage, followed_cores, stages_along, time_by_stage
 from vllm_tracing.schema.records import (
     BEAM,
@@ -31,7 +31,7 @@ class RequestSummary:
     parent: Parent | None
     start: int
     end: int
-    result: Result
+    result: Conclusion
     operation: str | None
     model: str | None
     tenant: str | None
@@ -48,7 +48,7 @@ class RequestSummary:
     partial: bool
     # The rest is known only for a call.
     stream: Stream | None = None
-    held: Hold | None = None
+    held: HeldStream | None = None
     preprocess: dict[str, int] = field(default_factory=dict)
     media_fetch: int | None = None  # A part of `preprocess["render"]`.
     blocks: Sequence[Block] = ()  # When something else blocked the event loop.
@@ -56,7 +56,9 @@ class RequestSummary:
     blocked_others: int = 0  # What other calls lost to that, outside the engine.
 
 
-def summarize_request(journey: Journey, result: Result, cores: list[CoreSummary]) -> RequestSummary:
+def summarize_request(
+    journey: Journey, result: Conclusion, cores: list[CoreSummary]
+) -> RequestSummary:
     reported = [(child, child.api_end) for child in journey.children.values() if child.api_end]
     reported.sort(key=lambda pair: pair[1].start.time)
     every_end = [api_end for _, api_end in reported]
@@ -118,11 +120,11 @@ def summarize_request(journey: Journey, result: Result, cores: list[CoreSummary]
 
 def _add_api_side(request: RequestSummary, call: CallEnd, loop: LoopLog) -> None:
     blocks = request.blocks = loop.blocks_during(request.start, request.end, request.request_key)
-    # Time up to the first hand-off was charged then, as this call may long outlive its blocker.
-    charged = min((child.start.time for child in request.children), default=request.start)
+    # Time up to the first hand-off was attributed then, as this call may long outlive its blocker.
+    attributed_until = min((child.start.time for child in request.children), default=request.start)
     for stage in request.stages if blocks else ():
-        if stage.name in ("preprocess", "respond") and stage.end > charged:
-            loop.charge(max(stage.start, charged), stage.end, request.request_key)
+        if stage.name in ("preprocess", "respond") and stage.end > attributed_until:
+            loop.attribute_wait(max(stage.start, attributed_until), stage.end, request.request_key)
     if blocking := loop.blocking_by(request.request_key):
         request.blocking, request.blocked_others = blocking.time, blocking.others_time
     request.preprocess = preprocess_parts(call.preprocess, request.stages, blocks)

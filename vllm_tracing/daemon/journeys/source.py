@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from vllm_tracing.daemon.causes.books import UNTRACED
-from vllm_tracing.daemon.causes.pricing import Prefill
+from vllm_tracing.daemon.causes.attribution import Prefill
 from vllm_tracing.daemon.causes.slow_steps import CpuProbe, Evidence
 from vllm_tracing.daemon.causes.step_curve import attention_of
+from vllm_tracing.daemon.causes.step_timing import UNTRACED
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, PendingStep, StepSummary
 from vllm_tracing.daemon.journeys.event_loop import LoopLog
@@ -109,16 +109,16 @@ class Source:
 
 
 def _prefills(pending: PendingStep) -> list[Prefill]:
-    by_account: dict[int, Prefill] = {}
+    by_request: dict[int, Prefill] = {}
     for request, (_, position, tokens, _), _, recomputes in pending.chunks:
         # A single token, as on a decode node or after a full cache hit, is decoding.
         if tokens > 1:
-            account = request.account
-            prefill = by_account.get(id(account))
+            usage = request.usage
+            prefill = by_request.get(id(usage))
             if prefill is None:
-                prefill = by_account[id(account)] = Prefill(account, account.state)
+                prefill = by_request[id(usage)] = Prefill(usage, usage.state)
             prefill.sequences += 1
             prefill.tokens += tokens
             prefill.attention += attention_of(position, tokens)
             prefill.recomputes |= recomputes
-    return list(by_account.values())
+    return list(by_request.values())

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm_tracing.daemon.causes.books import PricedStep
 from vllm_tracing.daemon.causes.prefixes import Prefixes
+from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.journeys.completed import CompletedSpans
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
@@ -33,16 +33,16 @@ class JourneyTable:
         origin: str,
         on_journey: Callable[[Journey], None],
         on_step: Callable[[StepSummary], None],
-        on_priced: Callable[[EngineLog, PricedStep], None] | None = None,
+        on_timed: Callable[[EngineLog, StepTiming], None] | None = None,
     ) -> None:
-        """`on_step` is called when a step ends, and `on_priced` up to some seconds later."""
+        """`on_step` is called when a step ends, and `on_timed` up to some seconds later."""
         self.open = OpenJourneys()
         self.settling = Settling()
         self.engines: list[EngineLog] = []  # Those that still run.
         self.abandoned = 0  # Requests that get no trace.
         self.unfollowed = 0  # Engine requests that came past the limits.
         self._origin, self._on_journey = origin, on_journey
-        self._on_step, self._on_priced = on_step, on_priced
+        self._on_step, self._on_timed = on_step, on_timed
         self._completed = CompletedSpans()
         self._prefixes = Prefixes(by_tenant=not settings.names_culprits())
         self._stops: deque[int] = deque(maxlen=16)
@@ -85,7 +85,7 @@ class JourneyTable:
         """Completes those whose grace is over, and those that ended before `hurry_before`."""
         self._now = now
         for engine in self.engines:
-            engine.books.settle_if_due(now)
+            engine.history.flush_if_due(now)
         for source, died in list(self._lost_a_core.items()):
             if now - died >= FRONTEND_GRACE:
                 del self._lost_a_core[source]
@@ -185,7 +185,7 @@ class JourneyTable:
     def _engine_introduced(self, source: Source, record: r.EngineInfo) -> None:
         engine = source.engines[record.engine]
         engine.introduce(record)
-        engine.peers, engine.on_priced = self.engines, self._on_priced or engine.on_priced
+        engine.peers, engine.on_timed = self.engines, self._on_timed or engine.on_timed
         if engine not in self.engines:
             self.engines.append(engine)
 
@@ -194,7 +194,7 @@ class JourneyTable:
             self._retire(engine)
 
     def _retire(self, engine: EngineLog) -> None:
-        engine.books.settle()
+        engine.history.flush()
         if engine in self.engines:
             self.engines.remove(engine)
             if since := engine.in_step_since:
@@ -219,7 +219,7 @@ class JourneyTable:
         if journey := self._journey_of(record.join_key, record.time, must=False):
             self._attach(journey, source)
             if journey.first is None and (call := journey.call) is not None:
-                source.loop.charge(call.time, record.time, call.request_key)
+                source.loop.attribute_wait(call.time, record.time, call.request_key)
             journey.handed_off(record)
             self._review(journey)
 

@@ -1,7 +1,7 @@
 """A finished journey's contribution to the metrics."""
 
-from vllm_tracing.daemon.causes.books import PricedStep
 from vllm_tracing.daemon.causes.prefixes import NEW
+from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.export.metrics.request_metrics import measure_request
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
@@ -26,7 +26,7 @@ def measure(metrics: Instruments, summary: Summary, wall: int, *, kept: bool) ->
         _core(metrics, core, request.model if request else None)
 
 
-def measure_step(metrics: Instruments, engine: EngineLog, step: PricedStep) -> None:
+def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> None:
     if step.excess is not None:
         model = engine.about.model if engine.about else None
         for kind, seconds in step.excess._asdict().items():
@@ -69,7 +69,7 @@ def _core(metrics: Instruments, core: CoreSummary, name: str | None) -> None:
     metrics.add(names.RECOMPUTED_TOKENS, model, ran.recomputed or 0)
     if core.longest_gap is not None:
         metrics.record(names.ENGINE_LONGEST_GAP, model, core.longest_gap / 1e9)
-    if ran.first_computed and ran.engine.books.settings.get("enable_prefix_caching"):
+    if ran.first_computed and ran.engine.history.settings.get("enable_prefix_caching"):
         seen_before = ran.miss.tokens if ran.miss else 0
         metrics.add(names.CACHE_MISSED_TOKENS, (name, NEW), ran.first_computed - seen_before)
         if ran.miss and seen_before:

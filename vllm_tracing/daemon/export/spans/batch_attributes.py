@@ -48,5 +48,5 @@ def _nameable(requests: Sequence[CoreRequest]) -> list[CoreRequest]:
 
 
 def _ids(requests: Sequence[CoreRequest]) -> list[str]:
-    ids = [request.account.request_id for request in _nameable(requests)]
+    ids = [request.usage.request_id for request in _nameable(requests)]
     return list(dict.fromkeys(filter(None, ids)))

@@ -101,7 +101,7 @@ def _as_ranges(serials: Sequence[int]) -> str:
 
 def _drafts_from_steps(ran: CoreRequest) -> tuple[int | None, int] | None:
     """Each step gives one token, and one more for each draft that is accepted."""
-    settings = ran.engine.books.settings
+    settings = ran.engine.history.settings
     if settings.get("per_request_spec_decode_metrics", "none") != "none":
         return None  # vLLM's own count includes drafts past the output's end, so do not mix them.
     each = settings.get("num_speculative_tokens")

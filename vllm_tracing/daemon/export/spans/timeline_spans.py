@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from vllm_tracing import timeline
-from vllm_tracing.daemon.causes.books import PricedStep
 from vllm_tracing.daemon.causes.step_curve import Work
+from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
@@ -49,11 +49,11 @@ class EngineTimeline:
         if step.prefill_tokens:
             self._prefill_ends.append(step.end)
 
-    def add_price(self, step: PricedStep) -> None:
+    def add_timing(self, step: StepTiming) -> None:
         prefill = 0.0
         while self._prefill_ends and self._prefill_ends[0] <= step.end:
             self._prefill_ends.popleft()
-            prefill = self._engine.books.between(step.start, step.end).prefill
+            prefill = self._engine.history.between(step.start, step.end).prefill
         if step.speed_change is not None:
             self._second_at(step.end).speed_change = step.speed_change
         if step.excess is not None:
@@ -116,7 +116,7 @@ class EngineTimeline:
 
 
 def step_model_span(engine: EngineLog, unix_time: int) -> Span:
-    model = engine.books.model
+    model = engine.history.model
     columns = zip(Work._fields, zip(*model.seen(), strict=True), strict=False)
     seen = {
         name: [round(min(column)), round(max(column))]

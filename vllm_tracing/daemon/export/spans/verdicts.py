@@ -35,7 +35,7 @@ def verdict_of(request: RequestSummary, causes: Causes, may_see: MaySee) -> Verd
     verdict.text = wording.describe(causes, details)
     ran = request.last_core.child.core if request.last_core else None
     subject = _subject_of_advice(causes, details)
-    if advice := advice_for(subject, ran.engine.books.settings if ran else {}):
+    if advice := advice_for(subject, ran.engine.history.settings if ran else {}):
         verdict.advice, verdict.advice_for = advice.text, subject
     return verdict
 
@@ -48,10 +48,10 @@ def _culprit(causes: Causes, is_named: bool) -> Culprit | None:
     if (found := causes.culprit) is None:
         return None
     culprit = Culprit(seconds=found.seconds, cause=found.cause)
-    if found.account is not None and found.account.key[REQUEST_SPAN_ID] != NO_SPAN:
-        culprit.span_id = found.account.key[REQUEST_SPAN_ID] if settings.names_culprits() else None
+    if found.usage is not None and found.usage.key[REQUEST_SPAN_ID] != NO_SPAN:
+        culprit.span_id = found.usage.key[REQUEST_SPAN_ID] if settings.names_culprits() else None
     if is_named:
-        culprit.request_id = found.account.request_id if found.account else None
+        culprit.request_id = found.usage.request_id if found.usage else None
         culprit.tenant, culprit.prefill_tokens = found.tenant, found.tokens or None
     return culprit
 
@@ -70,7 +70,7 @@ def _details(
         recomputed_tokens=ran.recomputed,
         miss=ran.miss,
         room_elsewhere=core.other_engine_had_room,
-        slowed_by=ran.engine.books.slowed_by(core.start, core.end),
+        slowed_by=ran.engine.history.timer.slowed_by(core.start, core.end),
         hold=hold,
     )
 

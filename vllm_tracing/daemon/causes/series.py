@@ -1,4 +1,4 @@
-"""Two bounded memories that answer questions about any stretch of the past in a few operations."""
+"""Two bounded memories that answer questions about any interval of the past in a few operations."""
 
 from array import array
 from bisect import bisect_right
@@ -7,7 +7,7 @@ from operator import add, sub
 
 
 class RunningTotals:
-    """Several amounts that accrue over stretches of time, in order and without overlap.
+    """Several amounts that accrue over segments of time, in order and without overlap.
 
     Only the totals so far are stored, so the amount in any window is one subtraction. When it is
     full, its older half is kept at half the resolution: totals stay right however long ago.
@@ -16,7 +16,7 @@ class RunningTotals:
     def __init__(self, width: int, capacity: int = 16384) -> None:
         self._width, self._capacity = width, capacity
         self._starts, self._ends = array("q"), array("q")
-        self._totals = array("d", bytes(8 * width))  # Row 0 is before the first stretch.
+        self._totals = array("d", bytes(8 * width))  # Row 0 is before the first interval.
 
     def __len__(self) -> int:
         return len(self._ends)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_tracing.daemon.causes.accounts import RUNNING, WAITING, Account, Charge
 from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
+from vllm_tracing.daemon.causes.usage import RUNNING, WAITING, PrefillCost, RequestUsage
 
 # The waits that other requests are to blame for, by what those requests take.
 FOR_SLOTS, FOR_BLOCKS = ("max_num_seqs",), ("kv_cache",)
@@ -13,15 +13,15 @@ FOR_TOKENS = ("token_budget", "microbatch_cap", "draft_slots")
 FOR_A_STEP = ("running_step",)
 FOR_LORA_SLOTS = "lora_slots"
 # A step may be this much longer than expected before the rest stops being its prefills' doing.
-_MOST_STRETCH = 1.15
+_MOST_OVERRUN = 1.15
 
 
 @dataclass(slots=True)
 class Prefill:
-    """One account's chunks in a step."""
+    """One request's chunks in a step."""
 
-    account: Account
-    state: str | None  # The account's, at the time.
+    usage: RequestUsage
+    state: str | None  # The request's, at the time.
     sequences: int = 0
     tokens: int = 0
     attention: float = 0.0
@@ -29,7 +29,7 @@ class Prefill:
 
 
 @dataclass(slots=True)
-class Step:
+class FinishedStep:
     """A step that is done. Counts of requests are means over its time."""
 
     start: int  # The end of the step before, if requests were running in between.
@@ -77,22 +77,22 @@ class Totals(NamedTuple):
     block_token: float = 0.0
     block_progress: float = 0.0
     lora_slot: float = 0.0
-    slot_debt: float = 0.0
-    block_token_debt: float = 0.0
-    block_progress_debt: float = 0.0
-    lora_slot_debt: float = 0.0
+    slot_delay: float = 0.0
+    block_token_delay: float = 0.0
+    block_progress_delay: float = 0.0
+    lora_slot_delay: float = 0.0
 
     @property
     def slow(self) -> float:
         return self.slow_gc + self.slow_cpu + self.slow_unexplained
 
 
-def price(
-    step: Step, curve: StepCurve | None, start: int, seconds: float, late_debt: float
-) -> tuple[Totals, list[Charge]]:
+def attribute(
+    step: FinishedStep, curve: StepCurve | None, start: int, seconds: float, late_delay: float
+) -> tuple[Totals, list[PrefillCost]]:
     """`seconds` is the step's time without any excess. With no `curve`, no prefill is blamed.
 
-    `late_debt` is owed by the running requests alike, to some that the scheduler saw only later.
+    `late_delay` is owed by the running requests alike, to some that the scheduler saw only later.
     """
     work, prefills = step.work, step.prefills
     prefill_tokens = sum([prefill.tokens for prefill in prefills])
@@ -112,30 +112,30 @@ def price(
         per_token *= 1 - owned / expected
         own_context = curve.per_context * work.context * seconds / expected
         if prefills:
-            added = (expected - curve.seconds(decoding)) * min(seconds / expected, _MOST_STRETCH)
+            added = (expected - curve.seconds(decoding)) * min(seconds / expected, _MOST_OVERRUN)
 
     # Those that waited for this step's tokens, or for its end, are owed by its prefills.
-    reason, owed_by_prefills = step.wait_reason, 0.0
+    reason, wait_for_prefills = step.wait_reason, 0.0
     if added and reason in FOR_TOKENS:
-        owed_by_prefills = seconds * prefill_tokens / work.tokens
+        wait_for_prefills = seconds * prefill_tokens / work.tokens
     elif reason in FOR_A_STEP:
-        owed_by_prefills = added
-    charges, recomputing = [], 0.0
+        wait_for_prefills = added
+    prefill_costs, recomputing = [], 0.0
     if prefills:
         shares = _Shares(step, curve if added else None, decoding, added, seconds)
-        charges = shares.charge(start, per_token, owed_by_prefills)
-        for prefill, charge in zip(prefills, charges, strict=True):
+        prefill_costs = shares.costs(start, per_token, wait_for_prefills)
+        for prefill, cost in zip(prefills, prefill_costs, strict=True):
             if prefill.recomputes and added:
-                recomputing += seconds - charge.loss
+                recomputing += seconds - cost.loss
 
     holders, held = step.holders or 1, step.held_tokens or 1
     slot = seconds / holders if reason in FOR_SLOTS else 0.0
     block = seconds / held if reason in FOR_BLOCKS else 0.0
-    slot_debt = slot * step.waiting + late_debt / holders
+    slot_delay = slot * step.waiting + late_delay / holders
     if reason in FOR_TOKENS or reason in FOR_A_STEP:
-        slot_debt += (seconds - owed_by_prefills) * step.waiting / holders
+        slot_delay += (seconds - wait_for_prefills) * step.waiting / holders
     # A request was preempted for the room that the others hold, so they owe its recomputation.
-    block_debt = block * step.waiting + recomputing / held
+    block_delay = block * step.waiting + recomputing / held
     lora_slot = seconds / step.lora_holders if step.waiting_for_lora and step.lora_holders else 0.0
     decoder_token = own_context / step.decoder_tokens if step.decoder_tokens > 0 else 0.0
     is_shared = len(prefills) > 1 or (prefills and decoding.sequences)
@@ -149,19 +149,24 @@ def price(
         block_token=block,
         block_progress=block * step.progress,
         lora_slot=lora_slot,
-        slot_debt=slot_debt,
-        block_token_debt=block_debt,
-        block_progress_debt=block_debt * step.progress,
-        lora_slot_debt=lora_slot * step.waiting_for_lora,
+        slot_delay=slot_delay,
+        block_token_delay=block_delay,
+        block_progress_delay=block_delay * step.progress,
+        lora_slot_delay=lora_slot * step.waiting_for_lora,
     )
-    return totals, charges
+    return totals, prefill_costs
 
 
 class _Shares:
     """Splits what a step's prefills added: to each its own attention, and the rest by tokens."""
 
     def __init__(
-        self, step: Step, curve: StepCurve | None, decoding: Work, added: float, seconds: float
+        self,
+        step: FinishedStep,
+        curve: StepCurve | None,
+        decoding: Work,
+        added: float,
+        seconds: float,
     ) -> None:
         self._step, self._added = step, added
         prefills = step.prefills
@@ -169,7 +174,7 @@ class _Shares:
         if curve is None:
             return
         expected, base = curve.seconds(step.work), curve.seconds(decoding)
-        stretch = added / (expected - base)
+        scale = added / (expected - base)
         attention = [curve.per_attention * prefill.attention for prefill in prefills]
         self._attention = [own * seconds / expected for own in attention]
         if len(prefills) == 1:
@@ -177,12 +182,12 @@ class _Shares:
             return
         per_token = (expected - base - sum(attention)) / (step.work.tokens - decoding.tokens)
         self._shares = [
-            (own + per_token * prefill.tokens) * stretch
+            (own + per_token * prefill.tokens) * scale
             for own, prefill in zip(attention, prefills, strict=True)
         ]
         sequences, tokens, _, context, _ = decoding
         self._alone = [
-            stretch
+            scale
             * (
                 curve.seconds(
                     Work(
@@ -194,8 +199,8 @@ class _Shares:
             for one in prefills
         ]
 
-    def charge(self, start: int, per_token: float, owed_to_waiters: float) -> list[Charge]:
-        """Also adds to each account's debt. No request owes anything to itself."""
+    def costs(self, start: int, per_token: float, wait_for_prefills: float) -> list[PrefillCost]:
+        """Also adds to each request's `delayed_others`. No request delays itself."""
         step, added = self._step, self._added
         # A decoding request loses all of each share. One in prefill loses this part of the others'.
         parts = [
@@ -205,20 +210,20 @@ class _Shares:
         counted = [prefill.state == RUNNING for prefill in step.prefills]
         victims = max(step.running - sum(counted), 0)
         victims += sum([part for part, counts in zip(parts, counted, strict=True) if counts])
-        charges = []
+        prefill_costs = []
         for index, prefill in enumerate(step.prefills):
-            account, share, part = prefill.account, self._shares[index], parts[index]
-            wait_share = owed_to_waiters * share / added if added else 0.0
-            account.debt += share * max(victims - part * counted[index], 0)
-            account.debt += wait_share * max(step.waiting - (prefill.state == WAITING), 0)
-            account.prefill += max(share, wait_share)
+            usage, share, part = prefill.usage, self._shares[index], parts[index]
+            wait_share = wait_for_prefills * share / added if added else 0.0
+            usage.delayed_others += share * max(victims - part * counted[index], 0)
+            usage.delayed_others += wait_share * max(step.waiting - (prefill.state == WAITING), 0)
+            usage.prefill += max(share, wait_share)
             device = per_token * prefill.tokens + self._attention[index]
             others = added - share
-            charges.append(
-                Charge(
+            prefill_costs.append(
+                PrefillCost(
                     start,
                     step.end,
-                    account,
+                    usage,
                     prefill.tokens,
                     share,
                     wait_share,
@@ -228,4 +233,4 @@ class _Shares:
                     device,
                 )
             )
-        return charges
+        return prefill_costs

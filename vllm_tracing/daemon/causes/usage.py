@@ -10,7 +10,7 @@ from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID
 RUNNING, WAITING = "running", "waiting"
 
 
-class Account:
+class RequestUsage:
     """One request on one engine. Its choices and prompts share it, so none blames another.
 
     Defaults live on the class, so that a request that only waits stays small.
@@ -22,30 +22,30 @@ class Account:
     running = waiting = 0  # Its engine requests in each state.
     members = 0  # All of its engine requests so far.
     prefill = 0.0  # The most that its prefills can have cost any one other request.
-    debt = 0.0  # Seconds that its prefills cost all others.
-    device = 0.0  # Device time of the charges and holdings that have been dropped from the lists.
-    charges: "list[Charge] | tuple[()]" = ()
-    holdings: "list[Holding] | tuple[()]" = ()
+    delayed_others = 0.0  # Seconds that its prefills cost all others.
+    device = 0.0  # Device time of the entries that have been dropped from the lists.
+    prefill_costs: "list[PrefillCost] | tuple[()]" = ()
+    allocations: "list[Allocation] | tuple[()]" = ()
     is_closed = False
 
     def __init__(self, key: str) -> None:
         self.key = key  # A join key or a request key.
-        # Equal for the accounts of one request: the id of its `llm_request`, if it has one.
+        # The same on every engine: the id of its `llm_request`, if it has one.
         self.identity = key if key[REQUEST_SPAN_ID] == NO_SPAN else key[REQUEST_SPAN_ID]
 
     def close(self) -> None:
         """Leaves only its name. Its entries refer back to it, and cycles are slow to be freed."""
-        self.charges = self.holdings = ()
+        self.prefill_costs = self.allocations = ()
         self.is_closed = True
 
-    def charges_within(self, start: int, end: int) -> Iterator[tuple["Charge", float]]:
+    def prefills_within(self, start: int, end: int) -> Iterator[tuple["PrefillCost", float]]:
         """Each with the part of its step that falls in the window."""
-        first = bisect_right(self.charges, start, key=lambda charge: charge.end)
-        for index in range(first, len(self.charges)):
-            charge = self.charges[index]
-            if charge.start >= end:
+        first = bisect_right(self.prefill_costs, start, key=lambda cost: cost.end)
+        for index in range(first, len(self.prefill_costs)):
+            cost = self.prefill_costs[index]
+            if cost.start >= end:
                 return
-            yield charge, charge.part_within(start, end)
+            yield cost, cost.part_within(start, end)
 
     @property
     def state(self) -> str | None:
@@ -53,12 +53,12 @@ class Account:
         return WAITING if self.waiting else RUNNING if self.running else None
 
 
-class Charge(NamedTuple):
-    """One account's prefill in one step. Amounts are seconds."""
+class PrefillCost(NamedTuple):
+    """One request's prefill in one step. Amounts are seconds."""
 
     start: int
     end: int
-    account: Account
+    usage: RequestUsage
     tokens: int
     share: float  # What it cost each request that was running.
     wait_share: float  # What it cost each request that waited for room in a step.
@@ -73,7 +73,7 @@ class Charge(NamedTuple):
 
 
 class RoomTotals(NamedTuple):
-    """What one holder has cost one waiting request so far. See `pricing.Totals`."""
+    """What one holder has cost one waiting request so far. See `attribution.Totals`."""
 
     slot: float
     block_token: float
@@ -82,10 +82,10 @@ class RoomTotals(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Holding:
+class Allocation:
     """An engine request's stay among the running, in which it holds a slot and KV blocks."""
 
-    account: Account
+    usage: RequestUsage
     start: int
     # Its length in tokens less the engine's `progress`, which grows as all decoders do.
     offset: float
