@@ -62,11 +62,6 @@ llm_request -2..31
 | gen_ai.request.n=1
 | gen_ai.usage.prompt_tokens=900
 | gen_ai.usage.completion_tokens=3
-| vllm.time.preprocess=0.002
-| vllm.time.prefill=0.01
-| vllm.time.decode=0.02
-| vllm.time.respond=0.001
-| a=b
 | vllm.cause.name=own_decode
 | vllm.delayed_others.time=0.0
 | vllm.device.time=0.03
@@ -74,6 +69,11 @@ llm_request -2..31
 | vllm.cause.time.own_prefill=0.01
 | vllm.cause.time.own_decode=0.02
 | vllm.cause.time.respond=0.001
+| vllm.time.preprocess=0.002
+| vllm.time.prefill=0.01
+| vllm.time.decode=0.02
+| vllm.time.respond=0.001
+| a=b
 | api.ARRIVED at -2
 | api.HANDOFF_TO_CORE at 0
 | api.FIRST_RESPONSE_FROM_CORE at 10
@@ -130,11 +130,6 @@ llm_request -2..621
 | gen_ai.request.n=1
 | gen_ai.usage.prompt_tokens=10
 | gen_ai.usage.completion_tokens=22
-| vllm.time.preprocess=0.002
-| vllm.time.prefill=0.01
-| vllm.time.decode=0.61
-| vllm.time.respond=0.001
-| a=b
 | vllm.cause.name=others_prefill
 | vllm.cause.text=It lost 400 ms (64%) in steps shared with other requests' prefill. Request
 |   request-2 of tenant search caused 400 ms of that with 4,000 prompt tokens. Its longest gap
@@ -145,17 +140,22 @@ llm_request -2..621
 | vllm.cause.advice_for=others_prefill
 | vllm.delayed_others.time=0.0
 | vllm.device.time=0.201
-| vllm.cause.time.preprocess=0.002
-| vllm.cause.time.own_prefill=0.01
-| vllm.cause.time.others_prefill=0.4
-| vllm.cause.time.own_decode=0.21
-| vllm.cause.time.respond=0.001
 | vllm.culprit.time=0.4
 | vllm.culprit.cause=others_prefill
 | vllm.culprit.span_id=0000000000000002
 | vllm.culprit.request_id=request-2
 | vllm.culprit.tenant=search
 | vllm.culprit.prefill_tokens=4000
+| vllm.cause.time.preprocess=0.002
+| vllm.cause.time.own_prefill=0.01
+| vllm.cause.time.others_prefill=0.4
+| vllm.cause.time.own_decode=0.21
+| vllm.cause.time.respond=0.001
+| vllm.time.preprocess=0.002
+| vllm.time.prefill=0.01
+| vllm.time.decode=0.61
+| vllm.time.respond=0.001
+| a=b
 | link to request 2
 | api.ARRIVED at -2
 | api.HANDOFF_TO_CORE at 0
@@ -215,12 +215,6 @@ llm_request 98..151
 | gen_ai.request.n=1
 | gen_ai.usage.prompt_tokens=100
 | gen_ai.usage.completion_tokens=2
-| vllm.time.preprocess=0.002
-| vllm.time.prefill=0.01
-| vllm.time.decode=0.01
-| vllm.time.preempted=0.03
-| vllm.time.respond=0.001
-| a=b
 | vllm.cause.name=queue_kv_cache
 | vllm.cause.text=It waited 30 ms (57%) because the KV cache was full. Request request-1 caused
 |   30 ms of that by holding KV blocks. It was preempted once.
@@ -229,15 +223,21 @@ llm_request 98..151
 | vllm.cause.advice_for=preempted
 | vllm.delayed_others.time=0.0
 | vllm.device.time=0.015
+| vllm.culprit.time=0.03
+| vllm.culprit.cause=queue_kv_cache
+| vllm.culprit.span_id=0000000000000001
+| vllm.culprit.request_id=request-1
 | vllm.cause.time.preprocess=0.002
 | vllm.cause.time.own_prefill=0.01
 | vllm.cause.time.own_decode=0.01
 | vllm.cause.time.queue_kv_cache=0.03
 | vllm.cause.time.respond=0.001
-| vllm.culprit.time=0.03
-| vllm.culprit.cause=queue_kv_cache
-| vllm.culprit.span_id=0000000000000001
-| vllm.culprit.request_id=request-1
+| vllm.time.preprocess=0.002
+| vllm.time.prefill=0.01
+| vllm.time.decode=0.01
+| vllm.time.preempted=0.03
+| vllm.time.respond=0.001
+| a=b
 | link to request 1
 | api.ARRIVED at 98
 | api.HANDOFF_TO_CORE at 100
