@@ -281,3 +281,14 @@ def test_the_console(start, capfd):
     exporter.shutdown(10)
     lines = capfd.readouterr().err.splitlines()
     assert [line.split('"')[1] for line in lines] == ["resourceSpans", "resourceMetrics"]
+
+
+def test_an_exit_waits_for_a_failure_only_while_it_is_recent(start, receiver, monkeypatch):
+    monkeypatch.setattr("vllm_tracing.daemon.export.otlp.sink.FAILURE_WAIT", 4)
+    exporter = start()
+    exporter.export(trace(0), important=False)
+    assert exporter.flush(10)
+    receiver.stop()
+    exporter.export([trace(1)[0]._replace(failed=True)], important=True)
+    exporter.shutdown(0.1, longest=3600)
+    assert sink(exporter)["dropped_by"] == {"closed": 1}

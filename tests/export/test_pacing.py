@@ -26,7 +26,7 @@ def patient(monkeypatch):
 def test_a_paced_burst_arrives_whole(start, receiver, tmp_path, patient):
     exporter = start(TRACE_VLLM_FILE=tmp_path / "t", TRACE_VLLM_QUEUE_SIZE="64Ki")
     export_as_room_allows(exporter, 1000)
-    assert exporter.flush(60) and not exporter.is_making_progress()
+    assert exporter.flush(60)
     assert numbers(receiver.spans) == numbers(spans_in_file(tmp_path / "t")) == list(range(1000))
 
 
@@ -39,7 +39,7 @@ def test_a_broken_collector_does_not_hold_the_file_back(start, receiver, tmp_pat
         OTEL_EXPORTER_OTLP_TIMEOUT="1h",
     )
     export_as_room_allows(exporter, 300)
-    eventually(lambda: not exporter.is_making_progress())
+    eventually(lambda: not sink(exporter, "file")["queued"])
     exporter.shutdown(1, longest=3600)
     assert numbers(spans_in_file(tmp_path / "t")) == list(range(300))
     dropped_by = sink(exporter)["dropped_by"]

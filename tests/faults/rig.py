@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import tempfile
 import time
@@ -48,6 +49,29 @@ def requests_in(lines, name="llm_request"):
 
 def names_in(lines):
     return Counter(request["gen_ai.request.id"] for request in requests_in(lines))
+
+
+class SlowReader:
+    """A trace file that is a pipe, and takes traces only when the test reads them."""
+
+    def __init__(self, path):
+        os.mkfifo(path)
+        self.path, self.data = path, bytearray()
+        self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+    def read(self, most=math.inf):
+        until = len(self.data) + most
+        with contextlib.suppress(BlockingIOError):
+            while len(self.data) < until:
+                self.data += os.read(self._pipe, 1 << 20)
+
+    def read_until(self, done, what, interval=0.002, most=math.inf, timeout=120):
+        eventually(lambda: self.read(most) or done(), what, timeout, interval)
+        self.read()
+
+    def close(self):
+        os.close(self._pipe)
+        return bytes(self.data).splitlines()
 
 
 class Rig:

@@ -17,6 +17,7 @@ PROMPT = list(range(100, 110))
 # Most of a minute on the simulated device, so none ends before the fault does it.
 ENDLESS = 8000
 BACK_WITHIN = 10
+NEW_PID_NAMESPACE = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
 
 
 def small_server(directory, *, start="fork", env=None, **options):

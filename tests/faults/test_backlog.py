@@ -4,7 +4,14 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.faults.rig import is_running, names_in, request_lines, requests_in, running_rig
+from tests.faults.rig import (
+    SlowReader,
+    is_running,
+    names_in,
+    request_lines,
+    requests_in,
+    running_rig,
+)
 from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
 from vllm_tracing.schema import records as r
@@ -37,30 +44,6 @@ def test_the_sender_never_waits_and_counts_what_it_drops(monkeypatch):
             assert not rig.flush(), "it must report the loss"
             assert rig.flush(), "and only once"
             assert 0 < len(receiver.spans) == REQUESTS - dropped
-
-
-class SlowReader:
-    """A trace file that is a pipe, and takes traces only when the test reads them."""
-
-    def __init__(self, path):
-        os.mkfifo(path)
-        self.path, self.data = path, bytearray()
-        self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
-
-    def read(self):
-        try:
-            while True:
-                self.data += os.read(self._pipe, 1 << 20)
-        except BlockingIOError:
-            return self.data.count(b"\n")
-
-    def read_until(self, done, what, interval=0.002):
-        eventually(lambda: self.read() >= 0 and done(), what, 120, interval)
-        self.read()
-
-    def close(self):
-        os.close(self._pipe)
-        return bytes(self.data).splitlines()
 
 
 def test_a_burst_waits_for_a_slow_destination_even_after_the_server_has_exited(tmp_path, capfd):

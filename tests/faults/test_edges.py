@@ -37,8 +37,8 @@ def serve():
 """
 
 
-def python(code, *words, directory=ROOT, **options):
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), *words]
+def python(code, *words, directory=ROOT, prefix=(), **options):
+    command = [*prefix, sys.executable, "-c", PRELUDE + textwrap.dedent(code), *words]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (directory, ROOT)))}
     return subprocess.Popen(command, cwd=directory, env=env, text=True, **options)
 

@@ -155,17 +155,22 @@ def test_a_stopped_export_process_is_woken_and_nothing_is_lost(server):
     assert after["records_dropped"] == before["records_dropped"]
 
 
-def test_a_device_exception_fails_every_request_in_flight(server):
+def test_a_device_exception_during_an_outage_fails_every_request_in_flight(server):
     """The last of this module, as the server does not survive it."""
+    assert_whole(server, serve_some(server, 1))
     *running, placeholder = staging.fill(server, queued=False, count=staging.SLOTS)
     fatal = staging.begin(server, stream=True, queued=True, vllm_xargs={"sim_crash_after": 4})
     queued = staging.fill(server, queued=True, count=2)
+    server.receiver.fail(503)
     placeholder.reply.hang_up()
     calls = [*running, fatal._replace(queued=False), *queued]
     received = staging.read_to_the_end(calls)
+    time.sleep(8)
+    server.receiver.heal()
     server.process.wait(60)
     staging.assert_nothing_left(server)
 
+    assert len(incidents.named(server.receiver.spans, names.CRASH_SPAN)) == 1
     for call in calls:
         trace = staging.assert_cut_off(server, call, received, "engine_error")
         assert trace.core.attributes["error.type"] == "RuntimeError"

@@ -7,12 +7,12 @@ from collections import Counter
 from pathlib import Path
 
 from tests.faults import staging
+from tests.faults.staging import NEW_PID_NAMESPACE
 from tests.support.waiting import eventually
 from vllm_tracing.schema import names
 
 # No timer sends anything, so all that arrives was sent on the way out.
 ONLY_AT_EXIT = {"OTEL_BSP_SCHEDULE_DELAY": "600000", "OTEL_METRIC_EXPORT_INTERVAL": "600000"}
-NEW_PID_NAMESPACE = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
 
 
 def assert_stops_cleanly(server, stop):

@@ -18,8 +18,8 @@ from vllm_tracing.transport.commands import FlushResult, Receipt
 
 # One more read brings in what other processes sent before the flush was asked for.
 _ONE_READ = SECOND // 50
-# For a sender that waits at its exit; a little under its patience.
-_EXIT_FLUSH = 2.5
+# At an exit: for a destination that fails, and for one that keeps taking traces.
+LAST_DELIVERY, LONGEST_LAST_DELIVERY = 2.0, 600.0
 # A receipt wakes a thread in vLLM's process.
 _SHORTEST_ROUND = SECOND // 4
 
@@ -75,8 +75,9 @@ class Flushes(Part):
             if not _is_published(self._table, asked.time):
                 break
             self._waiting.popleft()
-            self._before_each()
-            self._losses.count()
+            with guard.guarded("a flush"):  # A sender at its exit waits for the answer.
+                self._before_each()
+                self._losses.count()
             arguments = asked, self._exporter.mark()
             threading.Thread(target=self._deliver, args=arguments, daemon=True).start()
         while self._attempted:
@@ -88,13 +89,13 @@ class Flushes(Part):
 
     def _deliver(self, asked: _Asked, left_queues: Callable[[], bool]) -> None:
         with guard.guarded("a flush"):
-            leaving = asked.sender.leaving
-            deadline = asked.time / SECOND + (_EXIT_FLUSH if leaving else asked.flush.timeout)
-            # A dead collector must not hold up an exit.
-            self._exporter.flush(deadline - time.monotonic(), retry=not leaving)
-            if leaving:
-                self._exporter.flush_metrics(deadline - time.monotonic())
-            self._attempted.append((asked, left_queues()))
+            if asked.sender.leaving:
+                self._exporter.drain(LAST_DELIVERY, LONGEST_LAST_DELIVERY)
+                self._exporter.flush_metrics(LAST_DELIVERY / 2)
+            else:
+                deadline = asked.time / SECOND + asked.flush.timeout
+                self._exporter.flush(deadline - time.monotonic(), retry=True)
+        self._attempted.append((asked, left_queues()))
 
 
 class Receipts(Part):

@@ -16,7 +16,7 @@ from vllm_tracing.schema.records import Health, Record
 from vllm_tracing.transport.commands import SendSnapshot
 
 _RECONCILE_EVERY = 30 * SECOND
-# Longer than an exit with nothing left to deliver takes, and shorter than a sender waits for it.
+# Longer than an exit with nothing left to deliver takes.
 _NOTICE_AFTER = 2.5
 
 
@@ -126,23 +126,25 @@ class Reconciler(Part):
 
 
 class ExitNotice(Part):
-    """Explains a process that outlives vLLM. A timer does it, as the last deliveries block."""
+    """Explains an exit that takes a while. A timer does it, as the last deliveries block."""
 
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self._timer: threading.Timer | None = None
 
     def tick(self, now: int) -> None:
-        if self._intake.deserted_at is not None and self._timer is None:
+        senders = self._intake.senders.values()
+        is_exiting = self._intake.deserted_at is not None or any(s.leaving for s in senders)
+        if is_exiting and self._timer is None:
             self._timer = threading.Timer(_NOTICE_AFTER, self._say)
             self._timer.daemon = True
             self._timer.start()
-        elif self._intake.deserted_at is None and self._timer is not None:
+        elif not is_exiting and self._timer is not None:
             self._timer.cancel()
             self._timer = None
 
     def _say(self) -> None:
         guard.log.info(
             f"vLLM is exiting, and traces are still on their way. Process {os.getpid()} goes on "
-            "delivering them, and exits when it is done or no destination makes progress."
+            "delivering them while a destination takes them. Ctrl-C ends vLLM's wait for that."
         )

@@ -55,6 +55,7 @@ class Intake:
         listener: Listener,
         on_arrival: Callable[[Sender, Record | None], None],
         on_query: Callable[[Peer, Query], None],
+        is_delivering: Callable[[], bool],
     ) -> None:
         self.listener = listener
         self.senders: dict[Peer, Sender] = {}
@@ -66,6 +67,7 @@ class Intake:
         self.refusing = False
         self.times_full = 0
         self._on_arrival, self._on_query = on_arrival, on_query
+        self._is_delivering = is_delivering
         self._read_at = self._next_heartbeat = self._next_repair = self.clock
 
     @property
@@ -95,6 +97,9 @@ class Intake:
         for peer in self.senders:
             peer.send(command)
 
+    def send_heartbeat(self) -> None:
+        self.broadcast(Heartbeat(spool_is_full=self.refusing, is_delivering=self._is_delivering()))
+
     def receive(self, timeout: float) -> None:
         arrivals = list(self.listener.read(timeout))
         now = self._read_at = monotonic_ns()
@@ -108,7 +113,7 @@ class Intake:
         self.times_full += self.refusing and not was_refusing
         if now >= self._next_heartbeat or self.refusing != was_refusing:
             self._next_heartbeat = now + SECOND
-            self.broadcast(Heartbeat(spool_is_full=self.refusing))
+            self.send_heartbeat()
         if now >= self._next_repair:
             self._next_repair = now + _REPAIR_EVERY
             self.listener.repair()

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from time import monotonic_ns
@@ -19,7 +20,7 @@ from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.plugins import Plugins
-from vllm_tracing.daemon.flushes import Flushes, Receipts
+from vllm_tracing.daemon.flushes import LAST_DELIVERY, LONGEST_LAST_DELIVERY, Flushes, Receipts
 from vllm_tracing.daemon.freezes import Freezes
 from vllm_tracing.daemon.health import ExitNotice, Losses, Reconciler
 from vllm_tracing.daemon.intake import Intake, Sender
@@ -43,8 +44,6 @@ from vllm_tracing.transport.listener import Listener, Peer
 # Sleeping between reads, rather than blocking on the socket, spares the engine our wake-up.
 _NAP, _IDLE_WAIT = 0.02, 0.25
 _ATTEND_EVERY = SECOND // 50
-# For the last deliveries: a little under a leaving sender's patience, or longer with progress.
-_LAST_DELIVERY, _LONGEST_LAST_DELIVERY = 2.0, 600.0
 _NOT_FOR_THE_JOIN = (Flush, LiveSettings, *EngineRecord.__args__)
 
 
@@ -80,7 +79,9 @@ class ExportProcess:
     def __init__(self, listener: Listener, origin: str) -> None:
         plugins = Plugins()
         self._exporter = exporter = Exporter(plugins)
-        self._intake = intake = Intake(listener, self._on_arrival, self._on_query)
+        self._intake = intake = Intake(
+            listener, self._on_arrival, self._on_query, exporter.is_worth_waiting_for
+        )
         self._table = table = JourneyTable(origin, self._on_journey, self._on_step, self._on_timed)
         recorder = Recorder(settings.RECORDER_SIZE.get())
         publisher = Publisher(exporter, plugins, recorder, table, intake)
@@ -93,21 +94,18 @@ class ExportProcess:
         engine_traces = EngineTraces(exporter, recorder)
         timelines = Timelines(engine_traces, table, intake)
 
-        def before_a_dump() -> None:
+        def bring_up_to_date() -> None:
             coverage.close_period()
-            timelines.publish()
-
-        def before_a_flush() -> None:
             steps.publish(everything=True)
             timelines.publish()
 
-        dumps = Dumps(exporter, recorder, listener.path, before_each=before_a_dump)
+        dumps = Dumps(exporter, recorder, listener.path, before_each=bring_up_to_date)
         crashes = Crashes(exporter, engine_traces, dumps, table, intake)
         publisher.annotators.append(crashes.mark)
         freezes = Freezes(
             exporter, engine_traces, dumps, table, intake, control=control, crashes=crashes
         )
-        self._flushes = Flushes(exporter, table, intake, losses, before_a_flush)
+        self._flushes = Flushes(exporter, table, intake, losses, bring_up_to_date)
         self.parts: list[Part] = [
             control,
             publisher,
@@ -158,10 +156,19 @@ class ExportProcess:
     def finish(self) -> None:
         clock = self._intake.clock
         self._table.tick(clock, hurry_before=clock + 1)
-        self._each(self.parts, lambda part: part.finish())
-        self._exporter.shutdown(_LAST_DELIVERY, longest=_LONGEST_LAST_DELIVERY)
+        # The last deliveries block, and the senders wait for them only while they hear from us.
+        delivery = threading.Thread(target=self._deliver_the_rest, daemon=True)
+        delivery.start()
+        while delivery.is_alive():
+            self._intake.send_heartbeat()
+            delivery.join(1)
         guard.wait_for_log(0.5)  # A container ends as soon as its first process has our goodbye.
         self._intake.broadcast(Goodbye())
+
+    def _deliver_the_rest(self) -> None:
+        self._each(self.parts, lambda part: part.finish())
+        with guard.guarded("the last delivery"):
+            self._exporter.shutdown(LAST_DELIVERY, longest=LONGEST_LAST_DELIVERY)
 
     def _rest(self) -> None:
         if any(part.is_busy for part in self.parts):

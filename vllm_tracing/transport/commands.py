@@ -7,6 +7,7 @@ class Heartbeat(Message, frozen=True):
     """Sent every second. While the spool is full, senders drop their records and count them."""
 
     spool_is_full: bool = False
+    is_delivering: bool = True  # Whether a sender that is exiting gains anything by waiting.
 
 
 class SendSnapshot(Message, frozen=True):

@@ -19,6 +19,8 @@ TICK = 0.25
 WAKE_AFTER_TICKS, KILL_AFTER_TICKS = 12, 120
 # A running export process puts a deleted socket file back well within this.
 _REPAIR_TICKS = 8
+# An exit waits this long for an export process that is silent: it may be starved, or starting.
+_LONGEST_SILENCE_AT_EXIT = 10.0
 
 
 class Link:
@@ -48,11 +50,17 @@ class Link:
         self._failed_starts = self._silent_ticks = self._confirmed = 0
         self._incompatible = self._hung_up = False
         self._reassembler = frames.Reassembler()
+        self._delivering_until = 0.0
 
     @property
     def is_hopeless(self) -> bool:
         """Whether waiting for the export process would be in vain."""
         return self._failed_starts > 2 or self._incompatible
+
+    @property
+    def is_worth_waiting_for(self) -> bool:
+        """Whether the export process is alive, and has a destination that takes traces."""
+        return time.monotonic() < self._delivering_until and not self.is_hopeless
 
     def connect(self) -> bool:
         """Whether there is a connection now. Failed tries are spaced out."""
@@ -83,6 +91,7 @@ class Link:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
         self.export_pid = self._silent_ticks = self._confirmed = self._repair_ticks = 0
         self._incompatible, self._reassembler = False, frames.Reassembler()
+        self._heard(is_delivering=True)
         introductions, _ = frames.encode(self._introductions())
         self._outbox.attach(connection, protocol.greeting() + introductions)
 
@@ -115,10 +124,14 @@ class Link:
         for command in frames.Decoder[commands.Command](commands.Command).decode(whole):
             if isinstance(command, commands.Heartbeat):
                 self._outbox.refused = command.spool_is_full
+                self._heard(is_delivering=command.is_delivering)
             elif isinstance(command, commands.Receipt):
                 self._confirmed = command.requests
             else:
                 yield command
+
+    def _heard(self, *, is_delivering: bool) -> None:
+        self._delivering_until = time.monotonic() + _LONGEST_SILENCE_AT_EXIT * is_delivering
 
     def _greeted(self, greeting: protocol.Greeting) -> None:
         if greeting.is_compatible:

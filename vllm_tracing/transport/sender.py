@@ -113,7 +113,7 @@ class Sender:
         address.join_server(wanted)
 
     def stop(self) -> None:
-        """Close what is open as `shutdown`, wait briefly for delivery, and leave nothing."""
+        """Close what is open as `shutdown`, wait while traces are delivered, and leave nothing."""
         with guard.guarded("exit"):
             thread, link = self._thread, self._link
             if thread is None or link is None:
@@ -122,10 +122,16 @@ class Sender:
             self.note(Stopping(time.monotonic_ns(), leaving=True))
             link.signal(signal.SIGCONT)  # If it is stopped, we may be the last who can wake it.
             with contextlib.suppress(KeyboardInterrupt):
-                # If vLLM is a container's first process, the export process dies with it. A child
-                # leaves that wait to its parent, as two waits would add up.
+                # A container, a batch job or a service that ends with us kills the export process,
+                # and we cannot tell if one will. A child leaves the wait to its parent.
                 if self.drain() and not self._parent_waits_at_exit:
-                    self.wait_for_delivery(EXIT_WAIT)
+                    asked = self._outbox.connection  # A new export process would never answer.
+                    self.wait_for_delivery(
+                        EXIT_WAIT,
+                        or_while=lambda: (
+                            self._outbox.connection is asked and link.is_worth_waiting_for
+                        ),
+                    )
             lost = self._outbox.unsent() + self._outbox.dropped
             if lost and link.has_answered and not self._stop.is_set():
                 guard.log.warning(f"About {lost} records dropped: the export process is behind.")
@@ -147,20 +153,25 @@ class Sender:
                 return False
             time.sleep(0.002)
 
-    def wait_for_delivery(self, timeout: float) -> bool:
+    def wait_for_delivery(
+        self, timeout: float, or_while: Callable[[], bool] = lambda: False
+    ) -> bool:
         if self._link is None:
             return True
         if self._link.is_hopeless:
             return False
         number, timeout = next(self._flush_numbers), min(timeout, threading.TIMEOUT_MAX / 2)
+
+        def is_over() -> bool:
+            return self._answers[number] is not None or self._stop.is_set()
+
         with self._answered:
             self._answers[number] = None
             try:
                 self.note(Flush(number, timeout))
                 self.send()
-                self._answered.wait_for(
-                    lambda: self._answers[number] is not None or self._stop.is_set(), timeout
-                )
+                while not self._answered.wait_for(is_over, timeout) and or_while():
+                    timeout = TICK
                 return bool(self._answers[number])
             finally:
                 del self._answers[number]

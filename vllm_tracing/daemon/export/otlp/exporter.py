@@ -89,13 +89,14 @@ class Exporter:
             with guard.guarded("span encoding"):
                 self._repeated_lines[repeat_as] = self.encode_line(result, processed=True)
                 self._pass_on_repeated_lines()
+        failed = important and any(span.failed for span in result)
         for sink in sinks:
             allowed = result if sink.name == FILE else [span.for_back_ends() for span in result]
             entries = _encode(sink.route.encoder, allowed)
             if entries is None:
                 sink.lose(len(result), drops.ENCODING)
             for data, span_count in entries or ():
-                sink.put(data, span_count, important)
+                sink.put(data, span_count, important=important, failed=failed)
 
     def process(self, spans: list[Span]) -> list[Span] | None:
         """The spans as the user's span processor leaves them, or None if they must be dropped."""
@@ -142,9 +143,10 @@ class Exporter:
             return not any(sink.half_full for sink in own)
         return not working or not all(sink.half_full for sink in working)
 
-    def is_making_progress(self) -> bool:
-        """Whether any destination has traces waiting, and is taking them."""
-        return any(sink.queued and sink.is_working() for sink in self._all_sinks())
+    def is_worth_waiting_for(self) -> bool:
+        """Whether any destination takes traces, or may yet take those of a failure."""
+        sinks = self._sinks  # With none, the metrics are what an exit waits for.
+        return not sinks or any(sink.is_worth_waiting_for() for sink in sinks)
 
     def shed(self, span_count: int) -> None:
         """Count spans that were given up before they came here."""
@@ -170,19 +172,25 @@ class Exporter:
         marks = [sink.mark() for sink in self._all_sinks()]
         return lambda: all(passed() for passed in marks)
 
-    def shutdown(self, timeout: float, *, longest: float = 0) -> None:
-        """Deliver what can be within `timeout`, and log what could not. Safe to repeat.
+    def drain(self, timeout: float, longest: float) -> None:
+        """Deliver the traces exported so far, for an exit.
 
-        While a destination keeps taking traces, this goes on, up to `longest` seconds in all.
+        After `timeout` this goes on only for destinations that are worth waiting for, up to
+        `longest` seconds in all.
         """
+        started, marks = time.monotonic(), [(sink, sink.mark()) for sink in self._all_sinks()]
+        self._flush(started + timeout, closing=True)
+        while time.monotonic() < started + longest and any(
+            not passed() and sink.is_worth_waiting_for() for sink, passed in marks
+        ):
+            time.sleep(0.02)
+
+    def shutdown(self, timeout: float, *, longest: float = 0) -> None:
+        """Drain, and log what could not be delivered. Safe to repeat."""
         started, sinks = time.monotonic(), self._all_sinks()
         # The metrics go last, so that they count the last spans. They keep a share of the time.
         reserve = max(timeout / 4, 0)
-        self._flush(started + timeout - (reserve if self._reporter else 0), closing=True)
-        while time.monotonic() < started + longest - reserve and any(
-            sink.queued and sink.has_just_delivered() for sink in sinks
-        ):
-            time.sleep(0.02)
+        self.drain(timeout - (reserve if self._reporter else 0), longest - reserve)
         for sink in sinks:
             sink.close()
         if self._shed:

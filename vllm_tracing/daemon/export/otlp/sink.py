@@ -21,6 +21,9 @@ from vllm_tracing.schema import names
 PROGRESS_SECONDS = 3.0
 # Enough to ride out a blip at exit, and few enough that a dead collector barely delays it.
 _ATTEMPTS_AT_EXIT = 4
+# An exit waits out an outage until the newest failure is this old, as the traces of a crash are
+# the ones that will be looked for. Kubernetes allows a stop 30 s.
+FAILURE_WAIT = 20.0
 
 
 class Sink:
@@ -40,13 +43,14 @@ class Sink:
         self._sent = self._dropped = 0
         self._dropped_by: Counter[str] = Counter()
         self._last_error: str | None = None
-        self._newest = self._flush_through = 0  # Entry numbers.
+        self._newest = self._newest_failure = self._flush_through = 0  # Entry numbers.
         self._attempts = self._last_failed_attempt = self._failures_in_a_row = 0
         # These are all monotonic times.
         self._due_at = 0.0  # When a batch that is not full goes anyway.
         self._retry_at = 0.0  # The end of our own backoff.
         self._paused_until = 0.0  # The end of the pause that the server asked for.
-        self._attempt_at = self._delivered_at = -math.inf
+        self._attempt_at = self._delivered_at = self._failure_queued_at = -math.inf
+        self._patience = PROGRESS_SECONDS  # For one attempt.
         self._skip_backoff = self._close_when_empty = self._closed = False
         metrics.add(names.SPANS_SENT, (self.name,), 0)
         metrics.add(names.SPANS_DROPPED, (self.name, drops.QUEUE_FULL), 0)
@@ -71,14 +75,20 @@ class Sink:
 
     def is_working(self) -> bool:
         """Whether the last attempt succeeded, and the current one is not overdue."""
-        overdue = self._in_flight and time.monotonic() - self._attempt_at > PROGRESS_SECONDS
+        overdue = self._in_flight and time.monotonic() - self._attempt_at > self._patience
         return not (overdue or self._last_error or self._closed)
 
-    def has_just_delivered(self) -> bool:
-        """Unlike `is_working`, this holds through a short run of failed attempts."""
-        return time.monotonic() - self._delivered_at < PROGRESS_SECONDS
+    def is_worth_waiting_for(self) -> bool:
+        """At an exit. Unlike `is_working`, this holds through a short run of failed attempts."""
+        now = time.monotonic()
+        if self.is_working() or now - self._delivered_at < PROGRESS_SECONDS:
+            return True
+        with self._changed:
+            holds_a_failure = self._oldest_number() <= self._newest_failure
+        # One that has never taken a trace is not in an outage: there is no collector.
+        return holds_a_failure and self._sent > 0 and now - self._failure_queued_at < FAILURE_WAIT
 
-    def put(self, data: bytes, spans: int, important: bool) -> None:
+    def put(self, data: bytes, spans: int, *, important: bool, failed: bool) -> None:
         with self._changed:
             if self._closed:
                 self._drop(spans, drops.CLOSED)
@@ -87,6 +97,8 @@ class Sink:
             if was_empty:
                 self._due_at = time.monotonic() + self._delay
             self._newest += 1
+            if failed:
+                self._newest_failure, self._failure_queued_at = self._newest, time.monotonic()
             shed = self._backlog.add(Entry(self._newest, data, spans, important))
             if was_empty or (self._batch_is_ready() and not self._failures_in_a_row):
                 self._changed.notify_all()
@@ -238,6 +250,8 @@ class Sink:
         self._drop(lost, drops.REFUSED)
         if lost < spans:
             self._delivered_at = time.monotonic()
+            # One that is slow but steady is making progress too.
+            self._patience = max(PROGRESS_SECONDS, 3 * (self._delivered_at - self._attempt_at))
         self._sent += spans - lost
         self._metrics.add(names.SPANS_SENT, (self._log.name,), spans - lost)
         if failure and lost:
