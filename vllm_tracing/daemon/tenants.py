@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from vllm_tracing.daemon.export.metrics.measure import OTHER_TENANTS
+from vllm_tracing.daemon.export.metrics.tenant_labels import OTHER_TENANTS, label_of
 from vllm_tracing.daemon.intake import Intake
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import Summary
@@ -42,13 +42,13 @@ class Tenants(Part):
         # One that was turned away, as for a wrong key, used nothing.
         if request is None or causes is None or not request.children:
             return
-        now, tenant = self._intake.clock, request.tenant
+        now, tenant = self._intake.clock, request.tenant and label_of(request.tenant)
         self._any_named |= tenant is not None
         if not self._slots or now - self._slots[-1][0] >= _SLOT:
             self._slots.append((now, {}))
         uses = self._slots[-1][1]
         if tenant not in uses and len(uses) >= _MAX_IN_A_SLOT:
-            tenant = OTHER_TENANTS
+            _keep_heaviest(uses, _MAX_IN_A_SLOT // 2)
         use = _Use(
             requests=1,
             device_time=causes.device_time or 0.0,
@@ -63,9 +63,12 @@ class Tenants(Part):
             if self._intake.clock - began < WINDOW:
                 for tenant, use in uses.items():
                     totals.setdefault(tenant, _Use()).add(use)
-        ranked = sorted(totals, key=lambda tenant: -totals[tenant].device_time)
-        for tenant in ranked[_MAX_LISTED:]:
-            if tenant != OTHER_TENANTS:
-                totals.setdefault(OTHER_TENANTS, _Use()).add(totals.pop(tenant))
+        _keep_heaviest(totals, _MAX_LISTED)
         listed = sorted(totals.items(), key=lambda item: -item[1].device_time)
         return {"tenants": [{"tenant": tenant, **asdict(use)} for tenant, use in listed]}
+
+
+def _keep_heaviest(uses: dict[str | None, _Use], count: int) -> None:
+    for tenant in sorted(uses, key=lambda tenant: -uses[tenant].device_time)[count:]:
+        if tenant != OTHER_TENANTS:
+            uses.setdefault(OTHER_TENANTS, _Use()).add(uses.pop(tenant))

@@ -3,6 +3,7 @@
 import math
 import threading
 from bisect import bisect_left
+from collections import deque
 
 from vllm_tracing.schema.names import Metric
 
@@ -52,6 +53,7 @@ class Instruments:
         self._lock = threading.Lock()
         # By name, as hashing a Metric would hash all its bounds on every call.
         self._tables: dict[str, Table] = {}
+        self.retired: deque[tuple[str, str]] = deque(maxlen=MAX_SERIES)
 
     def add(self, metric: Metric, labels: Labels, value: float) -> None:
         # One NaN or negative value would spoil the series for good.
@@ -80,6 +82,10 @@ class Instruments:
                 series.highest = value
             if exemplar and self._exemplars:
                 series.exemplars[bucket] = exemplar, value
+
+    def retire(self, label: str, value: str) -> None:
+        """End the series with this label after their next export, which frees their places."""
+        self.retired.append((label, value))
 
     def take(self) -> list[Table]:
         with self._lock:

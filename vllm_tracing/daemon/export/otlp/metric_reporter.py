@@ -68,6 +68,7 @@ class MetricReporter:
         self._delta = otel.TEMPORALITY.get() != "cumulative"
         self._tables: dict[str, Table] = {}
         self._known: set[Series] = set()
+        self._retired: set[tuple[str, str]] = set()
         self._start_ns = time.time_ns()
         self._delivered_ns = self._start_ns + _MILLISECOND
         self._paused_until = 0.0
@@ -109,6 +110,8 @@ class MetricReporter:
             self._client.close()
 
     def _collect(self) -> None:
+        while self._instruments.retired:
+            self._retired.add(self._instruments.retired.popleft())
         for newer in self._instruments.take():
             metric = newer.metric
             table = self._tables.setdefault(metric.name, Table(metric))
@@ -148,14 +151,18 @@ class MetricReporter:
 
     def _mark_delivered(self, now: int) -> None:
         self._delivered_ns = now
+        retired, self._retired = self._retired, set()
         if self._delta:
             self._start_ns = now
             self._tables = {n: t for n, t in self._tables.items() if t.metric.kind == "gauge"}
             return
         for table in self._tables.values():
-            for series in table.values():
-                self._known.add(series)
+            for labels, series in list(table.items()):
                 series.exemplars.clear()
+                if retired.isdisjoint(zip(table.metric.labels, labels, strict=False)):
+                    self._known.add(series)
+                else:
+                    self._known.discard(table.pop(labels))
 
     def _report(self, failure: Failure) -> None:
         self._paused_until = time.monotonic() + (_RARELY if failure.unsupported else failure.pause)
