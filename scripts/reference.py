@@ -118,8 +118,7 @@ values in force.
 
 `vllm_tracing.unpatch()` removes the wrappers from the calling process.
 `vllm_tracing.flush(timeout=5.0)` waits for finished requests to be delivered, and returns whether
-they were. A script seldom needs it, as the export process [finishes by itself](reliability.md).
-It does if the script is a container's first process, whose exit ends the export process too.
+they were. An exit [waits by itself](reliability.md#exit).
 
 ## Ours
 

@@ -29,11 +29,11 @@ from tests.faults.rig import Rig
 from vllm_tracing import guard
 from vllm_tracing.transport.sender import sender
 
-def serve():
+def serve(count=1, script=None, **options):
     sender.start()
     rig = Rig("")
-    rig.sender = sender
-    return rig.serve()
+    rig.sender, rig.script = sender, script or rig.script
+    return rig.serve(count, **options)
 """
 
 

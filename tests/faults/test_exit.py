@@ -24,12 +24,6 @@ UNDER_A_SHELL = [*NEW_PID_NAMESPACE, "sh", "-c", '"$@"; exit $?', "sh"]
 # At a pipeful each tenth of a second, this many take about twice as long as an exit's first wait.
 REQUESTS = 600
 SMALL_BATCHES = {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "40"}
-BURST = f"""
-    sender.start()
-    rig = Rig("")
-    rig.sender = sender
-    rig.serve({REQUESTS})
-"""
 
 
 def read_slowly_until_it_exits(reader, process):
@@ -57,10 +51,14 @@ def test_an_unchanged_script_as_the_first_process_loses_nothing(tmp_path):
     assert script.warnings() == []
 
 
-def test_nor_does_one_under_a_shell_that_ends_with_it(tmp_path):
+def test_nor_does_one_with_a_forked_worker_under_a_shell_that_ends_with_it(tmp_path):
     reader = SlowReader(tmp_path / "pipe")
     os.environ.update(SMALL_BATCHES, TRACE_VLLM_FILE=str(reader.path))
-    with python(BURST, prefix=UNDER_A_SHELL) as script:
+    code = f"""
+        import multiprocessing
+        multiprocessing.get_context("fork").Process(target=serve, args=[{REQUESTS}]).start()
+    """
+    with python(code, prefix=UNDER_A_SHELL) as script:
         assert len(read_slowly_until_it_exits(reader, script)) == REQUESTS
 
 
@@ -68,8 +66,11 @@ def test_nor_does_one_under_a_shell_that_ends_with_it(tmp_path):
 def test_ctrl_c_ends_the_wait_and_so_does_the_death_of_the_export_process(tmp_path, killed):
     reader = SlowReader(tmp_path / "pipe")
     os.environ.update(SMALL_BATCHES, TRACE_VLLM_FILE=str(reader.path))
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    code = f"\n    {code}{BURST * 2}"
+    code = f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        serve({REQUESTS})
+    """
     with (log := tmp_path / "log").open("w") as file, python(code, stderr=file) as script:
         reader.read_until(lambda: "Ctrl-C ends" in log.read_text(), "the notice", 0.5, most=1)
         if killed == "script":
@@ -83,14 +84,11 @@ def test_ctrl_c_ends_the_wait_and_so_does_the_death_of_the_export_process(tmp_pa
 
 def test_failures_outlast_an_outage_at_the_exit():
     code = """
-        serve()
+        script = Rig("").script
+        serve(1, script)
         print(vllm_tracing.flush(60), flush=True)
         sys.stdin.read()
-        rig = Rig("")
-        rig.sender = sender
-        rig.arrive()  # This takes the ids of the first.
-        rig.script.notes.clear()
-        rig.serve(7, ending="error")
+        serve(7, script, ending="error")
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with Receiver() as receiver:

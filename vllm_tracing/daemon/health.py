@@ -133,13 +133,11 @@ class ExitNotice(Part):
         self._timer: threading.Timer | None = None
 
     def tick(self, now: int) -> None:
-        senders = self._intake.senders.values()
-        is_exiting = self._intake.deserted_at is not None or any(s.leaving for s in senders)
-        if is_exiting and self._timer is None:
+        if self._intake.is_exiting and self._timer is None:
             self._timer = threading.Timer(_NOTICE_AFTER, self._say)
             self._timer.daemon = True
             self._timer.start()
-        elif not is_exiting and self._timer is not None:
+        elif not self._intake.is_exiting and self._timer is not None:
             self._timer.cancel()
             self._timer = None
 

@@ -82,6 +82,11 @@ class Intake:
         )
 
     @property
+    def is_exiting(self) -> bool:
+        """A script waits at its exit while its core is still connected."""
+        return self.deserted_at is not None or any(s.leaving for s in self.senders.values())
+
+    @property
     def is_overloaded(self) -> bool:
         """Whether traces must be shed to catch up. Once vLLM has exited, there is no hurry."""
         if self.deserted_at is not None:
@@ -91,7 +96,7 @@ class Intake:
     @property
     def can_wait(self) -> bool:
         """Whether the join may stand still for a slow destination."""
-        return not self.is_overloaded and (self.deserted_at is not None or self.lag < MAX_LAG)
+        return not self.is_overloaded and (self.is_exiting or self.lag < MAX_LAG)
 
     def broadcast(self, command: Command) -> None:
         for peer in self.senders:

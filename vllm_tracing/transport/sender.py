@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import itertools
 import math
+import multiprocessing.util
 import os
 import signal
 import threading
@@ -98,6 +99,9 @@ class Sender:
         self._thread = thread
         atexit.unregister(self.stop)
         atexit.register(self.stop)
+        if tracker is None and not self._parent_waits_at_exit and multiprocessing.parent_process():
+            # A script's forked worker runs no `atexit` function in most releases of Python.
+            multiprocessing.util.Finalize(None, self.stop, exitpriority=0)
 
     def _choose_server(self) -> None:
         wanted = address.server_for_settings()
