@@ -2,7 +2,10 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from tests.faults.rig import (
     SlowReader,
@@ -25,7 +28,7 @@ def refuse_many(rig):
     """Each is one record of 4 KB, and one span."""
     for number in range(1, REQUESTS + 1):
         request_key = f"{rig.sender.origin}{r.SAMPLED}{number:032x}{number:016x}"
-        start = r.CallStart(request_key, None, 1, None, None, None, None, {"a": "b" * 4096})
+        start = r.CallStart(request_key, None, 1, None, None, None, "b" * 4096, None)
         rig.sender.note(r.CallEnd(start, 2, 400, "validation_error"))
         rig.sender.send()
 
@@ -87,18 +90,41 @@ def test_overload_sheds_whole_traces_counts_them_and_keeps_the_failed(tmp_path):
     assert not any("vllm.partial" in request for request in requests)
 
 
-def test_a_full_spool_makes_the_sender_drop_and_count(tmp_path):
-    path = tmp_path / "traces.jsonl"
-    with running_rig(TRACE_VLLM_FILE=path, TRACE_VLLM_SPOOL_SIZE="64KB") as rig:
+@pytest.mark.parametrize("full", ["spool", "backlog"])
+def test_a_sender_that_must_drop_records_keeps_the_failed_and_counts_the_rest(
+    tmp_path, monkeypatch, full
+):
+    path, failed, made = tmp_path / "traces.jsonl", [], []
+    monkeypatch.setattr(outbox, "MAX_BACKLOG", 256 << 10 if full == "backlog" else 16 << 20)
+    monkeypatch.setattr(link, "WAKE_AFTER_TICKS", 10**9)
+    spool_size = "64KB" if full == "spool" else ""
+    with running_rig(TRACE_VLLM_FILE=path, TRACE_VLLM_SPOOL_SIZE=spool_size) as rig:
+        pid, sent = rig.status()["export_pid"], rig.sender._outbox
 
         def overflow():
-            rig.serve(2000)
-            return rig.status()["records_dropped"]
+            rig.script.now = time.monotonic_ns()
+            made.extend(rig.serve(500))
+            return sent.refused or sent.is_full
 
-        eventually(overflow, "the spool to overflow", 60)
-        rig.flush()
-        assert rig.status()["spool"]["times_full"]
-        assert eventually(lambda: rig.serve()[0] in names_in(tail(rig, path)), "it to recover")
+        if full == "backlog":
+            os.kill(pid, signal.SIGSTOP)
+        eventually(overflow, "it to overflow", 60)
+        os.kill(pid, signal.SIGSTOP)  # So that it stays full on any machine.
+        for _ in range(3):
+            overflow()
+            failed += rig.serve(7, ending="error")
+        os.kill(pid, signal.SIGCONT)
+        eventually(lambda: rig.status()["records_dropped"], "the count")
+        assert not rig.flush()
+        eventually(lambda: not (sent.refused or sent.dropped), "it to recover")
+        made += rig.serve()
+        assert made[-1] in names_in(tail(rig, path))
+        status = rig.status()
+        assert bool(status["spool"]["times_full"]) == (full == "spool")
+    requests = requests_in(request_lines(path))
+    outcomes = {request["gen_ai.request.id"]: request["vllm.outcome"] for request in requests}
+    assert {name for name in outcomes if outcomes[name] != "success"} == set(failed)
+    assert len(requests) - len(failed) == len(made) - status["traces_shed"]
 
 
 def tail(rig, path):

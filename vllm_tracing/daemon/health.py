@@ -44,6 +44,7 @@ class Losses(Part):
         self._senders_failures += record.guard_failures
         self._exporter.metrics.add(names.GUARD_FAILURES, (), record.guard_failures)
         self._dropped(record.dropped)
+        self._publisher.shed += record.shed
         if record.unconfirmed:
             self.records_dropped += record.unconfirmed  # Each one's end record.
             self._exporter.metrics.add(names.RECORDS_DROPPED, (), record.unconfirmed)

@@ -4,7 +4,7 @@ from vllm_tracing.schema.records import LiveSettings, Message
 
 
 class Heartbeat(Message, frozen=True):
-    """Sent every second. While the spool is full, senders drop their records and count them."""
+    """Sent every second. While the spool is full, senders shed records and count them."""
 
     spool_is_full: bool = False
     is_delivering: bool = True  # Whether a sender that is exiting gains anything by waiting.

@@ -6,6 +6,7 @@ from collections import deque
 
 from vllm_tracing.schema.records import Record
 from vllm_tracing.transport import frames
+from vllm_tracing.transport.shedding import Shedding
 
 MAX_BACKLOG = 16 << 20
 # A stop ends every open request at once, so the backlog may also hold this much for each.
@@ -30,7 +31,9 @@ class Outbox:
         self.refused = False  # The export process cannot take records now.
         self.bytes_written = self.ends_written = 0
         self._backlog: deque[tuple[memoryview, int]] = deque()  # Frames, and the requests they end.
-        self._backlog_bytes = self._dropped = self._most_requests = 0
+        self._backlog_bytes = self._most_requests = 0
+        self._dropped = self._requests_dropped = 0
+        self._shedding: Shedding | None = None
         self._greeting = b""
         self._lock = threading.Lock()
 
@@ -45,15 +48,21 @@ class Outbox:
 
     @property
     def is_full(self) -> bool:
-        return self._backlog_bytes > MAX_BACKLOG + self._most_requests * BACKLOG_FOR_EACH_REQUEST
+        return self._backlog_bytes > self._limit
+
+    @property
+    def _limit(self) -> int:
+        return MAX_BACKLOG + self._most_requests * BACKLOG_FOR_EACH_REQUEST
 
     @property
     def dropped(self) -> int:
         return self._dropped
 
-    def take_dropped(self) -> int:
+    def take_dropped(self) -> tuple[int, int]:
+        """The records, and the requests that they ended."""
         with self._lock:
-            dropped, self._dropped = self._dropped, 0
+            dropped = self._dropped, self._requests_dropped
+            self._dropped = self._requests_dropped = 0
         return dropped
 
     def unsent(self) -> int:
@@ -101,11 +110,17 @@ class Outbox:
 
     def _queue(self, records: list[Record]) -> None:
         if self.refused or (self._backlog_bytes > MAX_BACKLOG and self.is_full):
-            kept = [record for record in records if type(record) in frames.URGENT]
+            self._shedding = self._shedding or Shedding()
+            kept = self._shedding.kept(records, allowance=self._limit)
             self._dropped += len(records) - len(kept)
+            self._requests_dropped += frames.count_ends(records) - frames.count_ends(kept)
             if not (records := kept):
                 return
+        else:
+            self._shedding = None
         data, left_out = frames.encode(records)
+        if self._shedding is not None:
+            self._shedding.spent += len(data)
         self._dropped += left_out
         self._backlog.append((memoryview(data), frames.count_ends(records)))
         self._backlog_bytes += len(data)

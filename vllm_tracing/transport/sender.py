@@ -218,7 +218,8 @@ class Sender:
             )
         elif (outbox.dropped or failures or link.unconfirmed) and not link.is_hopeless:
             self._failures_reported += failures
-            self.note(Health(outbox.take_dropped(), failures, link.unconfirmed))
+            records, requests = outbox.take_dropped()
+            self.note(Health(records, failures, link.unconfirmed, requests))
             link.unconfirmed = 0
 
     def _send_snapshot(self, _: commands.SendSnapshot) -> None:

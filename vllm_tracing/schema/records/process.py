@@ -21,6 +21,7 @@ class Health(Message, frozen=True):
     dropped: int
     guard_failures: int
     unconfirmed: int = 0  # Ended requests that an export process took, and died holding.
+    shed: int = 0  # Requests whose ends are among the dropped records.
 
 
 class Snapshot(Message, frozen=True):
