@@ -186,7 +186,7 @@ groups:
       # all less this tenant, must also be losing over 60% of their time and 2 s a request.
       - alert: VllmTenantDelaysOthers
         expr: |
-          sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_delayed_others_time_seconds_total{vllm_tenant!="", vllm_tenant!="other"}[5m]))
+          sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_delayed_others_time_seconds_total{vllm_tenant!="", vllm_tenant!="(other)"}[5m]))
             / ignoring (vllm_tenant) group_left ()
           sum by (job, service_name, gen_ai_request_model) (increase(vllm_delayed_others_time_seconds_total[5m]))
             > 2 / 3

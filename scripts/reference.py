@@ -15,7 +15,10 @@ ROOT = Path(__file__).resolve().parents[1]
 if __name__ == "__main__":
     sys.path[0] = str(ROOT)
 
-from vllm_tracing.daemon.export.metrics.measure import MAX_TENANT_LABELS, OTHER_TENANTS  # noqa: E402
+from vllm_tracing.daemon.export.metrics.tenant_labels import (  # noqa: E402
+    MAX_TENANT_LABELS,
+    OTHER_TENANTS,
+)
 from vllm_tracing.daemon.export.otlp import otel_settings  # noqa: E402, F401
 from vllm_tracing.schema import causes, core, coverage, engine, names, settings, steps  # noqa: E402
 from vllm_tracing.schema.attributes import Attributed, layout_of, name_of  # noqa: E402
@@ -257,7 +260,7 @@ With `TRACE_VLLM_STEP_SAMPLE_RATE`, each of these spans is a trace of its own wi
 
 They count every request, sampled or not. Exemplars lead to traces that were kept. Labels come
 from the served model's name and from fixed lists. The one exception is `vllm.tenant`, where all
-tenants past the first {MAX_TENANT_LABELS} share the label `{OTHER_TENANTS}`.
+all but the {MAX_TENANT_LABELS} heaviest tenants share the label `{OTHER_TENANTS}`.
 
 {_table(("Metric", "Kind", "Labels", "Meaning"), metrics)}
 

@@ -144,3 +144,15 @@ def test_a_back_end_for_traces_only_costs_one_notice(start, receiver, protocol, 
     assert [call.signal for call in receiver.calls] == ["metrics", "traces"]
     [notice] = logged
     assert "does not take metrics" in notice
+
+
+def test_a_retired_series_is_sent_once_more_and_then_no_longer(start, receiver):
+    exporter = start()
+    for tenant in ("gone", "stays"):
+        exporter.metrics.add(names.DEVICE_TIME, ("m", tenant), 2)
+    exporter.metrics.retire("vllm.tenant", "gone")
+    for expected in ({"gone", "stays"}, {"stays"}):
+        receiver.clear()
+        exporter.flush_metrics(30)
+        sent = [point for point in points(receiver, names.DEVICE_TIME) if point.value == 2]
+        assert {point.attributes["vllm.tenant"] for point in sent} == expected

@@ -168,7 +168,7 @@ HARMLESS = {
     "a tenant that delays only itself": {
         "changes": {(TIME, "docs", "queue_lora_slots"): 2000, (DELAYED, "docs"): 2423}
     },
-    "a flood of unnamed tenants": {"changes": renamed("docs", "other", FLOOD)},
+    "a flood of unnamed tenants": {"changes": renamed("docs", "(other)", FLOOD)},
     "a parser that buffers, and clients that do not read": {
         "changes": {
             ("vllm_stream_holds_total", "api_busy"): 1,

@@ -8,6 +8,7 @@ from typing import Any
 from vllm_tracing.daemon import sampling
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.metrics.measure import measure, measure_step
+from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.plugins import Plugins
@@ -50,6 +51,7 @@ class Publisher(Part):
         self._exporter, self._plugins, self._recorder = exporter, plugins, recorder
         self._table, self._intake = table, intake
         self._builder = SpanBuilder()
+        self._tenant_labels = TenantLabels(exporter.metrics)
         # Each adds to a request's spans what another part knows.
         self.annotators: list[Callable[[Summary, list[Span]], list[Span]]] = []
         # Culprits that a kept trace links to, and that will be exported when they end.
@@ -66,7 +68,7 @@ class Publisher(Part):
             kept = self._publish(summary, wall)
         finally:
             if self._exporter.metrics.enabled:
-                measure(self._exporter.metrics, summary, wall, kept=kept)
+                measure(self._exporter.metrics, self._tenant_labels, summary, wall, kept=kept)
 
     def status(self) -> dict[str, Any]:
         return {"traces_shed": self.shed, "sampling": self.keeper.status()}

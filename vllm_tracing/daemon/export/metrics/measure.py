@@ -4,6 +4,7 @@ from vllm_tracing.daemon.causes.prefixes import NEW
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.export.metrics.request_metrics import measure_request
+from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary
 from vllm_tracing.daemon.journeys.engine import EngineLog
@@ -11,17 +12,15 @@ from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.schema import names
 
-# A tenant is often the client's own claim, so the number of labels must not be theirs to choose.
-MAX_TENANT_LABELS, OTHER_TENANTS = 50, "other"
-_labelled_tenants: set[str] = set()
 
-
-def measure(metrics: Instruments, summary: Summary, wall: int, *, kept: bool) -> None:
+def measure(
+    metrics: Instruments, tenants: TenantLabels, summary: Summary, wall: int, *, kept: bool
+) -> None:
     request = summary.request
     if request is not None:
         measure_request(metrics, request, wall, kept)
         if summary.causes is not None:
-            _causes(metrics, request, summary.causes)
+            _causes(metrics, tenants, request, summary.causes)
     for core in summary.cores:
         _core(metrics, core, request.model if request else None)
 
@@ -33,19 +32,11 @@ def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> N
             metrics.add(names.SLOW_STEP_TIME, (model, f"slow_step_{kind}"), seconds)
 
 
-def _tenant_label(request: RequestSummary) -> str | None:
-    tenant = request.tenant
-    if tenant is None or tenant in _labelled_tenants:
-        return tenant
-    # A request that was turned away, as for a wrong key, takes none of the places.
-    if len(_labelled_tenants) >= MAX_TENANT_LABELS or not request.children:
-        return OTHER_TENANTS
-    _labelled_tenants.add(tenant)
-    return tenant
-
-
-def _causes(metrics: Instruments, request: RequestSummary, causes: Causes) -> None:
-    labels = request.model, _tenant_label(request)
+def _causes(
+    metrics: Instruments, tenants: TenantLabels, request: RequestSummary, causes: Causes
+) -> None:
+    use = (causes.device_time or 0.0) + (causes.delayed_others or 0.0) if request.children else None
+    labels = request.model, request.tenant and tenants.label(request.tenant, use, request.end)
     for cause, seconds in causes.times.items():
         metrics.add(names.CAUSE_TIME, (*labels, cause), seconds)
     metrics.add(names.CAUSE_REQUESTS, (*labels, causes.name), 1)

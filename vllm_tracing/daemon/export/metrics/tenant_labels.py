@@ -3,10 +3,11 @@
 A tenant is often the client's own claim, so the number of labels must not be theirs to choose.
 """
 
-from collections.abc import Callable
-
 from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp.instruments import Instruments
 from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.schema.attributes import name_of
+from vllm_tracing.schema.request import Request
 
 MAX_TENANT_LABELS, OTHER_TENANTS = 50, "(other)"
 _MAX_WEIGHED = 1000
@@ -20,10 +21,8 @@ def label_of(tenant: str) -> str:
 
 
 class TenantLabels:
-    """`on_retired` gets each label that is given up, so that its series can end."""
-
-    def __init__(self, on_retired: Callable[[str], None]) -> None:
-        self._on_retired = on_retired
+    def __init__(self, metrics: Instruments) -> None:
+        self._metrics = metrics
         self._labelled: set[str] = set()
         self._weights: dict[str, float] = {}  # Seconds of use, halved every _HALF_LIFE.
         self._total = 0.0
@@ -68,5 +67,5 @@ class TenantLabels:
             return False
         self._changes_left -= 1
         self._labelled.remove(lightest)
-        self._on_retired(label_of(lightest))
+        self._metrics.retire(name_of(Request, "tenant"), label_of(lightest))
         return True
