@@ -102,6 +102,12 @@ def test_a_long_list_is_cut_unless_asked_for(show):
     assert show(busy, "--json").json == busy
 
 
+def test_a_pipe_gets_whole_ids_and_addresses(show):
+    name, target = "chatcmpl-" + "f" * 100, "https://" + "collector." * 12
+    out = show([server([request(name, 1.0)], sink={"target": target})]).out
+    assert name in out and target in out
+
+
 def test_unknown_values_and_hostile_ids(show):
     blank = dict.fromkeys(request("", 0))
     requests = [blank | {"id": hostile} for hostile in HOSTILE_IDS]

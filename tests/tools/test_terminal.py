@@ -1,17 +1,19 @@
 """The commands on real terminals and pipes."""
 
 import gzip
+import io
 import os
 import re
 import shlex
 import subprocess
+import time
 
 import pytest
 
 from tests.tools import processes, tracefile
 from tests.tools.tracefile import HOSTILE_IDS, journey
 from vllm_tracing.analysis.wording import duration, escape
-from vllm_tracing.cli.terminal import Terminal, width_of
+from vllm_tracing.cli.terminal import Progress, Terminal, width_of
 
 
 @pytest.mark.parametrize(
@@ -98,11 +100,63 @@ def test_a_long_read_shows_progress_and_wipes_it():
                     break
         code, screen = session.finish()
     assert code == 0
-    progress, _, result = screen.rpartition("\r\x1b[K")
+    progress, _, result = screen.rpartition("\x1b[2K")
     assert re.search(r"Reading: [\d,]+ spans", progress) and "100 requests" in result
 
 
-def test_the_readers_need_only_the_standard_library(incident_file, tmp_path):
+def test_progress_tells_a_pipe_now_and_then_how_long_is_left(monkeypatch):
+    second, log = 0, io.StringIO()
+    monkeypatch.setattr(time, "monotonic", lambda: second)
+    with Progress("Replaying:", stream=log) as progress:
+        for second in range(60):
+            progress.update(None if second < 20 else (second - 20) / 40, "[red]\a")
+    assert log.getvalue().splitlines() == [
+        r"Replaying: [red]\x07 (15 s so far)",
+        r"Replaying: [red]\x07 (25%, about 30 s left)",
+        r"Replaying: [red]\x07 (62%, about 15 s left)",
+    ]
+
+
+class Screen(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_nothing_is_read_as_markup():
+    text, terminal = r"[bold]a[/] :smile: [/x] \[ {0} 'b' 12 http://c", Terminal(Screen())
+    for lines in (terminal.wrap(text), terminal.flow([text]), terminal.table((), [[text]], "<")):
+        assert lines == [f"  {text}"]
+    assert terminal.table([text], [], "<") == [f"  {terminal.paint(text, 'dim')}"]
+    with terminal.screen() as show:
+        show([text])
+    assert text in terminal.stream.getvalue()
+    with Progress(text[:30], delay=0, stream=(bar := Screen())) as progress:
+        progress.update(0.5)
+    assert text[:30] in bar.getvalue()
+
+
+def test_a_narrow_terminal_cuts_no_word(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.setenv("NO_COLOR", "1")
+    path, terminal = "/a-long/path" * 8, Terminal(Screen())
+    assert terminal.wrap(f"see {path} there") == ["  see", f"  {path}", "  there"]
+    assert terminal.table((), [["see", path]], "<<") == [f"  see  {path}"]
+    assert terminal.fields([["file", path, "3 sent", "0 queued"], ["note", "word " * 6]]) == [
+        f"  file  {path}",
+        "        3 sent · 0 queued",
+        "  note  word word word word",
+        "        word word",
+    ]
+
+
+def test_help_and_json_import_no_rich(incident_file):
+    for words in (["--help"], ["status", "--help"], ["explain", "--json", incident_file]):
+        result = processes.run(*words, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        imported = set(re.findall(r"\| +(\w+)", result.stderr.decode()))
+        assert result.returncode == 0 and "vllm_tracing" in imported and "rich" not in imported
+
+
+def test_the_readers_import_nothing_of_the_server(incident_file, tmp_path):
     for words in (["explain"], ["report", "-o", tmp_path / "r.html"]):
         result = processes.run(*words, incident_file, env={"PYTHONPROFILEIMPORTTIME": "1"})
         imported = set(re.findall(r"\| +(\w+)", result.stderr.decode()))

@@ -35,7 +35,6 @@ _SIMULATED = (
     f"{STEP_MS:g} ms plus {TOKEN_US / 1e3:g} ms a token. The HTTP server, tokenizer, scheduler and "
     "KV cache are vLLM's own."
 )
-_REPEAT_PROGRESS_SECONDS = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,17 +104,15 @@ class _Display:
 
     def __init__(self, progress: Progress) -> None:
         self._progress, self._terminal = progress, Terminal(sys.stderr)
-        self._started = self._shown_at = time.monotonic()
+        self._started = time.monotonic()
         self._stage = ""
         self.note(f"Starting vllm serve {simulator.MODEL}. This can take a minute or two.")
 
     def starting(self, stage: str) -> None:
-        now = time.monotonic()
         self._progress.update(None, stage)
-        due = stage != self._stage or now - self._shown_at > _REPEAT_PROGRESS_SECONDS
-        if due and not self._terminal.interactive:
-            self._stage, self._shown_at = stage, now
-            self.note(f"  {now - self._started:3.0f} s  {stage}")
+        if stage != self._stage and not self._terminal.interactive:
+            self._stage = stage
+            self.note(f"  {time.monotonic() - self._started:3.0f} s  {stage}")
 
     def ready(self, port: int) -> None:
         self._progress.clear()

@@ -1,9 +1,11 @@
 """List the requests in flight on this user's running servers, even while an engine is frozen."""
 
 import argparse
+import contextlib
 import json
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 from vllm_tracing.analysis.wording import count, duration, percent
 from vllm_tracing.cli.status_rows import Status, tracer_rows
@@ -12,6 +14,7 @@ from vllm_tracing.schema import settings
 from vllm_tracing.transport.query import NO_SERVER, running_servers
 
 _MOST_REQUESTS, _MOST_TENANTS = 30, 5
+_WIDTH_FOR_BARS = 100
 # Far longer than a step of a healthy engine, first-time compilation aside.
 _STUCK_AFTER = 10.0
 
@@ -63,28 +66,24 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _watch(terminal: Terminal, interval: float, limit: int | None, as_json: bool) -> int:
-    redraw = terminal.interactive and not as_json
-    try:
-        if redraw:
-            # The second screen, with no cursor and no line wrap.
-            terminal.stream.write("\x1b[?1049h\x1b[?25l\x1b[?7l")
+    def refreshes() -> Iterator[tuple[str, list[Status]]]:
         while True:
-            servers = running_servers()
-            heading = terminal.paint(f"{time.strftime('%H:%M:%S')}, every {interval:g} s", "dim")
-            if as_json:
-                terminal.print(json.dumps(servers))
-            elif redraw:
-                lines = [heading, *_fitted(servers, terminal, terminal.size.lines - 2)]
-                terminal.print("\x1b[H" + "\x1b[K\n".join(lines) + "\x1b[J")
-            else:
-                terminal.print(heading, *render(servers, terminal, limit), "")
+            yield f"{time.strftime('%H:%M:%S')}, every {interval:g} s", running_servers()
             time.sleep(interval)
-    except KeyboardInterrupt:
-        return 0
-    finally:
-        if redraw:
-            terminal.stream.write("\x1b[?7h\x1b[?25h\x1b[?1049l")
-            terminal.stream.flush()
+
+    with contextlib.suppress(KeyboardInterrupt):
+        if as_json:
+            for _, servers in refreshes():
+                terminal.print(json.dumps(servers))
+        elif terminal.interactive:
+            with terminal.screen() as show:
+                for heading, servers in refreshes():
+                    lines = _fitted(servers, terminal, terminal.console.height - 1)
+                    show([terminal.paint(heading, "dim"), *lines])
+        else:
+            for heading, servers in refreshes():
+                terminal.print(heading, *render(servers, terminal, limit), "")
+    return 0
 
 
 def _fitted(servers: list[Status], terminal: Terminal, height: int) -> list[str]:
@@ -119,8 +118,7 @@ def _server(server: Status, terminal: Terminal, limit: int | None) -> list[str]:
     by_phase = ", ".join(f"{number:,} {phase}" for phase, number in phases.most_common())
     whole = phases and in_flight == len(requests) and not listed_late
     rows.append(["in flight", terminal.text(f"{in_flight:,}" + f": {by_phase}" * bool(whole))])
-    labelled = [[terminal.paint(label, "dim"), text] for label, text in rows]
-    lines = [f"{model}  {terminal.paint(about, 'dim')}", *terminal.table((), labelled, "<<")]
+    lines = [f"{model}  {terminal.paint(about, 'dim')}", *terminal.fields(rows)]
     if tenants := server.get("tenants"):
         lines += ["", *_tenants(tenants, terminal, everyone=limit is None)]
     if shown := requests[:limit]:
@@ -151,7 +149,7 @@ def _engine(engine: Status, in_flight: int, terminal: Terminal) -> list[str]:
         parts.append(f"KV cache {percent(engine['kv_usage'])}")
     if engine.get("steps"):
         parts.append(count(engine["steps"], "step"))
-    return [f"engine {terminal.text(engine.get('index') or 0)}", terminal.dot.join(parts)]
+    return [f"engine {terminal.text(engine.get('index') or 0)}", *parts]
 
 
 def _tenants(tenants: list[Status], terminal: Terminal, *, everyone: bool) -> list[str]:
@@ -180,7 +178,8 @@ def _progress(request: Status, terminal: Terminal) -> str:
         return ""
     bar = terminal.bar((done or 0) / total if total else 0, 8, "green" if decoding else "blue")
     figures = "/".join("?" if number is None else f"{number:,}" for number in (done, total))
-    return f"{bar} {figures} {'out' if decoding else 'prompt'}"
+    words = f"{figures} {'out' if decoding else 'prompt'}"
+    return f"{bar} {words}" if terminal.width >= _WIDTH_FOR_BARS else words
 
 
 def _requests(requests: list[Status], terminal: Terminal) -> list[str]:
@@ -202,6 +201,7 @@ def _requests(requests: list[Status], terminal: Terminal) -> list[str]:
             row.insert(0, terminal.text(request.get("tenant") or "", 16))
     align = "<" * (len(header) - 5) + "><<<"
     room = terminal.width - 2 - max(map(width_of, terminal.table(header[1:], rows, align)))
+    longest = max(room, 16) if terminal.interactive else None  # A pipe may be searched for an id.
     for request, row in zip(requests, rows, strict=True):
-        row.insert(0, terminal.text(request.get("id") or request.get("trace_id"), max(room, 16)))
+        row.insert(0, terminal.text(request.get("id") or request.get("trace_id"), longest))
     return terminal.table(header, rows, "<" + align)

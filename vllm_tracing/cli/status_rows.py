@@ -12,7 +12,7 @@ Status = dict[str, Any]
 
 
 def tracer_rows(server: Status, terminal: Terminal) -> list[list[str]]:
-    """Each row is a label and a text."""
+    """Each row is a label and the pieces of its text."""
     rows = []
     for sink in (server.get("export") or {}).get("sinks") or ():
         rows += _sink(sink, terminal)
@@ -33,12 +33,12 @@ def setting_text(setting: Status, terminal: Terminal) -> str:
 def _sink(sink: Status, terminal: Terminal) -> list[list[str]]:
     dropped = f"{sink.get('dropped') or 0:,} dropped"
     parts = [
-        terminal.text(sink.get("target"), max(terminal.width - 60, 30)),
+        terminal.text(sink.get("target")),
         f"{count(sink.get('sent') or 0, 'span')} sent",
         f"{sink.get('queued') or 0:,} queued",
         terminal.paint(dropped, "red") if sink.get("dropped") else dropped,
     ]
-    rows = [[terminal.text(sink.get("name")), terminal.dot.join(parts)]]
+    rows = [[terminal.text(sink.get("name")), *parts]]
     troubles = [
         f"{count(spans, 'span')} dropped, as {EXPLANATIONS.get(reason, reason)}"
         for reason, spans in (sink.get("dropped_by") or {}).items()
@@ -58,7 +58,7 @@ def _sampling(sampling: Status, terminal: Terminal) -> list[list[str]]:
     parts = [terminal.text(sampling.get("sampler")) if ratio is None else f"{ratio * 100:g}%"]
     if kept:
         parts.append(f"also kept {_by_reason(kept, terminal)}")
-    rows = [["sampling", terminal.dot.join(parts)]]
+    rows = [["sampling", *parts]]
     if over_limit:
         words = f"not kept {_by_reason(over_limit, terminal)} ({settings.KEEP_RATE.variable})"
         rows.append(["", terminal.paint(words, "yellow")])

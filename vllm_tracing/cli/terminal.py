@@ -1,32 +1,30 @@
-"""Output for people: colour, tables and progress that suit whatever the stream turns out to be."""
+"""Output for people: colour, tables and progress that suit whatever the stream turns out to be.
+
+Lines are strings, which rich paints and lays out. It is given only `Text`, so it finds no markup
+in them. It is imported on first use, since `--help` and `--json` must start quickly.
+"""
 
 import contextlib
 import functools
 import os
-import re
+import shutil
 import sys
-import textwrap
 import time
-import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ParamSpec, TextIO
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, ParamSpec, TextIO
 
-from vllm_tracing.analysis.wording import escape
+from vllm_tracing.analysis.wording import duration, escape
+
+if TYPE_CHECKING:
+    import rich.console
+    import rich.progress
 
 P = ParamSpec("P")
 
-_STYLES = {
-    "bold": "1",
-    "dim": "2",
-    "red": "31",
-    "green": "32",
-    "yellow": "33",
-    "blue": "34",
-    "magenta": "35",
-    "cyan": "36",
-}
-_PAINT = re.compile("\x1b\\[[0-9;]*m")
-_WIDTH_IN_A_PIPE = 100
+_SIZE_OF_A_PIPE = 100, 24
+_REDRAW_EVERY, _TELL_A_PIPE_EVERY = 0.1, 15.0
+# A table is laid out in this many columns, as rich would cut what does not fit.
+_UNLIMITED = 1 << 20
 
 PHASE_STYLES = {
     "queue": "yellow",
@@ -40,13 +38,9 @@ PHASE_STYLES = {
 
 def width_of(text: str) -> int:
     """The columns that `text` takes, colour left out."""
-    text = _PAINT.sub("", text)
-    if text.isascii():
-        return len(text)
-    return sum(
-        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
-        for char in text
-    )
+    from rich.text import Text
+
+    return Text.from_ansi(text).cell_len
 
 
 class Terminal:
@@ -62,27 +56,36 @@ class Terminal:
         self.dot = " · " if self.unicode else " | "
 
     @property
-    def size(self) -> os.terminal_size:
-        try:
-            columns, lines = os.get_terminal_size(self.stream.fileno())
-        except (OSError, ValueError):
-            columns = lines = 0
-        if os.environ.get("COLUMNS", "").isdecimal():
-            columns = int(os.environ["COLUMNS"])
-        return os.terminal_size((max(columns or _WIDTH_IN_A_PIPE, 20), lines or 24))
-
-    @property
     def width(self) -> int:
-        return min(self.size.columns, 120)
+        return min(max(shutil.get_terminal_size(_SIZE_OF_A_PIPE).columns, 20), 120)
+
+    @functools.cached_property
+    def console(self) -> "rich.console.Console":
+        from rich.console import Console
+
+        return Console(
+            file=self.stream,
+            force_terminal=self.interactive,
+            color_system="standard" if self.colour else None,
+        )
+
+    def _lines(self, layout: "rich.console.RenderableType", width: int) -> list[str]:
+        options = self.console.options.update_width(width)
+        return [
+            "".join(self.paint(text, str(style or "")) for text, style, _ in line).rstrip()
+            for line in self.console.render_lines(layout, options, pad=False)
+        ]
 
     def _encodable(self, text: str) -> str:
         return text.encode(self._encoding, "backslashreplace").decode(self._encoding)
 
     def paint(self, text: str, *styles: str) -> str:
-        """Styles: bold, dim, red, green, yellow, blue, magenta, cyan."""
-        if not (self.colour and styles and text):
+        """Styles are rich's, such as bold, dim and red."""
+        if not (self.colour and any(styles)):
             return text
-        return f"\x1b[{';'.join(_STYLES[style] for style in styles)}m{text}\x1b[0m"
+        from rich.style import Style
+
+        return Style.parse(" ".join(styles)).render(text)
 
     def text(self, untrusted: object, limit: int | None = None) -> str:
         """Safe to print, and cut in the middle to `limit` columns: ids differ at their ends."""
@@ -102,35 +105,64 @@ class Terminal:
         return self.paint(full * cells, *styles) + self.paint(empty * (width - cells), "dim")
 
     def wrap(self, untrusted: str, *styles: str, indent: str = "  ") -> list[str]:
-        lines = textwrap.wrap(
-            self.text(untrusted),
-            self.width - len(indent),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        return [indent + self.paint(line, *styles) for line in lines]
+        text = self.paint(self.text(untrusted), *styles)
+        return [indent + line for line in self._wrap(text, self.width - len(indent))]
+
+    def _wrap(self, painted: str, width: int) -> list[str]:
+        """Never within a word, which may be an id or a path that someone will copy."""
+        from rich.text import Text
+
+        widths = [width_of(word) for word in painted.split()]
+        return self._lines(Text.from_ansi(painted), max(width, *widths)) if widths else []
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> list[str]:
         """`align` has a `<` or `>` for each column. An empty header gives no header line."""
-        lines = [[self.paint(title, "dim") for title in header]] if header else []
-        lines += [list(row) for row in rows]
-        widths = [max(map(width_of, column)) for column in zip(*lines, strict=True)]
+        from rich.table import Column, Table
+        from rich.text import Text
 
-        def pad(cell: str, width: int, side: str) -> str:
-            gap = " " * (width - width_of(cell))
-            return gap + cell if side == ">" else cell + gap
+        columns = (Column(justify="right" if side == ">" else "left") for side in align)
+        table = Table(*columns, box=None, show_header=False, padding=(0, 0, 0, 2))
+        if header:
+            table.add_row(*(Text.assemble((title, "dim")) for title in header))
+        for row in rows:
+            table.add_row(*map(Text.from_ansi, row))
+        return self._lines(table, _UNLIMITED) if table.rows else []
 
-        return [("  " + "  ".join(map(pad, line, widths, align))).rstrip() for line in lines]
-
-    def flow(self, pieces: Iterable[str]) -> list[str]:
-        """Joins pieces that are safe to print with dots, and breaks lines only between them."""
+    def flow(self, pieces: Iterable[str], *, indent: str = "  ") -> list[str]:
+        """Joins pieces that are safe to print with dots, and prefers to break between them."""
         lines: list[str] = []
         for piece in pieces:
             if lines and width_of(lines[-1] + self.dot + piece) <= self.width:
                 lines[-1] += self.dot + piece
             else:
-                lines.append("  " + piece)
+                lines += [indent + line for line in self._wrap(piece, self.width - len(indent))]
         return lines
+
+    def fields(self, rows: Sequence[Sequence[str]]) -> list[str]:
+        """Each row is a label and pieces that flow beside it. In a pipe it stays on one line."""
+        indent = " " * (max((width_of(label) for label, *_ in rows), default=0) + 4)
+        cells = []
+        for label, *pieces in rows:
+            lines = (
+                self.flow(pieces, indent=indent) if self.interactive else [self.dot.join(pieces)]
+            )
+            for line in lines:
+                cells.append((self.paint(label, "dim"), line.removeprefix(indent)))
+                label = ""
+        return self.table((), cells, "<<")
+
+    @contextlib.contextmanager
+    def screen(self) -> Iterator[Callable[[Sequence[str]], None]]:
+        """Takes the whole screen until the end. Each call of the result replaces what it shows."""
+        from rich.live import Live
+        from rich.text import Text
+
+        def show(lines: Sequence[str]) -> None:
+            text = Text.from_ansi(self._encodable("\n".join(lines)), no_wrap=True)
+            live.update(text, refresh=True)
+
+        with Live(console=self.console, screen=True, auto_refresh=False) as live:
+            yield show
 
     def sections(self, bodies: Mapping[str, Sequence[str]]) -> list[str]:
         """Each under its heading. An empty one is left out."""
@@ -156,44 +188,69 @@ def error(message: str) -> None:
 
 
 class Progress:
-    """One line on stderr, redrawn in place and wiped at the end. Silent in a pipe.
+    """A bar with an estimate on stderr, wiped at the end. A pipe gets a line now and then.
 
-    Work that ends within `delay` seconds shows nothing.
+    Work that ends within `delay` seconds shows nothing. No thread draws it, so callers may fork.
     """
 
     def __init__(self, label: str, *, delay: float = 0.3, stream: TextIO | None = None) -> None:
         self.label = label
         self._terminal = Terminal(stream or sys.stderr)
-        self._started = time.monotonic()
-        self._next_draw = self._started + delay
-        self._drawn = False
+        self._started = self._measured_from = time.monotonic()
+        self._due = self._started + (delay if self._terminal.interactive else _TELL_A_PIPE_EVERY)
+        self._bar: rich.progress.Progress | None = None
 
     def update(self, share: float | None = None, note: str = "") -> None:
-        """With no `share` the end is unknown, and a spinner turns."""
+        """With no `share` the end is unknown, and the time until then is left out of estimates."""
         terminal, now = self._terminal, time.monotonic()
-        if not terminal.interactive or now < self._next_draw:
+        if not share:
+            self._measured_from = now
+        if now < self._due:
             return
-        self._next_draw, self._drawn = now + 0.1, True
-        elapsed = now - self._started
-        if share is None:
-            gauge = "|/-\\"[int(elapsed * 8) % 4] + f" {elapsed:.0f} s"
+        if share:
+            left = (now - self._measured_from) * max(1 - share, 0) / share
+            state = f"{share:.0%}, about {_roughly(left)} left"
         else:
-            gauge = f"{terminal.bar(share, terminal.width // 4, 'cyan')} {share:4.0%}"
-        words = terminal.text(f"{self.label} {note}".strip(), terminal.width - width_of(gauge) - 3)
-        terminal.stream.write(f"\r{gauge}  {words}\x1b[K")
-        terminal.stream.flush()
+            state = f"{_roughly(now - self._started)} so far"
+        words = terminal.text(" ".join(filter(None, [self.label, note, f"({state})"])))
+        if terminal.interactive:
+            self._draw(share, words)
+        else:
+            terminal.print(words)
+        self._due = now + (_REDRAW_EVERY if terminal.interactive else _TELL_A_PIPE_EVERY)
+
+    def _draw(self, share: float | None, words: str) -> None:
+        from rich import progress
+
+        if self._bar is None:
+            self._bar = progress.Progress(
+                progress.BarColumn(self._terminal.width // 4),
+                progress.TextColumn("{task.description}", markup=False),
+                console=self._terminal.console,
+                transient=True,
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._bar.add_task("", total=None)
+            self._bar.start()
+        task, total = self._bar.task_ids[0], None if share is None else 1
+        self._bar.update(task, total=total, completed=share, description=words, refresh=True)
 
     def clear(self) -> None:
-        if self._drawn:
-            self._drawn = False
-            self._terminal.stream.write("\r\x1b[K")
-            self._terminal.stream.flush()
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
 
     def __enter__(self) -> "Progress":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.clear()
+
+
+def _roughly(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else duration(seconds)
 
 
 def quiet_exits(run: Callable[P, int]) -> Callable[P, int]:

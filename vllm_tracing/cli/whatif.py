@@ -12,7 +12,6 @@ learned. It needs no GPU and no model. Each combination of the values is a candi
 import argparse
 import json
 import math
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -100,18 +99,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_with_progress(jobs: Sequence[Job]) -> list[Result]:
-    errors, quarters_shown = Terminal(sys.stderr), 0
     with Progress("Replaying:") as progress:
-
-        def show(share: float | None) -> None:
-            nonlocal quarters_shown
-            progress.update(share, "importing vLLM" if share is None else "")
-            # The bar is for terminals. A log gets a few lines, as this can take minutes.
-            if not errors.interactive and share and int(share * 4) > quarters_shown:
-                quarters_shown = int(share * 4)
-                errors.print(f"Replaying: {share:.0%}")
-
-        return process.run_jobs(jobs, show)
+        return process.run_jobs(
+            jobs, lambda share: progress.update(share, "importing vLLM" if share is None else "")
+        )
 
 
 def run(args: argparse.Namespace) -> int:
