@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from vllm_tracing.schema.steps import EngineSecond
 SECOND = 1000 * MS
 
 
-def written(script):
+def written(script, wall_at=lambda now: 0):
     """Its spans, taken every ten seconds as the export process does."""
     world, spans, taken_at = World(), [], START
     world.hear(script.notes[:1])
@@ -30,10 +30,10 @@ def written(script):
         if isinstance(note[1], r.StepDone):
             writer.add_step(engine.last_step)
             if (now := note[1].time) - taken_at >= 10 * SECOND:
-                spans += writer.take(taken_at := now, everything=False)
+                spans += writer.take(taken_at := now, wall_at(now), everything=False)
     writer.catch_up(script.now)
     engine.history.flush()
-    return [*spans, *writer.take(script.now, everything=True)]
+    return [*spans, *writer.take(script.now, wall_at(script.now), everything=True)]
 
 
 def merged(spans):
@@ -62,14 +62,14 @@ def test_a_noisy_engine_takes_under_a_kilobyte_a_second_and_keeps_its_percentile
 
     encoder = JsonEncoder({f"resource.attribute.{n}": "x" * 20 for n in range(8)}, limits())
     assert len(encoder.lines([encoder.span(span) for span in spans])) / 60 < 1000
-    total = EngineSecond()
-    for second in merged(spans).values():
-        total.add(second)
-    assert sum(total.gaps.values()) == total.decode_tokens == 200 * len(gaps)
-    assert (total.steps, total.prefill_tokens) == (len(gaps) + 1, 2000)
+    seconds = merged(spans).values()
+    counts = sum((Counter(second.gaps) for second in seconds), Counter())
+    assert counts.total() == sum(s.decode_tokens for s in seconds) == 200 * len(gaps)
+    assert sum(second.steps for second in seconds) == len(gaps) + 1
+    assert sum(second.prefill_tokens for second in seconds) == 2000
     for share in (0.5, 0.9, 0.99):
         true = sorted(gaps)[int(share * len(gaps))] / 1000
-        assert timeline.gap_percentile(total.gaps, share) == pytest.approx(true, rel=0.025)
+        assert timeline.gap_percentile(counts, share) == pytest.approx(true, rel=0.025)
 
 
 def test_a_slow_step_is_spread_over_its_seconds():
@@ -100,6 +100,24 @@ def test_a_lasting_change_of_speed_is_marked_once():
         script.step(requests, ms=ms)
     changes = [s.speed_change for s in merged(written(script)).values() if s.speed_change]
     assert changes == [pytest.approx(3, rel=0.02)]
+
+
+@pytest.mark.parametrize("idle_ms", [0, 400])
+def test_seconds_that_come_twice_as_the_clock_steps_back_are_not_added(idle_ms):
+    script = Script()
+    while script.now < START + 150 * SECOND:
+        request = script.arrive()
+        script.step(prefill={request: request.prompt}, ms=100)
+        script.finish(request)
+        script.now += idle_ms * MS
+    spans = written(script, lambda now: -60 * SECOND * (now > START + 75 * SECOND))
+    seconds = merged(spans)
+    assert max(seconds) in (89, 90)
+    assert max(second.steps for second in seconds.values()) == 1000 // (100 + idle_ms)
+    if not idle_ms:  # As format 2 has it.
+        for span in spans:
+            span.attributes.pop("vllm.timeline.clock_steps", None)
+        assert max(second.running for second in merged(spans).values()) <= 1.1
 
 
 def test_a_series_that_was_cut_short_is_refused():

@@ -73,9 +73,8 @@ class Timelines(Part):
         clock, wall = self._intake.clock, wall_offset()
         for engine, followed in list(self._engines.items()):
             is_gone = engine not in self._table.engines
-            for span in followed.timeline.take(clock, everything=everything or is_gone):
+            for span in followed.timeline.take(clock, wall, everything=everything or is_gone):
                 self._traces.publish([span], file_only=self._file_only)
-            followed.timeline.wall = wall
             steps = engine.history.model.steps
             is_due = (
                 is_gone

@@ -6,7 +6,8 @@ from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import Amount, Attributed, Count, Seconds, Tokens, attribute
 from vllm_tracing.schema.engine import EngineSpan
 
-_NOT_SUMS = ("kv_usage", "speed_change")
+_NOT_SUMS = ("kv_usage", "speed_change", "clock_steps")
+_MOST_BUSY = 1.1  # Seconds in the parts of one second, with room for a drifting clock.
 
 
 class EngineSecond(Attributed):
@@ -40,15 +41,23 @@ class EngineSecond(Attributed):
     """The same, with no evidence."""
     speed_change: Amount = attribute("vllm.timeline.speed_change", 0.0)
     """A lasting change: steps now take this many times as long."""
+    clock_steps: Count = attribute("vllm.timeline.clock_steps", 0)
+    """How often the wall clock has stepped back. Of a second that came twice, the later counts."""
     gaps: dict[int, int] = msgspec.field(name="vllm.timeline.gaps", default_factory=dict)
     """The gaps between tokens, as a text for each second: `bucket:count` pairs, each bucket after
     the first counted from the one before. Bucket b is 1.04^b µs."""
 
     def add(self, other: "EngineSecond") -> None:
         """A second can come in parts, as when a step is found to be slow only later."""
+        if other.clock_steps < self.clock_steps:
+            return
+        # Format 2 does not count the clock's steps, but a second that is too full shows one.
+        came_again = other.clock_steps > self.clock_steps or self.busy + other.busy > _MOST_BUSY
         for name in self.__struct_fields__:
             mine, theirs = getattr(self, name), getattr(other, name)
-            if name == "gaps":
+            if came_again:
+                setattr(self, name, theirs)
+            elif name == "gaps":
                 mine.update({bucket: mine.get(bucket, 0) + n for bucket, n in theirs.items()})
             else:
                 setattr(self, name, max(mine, theirs) if name in _NOT_SUMS else mine + theirs)

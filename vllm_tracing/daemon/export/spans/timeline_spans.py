@@ -18,6 +18,7 @@ from vllm_tracing.schema.steps import EngineSecond, StepModelNote
 _LONGEST_SPAN = 30  # Seconds.
 # A core sends its records four times a second, so the present is not known yet.
 _UNKNOWN_YET = 2 * SECOND
+_LEAST_CLOCK_STEP = SECOND // 10
 
 
 class EngineTimeline:
@@ -30,6 +31,7 @@ class EngineTimeline:
         self._last_step: StepSummary | None = None
         self._prefill_ends: deque[int] = deque(maxlen=1024)  # Of steps that are not priced yet.
         self._introduced_at = now
+        self._clock_steps = self._clock_stepped_at = 0
 
     def add_step(self, step: StepSummary) -> None:
         if step is self._last_step:
@@ -54,6 +56,8 @@ class EngineTimeline:
         while self._prefill_ends and self._prefill_ends[0] <= step.end:
             self._prefill_ends.popleft()
             prefill = self._engine.history.between(step.start, step.end).prefill
+        if step.end <= self._clock_stepped_at:
+            return  # By the new clock it would be all that its second holds.
         if step.speed_change is not None:
             self._second_at(step.end).speed_change = step.speed_change
         if step.excess is not None:
@@ -76,7 +80,16 @@ class EngineTimeline:
             start = in_step_since or max(self._counted_until, self._introduced_at)
             self._count(start, until, engine.running, engine.waiting, busy=bool(in_step_since))
 
-    def take(self, now: int, *, everything: bool) -> Iterator[Span]:
+    def take(self, now: int, wall: int, *, everything: bool) -> list[Span]:
+        """The seconds that are over. Later ones go by this new reading of `wall`."""
+        stepped_back = wall < self.wall - _LEAST_CLOCK_STEP
+        spans = list(self._spans(now, everything=everything or stepped_back))
+        self.wall = wall
+        if stepped_back:
+            self._clock_steps, self._clock_stepped_at = self._clock_steps + 1, self._counted_until
+        return spans
+
+    def _spans(self, now: int, *, everything: bool) -> Iterator[Span]:
         last = (now - _UNKNOWN_YET + self.wall) // SECOND
         due = sorted(second for second in self._seconds if everything or second < last)
         while due:
@@ -86,6 +99,8 @@ class EngineTimeline:
             )
             due = [second for second in due if second >= end]
             seconds = [self._seconds.pop(each, EngineSecond()) for each in range(first, end)]
+            for second in seconds:
+                second.clock_steps = self._clock_steps
             about = EngineSpan(*new_trace(), first * SECOND, end * SECOND, self._engine.rank)
             span = span_of(about, names.TIMELINE_SPAN)
             span.attributes.update(timeline.encode(seconds))
