@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import stat
+import subprocess
 
 import pytest
 
@@ -86,6 +87,24 @@ def test_changes_outlast_the_export_process_and_reach_a_later_sender(rig, file, 
         eventually(lambda: later.paused, "the later sender to pause")
     finally:
         later.stop()
+
+
+@pytest.mark.parametrize("first", ["/dev/stdout", "pipe"])
+def test_a_stream_is_back_after_a_timed_change_of_file(tmp_path, file, capfd, first):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    # This reader leaves at the first end-of-file, as most do.
+    with subprocess.Popen(["cat", pipe if first == "pipe" else os.devnull]):
+        with running_rig(TRACE_VLLM_FILE=tmp_path / first) as rig:
+            before = rig.serve()
+            assert rig.flush()
+            rig.set(seconds=600, TRACE_VLLM_FILE=str(file))
+            assert rig.serve() == list(names_in(exported(rig, file)))
+            rig.set(reset=True)
+            rig.set(seconds=0.2, TRACE_VLLM_FILE=str(file))
+            eventually(lambda: not rig.status()["settings"], "the change to end")
+            after = rig.serve()
+            assert rig.flush()
+    assert list(names_in(capfd.readouterr().out.splitlines())) == before + after
 
 
 @pytest.mark.parametrize(
@@ -187,7 +206,8 @@ def test_a_file_and_a_dump_say_what_they_lack(file):
         rig.serve(3)
         assert rig.flush()
         whole = {"sampler": "parentbased_always_on", "ratio": 1}
-        assert coverage_in(file.read_bytes().splitlines()) == [whole]
+        state, first_part = coverage_in(file.read_bytes().splitlines())
+        assert state == whole and first_part.items() > {**whole, "part": "1"}.items()
         rig.set(**RATIO)
         rig.serve(7, decision=r.OUTSIDE_RATIO)
         rig.serve(2, decision=r.REFUSED_BY_CALLER)
@@ -200,3 +220,23 @@ def test_a_file_and_a_dump_say_what_they_lack(file):
         assert sum(int(note.get("unsampled_requests", 0)) for note in notes) == unsampled
         assert {note["ratio"] for note in notes} == ratios
         assert any(note.get("paused") for note in notes)
+
+
+def parts_in(path):
+    return [int(n["part"]) for n in coverage_in(path.read_bytes().splitlines()) if "part" in n]
+
+
+def test_each_rotation_and_each_change_of_file_begins_a_numbered_part(file, tmp_path):
+    other, rotated = tmp_path / "other", [file.with_suffix(f".jsonl.{n}") for n in (2, 1)]
+    with running_rig(TRACE_VLLM_FILE=file, TRACE_VLLM_FILE_MAX_SIZE="128KB") as rig:
+        for path in (other, file, "", file):
+            rig.set(TRACE_VLLM_FILE=str(path))
+        while not rotated[0].exists():
+            rig.serve(5)
+            assert rig.flush()
+    assert [sorted(parts_in(path)) for path in (other, *rotated, file)] == [
+        [2],
+        [1, 3, 5],
+        [6],
+        [7],
+    ]

@@ -1,5 +1,6 @@
 """Notes in the trace file and in dumps that say when they do not hold the whole traffic."""
 
+import itertools
 from collections import Counter
 from time import monotonic_ns
 from typing import Any
@@ -39,6 +40,8 @@ class Coverage(Part):
         self._state: dict[str, Any] = {}
         self._since = intake.clock
         self._counted: Counter[str] = Counter()
+        self._parts, self._part_began = itertools.count(1), intake.clock
+        exporter.new_part = self._new_part
 
     def tick(self, now: int) -> None:
         if self._control.revision != self._revision:
@@ -47,8 +50,10 @@ class Coverage(Part):
             state["paused"] = self._control.paused
             if state != self._state:
                 self.close_period(now)
-                self._state = state
+                is_first, self._state = not self._state, state
                 self._write(_note(now, now, state), repeat_as=names.COVERAGE_SPAN)
+                if is_first:
+                    self._write(self._new_part())
         if self._intake.clock - self._since >= _PERIOD:
             self.close_period(self._intake.clock)
 
@@ -58,8 +63,7 @@ class Coverage(Part):
     def close_period(self, end: int | None = None) -> None:
         """Note what has gone missing since the previous call, if anything has."""
         start, totals = self._since, self._totals()
-        if self._recorder.status()["traces"]:
-            self._recorder.pin(names.COVERAGE_SPAN, _note(start, start, _RECORDER))
+        self._recorder.pin(names.COVERAGE_SPAN, _note(start, start, _RECORDER))
         self._since = end = max(end or self._intake.clock, start)
         missing, self._counted = totals - self._counted, totals
         paused = self._state.get("paused", False)
@@ -70,6 +74,13 @@ class Coverage(Part):
         missing["unsampled_requests"], missing["dropped_spans"] = unrecorded, 0
         if +missing or paused:
             self._recorder.add(_note(start, end, {**_RECORDER, "paused": paused, **+missing}))
+
+    def _new_part(self) -> list[Span]:
+        """The join's clock says when the requests that go into this part have ended."""
+        previous, now = self._part_began, self._intake.clock
+        self._part_began = now
+        facts = {"part": next(self._parts), "previous_part_time": (now - previous) / SECOND}
+        return _note(now, now, self._state | facts)
 
     def _totals(self) -> Counter[str]:
         sinks = self._exporter.health()["sinks"]

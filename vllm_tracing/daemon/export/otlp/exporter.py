@@ -63,6 +63,10 @@ class Exporter:
         # Both lists are replaced, never changed in place, as flushes read them from other threads.
         self._sinks = [Sink(route, self.metrics) for route in routes]
         self._replaced_sinks: list[Sink] = []
+        self._first_file, self._has_left_first_file = self.file, False
+        # Gives the note that goes first whenever traces go on in another file. Any thread calls it.
+        self.new_part: Callable[[], list[Span]] = list
+        self._pass_on_headings()
 
     def export(
         self,
@@ -88,7 +92,7 @@ class Exporter:
         if repeat_as is not None:
             with guard.guarded("span encoding"):
                 self._repeated_lines[repeat_as] = self.encode_line(result, processed=True)
-                self._pass_on_repeated_lines()
+                self._pass_on_headings()
         failed = important and any(span.failed for span in result)
         for sink in sinks:
             allowed = result if sink.name == FILE else [span.for_back_ends() for span in result]
@@ -115,20 +119,24 @@ class Exporter:
     def set_file(self, path: str | None) -> None:
         """Write later traces to `path`, or to no file. Those queued still go to the earlier file.
 
-        Raises ValueError, and changes nothing, unless `path` is new, empty or a trace file.
+        Raises ValueError, and changes nothing, unless `path` is the file from the start, or is
+        new, empty or a trace file.
         """
         if path == self.file:
             return
-        added = []
-        if path is not None:
+        if path and path != self._first_file:
             trace_file.claim(path)
-            added.append(Sink(file_route(path, self._json), self.metrics))
+        if self._first_file and not self._has_left_first_file:
+            trace_file.hold_open(self._first_file)
+        self._has_left_first_file = True
+        added = [Sink(file_route(path, self._json), self.metrics)] if path else []
         replaced = [sink for sink in self._sinks if sink.name == FILE]
         self._replaced_sinks = [s for s in self._replaced_sinks if not s.closed] + replaced
         self._sinks = [sink for sink in self._sinks if sink.name != FILE] + added
-        self._pass_on_repeated_lines()
+        self._pass_on_headings()
         for sink in replaced:
             sink.close_when_empty()
+        self.export(self.new_part(), important=True, file_only=True)
 
     def has_room(self) -> bool:
         """False while a destination that is making progress has a half-full queue.
@@ -211,10 +219,15 @@ class Exporter:
     def _all_sinks(self) -> list[Sink]:
         return self._sinks + self._replaced_sinks
 
-    def _pass_on_repeated_lines(self) -> None:
-        for sink in self._sinks:
-            if isinstance(sink.route.client, trace_file.TraceFile):
-                sink.route.client.repeated_lines = tuple(self._repeated_lines.values())
+    def _pass_on_headings(self) -> None:
+        for sink in self._all_sinks():
+            if isinstance(file := sink.route.client, trace_file.TraceFile):
+                file.repeated_lines = tuple(self._repeated_lines.values())
+                # One that only empties its queue must not begin a part after its successor has.
+                file.new_part = self._new_part_line if sink in self._sinks else bytes
+
+    def _new_part_line(self) -> bytes:
+        return self.encode_line(self.new_part(), processed=True)
 
     def _flush(self, deadline: float, *, closing: bool, retry: bool = False) -> bool:
         waits = [

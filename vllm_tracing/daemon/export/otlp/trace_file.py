@@ -5,6 +5,7 @@ import fcntl
 import os
 import stat
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from vllm_tracing import guard
@@ -36,7 +37,10 @@ class TraceFile:
         self.traces_deleted = 0
         # Every file gets each of these lines once, ahead of the next batch.
         self.repeated_lines: tuple[bytes, ...] = ()
+        # Gives the line that begins a file after a rotation or a deletion, whoever did that.
+        self.new_part: Callable[[], bytes] = bytes
         self._inode = 0
+        self._unwritten_part = b""
         self._deleted_file: int | None = None
         self._repeated_in_this_file: tuple[bytes, ...] = ()
 
@@ -81,13 +85,11 @@ class TraceFile:
             if stat.S_IMODE(status.st_mode) & 0o077 and status.st_uid == os.geteuid():
                 with suppress(OSError):  # Some mounts have no modes.
                     os.fchmod(file, 0o600)
-            if status.st_ino != self._inode or not status.st_size:
-                self._inode, self._repeated_in_this_file = status.st_ino, ()
+            if self._inode and (status.st_ino != self._inode or not status.st_size):
+                self._unwritten_part = self._unwritten_part or self.new_part()
+                self._repeated_in_this_file = ()
             repeated = self.repeated_lines
-            for line in repeated:
-                payload = payload.replace(line, b"")
-            missing = [line for line in repeated if line not in self._repeated_in_this_file]
-            payload = b"".join([*missing, payload])
+            payload = self._unwritten_part + self._with_each_once(repeated, payload)
             if status.st_size and os.pread(file, 1, status.st_size - 1) != b"\n":
                 payload = b"\n" + payload  # A torn line must not swallow ours.
             if status.st_size and status.st_size + len(payload) > self._max_size:
@@ -105,10 +107,17 @@ class TraceFile:
                 with suppress(OSError):
                     os.ftruncate(file, status.st_size)
                 raise
-            self._repeated_in_this_file = repeated
+            self._inode, self._repeated_in_this_file = status.st_ino, repeated
+            self._unwritten_part = b""
             return True
         finally:
             os.close(file)
+
+    def _with_each_once(self, repeated: tuple[bytes, ...], payload: bytes) -> bytes:
+        for line in repeated:
+            payload = payload.replace(line, b"")
+        missing = [line for line in repeated if line not in self._repeated_in_this_file]
+        return b"".join([*missing, payload])
 
     def _count_deleted_traces(self) -> bool:
         """Reads the file that a rotation has just deleted, outside the lock on the file."""
@@ -132,8 +141,11 @@ class TraceFile:
             # Not blocking, so that a pipe with no reader is an error.
             self._stream = os.open(self._path, os.O_WRONLY | _APPEND)
             os.set_blocking(self._stream, True)
+        repeated = self.repeated_lines
+        payload = self._with_each_once(repeated, payload)
         while payload:
             payload = payload[os.write(self._stream, payload) :]
+        self._repeated_in_this_file = repeated
 
 
 def is_stream(path: str) -> bool:
@@ -141,6 +153,13 @@ def is_stream(path: str) -> bool:
     if path.startswith(_STREAMS):
         return True
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+def hold_open(path: str) -> None:
+    """Keep a named pipe open until we exit, as its reader would leave at an end-of-file."""
+    with suppress(OSError):
+        if stat.S_ISFIFO(os.stat(path).st_mode):
+            os.open(path, os.O_WRONLY | _APPEND)
 
 
 def claim(path: str) -> None:
