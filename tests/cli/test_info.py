@@ -94,6 +94,7 @@ def test_it_says_whether_a_server_is_traced_without_the_launcher(info):
     done = info(TRACE_VLLM_ENABLED="yes", VLLM_PLUGINS="other", VLLM_USE_RUST_FRONTEND="1")
     assert "off: VLLM_PLUGINS" in line_with("without it", done)
     assert "llm_core spans only" in line_with("Rust frontend", done)
+    assert "Python frontend" in line_with("Rust frontend", info(VLLM_USE_RUST_FRONTEND="auto"))
 
 
 def test_mistyped_settings_are_pointed_out(info):

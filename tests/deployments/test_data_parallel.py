@@ -1,6 +1,7 @@
 """Several cores and API servers, on one host and on two."""
 
 import contextlib
+import re
 
 import pytest
 
@@ -58,6 +59,30 @@ def test_two_cores_and_two_api_servers(tmp_path):
         assert trace.phase_names() == ["queue", "prefill", "decode"]
     assert len(check_spans(server.receiver.spans)) == len(replies) + len(in_flight) + 2
     assert server.warnings() == []
+
+
+@isolated()
+def test_a_queue_on_one_rank_of_a_dense_model_beside_an_idle_one(tmp_path):
+    args = ("--data-parallel-size", "2", "--api-server-count", "1", "--max-num-seqs", "2")
+    env = {"TRACE_VLLM_FILE": tmp_path / "traces.jsonl"}
+    with serve(tmp_path, *args, step_ms=20, env=env) as server:
+        first_rank = {"headers": {"x-data-parallel-rank": "0"}}
+        holders = streams(server, 2, max_tokens=100, **first_rank)
+        waiter = server.complete("Count", **first_rank)
+        trace = server.trace(waiter)
+        assert {call.status for call in holders} == {200}
+        assert ranks_on_the_device(server, waiter.json["id"]) == {0}
+        waited = trace.attributes["vllm.time.queue"]
+        assert waited > 0.5
+        room = trace.core.attributes["vllm.wait.other_engine_had_room"]
+        assert room == pytest.approx(waited, rel=0.05)
+        assert "--max-num-seqs" not in trace.attributes["vllm.cause.advice"]
+        server.stop()
+        server.wait_until_gone()
+    sizes = re.findall(
+        r'data_parallel_size","value":{"intValue":"?(\d+)', env["TRACE_VLLM_FILE"].read_text()
+    )
+    assert set(sizes) == {"2"}
 
 
 @pytest.mark.parametrize("option", ["--api-server-count", "--data-parallel-size"])

@@ -12,7 +12,7 @@ import pytest
 from tests.drift import hook_faults, passing_through
 from tests.support.process import ROOT
 from vllm_tracing import guard
-from vllm_tracing.probe.extractors import engine_settings
+from vllm_tracing.probe.extractors import engine_settings, shape
 from vllm_tracing.probe.hooks import HOOKS
 
 pytestmark = pytest.mark.guard_fires
@@ -43,9 +43,10 @@ MAY_VANISH = (
     *("Scheduler.hash_block_size", "Scheduler.kv_cache_config", "KVCacheConfig.kv_cache_groups"),
     *("KVCacheGroupSpec.kv_cache_spec", "SpeculativeConfig.max_num_new_slots_for_drafting"),
     *("ParallelConfig.distributed_executor_backend", "Namespace.api_key", "Error.parameter"),
-    *("EngineCoreRequest.mm_features", "EngineCoreRequest.priority", "SamplingParams.logprobs"),
-    *("SamplingParams.prompt_logprobs", "SamplingParams.structured_outputs"),
+    *("EngineCoreRequest.mm_features", "EngineCoreRequest.priority"),
+    "SamplingParams.structured_outputs",
     *("SamplingParams.guided_decoding", "UsageInfo.completion_tokens_details"),
+    *("EngineCoreRequest.session_id", *(f"SamplingParams.{name}" for name in shape._UNSET)),
     *EITHER,
     # The settings that we report, and the sections that hold them.
     *(f"Config.{name}" for path in engine_settings._PATHS.values() for name in path.split(".")),
@@ -127,7 +128,7 @@ def _names_in_the_extractors():
         for call in ast.walk(ast.parse(path.read_text())):
             function = isinstance(call, ast.Call) and getattr(call.func, "id", None)
             if function == "Fields":
-                yield from (key.value for key in call.args[1].keys)
+                yield from (key.value for key in call.args[1].keys if key)
             elif function in ("read", "optional", "field"):
                 name = call.args[0 if function == "field" else 2]
                 if isinstance(name, ast.Constant):

@@ -85,6 +85,11 @@ def test_only_listed_headers_and_baggage_are_copied_and_never_credentials(opted_
         assert sum(name in line for line in opted_in.warnings()) == 1
 
 
+def test_a_header_is_read_as_utf_8(opted_in):
+    reply = opted_in.complete("Hello", headers={"x-tenant": "Müller".encode()})
+    assert opted_in.trace(reply).attributes["http.request.header.x-tenant"] == ["Müller"]
+
+
 def test_the_tenant_is_the_bodys_user(server, opted_in):
     for reply in (opted_in.chat("Hello", user="ann"), opted_in.complete("Hi " * 2000, user="ann")):
         assert opted_in.trace(reply).attributes["vllm.tenant"] == "ann"

@@ -7,6 +7,8 @@ from tests.journeys.traffic import new_id, reasons, wait_for_fresh_metrics
 
 # The oldest releases do not say which parameter they refused, so such a refusal has no kind.
 INVALID = "invalid_parameter" if vllm_mentions("VLLMValidationError", "exceptions.py") else None
+HAS_SESSIONS = vllm_mentions("session_id", "v1/engine/__init__.py")
+RETRIES_TRANSCRIPTIONS = vllm_mentions("fallback", "entrypoints/speech_to_text/base/serving.py")
 MESSAGES = [{"role": "user", "content": "Hello"}]
 # For each route, a body and the word in which that API says that the output was cut short.
 STREAMING_ROUTES = {
@@ -65,6 +67,45 @@ def test_parameters_that_cost_are_named_and_their_content_is_not(gateway):
         "vllm.request.structured_output": "json",
     }
     assert secret.encode() not in gateway.receiver.raw
+
+
+def test_sampling_parameters_and_the_answering_model_have_the_conventions_names(gateway):
+    sent = {"seed": 0, "top_k": 5, "frequency_penalty": -0.5, "presence_penalty": 1}
+    reply = gateway.chat("Hello", n=2, temperature=1, repetition_penalty=1.25, **sent)
+    attributes = gateway.trace(reply).attributes
+    assert {name: attributes[f"gen_ai.request.{name}"] for name in sent} == sent
+    assert attributes["vllm.request.repetition_penalty"] == 1.25
+    assert attributes["gen_ai.response.model"] == reply.json["model"]
+    plain = gateway.trace(gateway.chat("Hello")).attributes
+    assert [name for name in sent if f"gen_ai.request.{name}" in plain] == []
+
+
+def test_vllms_session_is_the_conversation(gateway):
+    def conversation(prompt="Hello", **fields):
+        return gateway.trace(gateway.chat(prompt, **fields)).attributes.get(
+            "gen_ai.conversation.id"
+        )
+
+    assert conversation() is None
+    if HAS_SESSIONS:
+        assert conversation(session_id="s" * 1000) == "s" * 256
+        assert conversation(headers={"x-session-id": "by-header"}) == "by-header"
+        assert conversation("Too long " * 5000, session_id="refused") == "refused"
+
+
+def test_a_transcription_has_the_usage_of_the_attempts_that_were_kept(gateway):
+    loop = " la" * 60
+    # A clip keeps its last attempt. A piece of long audio that fails in all keeps its first.
+    cases = [([loop], 5, 1.0), ([loop, loop], 10, 0.0)] if RETRIES_TRANSCRIPTIONS else []
+    for texts, retries, temperature in cases:
+        reply = gateway.post("/staged/transcribe", {"texts": texts})
+        trace = gateway.trace(reply)
+        assert list(trace.usage) == reply.json["usage"]
+        assert trace.attributes["vllm.response.retries"] == retries
+        assert len(trace.cores) == len(texts) + retries
+        assert trace.attributes["gen_ai.request.temperature"] == temperature
+        assert len(trace.attributes["gen_ai.response.finish_reasons"]) == len(texts)
+    assert "vllm.response.retries" not in gateway.trace(gateway.chat("Hello")).attributes
 
 
 def test_a_named_tool_is_counted_and_not_named(gateway):

@@ -1,8 +1,11 @@
 """Where a tenant may come from, and what is left of a client's claim."""
 
+from urllib.parse import quote
+
 import pytest
 
 from vllm_tracing import guard
+from vllm_tracing.probe.hooks.headers import AllowList, decoded
 from vllm_tracing.probe.hooks.tenants import MAX_TENANT_LENGTH, Tenants
 
 HEADERS = {
@@ -57,6 +60,35 @@ def test_a_key_that_the_server_would_refuse_has_no_tenant(tenants, offered):
 def test_api_key_warns_on_a_server_without_keys(tenants, capsys):
     assert tenants("api_key", keys=[]).in_headers(HEADERS) is None
     assert "no --api-key" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["header:x-team", "baggage:team"])
+def test_names_in_utf_8_are_kept_and_no_two_become_one(tenants, source):
+    def tenant_of(name):
+        raw = [(b"x-team", name), (b"baggage", b"team=" + quote(name).encode())]
+        return tenants(source).in_headers(decoded(raw))
+
+    names = ["Müller", "ВТБ", "ВУБ", "東京"]
+    assert [tenant_of(name.encode()) for name in names] == names
+    in_latin_1 = [tenant_of(name.encode("latin-1")) for name in ("Müller", "Möller")]
+    assert in_latin_1 == [r"M\xfcller", r"M\xf6ller"]
+
+
+CREDENTIALS = """x-jwt helicone-auth x-litellm-key proxy-authorization x-goog-api-key set-cookie
+    x-amzn-oidc-data x-amzn-oidc-accesstoken x-hub-signature-256 x-token-v2 x-vault-secret-id
+    cf-access-client-secret x-csrf x-session user.password ocp-apim-subscription-key""".split()
+OTHERS = """x-tenant x-author x-monkey x-session-id session.id idempotency-key x-max-tokens
+    x-auth-request-user x-auth-user-id x-api-key-id x-litellm-key-alias user-agent""".split()
+
+
+@pytest.mark.parametrize("variable", ["TRACE_VLLM_REQUEST_HEADERS", "TRACE_VLLM_BAGGAGE_KEYS"])
+def test_a_credential_is_known_by_the_words_of_its_name(tenants, monkeypatch, capsys, variable):
+    names = CREDENTIALS + OTHERS
+    monkeypatch.setenv(variable, ",".join(names))
+    sent = {**dict.fromkeys(names, "x"), "baggage": ",".join(f"{name}=x" for name in names)}
+    copied = [name for found in AllowList().attributes(sent).values() for name in found]
+    assert copied == OTHERS
+    assert capsys.readouterr().err.count("holds a credential") == len(CREDENTIALS)
 
 
 def test_a_claim_is_capped_and_printable(tenants):

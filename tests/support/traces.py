@@ -17,7 +17,10 @@ from vllm_tracing.schema.steps import EngineSecond, StepEvent, StepModelNote
 PHASE_SPANS = {f"vllm.{phase}" for phase in names.CORE_PHASES}
 TIME_ATTRIBUTES = {f"vllm.time.{part}" for part in names.TIME_PARTS}
 FINISH_STATUSES = {"stopped", "length", "aborted", "ignored", "error"}
-_MAY_BE_NEGATIVE = {f"vllm.request.{name}" for name in ("priority", "logprobs", "prompt_logprobs")}
+_MAY_BE_NEGATIVE = {
+    *(f"vllm.request.{name}" for name in ("priority", "logprobs", "prompt_logprobs")),
+    *(f"gen_ai.request.{name}" for name in ("seed", "frequency_penalty", "presence_penalty")),
+}
 _ENGINE_SPANS = {
     **{kind.span_name: names_in(kind) for kind in (Startup, Freeze, Crash, StepModelNote)},
     names.TIMELINE_SPAN: names_in(EngineSpan) + names_in(EngineSecond),

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry import trace
+from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.sdk.trace import sampling
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from tests.support.example_plugins import install_examples
+from tests.support.example_plugins import OtherHeader, install_examples
 from vllm_tracing.probe import context
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema.settings import override
@@ -58,7 +59,7 @@ def test_tracestate_keeps_whole_members_up_to_the_cap():
 
 
 def test_propagators_can_be_switched_off_and_an_unknown_one_is_named(monkeypatch, capsys):
-    monkeypatch.setenv("OTEL_PROPAGATORS", "none,b4")
+    monkeypatch.setenv("OTEL_PROPAGATORS", "tracecontext,none,b4")
     assert context.Policy().caller_in({"traceparent": PARENT}) is None
     assert "OTEL_PROPAGATORS names 'b4'" in capsys.readouterr().err
 
@@ -69,6 +70,18 @@ def test_another_propagator_is_asked_through_its_entry_point(monkeypatch, tmp_pa
     policy = context.Policy()
     assert policy.caller_in({"X-Parent": PARENT}).trace_id == "ab" * 16
     assert policy.caller_in({"traceparent": PARENT}) is None
+
+
+@pytest.mark.parametrize("names", ["tracecontext,example", "example,tracecontext"])
+@pytest.mark.parametrize("sent", [("traceparent", "x-parent"), ("traceparent",), ("x-parent",)])
+def test_of_several_propagators_the_same_wins_as_in_the_sdk(monkeypatch, tmp_path, names, sent):
+    monkeypatch.syspath_prepend(install_examples(tmp_path))
+    monkeypatch.setenv("OTEL_PROPAGATORS", names)
+    headers = {name: PARENT.replace("ab", f"{len(name):02x}") for name in sent}
+    kinds = {"tracecontext": TraceContextTextMapPropagator, "example": OtherHeader}
+    found = CompositePropagator([kinds[name]() for name in names.split(",")]).extract(headers)
+    theirs = trace.get_current_span(found).get_span_context()
+    assert int(context.Policy().caller_in(headers).trace_id, 16) == theirs.trace_id
 
 
 @pytest.mark.parametrize("large_members, kept", [(2, 1), (30, 1)])

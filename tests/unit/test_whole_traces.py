@@ -50,6 +50,7 @@ llm_request -2..31
 | gen_ai.request.max_tokens=99
 | gen_ai.request.choice.count=1
 | gen_ai.response.id=request-1
+| gen_ai.response.model=model
 | gen_ai.response.finish_reasons=['length']
 | http.route=/v1/completions
 | http.response.status_code=200
@@ -118,6 +119,7 @@ llm_request -2..621
 | gen_ai.request.max_tokens=99
 | gen_ai.request.choice.count=1
 | gen_ai.response.id=request-1
+| gen_ai.response.model=model
 | gen_ai.response.finish_reasons=['length']
 | http.route=/v1/completions
 | http.response.status_code=200
@@ -203,6 +205,7 @@ llm_request 98..151
 | gen_ai.request.max_tokens=99
 | gen_ai.request.choice.count=1
 | gen_ai.response.id=request-2
+| gen_ai.response.model=model
 | gen_ai.response.finish_reasons=['abort']
 | http.route=/v1/completions
 | http.response.status_code=200

@@ -108,7 +108,10 @@ def _activation(found: _Findings) -> None:
     sampler = settings.SAMPLER.get()
     if sampler.endswith("always_off"):
         found.row("sampling", f"{sampler}: few requests or none get a trace", "yellow")
-    if settings.text_of("VLLM_USE_RUST_FRONTEND") not in ("", "0"):
+    rust = settings.text_of("VLLM_USE_RUST_FRONTEND").lower()
+    if rust == "auto":
+        found.row("Rust frontend", "`auto` keeps to the Python frontend while tracing is on")
+    elif rust not in ("", "0"):
         found.row(
             "Rust frontend",
             "selected by VLLM_USE_RUST_FRONTEND: llm_core spans only, with no llm_request",

@@ -15,8 +15,18 @@ PLUGIN_NAME = "vllm_tracing"
 def load_plugin() -> None:
     """vLLM calls this in each of its processes, and would not survive an exception from it."""
     with guard.guarded("start-up"):
-        if settings.ENABLED.get() or os.environ.get(settings.ACTIVATED):
+        wanted = settings.ENABLED.get() or os.environ.get(settings.ACTIVATED)
+        if wanted and not settings.switched_off_by():
             patch()
+        elif os.environ.get("VLLM_USE_RUST_FRONTEND", "").strip().lower() == "auto":
+            _leave_the_choice_of_frontend()
+
+
+def _leave_the_choice_of_frontend() -> None:
+    """vLLM keeps to its Python frontend for any plug-in that is not on this list, even one off."""
+    selection: Any = sys.modules.get("vllm.entrypoints.launchers.frontend_selection")
+    if hasattr(selection, "_FRONTEND_NEUTRAL_GENERAL_PLUGINS"):
+        selection._FRONTEND_NEUTRAL_GENERAL_PLUGINS |= {("vllm-tracing", PLUGIN_NAME)}
 
 
 def patch() -> None:

@@ -1,9 +1,10 @@
 """Whose child a request is, the ids of its spans, and the head-sampling decision."""
 
+import functools
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from vllm_tracing import guard
@@ -133,12 +134,20 @@ def response_headers(key: str, parent: Parent | None) -> list[tuple[bytes, bytes
     return [(b"traceresponse", value), (b"server-timing", b"trace;desc=" + value)]
 
 
-def _load_propagator(name: str) -> Any:
+def _from_propagator(propagator: Any, headers: Mapping[str, str]) -> Caller | None:
+    from opentelemetry.trace import get_current_span
+
+    return _from_span_context(get_current_span(propagator.extract(headers)).get_span_context())
+
+
+def _load_propagator(name: str) -> Callable[[Mapping[str, str]], Caller | None] | None:
+    if name == "tracecontext":
+        return _from_w3c
     from importlib.metadata import entry_points
 
     for point in entry_points(group="opentelemetry_propagator", name=name):
         with guard.guarded(f"the propagator {name}"):
-            return point.load()()
+            return functools.partial(_from_propagator, point.load()())
     guard.warn_once(
         f"propagator {name}",
         f"{settings.PROPAGATORS.variable} names {name[:80]!r}, which no installed package offers.",
@@ -157,11 +166,12 @@ class Policy:
         self.origin = origin
         settings.follow(self._read_sampler)
         names = settings.PROPAGATORS.get()
-        self._w3c = "tracecontext" in names
-        others = (name for name in names if name not in ("tracecontext", "baggage", "none"))
-        self._propagators = [found for found in map(_load_propagator, others) if found]
+        # As in the SDK, the last that finds a caller wins, and `none` switches all of them off.
+        loaded = [_load_propagator(name) for name in names if name not in ("baggage", "none")]
+        self._propagators = [] if "none" in names else [each for each in reversed(loaded) if each]
         # Another propagator may read any header.
-        self.header_names = None if self._propagators else ("traceparent", "tracestate")
+        only_w3c = set(self._propagators) <= {_from_w3c}
+        self.header_names = ("traceparent", "tracestate") if only_w3c else None
 
     def _read_sampler(self) -> None:
         sampler = settings.SAMPLER.get()
@@ -189,14 +199,10 @@ class Policy:
             for name, value in headers.items()
             if isinstance(value, str) and (len(value) <= MAX_HEADER or name.lower() == "tracestate")
         }
-        caller = _from_w3c(texts) if self._w3c else None
-        for propagator in self._propagators:
-            if caller is None:
-                from opentelemetry.trace import get_current_span
-
-                found = get_current_span(propagator.extract(texts))
-                caller = _from_span_context(found.get_span_context())
-        return caller
+        for extract in self._propagators:
+            if caller := extract(texts):
+                return caller
+        return None
 
     def new_join_key(self, caller: Caller | None) -> str:
         ids = _new_ids()

@@ -51,6 +51,8 @@ class Request(Spanned):
     """`vllm`."""
     model: str | None = attribute("gen_ai.request.model")
     """The first served model name, or the LoRA adapter's name."""
+    conversation_id: str | None = attribute("gen_ai.conversation.id")
+    """vLLM's `session_id`, from the body or the header `X-Session-ID`, cut to 256 characters."""
     tenant: str | None = attribute("vllm.tenant")
     """Opt-in: who sent it, from the source that `TRACE_VLLM_TENANT` names."""
     outcome: str | None = attribute("vllm.outcome")
@@ -78,6 +80,16 @@ class Request(Spanned):
     """As the engine used it."""
     top_p: float | None = attribute("gen_ai.request.top_p")
     """As the engine used it."""
+    top_k: int | None = attribute("gen_ai.request.top_k")
+    """As the engine used it, if it limits anything."""
+    frequency_penalty: float | None = attribute("gen_ai.request.frequency_penalty")
+    """As the engine used it, unless 0."""
+    presence_penalty: float | None = attribute("gen_ai.request.presence_penalty")
+    """As the engine used it, unless 0."""
+    repetition_penalty: float | None = attribute("vllm.request.repetition_penalty")
+    """As the engine used it, unless 1."""
+    seed: int | None = attribute("gen_ai.request.seed")
+    """If it has one."""
     max_tokens: Tokens | None = attribute("gen_ai.request.max_tokens")
     """As the engine used it."""
     choices: Count | None = attribute("gen_ai.request.choice.count")
@@ -111,6 +123,11 @@ class Request(Spanned):
 
     response_id: str | None = attribute("gen_ai.response.id")
     """The id in the response."""
+    response_model: str | None = attribute("gen_ai.response.model")
+    """The model or adapter that answered."""
+    retries: Count = attribute("vllm.response.retries", 0)
+    """Attempts at a transcription that vLLM threw away, as it tried higher temperatures. Each has
+    its `llm_core` and took time, but the usage and the parameters are those of the answer."""
     finish_reasons: list[str] | None = attribute("gen_ai.response.finish_reasons")
     """The engine's reason for each choice."""
     client_finish_reasons: list[str] | None = attribute("vllm.response.finish_reasons")

@@ -18,9 +18,19 @@ SERVER_PROCESS = INTERNAL_PREFIX + "SERVER_PROCESS"
 ACTIVATED = INTERNAL_PREFIX + "ACTIVATED"
 BUILTIN_ENDPOINT = INTERNAL_PREFIX + "BUILTIN_ENDPOINT"
 USER_TRACES_ENDPOINT = INTERNAL_PREFIX + "USER_TRACES_ENDPOINT"
+# The number of data-parallel ranks, which vLLM resets to 1 in the cores of a dense model.
+DATA_PARALLEL_SIZE = INTERNAL_PREFIX + "DATA_PARALLEL_SIZE"
 
-_CREDENTIALS = ("authorization", "cookie", "api-key", "apikey", "token", "secret", "password")
-_CREDENTIALS_TOO = ("subscription-key", "access-key", "auth-key", "jwt-assertion")
+_CREDENTIAL = re.compile(
+    r"(token|secret|password|passwd|cookies?|credentials?|authorization|signature|jwt)\b"
+    r"|\b((api|access|auth|private)?key|o?auth[nz]?|authentication|bearer|assertion|oidc|saml"
+    r"|[cx]srf|pass(phrase)?|pwd|sig|t?otp|session$)\b"
+)
+# Gateways name the holder of a credential so, as in `x-auth-request-user` or `x-api-key-id`.
+_NO_CREDENTIAL = re.compile(
+    r"\b((user|username|email|name|alias|identity|org|team|tenant|groups?)( id)?|(key|client) id"
+    r"|idempotency key)$"
+)
 
 ALL: list["Setting[Any]"] = []
 
@@ -186,7 +196,9 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def holds_credential(name: str) -> bool:
-    return name.lower().replace("_", "-").endswith(_CREDENTIALS + _CREDENTIALS_TOO)
+    """By the words of a header's or a baggage key's name."""
+    words = " ".join(re.findall(r"[a-z]+", name.lower()))
+    return bool(_CREDENTIAL.search(words)) and not _NO_CREDENTIAL.search(words)
 
 
 def _tenant_source(text: str) -> str:
@@ -272,14 +284,15 @@ REQUEST_HEADERS: Setting[tuple[str, ...]] = Setting(
     lower_names,
     (),
     "Comma-separated request headers to copy onto `llm_request`, as `http.request.header.NAME`. "
-    "Credentials and cookies are never copied.",
+    "A name with a word such as `auth`, `key`, `token`, `jwt` or `cookie` is refused. Values are "
+    "not examined.",
 )
 BAGGAGE_KEYS: Setting[tuple[str, ...]] = Setting(
     "TRACE_VLLM_BAGGAGE_KEYS",
     names,
     (),
     "Comma-separated baggage keys to copy onto `llm_request` under their own names, such as "
-    "`user.id,session.id`.",
+    "`user.id,session.id`. Names are refused as those of headers are.",
 )
 CAPTURE_CONTENT = Setting(
     "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT",
@@ -376,7 +389,8 @@ PROPAGATORS: Setting[tuple[str, ...]] = Setting(
     "OTEL_PROPAGATORS",
     lower_names,
     ("tracecontext", "baggage"),
-    "Which headers carry the caller's context. Others than these two need their own package.",
+    "Which headers carry the caller's context. If several do, the last listed wins. Others than "
+    "these two need their own package.",
 )
 
 

@@ -26,6 +26,29 @@ async def generate(engine, max_tokens):
         pass
 
 
+async def transcribe(engine, texts):
+    """vLLM's own retries, as its handler runs them for the pieces of audio, on a text model."""
+    from vllm import SamplingParams
+    from vllm.entrypoints.speech_to_text.base import temperature_fallback
+    from vllm.utils.async_utils import merge_async_iterators
+
+    name = f"transcribe-{uuid.uuid4().hex}"
+    pieces = [
+        temperature_fallback.generate_with_temperature_fallback(
+            engine.generate,
+            "Hello",
+            SamplingParams(temperature=0, max_tokens=200, extra_args={"sim_text": text}),
+            f"{name}-{number}",
+            vocab_size=engine.model_config.get_vocab_size(),
+            long_form=len(texts) > 1,
+        )
+        for number, text in enumerate(texts)
+    ]
+    kept = {number: output async for number, output in merge_async_iterators(*pieces)}.values()
+    prompt = sum(len(output.prompt_token_ids) for output in kept)
+    return {"usage": [prompt, sum(len(output.outputs[0].token_ids) for output in kept)]}
+
+
 class Staged:
     def __init__(self, app):
         self.app = app
@@ -37,6 +60,7 @@ class Staged:
         if not path.startswith("/staged/"):
             return await self.app(scope, receive, send)
         engine, began = scope["app"].state.engine_client, time.monotonic()
+        answer = {}
         if path == "/staged/gc":
             collect_garbage()
         elif path == "/staged/sleep":
@@ -48,8 +72,10 @@ class Staged:
             await generate(engine, 40)
             await asyncio.sleep(PAUSE)
             await generate(engine, 5)
+        elif path == "/staged/transcribe":
+            answer = await transcribe(engine, **json.loads((await receive())["body"]))
         await send({"type": "http.response.start", "status": 200, "headers": []})
-        body = json.dumps({"seconds": time.monotonic() - began}).encode()
+        body = json.dumps({"seconds": time.monotonic() - began, **answer}).encode()
         await send({"type": "http.response.body", "body": body})
 
     async def session(self, engine, receive, send):

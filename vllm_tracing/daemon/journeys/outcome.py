@@ -35,7 +35,7 @@ class Conclusion(NamedTuple):
 
 def ending_of(child: EngineRequest) -> Ending | None:
     if child.api_end is not None and child.api_end.ending is not None:
-        return Ending(child.api_end.ending)
+        return child.api_end.ending
     ending = child.core.end.ending if child.core and child.core.end else None
     # To the core alone, a stop string and a hang-up look the same.
     return None if ending is Ending.CORE_ABORT and child.api_end else ending
@@ -63,7 +63,7 @@ def judge(journey: Journey, of_children: list[Conclusion]) -> Conclusion:
     results = list(of_children)
     end = journey.call_end
     if end is not None and end.outcome is not None:
-        of_call = Conclusion(Ending(end.outcome), end.error_type)
+        of_call = Conclusion(end.outcome, end.error_type)
         if of_call.ending is Ending.ENGINE_ERROR and journey.stopped:
             if not any(result.ending is Ending.ENGINE_ERROR for result in results):
                 return Conclusion(Ending.SHUTDOWN)

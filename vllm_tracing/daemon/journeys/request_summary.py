@@ -35,7 +35,8 @@ class RequestSummary:
     operation: str | None
     model: str | None
     tenant: str | None
-    # The engine requests that the API side reported, in the order of the choices, without probes.
+    # The engine requests that the API side reported, in the order of the choices. Probes and
+    # discarded attempts are left out.
     children: list[EngineRequest]
     is_beam_search: bool
     usage: Usage
@@ -62,9 +63,12 @@ def summarize_request(
     reported = [(child, child.api_end) for child in journey.children.values() if child.api_end]
     reported.sort(key=lambda pair: pair[1].start.time)
     every_end = [api_end for _, api_end in reported]
-    children = [child for child, api_end in reported if api_end.start.role != PROBE]
-    api_ends = [api_end for api_end in every_end if api_end.start.role != PROBE]
-    call, first = journey.call_end, api_ends[0].start if api_ends else None
+    call = journey.call_end
+    unanswered = {end.start.join_key for end in every_end if end.start.role == PROBE}
+    unanswered.update(call.discarded if call else ())
+    children = [child for child, _ in reported if child.join_key not in unanswered]
+    api_ends = [api_end for api_end in every_end if api_end.start.join_key not in unanswered]
+    first = api_ends[0].start if api_ends else None
     last_output = max([api_end.time for api_end in every_end], default=None)
     if call is not None:
         about = call.start

@@ -1,9 +1,11 @@
 """The allow-list of vLLM's settings that bear on latency, as a running scheduler has them."""
 
 import enum
+import os
 from typing import Any
 
 from vllm_tracing.probe.extractors.fields import read
+from vllm_tracing.schema import settings
 from vllm_tracing.schema.records import MAX_ID_LENGTH
 
 # The name is the command-line flag's, where there is one. The path is from `VllmConfig`.
@@ -70,7 +72,15 @@ def of_config(config: Any) -> dict[str, Any]:
         section, _, field = path.partition(".")
         holder = read(config, "VllmConfig", section, required=False)
         found[name] = read(holder, section, field, _KINDS.get(name, int | float), required=False)
+    if found["data_parallel_size"] == 1:
+        found["data_parallel_size"] = int(os.environ.get(settings.DATA_PARALLEL_SIZE, 1))
     return {name: _plain(value) for name, value in found.items() if value is not None}
+
+
+def pass_on_data_parallel_size(config: Any) -> None:
+    """In the process that configures the engines, and then starts their cores."""
+    size = read(config, "VllmConfig", _PATHS["data_parallel_size"], int)
+    os.environ[settings.DATA_PARALLEL_SIZE] = str(size or 1)
 
 
 def of_scheduler(scheduler: Any) -> dict[str, Any]:

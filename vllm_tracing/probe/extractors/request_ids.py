@@ -1,6 +1,8 @@
 """What vLLM's handlers encode in the ids of the engine requests that they make."""
 
 import re
+from collections.abc import Container
+from itertools import chain, count, takewhile
 
 from vllm_tracing.schema.records import BEAM, MAX_ID_LENGTH, PROBE
 
@@ -20,6 +22,12 @@ def role(external_id: str) -> str | None:
     if external_id.endswith(_PROBE) and external_id.startswith(("transcribe-", "translate-")):
         return PROBE
     return BEAM if _BEAM.search(external_id[-_TAIL:]) else None
+
+
+def attempts(first: str, known: Container[str]) -> list[str]:
+    """The ids of the attempts at one piece of audio, in order."""
+    later = (f"{first}-fallback-{number}" for number in count(1))
+    return list(takewhile(known.__contains__, chain([first], later)))
 
 
 def shortened(request_id: str) -> str:

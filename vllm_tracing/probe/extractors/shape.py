@@ -1,4 +1,4 @@
-"""The parameters that change what a request costs. Kinds and counts only, never their content."""
+"""A request's parameters, by the fields of `Request`. Kinds and counts, never its content."""
 
 from collections.abc import Sized
 from typing import Any
@@ -10,34 +10,47 @@ from vllm_tracing.schema.request import MEDIA
 _STRUCTURES = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _MEDIA = {modality: field for field, modality in MEDIA.items()}
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
+# Fields of `SamplingParams` that `Request` has too, and their values when they are not set.
+_UNSET = {
+    "logprobs": None,
+    "prompt_logprobs": None,
+    "seed": None,
+    "top_k": 0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repetition_penalty": 1.0,
+}
+_NONE_SET = list(_UNSET.values())
 _read_request = Fields(
     "EngineCoreRequest",
-    {"priority": int, "sampling_params": object, "mm_features": list},
-    only_some_have=("priority", "sampling_params", "mm_features"),
+    {"priority": int, "session_id": str, "sampling_params": object, "mm_features": list},
+    only_some_have=("priority", "session_id", "sampling_params", "mm_features"),
 ).of
 _read_sampling = Fields(
     "SamplingParams",
     {
-        "logprobs": int,
-        "prompt_logprobs": int,
         "structured_outputs": object,
         "guided_decoding": object,
+        **{name: float if name.endswith("penalty") else int for name in _UNSET},
     },
-    only_some_have=("logprobs", "prompt_logprobs", "structured_outputs", "guided_decoding"),
+    only_some_have=("structured_outputs", "guided_decoding", *_UNSET),
 ).of
 
 
 def of_engine_request(request: Any) -> dict[str, Any] | None:
     """As the engine got them, so they mean the same on every route. Defaults are left out."""
-    shape: dict[str, Any] = {}
-    priority, params, media = _read_request(request)
+    priority, session, params, media = _read_request(request)
+    structure, guided, *values = _read_sampling(params)
+    shape = {}
+    if values != _NONE_SET:
+        given = zip(_UNSET, values, strict=True)
+        shape = {name: value for name, value in given if value not in (None, _UNSET[name])}
+        if shape.get("top_k") == -1:  # The older way to say 0.
+            del shape["top_k"]
     if priority:
         shape["priority"] = priority
-    logprobs, prompt_logprobs, structure, guided = _read_sampling(params)
-    if logprobs is not None:
-        shape["logprobs"] = logprobs
-    if prompt_logprobs is not None:
-        shape["prompt_logprobs"] = prompt_logprobs
+    if session:
+        shape["conversation_id"] = session[:MAX_ID_LENGTH]
     structure = structure or guided
     for kind in _STRUCTURES if structure else ():
         if optional(structure, "StructuredOutputsParams", kind) not in (None, False):
@@ -54,6 +67,8 @@ def of_body(body: Any) -> dict[str, Any]:
     fields = getattr(body, "__dict__", {})  # Pydantic is slow to say that a field is absent.
     if fields.get("stream") is True:
         shape["stream"] = True
+    if isinstance(session := fields.get("session_id"), str) and session:
+        shape["conversation_id"] = session[:MAX_ID_LENGTH]  # Also if the request is then refused.
     if (tools := fields.get("tools")) is not None and isinstance(tools, Sized) and tools:
         shape["tools"] = len(tools)
         choice = fields.get("tool_choice") or "auto"

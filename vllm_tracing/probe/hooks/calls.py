@@ -1,7 +1,7 @@
 """The call that an engine request belongs to, carried in the caller's context."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
@@ -47,6 +47,9 @@ class Call:
         self.refusal: Refusal | None = None
         self.early_end: CallEnd | None = None  # A success before any engine request began.
         self.capture: HttpCapture | None = None
+        # For a transcription that may be tried again: each attempt's join key, by its id.
+        self.attempts: dict[str, str] | None = None
+        self.discarded: Sequence[str] = ()
         self._tenants = tenants
 
     def read_body(self, body: Any) -> None:
@@ -122,6 +125,7 @@ class Call:
             attributes=self.attributes or None,
             stream=stream,
             preprocess=self.timer.finish(now),
+            discarded=self.discarded,
         )
         if refusal is None and not self.handed_off:
             self.early_end = end

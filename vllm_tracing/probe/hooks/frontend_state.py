@@ -161,6 +161,8 @@ class FrontendState(Owned):
             join_key, parent = within.request_key + context.new_span_id(), within.parent
             if max_tokens == 1:
                 role = request_ids.role(name or "")
+            if call.attempts is not None and name:
+                call.attempts[name] = join_key
             name, tenant = within.request_id, within.tenant
         else:
             if adding is not None:
@@ -182,8 +184,8 @@ class FrontendState(Owned):
                 arrival = now
         if adding is not None:
             adding.opened.append(request_id)
-            if family is None or not choice:
-                parameters = shape.of_engine_request(request)
+        if family is None or not choice:
+            parameters = shape.of_engine_request(request)
         if len(engine_request_id := request_id) > MAX_ID_LENGTH:
             engine_request_id = request_ids.shortened(request_id)
         start = Handoff(

@@ -14,22 +14,14 @@ _OURS = (
     *("gen_ai.usage.", "gen_ai.latency.", "gen_ai.request.", "gen_ai.response."),
     *("vllm.", "http.", "error."),
 )
+# Text is UTF-8. Other bytes are shown as escapes, so that two names never become one.
+_KEEPS_APART = "backslashreplace"
 
 
 class AllowList:
     def __init__(self) -> None:
-        self._headers = []
-        for name in settings.REQUEST_HEADERS.get():
-            if settings.holds_credential(name):
-                _refuse(settings.REQUEST_HEADERS.variable, name, "it holds a credential")
-            else:
-                self._headers.append(name)
-        self._baggage = set()
-        for key in settings.BAGGAGE_KEYS.get():
-            if key.startswith(_OURS):
-                _refuse(settings.BAGGAGE_KEYS.variable, key, "that name is one of ours")
-            else:
-                self._baggage.add(key)
+        self._headers = _allowed(settings.REQUEST_HEADERS)
+        self._baggage = _allowed(settings.BAGGAGE_KEYS)
         self.header_names = [*self._headers, *["baggage"] * bool(self._baggage)]
 
     def attributes(self, headers: Mapping[str, str]) -> dict[str, Any]:
@@ -49,12 +41,20 @@ def baggage_in(headers: Mapping[str, str], keys: Container[str]) -> dict[str, st
     for member in headers.get("baggage", "")[:MAX_HEADER].split(","):
         key, equals, value = member.partition(";")[0].partition("=")
         if equals and key.strip() in keys:
-            found[key.strip()] = unquote(value.strip())[:MAX_ID_LENGTH]
+            found[key.strip()] = unquote(value.strip(), errors=_KEEPS_APART)[:MAX_ID_LENGTH]
     return found
 
 
-def _refuse(variable: str, name: str, reason: str) -> None:
-    guard.warn_once(f"{variable} {name}", f"{variable}: {name!r} is not copied, as {reason}.")
+def _allowed(setting: settings.Setting[tuple[str, ...]]) -> list[str]:
+    allowed = []
+    for name in setting.get():
+        if settings.holds_credential(name) or name.startswith(_OURS):
+            why = "is one of ours" if name.startswith(_OURS) else "says that it holds a credential"
+            message = f"{setting.variable}: {name!r} is not copied, as that name {why}."
+            guard.warn_once(f"{setting.variable} {name}", message)
+        else:
+            allowed.append(name)
+    return allowed
 
 
 def wanted(*names: Collection[str] | None) -> frozenset[bytes] | None:
@@ -70,7 +70,7 @@ def decoded(raw: Any, only: Container[bytes] | None = None) -> dict[str, str]:
     headers: dict[str, str] = {}
     for raw_name, raw_value in raw:
         if only is None or raw_name in only:
-            name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+            name, value = raw_name.decode("latin-1"), raw_value.decode(errors=_KEEPS_APART)
             headers[name] = f"{headers[name]},{value}" if name in headers else value
     return headers
 

@@ -53,9 +53,11 @@ def configuring(arguments: Any) -> int:
     return monotonic_ns()
 
 
-def configured(arguments: Any, start: int | None, _: Any, error_type: str | None = None) -> None:
+def configured(arguments: Any, start: int | None, made: Any, error_type: str | None = None) -> None:
     """These records wait in the sender until an engine starts it."""
     global _has_configured
+    if made is not None:
+        engine_settings.pass_on_data_parallel_size(made)
     if start is None or (_has_configured and error_type is None):
         return
     # A script may have done anything before it came here.

@@ -85,6 +85,7 @@ class CallEnd(Message, frozen=True):
     attributes: dict[str, Any] | None = None  # What only the bodies show, such as the tools.
     stream: Stream | None = None
     preprocess: Sequence[PreprocessPart] = ()
+    discarded: Sequence[str] = ()  # The join keys of attempts that are not in the response.
 
 
 class Handoff(Message, frozen=True):
@@ -107,7 +108,7 @@ class Handoff(Message, frozen=True):
     operation: str | None
     tenant: str | None = None
     role: str | None = None
-    shape: dict[str, Any] | None = None  # `vllm.request.*` attributes. Always None offline.
+    shape: dict[str, Any] | None = None  # Further parameters, by the fields of `Request`.
 
 
 class ApiEnd(Message, frozen=True):

@@ -29,6 +29,7 @@ def add_shape(request: Request, summary: RequestSummary) -> None:
 
 def add_call(request: Request, summary: RequestSummary, call: CallEnd) -> None:
     request.route, request.http_status = call.start.route, call.status
+    request.retries = len(call.discarded)
     _add_facts(request, call.start.attributes)
     _add_facts(request, call.attributes)
     request.preprocess = {part: time / 1e9 for part, time in summary.preprocess.items()}

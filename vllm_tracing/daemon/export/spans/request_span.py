@@ -22,7 +22,7 @@ def request_of(
     request = Request(
         trace_id=summary.request_key[TRACE_ID],
         span_id=summary.request_key[REQUEST_SPAN_ID],
-        parent_id=summary.parent[0] if summary.parent else "",
+        parent_id=summary.parent.span_id if summary.parent else "",
         start_ns=summary.start + wall,
         end_ns=summary.end + wall,
         operation=summary.operation,
@@ -98,6 +98,7 @@ def _add_engine_requests(request: Request, summary: RequestSummary, call: CallEn
     if api_end is None or first is None:
         return
     request.response_id, request.lora = request.id, first.lora
+    request.response_model = request.model
     if summary.operation == "embeddings":
         request.dimensions = api_end.dimensions
     if summary.is_beam_search:

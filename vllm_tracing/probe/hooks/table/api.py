@@ -1,6 +1,6 @@
 """Where we attach on the API side."""
 
-from vllm_tracing.probe.hooks import engine, frontend, http, offline, preprocess, startup
+from vllm_tracing.probe.hooks import engine, frontend, http, offline, preprocess, retries, startup
 from vllm_tracing.probe.hooks.patching import Hook
 from vllm_tracing.probe.hooks.wrappers import Deciding, Observing
 
@@ -58,6 +58,14 @@ HOOKS = (
             needed=False,
         )
         for module in ("vllm.renderers.chat_utils.item_tracker", "vllm.entrypoints.chat_utils")
+    ),
+    Hook(
+        *("vllm.entrypoints.speech_to_text.base.temperature_fallback", ""),
+        "generate_with_temperature_fallback",
+        ("request_id",),
+        Deciding(retries.choose),
+        "the retries of a transcription",
+        needed=False,
     ),
     Hook(*_ASYNC, "__init__", ("vllm_config",), _ENGINE_START, "the model's name"),
     Hook(
