@@ -271,6 +271,7 @@ _MISS_REASONS = (
     ),
 )
 
+ROUTING = "routing"  # What advice is about when a request queued beside an engine that had room.
 CAUSES = {cause.name: cause for cause in _CAUSES}
 MISS_REASONS = {reason.name: reason for reason in _MISS_REASONS}
 WAIT_REASONS = {c.name.removeprefix("queue_"): c for c in _CAUSES if c.name.startswith("queue_")}
@@ -300,6 +301,8 @@ def threshold(seconds: float) -> float:
 
 
 def advice_for(subject: str | None, settings: EngineSettings) -> Advice | None:
-    """`subject` is a cause or the reason for a cache miss. Most have no setting behind them."""
+    """`subject` is a cause, the reason for a cache miss, or ROUTING. Most have no advice."""
+    if subject == ROUTING:
+        return Advice("Route each request to the least busy engine, and do not pin it to one rank.")
     row = CAUSES.get(subject or "") or MISS_REASONS.get(subject or "")
     return row.advise(settings) if row and row.advise else None

@@ -9,7 +9,7 @@ from vllm_tracing.daemon.export.spans.values import links_to, seconds
 from vllm_tracing.daemon.journeys.cause_summary import block_behind_hold, culprits_of
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.causes import advice_for, threshold
+from vllm_tracing.schema.causes import ROUTING, advice_for, threshold
 from vllm_tracing.schema.records import BY_GC, NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
 from vllm_tracing.schema.verdict import Culprit, Verdict
 
@@ -96,6 +96,8 @@ def _subject_of_advice(causes: Causes, details: wording.Details) -> str | None:
     waited = causes.times.get(subject, 0.0) if subject.startswith("queue_") else 0.0
     if waited and causes.slow_while_waiting >= waited / 2:
         return None  # No limit would have helped against a step that stood still.
+    if waited and (details.room_elsewhere or 0.0) >= waited / 2:
+        return ROUTING  # A higher limit would only crowd this engine further.
     if subject == "cache_miss" and details.miss is not None:
         return details.miss.reason
     return "preempted" if subject == "queue_kv_cache" and details.preemptions else subject
