@@ -17,7 +17,8 @@ from statistics import mean, median
 
 import numpy as np
 
-from vllm_tracing.daemon.causes.step_curve import Observation, Work, attention_of, fit_curve
+from vllm_tracing.daemon.causes.step_curve import Observation, Work, attention_of
+from vllm_tracing.daemon.causes.step_fit import fit_steps
 from vllm_tracing.replay.jobs import Arrival, Job, Segment
 from vllm_tracing.replay.process import run_jobs
 
@@ -53,7 +54,7 @@ def _steps(directory: Path, settings: dict[str, int], longest: float) -> Iterato
             work = Work(
                 sequences, tokens, attention_of(position, chunk), decoders * context, chunk > 0
             )
-            yield Observation(work, float(total) / 1e6, weight=1)
+            yield Observation(work, float(total) / 1e6)
 
 
 def main() -> None:
@@ -77,7 +78,7 @@ def main() -> None:
     ]
     longest = max(row["input_toks"] + row["output_toks"] for row in rows)
     fits = {"the whole table": float("inf"), f"contexts up to the run's {longest:,}": longest}
-    curves = [fit_curve(list(_steps(directory, settings, most))) for most in fits.values()]
+    curves = [fit_steps(list(_steps(directory, settings, most))).curve for most in fits.values()]
     results = run_jobs([Job(settings, curve, arrivals) for curve in curves], lambda share: None)
     for name, curve, result in zip(fits, curves, results, strict=True):
         print(f"Fitted to {name}: {curve}")

@@ -212,14 +212,16 @@ def test_a_freeze_is_a_slow_step_even_then():
     assert verdict.time("slow_step_unexplained") == pytest.approx(13, rel=0.02)
 
 
-def test_lock_step_expert_parallelism_blames_no_one():
+def test_beside_an_unseen_rank_a_prompt_of_its_own_rank_is_named():
     busy = Busy(is_moe=True, data_parallel_size=2)
     victim = busy.arrive(20, 40)
     for _ in range(20):
         busy.step()
-    busy.arrive(12_000, 1)
+    culprit = busy.arrive(12_000, 1)
     verdict = busy.verdicts()[victim.name]
-    assert not verdict.culprit and verdict["vllm.cause.unpriced"] == "lock_step"
+    assert verdict.culprit == culprit.name
+    lost = busy.lost_to_prefill[victim.name]
+    assert verdict.time("others_prefill") == pytest.approx(lost, rel=0.1)
 
 
 def test_one_recomputed_token_on_a_decode_node_is_no_prefill():

@@ -141,7 +141,7 @@ llm_request -2..621
 |   shorter steps, and delays their first token.
 | vllm.cause.advice_for=others_prefill
 | vllm.delayed_others.time=0.0
-| vllm.device.time=0.201
+| vllm.device.time=0.2
 | vllm.culprit.time=0.4
 | vllm.culprit.cause=others_prefill
 | vllm.culprit.span_id=0000000000000002

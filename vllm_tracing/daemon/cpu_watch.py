@@ -2,6 +2,9 @@
 
 The kernel counts how long a thread was ready and not run, which covers both a busy host and a
 container's CPU limit. A stopped process is not ready, so its state is sampled as well.
+
+A core polls while its workers compute, and gives way to any other process. On a busy host it then
+seems to wait all the time, so its wait counts only as far as no worker was running.
 """
 
 import os
@@ -22,7 +25,7 @@ class CpuWatch:
     def __init__(self, pid: int) -> None:
         self._pid, self._pids = pid, [pid]
         self._lost = RunningTotals(1, capacity=8192)
-        self._waited: dict[int, int] = {}
+        self._counts: dict[int, tuple[int, int]] = {}  # Nanoseconds run, and waited.
         self._were_stopped = False
         self._sampled_at = time.monotonic_ns()
         self._samples = 0
@@ -46,21 +49,31 @@ class CpuWatch:
         if self._samples % _FIND_WORKERS_EVERY == 0:
             self._pids = _family_of(self._pid)
         self._samples += 1
-        waited, longest_wait, stopped = {}, 0, False
+        counts, stopped = {}, False
         for pid in self._pids:
             try:
                 stopped |= _read(pid, "stat").rpartition(b")")[2].split()[0] in _STOPPED
-                waited[pid] = int(_read(pid, "schedstat").split()[1])
+                ran, waited = map(int, _read(pid, "schedstat").split()[:2])
             except (OSError, IndexError, ValueError):
                 continue  # It has exited, or this kernel keeps no such count.
-            longest_wait = max(longest_wait, waited[pid] - self._waited.get(pid, waited[pid]))
+            counts[pid] = ran, waited
+        longest_wait = _longest_wait(self._pid, self._counts, counts)
         before, now = self._sampled_at, time.monotonic_ns()
         # A stop that only one of two samples saw is taken to have lasted half of the interval.
         lost = max(longest_wait, (now - before) * (stopped + self._were_stopped) // 2)
         if lost > 1_000_000:
             # A wait is counted only when it ends, so it can reach back past the last sample.
             self._lost.add(min(before, now - lost), now, [lost / 1e9])
-        self._waited, self._were_stopped, self._sampled_at = waited, stopped, now
+        self._counts, self._were_stopped, self._sampled_at = counts, stopped, now
+
+
+def _longest_wait(
+    core: int, before: dict[int, tuple[int, int]], now: dict[int, tuple[int, int]]
+) -> int:
+    ran = {pid: now[pid][0] - before[pid][0] for pid in now.keys() & before.keys() - {core}}
+    waited = {pid: now[pid][1] - before[pid][1] for pid in now.keys() & before.keys()}
+    waited[core] = max(waited.get(core, 0) - max(ran.values(), default=0), 0)
+    return max(waited.values())
 
 
 def _read(pid: int, name: str) -> bytes:

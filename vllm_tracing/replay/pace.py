@@ -39,10 +39,9 @@ def at_recorded_pace(
     weight = 0.1 * len(rows) ** 0.5
     mean_steps = sum(steps) / len(rows)
     constant, per_context = fit_non_negative(
-        [(*steps, weight * mean_steps), (*context_sums, 0)],
+        [*zip(steps, context_sums, strict=True), (weight * mean_steps, 0)],
         (*spent_sums, weight * mean_steps * curve.constant * usual),
-        [0, 0],
-    )
+    ).tolist()
     return dataclasses.replace(curve, constant=constant, per_context=per_context)
 
 

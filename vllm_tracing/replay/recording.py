@@ -66,9 +66,7 @@ def engine_of(engine: Engine, traffic: Traffic, everything: Traces) -> RecordedE
             settings[narrower] = found[narrower]
     model = next((each for each in models if each.time_ns >= traffic.end_ns), models[-1])
     try:
-        terms = json.loads(model.curve)
-        knees = tuple((int(knee), float(slope)) for knee, slope in terms.pop("knees", ()))
-        curve = StepCurve(**{name: float(value) for name, value in terms.items()}, knees=knees)
+        curve = StepCurve.from_dict(json.loads(model.curve))
         seen = {k: (float(a), float(b)) for k, (a, b) in json.loads(model.seen or "{}").items()}
     except (ValueError, TypeError, AttributeError):
         raise CannotReplay("The file's step model is damaged, or from a later release.") from None

@@ -76,6 +76,8 @@ class StepModelNote(EngineSpan):
     """The median relative error of recent steps."""
     prefill_error: Amount | None = attribute("vllm.step_model.prefill_error")
     """The same, of those that held a prefill."""
+    balance: Amount | None = attribute("vllm.step_model.balance")
+    """The last minute's expected step times over the real ones, without stalls. It should be 1."""
     problem: str | None = attribute("vllm.step_model.problem")
     """Why it should not be relied on, if so."""
     seen: str | None = attribute("vllm.step_model.seen")

@@ -84,7 +84,12 @@ def _start_process(listener: int, path: str, origin: str, environment: Mapping[s
     subprocess.run(
         # -S keeps out other tracers' sitecustomize, which would trace our own exports.
         [sys.executable, "-S", "-c", _BOOT, "vllm-tracing-export", str(listener), path, origin],
-        env={**environment, _PATH: os.pathsep.join([*search_path, home])},
+        # numpy would start a thread for each core, for matrices that need none.
+        env={
+            **environment,
+            "OPENBLAS_NUM_THREADS": "1",
+            _PATH: os.pathsep.join([*search_path, home]),
+        },
         stdin=subprocess.DEVNULL,
         pass_fds=[listener],
         start_new_session=True,

@@ -1,76 +1,51 @@
-"""Non-negative least squares for a dozen unknowns, by Lawson and Hanson's active-set method.
+"""Non-negative least squares for a few dozen unknowns, by Lawson and Hanson's active-set method.
 
 SciPy has this too, but importing it would more than double the export process's memory.
 """
 
-from collections.abc import Sequence
-from math import sqrt
-from operator import mul
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
+Floats = NDArray[np.float64]
 _NEGLIGIBLE = 1e-10
 
 
 def fit_non_negative(
-    columns: Sequence[Sequence[float]], targets: Sequence[float], reluctance: Sequence[float]
-) -> list[float]:
-    """The coefficients, none below 0, that bring the sum of the columns closest to `targets`.
+    terms: ArrayLike, targets: ArrayLike, penalties: ArrayLike = 0.0, start: Floats | None = None
+) -> Floats:
+    """The x >= 0 that brings `terms @ x` closest to `targets`. A `start` near it saves time.
 
-    `reluctance` is a small ridge penalty for each column. Where the data cannot tell two columns
-    apart, it gives the weight to the one with the lower value.
+    `penalties` is a small ridge for each column. Where the data cannot tell two columns apart, it
+    gives the weight to the one with the lower value.
     """
-    norms = [sqrt(sum(map(mul, column, column))) for column in columns]
-    usable = [index for index, norm in enumerate(norms) if norm > 0]
-    size = len(usable)
-    gram = [[0.0] * size for _ in usable]
-    for row, a in enumerate(usable):
-        gram[row][row] = 1 + max(reluctance[a], _NEGLIGIBLE)
-        for column, b in enumerate(usable[:row]):
-            product = sum(map(mul, columns[a], columns[b])) / (norms[a] * norms[b])
-            gram[row][column] = gram[column][row] = product
-    moments = [sum(map(mul, columns[index], targets)) / norms[index] for index in usable]
-    coefficients = [0.0] * len(columns)
-    for index, value in zip(usable, _solve_non_negative(gram, moments), strict=True):
-        coefficients[index] = value / norms[index]
+    matrix = np.asarray(terms, dtype=float)
+    gram = matrix.T @ matrix
+    norms = np.sqrt(gram.diagonal())
+    norms = np.where(norms > 0, norms, 1.0)
+    gram /= np.outer(norms, norms)
+    np.fill_diagonal(gram, 1 + np.maximum(np.asarray(penalties), _NEGLIGIBLE))
+    moments = np.asarray(targets, dtype=float) @ matrix / norms
+    solution = np.zeros(len(norms)) if start is None else start * norms
+    free = solution > 0
+    for _ in range(3 * len(norms)):
+        solution = _descend(gram, moments, solution, free)
+        free = solution > 0
+        slopes = np.where(free, 0, moments - gram @ solution)
+        if slopes.max() <= _NEGLIGIBLE:
+            break
+        free[slopes.argmax()] = True
+    coefficients: Floats = solution / norms
     return coefficients
 
 
-def _solve_non_negative(gram: list[list[float]], moments: list[float]) -> list[float]:
-    size = len(moments)
-    solution = [0.0] * size
-    free: list[int] = []
-    for _ in range(3 * size):
-        slopes = {
-            index: moments[index] - sum(map(mul, gram[index], solution))
-            for index in range(size)
-            if index not in free
-        }
-        steepest = max(slopes, key=slopes.__getitem__, default=None)
-        if steepest is None or slopes[steepest] <= _NEGLIGIBLE:
-            break
-        free.append(steepest)
-        while free:
-            trial = _solve([[*(gram[a][b] for b in free), moments[a]] for a in free])
-            # Move towards the trial solution until the first coefficient reaches 0.
-            limits = [
-                solution[index] / (solution[index] - value)
-                for index, value in zip(free, trial, strict=True)
-                if value < 0
-            ]
-            reach = min(limits, default=1.0)
-            for index, value in zip(free, trial, strict=True):
-                solution[index] += reach * (value - solution[index])
-            if not limits:
-                break
-            free = [index for index in free if solution[index] > _NEGLIGIBLE]
-            solution = [value if index in free else 0.0 for index, value in enumerate(solution)]
-    return solution
-
-
-def _solve(rows: list[list[float]]) -> list[float]:
-    """Gauss-Jordan elimination. The matrix is positive definite, so it needs no pivoting."""
-    for index in range(len(rows)):
-        pivot = rows[index] = [value / rows[index][index] for value in rows[index]]
-        for other, row in enumerate(rows):
-            if other != index and (factor := row[index]):
-                rows[other] = [a - factor * b for a, b in zip(row, pivot, strict=True)]
-    return [row[-1] for row in rows]
+def _descend(gram: Floats, moments: Floats, solution: Floats, free: NDArray[np.bool_]) -> Floats:
+    """The best solution in the free unknowns, less those that reach 0 on the way to it."""
+    while True:
+        trial = np.zeros(len(moments))
+        trial[free] = np.linalg.solve(gram[free][:, free], moments[free])
+        negative = np.flatnonzero(trial < 0)
+        if not len(negative):
+            return trial
+        reaches = solution[negative] / (solution[negative] - trial[negative])
+        solution = np.maximum(solution + reaches.min() * (trial - solution), 0)
+        free[negative[reaches.argmin()]] = False

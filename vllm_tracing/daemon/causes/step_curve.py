@@ -1,14 +1,10 @@
 """The time of a step as a function of the work in it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from vllm_tracing.daemon.causes.least_squares import fit_non_negative
-
-# A GPU takes a step's first few hundred tokens almost for free. Past each knee they cost more.
-KNEES = (64, 128, 256, 512, 1024)
-_USUAL_KNEE = 256
+# Each is a number of tokens, and an amount that applies to a batch with more than that.
+Thresholds = tuple[tuple[int, float], ...]
 
 
 class Work(NamedTuple):
@@ -21,13 +17,17 @@ class Work(NamedTuple):
     has_prefill: bool
 
 
-def attention_of(position: int, tokens: int) -> float:
+def attention_of(position: float, tokens: float) -> float:
     return tokens * (position + tokens / 2)
+
+
+def sum_past(thresholds: Thresholds, tokens: int) -> float:
+    return sum([amount for threshold, amount in thresholds if tokens > threshold])
 
 
 @dataclass(frozen=True, slots=True)
 class StepCurve:
-    """Coefficients in seconds, none negative."""
+    """Coefficients in seconds. More work never takes less time."""
 
     constant: float = 0.0
     per_sequence: float = 0.0
@@ -35,57 +35,64 @@ class StepCurve:
     per_attention: float = 0.0
     per_context: float = 0.0
     per_context_with_prefill: float = 0.0
-    with_prefill: float = 0.0  # Such a step runs without a CUDA graph, for one.
-    knees: tuple[tuple[int, float], ...] = ()  # (tokens, further seconds for each token past them)
+    with_prefill: float = 0.0  # Such a step runs in many small CUDA graphs instead of one.
+    knees: Thresholds = ()  # Further seconds, or fewer, for each token past these.
+    jumps: Thresholds = ()  # Past the largest graph, the host launches each kernel by itself.
 
     def seconds(self, work: Work) -> float:
-        sequences, tokens, attention, context, has_prefill = work
-        total = self.constant + self.per_sequence * sequences + self.per_token * tokens
-        total += self.per_attention * attention + self.per_context * context
-        if has_prefill:
+        tokens, context = work.tokens, work.context
+        total = self.constant + self.per_sequence * work.sequences + self.per_token * tokens
+        total += self.per_attention * work.attention + self.per_context * context
+        if work.has_prefill:
             total += self.with_prefill + self.per_context_with_prefill * context
         for knee, slope in self.knees:
             if tokens > knee:
                 total += slope * (tokens - knee)
+        for size, jump in self.jumps:
+            if tokens > size:
+                total += jump
         return total
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__slots__}
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, terms: dict[str, Any]) -> "StepCurve":
+        """Raises ValueError or TypeError for what `as_dict` cannot have made."""
+        fields: dict[str, Any] = {
+            name: tuple((int(tokens), float(amount)) for tokens, amount in value)
+            if name in ("knees", "jumps")
+            else float(value)
+            for name, value in terms.items()
+        }
+        return cls(**fields)
 
 
 class Observation(NamedTuple):
+    """On one card, the core launches the next batch before it reports a step.
+
+    So `seconds` can hold the launch of the next batch, and lack the step's own. Each is given by
+    that batch's tokens, or 0 if there is none to correct for.
+    """
+
     work: Work
     seconds: float
-    weight: float
+    lacks_launch_of: int = 0
+    holds_launch_of: int = 0
+    continues_prefill: bool = False  # Both this step and the one right before it held a prefill.
+    is_disturbed: bool = False  # The host held the engine up, so `seconds` is a rough guess.
 
 
-def fit_curve(observations: Sequence[Observation]) -> StepCurve:
-    """Minimises relative errors, so that short steps count as much as long ones."""
-    # If every step so far held a prefill, its fixed costs cannot be told from those of decoding.
-    # They then go to decoding, since too little blame is better than too much.
-    can_compare = not all(seen.work.has_prefill for seen in observations)
-    fewest_tokens = min(seen.work.tokens for seen in observations)
-    # Likewise, small steps that were never seen are taken to cost what the usual knee says.
-    lowest_knee = _USUAL_KNEE if fewest_tokens > _USUAL_KNEE else 0
-    rows, targets = [], []
-    for (sequences, tokens, attention, context, has_prefill), seconds, weight in observations:
-        mixed = has_prefill and can_compare
-        terms = [1, sequences, 0 if lowest_knee else tokens, attention, context]
-        terms += [context * mixed, mixed]
-        terms += [max(tokens - knee, 0) if knee >= lowest_knee else 0 for knee in KNEES]
-        rows.append([term * weight / seconds for term in terms])
-        targets.append(weight)
-    reluctance = [0, 1e-4, 1e-5, 1e-4, 1e-6, 1e-3, 1e-3]
-    reluctance += [1e-5 if knee == _USUAL_KNEE else 1e-4 for knee in KNEES]
-    found = fit_non_negative(list(zip(*rows, strict=True)), targets, reluctance)
-    slopes = zip(KNEES, found[-len(KNEES) :], strict=True)
-    return StepCurve(
-        constant=found[0],
-        per_sequence=found[1],
-        per_token=found[2],
-        per_attention=found[3],
-        per_context=found[4],
-        per_context_with_prefill=found[5],
-        with_prefill=found[6],
-        knees=tuple((knee, slope) for knee, slope in slopes if slope),
-    )
+class Fit(NamedTuple):
+    curve: StepCurve = StepCurve()
+    launch: Thresholds = ()  # Seconds by which a batch delays the report of a prefill before it.
+    # What a prefill takes longer right after another, as nothing hides the host's part of it then.
+    continued: float = 0.0
+
+    def own_seconds(self, seen: Observation) -> float:
+        """What it would have taken without its neighbours."""
+        if not seen.work.has_prefill:
+            return seen.seconds
+        held = min(sum_past(self.launch, seen.holds_launch_of), seen.seconds)
+        lacking = sum_past(self.launch, seen.lacks_launch_of)
+        return seen.seconds - held + lacking - self.continued * seen.continues_prefill

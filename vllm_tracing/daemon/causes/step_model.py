@@ -5,32 +5,35 @@ decode steps do not drown out the one long prompt of an hour ago.
 """
 
 from collections import OrderedDict, deque
-from math import log2, sqrt
-from statistics import median
+from math import exp, log2
+from statistics import median, median_low
 from typing import NamedTuple
 
-from vllm_tracing.daemon.causes.step_curve import Observation, StepCurve, Work, fit_curve
+from vllm_tracing.daemon.causes.step_curve import Fit, Observation, StepCurve, Work
 
 _KEPT_OF_A_KIND, _MAX_KINDS = 8, 400
-_ENOUGH_STEPS = 8
+_ENOUGH_STEPS, _SETTLED_STEPS, _ENOUGH_OF_A_KIND = 8, 256, 3
 # A step is slow when it exceeds its expected time by this share, or by this many times the
 # engine's usual error if that is more, and by this many seconds.
 _SLOW_SHARE, _SLOW_ERRORS, _SLOW_SECONDS = 0.3, 6, 0.01
 # With a larger median error than this in steps with a prefill, the curve explains too little to
 # blame anyone. Steps that only decode are short and so noisier, and may be off by twice as much.
 _WORST_ERROR = 0.25
-# Slow steps in a row become the new normal after this long. Fast ones need only be this many.
+# So it does if the last minute's expected times and real ones differ in sum by this factor.
+_WORST_BALANCE, _BALANCE_SECONDS, _ENOUGH_SECONDS = 1.5, 60.0, 15.0
+# If this many steps of a kind were slow, and none since was not, then the model is wrong about it.
+_ALWAYS_SLOW = 4
+# This many slow steps in a row, of whatever kind, say that the engine has slowed down.
+SLOWDOWN_STEPS = 3
+# They become the new normal after this long. Fast ones need only be this many.
 _LASTING_SECONDS, _LASTING_STEPS = 30.0, 24
 # No model's attention or context costs more, in tokens, than these say.
 _ATTENTION_FOR_A_TOKEN, _CONTEXT_FOR_A_TOKEN = 2048, 64
+# A prefill, or a batch that is too large for the CUDA graphs, can take this much longer to launch.
+_LAUNCH_JUMP, _SMALLEST_GRAPH = 0.06, 32
 
 TOO_FEW_STEPS, POOR_FIT = "too_few_steps", "poor_fit"
 Kind = tuple[int, int, int, int]
-
-
-class Sample(NamedTuple):
-    work: Work
-    seconds: float
 
 
 class Expectation(NamedTuple):
@@ -41,47 +44,235 @@ class Expectation(NamedTuple):
 class _Samples:
     """The latest steps of one kind."""
 
-    __slots__ = ("_typical", "recent")
+    __slots__ = ("recent", "slow", "undisturbed")
 
     def __init__(self) -> None:
-        self.recent: deque[Sample] = deque(maxlen=_KEPT_OF_A_KIND)
-        self._typical: Sample | None = None
-
-    def add(self, sample: Sample) -> None:
-        self.recent.append(sample)
-        self._typical = None
-
-    def typical(self) -> Sample:
-        """Their mean without the longest quarter and shortest eighth, as noise mostly adds time."""
-        if self._typical is None:
-            ordered = sorted(self.recent, key=lambda sample: sample.seconds)
-            kept = ordered[len(ordered) // 8 : len(ordered) - len(ordered) // 4]
-            columns = zip(*(sample.work for sample in kept), strict=True)
-            work = Work._make([sum(column) / len(kept) for column in columns])
-            self._typical = Sample(work, sum(sample.seconds for sample in kept) / len(kept))
-        return self._typical
-
-    def rescale(self, factor: float) -> None:
-        for work, seconds in list(self.recent):
-            self.recent.popleft()
-            self.add(Sample(work, seconds * factor))
+        self.recent: deque[Observation] = deque(maxlen=_KEPT_OF_A_KIND)
+        self.slow: list[Observation] = []  # Since the last that was not.
+        self.undisturbed = 0
 
 
-def _kind_of(work: Work) -> Kind:
-    sequences, tokens, attention, context, has_prefill = work
-    if not has_prefill:
-        return int(3 * log2(tokens + 1)), 0, int(3 * log2(context + 1024)), -1
-    return (
-        int(2 * log2(tokens + 1)),
-        int(log2(sequences + 8)),
-        int(1.5 * log2(context + 4096)),
-        int(log2(attention + 100_000)),
-    )
+class StepModel:
+    def __init__(self) -> None:
+        self.fit = Fit()
+        self.graph_tokens: int | None = None  # The size of the largest CUDA graph, if known.
+        self.steps = 0
+        self.error = 0.0  # The median relative error of recent steps.
+        self.prefill_error = 0.0  # The same, of those that held a prefill.
+        self._kinds: OrderedDict[Kind, _Samples] = OrderedDict()  # The latest seen comes last.
+        self._recent: deque[Observation] = deque(maxlen=48)
+        self._recent_prefills: deque[Observation] = deque(maxlen=48)
+        self._run: deque[float] = deque(maxlen=256)  # Ratios of the slow or fast steps in a row.
+        self._slow_for = 0.0  # Their seconds.
+        self._expected_sum = self._real_sum = 0.0
+        self._fitted_at = 0
+        self._is_surprised = self._has_slowed = False
 
+    @property
+    def curve(self) -> StepCurve:
+        return self.fit.curve
 
-def _most_seconds(work: Work, known: Sample) -> float:
-    """Twice the work never takes more than twice the time, whatever the device."""
-    return known.seconds * max(1.0, *map(float.__truediv__, _sizes(work), _sizes(known.work)))
+    @property
+    def problem(self) -> str | None:
+        """Why its figures should not be used to blame anyone, if so."""
+        if self.steps < _ENOUGH_STEPS:
+            return TOO_FEW_STEPS
+        if self.error > 2 * _WORST_ERROR or self.prefill_error > _WORST_ERROR:
+            return POOR_FIT
+        return None if 1 / _WORST_BALANCE < self.balance < _WORST_BALANCE else POOR_FIT
+
+    @property
+    def balance(self) -> float:
+        """Recent steps' expected time over their real time: a check that needs no truth."""
+        return self._expected_sum / self._real_sum if self._real_sum > _ENOUGH_SECONDS else 1.0
+
+    @property
+    def slow_factor(self) -> float:
+        """While all steps are slow, how many times the expected they take."""
+        run = self._run
+        return median(run) if len(run) >= _LASTING_STEPS and run[-1] > 1 else 1.0
+
+    @property
+    def is_settled(self) -> bool:
+        return self.steps >= _SETTLED_STEPS
+
+    def seen(self) -> list[Work]:
+        """The batches that the curve rests on."""
+        return [seen.work for samples in self._kinds.values() for seen in samples.recent]
+
+    def audit(self, expected: float, seconds: float) -> None:
+        """Counts a step towards the balance."""
+        fading = exp(-seconds / _BALANCE_SECONDS)
+        self._expected_sum = self._expected_sum * fading + expected
+        self._real_sum = self._real_sum * fading + seconds
+
+    def expect(self, work: Work, seconds: float, *, in_slowdown: bool = False) -> Expectation:
+        """What a step with this work should take, and whether `seconds` is well above that."""
+        expected = self.curve.seconds(work)
+        is_above = expected > 0 and self._is_well_above(seconds, expected)
+        if not is_above and seconds < _LAUNCH_JUMP:
+            return Expectation(expected, is_slow=False)
+        samples = self._kinds.get(self._kind_of(work))
+        if samples is None or len(samples.recent) < _ENOUGH_OF_A_KIND:
+            if is_above and in_slowdown:
+                return Expectation(expected, is_slow=True)
+            # The curve may be far off here, or have been bent by this very step.
+            most = self._most_seconds(work)
+            is_slow = self._is_well_above(seconds, most if is_above else most + _LAUNCH_JUMP / 2)
+            return Expectation(min(expected, most) if is_slow else expected, is_slow)
+        if is_above:
+            # The curve can be wrong about a kind of batch. Its own steps then have the last word.
+            expected *= max(median_low(map(self._ratio, samples.recent)), 1)
+        return Expectation(expected, self._is_well_above(seconds, expected))
+
+    def learn(self, seen: Observation, expectation: Expectation) -> float | None:
+        """Takes a step in. Returns the factor of a lasting change of speed."""
+        expected, is_slow = expectation
+        kind, seconds = self._kind_of(seen.work), self.fit.own_seconds(seen)
+        samples = self._kinds.get(kind)
+        if seen.is_disturbed:
+            # Such a time is a rough guess. It serves for want of a better one, and since the host
+            # and not the device has changed, it never makes a new normal.
+            if samples is not None and samples.undisturbed >= _ENOUGH_OF_A_KIND:
+                return None
+        else:
+            # As when a throttled card recovers. Learning these one by one would bend the curve.
+            is_fast = self._has_slowed and self._is_well_above(expected, seconds)
+            change = self._follow_speed(seconds, expected, is_slow=is_slow, is_fast=is_fast)
+            if change or (len(self._run) > SLOWDOWN_STEPS and (is_slow or is_fast)):
+                return change
+        if samples is None:
+            samples = self._kinds[kind] = _Samples()
+            if len(self._kinds) > _MAX_KINDS:
+                self._kinds.popitem(last=False)
+        self._kinds.move_to_end(kind)
+        is_new = len(samples.recent) < _ENOUGH_OF_A_KIND
+        # Of a new kind, a step that seems slow is as likely to show that the curve is wrong.
+        is_doubted = is_slow and (not is_new or self._is_impossible(seen.work, seconds))
+        if not is_doubted:
+            samples.slow.clear()
+        samples.slow.append(seen)
+        if is_doubted and len(samples.slow) < _ALWAYS_SLOW:
+            return None
+        if is_slow or is_new:
+            self._is_surprised |= not self.is_settled or abs(seconds - expected) > 0.1 * seconds
+        self._keep(samples)
+        if self.steps - self._fitted_at >= min(self.steps // 2, 1024):
+            self._refit()
+        return None
+
+    def catch_up(self) -> None:
+        """Fits now if a new kind of batch has shown the curve to be wrong."""
+        if self._is_surprised and self.steps - self._fitted_at > min(self.steps // 2048, 64):
+            self._refit()
+
+    def _keep(self, samples: _Samples) -> None:
+        for seen in samples.slow:
+            samples.recent.append(seen)
+            samples.undisturbed += not seen.is_disturbed
+            (self._recent_prefills if seen.work.has_prefill else self._recent).append(seen)
+            self.steps += 1
+        samples.slow.clear()
+
+    def _kind_of(self, work: Work) -> Kind:
+        """No kind reaches across a power of two, as the graphs usually end at one."""
+        tokens, context = max(work.tokens - 0.5, 1), work.context
+        side = -1 if self.graph_tokens and tokens > self.graph_tokens else 1
+        if not work.has_prefill:
+            return side * int(3 * log2(tokens)), 0, int(3 * log2(context + 1024)), -1
+        return (
+            side * int(2 * log2(tokens)),
+            int(log2(work.sequences + 8)),
+            int(1.5 * log2(context + 4096)),
+            int(log2(work.attention + 100_000)),
+        )
+
+    def _is_well_above(self, seconds: float, expected: float) -> bool:
+        share = max(_SLOW_SHARE, _SLOW_ERRORS * min(self.error, _WORST_ERROR))
+        return seconds - expected > max(share * expected, _SLOW_SECONDS)
+
+    def _ratio(self, seen: Observation) -> float:
+        return self.fit.own_seconds(seen) / max(self.curve.seconds(seen.work), 1e-9)
+
+    def _most_seconds(self, work: Work) -> float:
+        """Twice the work takes at most twice the time on any device, apart from its launch."""
+        kind, sizes, most = self._kind_of(work), _sizes(work), float("inf")
+        for other, samples in self._kinds.items():
+            if other == kind:
+                own = [self.fit.own_seconds(seen) for seen in samples.recent]
+                most = min([most, *(2 * seconds + _LAUNCH_JUMP for seconds in own)])
+            elif samples.recent:
+                known = samples.recent[-1].work
+                # The curve may not have seen that step yet, or the step was reported early.
+                seconds = max(self.curve.seconds(known), self.fit.own_seconds(samples.recent[-1]))
+                scaled = seconds * max(1.0, *map(float.__truediv__, sizes, _sizes(known)))
+                may_jump = work.has_prefill or work.tokens > max(known.tokens, _SMALLEST_GRAPH)
+                most = min(most, max(scaled, seconds + _LAUNCH_JUMP * may_jump))
+        return most
+
+    def _is_impossible(self, work: Work, seconds: float) -> bool:
+        """Twofold, since what it is compared with is uncertain too."""
+        return seconds > 2 * _LAUNCH_JUMP and seconds > 2 * self._most_seconds(work)
+
+    def _follow_speed(
+        self, seconds: float, expected: float, *, is_slow: bool, is_fast: bool
+    ) -> float | None:
+        run = self._run
+        if not (is_slow or is_fast) or (run and (run[-1] > 1) != is_slow):
+            run.clear()
+            self._slow_for = 0.0
+            return None
+        run.append(seconds / expected)
+        # Capped, so that one long freeze among a few slow steps makes no lasting change.
+        self._slow_for += min(seconds, _LASTING_SECONDS / 8)
+        if len(run) < _LASTING_STEPS or (is_slow and self._slow_for < _LASTING_SECONDS):
+            return None
+        factor = median(run)
+        for samples in self._kinds.values():
+            rescaled = [seen._replace(seconds=seen.seconds * factor) for seen in samples.recent]
+            samples.recent.clear()
+            samples.recent.extend(rescaled)
+        self._has_slowed, self._slow_for = is_slow, 0.0
+        for outdated in (run, self._recent, self._recent_prefills):
+            outdated.clear()
+        self._refit()
+        return factor
+
+    def _refit(self) -> None:
+        # Late, so that an export process with no engine never loads numpy.
+        from vllm_tracing.daemon.causes.step_fit import fit_steps
+
+        self._fitted_at, self._is_surprised = self.steps, False
+        observations: list[Observation] = []
+        weights: list[float] = []
+        for samples in self._kinds.values():
+            # A kind's weight grows more slowly than its steps. What a prefill cost is measured
+            # against decode-only steps, so those must fit best.
+            weight = (len(samples.recent) or 1) ** -0.25
+            observations += samples.recent
+            weights += [weight if seen.work.has_prefill else 2 * weight for seen in samples.recent]
+        self.fit = fit_steps(observations, weights, self.graph_tokens)
+        if self._forget_the_impossible():
+            self._refit()
+        self.error = self._median_error(self._recent or self._recent_prefills)
+        self.prefill_error = self._median_error(self._recent_prefills)
+
+    def _forget_the_impossible(self) -> bool:
+        """The first steps had nothing to be compared with, and one of them may have been slow."""
+        if self.is_settled:
+            return False
+        for samples in self._kinds.values():
+            for seen in samples.recent if len(samples.recent) < _ENOUGH_OF_A_KIND else ():
+                if self._is_impossible(seen.work, seen.seconds):
+                    samples.recent.remove(seen)
+                    for recent in (self._recent, self._recent_prefills):
+                        if seen in recent:
+                            recent.remove(seen)
+                    return True
+        return False
+
+    def _median_error(self, recent: deque[Observation]) -> float:
+        return median_low([abs(self._ratio(seen) - 1) for seen in recent]) if recent else 0.0
 
 
 def _sizes(work: Work) -> tuple[float, float, float]:
@@ -91,163 +282,3 @@ def _sizes(work: Work) -> tuple[float, float, float]:
         tokens + work.attention / _ATTENTION_FOR_A_TOKEN,
         tokens + work.context / _CONTEXT_FOR_A_TOKEN,
     )
-
-
-class StepModel:
-    def __init__(self) -> None:
-        self.curve = StepCurve()
-        self.steps = 0
-        self.error = 0.0  # The median relative error of recent steps.
-        self.prefill_error = 0.0  # The same, of those that held a prefill.
-        # While steps in a row are slow: for how many seconds, and how many times the expected.
-        self.slow_for, self.slow_factor = 0.0, 1.0
-        self._kinds: OrderedDict[Kind, _Samples] = OrderedDict()  # The latest seen comes last.
-        self._recent: deque[Sample] = deque(maxlen=48)
-        self._recent_prefills: deque[Sample] = deque(maxlen=48)
-        self._run: deque[float] = deque(maxlen=256)  # Ratios of the slow or fast steps in a row.
-        self._fitted_at = 0
-        self._is_surprised = self._has_slowed = False
-
-    @property
-    def problem(self) -> str | None:
-        """Why its figures should not be used to blame anyone, if so."""
-        if self.steps < _ENOUGH_STEPS:
-            return TOO_FEW_STEPS
-        return POOR_FIT if max(self.error / 2, self.prefill_error) > _WORST_ERROR else None
-
-    def seen(self) -> list[Work]:
-        """The batches that the curve rests on."""
-        return [sample.work for samples in self._kinds.values() for sample in samples.recent]
-
-    def knows(self, work: Work) -> bool:
-        """Whether it has several steps of this kind."""
-        samples = self._kinds.get(_kind_of(work))
-        return samples is not None and len(samples.recent) >= 3
-
-    def expect(self, work: Work, seconds: float) -> Expectation:
-        """What a step with this work should take, and whether `seconds` is well above that."""
-        expected = self.curve.seconds(work)
-        if not self.steps or not self._is_well_above(seconds, expected):
-            return Expectation(expected, is_slow=False)
-        if (samples := self._kinds.get(_kind_of(work))) is not None:
-            # The curve can be wrong about a kind of batch. Its own steps then have the last word.
-            typical = samples.typical()
-            expected *= max(typical.seconds / (self.curve.seconds(typical.work) or 1), 1)
-            return Expectation(expected, self._is_well_above(seconds, expected))
-        if len(self._run) >= 3 and self._run[-1] > 1:
-            return Expectation(expected, is_slow=True)  # The steps before it were all slow too.
-        most = min(_most_seconds(work, known.typical()) for known in self._kinds.values())
-        return Expectation(min(expected, most), self._is_well_above(seconds, most))
-
-    def _is_well_above(self, seconds: float, expected: float) -> bool:
-        share = max(_SLOW_SHARE, _SLOW_ERRORS * min(self.error, _WORST_ERROR))
-        return seconds - expected > max(share * expected, _SLOW_SECONDS)
-
-    def learn(self, work: Work, seconds: float) -> float | None:
-        """Take a step in, unless it is slow. Returns the factor of a lasting change of speed."""
-        expected, is_slow = self.expect(work, seconds)
-        sample, kind = Sample(work, seconds), _kind_of(work)
-        is_fast = self._is_fast(kind, seconds, expected)
-        change = self._follow_speed(seconds, expected, is_slow=is_slow, is_fast=is_fast)
-        if is_slow or is_fast or seconds <= 0:
-            return change
-        if kind not in self._kinds:
-            self._forget_what_contradicts(sample)
-            self._kinds[kind] = _Samples()
-            self._is_surprised |= abs(seconds - expected) > 0.1 * seconds
-            if len(self._kinds) > _MAX_KINDS:
-                self._kinds.popitem(last=False)
-        self._kinds[kind].add(sample)
-        self._kinds.move_to_end(kind)
-        (self._recent_prefills if work.has_prefill else self._recent).append(sample)
-        self.steps += 1
-        if self.steps - self._fitted_at >= min(self.steps // 4, 512):
-            self._fit()
-        return change
-
-    def catch_up(self) -> None:
-        """Fit now if a new kind of batch has shown the curve to be wrong."""
-        if self._is_surprised:
-            self._fit()
-
-    def _forget_what_contradicts(self, sample: Sample) -> None:
-        """The first steps had nothing to be compared with, and one of them may have been slow."""
-        if self.steps > 1000:
-            return
-        for kind, samples in list(self._kinds.items()):
-            work, seconds = samples.typical()
-            # Threefold, since `sample` may be the one that is off, on a noisy device.
-            if (
-                len(samples.recent) < 3
-                and seconds > 3 * _most_seconds(work, sample) + _SLOW_SECONDS
-            ):
-                del self._kinds[kind]
-                for recent in (self._recent, self._recent_prefills):
-                    for forgotten in samples.recent:
-                        if forgotten in recent:
-                            recent.remove(forgotten)
-                self._is_surprised = True
-
-    def _is_fast(self, kind: Kind, seconds: float, expected: float) -> bool:
-        """As when a throttled card recovers. Learning these one by one would bend the curve."""
-        if not self._has_slowed or not self._is_well_above(expected, seconds):
-            return False
-        samples = self._kinds.get(kind)
-        return samples is None or self._is_well_above(samples.typical().seconds, seconds)
-
-    def _follow_speed(
-        self, seconds: float, expected: float, *, is_slow: bool, is_fast: bool
-    ) -> float | None:
-        run = self._run
-        if not (expected and (is_slow or is_fast)) or (run and (run[-1] > 1) != is_slow):
-            run.clear()
-            self.slow_for, self.slow_factor = 0.0, 1.0
-            return None
-        run.append(seconds / expected)
-        # Capped, so that one long freeze among a few slow steps makes no lasting change.
-        self.slow_for += min(seconds, _LASTING_SECONDS / 8) * is_slow
-        if len(run) < _LASTING_STEPS:
-            return None
-        factor = median(run)
-        if is_slow:
-            self.slow_factor = factor
-            if self.slow_for < _LASTING_SECONDS:
-                return None
-        for samples in self._kinds.values():
-            samples.rescale(factor)
-        self._has_slowed = is_slow
-        run.clear()
-        self._recent.clear()
-        self._recent_prefills.clear()
-        self.slow_for, self.slow_factor = 0.0, 1.0
-        self._fit()
-        return factor
-
-    def _fit(self) -> None:
-        self._fitted_at, self._is_surprised = self.steps, False
-        observations = []
-        for samples in self._kinds.values():
-            work, seconds = samples.typical()
-            # What a prefill cost is measured against decode-only steps, so those must fit best.
-            weight = sqrt(len(samples.recent)) * (1 if work.has_prefill else 2)
-            observations.append(Observation(work, seconds, weight))
-        self.curve = fit_curve(observations)
-        # A second round in which the kinds that fit worst count less: a hiccup can be among them.
-        errors = [self._error_of(seen.work, seen.seconds) for seen in observations]
-        tolerated = max(3 * median(errors), 0.05)
-        if max(errors) > tolerated:
-            self.curve = fit_curve(
-                [
-                    seen._replace(weight=seen.weight * min(sqrt(tolerated / (error or 1e-9)), 1))
-                    for seen, error in zip(observations, errors, strict=True)
-                ]
-            )
-        self.error = self._median_error(self._recent or self._recent_prefills)
-        self.prefill_error = self._median_error(self._recent_prefills)
-
-    def _error_of(self, work: Work, seconds: float) -> float:
-        return abs(self.curve.seconds(work) - seconds) / seconds
-
-    def _median_error(self, samples: deque[Sample]) -> float:
-        errors = sorted(self._error_of(work, seconds) for work, seconds in samples)
-        return errors[(len(errors) - 1) // 2] if errors else 0.0

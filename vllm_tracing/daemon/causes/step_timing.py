@@ -1,15 +1,39 @@
 """Decides how much of each finished step's time its work explains, and teaches the step model."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from vllm_tracing.daemon.causes.slow_steps import Evidence, Excess
-from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
-from vllm_tracing.daemon.causes.step_model import POOR_FIT, StepModel
+from vllm_tracing.daemon.causes.step_curve import Observation, StepCurve, Work, sum_past
+from vllm_tracing.daemon.causes.step_model import (
+    POOR_FIT,
+    SLOWDOWN_STEPS,
+    Expectation,
+    StepModel,
+)
 
 # Why a step can hold work that its `Work` does not show.
 LOCK_STEP, ENCODER, UNTRACED = "lock_step", "encoder", "untraced"
 _SECOND = 1_000_000_000
+# A step is disturbed if the engine was held up for more than this share of it.
+_DISTURBED_SHARE = 0.1
+# No launch is taken to last longer than this, until several have.
+_LONGEST_LAUNCH = 0.1
+
+
+class _Margin(NamedTuple):
+    factor: float
+    seconds: float
+
+    def is_exceeded(self, seconds: float, expected: float) -> bool:
+        return seconds > max(self.factor * expected, expected + self.seconds)
+
+
+# However little the model knows of a step, it is slow by these margins: with evidence of a
+# stoppage, beside a rank that cannot be seen, and in any case.
+_STOPPAGE, _STALL, _FREEZE = _Margin(1.2, 0.005), _Margin(2.5, 0.08), _Margin(10, 0.5)
 
 
 class ObservedStep(NamedTuple):
@@ -18,6 +42,8 @@ class ObservedStep(NamedTuple):
     work: Work
     overlaps: bool  # It was planned before the step before it had ended.
     hidden_work: str | None = None
+    # The tokens of the next batch, if that holds a prefill and was planned before this step ended.
+    next_prefill_batch: int = 0
 
     @property
     def seconds(self) -> float:
@@ -25,7 +51,7 @@ class ObservedStep(NamedTuple):
 
 
 class StepTiming(NamedTuple):
-    """end - start = seconds + excess - regained."""
+    """end - start = seconds + excess - regained. A batch's launch counts to its own step."""
 
     start: int
     end: int
@@ -33,9 +59,32 @@ class StepTiming(NamedTuple):
     expected: float | None  # None if the model cannot say.
     excess: Excess | None  # Only for a slow step.
     regained: Excess | None  # Of the step before's excess: the device had worked ahead.
-    curve: StepCurve | None  # None if there is a `problem`.
+    curve: StepCurve | None  # None if there is a `problem`, other than `LOCK_STEP`.
     problem: str | None
     speed_change: float | None  # Steps now take this many times as long as they used to.
+
+
+@dataclass(slots=True)
+class _Previous:
+    """What the steps so far mean for the next. Learning and timing each go through them once."""
+
+    reported: int = 0  # The last step's end as observed,
+    ended: int = 0  # and without the launch of the next batch.
+    launched: int = 0  # That batch's tokens.
+    has_prefill: bool = False
+    lost: float = 0.0  # By how much it was slow.
+    slow_in_a_row: int = 0
+    slow_factor: float = 1.0
+
+
+class _Assessment(NamedTuple):
+    start: int
+    end: int
+    seconds: float  # With what was regained.
+    regained: float
+    continued: float  # See `Fit`. It is not in `expectation`.
+    expectation: Expectation
+    seen: Observation | None  # None if its time says nothing of its work.
 
 
 class StepTimer:
@@ -43,25 +92,36 @@ class StepTimer:
         self.settings: Mapping[str, Any] = {}
         self.model = StepModel()
         self._evidence = evidence
-        self._was_late = False  # The last step that was learned from.
+        self._learned, self._timed = _Previous(), _Previous()
+        self._launches: deque[float] = deque(maxlen=16)  # The latest that were measured.
+        self._launches_in_core = self._was_held_up = False
         self._last_excess: Excess | None = None  # Of the last step that was timed.
         self._slowdown = 0, 0, 1.0  # The latest: its start, its end and its factor.
 
-    def judge(self, steps: Sequence[ObservedStep], *, final: bool = True) -> list[StepTiming]:
-        """Learns from all of the steps before it times any, and gives their timings in order.
+    @property
+    def patience(self) -> int:
+        """For how long steps should wait to be judged, so that the model sees what follows them."""
+        return _SECOND if self.model.is_settled else 10 * _SECOND
 
-        Unless `final`, it may leave out the last few, which the next call then begins with.
-        """
+    def judge(self, steps: Sequence[ObservedStep], *, final: bool = True) -> list[StepTiming]:
+        """Learns from all of the steps before it times any, and gives their timings in order."""
+        if not steps:
+            return []
+        setting, model = self.settings.get, self.model
+        model.graph_tokens = setting("max_cudagraph_capture_size") or None
+        cards = setting("tensor_parallel_size", 1) * setting("pipeline_parallel_size", 1)
+        self._launches_in_core = cards == 1
+        self._was_held_up = self._evidence.stoppage(steps[0].start, steps[-1].end) > 0
         timings: list[StepTiming] = []
         for index, step in enumerate(steps):
             # The steps before a change of speed are timed by the old curve.
-            before = self.model.curve
+            before = model.fit
             if (change := self._learn(step)) is not None:
-                after, self.model.curve = self.model.curve, before
+                after, model.fit = model.fit, before
                 timings += [self._time(one, None) for one in steps[len(timings) : index]]
-                self.model.curve = after
                 timings.append(self._time(step, change))
-        self.model.catch_up()
+                model.fit = after
+        model.catch_up()
         return timings + [self._time(step, None) for step in steps[len(timings) :]]
 
     def slowed_by(self, start: int, end: int) -> float | None:
@@ -69,58 +129,137 @@ class StepTimer:
         began, until, factor = self._slowdown
         return factor if began < end and until > start else None
 
+    def _assess(self, step: ObservedStep, previous: _Previous) -> _Assessment:
+        """Moves the launches, and compares what is left with the model."""
+        work, model, fit = step.work, self.model, self.model.fit
+        follows = step.start == previous.reported
+        start = previous.ended if follows else step.start
+        continues = follows and work.has_prefill and previous.has_prefill
+        lacks = previous.launched if continues else 0
+        seconds = (step.end - start) / 1e9
+        measured = step.seconds if lacks else seconds
+        # Beside a rank that cannot be seen, a late step is more likely that rank's doing.
+        can_tell = self._launches_in_core and step.hidden_work != LOCK_STEP
+        holds = step.next_prefill_batch if can_tell else 0
+        delay = self._launch_within(step, seconds, previous) if holds else 0.0
+        seconds -= delay
+        regained = 0.0
+        if previous.lost and step.overlaps:
+            # The device worked ahead while the core was late, so that much was not lost.
+            regained = min(max(fit.curve.seconds(work) - seconds, 0), previous.lost)
+        # Between two prefills a launch cannot be measured, so the step gets the benefit of doubt.
+        is_guessed = work.has_prefill and (lacks or holds)
+        doubt = self._long_launch() if is_guessed else 0.0
+        continued = fit.continued * continues
+        in_slowdown = previous.slow_in_a_row >= SLOWDOWN_STEPS
+        expectation = model.expect(work, seconds - continued - doubt, in_slowdown=in_slowdown)
+
+        previous.reported, previous.ended = step.end, step.end - round(delay * _SECOND)
+        previous.has_prefill, previous.launched = work.has_prefill, holds
+        previous.lost = seconds - expectation.seconds if expectation.is_slow else 0.0
+        if expectation.is_slow:
+            previous.slow_in_a_row += 1
+            previous.slow_factor = seconds / expectation.seconds
+        elif not (lacks or holds):
+            previous.slow_in_a_row = 0
+        seen = None
+        if measured > 0 and (work.has_prefill or not holds):
+            seen = Observation(work, measured + regained, lacks, holds, continues)
+        seconds += regained
+        return _Assessment(start, previous.ended, seconds, regained, continued, expectation, seen)
+
+    def _launch_within(self, step: ObservedStep, seconds: float, previous: _Previous) -> float:
+        """How many of this step's `seconds` went into launching the next batch."""
+        if step.work.has_prefill:
+            return min(sum_past(self.model.fit.launch, step.next_prefill_batch), step.seconds)
+        # What decoding takes is well known, so here the launch can be measured.
+        expected = self.model.curve.seconds(step.work) or seconds
+        if previous.slow_in_a_row >= SLOWDOWN_STEPS:
+            expected *= previous.slow_factor
+        late = max(seconds - expected, 0.0)
+        if previous is self._learned:
+            self._launches.append(late)
+        # Anything longer is a stall, of which the next step regains its launch.
+        return late if late < max(_LONGEST_LAUNCH, 1.5 * self._long_launch()) else 0.0
+
+    def _long_launch(self) -> float:
+        """The upper quartile of the latest."""
+        launches = sorted(self._launches)
+        return launches[len(launches) * 3 // 4 - 1] if len(launches) >= 4 else _LONGEST_LAUNCH / 2
+
     def _learn(self, step: ObservedStep) -> float | None:
-        if step.hidden_work is not None:
+        start, end, seconds, _, _, expectation, seen = self._assess(step, self._learned)
+        if seen is None or step.hidden_work not in (None, LOCK_STEP):
             return None
-        seconds, expected = step.seconds, self.model.curve.seconds(step.work)
-        if not step.overlaps:
-            # Nothing runs on the device while the core is held up, so all of that is in the step.
-            held_up = self._evidence.stoppage(step.start, step.end)
-            if held_up > max(seconds / 2, 0.05):
-                return None
-            return self.model.learn(step.work, max(seconds - held_up, seconds / 4))
-        follows_a_late_one, self._was_late = self._was_late, seconds > 1.1 * expected
-        if follows_a_late_one and seconds < 0.9 * expected:
-            if self.model.knows(step.work):
-                return None  # The device began it before the core saw the end of the last.
-        if self._was_late:
-            lost = self._evidence.stoppage(step.start, step.end)
-            # A step that a busy host delayed says little of the device. But a host can be busy for
-            # good, and then a new kind of batch must still be learned from something.
-            explains_it = lost > (seconds - expected) / 3 and self.model.knows(step.work)
-            if explains_it or lost > max(seconds / 2, 0.05):
-                return None
-        return self.model.learn(step.work, seconds)
+        held_up = self._evidence.stoppage(start, end) if self._was_held_up else 0.0
+        # Unless steps overlap, nothing runs on the device while the engine is held up.
+        if held_up and not step.overlaps:
+            held_up = min(held_up, 0.95 * seen.seconds)
+            seen = seen._replace(seconds=seen.seconds - held_up)
+            if expectation.is_slow:
+                expectation = self.model.expect(step.work, seconds - held_up)
+        if held_up > _DISTURBED_SHARE * seconds:
+            seen = seen._replace(is_disturbed=True)
+        return self.model.learn(seen, expectation)
 
     def _time(self, step: ObservedStep, speed_change: float | None) -> StepTiming:
-        problem, seconds = step.hidden_work or self.model.problem, step.seconds
-        expected, excess, regained = None, None, None
-        if problem is None:
-            expected, is_slow = self.model.expect(step.work, seconds)
-            if is_slow:
-                excess = self._evidence.explain(step.start, step.end, seconds - expected)
-                seconds = expected
-            elif step.overlaps and seconds < expected and self._last_excess is not None:
-                # The device worked ahead while the core was late, so that much was not lost.
-                part = min((expected - seconds) / sum(self._last_excess), 1.0)
-                regained = Excess._make([lost * part for lost in self._last_excess])
-                seconds += sum(regained)
-        elif problem == POOR_FIT:
-            excess = self._plain_excess(step)
-            seconds -= sum(excess or ())
-        self._last_excess = excess
-        if excess is not None and (factor := speed_change or self.model.slow_factor) > 1:
-            began, until, _ = self._slowdown
-            self._slowdown = began if step.start - until < _SECOND else step.start, step.end, factor
-        curve = self.model.curve if problem is None else None
-        return StepTiming(
-            step.start, step.end, seconds, expected, excess, regained, curve, problem, speed_change
-        )
+        model, last_excess = self.model, self._last_excess
+        start, end, seconds, made_up, continued, expectation, _ = self._assess(step, self._timed)
+        curve = model.curve
+        if continued:
+            curve = replace(curve, with_prefill=curve.with_prefill + continued)
+            expectation = expectation._replace(seconds=expectation.seconds + continued)
+        problem, expected = step.hidden_work, expectation.seconds
+        if problem in (None, LOCK_STEP):
+            problem = model.problem or problem
+        excess = regained = None
+        if problem in (None, LOCK_STEP, POOR_FIT):
+            excess = self._excess(step, start, end, seconds, expectation, problem)
+            self._audit(step, seconds, expected, excess)
+        if excess is not None:
+            seconds = expected
+            if (factor := speed_change or model.slow_factor) > 1:
+                began, until, _ = self._slowdown
+                self._slowdown = began if start - until < _SECOND else start, end, factor
+        elif made_up and last_excess is not None:
+            part = made_up / sum(last_excess)
+            regained = Excess._make([lost * part for lost in last_excess])
+        self._last_excess, self._timed.lost = excess, sum(excess or ())
+        if problem in (None, LOCK_STEP):
+            return StepTiming(
+                start, end, seconds, expected, excess, regained, curve, problem, speed_change
+            )
+        problem = step.hidden_work or problem
+        return StepTiming(start, end, seconds, None, excess, regained, None, problem, speed_change)
 
-    def _plain_excess(self, step: ObservedStep) -> Excess | None:
-        """However poorly the model fits, a step is slow if it froze, or visibly got no CPU."""
-        rough = self.model.expect(step.work, step.seconds).seconds
-        if step.seconds < 1.5 * rough + 0.01:
+    def _excess(
+        self,
+        step: ObservedStep,
+        start: int,
+        end: int,
+        seconds: float,
+        expectation: Expectation,
+        problem: str | None,
+    ) -> Excess | None:
+        expected, is_slow = expectation
+        if not _STOPPAGE.is_exceeded(seconds, expected):
             return None
-        excess = self._evidence.explain(step.start, step.end, step.seconds - rough)
-        return excess if step.seconds > 10 * rough + 0.5 or not excess.unexplained else None
+        excess = self._evidence.explain(start, end, seconds - expected)
+        # A stoppage that overlaps the device's work may have cost nothing.
+        if not excess.unexplained and (is_slow or not step.overlaps):
+            return excess
+        if problem is not None:
+            margin = _STALL if step.hidden_work == LOCK_STEP else _FREEZE
+            is_slow = is_slow and margin.is_exceeded(seconds, expected)
+        return excess if is_slow else None
+
+    def _audit(
+        self, step: ObservedStep, seconds: float, expected: float, excess: Excess | None
+    ) -> None:
+        """What a stoppage, a stall, a slowdown or another rank added is no fault of the model."""
+        if excess is not None:
+            seconds = expected + excess.unexplained
+            if _STALL.is_exceeded(seconds, expected) or self._timed.slow_in_a_row >= SLOWDOWN_STEPS:
+                return
+        if step.hidden_work is None:
+            self.model.audit(expected, seconds)

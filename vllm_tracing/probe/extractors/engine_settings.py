@@ -44,6 +44,7 @@ _PATHS = {
     "dtype": "model_config.dtype",
     "quantization": "model_config.quantization",
     "enforce_eager": "model_config.enforce_eager",
+    "max_cudagraph_capture_size": "compilation_config.max_cudagraph_capture_size",
     "is_moe": "model_config.is_moe",
     "tensor_parallel_size": "parallel_config.tensor_parallel_size",
     "pipeline_parallel_size": "parallel_config.pipeline_parallel_size",

@@ -147,6 +147,7 @@ def step_model_span(engine: EngineLog, unix_time: int) -> Span:
         steps=model.steps,
         error=round(model.error, 4),
         prefill_error=round(model.prefill_error, 4),
+        balance=round(model.balance, 4),
         problem=model.problem,
         seen=json.dumps(seen, separators=(",", ":")),
     )
