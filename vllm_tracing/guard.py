@@ -126,12 +126,12 @@ def failed(site: str, cause: BaseException | str) -> None:
     failures[site] += 1
     warn(
         site,
-        f"{FAILURE_MARK} {site}: {cause if isinstance(cause, str) else _describe(cause)}. "
+        f"{FAILURE_MARK} {site}: {cause if isinstance(cause, str) else describe(cause)}. "
         "Serving goes on; traces may lack what this part adds.",
     )
 
 
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException) -> str:
     """The type and place only, unless debugging: a message can echo the prompt."""
     try:
         if log.isEnabledFor(logging.DEBUG):

@@ -4,6 +4,8 @@ import contextlib
 import re
 from pathlib import Path
 
+from vllm_tracing.transport import procfs
+
 _STATES = {
     "R": "running",
     "S": "sleeping",
@@ -16,26 +18,20 @@ _MOST_PROCESSES = 16
 
 
 def main_thread_state(pid: int) -> str | None:
-    with contextlib.suppress(OSError, IndexError):
-        letter = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[0]
-        return _STATES.get(letter, letter)
-    return None
+    letter = procfs.state_of(pid)
+    return letter and _STATES.get(letter, letter)
 
 
 def thread_states(pid: int) -> list[str]:
     """A line for the process, and one for each child that vLLM has named as a worker."""
-    lines = [_describe(pid)]
-    with contextlib.suppress(OSError):
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        workers = [int(child) for child in children if "worker" in _title(int(child)).lower()]
-        lines += map(_describe, workers[:_MOST_PROCESSES])
+    lines = map(_describe, [pid, *procfs.workers_of(pid)[:_MOST_PROCESSES]])
     return [line for line in lines if line]
 
 
 def _title(pid: int) -> str:
     """The title that vLLM gave it. A real command line can hold secrets, and is never used."""
     with contextlib.suppress(OSError):
-        if found := re.match(rb"VLLM::[\w:]{1,64}", Path(f"/proc/{pid}/cmdline").read_bytes()):
+        if found := re.match(rb"VLLM::[\w:]{1,64}", procfs.read(pid, "cmdline")):
             return found[0].decode()
     return "process"
 
@@ -47,7 +43,7 @@ def _describe(pid: int) -> str:
         return ""
     line = f"{_title(pid)} {pid}: main thread {main_thread_state(pid)}"
     with contextlib.suppress(OSError):
-        if (place := Path(f"/proc/{pid}/wchan").read_text()) not in ("", "0"):
+        if (place := procfs.read(pid, "wchan").decode()) not in ("", "0"):
             line += f" in {place}"
     states = [main_thread_state(thread) for thread in others if thread != pid]
     counts = [f"{states.count(state)} {state}" for state in dict.fromkeys(states) if state]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from vllm_tracing import guard
 from vllm_tracing.schema.records import NO_ORIGIN, Record
-from vllm_tracing.transport import address, commands, frames, launch, protocol
+from vllm_tracing.transport import address, commands, frames, launch, procfs, protocol
 from vllm_tracing.transport.outbox import Outbox
 
 TICK = 0.25
@@ -148,7 +148,8 @@ class Link:
         self._silent_ticks += 1
         if self.export_pid and self._silent_ticks % WAKE_AFTER_TICKS == 0:
             hung = self._silent_ticks >= KILL_AFTER_TICKS
-            if hung or _is_stopped(self.export_pid):
+            # One that is only busy needs no waking. Without /proc, assume that it does.
+            if hung or procfs.state_of(self.export_pid) in (*procfs.STOPPED, None):
                 action = "replacing" if hung else "waking"
                 guard.warn(action, f"The export process is silent; {action} it.")
                 self.signal(signal.SIGKILL if hung else signal.SIGCONT)
@@ -174,12 +175,3 @@ class Link:
         if (connection := self._outbox.connection) is not None:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
-
-
-def _is_stopped(pid: int) -> bool:
-    """A process that is only busy needs no waking. Without /proc, assume that it does."""
-    try:
-        with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(")")[2].split()[0] in "Tt"
-    except (OSError, IndexError):
-        return True

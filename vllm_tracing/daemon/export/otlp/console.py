@@ -1,8 +1,7 @@
 """Standard error as a destination."""
 
-import os
-
 from vllm_tracing.daemon.export.otlp.attempts import Failure
+from vllm_tracing.daemon.export.otlp.trace_file import write_all
 
 _STDERR = 2
 
@@ -11,10 +10,8 @@ class Console:
     """Bypasses `sys.stderr`, whose lock a write to a full pipe would hold against other threads."""
 
     def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
-        payload = payload.removesuffix(b"\n") + b"\n"
         try:
-            while payload:
-                payload = payload[os.write(_STDERR, payload) :]
+            write_all(_STDERR, payload.removesuffix(b"\n") + b"\n")
         except OSError as error:
             return Failure(f"standard error cannot be written ({error.strerror})")
         return None

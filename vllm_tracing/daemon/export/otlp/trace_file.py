@@ -100,8 +100,7 @@ class TraceFile:
                 _rotate(path)
                 return False
             try:
-                while payload:
-                    payload = payload[os.write(file, payload) :]
+                write_all(file, payload)
             except OSError:
                 # The batch will be written again, so take back the part that fitted.
                 with suppress(OSError):
@@ -142,10 +141,13 @@ class TraceFile:
             self._stream = os.open(self._path, os.O_WRONLY | _APPEND)
             os.set_blocking(self._stream, True)
         repeated = self.repeated_lines
-        payload = self._with_each_once(repeated, payload)
-        while payload:
-            payload = payload[os.write(self._stream, payload) :]
+        write_all(self._stream, self._with_each_once(repeated, payload))
         self._repeated_in_this_file = repeated
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def is_stream(path: str) -> bool:

@@ -2,12 +2,10 @@
 
 import contextlib
 import glob
-import logging
 import os
 import queue
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -60,14 +58,7 @@ def _add_import_hooks() -> None:
 
 
 def describe(error: BaseException) -> str:
-    """The type and place only, unless debugging: a message can hold a prompt or a credential."""
-    if isinstance(error, PluginError):
-        return str(error)
-    if guard.log.isEnabledFor(logging.DEBUG):
-        return "it raised " + "".join(traceback.format_exception(error)).rstrip()
-    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    place = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
-    return f"it raised {type(error).__name__} at {place} ({guard.DEBUG_VARIABLE}=true shows more)"
+    return str(error) if isinstance(error, PluginError) else f"it raised {guard.describe(error)}"
 
 
 class _Job:
