@@ -32,7 +32,7 @@ class Traffic:
     def _arrive(self, now: int) -> tuple[r.CallStart, r.Handoff, r.Queued]:
         self.made += 1
         join_key, name = self._policy.new_join_key(None), f"chatcmpl-{self.made:016x}"
-        route = "/v1/chat/completions", "chat", MODEL, name, {"http.request.method": "POST"}
+        route = "/v1/chat/completions", "chat", MODEL, name, {"method": "POST"}
         call = r.CallStart(join_key[: r.CORE_SPAN_ID.start], None, now - 900_000, *route)
         sampling = 0, 1, PROMPT, TOKENS, 0.7, 0.9, None, "text_completion"
         handoff = r.Handoff(join_key, None, None, now - 300_000, MODEL, name, name, *sampling)
@@ -76,8 +76,8 @@ class Traffic:
             r.CallEnd(
                 *(call, now, 200, None, None, call.request_id, r.Usage(PROMPT, TOKENS)),
                 attributes={
-                    "gen_ai.request.stream": True,
-                    "vllm.response.finish_reasons": [status],
+                    "stream": True,
+                    "client_finish_reasons": [status],
                 },
                 stream=r.Stream(first[1] + 300_000, now - int(STEP * 1e9), now, 0),
                 preprocess=parts,
