@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from tests.export.samples import eventually, numbers, sink, trace, warnings
 from vllm_tracing import guard
@@ -216,7 +217,7 @@ def test_shutdown_leaves_no_thread(start):
 @pytest.mark.guard_fires
 def test_a_trace_that_cannot_be_encoded_spoils_no_other(start, receiver, logged):
     exporter = start()
-    exporter.export([trace(0)[0]._replace(trace_id="abcd"), *trace(0)], important=False)
+    exporter.export([replace(trace(0)[0], trace_id="abcd"), *trace(0)], important=False)
     exporter.export(trace(1), important=False)
     assert exporter.flush(10)
     assert (numbers(receiver.spans), sink(exporter)["dropped"]) == ([1] * 5, 6)
@@ -289,6 +290,6 @@ def test_an_exit_waits_for_a_failure_only_while_it_is_recent(start, receiver, mo
     exporter.export(trace(0), important=False)
     assert exporter.flush(10)
     receiver.stop()
-    exporter.export([trace(1)[0]._replace(failed=True)], important=True)
+    exporter.export([replace(trace(1)[0], failed=True)], important=True)
     exporter.shutdown(0.1, longest=3600)
     assert sink(exporter)["dropped_by"] == {"closed": 1}

@@ -8,6 +8,7 @@ import os
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.support.receiver import REQUESTS, parse_json, spans_of
 from vllm_tracing.daemon.export.otlp import otel_settings
@@ -109,7 +110,7 @@ def test_any_spans_decode_to_themselves_in_both_formats():
 
 def test_equal_values_of_different_types_stay_apart(decoded):
     sent = [1, True, 1.0, 0, False, 0.0, -0.0] * 2
-    read = decoded(*(SPAN._replace(attributes={"key": value}) for value in sent))
+    read = decoded(*(replace(SPAN, attributes={"key": value}) for value in sent))
     assert repr([span.attributes["key"] for span in read]) == repr(sent)
 
 
@@ -139,19 +140,19 @@ class Ratio(float):
     ],
 )
 def test_odd_values_become_the_nearest_that_otlp_holds(decoded, value, expected):
-    [read] = decoded(SPAN._replace(attributes={"key": value}))
+    [read] = decoded(replace(SPAN, attributes={"key": value}))
     assert repr(read.attributes["key"]) == repr(expected)
 
 
 def test_surrogates_in_names_and_keys(decoded):
     odd = "\ud800"
-    [read] = decoded(SPAN._replace(name=odd, trace_state=odd, attributes={odd: 1.5}))
+    [read] = decoded(replace(SPAN, name=odd, trace_state=odd, attributes={odd: 1.5}))
     assert (read.name, read.trace_state, read.attributes) == ("?", "?", {"?": 1.5})
 
 
 def test_json_has_hex_ids_numeric_enums_and_integers_as_strings():
     encoder = JsonEncoder({}, otel_settings.limits())
-    span = SPAN._replace(attributes={"n": 2**62}, parent_id="ef" * 8, failed=True, kind=2)
+    span = replace(SPAN, attributes={"n": 2**62}, parent_id="ef" * 8, failed=True, kind=2)
     request = json.loads(encoder.request([encoder.span(span)]))
     assert request["resourceSpans"][0]["scopeSpans"][0]["spans"] == [
         {
@@ -173,7 +174,7 @@ def test_count_limits_report_what_they_dropped(decoded):
     four = {"none": None, "a": 1, "b": 2, "c": 3, "d": 4}
     events = [Event(str(index), index, four) for index in range(7)]
     [read] = decoded(
-        SPAN._replace(attributes=four, events=events, links=[Link("12" * 16, "34" * 8)] * 3),
+        replace(SPAN, attributes=four, events=events, links=[Link("12" * 16, "34" * 8)] * 3),
         OTEL_ATTRIBUTE_COUNT_LIMIT="1",
         OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT="3",
         OTEL_SPAN_EVENT_COUNT_LIMIT="3",
@@ -189,7 +190,7 @@ def test_count_limits_report_what_they_dropped(decoded):
 
 def test_limits_of_zero(decoded):
     [read] = decoded(
-        SPAN._replace(attributes={"a": 1}, events=[Event("e", 1, {})]),
+        replace(SPAN, attributes={"a": 1}, events=[Event("e", 1, {})]),
         OTEL_ATTRIBUTE_COUNT_LIMIT="0",
         OTEL_SPAN_EVENT_COUNT_LIMIT="0",
     )
@@ -205,7 +206,7 @@ def test_the_length_limit_cuts_strings_but_never_json(decoded):
         "gen_ai.input.messages": '[{"role": "user"}]',
         "gen_ai.output.messages": "[]",
     }
-    [read] = decoded(SPAN._replace(attributes=sent), OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT="4")
+    [read] = decoded(replace(SPAN, attributes=sent), OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT="4")
     assert read.attributes == {
         "text": "éééé",
         "list": ["abcd"],

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 from opentelemetry.sdk import environment_variables
 from opentelemetry.sdk.trace import ReadableSpan
 
@@ -13,7 +14,7 @@ from tests.export.samples import eventually, numbers, sink, trace, warnings
 from tests.support import example_plugins as examples
 from tests.support.example_plugins import PROMPT, REDACTOR
 from tests.support.receiver import Receiver, spans_in_file
-from vllm_tracing.daemon.export.otlp.model import KIND_SERVER, Event, Link, Span
+from vllm_tracing.daemon.export.otlp.model import KIND_SERVER, Event, Link, Span, Withheld
 from vllm_tracing.daemon.export.plugins import Plugins, processor
 from vllm_tracing.probe.activation import Instrumentor
 from vllm_tracing.schema import names, settings
@@ -46,8 +47,8 @@ def awkward_trace():
     events = [Event(f"event {n}", 10 + n, values if n else {}) for n in range(5)]
     links = [Link(f"{n:032x}", f"{n:016x}") for n in (1, 2, 3)]
     root = Span("ab" * 16, "01" * 8, "ef" * 8, "llm_request", 10, 2**63, values, events, links)
-    root = root._replace(
-        kind=KIND_SERVER, failed=True, trace_state="a=1,b=2", parent_is_remote=True
+    root = replace(
+        root, kind=KIND_SERVER, failed=True, trace_state="a=1,b=2", parent_is_remote=True
     )
     return [root, Span(root.trace_id, "02" * 8, root.span_id, "llm_core", 11, 12, {})]
 
@@ -245,7 +246,8 @@ def test_file_attributes_reach_files_only(start, receiver, protocol, tmp_path, c
         TRACE_VLLM_SPAN_PROCESSOR=REDACTOR,
         TRACE_VLLM_FILE=tmp_path / "t",
     )
-    spans = [request()[0]._replace(file_attributes={"only.here": 7})]
+    root, withheld = request()[0], Withheld({"only.here": None})
+    spans = [replace(root, attributes=root.attributes | {"only.here": 7}, withheld=withheld)]
     exporter.export(spans, important=False)
     assert exporter.flush(60)
     assert spans_in_file(tmp_path / "t")[0].attributes["only.here"] == 7

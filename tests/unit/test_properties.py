@@ -4,6 +4,7 @@ import math
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.unit.scenario import MS, Script, World
 
@@ -63,7 +64,7 @@ def check(world, end):
 
 def spans_of(world):
     """Phase spans get random ids."""
-    return sorted(repr(s._replace(span_id="")) for s in world.spans)
+    return sorted(repr(replace(s, span_id="")) for s in world.spans)
 
 
 @seeded

@@ -1,6 +1,7 @@
 """The recorder's bounds, and the dumps that it saves by itself."""
 
 import gzip
+import math
 import stat
 import time
 import tracemalloc
@@ -10,7 +11,7 @@ import pytest
 from tests.faults.rig import spans_in
 from vllm_tracing.daemon import dumps
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
-from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.otlp.model import Event, Link, Span, Withheld
 from vllm_tracing.daemon.recorder import Recorder
 
 
@@ -52,6 +53,25 @@ def test_a_trace_is_exported_once_and_without_content(later):
     assert taken.span_id == spans[0].span_id and "secret" not in repr([*recorder.traces(), taken])
     assert recorder.was_exported("culprit") and not recorder.can_export("culprit")
     assert spans[0].attributes["gen_ai.input.messages"] == "secret"
+
+
+@pytest.mark.parametrize("later", [0, 200], ids=["in the open block", "in a sealed block"])
+@pytest.mark.parametrize(
+    ("value", "expected"), [(1, 1), (10**30, str(10**30)), (["a\ud800"], ["a?"]), (-0.0, -0.0)]
+)
+def test_a_trace_comes_back_as_it_would_be_exported(later, value, expected):
+    def spans(value):
+        attributes = {"odd": value, "others": None, "yes": True, "nan": math.nan}
+        link = Link("12" * 16, "34" * 8)
+        parts = [Event("event", 1, attributes)], [link], 2, True, "a=b", True, True
+        withheld = Withheld({"odd": None}, [link])
+        return [Span("ab" * 16, "cd" * 8, "", "llm_request", 1, 2, attributes, *parts, withheld)]
+
+    recorder = Recorder(1 << 20)
+    recorder.add(spans(value))
+    for number in range(later):
+        recorder.add(trace(number))
+    assert repr(next(recorder.traces())) == repr(spans(expected))
 
 
 def test_a_dump_is_of_one_moment_and_of_the_period_asked_for():

@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from vllm_tracing.daemon import sampling
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.metrics.measure import measure, measure_step
@@ -164,7 +166,7 @@ class Publisher(Part):
     def _export(self, spans: list[Span], kept_for: str | None, *, important: bool) -> None:
         if spans and kept_for is not None:
             attributes = {**spans[0].attributes, name_of(Request, "kept_for"): kept_for}
-            spans = [spans[0]._replace(attributes=attributes), *spans[1:]]
+            spans = [replace(spans[0], attributes=attributes), *spans[1:]]
         self._exporter.export(spans, important=important)
 
     def _shed(self, summary: Summary) -> None:
@@ -182,7 +184,7 @@ def _without_links_to(span_ids: set[str], spans: list[Span]) -> list[Span]:
     if not span_ids:
         return spans
     return [
-        span._replace(links=[link for link in span.links if link.span_id not in span_ids])
+        replace(span, links=[link for link in span.links if link.span_id not in span_ids])
         for span in spans
     ]
 

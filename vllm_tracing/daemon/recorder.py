@@ -1,35 +1,52 @@
 """The recorder: the latest traces, whatever the sampling ratio, in a bounded amount of memory."""
 
-import pickle
 import time
 import zlib
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import Raw, msgpack, to_builtins
+from msgspec.structs import replace
+
+from vllm_tracing.daemon.export.otlp.encoding import plain, utf8
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.request import Request
 
-# Traces are pickled and compressed together, as they have much in common. The bytes never leave
-# this process.
+# Traces are compressed together, as they have much in common.
 _SPANS_IN_A_BLOCK = 320
 _BYTES_FOR_EACH_INDEXED = 200
 _CONTENT = name_of(Request, "input_messages"), name_of(Request, "output_messages")
+_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(list[Span]).decode
+
+
+def _pack(spans: list[Span]) -> Raw:
+    try:
+        return Raw(_encode(spans))
+    except (OverflowError, UnicodeError):  # Such as a client's integer of 30 digits.
+        return Raw(_encode(_as_exported(to_builtins(spans))))
+
+
+def _as_exported(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_as_exported(key): _as_exported(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_as_exported(each) for each in value]
+    return utf8(value).decode() if isinstance(value, str) else value and plain(value)
 
 
 class _Block:
     def __init__(self) -> None:
-        self.contents: list[list[Span]] | bytes = []
+        self.contents: list[Raw] | bytes = []
         self.span_ids: list[str] = []
         self.count = self.spans = self.size = 0
         self.first_end = self.last_end = 0  # Unix nanoseconds.
 
-    def traces(self) -> list[list[Span]]:
-        contents = self.contents
-        return list(
-            pickle.loads(zlib.decompress(contents)) if isinstance(contents, bytes) else contents
-        )
+    def packed(self) -> list[Raw]:
+        if isinstance(self.contents, list):
+            return self.contents
+        return msgpack.decode(zlib.decompress(self.contents), type=list[Raw])
 
 
 class Recorder:
@@ -49,9 +66,9 @@ class Recorder:
         root, block = spans[0], self._blocks[-1]
         if _CONTENT[0] in root.attributes or _CONTENT[1] in root.attributes:
             attributes = {k: v for k, v in root.attributes.items() if k not in _CONTENT}
-            spans = [root._replace(attributes=attributes), *spans[1:]]
+            spans = [replace(root, attributes=attributes), *spans[1:]]
         assert isinstance(block.contents, list)
-        block.contents.append(spans)
+        block.contents.append(_pack(spans))
         if span_id is not None:
             self._index[span_id] = None if exported else (block, block.count)
             block.span_ids.append(span_id)
@@ -77,7 +94,7 @@ class Recorder:
         place, self._index[span_id] = self._index[span_id], None
         assert place is not None
         block, position = place
-        return block.traces()[position]
+        return _decode(block.packed()[position])
 
     def traces(
         self, last: float | None = None, *, newest_first: bool = False
@@ -90,7 +107,8 @@ class Recorder:
         def unpack() -> Iterator[list[Span]]:
             yield from pinned
             for block, count in blocks[::step]:
-                yield from (t for t in block.traces()[:count][::step] if t[0].end_ns >= since)
+                traces = map(_decode, block.packed()[:count][::step])
+                yield from (spans for spans in traces if spans[0].end_ns >= since)
 
         return unpack()
 
@@ -105,7 +123,7 @@ class Recorder:
 
     def _seal(self, block: _Block) -> None:
         self._blocks.append(_Block())
-        block.contents = zlib.compress(pickle.dumps(block.contents, pickle.HIGHEST_PROTOCOL), 1)
+        block.contents = zlib.compress(_encode(block.contents), 1)
         block.size = len(block.contents) + len(block.span_ids) * _BYTES_FOR_EACH_INDEXED
         self._size += block.size
         while self._size > self._limit:

@@ -4,6 +4,7 @@ Spans name an ending in three ways, as their conventions differ. Each is a prope
 """
 
 from enum import Enum
+from functools import cached_property
 
 
 class Ending(str, Enum):
@@ -31,39 +32,39 @@ class Ending(str, Enum):
         new._name_, new._value_ = value.upper(), value
         return new
 
-    @property
+    @cached_property
     def is_natural(self) -> bool:
         """It ran to its end."""
         return self not in _CUT_SHORT
 
-    @property
+    @cached_property
     def is_refusal(self) -> bool:
         """The server did not take it."""
         return self is Ending.VALIDATION_ERROR or self.is_routine_refusal
 
-    @property
+    @cached_property
     def is_routine_refusal(self) -> bool:
         """Refused as configured. These come in floods, so sampling must not keep them all."""
         return self in (Ending.OVERLOADED, Ending.UNAUTHORIZED)
 
-    @property
+    @cached_property
     def is_failure(self) -> bool:
         """The server's fault, which gives a span the status ERROR."""
         return self in (Ending.ERROR, Ending.ENGINE_ERROR)
 
-    @property
+    @cached_property
     def outcome(self) -> str:
         """The value of `vllm.outcome`."""
         return "success" if self.is_natural else _OUTCOME.get(self, self.value)
 
-    @property
+    @cached_property
     def finish_reason(self) -> str:
         """An entry of `gen_ai.response.finish_reasons`."""
         if self.is_natural:
             return "length" if self is Ending.IGNORED else self.value
         return "error" if self.is_failure or self.is_refusal else "abort"
 
-    @property
+    @cached_property
     def finish_status(self) -> str:
         """The value of `finish.status` on `journey.FINISHED`."""
         if self.is_natural:

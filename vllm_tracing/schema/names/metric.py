@@ -1,9 +1,11 @@
 """How a metric is declared."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 
-class Metric(NamedTuple):
+class Metric(Struct, eq=False):
+    """Each is declared once, so it is a key by its identity."""
+
     name: str
     kind: str  # histogram, counter or gauge
     unit: str

@@ -37,8 +37,7 @@ def _causes(
 ) -> None:
     use = (causes.device_time or 0.0) + (causes.delayed_others or 0.0) if request.children else None
     labels = request.model, request.tenant and tenants.label(request.tenant, use, request.end)
-    for cause, seconds in causes.times.items():
-        metrics.add(names.CAUSE_TIME, (*labels, cause), seconds)
+    metrics.add_each(names.CAUSE_TIME, labels, causes.times)
     metrics.add(names.CAUSE_REQUESTS, (*labels, causes.name), 1)
     if causes.unusual is not None:
         metrics.add(names.UNUSUAL_REQUESTS, (*labels, causes.unusual), 1)
@@ -54,8 +53,7 @@ def _core(metrics: Instruments, core: CoreSummary, name: str | None) -> None:
     model = (name,)
     for phase in core.phases:
         if phase.waits:
-            for reason, time in phase.waits.items():
-                metrics.add(names.WAIT_TIME, (name, reason), time / 1e9)
+            metrics.add_each(names.WAIT_TIME, model, phase.waits, 1e9)
     metrics.add(names.PREEMPTIONS, model, ran.preemptions)
     metrics.add(names.RECOMPUTED_TOKENS, model, ran.recomputed or 0)
     if core.longest_gap is not None:

@@ -19,8 +19,7 @@ def measure_request(metrics: Instruments, request: RequestSummary, wall: int, ke
     duration = (request.end - request.start) / 1e9
     metrics.record(names.REQUEST_DURATION, (*labels, error), duration, exemplar)
     metrics.add(names.REQUESTS, (request.operation, request.model, outcome), 1)
-    for part, time in request.parts.items():
-        metrics.add(names.PHASE_TIME, (request.model, part), time / 1e9)
+    metrics.add_each(names.PHASE_TIME, model, request.parts, 1e9)
     counters = names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHED_TOKENS
     for counter, tokens in zip(counters, astuple(request.usage), strict=False):
         if tokens is not None:

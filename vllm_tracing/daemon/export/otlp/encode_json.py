@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii
 
+import msgspec
+
 from vllm_tracing import __version__
 from vllm_tracing.daemon.export.otlp.encoding import (
     LOCAL_FLAGS,
@@ -17,9 +19,12 @@ from vllm_tracing.daemon.export.otlp.encoding import (
     kept_events,
     utf8,
 )
-from vllm_tracing.daemon.export.otlp.model import Attributes, Span
+from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Link, Span
 from vllm_tracing.daemon.export.otlp.otel_settings import Limits
 from vllm_tracing.daemon.export.otlp.resource import SCOPE_NAME
+
+# Several times faster than repr().
+_number = msgspec.json.Encoder().encode
 
 
 def _string(text: str) -> bytes:
@@ -35,12 +40,13 @@ def _any_value(value: Plain) -> bytes:
         return b'{"intValue":"%d"}' % value
     if isinstance(value, float):
         if math.isfinite(value):
-            return b'{"doubleValue":%r}' % value
+            return b'{"doubleValue":%b}' % _number(value)
         return b'{"doubleValue":"%b"}' % json.dumps(value).encode()  # "NaN" or "Infinity".
     return b'{"arrayValue":{"values":[%b]}}' % b",".join(map(_any_value, value))
 
 
-def _ids(trace_id: str, span_id: str) -> bytes:
+def _ids(of: Span | Link) -> bytes:
+    trace_id, span_id = of.trace_id, of.span_id
     if len(trace_id) != 32 or len(span_id) != 16 or not (trace_id + span_id).isalnum():
         raise ValueError("an id is malformed")
     return f'{{"traceId":"{trace_id}","spanId":"{span_id}"'.encode()
@@ -66,13 +72,14 @@ class JsonEncoder(SpanEncoder):
     def pair(self, key: str, value: Plain) -> bytes:
         return b'{"key":%b,"value":%b}' % (self._strings[key], _any_value(value))
 
-    def float_pair(self, key: str, value: float) -> bytes:
+    def float_pair(self, item: tuple[str, float]) -> bytes:
+        key, value = item
         if math.isfinite(value):
-            return b'{"key":%b,"value":{"doubleValue":%r}}' % (self._strings[key], value)
+            return b'{"key":%b,"value":{"doubleValue":%b}}' % (self._strings[key], _number(value))
         return self.pair(key, value)
 
     def span(self, span: Span) -> bytes:
-        parts = [_ids(span.trace_id, span.span_id)]
+        parts = [_ids(span)]
         if span.parent_id:
             parts += b',"parentSpanId":', _string(span.parent_id)
         if span.trace_state:
@@ -87,25 +94,22 @@ class JsonEncoder(SpanEncoder):
         if span.attributes:
             parts.append(_attributes(*self._span_attributes(span.attributes)))
         if span.events:
-            events = [
-                b'{"timeUnixNano":"%d","name":%b%b}'
-                % (
-                    time_ns,
-                    self._strings[name],
-                    _attributes(*self._event_attributes(attributes)) if attributes else b"",
-                )
-                for name, time_ns, attributes in kept_events(span.events, self._limits.events)
-            ]
+            events = [self._event(event) for event in kept_events(span.events, self._limits.events)]
             parts.append(b',"events":[%b]' % b",".join(events))
             if dropped := len(span.events) - len(events):
                 parts.append(b',"droppedEventsCount":%d' % dropped)
         if span.links:
-            links = [_ids(*link) + b"}" for link in span.links[: self._limits.links]]
+            links = [_ids(link) + b"}" for link in span.links[: self._limits.links]]
             parts.append(b',"links":[%b]' % b",".join(links))
             if dropped := len(span.links) - len(links):
                 parts.append(b',"droppedLinksCount":%d' % dropped)
         parts.append(b',"status":{"code":2}}' if span.failed else b"}")
         return b"".join(parts)
+
+    def _event(self, event: Event) -> bytes:
+        listed = _attributes(*self._event_attributes(event.attributes)) if event.attributes else b""
+        name = self._strings[event.name]
+        return b'{"timeUnixNano":"%d","name":%b%b}' % (event.time_ns, name, listed)
 
     def request(self, fragments: Sequence[bytes]) -> bytes:
         return b"%b%b]}]}]}" % (self._head, b",".join(fragments))

@@ -18,7 +18,7 @@ from vllm_tracing.daemon.export.otlp.encoding import (
     kept_events,
     utf8,
 )
-from vllm_tracing.daemon.export.otlp.model import Attributes, Span
+from vllm_tracing.daemon.export.otlp.model import Attributes, Link, Span
 from vllm_tracing.daemon.export.otlp.otel_settings import Limits
 from vllm_tracing.daemon.export.otlp.resource import SCOPE_NAME
 
@@ -31,7 +31,7 @@ _EVENT_ATTRIBUTE, _EVENT_DROPPED_ATTRIBUTES = b"\x1a", b"\x20"
 _STATUS_ERROR = b"\x7a\x02\x18\x02"
 
 _double = struct.Struct("<d").pack
-_fixed64 = struct.Struct("<Q").pack
+_tagged_time = struct.Struct("<BQ").pack
 _tagged_numbers = struct.Struct("<BBBQBQ2sI").pack
 # Most lengths and counts are this small.
 _SHORT = [bytes((n,) if n < 128 else (n & 127 | 128, n >> 7)) for n in range(4096)]
@@ -65,7 +65,8 @@ def _any_value(value: Plain) -> bytes:
     return _field(_ARRAY, b"".join([_field(_FIELD_1, _any_value(item)) for item in value]))
 
 
-def _ids(trace_id: str, span_id: str) -> bytes:
+def _ids(of: Span | Link) -> bytes:
+    trace_id, span_id = of.trace_id, of.span_id
     # Ids of another length would shift every later field, and spoil the whole batch.
     if len(trace_id) != 32 or len(span_id) != 16:
         raise ValueError("an id has the wrong length")
@@ -91,15 +92,15 @@ class ProtobufEncoder(SpanEncoder):
     def pair(self, key: str, value: Plain) -> bytes:
         return _field(b"", self._keys[key] + _field(_FIELD_2, _any_value(value)))
 
-    def float_pair(self, key: str, value: float) -> bytes:
-        return self._float_heads[key] + _double(value)
+    def float_pair(self, item: tuple[str, float]) -> bytes:
+        return self._float_heads[item[0]] + _double(item[1])
 
     def span(self, span: Span) -> bytes:
         flags = REMOTE_FLAGS if span.parent_is_remote else LOCAL_FLAGS
         if span.random_trace_id:
             flags |= RANDOM_FLAG
         parts = [
-            _ids(span.trace_id, span.span_id),
+            _ids(span),
             self._span_names[span.name],
             _tagged_numbers(
                 0x30, span.kind, 0x39, span.start_ns, 0x41, span.end_ns, b"\x85\x01", flags
@@ -117,19 +118,19 @@ class ProtobufEncoder(SpanEncoder):
                 parts += _DROPPED_ATTRIBUTES, _varint(dropped)
         if span.events:
             events = kept_events(span.events, self._limits.events)
-            for name, time_ns, attributes in events:
-                event = b"\x09" + _fixed64(time_ns) + self._event_names[name]
-                if attributes:
-                    pairs, dropped = self._event_attributes(attributes)
-                    event = _EVENT_ATTRIBUTE.join([event, *pairs])
+            for event in events:
+                body = _tagged_time(0x09, event.time_ns) + self._event_names[event.name]
+                if event.attributes:
+                    pairs, dropped = self._event_attributes(event.attributes)
+                    body = _EVENT_ATTRIBUTE.join([body, *pairs])
                     if dropped:
-                        event += _EVENT_DROPPED_ATTRIBUTES + _varint(dropped)
-                parts += _EVENT, _varint(len(event)), event
+                        body += _EVENT_DROPPED_ATTRIBUTES + _varint(dropped)
+                parts += _EVENT, _varint(len(body)), body
             if dropped := len(span.events) - len(events):
                 parts += _DROPPED_EVENTS, _varint(dropped)
         if span.links:
             links = span.links[: self._limits.links]
-            parts += [_field(_LINK, _ids(*link)) for link in links]
+            parts += [_field(_LINK, _ids(link)) for link in links]
             if dropped := len(span.links) - len(links):
                 parts += _DROPPED_LINKS, _varint(dropped)
         if span.failed:

@@ -6,6 +6,7 @@ from request to request, so these encoders keep the finished bytes and join them
 
 import numbers
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -79,44 +80,33 @@ class AttributeEncoder:
     def __init__(
         self, encoder: "SpanEncoder", count_limit: int, length_limit: int | None = None
     ) -> None:
-        self._pair, self._float_pair = encoder.pair, encoder.float_pair
+        self._pair = encoder.pair
         self._count_limit, self._length_limit = count_limit, length_limit
-        self._cache = Cache(self._encode)
-        self._true = Cache[str](lambda key: self._encode((key, True)))
         self._one_word = Cache[tuple[str, str]](lambda item: self._encode((item[0], [item[1]])))
+        self._by_type: dict[type, Callable[[tuple[str, Any]], bytes]] = defaultdict(
+            lambda: self._encode,
+            # True == 1, so each type has its own cache.
+            {kind: Cache(self._encode).__getitem__ for kind in (str, int, bool)}
+            | {float: encoder.float_pair, list: self._encode_list},
+        )
 
     def __call__(self, attributes: Attributes) -> tuple[list[bytes], int]:
         """The encoded attributes, and how many were dropped."""
-        cache, float_pair = self._cache, self._float_pair
-        pairs: list[bytes] = []
-        dropped = 0
-        for item in attributes.items():
-            key, value = item
-            if value is None:
-                continue
-            # True == 1 == 1.0, so only one of those types may use the cache.
-            if type(value) is int or type(value) is str:
-                pair = cache[item]
-            elif type(value) is float:
-                pair = float_pair(key, value)
-            elif value is True:
-                pair = self._true[key]
-            elif type(value) is list and len(value) == 1 and type(value[0]) is str:
-                pair = self._one_word[key, value[0]]
-            else:
-                pair = self._encode(item)
-            if pair:
-                pairs.append(pair)
-            else:
-                dropped += 1
-        if len(pairs) > self._count_limit:
-            return pairs[: self._count_limit], dropped + len(pairs) - self._count_limit
-        return pairs, dropped
+        encode = self._by_type
+        pairs = [encode[type(item[1])](item) for item in attributes.items() if item[1] is not None]
+        if len(pairs) <= self._count_limit and all(pairs):
+            return pairs, 0
+        kept = list(filter(None, pairs))[: self._count_limit]
+        return kept, len(pairs) - len(kept)
+
+    def _encode_list(self, item: tuple[str, list[Any]]) -> bytes:
+        key, value = item
+        is_one_word = len(value) == 1 and type(value[0]) is str
+        return self._one_word[key, value[0]] if is_one_word else self._encode(item)
 
     def _encode(self, item: tuple[str, Any]) -> bytes:
+        """Empty if it must be dropped."""
         key, value = item
-        if type(value) is int and -(2**63) <= value < 2**63:
-            return self._pair(key, value)
         limited = plain(value, self._length_limit)
         if key in JSON_VALUED and isinstance(value, str) and limited != value:
             return b""
@@ -142,7 +132,7 @@ class SpanEncoder(ABC):
     def pair(self, key: str, value: Plain) -> bytes: ...
 
     @abstractmethod
-    def float_pair(self, key: str, value: float) -> bytes: ...
+    def float_pair(self, item: tuple[str, float]) -> bytes: ...
 
     @abstractmethod
     def span(self, span: Span) -> bytes: ...

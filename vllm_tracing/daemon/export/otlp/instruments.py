@@ -4,6 +4,7 @@ import math
 import threading
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Mapping
 
 from vllm_tracing.schema.names import Metric
 
@@ -45,26 +46,39 @@ class Table(dict[Labels, Series]):
         return self.setdefault(labels, Series(self.metric))
 
 
+class _Tables(dict[Metric, Table]):
+    def __missing__(self, metric: Metric) -> Table:
+        return self.setdefault(metric, Table(metric))
+
+
 class Instruments:
     """Holds what was measured since the last `take`. Safe to use from any thread."""
 
     def __init__(self, *, enabled: bool, exemplars: bool = True) -> None:
         self.enabled, self._exemplars = enabled, exemplars
         self._lock = threading.Lock()
-        # By name, as hashing a Metric would hash all its bounds on every call.
-        self._tables: dict[str, Table] = {}
+        self._tables = _Tables()
         self.retired: deque[tuple[str, str]] = deque(maxlen=MAX_SERIES)
 
     def add(self, metric: Metric, labels: Labels, value: float) -> None:
         # One NaN or negative value would spoil the series for good.
         if self.enabled and 0 <= value < math.inf:
             with self._lock:
-                (self._tables.get(metric.name) or self._table(metric))[labels].total += value
+                self._tables[metric][labels].total += value
+
+    def add_each(
+        self, metric: Metric, labels: Labels, values: Mapping[str, float], scale: float = 1
+    ) -> None:
+        """Each key is the last label of a series."""
+        with self._lock:
+            for last, value in values.items() if self.enabled else ():
+                if 0 <= value < math.inf:
+                    self._tables[metric][labels + (last,)].total += value / scale
 
     def set(self, metric: Metric, labels: Labels, value: float) -> None:
         if self.enabled and math.isfinite(value):
             with self._lock:
-                (self._tables.get(metric.name) or self._table(metric))[labels].total = value
+                self._tables[metric][labels].total = value
 
     def record(
         self, metric: Metric, labels: Labels, value: float, exemplar: Exemplar | None = None
@@ -73,7 +87,7 @@ class Instruments:
             return
         bucket = bisect_left(metric.bounds, value)
         with self._lock:
-            series = (self._tables.get(metric.name) or self._table(metric))[labels]
+            series = self._tables[metric][labels]
             series.total += value
             series.buckets[bucket] += 1
             if value < series.lowest:
@@ -89,8 +103,5 @@ class Instruments:
 
     def take(self) -> list[Table]:
         with self._lock:
-            tables, self._tables = self._tables, {}
+            tables, self._tables = self._tables, _Tables()
         return list(tables.values())
-
-    def _table(self, metric: Metric) -> Table:
-        return self._tables.setdefault(metric.name, Table(metric))

@@ -1,36 +1,46 @@
 """Finished spans as plain values, which every encoder reads."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 Value = str | bool | int | float | Sequence[str]
 # A None value means "unknown": encoders leave the attribute out.
-Attributes = dict[str, Value | None]
+if TYPE_CHECKING:
+    Attributes = dict[str, Value | None]
+else:  # The recorder must give back whatever it was given.
+    Attributes = dict[str, Any]
 
 # OTLP's numbers.
 KIND_INTERNAL = 1
 KIND_SERVER = 2
 
 
-class Event(NamedTuple):
+class _Value(Struct, frozen=True, array_like=True, gc=False):
+    """Copy one with `msgspec.structs.replace`."""
+
+
+class Event(_Value, frozen=True):
     name: str
     time_ns: int
     attributes: Attributes
 
 
-class Link(NamedTuple):
+class Link(_Value, frozen=True):
     trace_id: str
     span_id: str
 
 
-class Withheld(NamedTuple):
+class Withheld(_Value, frozen=True):
     """What only trace files and dumps get of a span."""
 
     attributes: Attributes  # What any other destination gets in their place.
     links: Sequence[Link] = ()
 
 
-class Span(NamedTuple):
+class Span(_Value, frozen=True):
     """Ids are lower-case hex, times are Unix nanoseconds, and a root's `parent_id` is ''."""
 
     trace_id: str
@@ -56,4 +66,4 @@ class Span(NamedTuple):
         # A span processor may have removed some.
         instead = {k: v for k, v in self.withheld.attributes.items() if k in self.attributes}
         links = [link for link in self.links if link not in self.withheld.links]
-        return self._replace(attributes=self.attributes | instead, links=links)
+        return replace(self, attributes=self.attributes | instead, links=links)

@@ -4,6 +4,8 @@ import time
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 from vllm_tracing.daemon.export.plugins.loading import Plugin, PluginError, find
 from vllm_tracing.daemon.export.plugins.sdk_spans import kind_of, known, parent_context
@@ -69,9 +71,9 @@ class SamplerPlugin(Plugin):
         result = self._additions.pop(spans[0].span_id, None) if spans else None
         if result is None:
             return spans
-        spans = [spans[0]._replace(attributes=spans[0].attributes | result.attributes), *spans[1:]]
+        spans = [replace(spans[0], attributes=spans[0].attributes | result.attributes), *spans[1:]]
         if result.trace_state is not None:
-            spans = [span._replace(trace_state=result.trace_state) for span in spans]
+            spans = [replace(span, trace_state=result.trace_state) for span in spans]
         return spans
 
 

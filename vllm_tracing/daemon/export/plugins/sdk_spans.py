@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import astuple, replace
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk import trace as sdk
@@ -122,7 +123,7 @@ class Converter:
     def readable(self, span: Span) -> sdk.ReadableSpan:
         """For an exporter: within the limits on attributes, events and links."""
         limits, events = self._limits, []
-        for name, time_ns, given in kept_events(span.events, limits.events):
+        for name, time_ns, given in map(astuple, kept_events(span.events, limits.events)):
             attributes, dropped = _limited(
                 given, limits.event_attributes, limits.event_value_length
             )
@@ -175,7 +176,8 @@ class Converter:
 
 def with_edits(span: Span, edited: sdk.ReadableSpan) -> Span:
     """Ids, times and the resource stay as they were."""
-    return span._replace(
+    return replace(
+        span,
         name=edited.name,
         attributes=_copy(edited.attributes),
         events=[Event(e.name, e.timestamp, _copy(e.attributes)) for e in edited.events],

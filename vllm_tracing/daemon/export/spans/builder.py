@@ -1,5 +1,7 @@
 """A finished journey's spans."""
 
+from msgspec.structs import replace
+
 from vllm_tracing import guard
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.export.otlp.model import Link, Span, Withheld
@@ -42,7 +44,7 @@ class SpanBuilder:
                     is_followed=id(core) in followed_ids,
                 )
         if request and request.parent and request.parent.has_random_trace_id:
-            spans = [span._replace(random_trace_id=True) for span in spans]
+            spans = [replace(span, random_trace_id=True) for span in spans]
         return spans
 
     def _request(

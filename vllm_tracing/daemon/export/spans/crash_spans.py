@@ -4,6 +4,8 @@ import signal
 import weakref
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from vllm_tracing.daemon.export.otlp.model import Event, Link, Span
 from vllm_tracing.daemon.export.spans.batch_attributes import (
     batch_links,
@@ -144,7 +146,7 @@ class ObservedCrash:
                     just_joined={_JOINED: True, _IN_STEP: False}.get(role),
                 )
                 links = [*span.links, self._link] if link else span.links
-                span = span._replace(attributes=span.attributes | to_attributes(mark), links=links)
+                span = replace(span, attributes=span.attributes | to_attributes(mark), links=links)
             marked.append(span)
         return marked
 
