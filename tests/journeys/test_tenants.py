@@ -93,6 +93,7 @@ def test_a_credential_is_known_by_the_words_of_its_name(tenants, monkeypatch, ca
 
 def test_a_claim_is_capped_and_printable(tenants):
     of_user = tenants("user").of_user
-    assert of_user("x" * 10_000) == "x" * MAX_TENANT_LENGTH
+    one, other = of_user("x" * 10_000 + "1"), of_user("x" * 10_000 + "2")
+    assert len(one) == len(other) == MAX_TENANT_LENGTH and one != other and one[:50] == "x" * 50
     assert of_user("a\x1b[2J\nb\ud800") == "a?[2J?b?"
     assert of_user("  ") is None

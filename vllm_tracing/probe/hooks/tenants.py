@@ -1,6 +1,7 @@
 """Who sent a request, from the one source that the operator named."""
 
 import hmac
+import zlib
 from collections.abc import Mapping, Sequence
 
 from vllm_tracing import guard
@@ -8,6 +9,7 @@ from vllm_tracing.probe.hooks.headers import baggage_in
 from vllm_tracing.schema import settings
 
 MAX_TENANT_LENGTH = 64
+_LONGEST_COMPARED = 1024  # So that the work does not grow with the body.
 
 
 class Tenants:
@@ -47,7 +49,11 @@ def _cleaned(claim: object) -> str | None:
     """A tenant ends up in labels and on terminals, where control characters do harm."""
     if not isinstance(claim, str):
         return None
-    claim = claim[:MAX_TENANT_LENGTH].strip()
+    if len(claim) > MAX_TENANT_LENGTH:
+        # Long names often differ only at their ends, as do an account's or a path's.
+        end = zlib.crc32(claim[-_LONGEST_COMPARED:].encode(errors="replace"))
+        claim = f"{claim[: MAX_TENANT_LENGTH - 9]}~{end:08x}"
+    claim = claim.strip()
     if not claim.isprintable():
         claim = "".join(letter if letter.isprintable() else "?" for letter in claim)
     return claim or None
