@@ -91,6 +91,8 @@ def test_a_refused_prompt_has_a_span(runs, mode):
     # vLLM aborts the prompts before it, or in old releases lets them run.
     (earlier,) = [trace for trace in traces if trace.cores]
     assert earlier.attributes["vllm.outcome"] in ("abort", "success")
+    direct = runs(mode).trace("too-long", timeout=0)
+    assert direct.attributes["vllm.refusal.kind"] == "too_long"
 
 
 def test_a_request_that_waits_for_its_first_step_is_whole(runs):

@@ -49,6 +49,8 @@ def use_llm():
         llm.generate(["Hello", LONG_PROMPT * 30], SamplingParams(max_tokens=900), use_tqdm=False)
     report(refused={"caller": ids(span)})
     llm.generate("Finish what old releases leave behind", use_tqdm=False)
+    with pytest.raises(Exception, match="maximum"):
+        llm.llm_engine.add_request("too-long", LONG_PROMPT * 30, SamplingParams(max_tokens=900))
     added_long_before_its_first_step(llm.llm_engine, SamplingParams(max_tokens=3))
     eventually(lambda: held_state() == (0, {0}), lambda: f"state to go: {held_state()}")
     (last,) = llm.generate("Goodbye", SamplingParams(max_tokens=7), use_tqdm=False)

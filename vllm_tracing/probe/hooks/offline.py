@@ -1,5 +1,6 @@
 """Hooks on the ways in that have no HTTP: the `LLM` class and the rows of `run-batch`."""
 
+import sys
 from collections import deque
 from contextvars import ContextVar
 from time import monotonic_ns
@@ -33,7 +34,9 @@ def choose_for_llm(llm: Any, operation: str | None = None, chats: deque[Any] | N
             return wrapped(*args, **kwargs)
         except Exception as error:
             with guard.guarded("a refused request"):
-                _note_refusal(llm, arrival, operation, error)
+                _note_refusal(
+                    optional(llm, "LLM", "llm_engine"), error, arrival, operation=operation
+                )
             raise
         finally:
             current_chats.reset(conversations)
@@ -54,12 +57,18 @@ def choose_for_chat(llm: Any, messages: Any) -> Any:
     return choose_for_llm(llm, "chat", deque(messages if several else [messages]))
 
 
-def _note_refusal(llm: Any, arrival: int, operation: str | None, error: Exception) -> None:
-    state = engine.state_of(optional(llm, "LLM", "llm_engine"))
+def request_refused(llm_engine: Any, arguments: Any, _: Any) -> None:
+    """The span has no length, as reading the clock beforehand would cost every prompt."""
+    if not _inside_llm.get() and isinstance(error := sys.exc_info()[1], Exception):
+        _note_refusal(llm_engine, error, monotonic_ns(), request_id=str(arguments[0]))
+
+
+def _note_refusal(llm_engine: Any, error: Exception, arrival: int, **facts: Any) -> None:
+    state = engine.state_of(llm_engine)
     refusal = refusals.of_exception(error)
     # An error from a step has ended the open requests already, and was no refusal.
     if state and refusal.ending is Ending.VALIDATION_ERROR and state.last_failure < arrival:
-        state.note_refusal(refusal, arrival, operation=operation)
+        state.note_refusal(refusal, arrival, **facts)
 
 
 def choose_for_batch_row(_: Any, row: Any) -> Any:

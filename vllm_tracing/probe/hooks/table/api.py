@@ -93,6 +93,13 @@ HOOKS = (
     Hook(*_OFFLINE, "__init__", ("vllm_config",), _ENGINE_START, "the model's name, offline"),
     Hook(
         *_OFFLINE,
+        "add_request",
+        ("request_id",),
+        Observing(on_error=offline.request_refused),
+        "the span of a refused request, for a direct call",
+    ),
+    Hook(
+        *_OFFLINE,
         "step",
         (),
         Observing(on_error=engine.step_failed),
