@@ -59,7 +59,7 @@ ANY_TYPE = (
     *("BatchRequestInput.body", "BatchRequestOutput.error"),
     *EITHER,
 )
-TAKE_ANY_ARGUMENT = ("JSONResponse.render",)
+TAKE_ANY_ARGUMENT = ("JSONResponse.render", "LLMEngine.add_request")
 # Without one of these, one side of the trace or its phases are lost.
 HOLD_THE_TRACE_TOGETHER = (
     *("Request.request_id", "Request.trace_headers", "Request.num_output_tokens"),
