@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from benchmarks.blame import incidents
 from benchmarks.blame.score import TIME, Case, Score, Tally, true_share
-from benchmarks.blame.truth import BUSY_HOST
+from benchmarks.blame.steps import BUSY_HOST
+from benchmarks.blame.truth import DECODE, PREFILL
 
 # With fewer requests than this, a measure was not staged, and counts as missed.
 FEWEST = 20
-# A tenant that owes less than this part of what all owe has too few steps for a fair comparison.
+# A tenant with few requests and less than this part of the total has too few steps to compare.
 SMALLEST_TENANT = 0.005
 
 
@@ -26,19 +27,19 @@ def percentile(values: Iterable[float], share: float) -> float:
     return ordered[min(len(ordered) - 1, int(share * len(ordered)))]
 
 
-def _warm_prefill(score: Score) -> Result:
-    error = percentile((abs(case.prefill_error) for case in score.warm), 0.9)
-    bias = statistics.median(case.prefill_error for case in score.warm)
-    misses = [case for case in score.warm if abs(case.prefill_error) > 0.15]
+def _warm(score: Score, cause: str) -> Result:
+    error = percentile((abs(case.error(cause)) for case in score.warm), 0.9)
+    bias = statistics.median(case.error(cause) for case in score.warm)
+    misses = [case for case in score.warm if abs(case.error(cause)) > 0.15]
     return Result(f"{error:.1%} (median {bias:+.1%})", error <= 0.15, misses)
 
 
 def _cold_prefill(score: Score) -> Result:
     if len(score.cold) < FEWEST:
         return Result(f"not staged: {len(score.cold)} requests", met=False)
-    errors = [case.prefill_error for case in score.cold]
+    errors = [case.error(PREFILL) for case in score.cold]
     low, high = percentile(errors, 0.05), percentile(errors, 0.95)
-    misses = [case for case in score.cold if not -0.3 <= case.prefill_error <= 0.15]
+    misses = [case for case in score.cold if not -0.3 <= case.error(PREFILL) <= 0.15]
     met = len(misses) <= 0.1 * len(errors)
     return Result(f"{low:+.0%} to {high:+.0%} of {len(errors)}", met, misses)
 
@@ -50,10 +51,10 @@ def _mostly_right(tally: Tally) -> Result:
     return Result(f"{share:.1%} of {tally.total}", share >= 0.95, tally.misses)
 
 
-def _ordinary(score: Score) -> Result:
-    share = len(score.ordinary.misses) / max(1, score.ordinary.total)
-    met = share < 0.08 and score.ordinary.total >= FEWEST
-    return Result(f"{share:.1%} of {score.ordinary.total}", met, score.ordinary.misses)
+def _rarely(tally: Tally, limit: float) -> Result:
+    share = len(tally.misses) / max(1, tally.total)
+    met = share < limit and tally.total >= FEWEST
+    return Result(f"{share:.1%} of {tally.total}", met, tally.misses)
 
 
 def _slow_steps(score: Score) -> Result:
@@ -68,11 +69,16 @@ def _balance(score: Score) -> Result:
     return Result(f"{error:+.1%}", abs(error) <= 0.05)
 
 
-def _tenants(score: Score) -> Result:
-    least = SMALLEST_TENANT * sum(true for _, true in score.tenants.values())
-    errors = {t: said / true - 1 for t, (said, true) in score.tenants.items() if true >= least}
+def _worst_tenant(score: Score, totals: dict[str, tuple[float, float]], limit: float) -> Result:
+    least = SMALLEST_TENANT * sum(true for _, true in totals.values())
+    requests = Counter(case.request.tenant for case in score.cases)
+    errors = {
+        tenant: said / true - 1
+        for tenant, (said, true) in totals.items()
+        if true >= least or requests[tenant] >= FEWEST
+    }
     worst = max(errors, key=lambda tenant: abs(errors[tenant]))
-    return Result(f"{errors[worst]:+.1%} ({worst})", abs(errors[worst]) <= 0.15)
+    return Result(f"{errors[worst]:+.1%} ({worst})", abs(errors[worst]) <= limit)
 
 
 def _causes(score: Score) -> Result:
@@ -89,14 +95,17 @@ def _traced(score: Score) -> Result:
 
 MEASURES: list[tuple[str, str, Callable[[Score], Result]]] = [
     ("Requests with a trace", "all", _traced),
-    ("Error in time lost to others' prefill, at p90", "15%", _warm_prefill),
+    ("Error in time lost to others' prefill, at p90", "15%", lambda score: _warm(score, PREFILL)),
     ("The same before any decode-only step, p5 to p95", "-30% to +15%", _cold_prefill),
+    ("Error in time lost to others' decoding, at p90", "15%", lambda score: _warm(score, DECODE)),
     ("Named culprits that are right", "95%", lambda score: _mostly_right(score.named)),
     ("Plain culprits that are named", "95%", lambda score: _mostly_right(score.plain)),
-    ("Ordinary requests with a culprit", "under 8%", _ordinary),
+    ("Ordinary requests with a culprit", "under 8%", lambda score: _rarely(score.ordinary, 0.08)),
+    ("Ordinary requests that name a loss", "under 10%", lambda score: _rarely(score.quiet, 0.1)),
     ("Requests in a slow step where a request was blamed", "0", _slow_steps),
     ("What all owe, against what all lost", "5%", _balance),
-    ("The worst tenant's total, against the truth", "15%", _tenants),
+    ("What a tenant cost others: the worst", "15%", lambda s: _worst_tenant(s, s.tenants, 0.15)),
+    ("A tenant's device time: the worst", "10%", lambda s: _worst_tenant(s, s.device, 0.1)),
     ("The staged incident's cause", "95%", _causes),
 ]
 

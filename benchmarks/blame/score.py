@@ -2,23 +2,26 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.blame import incidents
 from benchmarks.blame.recording import Period, Recording, Sent, name_in, request_spans
-from benchmarks.blame.truth import PREFILL, Truth, Truths
+from benchmarks.blame.truth import DECODE, PREFILL, Truth, Truths
 
 # A loss matters from a tenth of the request, or from half a second. A culprit's share matters, and
 # is a third of one way's loss. Near those lines either verdict is fair: a named culprit is right
 # from LENIENT times them, and a culprit is plain from PLAIN times them.
 MATTERS_SHARE, MATTERS_SECONDS, CULPRIT_SHARE = 0.1, 0.5, 1 / 3
+# A decoder's share must also be this much of the victim's time.
+DECODER_SHARE = 0.2
 LENIENT, PLAIN = 0.75, 1.5
 # An error is relative to the true loss, or to this many seconds if that is more.
 SMALLEST_LOSS = 0.05
 OWED_CAUSES = (
     PREFILL,
+    DECODE,
     "preempted",
     "queue_running_step",
     *(f"queue_{reason}" for reason in ("max_num_seqs", "token_budget", "kv_cache", "priority")),
@@ -28,8 +31,9 @@ WAYS = (
     (PREFILL, "queue_token_budget", "queue_running_step"),
     ("queue_max_num_seqs", "queue_kv_cache"),
     ("queue_priority",),
+    (DECODE,),
 )
-OWN_WORK = ("own_prefill", "own_decode")
+OWN_WORK = ("own_prefill", "own_decode", "preprocess", "respond")
 TIME = "vllm.cause.time."
 
 
@@ -43,14 +47,12 @@ class Case(NamedTuple):
     def matters(self) -> float:
         return min(MATTERS_SECONDS, MATTERS_SHARE * (self.request.ended - self.request.sent))
 
-    @property
-    def said_prefill(self) -> float:
-        return self.span.get(TIME + PREFILL, 0.0)
+    def said(self, cause: str) -> float:
+        return self.span.get(TIME + cause, 0.0)
 
-    @property
-    def prefill_error(self) -> float:
-        truth = self.truth.losses[PREFILL]
-        return (self.said_prefill - truth) / max(truth, SMALLEST_LOSS)
+    def error(self, cause: str) -> float:
+        truth = self.truth.losses[cause]
+        return (self.said(cause) - truth) / max(truth, SMALLEST_LOSS)
 
     @property
     def culprit(self) -> str | None:
@@ -84,11 +86,13 @@ class Score:
     named: Tally
     plain: Tally
     ordinary: Tally  # Right means that it has no culprit.
+    quiet: Tally  # The same requests. Right means that its `vllm.cause.name` is its own work.
     slow_steps: Tally  # Right means that no request was charged for one.
     causes: dict[str, Tally]
     lost: float
     owed: float
     tenants: dict[str, tuple[float, float]]  # What each owes by the traces, and in truth.
+    device: dict[str, tuple[float, float]]  # Likewise each tenant's device time.
 
 
 def of(recording: Recording, spans_path: Path) -> Score:
@@ -102,9 +106,7 @@ def of(recording: Recording, spans_path: Path) -> Score:
     staging = {recording.requests[name].tenant for period in staged for name in period.requests}
     (calm,) = (period for period in recording.periods if period.kind == incidents.ORDINARY)
     warm_from = truths.first_decode_only_step()
-    named, plain, ordinary, slow_steps = Tally(), Tally(), Tally(), Tally()
-    said: Counter[str] = Counter()
-    true: Counter[str] = Counter()
+    named, plain, ordinary, quiet, slow_steps = (Tally() for _ in range(5))
     for case in cases:
         request, truth = case.request, case.truth
         if case.culprit:
@@ -114,10 +116,10 @@ def of(recording: Recording, spans_path: Path) -> Score:
             plain.add(case, right=party in parties)
         if calm.start <= request.sent and request.ended <= calm.end:
             ordinary.add(case, right=not case.culprit)
+            quiet.add(case, right=case.span.get("vllm.cause.name") in OWN_WORK)
         if truth.staged_excess > 0.2 or truth.excess_beside_its_prefill > 0.2:
             slow_steps.add(case, right=not _charged_for_a_slow_step(case))
-        said[request.tenant] += case.span.get("vllm.delayed_others.time", 0.0)
-        true[request.tenant] += truth.owes
+    tenants = _by_tenant(cases, "vllm.delayed_others.time", lambda truth: truth.owes)
     return Score(
         recording,
         truths,
@@ -127,12 +129,25 @@ def of(recording: Recording, spans_path: Path) -> Score:
         named=named,
         plain=plain,
         ordinary=ordinary,
+        quiet=quiet,
         slow_steps=slow_steps,
         causes={period.kind: _causes(period, cases) for period in staged},
         lost=sum(span.get(TIME + cause, 0.0) for span in spans.values() for cause in OWED_CAUSES),
-        owed=said.total(),
-        tenants={tenant: (said[tenant], seconds) for tenant, seconds in true.most_common()},
+        owed=sum(said for said, _ in tenants.values()),
+        tenants=tenants,
+        device=_by_tenant(cases, "vllm.device.time", lambda truth: truth.device),
     )
+
+
+def _by_tenant(
+    cases: list[Case], attribute: str, in_truth: Callable[[Truth], float]
+) -> dict[str, tuple[float, float]]:
+    said: Counter[str] = Counter()
+    true: Counter[str] = Counter()
+    for case in cases:
+        said[case.request.tenant] += case.span.get(attribute, 0.0)
+        true[case.request.tenant] += in_truth(case.truth)
+    return {tenant: (said[tenant], seconds) for tenant, seconds in true.most_common()}
 
 
 def _during(request: Sent, periods: list[Period]) -> str:
@@ -148,15 +163,20 @@ def culprits(
     for way in ways:
         lost = sum(case.truth.losses[cause] for cause in way)
         least = margin * max(case.matters, CULPRIT_SHARE * lost)
+        if DECODE in way:
+            least = max(least, margin * DECODER_SHARE * (case.request.ended - case.request.sent))
         for party, seconds in sum((shares[cause] for cause in way), Counter()).items():
             if seconds >= least:
-                found[party] = true_share(case, party, tenants=tenants)
+                found[party] = max(
+                    found[party], true_share(case, party, tenants=tenants, like=way[0])
+                )
     return found
 
 
-def true_share(case: Case, party: str, *, tenants: bool) -> float:
+def true_share(case: Case, party: str, *, tenants: bool, like: str | None = None) -> float:
+    """What its decoding cost the victim, or what all else did: whichever `like` is a cause of."""
     shares = case.truth.by_tenant if tenants else case.truth.by_request
-    return sum(parties[party] for parties in shares.values())
+    return sum(shares[cause][party] for cause in shares if (cause == DECODE) == (like == DECODE))
 
 
 def _names_a_true_culprit(case: Case) -> bool:
@@ -197,10 +217,11 @@ def _charged_for_a_slow_step(case: Case) -> bool:
     def inflated(said: float, true: float, excess: float) -> bool:
         return excess > 0.2 and said > 1.25 * true + 0.1 * excess + SMALLEST_LOSS
 
-    share = true_share(case, case.culprit or "", tenants="vllm.culprit.request_id" not in span)
+    is_tenant, cause = "vllm.culprit.request_id" not in span, span.get("vllm.culprit.cause")
+    share = true_share(case, case.culprit or "", tenants=is_tenant, like=cause)
     owes = span.get("vllm.delayed_others.time", 0.0)
     return (
-        inflated(case.said_prefill, truth.losses[PREFILL], truth.staged_excess)
+        any(inflated(case.said(c), truth.losses[c], truth.staged_excess) for c in (PREFILL, DECODE))
         or inflated(span.get("vllm.culprit.time", 0.0), share, truth.staged_excess)
         or inflated(owes, truth.owes, truth.excess_beside_its_prefill)
     )
@@ -218,7 +239,9 @@ def _causes(period: Period, cases: list[Case]) -> Tally:
             continue
         if request.ended < period.start or period.end < request.sent:
             continue
-        (cause, seconds), (_, second), *_ = [*case.truth.losses.most_common(2), ("", 0), ("", 0)]
+        # Every request shares its steps with decoders, whatever else happens to it.
+        losses = [loss for loss in case.truth.losses.most_common(3) if loss[0] != DECODE]
+        (cause, seconds), (_, second), *_ = [*losses, ("", 0), ("", 0)]
         if cause not in causes or seconds < PLAIN * max(second, case.matters):
             continue
         if cause == PREFILL:

@@ -88,7 +88,7 @@ def test_steps_queue_and_a_slowdown_ends():
 def test_a_pipeline_overlaps_steps_and_keeps_their_order():
     device = Device(DeviceSettings({"per_token": 1}), stages=2)
     times = [device.book(0, chunk(tokens))[:2] for tokens in (8, 2, 2)]
-    assert times == [(0, 8), (4, 9), (5, 10)]
+    assert times == [(0, 8), (4, 9), (8, 10)]  # The third needs the first one's tokens.
 
 
 def test_a_batch_past_the_largest_graph_has_a_floor_and_a_launch():

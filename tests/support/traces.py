@@ -61,9 +61,8 @@ def seconds(span):
     return (span.end_ns - span.start_ns) / 1e9
 
 
-def causes(request):
+def causes(request, start="vllm.cause.time."):
     """The ledger: seconds by cause."""
-    start = "vllm.cause.time."
     return {k.removeprefix(start): v for k, v in request.attributes.items() if k.startswith(start)}
 
 
@@ -211,6 +210,10 @@ def _check_request(request, extra_attributes):
     times = causes(request)
     assert set(times) <= set(CAUSES) and attributes["vllm.cause.name"] in times
     assert math.isclose(sum(times.values()), seconds(request), abs_tol=1e-5)
+    early = causes(request, "vllm.cause.ttft.")
+    assert all(time <= times[cause] + 1e-6 for cause, time in early.items())
+    first_token = attributes.get("gen_ai.latency.time_to_first_token", 0)
+    assert math.isclose(sum(early.values()), first_token, abs_tol=1e-5)
 
 
 def check_core(core, phases):

@@ -7,7 +7,8 @@ from tests.unit.scenario import MS, Script
 from vllm_tracing.schema import records as r
 from vllm_tracing.simulator.curves import Terms
 
-OWED = "others_prefill queue_max_num_seqs queue_token_budget queue_running_step".split()
+WAITS = ("queue_max_num_seqs", "queue_token_budget", "queue_running_step")
+OWED = ("others_prefill", "others_decode", *WAITS)
 TENANTS = ("red", "green", "blue")
 # A small model on a CPU, where every token costs the same.
 CPU = Terms(constant=0.08, per_token=0.012)

@@ -64,12 +64,16 @@ llm_request -2..31
 | gen_ai.usage.prompt_tokens=900
 | gen_ai.usage.completion_tokens=3
 | vllm.cause.name=own_decode
+| vllm.slowdown=1.0
+| vllm.cause.ttft_name=own_prefill
 | vllm.delayed_others.time=0.0
 | vllm.device.time=0.03
 | vllm.cause.time.preprocess=0.002
 | vllm.cause.time.own_prefill=0.01
 | vllm.cause.time.own_decode=0.02
 | vllm.cause.time.respond=0.001
+| vllm.cause.ttft.preprocess=0.002
+| vllm.cause.ttft.own_prefill=0.01
 | vllm.time.preprocess=0.002
 | vllm.time.prefill=0.01
 | vllm.time.decode=0.02
@@ -133,6 +137,8 @@ llm_request -2..621
 | gen_ai.usage.prompt_tokens=10
 | gen_ai.usage.completion_tokens=22
 | vllm.cause.name=others_prefill
+| vllm.slowdown=2.794
+| vllm.cause.ttft_name=own_prefill
 | vllm.cause.text=It lost 400 ms (64%) in steps shared with other requests' prefill. Request
 |   request-2 of tenant search caused 400 ms of that with 4,000 prompt tokens. Its longest gap
 |   between tokens was 210 ms.
@@ -153,6 +159,8 @@ llm_request -2..621
 | vllm.cause.time.others_prefill=0.4
 | vllm.cause.time.own_decode=0.21
 | vllm.cause.time.respond=0.001
+| vllm.cause.ttft.preprocess=0.002
+| vllm.cause.ttft.own_prefill=0.01
 | vllm.time.preprocess=0.002
 | vllm.time.prefill=0.01
 | vllm.time.decode=0.61
@@ -219,6 +227,8 @@ llm_request 98..151
 | gen_ai.usage.prompt_tokens=100
 | gen_ai.usage.completion_tokens=2
 | vllm.cause.name=queue_kv_cache
+| vllm.slowdown=2.304
+| vllm.cause.ttft_name=own_prefill
 | vllm.cause.text=It waited 30 ms (57%) because the KV cache was full. Request request-1 caused
 |   30 ms of that by holding KV blocks. It was preempted once.
 | vllm.cause.advice=A higher --gpu-memory-utilization or --kv-cache-dtype fp8 gives the KV cache
@@ -235,6 +245,8 @@ llm_request 98..151
 | vllm.cause.time.own_decode=0.01
 | vllm.cause.time.queue_kv_cache=0.03
 | vllm.cause.time.respond=0.001
+| vllm.cause.ttft.preprocess=0.002
+| vllm.cause.ttft.own_prefill=0.01
 | vllm.time.preprocess=0.002
 | vllm.time.prefill=0.01
 | vllm.time.decode=0.01

@@ -41,7 +41,7 @@ _CAUSES = (
     Cause(
         "own_prefill",
         "own prefill",
-        "Its own share of the steps that computed its prompt.",
+        "The steps that computed its prompt, as long as they would take with it alone.",
         "spent {} on its own prompt",
         phase="prefill",
         kind=OWN,
@@ -49,7 +49,7 @@ _CAUSES = (
     Cause(
         "own_decode",
         "own decode",
-        "The steps that gave it tokens, as long as they take with no one's prefill.",
+        "The steps that gave it tokens, as long as they would take with it alone.",
         "spent {} generating its answer",
         phase="decode",
         kind=OWN,
@@ -61,6 +61,13 @@ _CAUSES = (
         "lost {} in steps shared with other requests' prefill",
         phase="stall",
         advise=advice.shorter_steps,
+    ),
+    Cause(
+        "others_decode",
+        "others' decode",
+        "What others' decoding added to its steps, by their number and their contexts.",
+        "lost {} in steps shared with other requests' decoding",
+        phase="stall",
     ),
     _wait(
         "max_num_seqs",

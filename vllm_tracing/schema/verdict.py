@@ -25,7 +25,14 @@ class Verdict(Attributed):
     ledger: dict[str, Seconds] = family("vllm.cause.time.<cause>")
     """Its time for each cause; they add up to the span's length."""
     cause: str | None = attribute("vllm.cause.name")
-    """The largest cause that is not its own work, if that matters; else its own work."""
+    """Its largest loss, if that matters; else its own work. Sharing steps is the name only if it
+    was unusual, has a culprit, or tripled the request's time."""
+    slowdown: float | None = attribute("vllm.slowdown")
+    """Its length over its own work: 1 if it had the engine to itself."""
+    ttft_ledger: dict[str, Seconds] = family("vllm.cause.ttft.<cause>")
+    """The part of the ledger before the first token. The rest explains its time between tokens."""
+    ttft_cause: str | None = attribute("vllm.cause.ttft_name")
+    """The main cause of its time to first token."""
     text: str | None = attribute("vllm.cause.text")
     """The verdict in words, for a culprit, an unusual loss or a held stream."""
     unusual: bool = attribute("vllm.cause.unusual", False)
@@ -37,7 +44,7 @@ class Verdict(Attributed):
     shared_by: Count | None = attribute("vllm.cause.shared_by")
     """How many requests caused its unusual loss, if none is the culprit."""
     unpriced: str | None = attribute("vllm.cause.unpriced")
-    """Why the step model could not price steps that went to `unknown`: `too_few_steps`, `poor_fit`,
+    """Why the step model could not price some of its steps: `too_few_steps`, `poor_fit`,
     `encoder`, `lock_step` or `untraced`."""
     delayed_others: Seconds | None = attribute("vllm.delayed_others.time")
     """The time that it cost all other requests."""

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ class Device:
     """Steps queue up behind each other, as kernels do on one stream.
 
     With several pipeline `stages`, each does an equal part of a step and then takes the next.
+    A step needs the tokens of the one that many before it, so it waits for that one's end.
     For ranks in lock step, `meet` gives the largest of each figure that they submit.
     """
 
@@ -73,6 +75,7 @@ class Device:
             self._curve = curves.HalfWindowed(self._curve, settings.sliding_window)
         self._random = random.Random(settings.seed)
         self._free_at = [-math.inf] * stages
+        self._ends = deque(self._free_at, maxlen=stages)
         self._slow_factor, self._slow_until = 1.0, -math.inf
 
     def price(self, members: Sequence[curves.Member]) -> float:
@@ -99,8 +102,9 @@ class Device:
         launch = self.settings.launch_ms / 1e3 if self._is_eager(members) else 0.0
         own = Submission(now, work + slowed, frozen, launch)
         step = self._meet(own) if self._meet else own
-        start = max(step.time, self._free_at[0])
+        start = max(step.time, self._free_at[0], self._ends[0])
         end = start + step.frozen
         for stage, free_at in enumerate(self._free_at):
             end = self._free_at[stage] = max(end, free_at) + step.work / len(self._free_at)
+        self._ends.append(end)
         return Booking(start, end, price, slowed, step.time + step.launch)

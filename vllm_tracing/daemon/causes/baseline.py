@@ -95,7 +95,7 @@ class Baseline:
         if lost < _SHORTEST:
             return False
         snapshot = self._before(began)
-        enough = _ENOUGH_FOR_SHARING if cause == "others_prefill" else _ENOUGH
+        enough = _ENOUGH_FOR_SHARING if cause.startswith("others_") else _ENOUGH
         if snapshot is None or snapshot.ended < enough:
             return None
         usual, share = snapshot.losses.get(cause, Usual()), lost / seconds

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from vllm_tracing.daemon.causes.step_history import StepHistory
 from vllm_tracing.daemon.causes.usage import Allocation, PrefillCost, RequestUsage
 
-# A culprit's share is at least this much of what the victim lost in that way.
+# A culprit's share is at least this much of what the victim lost to that kind of delay.
 CULPRIT_SHARE = 1 / 3
-# Past this many prefills or stays in a victim's time, no one is looked for.
+# Past this many prefills or allocations in a victim's time, no one is looked for.
 _MOST_LOOKED_AT = 2048
 
 
@@ -88,8 +88,11 @@ def for_filling_steps(windows: Sequence[Window]) -> Shares:
     for window in windows:
         start, end = window.start, window.end
         # In a step with its own prefill, it lost only a part of what the decoders did.
-        own_costs = window.usage.prefills_within(start, end)
-        parts = {own.end: own.loss / own.others for own, _ in own_costs if own.others}
+        parts = {
+            own.end: own.prefill_loss / (own.prefills_added - own.share)
+            for own, _ in window.usage.prefills_within(start, end)
+            if own.prefills_added > own.share
+        }
         if (prefill_costs := _prefills_in(window)) is None:
             return {}
         for cost in prefill_costs:
@@ -116,20 +119,55 @@ def waited_for(cost: PrefillCost, window: Window) -> float:
 
 def most_for_taking_room(windows: Sequence[Window]) -> float:
     most = 0.0
-    for window in windows:
-        history, totals = window.history, window.history.between(window.start, window.end)
-        one = totals.slot + totals.lora_slot + history.longest_request * totals.block_token
+    for history, _, start, end, *_ in windows:
+        each, per_token = history.room.between(start, end)
+        one = (
+            each + history.longest_request * per_token + history.lora_slot.between(start, end).each
+        )
         most += history.most_members * one
     return most
 
 
 def _allocations_in(window: Window) -> list[Allocation] | None:
     """None if they are too many."""
-    past = window.history.past_allocations
-    first = bisect_right(past, window.start, key=lambda allocation: allocation.end or 0)
-    if len(past) - first > _MOST_LOOKED_AT:
+    holders = window.history.holders
+    first = bisect_right(holders.past, window.start, key=lambda allocation: allocation.end or 0)
+    if len(holders.past) - first > _MOST_LOOKED_AT:
         return None
-    return [one for one in (*past[first:], *window.history.allocations) if one.start < window.end]
+    return [one for one in (*holders.past[first:], *holders.current) if one.start < window.end]
+
+
+def _on_every_rank(windows: Sequence[Window]) -> list[Window]:
+    return [window._replace(history=rank) for window in windows for rank in window.history.ranks]
+
+
+def most_for_decoding(windows: Sequence[Window]) -> float:
+    most = 0.0
+    for window in _on_every_rank(windows):
+        history, allocations = window.history, _allocations_in(window) or ()
+        each, per_token = history.decode.between(window.start, window.end)
+        progress = history.holders.progress
+        lengths = [one.usage.members * (one.offset + one.slope * progress) for one in allocations]
+        most += history.most_members * each + max(lengths, default=0.0) * per_token
+    return most
+
+
+def count_decoding(windows: Sequence[Window]) -> int:
+    return _count_others(windows, map(_allocations_in, _on_every_rank(windows)))
+
+
+def for_decoding(windows: Sequence[Window]) -> Shares:
+    """The shares of those that decoded in the steps that it ran in."""
+    shares: Shares = {}
+    for window in _on_every_rank(windows):
+        if (allocations := _allocations_in(window)) is None:
+            return {}
+        for one in allocations:
+            if seconds := window.history.decode.of(
+                one, one.decoding_since(window.start), window.end
+            ):
+                _share_of(shares, one.usage).seconds += seconds
+    return _without_own(shares, windows)
 
 
 def for_taking_room(windows: Sequence[Window]) -> Shares:
@@ -164,27 +202,12 @@ def held_up(
 ) -> Iterator[tuple[Allocation, float]]:
     """What each of these cost the request that waited in this window, if anything."""
     history, start, end = window.history, window.start, window.end
-    opening, closing = history.room_at(start), history.room_at(end)
-    if opening == closing:
+    if not window.for_lora and not any(history.room.between(start, end)):
         return
     for allocation in allocations:
-        a, b = opening, closing
-        if allocation.start >= end or (allocation.end is not None and allocation.end <= start):
-            continue
-        if allocation.start > start:
-            a = allocation.at_start or history.room_at(allocation.start)
-            allocation.at_start = a if allocation.start <= history.attributed_until else None
-        if allocation.end is not None and allocation.end < end:
-            b = allocation.at_end or history.room_at(allocation.end)
-            allocation.at_end = b if allocation.end <= history.attributed_until else None
-        blocks = (
-            allocation.offset * (b.block_token - a.block_token)
-            + b.block_progress
-            - a.block_progress
-        )
-        seconds = (b.slot - a.slot + blocks) * window.in_queue
+        seconds = history.room.of(allocation, start, end) * window.in_queue
         if allocation.has_lora:
-            seconds += (b.lora_slot - a.lora_slot) * window.for_lora
+            seconds += history.lora_slot.of(allocation, start, end) * window.for_lora
         if seconds > 0:
             yield allocation, seconds
 

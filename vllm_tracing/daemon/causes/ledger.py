@@ -10,9 +10,9 @@ from vllm_tracing.daemon.causes.attribution import (
     FOR_LORA_SLOTS,
     FOR_SLOTS,
     FOR_TOKENS,
-    Totals,
 )
 from vllm_tracing.daemon.causes.blame import Window
+from vllm_tracing.daemon.causes.slow_steps import Excess
 from vllm_tracing.daemon.causes.step_history import StepHistory
 from vllm_tracing.daemon.causes.usage import RequestUsage
 
@@ -20,6 +20,8 @@ FOR_STEPS = (*FOR_TOKENS, *FOR_A_STEP)
 FOR_ROOM = (*FOR_SLOTS, *FOR_BLOCKS, FOR_LORA_SLOTS)
 _OWN_OBSTACLES = ("grammar", "remote_kv", FOR_LORA_SLOTS)
 _OWN_WORK_IN = {"prefill": "own_prefill", "decode": "own_decode", "recompute": "preempted"}
+_SLOW_STEPS = [f"slow_step_{evidence}" for evidence in Excess._fields]
+_ROUNDING = 1e-6  # Seconds, in the running totals.
 
 
 class LedgerSegment(NamedTuple):
@@ -38,19 +40,32 @@ class LedgerSegment(NamedTuple):
 class Ledger:
     """`times` are seconds by cause. `windows` are for finding out who caused them."""
 
-    def __init__(self, segments: Iterable[LedgerSegment]) -> None:
+    def __init__(self, segments: Iterable[LedgerSegment], first_token: int | None = None) -> None:
         self.times: dict[str, float] = {}
+        self.until_first_token: dict[str, float] = {}  # A part of `times`.
         self.windows: list[Window] = []
         self.slow_while_waiting = 0.0
         self.held_by_itself = 0.0  # What its own engine requests held while it waited.
+        self.unpriced = self.unsplit = 0.0  # See `Totals`.
+        is_early = first_token is not None
         for segment in segments:
-            seconds = (segment.end - segment.start) / 1e9
-            if segment.history is None or segment.usage is None:
-                self.add(segment.name, seconds)
-            elif segment.waits is not None:
-                self._cut_wait(segment, segment.history, segment.usage, segment.waits, seconds)
-            else:
-                self._cut_run(segment, segment.history, segment.usage, seconds)
+            if is_early and first_token is not None and segment.end > first_token:
+                if segment.start < first_token:
+                    self._cut(segment._replace(end=first_token))
+                    segment = segment._replace(start=first_token)
+                self.until_first_token, is_early = dict(self.times), False
+            self._cut(segment)
+        if is_early:
+            self.until_first_token = dict(self.times)
+
+    def _cut(self, segment: LedgerSegment) -> None:
+        seconds = (segment.end - segment.start) / 1e9
+        if segment.history is None or segment.usage is None:
+            self.add(segment.name, seconds)
+        elif segment.waits is not None:
+            self._cut_wait(segment, segment.history, segment.usage, segment.waits, seconds)
+        else:
+            self._cut_run(segment, segment.history, segment.usage, seconds)
 
     def add(self, cause: str, seconds: float) -> None:
         if seconds > 0:
@@ -70,38 +85,50 @@ class Ledger:
     def move(self, seconds: float, sources: Sequence[str], target: str) -> float:
         """Takes from each source in proportion, as far as they have it. Returns what moved."""
         available = self.total(sources)
-        if seconds <= 1e-6 or not available:
+        if seconds <= _ROUNDING or not available:
             return 0.0
         part = min(seconds / available, 1.0)
-        for cause in sources:
-            if cause in self.times:
-                self.times[cause] *= 1 - part
-                if part == 1:
-                    del self.times[cause]
-        self.add(target, available * part)
+        for times in (self.times, self.until_first_token):
+            moved = 0.0
+            for cause in sources:
+                if cause in times:
+                    moved += times[cause] * part
+                    times[cause] *= 1 - part
+                    if part == 1:
+                        del times[cause]
+            if moved:
+                times[target] = times.get(target, 0.0) + moved
         return available * part
 
     def _cut_run(
         self, segment: LedgerSegment, history: StepHistory, usage: RequestUsage, left: float
     ) -> None:
-        totals = history.between(segment.start, segment.end)
-        others, own = totals.prefill, 0.0
-        for cost, part in usage.prefills_within(segment.start, segment.end):
-            others -= (cost.share + cost.others - cost.loss) * part
-            own += cost.alone * part
+        start, end = segment.start, segment.end
+        # It lost what all prefills and all decoders added to these steps, less its own decoding.
+        prefill, decode, unpriced, unsplit = history.between(start, end)
+        for allocation in usage.allocations_within(start, end):
+            decode -= history.decode.of(allocation, allocation.decoding_since(start), end)
+        # For a step with its own prefill, that prefill's losses take the place of the totals.
+        alone = 0.0
+        for cost, part in usage.prefills_within(start, end):
+            prefill += (cost.prefill_loss - cost.prefills_added) * part
+            decode += (cost.decode_loss - cost.decoders_added) * part
+            alone += cost.alone * part
         for cause, seconds in (
-            *_slow_steps(totals),
-            ("queue_paused", totals.paused),
-            ("unknown", totals.unpriced),
-            ("others_prefill", others),
-            ("cache_miss", own * segment.missed),
+            *_slow_steps(history.excess_between(start, end)),
+            ("queue_paused", history.paused_between(start, end)),
+            ("unknown", unpriced),
+            ("others_prefill", prefill),
+            ("others_decode", decode),
+            ("cache_miss", alone * segment.missed),
         ):
-            if seconds > 1e-6:  # Less is rounding in the running totals.
+            if seconds > _ROUNDING:
                 self.add(cause, min(seconds, left))
                 left -= min(seconds, left)
         self.add(_OWN_WORK_IN[segment.name], left)
-        if others > 1e-6:
-            self.windows.append(Window(history, usage, segment.start, segment.end))
+        self.unpriced, self.unsplit = self.unpriced + unpriced, self.unsplit + unsplit
+        if max(prefill, decode) > _ROUNDING:
+            self.windows.append(Window(history, usage, start, end))
 
     def _cut_wait(
         self,
@@ -130,8 +157,7 @@ class Ledger:
         self.windows.append(window)
         if seconds < 0.01 and usage.members == 1:
             return
-        totals = history.between(segment.start, segment.end)
-        self._take_out_slow_steps(segment, history, totals)
+        self._take_out_slow_steps(segment, history)
         if usage.members > 1:
             # Waiting behind its own other prompts and choices is its own work.
             prefill_costs = usage.prefills_within(segment.start, segment.end)
@@ -142,24 +168,18 @@ class Ledger:
             own_work = "own_decode" if decodes else "own_prefill"
             self.held_by_itself += self.move(held, queue_causes(FOR_ROOM), own_work)
 
-    def _take_out_slow_steps(
-        self, wait: LedgerSegment, history: StepHistory, totals: Totals
-    ) -> None:
+    def _take_out_slow_steps(self, wait: LedgerSegment, history: StepHistory) -> None:
         """A wait for a limit keeps its reason. One for the running step is that step's doing."""
-        moved = 0.0
-        if totals.slow and wait.unseen_until > wait.start:
-            unseen = history.between(wait.start, min(wait.unseen_until, wait.end))
+        slow, moved = sum(history.excess_between(wait.start, wait.end)), 0.0
+        if slow and wait.unseen_until > wait.start:
+            unseen = history.excess_between(wait.start, min(wait.unseen_until, wait.end))
             for cause, seconds in _slow_steps(unseen):
                 moved += self.move(seconds, queue_causes((*FOR_A_STEP, "unknown")), cause)
-        self.slow_while_waiting += max(totals.slow - moved, 0.0)
+        self.slow_while_waiting += max(slow - moved, 0.0)
 
 
-def _slow_steps(totals: Totals) -> list[tuple[str, float]]:
-    return [
-        ("slow_step_gc", totals.slow_gc),
-        ("slow_step_cpu", totals.slow_cpu),
-        ("slow_step_unexplained", totals.slow_unexplained),
-    ]
+def _slow_steps(excess: Excess) -> Iterable[tuple[str, float]]:
+    return zip(_SLOW_STEPS, excess, strict=True) if any(excess) else ()
 
 
 def queue_causes(reasons: Iterable[str]) -> list[str]:

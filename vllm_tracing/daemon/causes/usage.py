@@ -1,9 +1,8 @@
 """What a request takes of one engine: the prefills that it runs, and the room that it holds."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID
 
@@ -23,7 +22,7 @@ class RequestUsage:
     members = 0  # All of its engine requests so far.
     prefill = 0.0  # The most that its prefills can have cost any one other request.
     delayed_others = 0.0  # Seconds that its prefills cost all others.
-    device = 0.0  # Device time of the entries that have been dropped from the lists.
+    device = 0.0  # Device time of its prefills, and of allocations dropped from the list.
     prefill_costs: "list[PrefillCost] | tuple[()]" = ()
     allocations: "list[Allocation] | tuple[()]" = ()
     is_closed = False
@@ -47,38 +46,39 @@ class RequestUsage:
                 return
             yield cost, cost.part_within(start, end)
 
+    def allocations_within(self, start: int, end: int) -> Sequence["Allocation"]:
+        """At least those that overlap the window. A session's are many, and follow each other."""
+        first, last = (
+            bisect_right(self.allocations, t, key=lambda a: a.start) for t in (start, end)
+        )
+        return self.allocations[max(first - 1, 0) if self.members == 1 else 0 : last]
+
     @property
     def state(self) -> str | None:
         """A request ends with its last engine request, so it waits while any of them does."""
         return WAITING if self.waiting else RUNNING if self.running else None
 
 
-class PrefillCost(NamedTuple):
+@dataclass(slots=True)
+class PrefillCost:
     """One request's prefill in one step. Amounts are seconds."""
 
     start: int
     end: int
     usage: RequestUsage
     tokens: int
-    share: float  # What it cost each request that was running.
+    share: float  # What it cost each request that was decoding.
     wait_share: float  # What it cost each request that waited for room in a step.
-    alone: float  # What it would have added to the step if no one else had been in prefill.
-    others: float  # What the other prefills in the step cost those that were decoding.
-    loss: float  # What they cost this one.
-    device: float
+    # The rest is known only on its own rank.
+    alone: float = 0.0  # What the step would have taken with nothing else in it.
+    prefill_loss: float = 0.0  # What the other prefills added to that,
+    decode_loss: float = 0.0  # and what the decoders added.
+    prefills_added: float = 0.0  # The step's `Totals`, which these two take the place of.
+    decoders_added: float = 0.0
 
     def part_within(self, start: int, end: int) -> float:
         overlap = min(end, self.end) - max(start, self.start)
         return overlap / (self.end - self.start) if overlap > 0 else 0.0
-
-
-class RoomTotals(NamedTuple):
-    """What one holder has cost one waiting request so far. See `attribution.Totals`."""
-
-    slot: float
-    block_token: float
-    block_progress: float
-    lora_slot: float
 
 
 @dataclass(slots=True, eq=False)
@@ -87,11 +87,13 @@ class Allocation:
 
     usage: RequestUsage
     start: int
-    # Its length in tokens less the engine's `progress`, which grows as all decoders do.
-    offset: float
+    offset: float  # With `slope` it gives the request's length: see `holders`.
     has_lora: bool
+    slope: float = 1.0
+    # If it outgrew a sliding window while it ran: when, and its offset until then.
+    within_window: tuple[int, float] | None = None
     decodes_from: int | None = None
     end: int | None = None
-    # The engine's totals at its start and its end, kept since each victim asks for them again.
-    at_start: RoomTotals | None = None
-    at_end: RoomTotals | None = None
+
+    def decoding_since(self, time: int) -> int | None:
+        return None if self.decodes_from is None else max(self.decodes_from, time)

@@ -1,6 +1,6 @@
 """From a request's ledger to its verdict: the cause that matters, and its culprit if it has one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,10 +15,17 @@ from vllm_tracing.schema.causes import OWN_WORK, SLOW_STEPS, threshold, time_los
 _LEAST_BLAME = 0.01
 # A tenant is a culprit if it caused this much of a loss, or far more of it than it usually does.
 _TENANT_SHARE = 2 / 3
+# Decoding makes a culprit only if it took this much of the victim's time.
+_DECODER_SHARE = 0.2
 
 PRIORITY = "queue_priority"
 _FILLING_STEPS = ("others_prefill", *queue_causes(FOR_STEPS))
 _TAKING_ROOM = tuple(queue_causes(FOR_ROOM))
+_SHARED_STEPS = ("others_prefill", "others_decode")
+# These are how a busy server works, so they need a reason to be a request's verdict.
+_ROUTINE = (*_SHARED_STEPS, "queue_running_step")
+# With more than this share of a request unaccounted for, its own work is not known.
+_MOST_UNKNOWN = 0.1
 _LIMITS = (*queue_causes(FOR_STEPS), *_TAKING_ROOM)
 
 
@@ -37,7 +44,10 @@ class Causes:
 
     seconds: float
     times: dict[str, float]
+    until_first_token: dict[str, float]
     name: str | None = None
+    first_token_name: str | None = None
+    slowdown: float | None = None
     unusual: str | None = None  # The largest cause whose loss was unusual.
     culprit: Blame | None = None
     shared_by: int | None = None  # How many caused the unusual loss, if there is no culprit.
@@ -50,6 +60,13 @@ class Causes:
     @property
     def lost(self) -> float:
         return time_lost(self.times)
+
+    @property
+    def own_work(self) -> float:
+        return sum([self.times.get(cause, 0.0) for cause in OWN_WORK])
+
+    def is_tripled_by(self, lost: float) -> bool:
+        return lost >= 2 * self.own_work
 
     @property
     def is_unusual(self) -> bool:
@@ -90,11 +107,12 @@ def decide(
     api_blockers: Shares,
 ) -> Causes:
     seconds = (end - start) / 1e9
-    verdict = Causes(seconds, ledger.times, slow_while_waiting=ledger.slow_while_waiting)
-    verdict.delayed_others = delayed_others
-    matters = threshold(seconds)
+    verdict = Causes(seconds, ledger.times, ledger.until_first_token)
+    verdict.slow_while_waiting, verdict.delayed_others = ledger.slow_while_waiting, delayed_others
+    # Steps that the model cannot price were shared too.
+    routine = (*_ROUTINE, "unknown") if ledger.unpriced else _ROUTINE
     losses = _losses(ledger)
-    if sum(losses.values()) >= max(matters, _LEAST_BLAME):
+    if sum(losses.values()) >= max(threshold(seconds), _LEAST_BLAME):
         kinds = _interferences(ledger, verdict, api_blockers)
         losses = _losses(ledger)
         unsure = _find_unusual(verdict, losses, start, baseline)
@@ -115,12 +133,31 @@ def decide(
         baseline.add(
             end, seconds=seconds, losses=losses, tenant=tenant, delayed_others=delayed_others or 0.0
         )
-    largest = max(losses, key=losses.__getitem__, default=None)
-    if largest is None or losses[largest] < matters:
-        own = (cause for cause in ledger.times if cause in OWN_WORK)
-        largest = max(own, key=ledger.times.__getitem__, default=largest)
-    verdict.name = largest
+    _name(verdict, routine)
+    if (own := verdict.own_work) and ledger.total(
+        ["unknown"]
+    ) + ledger.unsplit <= _MOST_UNKNOWN * seconds:
+        verdict.slowdown = max(seconds / own, 1.0)
     return verdict
+
+
+def _name(verdict: Causes, routine: Sequence[str]) -> None:
+    notable = {verdict.unusual, *(verdict.culprit.causes if verdict.culprit else ())}
+    notable.update([cause for cause, time in verdict.times.items() if verdict.is_tripled_by(time)])
+    quiet = [cause for cause in routine if cause not in notable]
+    verdict.name = _main_cause(verdict.times, quiet)
+    # Before the first token, sharing is the main cause only if it took longer than its own work.
+    early = verdict.until_first_token
+    own, shared = (sum([early.get(c, 0.0) for c in causes]) for causes in (OWN_WORK, routine))
+    verdict.first_token_name = _main_cause(early, routine if shared <= own else ())
+
+
+def _main_cause(times: Mapping[str, float], quiet: Sequence[str]) -> str | None:
+    """The largest loss that matters and is not `quiet`, or else most of its own work."""
+    matters = threshold(sum(times.values()))
+    losses = [c for c in times if c not in OWN_WORK and c not in quiet and times[c] >= matters]
+    candidates = losses or [cause for cause in times if cause in OWN_WORK] or times
+    return max(candidates, key=times.__getitem__, default=None)
 
 
 def _losses(ledger: Ledger) -> dict[str, float]:
@@ -139,7 +176,7 @@ def _find_unusual(
             continue
         is_unusual = baseline.is_unusual(cause, losses[cause], verdict.seconds, start)
         # Only sharing steps is normal on any server.
-        if is_unusual or (is_unusual is None and cause != "others_prefill"):
+        if is_unusual or (is_unusual is None and cause not in _SHARED_STEPS):
             verdict.unusual = cause
             break
         if is_unusual is None:
@@ -168,7 +205,14 @@ def _interferences(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> lis
     if by_priority and (waited := ledger.total(_LIMITS)) >= threshold(verdict.seconds):
         kinds = _with_overtakers_apart(ledger, kinds, waits[0])
         verdict.passed_over = ledger.total([PRIORITY]) / waited
-    return [*kinds, _known(("api_blocked",), api_blockers)]
+    runs = [window for window in windows if not window.waits]
+    decoding = _Interference(
+        ("others_decode",),
+        lambda: blame.most_for_decoding(runs),
+        lambda: blame.for_decoding(runs),
+        lambda: blame.count_decoding(runs),
+    )
+    return [*kinds, decoding, _known(("api_blocked",), api_blockers)]
 
 
 def _known(causes: Sequence[str], shares: Shares) -> _Interference:
@@ -203,13 +247,21 @@ def _with_overtakers_apart(
 
 def _look_for_culprit(verdict: Causes, kind: _Interference, lost: float, tenants: _Tenants) -> None:
     enough = max(threshold(verdict.seconds), CULPRIT_SHARE * lost, _LEAST_BLAME)
+    is_decoding = "others_decode" in kind.causes
+    if is_decoding:
+        # Any neighbour adds some seconds to a long answer, by adding a little to every step.
+        enough = max(enough, _DECODER_SHARE * verdict.seconds)
     if lost < enough:
         return
     cause = max(kind.causes, key=lambda cause: verdict.times.get(cause, 0.0))
     is_unusual = verdict.unusual in kind.causes
     if is_unusual and lost >= verdict.times.get(cause, 0.0) / 2:
         verdict.shared_by = kind.sharers() or None
-    if not tenants.are_known and kind.most() < enough:
+    # Sharing steps with the largest tenant is routine. Waiting for its room is not.
+    is_routine = kind.causes[0] in _SHARED_STEPS and not is_unusual
+    is_routine = is_routine and not verdict.is_tripled_by(lost)
+    may_be_a_tenant = tenants.are_known and not (is_decoding and is_routine)
+    if not may_be_a_tenant and kind.most() < enough:
         return
     shares = kind.shares()
     found = None
@@ -218,10 +270,8 @@ def _look_for_culprit(verdict: Causes, kind: _Interference, lost: float, tenants
         found = Blame(
             cause, min(share.seconds, lost), usage, usage.tenant, share.tokens, kind.causes
         )
-    elif (largest := blame.largest_tenant(shares)) is not None:
+    elif may_be_a_tenant and (largest := blame.largest_tenant(shares)) is not None:
         tenant, seconds = largest
-        # Sharing steps with the largest tenant is routine. Waiting for its room is not.
-        is_routine = not is_unusual and "others_prefill" in kind.causes
         if seconds >= enough and tenants.stands_out(tenant, seconds / lost, is_routine=is_routine):
             found = Blame(cause, min(seconds, lost), None, tenant, causes=kind.causes)
     if found is not None and (verdict.culprit is None or found.seconds > verdict.culprit.seconds):

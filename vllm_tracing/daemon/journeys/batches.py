@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_tracing.daemon.causes.step_curve import Work, attention_of
+from vllm_tracing.daemon.causes.step_curve import Work
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.schema.records import Plan
@@ -64,16 +64,14 @@ def batches_of(engine: EngineLog, plans: Sequence[Plan]) -> Batches:
 
 def work_of(engine: EngineLog, plan: Plan) -> Work:
     """What the step model needs to know of a step that has not ended."""
-    history = engine.history
+    holders = engine.history.holders
     prefills = [(position, tokens) for _, position, tokens, _ in plan.chunks if tokens > 1]
-    lengths = [
-        h.offset + history.progress for h in history.allocations if h.decodes_from is not None
-    ]
-    share = min((plan.batch - len(prefills)) / len(lengths), 1) if lengths else 0
+    held = holders.held()
+    share = min((plan.batch - len(prefills)) / held.decoders, 1) if held.decoders else 0
     return Work(
         sequences=plan.batch,
         tokens=plan.tokens or plan.batch,
-        attention=sum(attention_of(*prefill) for prefill in prefills),
-        context=max(sum(lengths) * share, 0),
+        attention=sum(holders.attention(*prefill) for prefill in prefills),
+        context=held.decoder_tokens * share,
         has_prefill=bool(prefills),
     )

@@ -23,14 +23,14 @@ def find_causes(journey: Journey, request: RequestSummary | None) -> Causes | No
     """Call it once: it closes the journey's usages."""
     try:
         for engine, _ in journey.usages:
-            engine.history.flush()
+            engine.history.flush(journey.last_core_end)
         return None if request is None else _of_request(journey, request)
     finally:
         journey.close()
 
 
 def _of_request(journey: Journey, request: RequestSummary) -> Causes:
-    ledger = Ledger(_segments(request))
+    ledger = Ledger(_segments(request), request.first_output)
     blockers = _take_out_blocked_loop(ledger, request)
     ran = request.last_core.child.core if request.last_core else None
     history = ran.engine.history if ran else None
@@ -49,7 +49,7 @@ def _of_request(journey: Journey, request: RequestSummary) -> Causes:
         api_blockers=blockers,
     )
     causes.device_time = sum([cost.device for cost in costs]) if costs else None
-    if history and history.last_problem and "unknown" in causes.times:
+    if history and history.last_problem and ledger.unpriced + ledger.unsplit:
         when, problem = history.last_problem
         causes.unpriced = problem if when >= request.start else None
     for core in request.followed:
@@ -79,12 +79,14 @@ def _segments_of(
         waits = phase.waits or {}
         whole, length = sum(waits.values()), end - start
         for reason, waited in waits.items():
-            yield LedgerSegment(f"queue_{reason}", 0, length * waited // whole)
+            until = start + length * waited // whole
+            yield LedgerSegment(f"queue_{reason}", start, until)
+            start = until
         if not whole:
             yield LedgerSegment("preempted" if phase.name == "recompute" else "unknown", start, end)
         return
     history = ran.engine.history
-    if phase.first_step is not None and (until := min(phase.first_step, end)) > start:
+    if (until := min(_first_step(phase, ran.usage) or start, end)) > start:
         yield LedgerSegment("queue", start, until, history, ran.usage, {"running_step": 1}, until)
         start = until
     missed = 0.0
@@ -94,6 +96,14 @@ def _segments_of(
     yield LedgerSegment(
         phase.name, start, end, history, ran.usage, waits_or_none, ran.queued.time, missed
     )
+
+
+def _first_step(phase: TimedPhase, usage: RequestUsage) -> int | None:
+    """A step begins with its launch, and in lock step not before the other ranks' has ended."""
+    if phase.first_step is None:
+        return None
+    first = next(usage.prefills_within(phase.first_step, phase.end), None)
+    return first[0].start if first and usage.members == 1 else phase.first_step
 
 
 def _take_out_blocked_loop(ledger: Ledger, request: RequestSummary) -> Shares:

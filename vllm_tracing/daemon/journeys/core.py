@@ -170,7 +170,7 @@ class CoreRequest:
         if first + count >= known:
             self.tokens.join(lane, decoded=False)
             if self.queued.max_tokens != 1:
-                self.engine.history.start_decoding(self.allocation, now)
+                self.engine.history.holders.start_decoding(self.allocation, now)
             if self.first_token and self.phase != "decode":
                 self.phases.enter("decode", now)
         elif self.phase == "recompute" and first + count >= self._high_water:
@@ -225,6 +225,10 @@ class CoreRequest:
         self._leave_the_engine(now)
         if self.tokens is not None:
             self.tokens.leave()
+            if self.engine.history.settings.get("num_speculative_tokens") and not self.had_turns:
+                decoded = (end.output_tokens or 0) - 1
+                if decoded >= self.tokens.decode_steps > 0:
+                    self.engine.history.holders.decoded(decoded, self.tokens.decode_steps)
         if self._use is not None:
             self._use.released, self._use = now, None
         recorded = self.scheduled is not None, self.first_token is not None, self.preemptions

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_tracing.daemon.causes.attribution import Prefill
+from vllm_tracing.daemon.causes.finished_step import Prefill
 from vllm_tracing.daemon.causes.series import Peaks, RunningTotals
 from vllm_tracing.daemon.causes.slow_steps import Evidence
 from vllm_tracing.daemon.causes.step_history import Occupancy, StepHistory
@@ -40,6 +40,12 @@ class PendingStep:
     hidden_work: str | None = None
     chunks: list[Any] = field(default_factory=list)
     leaving: list[Any] = field(default_factory=list)
+
+    @property
+    def prefill_batch(self) -> int:
+        """Its tokens, if it holds a prefill."""
+        has_prefill = any(chunk.tokens > 1 for chunk in self.plan.chunks)
+        return self.plan.tokens or 0 if has_prefill else 0
 
 
 class Lane:
@@ -77,7 +83,8 @@ class EngineLog:
         self._full_since: int | None = None
 
     def introduce(self, about: EngineInfo) -> None:
-        self.about, self.history.timer.settings = about, about.settings or {}
+        self.about = about
+        self.history.configure(about.settings or {})
 
     @property
     def rank(self) -> int | None:
@@ -182,19 +189,22 @@ class EngineLog:
         start = max(plan.time, self.last_step.end if self.last_step else 0)
         since = pending.since or self._last_occupancy or self.history.occupancy(start)
         end = max(now, start, since.time + 1)
-        prefill_tokens = sum([chunk[2] for chunk in plan.chunks])
+        prefill_tokens = sum([chunk.tokens for chunk in plan.chunks])
         decoders = plan.batch - len(plan.chunks)
         tokens = prefill_tokens + decoders if plan.tokens is None else plan.tokens
+        following = next(iter(self.pending_steps.values()), None)
         self.history.step_done(
             since,
-            start,
-            end,
+            submitted=plan.time,
+            planned=start,
+            end=end,
             sequences=plan.batch,
             tokens=tokens,
             prefills=prefills,
             hidden_work=pending.hidden_work,
             wait_reason=reason,
-            overlaps=plan.time < start,
+            lanes=sum([lane.members > 0 for lane in self.lanes.values()]) or 1,
+            next_prefill_batch=following.prefill_batch if following else 0,
         )
         self._last_occupancy = self.history.occupancy(end)
 

@@ -141,6 +141,12 @@ class Journey:
         cores = [child.core for child in self.children.values() if child.core]
         return all(core.end is not None or core.scheduled is None for core in cores)
 
+    @property
+    def last_core_end(self) -> int:
+        """When the last of its engine requests left its scheduler."""
+        cores = [child.core for child in self.children.values() if child.core]
+        return max([core.end.at[1] for core in cores if core.end], default=0)
+
     def grace(self) -> int | None:
         """How long to wait for more records; None while it is still running."""
         cores_open = self.ended_cores < len(self.children)
@@ -155,6 +161,8 @@ class Journey:
             return SHORT_GRACE if elsewhere or self.may_be_shutdown else CORE_GRACE
         choices = 1 if self.core_only or self.first is None else self.first.choices or 1
         expects_more = len(self.children) < choices and not self.in_call
+        # In lock step, the other ranks' records of its last steps are still to come.
+        expects_more |= any(len(engine.history.ranks) > 1 for engine, _ in self.usages)
         return SHORT_GRACE if expects_more or self.may_be_shutdown or self.runs_in_background else 0
 
     def close(self) -> None:

@@ -81,7 +81,8 @@ class OpenJourneys:
         cores = [child.core for child in journey.children.values() if child.core]
         ended = [core for core in cores if core.end is not None]
         for core in ended:
-            core.engine.history.flush()  # Later, its costs would go to the object left behind.
+            # Later, its costs would go to the object left behind.
+            core.engine.history.flush(core.end.at[1] if core.end else 0)
         buffer = io.BytesIO()
         _Packer(buffer, self._shared).dump(journey)
         shape = bool(cores) + bool(ended)

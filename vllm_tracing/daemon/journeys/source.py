@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from vllm_tracing.daemon.causes.attribution import Prefill
+from vllm_tracing.daemon.causes.finished_step import Prefill
 from vllm_tracing.daemon.causes.slow_steps import CpuProbe, Evidence
-from vllm_tracing.daemon.causes.step_curve import attention_of
 from vllm_tracing.daemon.causes.step_timing import UNTRACED
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, PendingStep, StepSummary
@@ -69,7 +68,9 @@ class Source:
         for request in (*pending.leaving, *map(self.request, (*plan.left, *plan.joined))):
             if request is not None and request.tokens is not None:
                 request.tokens.leave()
-        lane = engine.step_done(pending, record.time, _prefills(pending) if plan.chunks else ())
+        lane = engine.step_done(
+            pending, record.time, _prefills(engine, pending) if plan.chunks else ()
+        )
         for request in map(self.request, plan.joined):
             if request is not None and request.tokens is not None:
                 request.tokens.join(lane, decoded=True)
@@ -108,7 +109,7 @@ class Source:
             engine.losses += 1
 
 
-def _prefills(pending: PendingStep) -> list[Prefill]:
+def _prefills(engine: EngineLog, pending: PendingStep) -> list[Prefill]:
     by_request: dict[int, Prefill] = {}
     for request, (_, position, tokens, _), _, recomputes in pending.chunks:
         # A single token, as on a decode node or after a full cache hit, is decoding.
@@ -119,6 +120,6 @@ def _prefills(pending: PendingStep) -> list[Prefill]:
                 prefill = by_request[id(usage)] = Prefill(usage, usage.state)
             prefill.sequences += 1
             prefill.tokens += tokens
-            prefill.attention += attention_of(position, tokens)
+            prefill.attention += engine.history.holders.attention(position, tokens)
             prefill.recomputes |= recomputes
     return list(by_request.values())

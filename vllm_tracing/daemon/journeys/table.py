@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from vllm_tracing.daemon.causes.lock_step import ranks_in_lock_step
 from vllm_tracing.daemon.causes.prefixes import Prefixes
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.journeys.completed import CompletedSpans
@@ -188,6 +189,7 @@ class JourneyTable:
         engine.peers, engine.on_timed = self.engines, self._on_timed or engine.on_timed
         if engine not in self.engines:
             self.engines.append(engine)
+            self._group_ranks()
 
     def _engine_gone(self, source: Source, record: r.EngineGone) -> None:
         if (engine := source.engines.pop(record.engine, None)) is not None:
@@ -197,8 +199,14 @@ class JourneyTable:
         engine.history.flush()
         if engine in self.engines:
             self.engines.remove(engine)
+            self._group_ranks()
             if since := engine.in_step_since:
                 self._died_in_step.append((self._now, since))
+
+    def _group_ranks(self) -> None:
+        ranks = [e.history for e in self.engines if ranks_in_lock_step(e.history.settings) > 1]
+        for history in ranks:
+            history.ranks = ranks
 
     def _call_started(self, source: Source, record: r.CallStart) -> None:
         journey = self._journey(record.request_key[r.REQUEST_SPAN_ID], record.time, must=False)

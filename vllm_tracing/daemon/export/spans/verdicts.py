@@ -21,6 +21,9 @@ def verdict_of(request: RequestSummary, causes: Causes, may_see: MaySee) -> Verd
     verdict = Verdict(
         ledger=causes.times,
         cause=causes.name,
+        slowdown=causes.slowdown,
+        ttft_ledger=causes.until_first_token,
+        ttft_cause=causes.first_token_name,
         unpriced=causes.unpriced,
         device_time=causes.device_time,
         delayed_others=causes.delayed_others,
