@@ -3,6 +3,7 @@
     python -m benchmarks.cost.export_against CHECKOUT
 
 Both run on this Python, each fed by its own `export` benchmark, since the records may differ.
+They run at the same time and on the same core, so that a busy host slows both alike.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import re
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.cost import common
@@ -37,14 +39,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=10, help="of each run")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    checkouts = {"this": HERE, "other": options.checkout.resolve()}
+    checkouts = HERE, options.checkout.resolve()
     common.require((options.checkout / "benchmarks/cost/export.py").is_file(), "not a checkout")
     ratios = []
-    for turn in range(options.rounds):
-        order = sorted(checkouts, reverse=bool(turn % 2))
-        cpu = {name: microseconds(checkouts[name], options.rate, options.seconds) for name in order}
-        ratios.append(cpu["this"] / cpu["other"])
-        print(f"{cpu['this']:.0f} us against {cpu['other']:.0f}: {ratios[-1]:.2f}", flush=True)
+    for _ in range(options.rounds):
+        with ThreadPoolExecutor() as pool:
+            runs = [pool.submit(microseconds, c, options.rate, options.seconds) for c in checkouts]
+        ours, theirs = (run.result() for run in runs)
+        ratios.append(ours / theirs)
+        print(f"{ours:.0f} us against {theirs:.0f}: {ratios[-1]:.2f}", flush=True)
     print(f"The median ratio is {statistics.median(ratios):.2f}.")
 
 
