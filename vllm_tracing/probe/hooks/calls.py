@@ -1,7 +1,7 @@
 """The call that an engine request belongs to, carried in the caller's context."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextvars import ContextVar
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
@@ -49,7 +49,7 @@ class Call:
         self.capture: HttpCapture | None = None
         # For a transcription that may be tried again: each attempt's join key, by its id.
         self.attempts: dict[str, str] | None = None
-        self.discarded: Sequence[str] = ()
+        self.discarded: tuple[str, ...] = ()
         self._tenants = tenants
 
     def read_body(self, body: Any) -> None:

@@ -28,6 +28,6 @@ def choose(_: Any, piece: Any) -> Any:
                 made = {name: attempts.pop(name) for name in request_ids.attempts(piece, attempts)}
                 # If it was cut short, the attempt that was under way stands for it.
                 kept = read(output, "RequestOutput", "request_id", str) or [None, *made][-1]
-                call.discarded = [*call.discarded, *(made[name] for name in made if name != kept)]
+                call.discarded = (*call.discarded, *(made[name] for name in made if name != kept))
 
     return watch

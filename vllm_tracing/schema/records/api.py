@@ -85,7 +85,7 @@ class CallEnd(Message, frozen=True):
     attributes: dict[str, Any] | None = None  # What only the bodies show, such as the tools.
     stream: Stream | None = None
     preprocess: Sequence[PreprocessPart] = ()
-    discarded: Sequence[str] = ()  # The join keys of attempts that are not in the response.
+    discarded: tuple[str, ...] = ()  # The join keys of attempts that are not in the response.
 
 
 class Handoff(Message, frozen=True):
