@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from tests.support.traces import causes
 from tests.unit.scenario import MS, Script
 from vllm_tracing.daemon.causes import step_history
+from vllm_tracing.daemon.export.otlp.model import Link
 from vllm_tracing.daemon.journeys import phases
 from vllm_tracing.schema import records as r
 
@@ -25,7 +26,7 @@ def test_the_larger_prefill_is_the_culprit_though_its_chunks_are_no_slower():
     assert causes(request)["others_prefill"] == pytest.approx(3 * 0.05, rel=0.03)
     assert request.attributes["vllm.culprit.request_id"] == large.name
     assert request.attributes["vllm.culprit.prefill_tokens"] == 1000
-    assert request.links == [(large.join_key[r.TRACE_ID], large.join_key[r.REQUEST_SPAN_ID])]
+    assert request.links == [Link(large.join_key[r.TRACE_ID], large.join_key[r.REQUEST_SPAN_ID])]
 
 
 def test_a_hiccup_in_a_step_with_a_tiny_prefill_blames_nobody():
