@@ -4,6 +4,7 @@ A span holds some consecutive Unix seconds of one engine. A second can come in s
 when a step is found to be slow only later: `EngineSecond.add` puts the parts together.
 """
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from math import log
 from typing import Any
@@ -12,7 +13,8 @@ from vllm_tracing.schema.attributes import from_attributes, name_of, names_in, t
 from vllm_tracing.schema.steps import EngineSecond
 
 _GAPS = name_of(EngineSecond, "gaps")
-_SERIES = [name for name in names_in(EngineSecond) if name != _GAPS]
+_TEXTS = [name_of(EngineSecond, field) for field in ("wait_reason", "holder")]
+_SERIES = [name for name in names_in(EngineSecond) if name not in (_GAPS, *_TEXTS)]
 # A gap is within 2% of its bucket's value.
 _BUCKET_RATIO = 1.04
 _LOG_RATIO = log(_BUCKET_RATIO)
@@ -44,6 +46,9 @@ def encode(seconds: Sequence[EngineSecond]) -> dict[str, str | list[str]]:
         values = [round(row.get(name, 0), 3) for row in rows]
         if any(values):
             attributes[name] = " ".join([f"{value:.10g}" for value in values])
+    for name in _TEXTS:
+        if any(texts := [row.get(name, "") for row in rows]):
+            attributes[name] = texts
     if any(second.gaps for second in seconds):
         attributes[_GAPS] = [_encode_gaps(second.gaps) for second in seconds]
     return attributes
@@ -58,8 +63,10 @@ def decode(
     for name in _SERIES:
         if (text := attributes.get(name)) is not None:
             columns[name] = list(map(float, str(text).split()))
-    if (texts := attributes.get(_GAPS)) is not None:
-        columns[_GAPS] = [_decode_gaps(str(text)) for text in texts]
+    for name in (*_TEXTS, _GAPS):
+        if (texts := attributes.get(name)) is not None:
+            texts = json.loads(texts) if isinstance(texts, str) else texts  # As Jaeger stores it.
+            columns[name] = [_decode_gaps(str(text)) for text in texts] if name == _GAPS else texts
     if any(len(column) != length for column in columns.values()):
         raise ValueError("a series of the timeline does not have one value for each second")
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -67,6 +67,8 @@ def test_a_noisy_engine_takes_under_a_kilobyte_a_second_and_keeps_its_percentile
     assert counts.total() == sum(s.decode_tokens for s in seconds) == 200 * len(gaps)
     assert sum(second.steps for second in seconds) == len(gaps) + 1
     assert sum(second.prefill_tokens for second in seconds) == 2000
+    assert sum(second.work_tokens for second in seconds) == 2000 + 200 * len(gaps)
+    assert sum(second.work_time for second in seconds) == pytest.approx(60, rel=0.02)
     for share in (0.5, 0.9, 0.99):
         true = sorted(gaps)[int(share * len(gaps))] / 1000
         assert timeline.gap_percentile(counts, share) == pytest.approx(true, rel=0.025)

@@ -6,7 +6,7 @@ from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import Amount, Attributed, Count, Seconds, Tokens, attribute
 from vllm_tracing.schema.engine import EngineSpan
 
-_NOT_SUMS = ("kv_usage", "speed_change", "clock_steps")
+_NOT_SUMS = ("kv_usage", "speed_change", "clock_steps", "wait_reason", "holder", "holder_share")
 _MOST_BUSY = 1.1  # Seconds in the parts of one second, with room for a drifting clock.
 
 
@@ -43,6 +43,26 @@ class EngineSecond(Attributed):
     """A lasting change: steps now take this many times as long."""
     clock_steps: Count = attribute("vllm.timeline.clock_steps", 0)
     """How often the wall clock has stepped back. Of a second that came twice, the later counts."""
+    work_steps: Count = attribute("vllm.timeline.work.steps", 0)
+    """The steps whose whole work is known. The `work` series compare speeds at equal work."""
+    work_time: Seconds = attribute("vllm.timeline.work.time", 0.0)
+    """Their time, without the excess of slow steps that has a known cause."""
+    work_prefills: Count = attribute("vllm.timeline.work.prefills", 0)
+    """Those of them that held a prefill."""
+    work_sequences: Count = attribute("vllm.timeline.work.sequences", 0)
+    """The sum of their sequences."""
+    work_tokens: Tokens = attribute("vllm.timeline.work.tokens", 0)
+    """The sum of their tokens."""
+    work_attention: Count = attribute("vllm.timeline.work.attention", 0)
+    """The pairs of tokens that their prefills attended to."""
+    work_context: Tokens = attribute("vllm.timeline.work.context", 0)
+    """The sum of their decoding requests' lengths."""
+    wait_reason: str = attribute("vllm.timeline.wait_reason", "")
+    """What the scheduler first left a request waiting for. A list, with a text for each second."""
+    holder: str = attribute("vllm.timeline.holder", "")
+    """In a wait for slots or KV blocks, the tenant that held most of them. A list too."""
+    holder_share: Amount = attribute("vllm.timeline.holder_share", 0.0)
+    """Its share of them."""
     gaps: dict[int, int] = msgspec.field(name="vllm.timeline.gaps", default_factory=dict)
     """The gaps between tokens, as a text for each second: `bucket:count` pairs, each bucket after
     the first counted from the one before. Bucket b is 1.04^b µs."""

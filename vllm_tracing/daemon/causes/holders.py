@@ -10,6 +10,7 @@ sees only a window of W tokens, L tokens weigh (1 - w) L + w min(L, W). So the s
 1 - w once the request has outgrown the window.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -67,6 +68,15 @@ class Holders:
             decoder_tokens=decoding.at(progress),
             progress=progress,
         )
+
+    def largest_tenant(self, *, by_length: bool) -> tuple[str, float]:
+        """With its share of the slots, or of the lengths. '' stands for those with no tenant."""
+        held: defaultdict[str, float] = defaultdict(float)
+        for one in self.current:
+            length = max(one.offset + one.slope * self.progress, 1.0)
+            held[one.usage.tenant or ""] += length if by_length else 1
+        tenant = max(held, key=held.__getitem__, default="")
+        return tenant, held[tenant] / sum(held.values()) if tenant else 0.0
 
     def attention(self, position: int, tokens: int) -> float:
         """Of a prefill chunk, whose tokens each attend to the length before them."""

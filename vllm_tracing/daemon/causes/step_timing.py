@@ -62,6 +62,8 @@ class StepTiming(NamedTuple):
     curve: StepCurve | None  # None if there is a `problem`, other than `LOCK_STEP`.
     problem: str | None
     speed_change: float | None  # Steps now take this many times as long as they used to.
+    # With all its time that nothing outside the device explains. None if some work is hidden.
+    on_device: Observation | None = None
 
 
 @dataclass(slots=True)
@@ -225,12 +227,15 @@ class StepTimer:
             part = made_up / sum(last_excess)
             regained = Excess._make([lost * part for lost in last_excess])
         self._last_excess, self._timed.lost = excess, sum(excess or ())
+        timing = StepTiming(
+            start, end, seconds, expected, excess, regained, curve, problem, speed_change
+        )
+        if step.hidden_work is None:
+            unexplained = excess.unexplained if excess else 0.0
+            timing = timing._replace(on_device=Observation(step.work, seconds + unexplained))
         if problem in (None, LOCK_STEP):
-            return StepTiming(
-                start, end, seconds, expected, excess, regained, curve, problem, speed_change
-            )
-        problem = step.hidden_work or problem
-        return StepTiming(start, end, seconds, None, excess, regained, None, problem, speed_change)
+            return timing
+        return timing._replace(expected=None, curve=None, problem=step.hidden_work or problem)
 
     def _excess(
         self,

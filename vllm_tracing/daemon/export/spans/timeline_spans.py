@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from vllm_tracing import timeline
-from vllm_tracing.daemon.causes.step_curve import Work
+from vllm_tracing.daemon.causes.step_curve import Observation, Work
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
@@ -50,6 +50,12 @@ class EngineTimeline:
             second.gaps[bucket] = second.gaps.get(bucket, 0) + step.decoders
         if step.prefill_tokens:
             self._prefill_ends.append(step.end)
+        if plan.wait_reason and not second.wait_reason:
+            second.wait_reason = plan.wait_reason
+            if plan.wait_reason in ("max_num_seqs", "kv_cache"):
+                second.holder, second.holder_share = self._engine.history.holders.largest_tenant(
+                    by_length=plan.wait_reason == "kv_cache"
+                )
 
     def add_timing(self, step: StepTiming) -> None:
         prefill = 0.0
@@ -58,6 +64,8 @@ class EngineTimeline:
             prefill = self._engine.history.between(step.start, step.end).prefill
         if step.end <= self._clock_stepped_at:
             return  # By the new clock it would be all that its second holds.
+        if step.on_device is not None:
+            _add_work(self._second_at(step.end), step.on_device)
         if step.speed_change is not None:
             self._second_at(step.end).speed_change = step.speed_change
         if step.excess is not None:
@@ -128,6 +136,16 @@ class EngineTimeline:
             until = min((second + 1) * SECOND, end)
             yield self._seconds[second], (until - start) / SECOND
             start = until
+
+
+def _add_work(second: EngineSecond, step: Observation) -> None:
+    second.work_steps += 1
+    second.work_time += step.seconds
+    second.work_prefills += step.work.has_prefill
+    second.work_sequences += step.work.sequences
+    second.work_tokens += step.work.tokens
+    second.work_attention += round(step.work.attention)
+    second.work_context += round(step.work.context)
 
 
 def step_model_span(engine: EngineLog, unix_time: int) -> Span:
