@@ -66,7 +66,8 @@ def decode(
     for name in (*_TEXTS, _GAPS):
         if (texts := attributes.get(name)) is not None:
             texts = json.loads(texts) if isinstance(texts, str) else texts  # As Jaeger stores it.
-            columns[name] = [_decode_gaps(str(text)) for text in texts] if name == _GAPS else texts
+            texts = [str(text or "") for text in texts]
+            columns[name] = list(map(_decode_gaps, texts)) if name == _GAPS else texts
     if any(len(column) != length for column in columns.values()):
         raise ValueError("a series of the timeline does not have one value for each second")
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -87,4 +88,7 @@ def _decode_gaps(text: str) -> dict[int, int]:
         distance, count = pair.split(":")
         bucket += int(distance)
         gaps[bucket] = int(count)
+        # The last bucket that fits is a gap of days.
+        if not (0 <= bucket < 700 and 0 < gaps[bucket] < 2**40):
+            raise ValueError("not a histogram")
     return gaps

@@ -22,7 +22,6 @@ from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.analysis.selection import Condition, where
 from vllm_tracing.replay.prediction import Experiment
 from vllm_tracing.replay.process import run_jobs
-from vllm_tracing.replay.traffic import ATTRIBUTES
 
 _COLUMNS = [(m, p) for m in ("duration", "first_token", "token_gap") for p in ("p50", "p99")]
 _TARGETS = {"duration p50": 0.05, "first_token p50": 0.1}
@@ -50,7 +49,7 @@ def experiment(suite: cases.Suite, directory: Path, recorded: str, changed: str)
     before, after = suite.runs[recorded], suite.runs[changed]
     flags = suite.flags_of(changed).items() - suite.flags_of(recorded).items()
     choices = {name.replace("-", "_"): [value] for name, value in flags}
-    traces = read_traces([str(directory / recorded / live.TRACES)], keep=ATTRIBUTES)
+    traces = read_traces([str(directory / recorded / live.TRACES)])
     without = [Condition("tenant", after.without_tenant, True)] if after.without_tenant else []
     choices["load"] = [after.load / before.load]
     return Experiment(traces, where(traces, without), period=None, choices=choices)

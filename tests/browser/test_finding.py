@@ -230,7 +230,7 @@ def test_a_link_to_something_missing_says_so(open_report, link, message):
 
 def test_a_link_of_the_first_release_opens_its_request(open_report):
     journeys = incidents()
-    page = open_report(journeys.values(), address=f"#{journeys['queued'].span_id}")
+    page = open_report(journeys.values(), address=f"#request={journeys['queued'].span_id}")
     expect(title(page)).to_have_text("queued")
     expect(title(page)).to_be_in_viewport()
 

@@ -23,10 +23,10 @@ from tests.browser.recording import LONG_PROMPTS, SLOW_DEVICE
 from tests.tools import tracefile
 from tests.tools.tracefile import EPOCH_NS, decided, engine_span
 from vllm_tracing import timeline
-from vllm_tracing.analysis.causes import label_of
 from vllm_tracing.analysis.wording import percent
 from vllm_tracing.cli.main import main
 from vllm_tracing.schema import names
+from vllm_tracing.schema.causes import cause_named
 from vllm_tracing.schema.steps import EngineSecond
 
 EPOCH = EPOCH_NS / 1e9
@@ -121,7 +121,8 @@ def test_the_summary_agrees_with_explain(busy, recording, capsys, tenant):
         assert list(map(seconds, row[:3])) == shown(expected)
     causes = [(name, row[-1]) for name, row in rows(busy, "causes").items()]
     assert causes[:3] == [
-        (label_of(each["cause"]), percent(each["share"])) for each in explained["causes"][:3]
+        (cause_named(each["cause"]).label, percent(each["share"]))
+        for each in explained["causes"][:3]
     ]
     culprits = [(name, int(row[0])) for name, row in rows(busy, "culprits").items()]
     assert culprits and culprits == [

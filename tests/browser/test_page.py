@@ -231,7 +231,7 @@ def test_ten_thousand_requests_draw_only_what_is_in_view(open_report):
     assert 2400 < [each.id for each in journeys].index(title(page).text_content()) < 2600
 
 
-FIRST_RELEASE = [path for path in RECORDINGS if path.name.startswith("0.1.0")]
+FIRST_RELEASE = [path for path in RECORDINGS if path.name.startswith("format-1")]
 
 
 @pytest.mark.parametrize("path", sorted({*RECORDINGS} - {*FIRST_RELEASE}), ids=lambda p: p.name)
@@ -244,7 +244,7 @@ def test_a_later_recording_opens_with_its_verdicts(open_report, path):
 def test_a_file_of_the_first_release_opens_and_says_what_it_cannot_tell(open_report, path):
     page = open_report(path=path)
     expect(page.locator("#notes")).to_contain_text("This trace has no verdict")
-    expect(page.locator("#notes")).to_contain_text("the engine's state")
+    expect(page.locator("#notes")).to_contain_text("no engine timeline")
     assert page.locator(".chart h2").all_text_contents() == [
         "First token (TTFT)",
         "Per token (TPOT)",
@@ -259,7 +259,7 @@ def test_a_file_of_the_first_release_opens_and_says_what_it_cannot_tell(open_rep
 
 
 def test_a_real_trace_leads_from_the_worst_culprit_to_its_victim(open_report):
-    page = open_report(path=FIXTURES / "0.1.0-demo.jsonl.gz")
+    page = open_report(path=FIXTURES / "format-1-demo.jsonl.gz")
     expect(page.locator("#simulated")).to_be_visible()
     page.locator("#culprits td button").first.click()
     expect(title(page)).to_have_text("cmpl-long-prompt")

@@ -10,7 +10,7 @@ import pytest
 
 from tests.tools import processes, tracefile
 
-RECORDED = gzip.decompress((tracefile.FIXTURES / "0.1.0-demo.jsonl.gz").read_bytes())
+RECORDED = gzip.decompress((tracefile.FIXTURES / "format-1-demo.jsonl.gz").read_bytes())
 BATCHES = [batch for row in RECORDED.splitlines() for batch in json.loads(row)["resourceSpans"]]
 SPANS = [span for batch in BATCHES for span in batch["scopeSpans"][0]["spans"]]
 
@@ -135,6 +135,20 @@ def test_a_small_gzip_of_a_huge_nothing_is_refused_cheaply(tmp_path, start, fill
     result = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
     assert message in result.stderr
+
+
+def test_one_huge_batch_is_refused_for_its_size(tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (600 * 10**6,) * 2)
+
+    spans = json.dumps(SPANS)[1:-1].encode() + b","
+    start = gzip.compress(b'{"resourceSpans":[{"scopeSpans":[{"spans":[')
+    middle = gzip.compress(spans) * (150 * 10**6 // len(spans))
+    (path := tmp_path / "batch.gz").write_bytes(start + middle + gzip.compress(b"{}]}]}]}\n"))
+    command = [*processes.COMMAND, "explain", path]
+    result = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
+    assert result.returncode == 1 and "line 1 is over 96 MB" in result.stderr
+    assert "holds no spans" not in result.stderr
 
 
 def mutate(rng, data):

@@ -77,7 +77,7 @@ def test_compare_lists_the_settings_that_differ(tool, tmp_path):
     before = on(tmp_path, "a", [started(max_num_seqs=8, block_size=16), decided("r")])
     after = on(tmp_path, "b", [started(max_num_seqs=64, block_size=16), decided("r")])
     changed = tool("compare", before, after, "--json").json["settings"]
-    assert changed == [{"name": "max_num_seqs", "before": "8", "after": "64"}]
+    assert changed == [{"name": "max_num_seqs", "before": 8, "after": 64}]
     assert "max_num_seqs 8 64" in tool("compare", before, after).prose
     assert "Settings that differ None." in tool("compare", before, before).prose
     assert tool("explain", before).out.startswith("1 request in 2.11 s")

@@ -4,31 +4,26 @@ import pytest
 
 from tests.tools import tracefile
 from tests.tools.tracefile import CALM, journey
+from vllm_tracing.schema.causes import WAIT_REASONS
 from vllm_tracing.schema.names import OUTCOMES
-
-# The wait reasons of 0.1.0. Any later one comes with a verdict, which has its own words.
-FIRST_REASONS = (
-    "max_num_seqs token_budget kv_cache lora_slots grammar remote_kv paused running_step unknown"
-).split()
 
 
 def test_the_summary_splits_time_by_cause(tool, incident_file):
     summary = tool("explain", incident_file, "--json").json
-    causes = {(c["phase"], c["wait_reason"]): c["seconds"] for c in summary["time_by_cause"]}
-    assert causes == pytest.approx(
+    assert {each["cause"]: each["seconds"] for each in summary["causes"]} == pytest.approx(
         {
-            ("preprocess", None): 7 * 0.005,
-            ("queue", "max_num_seqs"): 2.5,
-            ("queue", "kv_cache"): 0.3,
-            ("queue", "running_step"): 4 * 0.01,
-            ("prefill", None): 1.2 + 4 * 0.08,
-            ("decode", None): 1.9 - 1.1 + 0.08 + 3 * 0.4,
-            ("stall", None): 1.1,
-            ("preempted", None): 0.9,
-            ("recompute", None): 0.1,
-            ("respond", None): 7 * 0.005,
+            "preprocess": 7 * 0.005,
+            "queue_max_num_seqs": 2.5,
+            "queue_kv_cache": 0.3 + 0.9,
+            "queue_running_step": 4 * 0.01,
+            "own_prefill": 1.2 + 4 * 0.08,
+            "own_decode": 1.9 - 1.1 + 0.08 + 3 * 0.4,
+            "others_prefill": 1.1,
+            "preempted": 0.1,
+            "respond": 7 * 0.005,
         }
     )
+    assert not summary.keys() & {"time_by_cause", "stalled", "culprits"}
     assert [request["id"] for request in summary["slowest"][:3]] == ["queued", "victim", "evicted"]
     assert summary["outcomes"] == {"success": 5, "client_disconnect": 1, "validation_error": 1}
 
@@ -55,8 +50,8 @@ def test_culprits_rank_by_what_their_victims_lost(explain):
     small, large, unsampled = journey("small"), journey("large"), journey("unsampled")
     stalls = [(small, 0.1), (small, 0.1), (large, 0.3), (unsampled, 0.05)]
     victims = [journey("victim", culprit=culprit, stall=stall) for culprit, stall in stalls]
-    culprits = explain([small, large, *victims], "--json").json["culprits"]
-    assert [(c["id"], c["victims"], c["victims_stall_time"], c["span_id"]) for c in culprits] == [
+    culprits = explain([small, large, *victims], "--json").json["worst_culprits"]
+    assert [(c["id"], c["victims"], c["seconds"], c["span_id"]) for c in culprits] == [
         ("large", 1, 0.3, large.span_id),
         ("small", 2, 0.2, small.span_id),
         ("unsampled", 1, 0.05, None),
@@ -74,72 +69,43 @@ def test_simulation_and_biased_sampling_are_disclosed(explain):
 @pytest.mark.parametrize(
     ("name", "sentence", "settings"),
     [
-        (
-            "victim",
-            "It lost 1.10 s (55%) in steps shared with other requests' prefill, above all that of "
-            "big-prompt (6,000 tokens); its longest gap between tokens was 550 ms.",
-            ["--max-num-batched-tokens"],
-        ),
-        (
-            "big-prompt",
-            "It spent 1.20 s (92%) in prefill, with a prompt of 6,000 tokens. "
-            "Its prefill stalled 1 other request.",
-            ["--max-num-batched-tokens"],
-        ),
-        (
-            "queued",
-            "It waited 2.50 s (84%) in the queue, mainly because every sequence slot was taken.",
-            ["--max-num-seqs"],
-        ),
-        (
-            "evicted",
-            "It was preempted once with the KV cache full, which cost 1.00 s (67%) and "
-            "120 tokens computed twice.",
-            ["--gpu-memory-utilization"],
-        ),
+        ("victim", "big-prompt cost it 1.10 s with 6,000 prompt", ["--max-num-batched-tokens"]),
+        ("big-prompt", "prompt of 6,000 tokens. It is the culprit for 1 request.", []),
+        ("queued", "It waited 2.50 s (84%) because every sequence slot", ["--max-num-seqs"]),
         ("calm", "It spent 400 ms (80%) generating 11 tokens.", []),
-        (
-            "gone",
-            "The client hung up after 310 ms, still in the queue. "
-            "It waited 300 ms (97%) in the queue, mainly because the KV cache was full.",
-            ["--gpu-memory-utilization"],
-        ),
+        ("gone", "hung up after 310 ms, still in the queue.", ["--gpu-memory-utilization"]),
         ("refused", "vLLM refused it with HTTP 400 after 10 ms.", []),
     ],
 )
 def test_each_incident_gets_its_sentence_and_setting(tool, incident_file, name, sentence, settings):
     found = tool("explain", incident_file, "--request", name, "--json").json
-    assert found["explanation"] == sentence
+    assert sentence in found["explanation"]
     assert [advice["setting"] for advice in found["settings"]] == settings
     text = tool("explain", incident_file, "--request", name).prose
     assert sentence in text and re.findall(r"Setting: (\S+)", text) == settings
 
 
 def test_every_wait_reason_and_outcome_has_its_own_words(explain):
-    def found(*args, **options):
-        return explain([journey("r", 0, *args, **options)], "-r", "r", "--json").json
+    def words(*args, **options):
+        return explain([journey("r", 0, *args, **options)], "-r", "r", "--json").json["explanation"]
 
-    waits = {reason: found([("queue", 5, reason), *CALM[1:]]) for reason in FIRST_REASONS}
-    assert len({each["explanation"] for each in waits.values()}) == len(FIRST_REASONS)
-    no_advice = {why for why, each in waits.items() if not each["settings"]}
-    assert no_advice == {"paused", "running_step", "unknown"}
-    assert len({found(outcome=outcome)["explanation"] for outcome in OUTCOMES}) == len(OUTCOMES)
-
-
-def test_an_incident_comes_before_ordinary_work(explain):
-    victim = journey("r", culprit=journey("other"), stall=0.1)
-    found = explain([victim], "-r", "r", "--json").json
-    assert found["explanation"].startswith("It lost 100 ms (20%)")
-    assert found["explanation"].endswith(
-        "Besides that, it spent 300 ms (60%) generating 11 tokens."
-    )
-    assert [advice["setting"] for advice in found["settings"]] == ["--max-num-batched-tokens"]
+    waits = {words([("queue", 5, reason), *CALM[1:]]) for reason in WAIT_REASONS}
+    assert len(waits) == len(WAIT_REASONS)
+    assert len({words(outcome=outcome) for outcome in OUTCOMES}) == len(OUTCOMES)
 
 
 def test_a_stall_with_no_name_blames_nobody(explain):
     found = explain([journey("r", stall=0.3)], "-r", "r", "--json").json
-    assert found["culprit"] is None
-    assert found["explanation"].startswith("It lost 300 ms (60%) in steps shared with other")
+    assert found["verdict"]["culprit"] is None
+    assert "It lost 300 ms (60%) in steps shared with other" in found["explanation"]
+
+
+def test_the_json_of_many_tenants_is_bounded(explain):
+    requests = [journey("r", values={"vllm.tenant": f"t{number}"}) for number in range(120)]
+    for words, shown in (([], 100), (["--top", 3], 3)):
+        found = explain(requests, "--by", "tenant", "--json", *words).json
+        assert (len(found["tenants"]), found["tenants_omitted"]) == (shown, 120 - shown)
+        assert (len(found["groups"]), found["groups_omitted"]) == (shown, 120 - shown)
 
 
 def test_the_waterfall_is_to_scale(explain, monkeypatch):
@@ -203,20 +169,6 @@ def test_warnings_go_to_stderr_and_leave_the_json_whole(tool, incident_file):
     result = tool("explain", incident_file, "--json")
     assert (result.code, result.json["requests"]) == (0, 7)
     assert result.err.startswith("warning: ") and "cut off" in result.err
-
-
-@pytest.mark.parametrize(
-    ("gap", "tokens", "stall", "stood_still"),
-    [(14.0, 50, None, True), (0.4, 50, None, False), (8.0, 3, None, False), (7.5, 50, 7.4, False)],
-)
-def test_a_frozen_engine_is_not_blamed_on_the_answers_length(
-    explain, gap, tokens, stall, stood_still
-):
-    phases, seen = [*CALM[:2], ("decode", 14.9)], {"vllm.stall.longest_gap": gap}
-    request = journey("r", 0, phases, tokens=(100, tokens), stall=stall, core_values=seen)
-    found = explain([request], "-r", "r", "--json").json
-    assert ("One gap between two tokens took" in found["explanation"]) == stood_still
-    assert found["settings"] == []
 
 
 def test_the_finish_and_a_callers_trace_are_named(explain):

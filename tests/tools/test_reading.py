@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.support.examples import any_of
 from tests.tools import tracefile
 from tests.tools.tracefile import journey, line, text_of
 from vllm_tracing.analysis import scanner
@@ -23,8 +24,14 @@ from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.cli.overview import overview
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.waterfall import waterfall
+from vllm_tracing.daemon.export.spans.values import span_of
 from vllm_tracing.report.page import page
 from vllm_tracing.report.perfetto import perfetto
+from vllm_tracing.schema.attributes import as_written
+from vllm_tracing.schema.causes import CAUSES
+from vllm_tracing.schema.names import OUTCOMES
+from vllm_tracing.schema.request import Request
+from vllm_tracing.schema.verdict import Verdict
 
 METRICS = '{"resourceMetrics":[{"scopeMetrics":[]}]}\n'
 LOGS = '{"resourceLogs":[{"scopeLogs":[]}]}\n'
@@ -53,8 +60,8 @@ def test_spans_become_requests(read, incidents):
     traces = read(text_of(incidents.values()))
     assert ids(traces) == list(incidents)
     victim, big, queued, evicted = traces.requests[:4]
-    assert (victim.culprit, big.victims, victim.stall_time) == (big, [victim], 1.1)
-    assert queued.wait_reason("queue") == "max_num_seqs"
+    assert (victim.culprit, big.victims, victim.blame.seconds) == (big, [victim], 1.1)
+    assert queued.main_core.phases[0].wait_reason == "max_num_seqs"
     assert [(phase.name, round(phase.seconds, 6)) for phase in evicted.timeline()] == [
         ("preprocess", 0.005),
         ("queue", 0.01),
@@ -199,6 +206,8 @@ def test_a_line_too_long_to_hold_is_skipped(read, monkeypatch):
     assert "line 2 is over" in traces.warnings[0]
 
 
+NAMESAKES = [tracefile.span(name, "a" * 32, None, 0, 1) for name in ("llm_request", "llm_core")]
+NAMESAKES[1]["events"] = journey("r").spans[1]["events"]
 BUILT_IN = tracefile.span("llm_request", "a" * 32, None, 0, 1, {"gen_ai.latency.e2e": 1.0})
 
 
@@ -220,6 +229,8 @@ BUILT_IN = tracefile.span("llm_request", "a" * 32, None, 0, 1, {"gen_ai.latency.
         (b"\x1f\x8bnot really gzip", "the gzip data is damaged"),
         (line([tracefile.span("GET /", "a" * 32, None, 0, 1)]), "1 span, but no vLLM request"),
         (line([BUILT_IN]), "vLLM's built-in one"),
+        (line(NAMESAKES), "spans of another tracer"),
+        (line(journey("r").spans, {"vllm.tracing.format": 99}), "format 99, from a later release"),
     ],
     ids=lambda value: repr(value[:24]),
 )
@@ -249,13 +260,55 @@ def test_a_core_that_overhangs_is_clipped(read):
     assert request.cores[0].end_ns > request.end_ns == request.timeline()[-1].end_ns
 
 
-def test_the_link_picks_the_culprit_among_namesakes(read):
+def test_the_span_id_picks_the_culprit_among_namesakes(read):
     innocent, guilty = journey("same", 0.1), journey("same", 0.2)
     victim = journey("victim", culprit=guilty, stall=0.1)
     traces = read(text_of([victim, innocent, guilty]))
     assert traces.requests[0].culprit.span_id == guilty.span_id
     without_it = read(text_of([victim, innocent])).requests[0]
     assert (without_it.culprit, without_it.culprit_id) == (None, "same")
+
+
+def test_a_back_ends_copy_of_a_callers_trace_leads_to_the_culprit(read):
+    culprit = journey("big", values={"vllm.tenant": "batch"})
+    withheld = {"vllm.culprit.request_id": None, "vllm.culprit.prefill_tokens": None}
+    victim = journey("victim", 0.1, culprit=culprit, stall=0.2, values=withheld)
+    del victim.spans[0]["links"]
+    big, found = read(text_of([culprit, victim])).requests
+    assert (found.culprit, found.culprit_id, found.blame.tenant) == (big, "big", "batch")
+    assert read(text_of([victim])).requests[0].culprit_id == f"span {culprit.span_id}"
+
+
+def ids_of(digits):
+    return st.integers(1, 16**digits - 1).map(lambda number: f"{number:0{digits}x}")
+
+
+WRITTEN = any_of(
+    Request,
+    trace_id=ids_of(32),
+    span_id=ids_of(16),
+    parent_id=st.just("") | ids_of(16),
+    start_ns=st.integers(1, 2**62),
+    end_ns=st.integers(2**62, 2**63),
+    id=st.text('a"\\宽😀', min_size=1),
+    outcome=st.sampled_from(list(OUTCOMES)),
+    verdict=any_of(
+        Verdict, ledger=st.dictionaries(st.sampled_from(list(CAUSES)), st.floats(0, 99), min_size=1)
+    ),
+    # The reader keeps no captured content.
+    input_messages=st.none(),
+    output_messages=st.none(),
+)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(WRITTEN)
+def test_a_written_request_comes_back_equal_and_all_of_it_reaches_the_json(read, written):
+    traces = read(tracefile.ENCODER.lines([tracefile.ENCODER.span(span_of(written))]))
+    [request] = traces.requests
+    assert as_written(request) == written
+    left_out = {"start_ns", "end_ns", "input_messages", "output_messages"}
+    assert set(Request.__struct_fields__) - set(request_json(request, traces)) == left_out
 
 
 def test_progress_rises_to_the_end(read):

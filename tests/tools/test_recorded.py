@@ -1,13 +1,16 @@
 """Files that a released version wrote must open in every later one. Add fixtures, never edit them.
 
-`0.1.0-demo` is the demo's trace file, from vLLM 0.35.0 on the simulated device. `-client` is what
-the demo's HTTP client saw. `-collector` is the same spans after an OpenTelemetry Collector cut them
-into batches of seven and wrote them as JSON, one body of its otlphttp exporter to a line.
+`format-1-demo` is the demo's trace file, from vLLM 0.35.0 on the simulated device. `-client` is
+what the demo's HTTP client saw. `-collector` is the same spans after an OpenTelemetry Collector cut
+them into batches of seven and wrote them as JSON, one body of its otlphttp exporter to a line.
 
-`0.2.0-prefill-node` and `-decode-node` are two servers of vLLM 0.35.0 on the simulated device, with
-verdicts, tenants and timelines. One request goes to both, through the simulated KV connector with
-a load of 0.3 s. The decode node then meets a long prompt, slot holders, a freeze of 14 s and a
-crash. `0.2.0-client` is what their client saw.
+`format-2-prefill-node` and `-decode-node` are two servers of vLLM 0.35.0 on the simulated device,
+with verdicts, tenants and timelines. One request goes to both, through the simulated KV connector
+with a load of 0.3 s. The decode node then meets a long prompt, slot holders, a freeze of 14 s and a
+crash. `format-2-nodes-client` is what their client saw.
+
+`format-2-demo` and its `-client` are the demo of 0.2.0. `format-2-dump` and `-freeze-dump` are what
+`vllm-tracing dump` and a freeze saved of such a server.
 """
 
 import gzip
@@ -15,17 +18,17 @@ import json
 
 import pytest
 
-from tests.tools.tracefile import FIXTURES
+from tests.tools.tracefile import FIXTURES, RECORDINGS
 from vllm_tracing.analysis.reader import read_traces
 
 
-@pytest.fixture(params=["0.1.0-demo", "0.1.0-demo-collector"])
+@pytest.fixture(params=["format-1-demo", "format-1-demo-collector", "format-2-demo"])
 def recorded(request):
     return FIXTURES / f"{request.param}.jsonl.gz"
 
 
 def test_it_agrees_with_what_the_client_saw(tool, recorded):
-    with gzip.open(FIXTURES / "0.1.0-demo-client.jsonl.gz") as file:
+    with gzip.open(FIXTURES / f"{recorded.name[:8]}-demo-client.jsonl.gz") as file:
         calls = [json.loads(line) for line in file]
     summary = tool("explain", recorded, "--json").json
     assert (summary["requests"], summary["simulated"]) == (len(calls), True)
@@ -44,15 +47,26 @@ def test_it_agrees_with_what_the_client_saw(tool, recorded):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("stalled-stream", "above all that of cmpl-long-prompt (6,000 tokens)"),
-        ("long-prompt", "Its prefill stalled 1 other request."),
+        ("stalled-stream", "Culprit: cmpl-long-prompt"),
+        ("long-prompt", "It is the culprit for 1 request."),
         ("queued", "because every sequence slot was taken. Setting: --max-num-seqs"),
-        ("preempted", "It was preempted once with the KV cache full"),
+        ("preempted", "because the KV cache was full. It was preempted 1 time."),
         ("four-choices", "48 tokens in 4 sequences"),
     ],
 )
-def test_the_staged_incidents_are_explained(tool, recorded, name, words):
-    assert words in tool("explain", recorded, "--request", name).prose
+def test_a_request_of_format_1_gets_the_nearest_verdict(tool, name, words):
+    assert words in tool("explain", FIXTURES / "format-1-demo.jsonl.gz", "--request", name).prose
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.name)
+def test_every_recording_opens_whole(path):
+    text, traces = gzip.decompress(path.read_bytes()).decode(), read_traces([str(path)])
+    assert (traces.spans, traces.other_spans) == (text.count('"endTimeUnixNano"'), 0)
+    assert (len(traces.requests), traces.warnings) == (text.count('"llm_request"'), [])
+    for request in traces.requests:
+        assert sum(request.verdict.ledger.values()) == pytest.approx(request.seconds, abs=1e-6)
+        assert request.is_derived == path.name.startswith("format-1") and not request.others
+        assert not request.culprit_id or request.culprit.span_id == request.blame.span_id
 
 
 def test_each_waterfall_equals_the_exported_times(recorded):
@@ -66,14 +80,14 @@ def test_each_waterfall_equals_the_exported_times(recorded):
 @pytest.mark.parametrize("words", [[], ["--perfetto"]])
 def test_it_becomes_a_report(tool, recorded, tmp_path, words):
     assert tool("report", recorded, *words, "-o", tmp_path / "out").code == 0
-    assert "Its prefill stalled 1 other request." in (tmp_path / "out").read_text()
+    assert "It is the culprit for" in (tmp_path / "out").read_text()
 
 
-NODES = [FIXTURES / f"0.2.0-{node}-node.jsonl.gz" for node in ("prefill", "decode")]
+NODES = [FIXTURES / f"format-2-{node}-node.jsonl.gz" for node in ("prefill", "decode")]
 
 
 def calls_to_the_nodes():
-    with gzip.open(FIXTURES / "0.2.0-client.jsonl.gz") as file:
+    with gzip.open(FIXTURES / "format-2-nodes-client.jsonl.gz") as file:
         return [json.loads(line) for line in file]
 
 
@@ -82,8 +96,8 @@ def test_two_nodes_agree_with_what_their_client_saw(tool):
     assert (summary["requests"], summary["warnings"]) == (len(calls), [])
     assert summary["spans"]["other"] == 0
     assert {s["name"]: s["settings"]["max_num_seqs"] for s in summary["servers"]} == {
-        "prefill-node": "8",
-        "decode-node": "4",
+        "prefill-node": 8,
+        "decode-node": 4,
     }
     for call in calls:
         words = ["-r", call["name"], "--where", f"server={call['node']}", "--json"]

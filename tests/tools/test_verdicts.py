@@ -1,4 +1,4 @@
-"""A span's own verdict is shown as it is. One is derived, warily, only for a span that has none."""
+"""A span's own verdict is shown as it is. A request of format 1 is given one, warily."""
 
 import pytest
 
@@ -20,13 +20,17 @@ def blamed():
 
 
 def test_the_spans_verdict_is_what_is_shown(explain, blamed):
+    blamed += engine(max_num_active_seqs=8)
     found = explain(blamed, "-r", "victim", "--json").json
     assert found["explanation"] == SENTENCE
     assert found["settings"] == [{"setting": "--max-num-active-seqs", "effect": ADVICE}]
     assert (found["cause"], found["tenant"]) == ("queue_max_num_seqs", "chat")
     assert sum(found["verdict"]["ledger"].values()) == pytest.approx(found["duration"])
+    assert not found.keys() & {"main_cause", "culprit", "victims", "stall_time", "bottleneck"}
     assert found["verdict"]["culprit"] == {
         "id": "batch-1",
+        "request_id": "batch-1",
+        "prefill_tokens": None,
         "tenant": "batch",
         "trace_id": blamed[0].trace_id,
         "span_id": blamed[0].span_id,
@@ -38,14 +42,6 @@ def test_the_spans_verdict_is_what_is_shown(explain, blamed):
     assert SENTENCE in text and ADVICE in text and "queue: max_num_seqs 3.00 s 56%" in text
     assert "Culprit: batch-1 (tenant batch, its share 2.00 s" in text and "0.1.0" not in text
     assert "victim 2.00 s" in explain(blamed, "-r", "batch-1").prose
-
-
-def test_the_first_keys_are_still_about_phases_and_stalls(explain, blamed):
-    found = explain(blamed, "-r", "victim", "--json").json
-    assert found["main_cause"] == {"phase": "queue", "wait_reason": "max_num_seqs"}
-    assert found["culprit"] is None
-    summary = explain(blamed, "--json").json
-    assert (summary["stalled"], summary["culprits"], summary["with_culprit"]) == (0, [], 1)
 
 
 def test_an_ordinary_request_on_a_busy_server_is_quiet(explain):
@@ -82,35 +78,52 @@ def test_a_tenant_can_be_the_culprit(explain):
     assert "Culprit: tenant batch (its share 2.00 s)" in explain([request], "-r", "r").prose
 
 
-def old_traffic():
-    """Every request loses a fifth of its time to forty prompts, and names one, as 0.1.0 did."""
-    journeys = []
-    for index in range(200):
-        phases = [CALM[0], ("prefill", 0.05), ("decode", 4.0)]
-        blame = {"culprit": journeys[-1], "stall": 0.8} if journeys else {}
-        tokens = {"vllm.stall.culprit.prefill_tokens": 1000}
-        journeys.append(
-            journey(f"r{index}", index / 10, phases, tokens=(1000, 99), core_values=tokens, **blame)
+FORMAT_1 = {"vllm.tracing.format": None}
+
+
+def old(request_id, start, phases, *, suspect=None, stall=None, its_tokens=None, **options):
+    """As 0.1.0 wrote it: with no verdict, and the stall on `llm_core`."""
+    request = journey(request_id, start, phases, verdict={"vllm.bottleneck": "decode"}, **options)
+    if suspect:
+        core = request.spans[1]
+        core["links"] = [{"traceId": suspect.trace_id, "spanId": suspect.span_id}]
+        core["attributes"] += tracefile.attributes(
+            {
+                "vllm.stall.time": stall,
+                "vllm.stall.culprit.request_id": suspect.id,
+                "vllm.stall.culprit.prefill_tokens": its_tokens,
+            }
         )
+    return request
+
+
+def old_traffic():
+    """Every request loses a fifth of its time to forty prompts, and names one."""
+    journeys, phases = [], [CALM[0], ("prefill", 0.05), ("decode", 4.0)]
+    for index in range(200):
+        blame = {"suspect": journeys[-1], "stall": 0.8, "its_tokens": 1000} if journeys else {}
+        journeys.append(old(f"r{index}", index / 10, phases, tokens=(1000, 99), **blame))
     return journeys
 
 
 def test_an_old_files_culprits_are_not_believed_on_busy_traffic(explain):
-    summary = explain(old_traffic(), "--json").json
-    assert (summary["with_culprit"], summary["stalled"], summary["culprits"]) == (0, 0, [])
+    summary = explain(old_traffic(), "--json", resource=FORMAT_1).json
+    assert (summary["with_culprit"], summary["worst_culprits"]) == (0, [])
     assert "has no verdict" in summary["notes"][0]
-    found = explain(old_traffic(), "-r", "r50", "--json").json
-    assert "r49" not in found["explanation"] and found["settings"] == []
+    found = explain(old_traffic(), "-r", "r50", "--json", resource=FORMAT_1).json
+    assert "r49" not in found["explanation"] and (found["settings"], found["others"]) == ([], {})
+    ledger = found["verdict"]["ledger"]
+    assert (ledger["own_decode"], ledger["others_prefill"]) == pytest.approx((3.2, 0.8))
 
 
 @pytest.mark.parametrize(("tokens", "is_named"), [(300, False), (40_000, True)])
 def test_an_old_files_culprit_must_be_able_to_have_cost_that_much(explain, tokens, is_named):
-    suspect = journey("suspect", 30.5, [("prefill", 2.06), CALM[2]], tokens=(tokens, 9))
-    seen = {"vllm.stall.culprit.prefill_tokens": tokens}
+    suspect = old("suspect", 30.5, [("prefill", 2.06), CALM[2]], tokens=(tokens, 9))
     phases = [CALM[1], ("decode", 3)]
-    victim = journey("victim", 30, phases, culprit=suspect, stall=2.06, core_values=seen)
-    found = explain([*old_traffic(), suspect, victim], "-r", "victim", "--json").json
-    assert (found["culprit"] is not None) == is_named == ("suspect" in found["explanation"])
+    victim = old("victim", 30, phases, suspect=suspect, stall=2.06, its_tokens=tokens)
+    spans = [*old_traffic(), suspect, victim]
+    found = explain(spans, "-r", "victim", "--json", resource=FORMAT_1).json
+    assert bool(found["verdict"]["culprit"]) == is_named == ("suspect" in found["explanation"])
 
 
 @pytest.mark.parametrize("marked", [True, None])
@@ -143,7 +156,7 @@ def test_the_wires_times_stand_beside_the_engines(explain):
         "vllm.stream.held.by": "buffering",
         "vllm.stream.held.at": "first_chunk",
         "vllm.stream.held.time": 1.895,
-        "vllm.response.finish_reasons": "tool_calls",
+        "vllm.response.finish_reasons": ["tool_calls"],
         "vllm.request.tools": 2,
         "vllm.request.custom_id": "row-7",
     }

@@ -1,14 +1,32 @@
-"""Builds OTLP JSON from a script of phases, so that a test knows the truth beforehand."""
+"""Writes traces from a script of phases, so that a test knows the truth beforehand.
 
+They go through the schema and the product's encoder, and are parsed again so that tests can edit
+them.
+"""
+
+import itertools
 import json
 import random
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+
+from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
+from vllm_tracing.daemon.export.otlp.model import Event, Span
+from vllm_tracing.daemon.export.otlp.otel_settings import Limits
+from vllm_tracing.schema.attributes import from_attributes, to_attributes
+from vllm_tracing.schema.causes import NO_LOSS, advice_for, threshold
+from vllm_tracing.schema.core import Core
+from vllm_tracing.schema.coverage import FORMAT, FORMAT_ATTRIBUTE
+from vllm_tracing.schema.request import Request
+from vllm_tracing.schema.verdict import Culprit, Verdict
 
 FIXTURES = Path(__file__).with_name("fixtures")
 RECORDINGS = sorted(path for path in FIXTURES.iterdir() if "client" not in path.name)
 EPOCH_NS = 1_800_000_000 * 10**9
 _ids = random.Random(0)
+ENCODER = JsonEncoder({FORMAT_ATTRIBUTE: FORMAT}, Limits(512, 128, 128, 128, None, None))
+_STRUCTS = {kind.span_name: kind for kind in (Request, Core)}
 
 HOSTILE_IDS = [
     "</script><script>window.pwned=1</script>",
@@ -34,21 +52,16 @@ def attributes(values):
 
 
 def _ns(seconds):
-    return str(EPOCH_NS + round(seconds * 1e9))
+    return EPOCH_NS + round(seconds * 1e9)
 
 
-def span(name, trace_id, parent, start, end, values=None, **more):
-    return {
-        "traceId": trace_id,
-        "spanId": f"{_ids.getrandbits(64):016x}",
-        **({"parentSpanId": parent["spanId"]} if parent else {}),
-        "name": name,
-        "kind": 1,
-        "startTimeUnixNano": _ns(start),
-        "endTimeUnixNano": _ns(end),
-        "attributes": attributes(values or {}),
-        **more,
-    }
+def span(name, trace_id, parent, start, end, values=None, events=()):
+    ids = trace_id, f"{_ids.getrandbits(64):016x}", parent["spanId"] if parent else ""
+    times, values = (_ns(start), _ns(end)), values or {}
+    if name in _STRUCTS:
+        known = {key: value for key, value in values.items() if value is not None}
+        values = to_attributes(from_attributes(_STRUCTS[name], known, *ids, *times))
+    return json.loads(ENCODER.span(Span(*ids, name, *times, values, events)))
 
 
 @dataclass
@@ -76,32 +89,50 @@ def _event(name, time, phase, prompt, generated, more=None):
         "num_preemptions": 0,
         **(more or {}),
     }
-    return {"name": name, "timeUnixNano": _ns(time), "attributes": attributes(values)}
+    return Event(name, _ns(time), values)
 
 
 def core_spans(root, request_id, start, phases, *, tokens=(100, 11), status="length", values=None):
     """`phases` are (name, seconds) or (name, seconds, wait reason)."""
-    end = start + sum(phase[1] for phase in phases)
-    core = span(
-        "llm_core",
-        root["traceId"],
-        root,
-        start,
-        end,
-        {"vllm.request.id": f"{request_id}-0", "vllm.engine.index": 0, **(values or {})},
-        events=[],
-    )
-    spans, cursor = [core], start
+    edges = list(itertools.accumulate((phase[1] for phase in phases), initial=start))
     entered = {"queue": "QUEUED", "decode": "FIRST_TOKEN", "preempted": "PREEMPTED"}
-    for name, seconds, *reason in phases:
-        wait = {"vllm.wait.reason": reason[0]} if reason else {}
-        spans.append(span(f"vllm.{name}", root["traceId"], core, cursor, cursor + seconds, wait))
-        event = f"journey.{entered.get(name, 'SCHEDULED')}"
-        core["events"].append(_event(event, cursor, name, tokens[0], 0))
-        cursor += seconds
+    events = [
+        _event(f"journey.{entered.get(name, 'SCHEDULED')}", time, name, tokens[0], 0)
+        for (name, *_), time in zip(phases, edges, strict=False)
+    ]
     last = {"finish.status": status}
-    core["events"].append(_event("journey.FINISHED", end, phases[-1][0], *tokens, last))
+    events.append(_event("journey.FINISHED", edges[-1], phases[-1][0], *tokens, last))
+    own = {
+        "vllm.request.id": f"{request_id}-0",
+        "vllm.engine.index": 0,
+        "vllm.preemption.count": sum(name == "preempted" for name, *_ in phases),
+    }
+    spans = [
+        span("llm_core", root["traceId"], root, start, edges[-1], own | (values or {}), events)
+    ]
+    for (name, _, *reason), times in zip(phases, itertools.pairwise(edges), strict=True):
+        wait = {"vllm.wait.reason": reason[0]} if reason else {}
+        spans.append(span(f"vllm.{name}", root["traceId"], spans[0], *times, wait))
     return spans
+
+
+def _verdict(phases, edges, stall, culprit):
+    """As the export process gives it when no step holds anything but the stall."""
+    ledger = Counter(preprocess=edges[0], respond=edges[1])
+    own = {"prefill": "own_prefill", "decode": "own_decode", "recompute": "preempted"}
+    for name, seconds, *reason in phases:
+        is_wait = name in ("queue", "preempted")
+        ledger[f"queue_{(*reason, 'unknown')[0]}" if is_wait else own.get(name, name)] += seconds
+    ledger.update({"own_decode": -stall, "others_prefill": stall} if stall else {})
+    least = threshold(ledger.total())
+    losses = [cause for cause in ledger if cause not in NO_LOSS and ledger[cause] >= least]
+    cause = max(losses or ledger, key=ledger.get)
+    verdict = Verdict(ledger=dict(ledger), cause=cause)
+    if culprit:
+        verdict.culprit = Culprit(stall, "others_prefill", culprit.span_id, culprit.id, None, 6000)
+    if (culprit or cause != "others_prefill") and (advice := advice_for(cause, {})):
+        verdict.advice, verdict.advice_for = advice.text, cause
+    return to_attributes(verdict)
 
 
 CALM = (("queue", 0.01, "running_step"), ("prefill", 0.08), ("decode", 0.4))
@@ -120,6 +151,7 @@ def journey(
     values=None,
     core_values=None,
     edges=(0.005, 0.005),
+    verdict=None,
 ):
     """One request. `edges` are its preprocess and respond times."""
     times = {"preprocess": edges[0]}
@@ -146,23 +178,17 @@ def journey(
         "http.response.status_code": 400 if outcome == "validation_error" else 200,
         "vllm.outcome": outcome,
         **{f"vllm.time.{name}": float(seconds) for name, seconds in times.items()},
-        "vllm.bottleneck": max(times, key=times.get),
+        **(verdict or _verdict(phases, edges, stall, culprit)),
         **(values or {}),
     }
-    events = [
-        {"name": "api.ARRIVED", "timeUnixNano": _ns(start)},
-        {"name": "api.DEPARTED", "timeUnixNano": _ns(end)},
-    ]
+    events = [Event("api.ARRIVED", _ns(start), {}), Event("api.DEPARTED", _ns(end), {})]
     trace_id = trace_id or f"{_ids.getrandbits(128):032x}"
     root = span("llm_request", trace_id, None, start, end, root_values, events=events)
     if not phases:
         return Journey(request_id, [root])
-    blame = {
-        "vllm.stall.time": stall,
-        "vllm.stall.longest_gap": stall / 2 if stall else None,
-        "vllm.stall.culprit.request_id": culprit.id if culprit else None,
-        "vllm.stall.culprit.prefill_tokens": 6000 if culprit else None,
-    }
+    if culprit:
+        root["links"] = [{"traceId": culprit.trace_id, "spanId": culprit.span_id}]
+    gap = {"vllm.stall.longest_gap": stall / 2 if stall else None}
     status = "length" if outcome == "success" else "aborted"
     core = core_spans(
         root,
@@ -171,10 +197,8 @@ def journey(
         phases,
         tokens=tokens,
         status=status,
-        values=blame | (core_values or {}),
+        values=gap | (core_values or {}),
     )
-    if culprit:
-        core[0]["links"] = [{"traceId": culprit.trace_id, "spanId": culprit.span_id}]
     return Journey(request_id, [root, *core])
 
 
@@ -193,8 +217,11 @@ def decided(
     verdict["vllm.device.time"] = own[0] + own[1] / 20
     if culprit:
         verdict["vllm.culprit.request_id"], verdict["vllm.culprit.cause"] = culprit[0].id, worst
-        verdict["vllm.culprit.time"] = float(culprit[1])
-    request = journey(request_id, start, phases, values=verdict | (values or {}), **options)
+        verdict["vllm.culprit.time"], verdict["vllm.culprit.span_id"] = (
+            culprit[1],
+            culprit[0].span_id,
+        )
+    request = journey(request_id, start, phases, verdict=verdict, values=values, **options)
     if culprit:
         request.spans[0]["links"] = [{"traceId": culprit[0].trace_id, "spanId": culprit[0].span_id}]
     return request
@@ -208,7 +235,11 @@ def engine_span(name, start, end, values):
 
 def line(spans, resource=None):
     batch = {
-        "resource": {"attributes": attributes({"service.name": "vllm", **(resource or {})})},
+        "resource": {
+            "attributes": attributes(
+                {"service.name": "vllm", FORMAT_ATTRIBUTE: FORMAT, **(resource or {})}
+            )
+        },
         "scopeSpans": [{"scope": {"name": "vllm_tracing"}, "spans": spans}],
     }
     return json.dumps({"resourceSpans": [batch]}, separators=(",", ":")) + "\n"

@@ -1,24 +1,16 @@
-"""What `explain --json` and `compare --json` print. Lengths are seconds; null is unknown.
+"""What `explain --json` and `compare --json` print. Lengths are seconds; null is unknown."""
 
-`time_by_cause`, `stalled` and `culprits` are about phases and decode stalls, as they were in 0.1.0.
-`causes` and `worst_culprits` are from the ledgers.
-"""
-
-from collections import defaultdict
-
-from vllm_tracing.analysis.causes import time_by_phase
 from vllm_tracing.analysis.comparison import Comparison
 from vllm_tracing.analysis.crashes import describe
-from vllm_tracing.analysis.engines import Event
 from vllm_tracing.analysis.figures import Figures
 from vllm_tracing.analysis.investigation import Investigation
-from vllm_tracing.analysis.model import Request
+from vllm_tracing.analysis.model import Event
+from vllm_tracing.analysis.otlp import Json
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod
-from vllm_tracing.analysis.request_json import brief_json, ids_json
-from vllm_tracing.analysis.scanner import Json
-from vllm_tracing.analysis.selection import Group
-from vllm_tracing.analysis.summary import Culprit
+from vllm_tracing.analysis.request_json import brief_json, fields_json, ids_json
+from vllm_tracing.analysis.selection import Groups
+from vllm_tracing.analysis.summary import Offender
 
 _PLAIN_FIGURES = (
     "requests outcomes preempted with_culprit mean_input_tokens mean_output_tokens cache_hit_rate "
@@ -36,46 +28,9 @@ def figures_json(figures: Figures) -> Json:
     }
 
 
-def _time_by_phase(requests: list[Request]) -> list[Json]:
-    totals: defaultdict[tuple[str, str | None], float] = defaultdict(float)
-    largest: defaultdict[tuple[str, str | None], int] = defaultdict(int)
-    for request in requests:
-        if parts := time_by_phase(request):
-            largest[max(parts, key=parts.__getitem__)] += 1
-            for part, seconds in parts.items():
-                totals[part] += seconds
-    whole = sum(totals.values())
-    return [
-        {
-            "phase": phase,
-            "wait_reason": reason,
-            "seconds": seconds,
-            "share": seconds / whole,
-            "main_cause_of": largest[phase, reason],
-        }
-        for (phase, reason), seconds in sorted(totals.items(), key=lambda item: -item[1])
-        if seconds
-    ]
-
-
-def _stall_culprits(requests: list[Request]) -> list[Json]:
-    culprits: dict[str, Json] = {}
-    for victim in requests:
-        if (core := victim.stalled_core) and core.culprit_id:
-            key = core.culprit.key if core.culprit else None
-            first = {"id": core.culprit_id, **ids_json(key), "victims": 0, "victims_stall_time": 0}
-            culprit = culprits.setdefault(key or core.culprit_key or core.culprit_id, first)
-            culprit["victims"] += 1
-            culprit["victims_stall_time"] += core.stall_time or 0.0
-            tokens = max(culprit.get("prefill_tokens") or 0, core.culprit_tokens or 0)
-            culprit["prefill_tokens"] = tokens or None
-    return sorted(culprits.values(), key=lambda culprit: -culprit["victims_stall_time"])
-
-
-def _culprit_json(culprit: Culprit) -> Json:
+def _culprit_json(culprit: Offender) -> Json:
     fields = ("id", "tenant", "cause", "victims", "seconds", "delayed_others")
-    key = culprit.request.key if culprit.request else None
-    return {name: getattr(culprit, name) for name in fields} | ids_json(key)
+    return {name: getattr(culprit, name) for name in fields} | ids_json(culprit.request)
 
 
 def _times_json(start_ns: int, end_ns: int) -> Json:
@@ -106,19 +61,24 @@ def period_json(period: BadPeriod) -> Json:
 
 
 def event_json(event: Event) -> Json:
-    fields = "kind id engine of_event_loop state error_type signal stacks threads stages".split()
+    fields = "kind id of_event_loop state stacks threads stages".split()
     return {
         **{name: getattr(event, name) for name in fields},
         **_times_json(event.start_ns, event.end_ns),
-        **ids_json(event.key),
+        **{name: getattr(event.span, name, None) for name in ("engine", "error_type", "signal")},
+        **ids_json(event.span),
         "server": event.server.name,
         "explanation": describe(event),
-        "batch": event.batch._asdict(),
+        "batch": fields_json(event.batch)
+        | {
+            "request_ids": event.batch.request_ids or [],
+            "joined_ids": event.batch.joined_ids or [],
+        },
     }
 
 
-def _groups_json(groups: list[Group]) -> list[Json]:
-    return [{"value": group.value, **figures_json(group.figures)} for group in groups]
+def _groups_json(groups: Groups) -> list[Json]:
+    return [{"value": group.value, **figures_json(group.figures)} for group in groups.first]
 
 
 def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", "after")) -> Json:
@@ -147,9 +107,9 @@ def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", 
     }
 
 
-def summary_json(found: Investigation, top: int = 5) -> Json:
+def summary_json(found: Investigation) -> Json:
     traces, summary, periods = found.traces, found.summary, found.bad_periods
-    stall_culprits, rest = _stall_culprits(traces.requests), found.against_the_rest
+    rest = found.against_the_rest
     return {
         "files": traces.files,
         "simulated": traces.simulated,
@@ -168,16 +128,15 @@ def summary_json(found: Investigation, top: int = 5) -> Json:
         "events": [event_json(event) for event in traces.events],
         "crash_traits": found.crash_traits and [trait._asdict() for trait in found.crash_traits],
         **figures_json(summary.figures),
-        "tenants": _groups_json(summary.tenants),
+        "tenants": _groups_json(summary.tenants) if summary.tenants else [],
+        "tenants_omitted": summary.tenants.omitted if summary.tenants else 0,
         "worst_culprits": [_culprit_json(culprit) for culprit in summary.culprits],
         "slowest": [brief_json(request) for request in summary.slowest],
         "period": _times_json(*found.period) if found.period else None,
         "against_the_rest": comparison_json(rest, names=("rest", "period")) if rest else None,
         "by": found.group_key,
         "groups": found.groups and _groups_json(found.groups),
-        "time_by_cause": _time_by_phase(traces.requests),
-        "stalled": sum(culprit["victims"] for culprit in stall_culprits),
-        "culprits": stall_culprits[:top],
+        "groups_omitted": found.groups and found.groups.omitted,
         "notes": summary.notes,
         "warnings": traces.warnings,
     }

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from vllm_tracing.analysis.causes import label_of
 from vllm_tracing.analysis.figures import MEASURES, Figures, figures_of
 from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.selection import split_by_time
 from vllm_tracing.analysis.summary import coverage_note
+from vllm_tracing.analysis.table import table_of
 from vllm_tracing.analysis.wording import count
+from vllm_tracing.analysis.wording import label as as_typed
+from vllm_tracing.schema.causes import cause_named
 
 _ENOUGH_REQUESTS = 100
 _SAME_TRAFFIC = 1.2  # The ratio up to which two loads count as alike.
@@ -34,8 +36,8 @@ class Row(NamedTuple):
 
 class Setting(NamedTuple):
     name: str
-    before: str | None
-    after: str | None
+    before: object
+    after: object
 
 
 class Side(NamedTuple):
@@ -59,7 +61,9 @@ def _side(traces: Traces, arrivals: list[Request], length_ns: int) -> Side:
     sampled, rate = sum([not request.kept_for for request in arrivals]), None
     if ratio >= 1e-9 and not others and length_ns >= 10**9:
         rate = sampled / ratio / (length_ns / 1e9)
-    return Side(traces, figures_of(traces.requests, traces.timelines), arrivals_a_second=rate)
+    return Side(
+        traces, figures_of(table_of(traces.requests), traces.timelines), arrivals_a_second=rate
+    )
 
 
 def _rows(before: Side, after: Side) -> list[Row]:
@@ -97,7 +101,7 @@ def _rows(before: Side, after: Side) -> list[Row]:
         means[0] | means[1], key=lambda c: -abs(means[1].get(c, 0) - means[0].get(c, 0))
     ):
         seconds = [each.get(cause, 0.0) if each else None for each in means]
-        rows.append(Row("causes", cause, label_of(cause), "seconds", *seconds))
+        rows.append(Row("causes", cause, cause_named(cause).label, "seconds", *seconds))
     for key, (label, unit) in _ENGINE_ROWS.items():
         add("engine", key, label, unit, _engine_figure(key))
     return rows
@@ -126,15 +130,18 @@ def _engine_figure(key: str) -> Callable[[Side], float | None]:
     return lambda side: getattr(side.figures.engine, key, None)
 
 
-def _settings_of(traces: Traces) -> dict[str, str]:
+def _settings_of(traces: Traces) -> dict[str, object]:
     """Where the servers of one side disagree, all their values."""
     used = {request.server for request in traces.requests}
-    values: dict[str, set[str]] = {}
+    values: dict[str, dict[str, object]] = {}
     for server in traces.servers:
         version = {"vLLM": server.version} if server.version else {}
         for name, value in (version | server.settings).items() if server in used else ():
-            values.setdefault(name, set()).add(value)
-    return {name: " and ".join(sorted(each)) for name, each in values.items()}
+            values.setdefault(name, {})[as_typed(value)] = value
+    return {
+        name: " and ".join(sorted(each)) if len(each) > 1 else each.popitem()[1]
+        for name, each in values.items()
+    }
 
 
 def _changed_settings(before: Traces, after: Traces) -> list[Setting] | None:
@@ -183,7 +190,7 @@ def _unlike(before: Side, after: Side, rows: list[Row]) -> list[str]:
     for name, side in (("BEFORE", before), ("AFTER", after)):
         if note := coverage_note(side.traces):
             warnings.append(note.replace("This", name, 1))
-    if len({any(r.verdict for r in side.traces.requests) for side in (before, after)}) > 1:
+    if len({all(r.is_derived for r in side.traces.requests) for side in (before, after)}) > 1:
         warnings.append("Only one side has verdicts, so the causes cannot be matched up.")
     return warnings
 

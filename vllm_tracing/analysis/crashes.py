@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_tracing.analysis.engines import Event
-from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.model import Event, Request, Traces
 from vllm_tracing.analysis.wording import count, duration, percent
 
 # A trait is worth naming if chance alone would put it in those steps less often than this.
@@ -40,7 +39,7 @@ def _batch(event: Event) -> str:
         prompts = f" and {count(tokens, 'prompt token')}" if tokens else ""
         ids = f": {_listed(batch.request_ids, batch.size)}" if batch.request_ids else ""
         sentences.append(f"{step} held {count(batch.size, 'request')}{prompts}{ids}.")
-        if joined := batch.joined or len(batch.joined_ids):
+        if joined := batch.joined or len(batch.joined_ids or ()):
             names = _listed(batch.joined_ids, joined) if batch.joined_ids else f"{joined:,}"
             sentences.append(
                 f"{names} had just joined." if batch.joined_ids else f"{names} were new."
@@ -55,17 +54,16 @@ def _batch(event: Event) -> str:
 
 
 def describe(event: Event) -> str:
-    engine = f"Engine {event.engine}" if event.engine else "The engine"
-    error = f" ({event.error_type})" if event.error_type else ""
+    engine = f"Engine {event.span.engine}" if event.span.engine else "The engine"
+    error = f" ({event.span.error_type})" if event.span.error_type else ""
     if event.kind == "startup":
         stage = f" in the stage {event.state}" if event.state else ""
         what = f"failed to start{error}{stage} after" if event.is_trouble else "started in"
         return f"{engine} {what} {duration(event.seconds)}."
     if event.kind == "crash":
+        signal = getattr(event.span, "signal", None)
         how = {
-            "killed": f"was killed by {event.signal}"
-            if event.signal
-            else "died without an exception",
+            "killed": f"was killed by {signal}" if signal else "died without an exception",
             "out_of_memory": "was killed, most likely by the kernel for lack of memory",
         }.get(event.state or "", f"died of an exception{error}")
         return f"{engine} {how}. {_batch(event)}"
@@ -102,9 +100,9 @@ def _traits(request: Request, long_prompt: float) -> set[str]:
     labels = {"tenant": request.tenant, "model": request.model, "route": request.route}
     traits = {f"{name} {value}" for name, value in labels.items() if value}
     traits.add(f"the id {request.id}")
-    for name, value in request.shape:
-        if value not in ("false", "0"):
-            traits.add(f"{name} set" if value.isdecimal() or value == "true" else f"{name}={value}")
+    for name, value in request.shape.items():
+        if value:
+            traits.add(f"{name} set" if isinstance(value, int) and value > 0 else f"{name}={value}")
     if tokens := request.input_tokens:
         traits.add(f"a prompt of exactly {count(tokens, 'token')}")
         if tokens > long_prompt:
@@ -118,7 +116,7 @@ def common_traits(traces: Traces) -> list[Trait] | None:
     others = []
     for request in traces.requests:
         if request.crash and request.crash.role == "in_step":
-            steps.setdefault(request.crash.id, []).append(request)
+            steps.setdefault(request.crash.id or "", []).append(request)
         elif request.cores:
             others.append(request)
     if len(steps) < 2:

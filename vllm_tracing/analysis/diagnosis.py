@@ -1,16 +1,19 @@
 """Says in plain words what happened to one request, and what to change."""
 
-import re
 from typing import NamedTuple
 
-from vllm_tracing.analysis.causes import NO_LOSS, main_cause, matters
 from vllm_tracing.analysis.crashes import describe_role
-from vllm_tracing.analysis.model import Request, Verdict
-from vllm_tracing.analysis.undecided import Advice, derive, describe_work
-from vllm_tracing.analysis.wording import count, duration
-from vllm_tracing.schema.causes import clause
+from vllm_tracing.analysis.model import Request
+from vllm_tracing.analysis.wording import count, duration, share_of
+from vllm_tracing.schema.advice import flag_of
+from vllm_tracing.schema.causes import NO_LOSS, advice_for, clause, threshold
 
-_FLAG = re.compile(r"--[a-z][a-z0-9-]+")
+
+class Advice(NamedTuple):
+    setting: str | None  # As a flag.
+    effect: str
+
+
 _REFUSALS = {
     "too_long": "its prompt and max_tokens were too long together",
     "structured_output": "its structured-output schema or grammar was invalid",
@@ -56,16 +59,17 @@ class Diagnosis(NamedTuple):
 
 def diagnose(request: Request) -> Diagnosis:
     sentences, advice = [_ending(request), describe_role(request)], []
-    if request.verdict and (request.cores or request.verdict.text):
-        sentences += _recorded(request, request.verdict)
-        if text := request.verdict.advice:
-            advice.append(Advice(flag[0] if (flag := _FLAG.search(text)) else None, text))
-    elif request.cores or not request.was_turned_away:
-        derived, advice = derive(request)
-        sentences += derived
+    if (
+        request.cores
+        or request.verdict.text
+        or (request.is_derived and not request.was_turned_away)
+    ):
+        sentences += _verdict(request)
+    if text := request.verdict.advice:
+        advice.append(Advice(_flag_advised(request, text), text))
     sentences += _api_side(request)
-    if request.api.refusal_kind in _REFUSAL_ADVICE and not advice:
-        advice = [_REFUSAL_ADVICE[request.api.refusal_kind]]
+    if request.refusal_kind in _REFUSAL_ADVICE and not advice:
+        advice = [_REFUSAL_ADVICE[request.refusal_kind]]
     if request.core_only:
         sentences.append("Only the engine core's side of it is in the file.")
     elif request.partial:
@@ -74,22 +78,56 @@ def diagnose(request: Request) -> Diagnosis:
     return Diagnosis(sentence, advice)
 
 
-def _recorded(request: Request, verdict: Verdict) -> list[str]:
+def _flag_advised(request: Request, text: str) -> str | None:
+    """None if the advice is about another one, as it can be when the files lack the settings."""
+    verdict = request.verdict
+    advice = advice_for(verdict.advice_for or verdict.cause, request.server.settings)
+    flag = flag_of(advice.setting) if advice and advice.setting else None
+    return flag if flag and flag in text else None
+
+
+def _matters(seconds: float, request: Request) -> bool:
+    return seconds > 0 and seconds >= threshold(request.seconds)
+
+
+def _work(request: Request, cause: str, seconds: float) -> str:
+    """With the sizes that explain it."""
+    text = f"It {clause(cause, seconds, request.seconds)}"
+    if cause == "own_prefill" and request.input_tokens:
+        text += f" of {count(request.input_tokens, 'token')}"
+        text += f", {request.cached_tokens:,} of them cached" if request.cached_tokens else ""
+    elif cause == "own_decode" and request.output_tokens:
+        spent = share_of(seconds, request.seconds)
+        text = f"It spent {spent} generating {count(request.output_tokens, 'token')}"
+        if len(request.cores) > 1:
+            text += f" in {len(request.cores) + request.cores_omitted:,} sequences"
+    return text + "."
+
+
+def _verdict(request: Request) -> list[str]:
     """The span has a sentence only if something stood out. Otherwise say that nothing did."""
-    ledger = verdict.ledger.unpack()
-    cause = main_cause(request, ledger)
+    verdict = request.verdict
+    ledger, cause = verdict.ledger, verdict.cause
     if verdict.text or cause is None or request.crash:
         sentences = [verdict.text or ""]
     else:
         work = max(NO_LOSS.intersection(ledger), key=ledger.__getitem__, default=None)
         is_plain = work in ("own_prefill", "own_decode", "idle") and not _api_side(request)
-        is_plain = is_plain and request.outcome != "engine_error"
+        is_plain = is_plain and request.outcome != "engine_error" and not request.is_derived
         sentences = ["Nothing unusual held it up."] if is_plain else []
         if work and (cause in NO_LOSS or ledger[work] >= ledger.get(cause, 0.0)):
-            sentences.append(f"It {describe_work(request, work, ledger[work])}")
+            sentences.append(_work(request, work, ledger[work]))
         if cause not in NO_LOSS:
             sentences.append(f"It {clause(cause, ledger.get(cause, 0.0), request.seconds)}.")
-    if verdict.unpriced and matters(unknown := ledger.get("unknown", 0.0), request):
+        if request.blame and request.culprit_id:
+            tokens = request.blame.prefill_tokens
+            size = f" with {count(tokens, 'prompt token')}" if tokens else ""
+            sentences.append(
+                f"Request {request.culprit_id} cost it {duration(request.blame.seconds)}{size}."
+            )
+        if request.is_derived and request.preemptions:
+            sentences.append(f"It was preempted {count(request.preemptions, 'time')}.")
+    if verdict.unpriced and _matters(unknown := ledger.get("unknown", 0.0), request):
         why = _UNPRICED.get(verdict.unpriced, verdict.unpriced)
         sentences.append(f"{duration(unknown)} of its steps cannot be split by cause: {why}.")
     if request.victims:
@@ -101,17 +139,20 @@ def _recorded(request: Request, verdict: Verdict) -> list[str]:
 
 def _api_side(request: Request) -> list[str]:
     """What the engine's times do not show, unless the span's own sentence says it."""
-    api, sentences = request.api, []
-    text = request.verdict and request.verdict.text or ""
-    if api.held and not text:
-        what = "Its first chunk" if api.held.at == "first_chunk" else "A chunk"
-        why = f": {_HELD_BY[api.held.by]}" if api.held.by in _HELD_BY else ""
-        sentences.append(f"{what} was sent {duration(api.held.seconds)} after it was ready{why}.")
-    if api.blocked_time and matters(api.blocked_time, request) and "API server" not in text:
-        by = _BLOCKED_BY.get(api.blocked_by or "", "")
-        sentences.append(f"The API server was blocked for {duration(api.blocked_time)}{by}.")
-    if api.blocking_time and api.blocking_time >= 0.1:
-        sentences.append(f"It blocked the API server for {duration(api.blocking_time)} itself.")
+    held, verdict, sentences = request.held, request.verdict, []
+    if held and held.seconds and not verdict.text:
+        what = "Its first chunk" if held.at == "first_chunk" else "A chunk"
+        why = f": {_HELD_BY[held.by]}" if held.by in _HELD_BY else ""
+        sentences.append(f"{what} was sent {duration(held.seconds)} after it was ready{why}.")
+    is_said = verdict.text and (
+        _matters(verdict.ledger.get("api_blocked", 0.0), request)
+        or (held and held.by == "api_busy")
+    )
+    if _matters(request.blocked_time or 0.0, request) and not is_said:
+        by = _BLOCKED_BY.get(request.blocked_by or "", "")
+        sentences.append(f"The API server was blocked for {duration(request.blocked_time)}{by}.")
+    if (request.blocking_time or 0.0) >= 0.1:
+        sentences.append(f"It blocked the API server for {duration(request.blocking_time)} itself.")
     return sentences
 
 
@@ -126,7 +167,7 @@ def _ending(request: Request) -> str:
         when += ", still in the queue" if core.last_phase == "queue" else f", in {core.last_phase}"
     status = f" with HTTP {request.http_status}" if request.http_status else ""
     error = f" ({request.error_type})" if request.error_type else ""
-    kind, parameter = request.api.refusal_kind, request.api.refusal_parameter
+    kind, parameter = request.refusal_kind, request.refusal_parameter
     why = f": {_REFUSALS.get(kind, kind)}" if kind else ""
     why += f" ({parameter})" if parameter else ""
     endings = {

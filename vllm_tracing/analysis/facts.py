@@ -1,7 +1,7 @@
 """The short facts about a request that the terminal and the page both list."""
 
 from vllm_tracing.analysis.model import Core, Request
-from vllm_tracing.analysis.wording import duration
+from vllm_tracing.analysis.wording import duration, label
 
 
 def _beside(engine: float | None, sent: float | None) -> str | None:
@@ -9,14 +9,6 @@ def _beside(engine: float | None, sent: float | None) -> str | None:
     if engine and sent and sent - engine > max(0.02, 0.1 * engine):
         return f"{duration(engine)}, {duration(sent)} as sent"
     return duration(engine or sent) if engine or sent else None
-
-
-def _asked_for(request: Request) -> list[str]:
-    return [
-        name if value == "true" else f"{name}={value}"
-        for name, value in request.shape
-        if value not in ("false", "0")
-    ]
 
 
 def _miss(core: Core | None) -> str | None:
@@ -36,8 +28,9 @@ def facts_of(request: Request) -> list[tuple[str, str]]:
     engines = sorted({core.engine for core in cores if core.engine is not None})
     finishes = {core.finish_status for core in cores if core.finish_status}
     finish = ", ".join(sorted(finishes))
-    if request.client_finish and request.client_finish not in (finish, "stop"):
-        finish = f"{request.client_finish} (the engine's: {finish})"
+    sent = label(request.client_finish_reasons or [])
+    if sent not in ("", finish, "stop"):
+        finish = f"{sent} (the engine's: {finish})"
     tokens = []
     if request.input_tokens is not None:
         cached = f" ({request.cached_tokens:,} cached)" if request.cached_tokens else ""
@@ -47,12 +40,12 @@ def facts_of(request: Request) -> list[tuple[str, str]]:
     facts = {
         "route": request.route or request.operation,
         "HTTP": str(request.http_status) if request.http_status not in (None, 200) else None,
-        "custom_id": request.api.custom_id,
+        "custom_id": request.custom_id,
         "model": request.model,
         "tenant": request.tenant,
         "engine": ", ".join(map(str, engines)) if any(engines) else None,
         "tokens": ", ".join(tokens),
-        "asked for": ", ".join(_asked_for(request)),
+        "asked for": ", ".join(f"{name}={value}" for name, value in request.shape.items() if value),
         "finish": finish if request.outcome == "success" else None,
         "first token (TTFT)": _beside(request.first_token, request.first_chunk),
         "per token (TPOT)": request.per_token and duration(request.per_token),
@@ -60,8 +53,8 @@ def facts_of(request: Request) -> list[tuple[str, str]]:
         "cache miss": _miss(request.main_core),
         "from KV connector": external and f"{external:,} tokens",
         "drafts accepted": drafted and f"{accepted:,} of {drafted:,}",
-        "device time": verdict and verdict.device_time and duration(verdict.device_time),
-        "cost others": verdict and verdict.delayed_others and duration(verdict.delayed_others),
+        "device time": verdict.device_time and duration(verdict.device_time),
+        "cost others": verdict.delayed_others and duration(verdict.delayed_others),
         "kept for": request.kept_for,
     }
-    return [(label, str(value)) for label, value in facts.items() if value]
+    return [(name, str(value)) for name, value in facts.items() if value]

@@ -1,15 +1,16 @@
 """Figures over any set of requests and engine seconds: a file, a period, a tenant."""
 
-import bisect
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_tracing.analysis.causes import NO_LOSS, ledger_of, main_cause
-from vllm_tracing.analysis.engines import Timeline
-from vllm_tracing.analysis.model import Request
+import numpy as np
+
+from vllm_tracing.analysis.model import Timeline
+from vllm_tracing.analysis.table import Column, Table
+from vllm_tracing.schema.causes import time_lost
+from vllm_tracing.timeline import seconds_of
 
 # The latency measures, by their key in `--json`.
 MEASURES = {
@@ -71,14 +72,13 @@ class Figures:
     preempted: int
     with_culprit: int
     unusual: int | None  # Requests with an unusual loss. None if none has a verdict.
-    without_verdict: int
     device_time: float | None
     delayed_others: float | None
     engine: EngineState | None
 
     @property
     def time_lost(self) -> float:
-        return sum(total.seconds for total in self.causes if total.cause not in NO_LOSS)
+        return time_lost({total.cause: total.seconds for total in self.causes})
 
     def shows(self, measure: str) -> bool:
         """A time on the wire is worth a row only where it is clearly above the engine's."""
@@ -89,54 +89,49 @@ class Figures:
         return any(s - e > max(0.02, 0.1 * e) for s, e in zip(sent[1:], engine[1:], strict=True))
 
 
-def _ranks(samples: int) -> list[int]:
-    return [-(-samples * percent // 100) for percent in (50, 90, 99, 100)]
-
-
-def percentiles(values: Iterable[float | None]) -> Percentiles | None:
+def percentiles(values: Column | Sequence[float | None]) -> Percentiles | None:
     """By nearest rank, so that each is a value that some request really had."""
-    known = sorted([value for value in values if value is not None])
-    return Percentiles(len(known), *(known[n - 1] for n in _ranks(len(known)))) if known else None
+    known = np.sort(_known(np.asarray(values, float)))
+    return _ranked(known, np.arange(1, known.size + 1))
+
+
+def percentiles_of_counts(counts: Mapping[float, int]) -> Percentiles | None:
+    values = sorted(counts)
+    return _ranked(np.array(values), np.cumsum([counts[value] for value in values]))
+
+
+def _ranked(values: Column, samples_so_far: Column) -> Percentiles | None:
+    if not values.size or not (samples := int(samples_so_far[-1])):
+        return None
+    ranks = [-(-samples * percent // 100) for percent in (50, 90, 99, 100)]
+    return Percentiles(samples, *values[samples_so_far.searchsorted(ranks)].tolist())
 
 
 def token_gaps(timelines: Iterable[Timeline]) -> Percentiles | None:
     """ITL: every gap between two outputs of every request, from the engines' histograms."""
-    histogram: defaultdict[float, int] = defaultdict(int)
+    buckets: Counter[int] = Counter()
     for timeline in timelines:
         for second in timeline.seconds:
-            for length, gaps in zip(second.gap_lengths, second.gap_counts, strict=True):
-                histogram[length] += gaps
-    lengths = sorted(histogram)
-    totals = list(itertools.accumulate(histogram[length] for length in lengths))
-    if not totals or not totals[-1]:
-        return None
-    ranked = (lengths[bisect.bisect_left(totals, rank)] for rank in _ranks(totals[-1]))
-    return Percentiles(totals[-1], *ranked)
+            buckets.update(second.gaps)
+    return percentiles_of_counts({seconds_of(bucket): gaps for bucket, gaps in buckets.items()})
 
 
-def _latency(served: list[Request], timelines: Sequence[Timeline]) -> dict[str, Percentiles]:
-    measures = {
-        "duration": percentiles([request.seconds for request in served]),
-        "first_token": percentiles([request.first_token for request in served]),
-        "first_chunk": percentiles([request.first_chunk for request in served]),
-        "per_token": percentiles([request.per_token for request in served]),
-        "token_gap": token_gaps(timelines),
-        "longest_gap": percentiles([request.longest_gap for request in served]),
-        "stream_gap": percentiles([request.stream_gap for request in served]),
-        "queue": percentiles([request.parts.get("queue") for request in served]),
-    }
-    return {name: figures for name, figures in measures.items() if figures}
+def _known(column: Column) -> Column:
+    known: Column = column[~np.isnan(column)]
+    return known
 
 
-def _cause_totals(requests: Sequence[Request]) -> list[CauseTotal]:
-    totals: defaultdict[str, float] = defaultdict(float)
-    main: defaultdict[str | None, int] = defaultdict(int)
-    for request in requests:
-        ledger = ledger_of(request)
-        main[main_cause(request, ledger)] += 1
-        for cause, seconds in ledger.items():
-            totals[cause] += seconds
-    whole = sum(totals.values())
+def _mean(column: Column) -> float | None:
+    return float(known.mean()) if (known := _known(column)).size else None
+
+
+def total(column: Column) -> float | None:
+    return float(known.sum()) if (known := _known(column)).size else None
+
+
+def _cause_totals(table: Table) -> list[CauseTotal]:
+    totals = {cause: float(column.sum()) for cause, column in table.ledger.items()}
+    main, whole = Counter(table.columns["cause"].tolist()), sum(totals.values())
     return [
         CauseTotal(cause=cause, seconds=seconds, share=seconds / whole, main_cause_of=main[cause])
         for cause, seconds in sorted(totals.items(), key=lambda item: -item[1])
@@ -144,64 +139,49 @@ def _cause_totals(requests: Sequence[Request]) -> list[CauseTotal]:
     ]
 
 
-def _misses(requests: Sequence[Request]) -> list[Miss]:
-    counts: Counter[str] = Counter()
-    tokens: Counter[str] = Counter()
-    for request in requests:
-        if missed := [core for core in request.cores if core.miss_reason]:
-            counts.update({core.miss_reason or "" for core in missed})
-            for core in missed:
-                tokens[core.miss_reason or ""] += core.missed_tokens or 0
-    ranked = sorted(counts, key=lambda reason: (-tokens[reason], -counts[reason]))
-    return [Miss(reason, requests=counts[reason], tokens=tokens[reason]) for reason in ranked]
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) / len(known) if known else None
-
-
-def _total(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
+def _misses(table: Table) -> list[Miss]:
+    known = {reason: _known(column) for reason, column in table.missed_tokens.items()}
+    misses = [Miss(reason, own.size, int(own.sum())) for reason, own in known.items() if own.size]
+    return sorted(misses, key=lambda miss: (-miss.tokens, -miss.requests))
 
 
 def engine_state(timelines: Sequence[Timeline]) -> EngineState | None:
-    seconds = [second for timeline in timelines for second in timeline.seconds]
-    if not seconds:
+    rows = [
+        (s.running, s.waiting, s.kv_usage, s.prefill_tokens, s.decode_tokens, s.slow_time)
+        for timeline in timelines
+        for s in timeline.seconds
+    ]
+    if not rows:
         return None
-    return EngineState(
-        seconds=len(seconds),
-        running=sum(second.running for second in seconds) / len(seconds),
-        waiting=sum(second.waiting for second in seconds) / len(seconds),
-        most_waiting=max(second.waiting for second in seconds),
-        kv_usage=_mean(second.kv_usage for second in seconds),
-        prefill_tokens_a_second=sum(second.prefill_tokens for second in seconds) / len(seconds),
-        decode_tokens_a_second=sum(second.decode_tokens for second in seconds) / len(seconds),
-        slow_step_share=sum(sum(second.slow_steps.values()) for second in seconds) / len(seconds),
-    )
+    series = np.array(rows, float)
+    running, waiting, *others = series.mean(axis=0).tolist()
+    return EngineState(len(rows), running, waiting, float(series[:, 1].max()), *others)
 
 
-def figures_of(requests: Sequence[Request], timelines: Sequence[Timeline] = ()) -> Figures:
+def figures_of(table: Table, timelines: Sequence[Timeline] = ()) -> Figures:
     # A refusal takes a millisecond, and would flatter the latency.
-    served = [request for request in requests if not request.was_turned_away]
-    verdicts = [request.verdict for request in requests if request.verdict]
-    prompts = [r for r in served if r.input_tokens and r.cached_tokens is not None]
-    asked = sum([request.input_tokens or 0 for request in prompts])
+    every, served = table.columns, table.rows(~table.columns["turned_away"]).columns
+    latency = {
+        name: token_gaps(timelines) if name == "token_gap" else percentiles(served[name])
+        for name in MEASURES
+    }
+    is_known = (served["input_tokens"] > 0) & ~np.isnan(served["cached_tokens"])
+    asked, cached = (
+        float(served[f"{name}_tokens"][is_known].sum()) for name in ("input", "cached")
+    )
     return Figures(
-        requests=len(requests),
-        outcomes=dict(Counter([request.outcome for request in requests]).most_common()),
-        latency=_latency(served, timelines),
-        causes=_cause_totals(requests),
-        mean_input_tokens=_mean([request.input_tokens for request in served]),
-        mean_output_tokens=_mean([request.output_tokens for request in served]),
-        cache_hit_rate=sum([r.cached_tokens or 0 for r in prompts]) / asked if asked else None,
-        cache_misses=_misses(served),
-        preempted=sum([request.preemptions > 0 for request in served]),
-        with_culprit=sum([request.blame is not None for request in requests]),
-        unusual=sum([verdict.unusual for verdict in verdicts]) if verdicts else None,
-        without_verdict=sum([r.verdict is None and not r.core_only for r in served]),
-        device_time=_total([verdict.device_time for verdict in verdicts]),
-        delayed_others=_total([verdict.delayed_others for verdict in verdicts]),
+        requests=table.size,
+        outcomes=dict(Counter(every["outcome"].tolist()).most_common()),
+        latency={name: figures for name, figures in latency.items() if figures},
+        causes=_cause_totals(table),
+        mean_input_tokens=_mean(served["input_tokens"]),
+        mean_output_tokens=_mean(served["output_tokens"]),
+        cache_hit_rate=cached / asked if asked else None,
+        cache_misses=_misses(table),
+        preempted=int((served["preemptions"] > 0).sum()),
+        with_culprit=int(every["has_culprit"].sum()),
+        unusual=None if every["derived"].all() else int(every["unusual"].sum()),
+        device_time=total(every["device_time"]),
+        delayed_others=total(every["delayed_others"]),
         engine=engine_state(timelines),
     )

@@ -25,10 +25,7 @@ class Handover(NamedTuple):
     @property
     def kv_load(self) -> float | None:
         """The decode node's wait for the connector."""
-        if self.decode.verdict:
-            return self.decode.verdict.ledger.get("queue_remote_kv")
-        is_loading = self.decode.wait_reason("queue") == "remote_kv"
-        return self.decode.parts.get("queue") if is_loading else None
+        return self.decode.verdict.ledger.get("queue_remote_kv")
 
     @property
     def transferred_tokens(self) -> int:
@@ -85,7 +82,7 @@ def _fits(prefill: Request, decode: Request) -> bool:
 def handover_of(request: Request, requests: Sequence[Request]) -> Handover | None:
     """None unless exactly one other request fits, or one fits by its id."""
     namesakes = [r for r in requests if r.id == request.id and r is not request]
-    same_trace = [r for r in requests if r.key.startswith(request.trace_id) and r is not request]
+    same_trace = [r for r in requests if r.trace_id == request.trace_id and r is not request]
     for others in (namesakes, same_trace):
         pairs = [Handover(*pair) for r in others for pair in ((request, r), (r, request))]
         if len(fitting := [pair for pair in pairs if _fits(*pair)]) == 1:

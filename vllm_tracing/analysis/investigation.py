@@ -6,8 +6,9 @@ from vllm_tracing.analysis.comparison import Comparison, against_the_rest
 from vllm_tracing.analysis.crashes import Trait, common_traits
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
-from vllm_tracing.analysis.selection import BadSelection, Group, group_by, split_by_time
+from vllm_tracing.analysis.selection import BadSelection, Groups, group_by, split_by_time
 from vllm_tracing.analysis.summary import Summary, summarize
+from vllm_tracing.analysis.table import table_of
 from vllm_tracing.analysis.wording import moment
 
 
@@ -21,7 +22,7 @@ class Investigation:
     period: tuple[int, int] | None = None
     against_the_rest: Comparison | None = None
     group_key: str | None = None
-    groups: list[Group] | None = None
+    groups: Groups | None = None
 
     @property
     def causes_to_act_on(self) -> list[str]:
@@ -45,21 +46,27 @@ def during(traces: Traces, period: tuple[int, int] | None) -> Traces:
 
 
 def investigate(
-    traces: Traces, *, period: tuple[int, int] | None = None, by: str | None = None, top: int = 5
+    traces: Traces,
+    *,
+    period: tuple[int, int] | None = None,
+    by: str | None = None,
+    top: int = 5,
+    most_groups: int = 5,
 ) -> Investigation:
     chosen = during(traces, period)
+    table = table_of(chosen.requests)
     # What is usual comes from all of the traces, also when only a period is asked about.
     found = bad_periods(traces)
     if found and period:
         found = [each for each in found if each.start_ns <= period[1] and each.end_ns >= period[0]]
     return Investigation(
         traces=chosen,
-        summary=summarize(chosen, top),
+        summary=summarize(chosen, table, top, most_groups),
         bad_periods=found,
         crash_traits=common_traits(chosen),
         spans_days=len({moment(time_ns)[:10] for time_ns in traces.extent()}) > 1,
         period=period,
         against_the_rest=against_the_rest(traces, *period) if period else None,
         group_key=by,
-        groups=group_by(chosen, by) if by else None,
+        groups=group_by(chosen, table, by, most_groups) if by else None,
     )

@@ -1,213 +1,85 @@
-"""What the tools keep of a trace file. Slots and no raw attributes: a million spans must fit.
+"""The schema's structs, with what only a reader knows: how the spans of a file belong together."""
 
-Times are Unix nanoseconds, lengths are seconds, and None means that the trace does not say.
-"""
-
-import struct
-from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from sys import intern
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from vllm_tracing.analysis.engines import Coverage, Event, Server, Timeline
+from vllm_tracing.schema import core, coverage, names, request, steps
+from vllm_tracing.schema.attributes import layout_of
+from vllm_tracing.schema.core import Phase
+from vllm_tracing.schema.engine import Batch, Crash, Freeze, Startup
+from vllm_tracing.schema.verdict import Culprit, Verdict
+from vllm_tracing.timeline import seconds_of
 
-_DOUBLE = struct.Struct("d")
-
-
-class Seconds:
-    """Lengths by name. A dict of floats would be the largest part of a request."""
-
-    __slots__ = ("_names", "_packed")
-
-    def __init__(self, names: tuple[str, ...], values: Iterable[float]) -> None:
-        self._names, self._packed = names, array("d", values).tobytes()
-
-    @classmethod
-    def of(cls, lengths: Mapping[str, float]) -> "Seconds":
-        return cls(tuple(map(intern, lengths)), lengths.values())
-
-    def unpack(self) -> dict[str, float]:
-        return dict(zip(self._names, array("d", self._packed), strict=False))
-
-    def get(self, name: str) -> float | None:
-        if name not in self._names:
-            return None
-        seconds: float = _DOUBLE.unpack_from(self._packed, 8 * self._names.index(name))[0]
-        return seconds
-
-
-class Phase(NamedTuple):
-    start_ns: int
-    end_ns: int
-    name: str
-    wait_reason: str | None = None
-
-    @property
-    def seconds(self) -> float:
-        return (self.end_ns - self.start_ns) / 1e9
+# The fields for what a client asked for, besides the usual sampling parameters.
+_SHAPE = {
+    field: name.rpartition(".")[2]
+    for field, name in layout_of(request.Request).by_field.items()
+    if name.startswith(names.SHAPE_PREFIX) and field != "custom_id"
+}
 
 
 @dataclass(slots=True, eq=False)
-class Core:
-    """One `llm_core`. A key is a trace id followed by a span id."""
+class Server:
+    """One export process, so one run of a vLLM server on one host."""
 
-    key: str
-    parent_key: str
-    start_ns: int
-    end_ns: int
-    server: Server
-    id: str | None = None
-    engine: int | None = None
+    resource: dict[str, str]
+    name: str = ""  # The host's name, and more where that is not unique in these files.
+    settings: dict[str, Any] = field(default_factory=dict)
+    version: str | None = None  # vLLM's.
+    step_models: list[steps.StepModelNote] = field(default_factory=list)
+
+    @property
+    def host(self) -> str:
+        return self.resource.get("host.name") or self.resource.get("service.name") or "server"
+
+
+_NO_SERVER = Server({})
+
+
+def stretch(start_ns: int, end_ns: int, name: str, wait_reason: str | None = None) -> Phase:
+    """A phase that is only drawn, and so has no ids."""
+    return Phase("", "", "", start_ns, end_ns, name, wait_reason)
+
+
+class Core(core.Core, eq=False, gc=False):
+    written_as = core.Core
+
+    server: Server = _NO_SERVER
+    phases: Sequence[Phase] = ()
+    # From its last event.
     finish_status: str | None = None
     last_phase: str | None = None
-    abort_reason: str | None = None
-    abort_unconfirmed: bool = False
-    error_type: str | None = None
-    partial: bool = False
-    followed: bool = False  # Among several, it is one of those that `vllm.time.*` follows.
     prompt_tokens: int | None = None
     output_tokens: int | None = None
-    local_cached_tokens: int | None = None
-    external_cached_tokens: int | None = None
-    miss_reason: str | None = None
-    missed_tokens: int | None = None
-    miss_age: float | None = None
-    drafted_tokens: int | None = None
-    accepted_tokens: int | None = None
-    preemptions: int = 0
-    recomputed_tokens: int | None = None
-    longest_gap: float | None = None
-    stall_time: float | None = None
-    # These are `vllm.stall.culprit.*`, which is about decode only. See also `Request.blame`.
-    culprit_id: str | None = None
-    culprit_tokens: int | None = None
-    culprit_key: str | None = None
-    culprit: "Request | None" = None
-    phases: Sequence[Phase] = ()
-    phases_omitted: int = 0
-    labels: Mapping[str, str] | None = None  # The attributes that the reader was asked to keep.
 
 
-class Verdict(NamedTuple):
-    """What the tracer decided when it wrote the span: `vllm.cause.*` and what it cost others."""
-
-    ledger: Seconds
-    cause: str | None
-    text: str | None
-    advice: str | None
-    unusual: bool
-    shared_by: int | None
-    unpriced: str | None
-    delayed_others: float | None
-    device_time: float | None
-
-
-class Held(NamedTuple):
-    """Tokens that the engine had made, and that the client was sent late."""
-
-    by: str
-    at: str | None
-    seconds: float
-
-
-class CrashRole(NamedTuple):
-    id: str
-    role: str | None
-    just_joined: bool
-
-
-class ApiNotes(NamedTuple):
-    """What only a few requests have to say about the API server."""
-
-    custom_id: str | None = None
-    held: Held | None = None
-    blocked_time: float | None = None
-    blocked_by: str | None = None
-    blocking_time: float | None = None
-    media_fetch_time: float | None = None
-    refusal_kind: str | None = None
-    refusal_parameter: str | None = None
-
-
-@dataclass(slots=True, eq=False)
-class Blame:
-    """A request's culprit, which is a request, a tenant or both, and the culprit's own share."""
-
-    request_id: str | None
-    tenant: str | None
-    seconds: float
-    cause: str | None
-    key: str | None
-    request: "Request | None" = None  # None if the culprit's own trace is not in the files.
-
-
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(request.Request, eq=False):
     """One `llm_request`, or an `llm_core` that has none in the file (`core_only`)."""
 
-    key: str
-    id: str
-    start_ns: int
-    end_ns: int
-    server: Server
-    outcome: str
-    parts: Seconds
-    model: str | None = None
-    tenant: str | None = None
-    operation: str | None = None
-    route: str | None = None
-    http_status: int | None = None
-    error_type: str | None = None
-    kept_for: str | None = None
-    partial: bool = False
+    written_as = request.Request
+    if TYPE_CHECKING:  # The reader leaves none of these unknown.
+        id: str = ""
+        outcome: str = ""
+        verdict: Verdict = Verdict()
+
+    server: Server = _NO_SERVER
     core_only: bool = False
-    has_caller: bool = False
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cached_tokens: int | None = None
-    first_token: float | None = None
-    # These three are as the client was sent them, where the engine's own view can differ.
-    first_chunk: float | None = None
-    stream_gap: float | None = None
-    client_finish: str | None = None
-    preprocess_parts: Seconds | None = None
-    api: ApiNotes = ApiNotes()
-    shape: Sequence[tuple[str, str]] = ()  # `vllm.request.*`, without the prefix.
-    labels: Mapping[str, str] | None = None  # The attributes that the reader was asked to keep.
-    cores_omitted: int = 0
+    is_derived: bool = False  # Its span had no verdict, so this one is from its phases.
     cores: Sequence[Core] = ()
     main_core: Core | None = None  # The one that `times` follows, or the last of several in turn.
-    verdict: Verdict | None = None  # None in the files of 0.1.0.
-    crash: CrashRole | None = None
-    blame: Blame | None = None
-    victims: Sequence["Request"] = ()  # Those whose `blame` names it, the worst hit first.
-
-    @property
-    def trace_id(self) -> str:
-        return self.key[:32]
-
-    @property
-    def span_id(self) -> str:
-        return self.key[32:]
-
-    @property
-    def seconds(self) -> float:
-        return (self.end_ns - self.start_ns) / 1e9
-
-    @property
-    def times(self) -> dict[str, float]:
-        """`vllm.time.*`, for the parts that it reached."""
-        return self.parts.unpack()
-
-    @property
-    def bottleneck(self) -> str | None:
-        times = self.times
-        return max(times, key=times.__getitem__, default=None)
+    culprit: "Request | None" = None  # None if the culprit's own trace is not in the files.
+    linked_trace_id: str | None = None  # That of its culprit, if it has one.
+    victims: "Sequence[Request]" = ()  # The worst hit first.
 
     @property
     def was_turned_away(self) -> bool:
         return self.outcome in ("validation_error", "unauthorized", "overloaded")
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        values = ((name, getattr(self, field)) for field, name in _SHAPE.items())
+        return {name: value for name, value in values if value is not None}
 
     @property
     def followed_cores(self) -> Sequence[Core]:
@@ -216,29 +88,16 @@ class Request:
         return followed or ([self.main_core] if self.main_core else [])
 
     @property
-    def culprit(self) -> "Request | None":
-        return self.blame.request if self.blame else None
+    def blame(self) -> Culprit | None:
+        """Its verdict's culprit, unless the server withheld who that was."""
+        found = self.verdict.culprit
+        return found if found and (found.request_id or found.span_id or found.tenant) else None
 
     @property
     def culprit_id(self) -> str | None:
-        """Known even when the culprit's own trace is not in the file."""
-        return self.blame.request_id if self.blame else None
-
-    @property
-    def stalled_core(self) -> Core | None:
-        """The core that lost most to other requests' prefill; one with a culprit comes first."""
-        if len(self.cores) == 1:
-            return core if (core := self.cores[0]).stall_time or core.culprit_id else None
-        return max(
-            (core for core in self.cores if core.stall_time or core.culprit_id),
-            key=lambda core: (core.culprit_id is not None, core.stall_time or 0),
-            default=None,
-        )
-
-    @property
-    def stall_time(self) -> float:
-        core = self.stalled_core
-        return core.stall_time or 0.0 if core else 0.0
+        """None if a tenant's requests are to blame together."""
+        found = self.verdict.culprit
+        return found.request_id or (found.span_id and f"span {found.span_id}") if found else None
 
     @property
     def longest_gap(self) -> float | None:
@@ -248,7 +107,7 @@ class Request:
     def per_token(self) -> float | None:
         """TPOT: the mean time for each token after the first."""
         core = self.main_core
-        if core is None or (tokens := core.output_tokens or 0) < 2 or self.parts.get("idle"):
+        if core is None or (tokens := core.output_tokens or 0) < 2 or self.times.get("idle"):
             return None
         for phase in core.phases:
             if phase.name == "decode":
@@ -257,15 +116,7 @@ class Request:
 
     @property
     def preemptions(self) -> int:
-        return sum([core.preemptions for core in self.cores])
-
-    def wait_reason(self, phase_name: str) -> str | None:
-        """What held the main core longest, in its longest `queue` or `preempted` phase."""
-        reason, longest = None, -1
-        for start_ns, end_ns, name, its_reason in self.main_core.phases if self.main_core else ():
-            if name == phase_name and end_ns - start_ns > longest:
-                reason, longest = its_reason, end_ns - start_ns
-        return reason
+        return sum([core.preemptions or 0 for core in self.cores])
 
     def timeline(self) -> list[Phase]:
         """Its life in order, along the followed cores, clipped to the request."""
@@ -274,33 +125,89 @@ class Request:
         if not cores or not is_whole or self._lacks_rounds():
             return self._timeline_from_times()
         # After a stop string or a disconnect, the core runs on while the response is ending.
-        respond_ns = self.end_ns - round((self.parts.get("respond") or 0.0) * 1e9)
+        respond_ns = self.end_ns - round(self.times.get("respond", 0.0) * 1e9)
         timeline, cursor = [], self.start_ns
-        for core in cores:
-            for phase in (Phase(cursor, core.phases[0].start_ns, "preprocess"), *core.phases):
+        for each in cores:
+            for phase in (stretch(cursor, each.phases[0].start_ns, "preprocess"), *each.phases):
                 start, end = max(phase.start_ns, cursor), min(phase.end_ns, respond_ns)
                 if end > start:
-                    timeline.append(Phase(start, end, phase.name, phase.wait_reason))
+                    timeline.append(stretch(start, end, phase.name, phase.wait_reason))
                     cursor = end
         if cursor < self.end_ns:
-            timeline.append(Phase(cursor, self.end_ns, "respond"))
+            timeline.append(stretch(cursor, self.end_ns, "respond"))
         return timeline
 
     def _lacks_rounds(self) -> bool:
         """Earlier rounds that are unmarked or left out would be drawn as a long preprocess."""
-        if len(self.cores) < 2:
-            return False
-        preprocess = self.parts.get("preprocess") or 0.0
-        return (self.followed_cores[0].start_ns - self.start_ns) / 1e9 > preprocess + 0.001
+        before = (self.followed_cores[0].start_ns - self.start_ns) / 1e9
+        return len(self.cores) > 1 and before > self.times.get("preprocess", 0.0) + 0.001
 
     def _timeline_from_times(self) -> list[Phase]:
         timeline, cursor = [], self.start_ns
-        for name, seconds in self.times.items():
-            end = min(cursor + round(seconds * 1e9), self.end_ns)
+        for name in names.TIME_PARTS:
+            end = min(cursor + round(self.times.get(name, 0.0) * 1e9), self.end_ns)
             if end > cursor:
-                timeline.append(Phase(cursor, end, name))
+                timeline.append(stretch(cursor, end, name))
                 cursor = end
         return timeline
+
+
+class Coverage(coverage.CoverageNote):
+    written_as = coverage.CoverageNote
+
+    server: Server = _NO_SERVER
+
+
+class Second(steps.EngineSecond):
+    """It covers all traffic, whatever the sampling."""
+
+    start_ns: int = 0
+
+    @property
+    def mean_gap(self) -> float | None:
+        gaps = sum(self.gaps.values())
+        return sum([seconds_of(b) * n for b, n in self.gaps.items()]) / gaps if gaps else None
+
+
+@dataclass(slots=True, eq=False)
+class Timeline:
+    """An engine's seconds, in order. Those in which it was idle may be missing."""
+
+    server: Server
+    engine: int
+    seconds: list[Second] = field(default_factory=list)
+
+
+class Event:
+    """A start, a freeze or a crash, with what the three have in common under one name."""
+
+    def __init__(self, span: Startup | Freeze | Crash, server: Server) -> None:
+        self.span, self.server, self.batch = span, server, span.batch or Batch()
+        self.kind = type(span).__name__.lower()
+        # A crash's span also covers the steps before it.
+        self.start_ns = span.end_ns if isinstance(span, Crash) else span.start_ns
+        self.end_ns, self.seconds = span.end_ns, (span.end_ns - self.start_ns) / 1e9
+        self.stages: dict[str, float] = {}
+        self.of_event_loop = isinstance(span, Freeze) and span.of == "event_loop"
+        # How a freeze ended, how the engine died, or the stage in which a start failed.
+        self.state: str | None
+        if isinstance(span, Freeze):
+            self.state = span.state or "ongoing"
+            self.stacks, self.threads = span.stacks or [], span.threads or []
+            return
+        self.stacks, self.threads = [f"exception\n{span.stack}"] if span.stack else [], []
+        if isinstance(span, Crash):
+            self.state = "out_of_memory" if span.out_of_memory else span.kind
+        else:
+            self.state = span.failed_stage
+
+    @property
+    def id(self) -> str:
+        return getattr(self.span, "id", None) or self.span.trace_id + self.span.span_id
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.kind != "startup" or bool(self.span.error_type or self.state)
 
 
 @dataclass(slots=True)
@@ -314,8 +221,6 @@ class Traces:
     coverage: list[Coverage] = field(default_factory=list)
     servers: list[Server] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # Every attribute seen on a request, if the reader was asked to keep any.
-    attribute_names: set[str] = field(default_factory=set)
     simulated: bool = False
     spans: int = 0
     duplicate_spans: int = 0

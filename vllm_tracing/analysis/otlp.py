@@ -1,239 +1,204 @@
-"""A request's spans, from OTLP's JSON form to the readers' own types."""
+"""The parts of OTLP's JSON that the readers use, whichever program saved it."""
 
-import functools
-from typing import NamedTuple
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from sys import intern
+from typing import Any
 
-from vllm_tracing.analysis.engines import Server
-from vllm_tracing.analysis.model import (
-    ApiNotes,
-    Blame,
-    Core,
-    CrashRole,
-    Held,
-    Phase,
-    Request,
-    Seconds,
-    Verdict,
-)
-from vllm_tracing.analysis.scanner import Json
-from vllm_tracing.analysis.values import (
-    attributes_of,
-    first_link,
-    has_parent,
-    interval,
-    is_true,
-    key_of,
-    label,
-    number,
-    sentence,
-    text,
-    whole,
-    word,
-)
-from vllm_tracing.schema import names
+import msgspec
+from msgspec import Raw, Struct
 
-PHASE_SPANS = {f"vllm.{phase}": phase for phase in names.CORE_PHASES}
-_API_NOTES = {"vllm.request.custom_id", "vllm.stream.held.by", "vllm.refusal.kind"}
-_API_NOTES |= {"vllm.api.blocked.time", "vllm.api.blocking.time", "vllm.media.fetch_time"}
+Json = dict[str, Any]
+# What a span raises that has no usable id or time, or is of another shape.
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
+_is_hex = re.compile("[0-9a-f]+").fullmatch
 
 
-class _Family(NamedTuple):
-    """The attributes under one prefix, and their names without it."""
-
-    keys: tuple[str, ...]
-    names: tuple[str, ...]
+class _Message(Struct, rename="camel", gc=False):
+    pass
 
 
-class _Layout(NamedTuple):
-    times: _Family
-    ledger: _Family
-    preprocess: _Family
-    shape: _Family
-    has_api_notes: bool
+class Value(_Message):
+    string_value: str | None = None
+    double_value: float | None = None
+    int_value: int | None = None
+    bool_value: bool | None = None
+    array_value: "Array | None" = None
+
+    def bare(self) -> Any:
+        if self.array_value:
+            return [value.bare() for value in self.array_value.values]
+        for value in (self.int_value, self.double_value, self.bool_value):
+            if value is not None:
+                return value
+        # Spans share most of their short texts, which are then stored once.
+        return intern(text) if (text := self.string_value) and len(text) <= 256 else text or None
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(keys: tuple[str, ...]) -> _Layout:
-    """Spans share a few sets of keys, so each set is searched for the prefixes only once."""
-
-    def family(prefix: str) -> _Family:
-        found = [key for key in keys if isinstance(key, str) and key.startswith(prefix)]
-        found = [key for key in found if key not in _API_NOTES]
-        return _Family(tuple(found), tuple(key[len(prefix) :][:64] for key in found))
-
-    parts = tuple(part for part in names.TIME_PARTS if f"vllm.time.{part}" in keys)
-    return _Layout(
-        times=_Family(tuple(f"vllm.time.{part}" for part in parts), parts),
-        ledger=family("vllm.cause.time."),
-        preprocess=family("vllm.preprocess."),
-        shape=family("vllm.request."),
-        has_api_notes=not _API_NOTES.isdisjoint(keys),
-    )
+class Array(_Message):
+    values: Sequence[Value] = ()
 
 
-def _seconds(family: _Family, attributes: Json) -> Seconds:
-    values = list(map(attributes.__getitem__, family.keys))
+class Pair(_Message):
+    key: str
+    value: Value | None = None
+
+
+class Attributed(_Message, kw_only=True):
+    attributes: Sequence[Pair] | None = None
+
+    def bare_attributes(self) -> Json:
+        return {
+            pair.key: value.double_value or value.int_value or value.bare()
+            for pair in self.attributes or ()
+            if (value := pair.value) is not None
+        }
+
+
+class Event(Attributed):
+    name: str | None = None
+
+
+class Link(_Message):
+    trace_id: str = ""
+    span_id: str = ""
+
+
+class Span(Attributed):
+    trace_id: str = ""
+    span_id: str = ""
+    parent_span_id: str | None = None
+    name: str | None = None
+    start_time_unix_nano: int | float = 0  # Grafana writes doubles.
+    end_time_unix_nano: int | float = 0
+    events: Sequence[Raw] | None = None  # They are a third of a file, and few are needed.
+    links: Sequence[Link] | None = None
+
+    def identity(self) -> tuple[str, str, str, int, int]:
+        """The fields that every `Spanned` begins with."""
+        start, end = int(self.start_time_unix_nano), int(self.end_time_unix_nano)
+        if not (0 < start < 2**64 and 0 < end < 2**64):
+            raise ValueError("not a time")
+        # Grafana gives a root span a parent of zeros.
+        parent = self.parent_span_id
+        parent = _id(parent, 16) if parent and parent.strip("0") else ""
+        return _id(self.trace_id, 32), _id(self.span_id, 16), parent, start, max(start, end)
+
+    def first_link(self) -> Link | None:
+        try:
+            link = (self.links or ())[0]
+            return Link(_id(link.trace_id, 32), _id(link.span_id, 16))
+        except MALFORMED:
+            return None
+
+
+class Scope(_Message):
+    spans: Sequence[Span] = ()
+
+
+class Batch(_Message):
+    resource: Attributed | None = None
+    scope_spans: Sequence[Scope] = ()
+
+
+class Document(_Message):
+    resource_spans: Sequence[Batch]
+    malformed: int = 0  # Spans that were left out of it.
+
+
+decode_document = msgspec.json.Decoder(Document, strict=False).decode
+decode_event = msgspec.json.Decoder(Event, strict=False).decode
+
+
+def _id(value: str, digits: int) -> str:
+    if len(value) == digits and _is_hex(value):
+        return intern(value)
+    if len(value) <= digits and _is_hex(lower := value.lower()):
+        return lower.zfill(digits)  # Jaeger and Tempo drop leading zeros.
+    # Protobuf's generic JSON printer writes ids in base64.
+    decoded = base64.b64decode(value, validate=True).hex()
+    if len(decoded) != digits:
+        raise ValueError("not an id")
+    return decoded
+
+
+def document_from(parsed: Json) -> Document:
+    """From any other form than a sound line of OTLP. A malformed span costs only itself."""
+    batches, malformed = [], 0
+    for resource, span in _spans_in(parsed):
+        try:
+            span = _from_jaeger(span) if "spans" in parsed else span
+            span["events"] = [Raw(msgspec.json.encode(each)) for each in span.get("events") or ()]
+            batches.append(
+                Batch(resource, [Scope([msgspec.convert(span, Span, strict=False)])]),
+            )
+        except MALFORMED:
+            malformed += 1
+    return Document(batches, malformed)
+
+
+def _spans_in(parsed: Json) -> Iterator[tuple[Attributed | None, Any]]:
+    """Each with its resource. A batch of another shape counts as one span, which is None."""
+    # Tempo and Grafana say `batches`. Jaeger has the spans alone, and each names its process.
+    batches = parsed.get("spans", parsed.get("resourceSpans", parsed.get("batches")))
+    for batch in batches if isinstance(batches, list) else ():
+        try:
+            if "spans" in parsed:
+                process = batch.get("process") or parsed["processes"][batch["processID"]]
+                service = {"key": "service.name", "value": process.get("serviceName")}
+                tags = _attributes([service, *(process.get("tags") or ())])
+                yield _resource({"attributes": tags}), batch
+                continue
+            resource = _resource(batch.get("resource"))
+            # The second is its name before OTLP 0.15, which Grafana still writes.
+            for scope in batch.get("scopeSpans") or batch.get("instrumentationLibrarySpans") or ():
+                yield from ((resource, span) for span in scope.get("spans") or ())
+        except MALFORMED:
+            yield None, None
+
+
+def _resource(parsed: Any) -> Attributed | None:
     try:
-        # The usual case, checked at once: a NaN or an infinity spoils the sum.
-        if min(values) >= 0 and sum(values) < 2.0**63:
-            return Seconds(family.names, values)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    pairs = zip(family.names, map(number, values), strict=True)
-    return Seconds.of({name: value for name, value in pairs if value is not None})
-
-
-@functools.lru_cache(maxsize=4096)
-def _shared(pairs: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
-    return pairs
-
-
-def phase_from(span: Json) -> Phase:
-    reason = word(attributes_of(span).get("vllm.wait.reason")) if span.get("attributes") else None
-    return Phase(*interval(span), PHASE_SPANS[span["name"]], reason)
-
-
-def core_from(span: Json, attributes: Json, server: Server) -> Core:
-    get = attributes.get
-    events = span.get("events") or [{}]
-    final = events[-1]
-    if final.get("name") != "journey.FINISHED":
-        final = next((e for e in events if e.get("name") == "journey.FINISHED"), final)
-    last = attributes_of(final).get
-    preemptions = whole(get("vllm.preemption.count"))
-    if preemptions is None:
-        # Grafana can drop the events' names, so the last event's own count comes first.
-        preemptions = whole(last("num_preemptions")) or sum(
-            [event.get("name") == "journey.PREEMPTED" for event in events]
-        )
-    start_ns, end_ns = interval(span)
-    return Core(
-        key=key_of(span),
-        parent_key=key_of(span, "parentSpanId") if has_parent(span) else "",
-        start_ns=start_ns,
-        end_ns=end_ns,
-        server=server,
-        id=text(get("vllm.request.id")),
-        engine=whole(get("vllm.engine.index")),
-        finish_status=word(last("finish.status")),
-        last_phase=word(last("phase")),
-        abort_reason=word(get("vllm.abort.reason")),
-        abort_unconfirmed=is_true(get("vllm.abort.unconfirmed")),
-        error_type=word(get("error.type")),
-        partial=is_true(get("vllm.partial")),
-        followed=is_true(get("vllm.followed")),
-        prompt_tokens=whole(last("prefill.total_tokens")),
-        output_tokens=whole(last("decode.done_tokens")),
-        local_cached_tokens=whole(get("vllm.cache.local_tokens")),
-        external_cached_tokens=whole(get("vllm.cache.external_tokens")),
-        miss_reason=word(get("vllm.cache.miss.reason")),
-        missed_tokens=whole(get("vllm.cache.miss.tokens")),
-        miss_age=number(get("vllm.cache.miss.age")),
-        drafted_tokens=whole(get("vllm.spec_decode.drafted_tokens")),
-        accepted_tokens=whole(get("vllm.spec_decode.accepted_tokens")),
-        preemptions=preemptions,
-        recomputed_tokens=whole(get("vllm.preemption.recomputed_tokens")),
-        longest_gap=number(get("vllm.stall.longest_gap")),
-        stall_time=number(get("vllm.stall.time")),
-        culprit_id=text(get("vllm.stall.culprit.request_id")),
-        culprit_tokens=whole(get("vllm.stall.culprit.prefill_tokens")),
-        culprit_key=first_link(span),
-        phases_omitted=whole(get("vllm.phases.omitted")) or 0,
-    )
-
-
-def _verdict(attributes: Json, ledger: _Family) -> Verdict:
-    get = attributes.get
-    return Verdict(
-        ledger=_seconds(ledger, attributes),
-        cause=word(get("vllm.cause.name")),
-        text=sentence(get("vllm.cause.text")),
-        advice=sentence(get("vllm.cause.advice")),
-        unusual=is_true(get("vllm.cause.unusual")),
-        shared_by=whole(get("vllm.cause.shared_by")),
-        unpriced=word(get("vllm.cause.unpriced")),
-        delayed_others=number(get("vllm.delayed_others.time")),
-        device_time=number(get("vllm.device.time")),
-    )
-
-
-def _blame(span: Json, attributes: Json) -> Blame | None:
-    get = attributes.get
-    request_id, tenant = text(get("vllm.culprit.request_id")), word(get("vllm.culprit.tenant"))
-    if request_id is None and tenant is None:
+        return msgspec.convert(parsed, Attributed, strict=False)
+    except MALFORMED:
         return None
-    return Blame(
-        request_id=request_id,
-        tenant=tenant,
-        seconds=number(get("vllm.culprit.time")) or 0.0,
-        cause=word(get("vllm.culprit.cause")),
-        key=first_link(span) if request_id else None,
-    )
 
 
-def _api_notes(attributes: Json) -> ApiNotes:
-    get, held = attributes.get, None
-    if (by := word(get("vllm.stream.held.by"))) and (time := number(get("vllm.stream.held.time"))):
-        held = Held(by=by, at=word(get("vllm.stream.held.at")), seconds=time)
-    return ApiNotes(
-        custom_id=text(get("vllm.request.custom_id")),
-        held=held,
-        blocked_time=number(get("vllm.api.blocked.time")),
-        blocked_by=word(get("vllm.api.blocked.by")),
-        blocking_time=number(get("vllm.api.blocking.time")),
-        media_fetch_time=number(get("vllm.media.fetch_time")),
-        refusal_kind=word(get("vllm.refusal.kind")),
-        refusal_parameter=word(get("vllm.refusal.parameter")),
-    )
+def _attributes(tags: list[Json] | None) -> list[Json]:
+    kinds = {bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}
+    return [
+        {"key": tag.get("key"), "value": {kind: tag["value"]}}
+        for tag in tags or ()
+        if (kind := kinds.get(type(tag.get("value"))))
+    ]
 
 
-def request_from(span: Json, attributes: Json, server: Server) -> Request | None:
-    """None for another tracer's span of the same name, such as vLLM's built-in one."""
-    get, layout = attributes.get, _layout(tuple(attributes))
-    outcome = word(get("vllm.outcome"))
-    if outcome is None and not layout.times.keys:
-        return None
-    key, (start_ns, end_ns) = key_of(span), interval(span)
-    request = Request(
-        key=key,
-        id=text(get("gen_ai.request.id")) or text(get("gen_ai.response.id")) or key[32:],
-        start_ns=start_ns,
-        end_ns=end_ns,
-        server=server,
-        outcome=outcome or "unknown",
-        parts=_seconds(layout.times, attributes),
-        model=word(get("gen_ai.request.model")),
-        tenant=word(get("vllm.tenant")),
-        operation=word(get("gen_ai.operation.name")),
-        route=word(get("http.route")),
-        http_status=whole(get("http.response.status_code")),
-        error_type=word(get("error.type")),
-        kept_for=word(get("vllm.kept_for")),
-        partial=is_true(get("vllm.partial")),
-        has_caller=has_parent(span),
-        input_tokens=whole(get("gen_ai.usage.input_tokens")),
-        output_tokens=whole(get("gen_ai.usage.output_tokens")),
-        cached_tokens=whole(get("gen_ai.usage.cache_read.input_tokens")),
-        first_token=number(get("gen_ai.latency.time_to_first_token")),
-        first_chunk=number(get("gen_ai.response.time_to_first_chunk")),
-        stream_gap=number(get("vllm.stream.longest_gap")),
-        cores_omitted=whole(get("vllm.cores.omitted")) or 0,
-    )
-    if layout.ledger.keys:
-        request.verdict = _verdict(attributes, layout.ledger)
-        request.blame = _blame(span, attributes)
-    if crash_id := word(get("vllm.crash.id")):
-        is_new = is_true(get("vllm.crash.just_joined"))
-        request.crash = CrashRole(
-            id=crash_id, role=word(get("vllm.crash.role")), just_joined=is_new
-        )
-    if layout.has_api_notes:
-        request.api = _api_notes(attributes)
-    if layout.preprocess.keys:
-        request.preprocess_parts = _seconds(layout.preprocess, attributes)
-    if layout.shape.keys:
-        values = [label(attributes[key]) for key in layout.shape.keys]
-        request.shape = _shared(tuple(zip(layout.shape.names, values, strict=True)))
-    if finishes := get("vllm.response.finish_reasons"):
-        request.client_finish = label(finishes)
-    return request
+def _from_jaeger(span: Json) -> Json:
+    """Jaeger counts in microseconds, and has both the parent and the links as references."""
+    parent, links = span.get("parentSpanID"), []
+    for reference in span.get("references") or ():
+        if reference.get("refType") == "CHILD_OF" and reference.get("traceID") == span["traceID"]:
+            parent = parent or reference.get("spanID")
+        else:
+            links.append({"traceId": reference.get("traceID"), "spanId": reference.get("spanID")})
+    events = [
+        {
+            "name": next((f.get("value") for f in fields if f.get("key") == "event"), None),
+            "attributes": _attributes(fields),
+        }
+        for log in span.get("logs") or ()
+        for fields in [log.get("fields") or []]
+    ]
+    start = int(span["startTime"]) * 1000
+    return {
+        "traceId": span["traceID"],
+        "spanId": span["spanID"],
+        "parentSpanId": parent,
+        "name": span.get("operationName"),
+        "startTimeUnixNano": start,
+        "endTimeUnixNano": start + int(span.get("duration") or 0) * 1000,
+        "attributes": _attributes(span.get("tags")),
+        "events": events,
+        "links": links,
+    }

@@ -1,9 +1,9 @@
 """A bad period in sentences, for the terminal and the page. They can hold client text."""
 
-from vllm_tracing.analysis.causes import label_of
 from vllm_tracing.analysis.periods import BadPeriod
 from vllm_tracing.analysis.symptoms import Symptom
 from vllm_tracing.analysis.wording import count, duration, percent
+from vllm_tracing.schema.causes import cause_named
 
 
 def _symptom(kind: str, all_of_kind: list[Symptom]) -> str:
@@ -34,14 +34,16 @@ def title_of(period: BadPeriod) -> str:
     if kinds & {"crash", "freeze"} or not period.causes or period.causes[0].cause == "unknown":
         names = {"crash": "crash", "freeze": "freeze", "failures": "failures", "shed": "overload"}
         return next((name for kind, name in names.items() if kind in kinds), "cause unknown")
-    return label_of(period.causes[0].cause)
+    return cause_named(period.causes[0].cause).label
 
 
 def why(period: BadPeriod) -> str:
     if not period.causes:
         return ""
     lost = period.causes[0].seconds / period.causes[0].share
-    shares = ", ".join(f"{percent(e.share)} to {label_of(e.cause)}" for e in period.causes[:3])
+    shares = ", ".join(
+        f"{percent(e.share)} to {cause_named(e.cause).label}" for e in period.causes[:3]
+    )
     text = (
         f"Its {count(len(period.requests), 'request')} lost {duration(lost)} more than usual: "
         f"{shares}."

@@ -10,10 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_tracing.analysis.causes import NO_LOSS, ledger_of
-from vllm_tracing.analysis.engines import Server
-from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.model import Request, Server, Traces
 from vllm_tracing.analysis.symptoms import Symptom, can_be_judged, symptoms_of
+from vllm_tracing.schema.causes import NO_LOSS
 
 _JOIN_NS = 10 * 10**9
 
@@ -87,22 +86,21 @@ class _Totals:
         self.delayed_others: defaultdict[str | None, float] = defaultdict(float)
         self._requests = self._input_tokens = self._output_tokens = 0
         for request in requests:
-            for cause, seconds in ledger_of(request).items():
+            for cause, seconds in request.verdict.ledger.items():
                 self.seconds[cause] += seconds
             # The ledger has a blocked loop only before and after the engine's work.
-            if (held := request.api.held) and held.by == "api_busy":
+            if (held := request.held) and held.by == "api_busy":
                 self.seconds["api_blocked"] += held.seconds if held.at == "gap" else 0.0
             self._requests += not request.was_turned_away
             self._input_tokens += request.input_tokens or 0
             self._output_tokens += request.output_tokens or 0
-            if request.verdict:
-                self.delayed_others[request.tenant] += request.verdict.delayed_others or 0.0
+            self.delayed_others[request.tenant] += request.verdict.delayed_others or 0.0
 
     def work(self, cause: str) -> int:
         """Long requests are the likeliest to be in flight, so a mean for each would mislead."""
-        if cause in ("own_decode", "decode", "others_prefill", "unknown"):
+        if cause in ("own_decode", "others_prefill", "unknown"):
             return self._output_tokens
-        return self._input_tokens if cause in ("own_prefill", "prefill") else self._requests
+        return self._input_tokens if cause == "own_prefill" else self._requests
 
     def tenant_share(self, tenant: str | None) -> float:
         return self.delayed_others.get(tenant, 0.0) / (sum(self.delayed_others.values()) or 1.0)
@@ -157,8 +155,8 @@ def _name_culprit(period: BadPeriod, totals: _Totals, usual: _Totals) -> None:
     lost = sum(each.seconds for each in period.causes if each.cause not in NO_LOSS)
     owed: defaultdict[str, float] = defaultdict(float)
     for request in period.requests:
-        if request.blame and request.blame.request_id:
-            owed[request.blame.request_id] += request.blame.seconds
+        if request.blame and request.culprit_id:
+            owed[request.culprit_id] += request.blame.seconds
     if max(owed.values(), default=0.0) >= lost / 3:
         period.culprit_id = max(owed, key=owed.__getitem__)
     # The largest tenant costs others most at any time, so it must stand out from its usual share.

@@ -1,33 +1,34 @@
 """Joins the spans of one or more files into requests, in one pass and whatever their order."""
 
 import gc
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import cast
 
-from vllm_tracing.analysis import formats, otlp, source, values
-from vllm_tracing.analysis.blame import link_culprits
+from vllm_tracing.analysis import joining, otlp, source
 from vllm_tracing.analysis.engine_spans import EngineSpans
-from vllm_tracing.analysis.engines import Server, name_servers
-from vllm_tracing.analysis.model import Core, Phase, Request, Seconds, Traces
-from vllm_tracing.analysis.scanner import Json
+from vllm_tracing.analysis.model import Core, Request, Server, Traces
 from vllm_tracing.analysis.source import Source, UnreadableFile
-from vllm_tracing.analysis.wording import count
+from vllm_tracing.analysis.upgrade import Upgrade
+from vllm_tracing.analysis.wording import count, label
 from vllm_tracing.schema import names
+from vllm_tracing.schema.attributes import from_attributes, name_of
+from vllm_tracing.schema.core import Milestone, Phase
+from vllm_tracing.schema.coverage import FORMAT, FORMAT_ATTRIBUTE
+from vllm_tracing.schema.verdict import Verdict
+
+_PHASE_SPANS = {f"vllm.{phase}": phase for phase in names.CORE_PHASES}
+_WAIT_REASON = name_of(Phase, "wait_reason")
+_ORDER = attrgetter("start_ns", "span_id")
 
 # Called with the share of the input that is read (None for a pipe), and the spans so far.
 OnProgress = Callable[[float | None, int], None]
 
 
-def read_traces(
-    paths: Sequence[Source], on_progress: OnProgress | None = None, keep: Collection[str] = ()
-) -> Traces:
-    """`keep` names the attributes to hold in `labels`.
-
-    Raises UnreadableFile for a file of the wrong kind, or if no file holds a request.
-    """
-    joiner = _Joiner(Traces([source.name_of(path) for path in paths]), keep)
+def read_traces(paths: Sequence[Source], on_progress: OnProgress | None = None) -> Traces:
+    """Raises UnreadableFile for a file of the wrong kind, or if no file holds a request."""
+    joiner = _Joiner(Traces([source.name_of(path) for path in paths]))
     sizes = [source.size_of(path) for path in paths]
     total = 0 if None in sizes else sum(filter(None, sizes))
     done = 0
@@ -51,103 +52,127 @@ def read_traces(
 
 
 class _Joiner:
-    def __init__(self, traces: Traces, keep: Collection[str]) -> None:
-        self.traces, self._keep = traces, keep
+    """Spans are kept by their trace id followed by their span id."""
+
+    def __init__(self, traces: Traces) -> None:
+        self.traces = traces
         self._requests: dict[str, Request] = {}
         self._cores: dict[str, Core] = {}
-        self._phases: defaultdict[str, dict[str, Phase]] = defaultdict(dict)
+        self._phases: defaultdict[str, list[Phase]] = defaultdict(list)  # By their core.
         self._servers: dict[tuple[str | None, ...], Server] = {}
-        self._last_resource: tuple[Json, Server] | None = None
-        self._engine_spans = EngineSpans(traces)
-        self._malformed = 0
-        self._foreign_requests = 0
+        self._resource: otlp.Attributed | None = None
+        self._server: Server | None = None
+        self._engine_spans, self._upgrade = EngineSpans(traces), Upgrade()
+        self._foreign_spans = 0
 
     def read(self, path: Source, on_bytes: Callable[[int], None]) -> None:
-        name = source.name_of(path)
+        name, malformed = source.name_of(path), 0
         try:
             for document in source.documents(path, on_bytes, self.traces.warnings.append):
-                for batch in formats.batches_of(document):
-                    self._add_batch(batch)
+                malformed += document.malformed
+                for batch in document.resource_spans:
+                    malformed += self._add_batch(batch, name)
         except MemoryError:
             raise UnreadableFile(f"{name} needs more memory than this process may use.") from None
-        if self._malformed:
-            self.traces.warnings.append(
-                f"{name}: skipped {count(self._malformed, 'malformed span')}."
+        if malformed:
+            self.traces.warnings.append(f"{name}: skipped {count(malformed, 'malformed span')}.")
+
+    def _server_of(self, resource: otlp.Attributed | None, file: str) -> Server:
+        found = resource.bare_attributes() if resource else {}
+        labels = {key: label(value) for key, value in found.items() if value is not None}
+        if (its_format := labels.get(FORMAT_ATTRIBUTE, "")).isdecimal() and int(
+            its_format
+        ) > FORMAT:
+            raise UnreadableFile(
+                f"{file} is in format {its_format}, from a later release. This vllm-tracing "
+                f"reads formats 1 to {FORMAT}: upgrade it."
             )
-            self._malformed = 0
+        identity = tuple(map(labels.get, ("service.instance.id", "host.name", "service.name")))
+        return self._servers.setdefault(identity, Server(labels))
 
-    def _server(self, resource: Json) -> Server:
-        if self._last_resource is None or self._last_resource[0] != resource:
-            try:
-                found = values.attributes_of(resource).items()
-            except values.MALFORMED:
-                found = {}.items()
-            labels = {str(key): values.label(value) for key, value in found}
-            identity = tuple(map(labels.get, ("service.instance.id", "host.name", "service.name")))
-            self._last_resource = resource, self._servers.setdefault(identity, Server(labels))
-        return self._last_resource[1]
-
-    def _add_batch(self, batch: Any) -> None:
-        try:
-            resource, spans = formats.unpack(batch)
-            server = self._server(resource)
-            for span in spans:
-                self.traces.spans += 1
+    def _add_batch(self, batch: otlp.Batch, file: str) -> int:
+        """Returns how many of its spans were malformed."""
+        if self._server is None or batch.resource != self._resource:
+            self._resource, self._server = batch.resource, self._server_of(batch.resource, file)
+        malformed = 0
+        for scope in batch.scope_spans:
+            self.traces.spans += len(scope.spans)
+            for span in scope.spans:
                 try:
-                    self._add_span(span, server)
-                except values.MALFORMED:
-                    self._malformed += 1
-        except values.MALFORMED:
-            self._malformed += 1
+                    self._add_span(span, self._server)
+                except otlp.MALFORMED:
+                    malformed += 1
+        return malformed
 
-    def _add_span(self, span: Json, server: Server) -> None:
-        name = span.get("name")
-        if name in otlp.PHASE_SPANS:
-            phase, span_id = otlp.phase_from(span), span["spanId"]
-            parent_key = span["traceId"] + span["parentSpanId"]
-            # These ids are only compared, so ones of the usual form need no closer check.
-            if len(parent_key) != 48 or len(span_id) != 16 or not (parent_key + span_id).islower():
-                span_id, parent_key = values.key_of(span)[32:], values.key_of(span, "parentSpanId")
-            kept = self._phases[parent_key].setdefault(span_id, phase)
-            self.traces.duplicate_spans += kept is not phase
-        elif name == names.CORE_SPAN:
-            attributes = values.attributes_of(span)
-            core = otlp.core_from(span, attributes, server)
-            core.labels = self._labels(attributes)
-            self.traces.duplicate_spans += self._cores.setdefault(core.key, core) is not core
-        elif name == names.REQUEST_SPAN:
-            attributes = values.attributes_of(span)
-            if request := otlp.request_from(span, attributes, server):
-                request.labels = self._labels(attributes)
-                first = self._requests.setdefault(request.key, request)
-                self.traces.duplicate_spans += first is not request
-            else:
-                self._foreign_requests += 1
-                self.traces.other_spans += 1
+    def _add_span(self, span: otlp.Span, server: Server) -> None:
+        if name := _PHASE_SPANS.get(span.name or ""):
+            phase = Phase(*span.identity(), name)
+            if span.attributes and (reason := span.bare_attributes().get(_WAIT_REASON)):
+                phase.wait_reason = str(reason)
+            self._phases[phase.trace_id + phase.parent_id].append(phase)
+        elif span.name == names.CORE_SPAN:
+            self._add_core(span, server)
+        elif span.name == names.REQUEST_SPAN:
+            self._add_request(span, server)
         elif not self._engine_spans.add(span, server):
             self.traces.other_spans += 1
 
-    def _labels(self, attributes: Json) -> dict[str, str] | None:
-        if not self._keep:
-            return None
-        self.traces.attribute_names.update(attributes)
-        return {k: values.label(attributes[k]) for k in self._keep if k in attributes} or None
+    def _add_request(self, span: otlp.Span, server: Server) -> None:
+        request = from_attributes(Request, span.bare_attributes(), *span.identity())
+        if not request.outcome and not request.times:
+            self._foreign_spans += 1
+            return
+        request.server, request.verdict = server, request.verdict or Verdict()
+        request.id = request.id or request.response_id or request.span_id
+        request.outcome = request.outcome or "unknown"
+        # No tool shows captured content, which could be most of a file.
+        request.input_messages = request.output_messages = None
+        if span.links and request.culprit_id and (link := span.first_link()):
+            request.linked_trace_id = link.trace_id
+        if self._requests.setdefault(request.trace_id + request.span_id, request) is not request:
+            self.traces.duplicate_spans += 1
+        elif FORMAT_ATTRIBUTE not in server.resource:
+            self._upgrade.request(request, span)
+
+    def _add_core(self, span: otlp.Span, server: Server) -> None:
+        attributes = span.bare_attributes()
+        core = from_attributes(Core, attributes, *span.identity())
+        if core.id is None and core.engine is None:
+            self._foreign_spans += 1
+            return
+        last = _last_milestone(span)
+        core.server, core.finish_status, core.last_phase = server, last.finish_status, last.phase
+        core.prompt_tokens, core.output_tokens = last.prefill_total, last.decode_done
+        if core.preemptions is None:
+            core.preemptions = last.preemptions or 0
+        if self._cores.setdefault(core.trace_id + core.span_id, core) is not core:
+            self.traces.duplicate_spans += 1
+        elif FORMAT_ATTRIBUTE not in server.resource:
+            self._upgrade.core(core, span, attributes)
+
+    def _join_cores(self) -> None:
+        for key, core in self._cores.items():
+            found = self._phases.pop(key, [])
+            phases = {phase.span_id: phase for phase in found}.values()
+            self.traces.duplicate_spans += len(found) - len(phases)
+            core.phases = tuple(sorted(phases, key=attrgetter("start_ns", "end_ns", "name")))
+            if parent := self._requests.get(core.trace_id + core.parent_id):
+                if not parent.cores:
+                    parent.cores, parent.main_core = [], core
+                cast(list[Core], parent.cores).append(core)
+            else:
+                self._requests[key] = joining.request_for(core)
+        for request in self._requests.values():
+            if len(request.cores) > 1:
+                request.cores = sorted(request.cores, key=_ORDER)
+                request.main_core = joining.main_core(request)
 
     def finish(self) -> Traces:
-        traces, requests = self.traces, self._requests
-        families: defaultdict[str, list[Core]] = defaultdict(list)
-        for core in self._cores.values():
-            core.phases = tuple(sorted(self._phases.pop(core.key, {}).values(), key=_PHASE_ORDER))
-            families[core.parent_key].append(core)
-        while families:
-            parent_key, cores = families.popitem()
-            if parent := requests.get(parent_key):
-                parent.cores = tuple(sorted(cores, key=_ORDER) if len(cores) > 1 else cores)
-                parent.main_core = cores[0] if len(cores) == 1 else _main_core(parent)
-            else:
-                requests.update((core.key, _request_for(core)) for core in cores)
+        traces = self.traces
+        traces.other_spans += self._foreign_spans
+        self._join_cores()
         self._engine_spans.finish()
-        if not requests and not traces.events:
+        if not self._requests and not traces.events:
             raise UnreadableFile(" ".join([self._why_empty(), *traces.warnings]))
         if strays := sum(map(len, self._phases.values())):
             traces.warnings.append(
@@ -155,13 +180,17 @@ class _Joiner:
                 "If the file was rotated, name its neighbours too."
             )
         # Two passes, since a tuple for each request would raise the peak.
-        traces.requests = sorted(requests.values(), key=attrgetter("key"))
+        traces.requests = [self._requests[key] for key in sorted(self._requests)]
         traces.requests.sort(key=attrgetter("start_ns"))
-        link_culprits(traces.requests, requests)
+        self._upgrade.finish(traces.requests)
+        for request in traces.requests:
+            if not request.verdict.ledger and not request.is_derived:
+                joining.derive_verdict(request)
+        joining.link_culprits(traces.requests)
         # Other services' resources are in `_servers` too, and are no vLLM servers.
         spans = (*traces.requests, *self._cores.values(), *traces.timelines, *traces.events)
         traces.servers = list(dict.fromkeys(map(attrgetter("server"), spans)))
-        name_servers(traces.servers)
+        _name_servers(traces.servers)
         traces.simulated = any(
             server.resource.get(names.SIMULATED_RESOURCE) == "true" for server in traces.servers
         )
@@ -170,67 +199,36 @@ class _Joiner:
     def _why_empty(self) -> str:
         files = self.traces.files
         subject = f"{files[0]} holds" if len(files) == 1 else "These files hold"
-        if self._foreign_requests:
+        if self._foreign_spans:
             return (
-                f"{subject} llm_request spans of another tracer, such as vLLM's built-in one, "
-                "and those have no phases. Start the server with vllm-tracing-run."
+                f"{subject} spans of another tracer, such as vLLM's built-in one. They have this "
+                "one's names, but no phases or causes. Start the server with vllm-tracing-run."
             )
-        if unsampled := sum(each.unsampled for each in self.traces.coverage):
+        if unsampled := sum(each.unsampled_requests for each in self.traces.coverage):
             return f"{subject} no request: sampling left out all {unsampled:,}."
         if self.traces.other_spans or self._phases:
             return f"{subject} {count(self.traces.spans, 'span')}, but no vLLM request."
+        if self.traces.warnings:
+            return "No request could be read."
         return f"{subject} no spans. A request is written a moment after it ends."
 
 
-_ORDER = attrgetter("start_ns", "key")
-_PHASE_ORDER = attrgetter("start_ns", "end_ns", "name")
+def _last_milestone(span: otlp.Span) -> Milestone:
+    """FINISHED, or else the last event: Grafana can drop the events' names."""
+    found = None
+    for event in map(otlp.decode_event, reversed(span.events or ())):
+        if event.name == "journey.FINISHED":
+            found = event
+            break
+        found = found or event
+    return from_attributes(Milestone, found.bare_attributes() if found else {}, "", 0)
 
 
-def _main_core(request: Request) -> Core:
-    """The core whose phases `vllm.time.*` gives.
-
-    It need not be the last to end, as a core runs on for a moment after a stop string. Where none
-    is marked, take the one whose phases, cut where the response began to end, fit those times best.
-    """
-    if marked := [core for core in request.cores if core.followed]:
-        return marked[-1]
-    times = request.times
-    limit = request.end_ns - round(times.get("respond", 0.0) * 1e9)
-
-    def misfit(core: Core) -> tuple[float, int]:
-        own = dict.fromkeys(names.CORE_PHASES, 0.0)
-        for phase in core.phases:
-            own[phase.name] += max(min(phase.end_ns, limit) - phase.start_ns, 0) / 1e9
-        error = sum(abs(seconds - times.get(name, 0.0)) for name, seconds in own.items())
-        return round(error, 5), abs(core.end_ns - limit)
-
-    best = min(request.cores, key=misfit)
-    # If none fits, the times follow several in turn.
-    return best if misfit(best)[0] < 0.05 else max(request.cores, key=attrgetter("end_ns"))
-
-
-def _request_for(core: Core) -> Request:
-    """A core with no `llm_request`: under the Rust frontend, on another host, or in a cut file."""
-    times: dict[str, float] = {}
-    for phase in core.phases:
-        times[phase.name] = times.get(phase.name, 0.0) + phase.seconds
-    outcomes = {"stopped": "success", "length": "success", "aborted": "abort"}
-    outcome = core.abort_reason or outcomes.get(core.finish_status or "", "unknown")
-    if not core.abort_reason and (core.error_type or core.finish_status == "error"):
-        outcome = "engine_error"
-    return Request(
-        key=core.key,
-        id=core.id or core.key[32:],
-        start_ns=core.start_ns,
-        end_ns=core.end_ns,
-        server=core.server,
-        outcome=outcome,
-        parts=Seconds.of({part: times[part] for part in names.TIME_PARTS if part in times}),
-        error_type=core.error_type,
-        partial=core.partial,
-        core_only=True,
-        input_tokens=core.prompt_tokens,
-        output_tokens=core.output_tokens,
-        cores=(core,),
-        main_core=core,
-    )
+def _name_servers(servers: Sequence[Server]) -> None:
+    hosts = Counter(server.host for server in servers)
+    services = Counter((server.host, server.resource.get("service.name")) for server in servers)
+    for server in servers:
+        server.name, service = server.host, server.resource.get("service.name")
+        if hosts[server.host] > 1:
+            instance = server.resource.get("service.instance.id", "")[-8:]
+            server.name += f"/{service if services[server.host, service] == 1 else instance}"

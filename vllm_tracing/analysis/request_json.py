@@ -1,42 +1,44 @@
 """One request as `explain --request --json` prints it. Lengths are seconds; null is unknown.
 
-`main_cause`, `culprit` and `victims` are about phases and decode stalls, as they were in 0.1.0.
-`verdict` has the ledger, and the culprit of any kind.
+Every field of the schema's `Request`, `Verdict` and `Core` is there under its own name.
 """
 
-from vllm_tracing.analysis.causes import ledger_of, main_cause, time_by_phase
+from msgspec.structs import asdict
+
 from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.handover import Handover
 from vllm_tracing.analysis.model import Core, Request, Traces
-from vllm_tracing.analysis.scanner import Json
+from vllm_tracing.analysis.otlp import Json
+from vllm_tracing.analysis.wording import label
+from vllm_tracing.schema.attributes import Attributed, Spanned, as_written
 
-_REQUEST_FIELDS = (
-    "model tenant operation route http_status error_type kept_for partial core_only input_tokens "
-    "output_tokens cached_tokens first_token first_chunk per_token longest_gap stream_gap "
-    "client_finish stall_time preemptions times bottleneck cores_omitted"
-).split()
-_CORE_FIELDS = (
-    "id engine finish_status abort_reason prompt_tokens output_tokens local_cached_tokens "
-    "external_cached_tokens miss_reason missed_tokens miss_age drafted_tokens accepted_tokens "
-    "preemptions recomputed_tokens longest_gap stall_time culprit_id culprit_tokens"
+_LEFT_OUT = {"start_ns", "end_ns", "input_messages", "output_messages"}
+_API_FIELDS = (
+    "custom_id held blocked_time blocked_by blocking_time media_fetch_time refusal_kind "
+    "refusal_parameter"
 ).split()
 
 
-def ids_json(key: str | None) -> Json:
-    return {"trace_id": key[:32] if key else None, "span_id": key[32:] if key else None}
+def fields_json(item: Attributed) -> Json:
+    return {
+        name: fields_json(value) if isinstance(value, Attributed) else value
+        for name, value in asdict(as_written(item)).items()
+        if name not in _LEFT_OUT
+    }
+
+
+def ids_json(span: Spanned | None) -> Json:
+    return {"trace_id": span and span.trace_id, "span_id": span and span.span_id}
 
 
 def brief_json(request: Request) -> Json:
-    parts = time_by_phase(request)
-    largest = max(parts, key=parts.__getitem__, default=None)
     return {
         "id": request.id,
-        **ids_json(request.key),
+        **ids_json(request),
         "start_unix_nano": request.start_ns,
         "duration": request.seconds,
         "outcome": request.outcome,
-        "main_cause": {"phase": largest[0], "wait_reason": largest[1]} if largest else None,
-        "cause": main_cause(request),
+        "cause": request.verdict.cause,
     }
 
 
@@ -50,43 +52,20 @@ def _core_json(core: Core, request: Request) -> Json:
         }
         for phase in core.phases
     ]
-    fields = {name: getattr(core, name) for name in _CORE_FIELDS}
-    return fields | {"followed": core in request.followed_cores, "phases": phases}
-
-
-def _stall_culprit_json(request: Request) -> Json | None:
-    core = request.stalled_core
-    if core is None or core.culprit_id is None:
-        return None
-    return {
-        "id": core.culprit_id,
-        **ids_json(core.culprit.key if core.culprit else core.culprit_key),
-        "prefill_tokens": core.culprit_tokens,
-        "in_file": core.culprit is not None,
+    more = {
+        name: getattr(core, name) for name in ("finish_status", "prompt_tokens", "output_tokens")
     }
-
-
-def _stall_victims(request: Request, traces: Traces) -> list[Request]:
-    victims = [r for r in traces.requests if (core := r.stalled_core) and core.culprit is request]
-    return sorted(victims, key=lambda victim: -victim.stall_time)
+    return fields_json(core) | more | {"followed": core in request.followed_cores, "phases": phases}
 
 
 def _verdict_json(request: Request) -> Json:
-    verdict, culprit = request.verdict, None
+    culprit = None
     if blame := request.blame:
-        culprit = {
-            "id": blame.request_id,
-            "tenant": blame.tenant,
-            **ids_json(blame.request.key if blame.request else blame.key),
-            "seconds": blame.seconds,
-            "cause": blame.cause,
-            "in_file": blame.request is not None,
-        }
-    recorded = ("unusual", "shared_by", "unpriced", "delayed_others", "device_time")
-    return {
-        "recorded": verdict is not None,
-        "ledger": ledger_of(request),
-        **{name: getattr(verdict, name, None) for name in recorded},
+        culprit = fields_json(blame) | {"id": blame.request_id, "trace_id": request.linked_trace_id}
+        culprit |= ids_json(request.culprit) if request.culprit else {}
+        culprit["in_file"] = request.culprit is not None
+    return fields_json(request.verdict) | {
+        "recorded": not request.is_derived,
         "culprit": culprit,
         "victims": [
             brief_json(victim) | {"seconds": victim.blame and victim.blame.seconds}
@@ -96,20 +75,19 @@ def _verdict_json(request: Request) -> Json:
 
 
 def request_json(request: Request, traces: Traces) -> Json:
-    diagnosis, api, parts = diagnose(request), request.api, request.preprocess_parts
+    diagnosis, fields = diagnose(request), fields_json(request)
+    computed = ("core_only", "per_token", "longest_gap", "preemptions", "shape")
     return {
         **brief_json(request),
-        **{name: getattr(request, name) for name in _REQUEST_FIELDS},
+        **fields,
+        **{name: getattr(request, name) for name in computed},
         "server": request.server.name,
-        "shape": dict(request.shape),
-        "preprocess": parts.unpack() if parts else None,
-        "api": api._asdict() | {"held": api.held._asdict() if api.held else None},
-        "crash": request.crash._asdict() if request.crash else None,
+        "client_finish": label(request.client_finish_reasons or []) or None,
+        "preprocess": request.preprocess or None,
+        "api": {name: fields[name] for name in _API_FIELDS},
         "explanation": diagnosis.sentence,
         "settings": [advice._asdict() for advice in diagnosis.advice],
         "verdict": _verdict_json(request),
-        "culprit": _stall_culprit_json(request),
-        "victims": [brief_json(victim) for victim in _stall_victims(request, traces)],
         "cores": [_core_json(core, request) for core in request.cores],
         "simulated": traces.simulated,
         "warnings": traces.warnings,

@@ -7,11 +7,11 @@ API's envelope around a trace, and a log with traces among its lines or behind i
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, cast
 
+import msgspec
+
+from vllm_tracing.analysis.otlp import MALFORMED, Document, Json, decode_document, document_from
 from vllm_tracing.analysis.wording import count
-
-Json = dict[str, Any]
 
 # Parsed JSON takes ten times the room of its text, and far more if it is all tiny values.
 MAX_LINE = 96 << 20
@@ -32,13 +32,6 @@ _BLANK = "\ufeff\0 \t\r\n"
 _STRAY_LINE = re.compile(r'^[ \t\r\0\ufeff]*(?:[^\s\0\ufeff{}\[\],"]|\{"\w*\r?$)', re.MULTILINE)
 # Only a span has this key, so outside a document it is what is left of a damaged one.
 _SPAN_KEY = '"endTimeUnixNano"'
-# The readers use only a core's last event, and the earlier ones are a third of a file. Emptying
-# them as text is far cheaper than parsing them. A match holds bare quotes, so it is never in a
-# string. It ends before another event, so it never runs from a torn line into the next batch.
-_UNUSED_EVENT = re.compile(
-    r'"name":"journey\.(?:QUEUED|SCHEDULED|FIRST_TOKEN)",(?:"timeUnixNano":"\d+",)?'
-    r'"attributes":\[[^]]*\](?=\},\{"(?:timeUnixNano|name)")'
-)
 
 
 def _camel_case(fields: Json) -> Json:
@@ -71,11 +64,15 @@ class Scanner:
         self._damaged_lines = self._first_damaged = self._last_damaged = self._cut_line = 0
         self._judged_line = 0  # The rest of this line is no stray line of its own.
 
-    def __iter__(self) -> Iterator[Json]:
+    def __iter__(self) -> Iterator[Document]:
         waste = 0
         while first_key := self._find_start():
             is_otlp = first_key in ("resourceSpans", "resource_spans")
             self._judged_line = self._line
+            if line := self._sound_line():
+                self.began_a_document, waste = True, 0
+                yield line
+                continue
             try:
                 document = self._parse(first_key)
             except _Skip as skip:
@@ -89,7 +86,7 @@ class Scanner:
                 continue
             if is_otlp or isinstance(document.get("batches", document.get("spans")), list):
                 self.began_a_document, waste = True, 0
-                yield document
+                yield document_from(document)
 
     def report_damage(self) -> None:
         if self._cut_line:
@@ -102,7 +99,7 @@ class Scanner:
 
     def _fill(self, size: int) -> bool:
         more = self._read(size)
-        self._text = self._text[self._cursor :] + _UNUSED_EVENT.sub('"name":""', more)
+        self._text = self._text[self._cursor :] + more
         self._cursor = 0
         if not self.head:
             self.head = more.strip(" \t\r\n")[:_HEAD]
@@ -160,6 +157,21 @@ class Scanner:
         else:
             self._damage(self._line)
 
+    def _sound_line(self) -> Document | None:
+        """The usual case, a whole line of OTLP, is decoded without what the readers do not use."""
+        text, start = self._text, self._cursor
+        end = text.find("\n", start) if start == 0 or text[start - 1] == "\n" else -1
+        if not 0 < end - start <= MAX_LINE or not text.startswith(_OUR_START, start):
+            return None
+        try:
+            document = decode_document(text[start:end])
+        except MALFORMED:
+            return None
+        if not all(batch.scope_spans for batch in document.resource_spans):
+            return None  # They may be there under an older name.
+        self._cursor, self._cut_line = end, 0
+        return document
+
     def _parse(self, first_key: str) -> Json:
         """Reads on until the document at the cursor is whole, and moves the cursor past it."""
         decode = _decode_snake_case if first_key == "resource_spans" else _decode
@@ -179,8 +191,13 @@ class Scanner:
                     raise _Skip(end - start, too_large=True)
                 self._line += text.count("\n", start, end)
                 self._cursor, self._judged_line, self._cut_line = end, self._line, 0
-                return cast(Json, document)
-            length = len(text) - start
+                return dict(document)
+            self._read_more(first_key)
+
+    def _read_more(self, first_key: str) -> None:
+        """Until the document may be whole. Looking for its end is far cheaper than parsing it."""
+        while True:
+            length = len(self._text) - self._cursor
             if length > MAX_LINE:
                 raise _Skip(length, too_large=True)
             if not self._fill(min(max(length, _CHUNK), MAX_LINE + 1 - length)):
@@ -188,3 +205,9 @@ class Scanner:
                 raise _Skip(length, cut_off=is_last)
             if sum(map(self._text.count, "{[,")) > _MAX_VALUES:
                 raise _Skip(len(self._text), too_large=True)
+            try:
+                msgspec.json.decode(self._text, type=msgspec.Raw)
+            except MALFORMED as problem:
+                if "truncated" in str(problem):
+                    continue
+            return

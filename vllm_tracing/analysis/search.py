@@ -15,8 +15,8 @@ def _ids(request: Request) -> Iterator[str]:
     """As a client sent them, and as the tools print them."""
     yield request.id
     yield escape(request.id)
-    if request.api.custom_id:
-        yield request.api.custom_id
+    if request.custom_id:
+        yield request.custom_id
     yield from (core.id for core in request.cores if core.id)
 
 
@@ -30,8 +30,8 @@ def find_requests(requests: Sequence[Request], query: str) -> list[Request]:
     head, *tail = re.split(r"…|\.\.\.", folded, maxsplit=1)
     long_enough = len(folded) >= _SHORTEST_HEX_PREFIX
     tiers: list[Callable[[Request], bool]] = [
-        lambda r: query in (r.id, r.api.custom_id) or folded in (r.trace_id, r.span_id),
-        lambda r: header is not None and r.key == header[1] + header[2],
+        lambda r: query in (r.id, r.custom_id) or folded in (r.trace_id, r.span_id),
+        lambda r: header is not None and (r.trace_id, r.span_id) == header.groups(),
         lambda r: header is not None and r.trace_id == header[1],
         # vLLM puts a prefix such as `chatcmpl-` before the client's X-Request-Id.
         lambda r: any(folded in (i.lower(), i.lower().partition("-")[2]) for i in _ids(r)),

@@ -3,13 +3,14 @@
 import dataclasses
 import difflib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from vllm_tracing.analysis.causes import main_cause
-from vllm_tracing.analysis.engines import Server, Timeline
-from vllm_tracing.analysis.figures import Figures, figures_of
-from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.figures import Figures, figures_of, total
+from vllm_tracing.analysis.model import Request, Server, Timeline, Traces
+from vllm_tracing.analysis.table import Table
+from vllm_tracing.analysis.wording import label as as_typed
+from vllm_tracing.schema.attributes import as_written, to_attributes
 
 Label = Callable[[Request], str | None]
 SHORT_KEYS = ("tenant", "model", "server", "engine", "outcome", "route", "operation", "cause")
@@ -33,9 +34,13 @@ class Group(NamedTuple):
     figures: Figures
 
 
-def attributes_among(keys: Iterable[str]) -> set[str]:
-    """Those that the reader must be asked to keep."""
-    return set(keys).difference(SHORT_KEYS)
+class Groups(NamedTuple):
+    """The first few, and totals over all of them."""
+
+    first: list[Group]
+    omitted: int
+    device_time: float
+    delayed_others: float
 
 
 def _engine(request: Request, with_server: bool) -> str | None:
@@ -52,24 +57,23 @@ def labeller(traces: Traces, key: str) -> Label:
     if key == "engine":
         return lambda request: _engine(request, with_server=len(traces.servers) > 1)
     if key == "cause":
-        return main_cause
+        return lambda request: request.verdict.cause
     if key in SHORT_KEYS:
         return lambda request: getattr(request, key)
-    known = {name for name in traces.attribute_names if isinstance(name, str)}
-    known.update(SHORT_KEYS, *(server.resource for server in traces.servers))
+    known, values = set(SHORT_KEYS), {}
+    for request in traces.requests:
+        found: dict[str, Any] = dict(request.server.resource)
+        for span in filter(None, (request.main_core, request)):
+            found |= to_attributes(as_written(span))
+        known.update(found)
+        if found.get(key) is not None:
+            values[request] = as_typed(found[key])
     if key not in known:
         close = difflib.get_close_matches(key, known, n=1)
         close = [name for name in sorted(known) if name.endswith(f".{key}")][:3] or close
         hint = f"Did you mean {' or '.join(close)}?" if close else f"Try {', '.join(SHORT_KEYS)}."
         raise BadSelection(f"No request has an attribute '{key}'. {hint}")
-
-    def attribute(request: Request) -> str | None:
-        for span in (request, request.main_core):
-            if span and span.labels and key in span.labels:
-                return span.labels[key]
-        return request.server.resource.get(key)
-
-    return attribute
+    return values.get
 
 
 def _same(typed: str, value: str | None) -> bool:
@@ -156,13 +160,13 @@ def split_by_time(traces: Traces, since_ns: int, until_ns: int) -> tuple[Traces,
     return part(inside=True), part(inside=False)
 
 
-def group_by(traces: Traces, key: str) -> list[Group]:
+def group_by(traces: Traces, table: Table, key: str, top: int) -> Groups:
     """Those that cost others most come first, then the largest."""
     label = labeller(traces, key)
-    members: defaultdict[str | None, list[Request]] = defaultdict(list)
+    members: defaultdict[str | None, list[int]] = defaultdict(list)
     users: defaultdict[tuple[Server, int | None], set[str | None]] = defaultdict(set)
-    for request in traces.requests:
-        members[value := label(request)].append(request)
+    for row, request in enumerate(traces.requests):
+        members[value := label(request)].append(row)
         for engine in _engines_of(request) if traces.timelines else ():
             users[engine].add(value)
     if set(members) == {None}:
@@ -173,5 +177,11 @@ def group_by(traces: Traces, key: str) -> list[Group]:
         used = [t for t in traces.timelines if value in users[t.server, t.engine]]
         return used if all(len(users[t.server, t.engine]) == 1 for t in used) else []
 
-    groups = [Group(value, figures_of(own, timelines(value))) for value, own in members.items()]
-    return sorted(groups, key=lambda g: (-(g.figures.delayed_others or 0), -g.figures.requests))
+    costs = table.columns["delayed_others"]
+    ranked = sorted(members, key=lambda v: (-(total(costs[members[v]]) or 0), -len(members[v])))
+    return Groups(
+        first=[Group(v, figures_of(table.rows(members[v]), timelines(v))) for v in ranked[:top]],
+        omitted=len(ranked[top:]),
+        device_time=total(table.columns["device_time"]) or 0.0,
+        delayed_others=total(costs) or 0.0,
+    )

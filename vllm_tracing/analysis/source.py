@@ -1,9 +1,9 @@
-"""Opens a trace file as text, whatever its compression and encoding."""
+"""Opens a trace file as text, plain or compressed."""
 
-import codecs
 import contextlib
 import gzip
 import io
+import json
 import os
 import stat
 import sys
@@ -11,7 +11,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from vllm_tracing.analysis.scanner import Json, Scanner
+from vllm_tracing.analysis.otlp import Document
+from vllm_tracing.analysis.scanner import Scanner
 
 EXPECTED = (
     "Expected OTLP JSON, as TRACE_VLLM_FILE or the Collector's file exporter writes, or a "
@@ -86,15 +87,12 @@ def name_of(path: Source) -> str:
     return "standard input" if path == "-" else path
 
 
-def _encoding_of(head: bytes, name: str) -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
+def _refuse_other_formats(head: bytes, name: str) -> None:
     for magic, problem in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise UnreadableFile(f"{name} {problem}")
     if head[257:262] == b"ustar":
         raise UnreadableFile(f"{name} is a tar archive. Unpack it first.")
-    return "utf-8"
 
 
 @contextlib.contextmanager
@@ -105,15 +103,17 @@ def _open_text(path: str, on_bytes: Callable[[int], None]) -> Iterator[io.TextIO
         data: Any = io.BufferedReader(_CountingReader(file, on_bytes), 1 << 18)
         if data.peek(2).startswith(b"\x1f\x8b"):
             data = gzip.GzipFile(fileobj=data)
-        encoding = _encoding_of(data.peek(512)[:512], name_of(path))
-        with io.TextIOWrapper(data, encoding, errors="replace", newline="\n") as text:
+        _refuse_other_formats(head := data.peek(512)[:512], name_of(path))
+        with io.TextIOWrapper(
+            data, json.detect_encoding(head), errors="replace", newline="\n"
+        ) as text:
             yield text
 
 
 def _what_it_is(head: str) -> str:
-    if any(char < "\t" for char in head[:64]):
+    if any(char < "\t" or char == "\ufffd" for char in head[:64]):
         return (
-            "is binary, or UTF-16 without a byte order mark. If the Collector's file exporter "
+            "is binary. If the Collector's file exporter "
             "wrote it, set `format: json` and no `compression` there."
         )
     for clue, problem in _OTHER_CONTENT.items():
@@ -126,7 +126,7 @@ def _what_it_is(head: str) -> str:
 
 def documents(
     path: Source, on_bytes: Callable[[int], None], warn: Callable[[str], None]
-) -> Iterator[Json]:
+) -> Iterator[Document]:
     """Every JSON object with spans in the file. Damage goes to `warn`, and the rest is read."""
     name = name_of(path)
     broken: Exception | None = None

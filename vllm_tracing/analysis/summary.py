@@ -7,15 +7,19 @@ from dataclasses import dataclass
 
 from vllm_tracing.analysis.figures import Figures, figures_of
 from vllm_tracing.analysis.model import Request, Traces
-from vllm_tracing.analysis.selection import Group, group_by
-from vllm_tracing.analysis.undecided import LIMITS
+from vllm_tracing.analysis.selection import Groups, group_by
+from vllm_tracing.analysis.table import Table
 from vllm_tracing.analysis.wording import count, duration
 
 SIMULATED_NOTE = "The device was simulated: vLLM and its scheduler ran, but no model did."
+_DERIVED = (
+    "no verdict, so the causes are derived from the phases. Own prefill and own decode can then "
+    "include slow steps and what other requests added, and no one is named for a queue."
+)
 
 
 @dataclass(slots=True)
-class Culprit:
+class Offender:
     """A request that others name, or a tenant (with no `id`) whose requests did so together."""
 
     id: str | None
@@ -28,8 +32,7 @@ class Culprit:
     @property
     def delayed_others(self) -> float | None:
         """What it cost all requests, also those that it cost too little to be named."""
-        verdict = self.request and self.request.verdict
-        return verdict.delayed_others if verdict else None
+        return self.request.verdict.delayed_others if self.request else None
 
 
 @dataclass(slots=True)
@@ -38,24 +41,24 @@ class Summary:
     end_ns: int
     models: list[str]
     figures: Figures
-    tenants: list[Group]  # Empty if no request has one.
+    tenants: Groups | None  # None if no request has one.
     slowest: list[Request]
-    culprits: list[Culprit]
+    culprits: list[Offender]
     notes: list[str]
 
 
-def culprits_of(requests: Sequence[Request]) -> list[Culprit]:
+def culprits_of(requests: Sequence[Request]) -> list[Offender]:
     """By each one's own share of what these requests lost."""
-    culprits: dict[tuple[str | None, str | None], Culprit] = {}
+    culprits: dict[tuple[str | None, str | None], Offender] = {}
     for victim in requests:
         if blame := victim.blame:
-            key = blame.request.key if blame.request else blame.key or blame.request_id
+            key = victim.culprit.span_id if victim.culprit else blame.span_id or blame.request_id
             culprit = culprits.setdefault(
                 (key, None if key else blame.tenant),
-                Culprit(
-                    id=blame.request_id,
+                Offender(
+                    id=victim.culprit_id,
                     tenant=blame.tenant,
-                    request=blame.request,
+                    request=victim.culprit,
                     cause=blame.cause,
                 ),
             )
@@ -81,13 +84,13 @@ def _servers_note(traces: Traces) -> str | None:
 def coverage_note(traces: Traces) -> str | None:
     """Whether these are all of the traffic."""
     coverage, ratios, parts = traces.coverage, traces.sampling_ratios, []
-    if unsampled := sum(each.unsampled for each in coverage):
+    if unsampled := sum(each.unsampled_requests for each in coverage):
         at = f" at {' and '.join(f'{100 * ratio:g}%' for ratio in ratios)}" if ratios else ""
         by = "the callers' own sampling" if ratios == [1] else f"sampling{at}"
         parts.append(f"{by} left out {count(unsampled, 'request')}")
     elif ratios and ratios[0] < 1:
         parts.append(f"it was sampled at {100 * ratios[0]:g}%")
-    if shed := sum(each.shed for each in coverage):
+    if shed := sum(each.shed_requests for each in coverage):
         parts.append(f"the tracer gave up {count(shed, 'request')} under overload")
     if dropped := sum(each.dropped_records + each.dropped_spans for each in coverage):
         parts.append(f"{dropped:,} records or spans were lost")
@@ -96,7 +99,7 @@ def coverage_note(traces: Traces) -> str | None:
     return f"This is not all of the traffic: {'; '.join(parts)}." if parts else None
 
 
-def notes_on(traces: Traces, figures: Figures) -> list[str]:
+def notes_on(traces: Traces) -> list[str]:
     """What a reader must know before trusting the figures."""
     notes = [
         SIMULATED_NOTE if traces.simulated else None,
@@ -110,35 +113,33 @@ def notes_on(traces: Traces, figures: Figures) -> list[str]:
         )
     if partial := sum([request.partial or request.core_only for request in traces.requests]):
         notes.append(f"Only part of the trace is here for {partial:,} of these.")
-    if figures.without_verdict and not any(request.verdict for request in traces.requests):
-        notes.append(f"{LIMITS} Nor does it have ITL, the engine's state, freezes or crashes.")
-    elif figures.without_verdict:
-        notes.append(
-            f"{figures.without_verdict:,} of these have no verdict, so their time is split only "
-            "by phase."
-        )
+    if derived := sum([r.is_derived and not r.was_turned_away for r in traces.requests]):
+        is_all = all(request.is_derived for request in traces.requests)
+        notes.append(f"{'This trace has' if is_all else f'{derived:,} of these have'} {_DERIVED}")
     return [note for note in notes if note]
 
 
 def notes_on_request(request: Request, traces: Traces) -> list[str]:
     notes = [SIMULATED_NOTE] if traces.simulated else []
-    if request.verdict is None and request.cores and not request.core_only:
-        notes.append(LIMITS)
+    if request.is_derived and request.cores:
+        notes.append(f"This trace has {_DERIVED}")
     if omitted := sum(core.phases_omitted for core in request.cores):
         notes.append(f"{omitted:,} phases were left out, so the bars give totals, not their order.")
     return notes
 
 
-def summarize(traces: Traces, top: int = 5) -> Summary:
+def summarize(traces: Traces, table: Table, top: int, most_tenants: int) -> Summary:
     requests = traces.requests
-    figures, (start_ns, end_ns) = figures_of(requests, traces.timelines), traces.extent()
+    figures, (start_ns, end_ns) = figures_of(table, traces.timelines), traces.extent()
     return Summary(
         start_ns=start_ns,
         end_ns=end_ns,
         models=[name for name, _ in Counter([r.model for r in requests if r.model]).most_common()],
         figures=figures,
-        tenants=group_by(traces, "tenant") if any(r.tenant for r in requests) else [],
+        tenants=group_by(traces, table, "tenant", most_tenants)
+        if any(r.tenant for r in requests)
+        else None,
         slowest=heapq.nlargest(top, requests, key=lambda request: request.seconds),
         culprits=culprits_of(requests)[:top],
-        notes=notes_on(traces, figures),
+        notes=notes_on(traces),
     )

@@ -2,10 +2,9 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
-from vllm_tracing.analysis.engines import Event, Timeline
-from vllm_tracing.analysis.model import Request
+from vllm_tracing.analysis.model import Event, Request, Timeline
 
 _SECOND = 10**9
 # What is usual comes from windows of at least this length and this many requests.
@@ -78,8 +77,8 @@ def _usual_p90(samples: Sequence[tuple[int, float]]) -> float | None:
 def _wait_for_first_token(request: Request) -> float:
     """Without its own prefill where that is known, as a long prompt's wait is no incident."""
     if request.first_token is None:
-        return (request.parts.get("preprocess") or 0.0) + (request.parts.get("queue") or 0.0)
-    own = request.verdict and request.verdict.ledger.get("own_prefill")
+        return (request.times.get("preprocess") or 0.0) + (request.times.get("queue") or 0.0)
+    own = None if request.is_derived else request.verdict.ledger.get("own_prefill")
     return max(request.first_token - (own or 0.0), 0.0)
 
 
@@ -120,7 +119,7 @@ def _score(request: Request, *, is_bad: bool) -> float:
 def _slow_answers(requests: list[Request]) -> Iterator[Symptom]:
     """For a file with no timeline. A request's mean stands at the middle of its decoding."""
     paces = sorted(
-        (request.end_ns - int((request.parts.get("decode") or 0.0) * 5e8), pace)
+        (request.end_ns - int((request.times.get("decode") or 0.0) * 5e8), pace)
         for request in requests
         if not request.kept_for and (pace := request.per_token)
     )
@@ -147,7 +146,7 @@ def _slow_tokens(timeline: Timeline) -> Iterator[Symptom]:
 
 
 def _slow_steps(timeline: Timeline) -> Iterator[Symptom]:
-    slow = ((second.start_ns, sum(second.slow_steps.values())) for second in timeline.seconds)
+    slow = ((second.start_ns, second.slow_time) for second in timeline.seconds)
     points = (_Point(at, at + _SECOND, lost - 0.15, lost) for at, lost in slow)
     for run in _runs(points, enough=2):
         lost = sum(point.value for point in run)
@@ -160,9 +159,9 @@ def _held_streams(requests: list[Request]) -> Iterator[Symptom]:
     One block holds every open stream, so it lies in the time that those streams have in common.
     """
     held = [
-        (request, request.api.held.seconds)
+        (request, request.held.seconds)
         for request in requests
-        if request.api.held and request.api.held.by == "api_busy" and request.api.held.seconds >= 1
+        if request.held and request.held.by == "api_busy" and request.held.seconds >= 1
     ]
     held.sort(key=lambda pair: pair[0].end_ns)
     at = 0
@@ -209,4 +208,4 @@ def symptoms_of(
         yield from _slow_steps(timeline)
     for event in events:
         if event.kind != "startup":
-            yield Symptom(event.kind, event.start_ns, event.end_ns, value=event.seconds)
+            yield Symptom(cast(Kind, event.kind), event.start_ns, event.end_ns, value=event.seconds)

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 
 from vllm_tracing.schema.formatting import count, duration, percent, share_of
 
-__all__ = ["clock", "count", "duration", "escape", "moment", "percent", "share_of"]
+__all__ = ["clock", "count", "duration", "escape", "label", "moment", "percent", "share_of"]
 
 # Controls, format marks (bidi, zero width), surrogates, private and unassigned, line breaks.
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Co", "Cn", "Zl", "Zp"})
@@ -19,6 +19,15 @@ def escape(text: str) -> str:
         ascii(char)[1:-1] if unicodedata.category(char) in _UNSAFE_CATEGORIES else char
         for char in text
     )
+
+
+def label(value: object) -> str:
+    """Any attribute's value as people would type it."""
+    if isinstance(value, list):
+        return ",".join(dict.fromkeys(map(label, value)))
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)[:256]
 
 
 def _local(time_ns: int) -> datetime:

@@ -8,7 +8,7 @@ import os
 from vllm_tracing.analysis.as_json import comparison_json
 from vllm_tracing.analysis.comparison import compare
 from vllm_tracing.analysis.model import Traces
-from vllm_tracing.analysis.selection import BadSelection, Condition, attributes_among, where
+from vllm_tracing.analysis.selection import BadSelection, Condition, where
 from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count, duration, moment
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _read(pattern: str, conditions: list[Condition]) -> Traces:
     paths = [] if os.path.exists(pattern) else sorted(glob.glob(os.path.expanduser(pattern)))
-    traces = load(paths or [pattern], attributes_among(condition.key for condition in conditions))
+    traces = load(paths or [pattern])
     if not traces.requests:
         raise BadSelection(f"{pattern} holds no request.")
     try:

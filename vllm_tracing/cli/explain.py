@@ -5,13 +5,12 @@ import json
 import sys
 
 from vllm_tracing.analysis.as_json import summary_json
-from vllm_tracing.analysis.causes import main_cause
 from vllm_tracing.analysis.handover import handover_of
 from vllm_tracing.analysis.investigation import during, investigate
 from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.request_json import brief_json, handover_json, request_json
 from vllm_tracing.analysis.search import find_requests
-from vllm_tracing.analysis.selection import BadSelection, attributes_among, where
+from vllm_tracing.analysis.selection import BadSelection, where
 from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import notes_on_request
 from vllm_tracing.analysis.wording import count
@@ -26,10 +25,10 @@ from vllm_tracing.cli.trace_files import (
     sources,
 )
 from vllm_tracing.cli.waterfall import across_nodes, waterfall
-from vllm_tracing.replay.suggestion import whatif_command
+from vllm_tracing.replay.suggestion import KV_ROOM_FLAG, whatif_command
 
 _MOST_CANDIDATES = 20
-_TOP, _TOP_GROUPS = 5, 20
+_TOP, _TOP_GROUPS, _TOP_GROUPS_IN_JSON = 5, 20, 100
 
 
 def _positive(text: str) -> int:
@@ -56,21 +55,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--top",
         type=_positive,
         metavar="N",
-        help=f"how many rows each list has (default: {_TOP}, and {_TOP_GROUPS} for --by)",
+        help=f"how many rows each list has (default: {_TOP}, and {_TOP_GROUPS} for --by; with "
+        f"--json, {_TOP_GROUPS_IN_JSON} tenants or groups)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
 def run(args: argparse.Namespace) -> int:
-    keys = [condition.key for condition in args.where] + ([args.by] if args.by else [])
     top, terminal = args.top or _TOP, Terminal()
+    most_groups = args.top or (
+        _TOP_GROUPS_IN_JSON if args.json else _TOP_GROUPS if args.by else top
+    )
     try:
-        everything = load(sources(args), keep=attributes_among(keys))
+        everything = load(sources(args))
         traces, period = where(everything, args.where), chosen_period(args, everything)
         if args.request is not None:
             found = find_requests(during(traces, period).requests, args.request)
             return _explain_request(found, everything, args)
-        answer = investigate(traces, period=period, by=args.by, top=top)
+        answer = investigate(traces, period=period, by=args.by, top=top, most_groups=most_groups)
     except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1
@@ -78,17 +80,19 @@ def run(args: argparse.Namespace) -> int:
     if answer.traces.requests and len(answer.traces.servers) == 1 and not (args.live or args.by):
         whatif = whatif_command(answer.causes_to_act_on, traces.servers[0], traces.files)
     if args.json:
-        terminal.print(json.dumps(summary_json(answer, top) | {"whatif": whatif}, indent=2))
+        terminal.print(json.dumps(summary_json(answer) | {"whatif": whatif}, indent=2))
     else:
-        lines = overview(answer, terminal, top=args.top or (_TOP_GROUPS if args.by else top))
+        lines = overview(answer, terminal, top=top)
         terminal.print(*lines, *_whatif_lines(whatif, terminal))
     return 0
 
 
 def _whatif_lines(command: str | None, terminal: Terminal) -> list[str]:
-    return (
-        ["", "To see what a change would bring:", f"  {terminal.text(command)}"] if command else []
-    )
+    if command is None:
+        return []
+    # No replay has a card whose memory could be divided anew.
+    unit = " (a replay counts the KV cache's room in blocks)" if KV_ROOM_FLAG in command else ""
+    return ["", f"To see what a change would bring{unit}:", f"  {terminal.text(command)}"]
 
 
 def _explain_request(found: list[Request], traces: Traces, args: argparse.Namespace) -> int:
@@ -99,9 +103,9 @@ def _explain_request(found: list[Request], traces: Traces, args: argparse.Namesp
     if len(found) != 1:
         return _refuse(found, traces, args)
     [request], whatif = found, None
-    if request.verdict and request.verdict.advice and not args.live:
-        causes = [main_cause(request), *(core.miss_reason for core in request.followed_cores)]
-        whatif = whatif_command(causes, request.server, traces.files)
+    if request.verdict.advice and not args.live:
+        subject = request.verdict.advice_for or request.verdict.cause
+        whatif = whatif_command([subject], request.server, traces.files)
     if args.json:
         more = {"handover": handover and handover_json(handover, traces), "whatif": whatif}
         terminal.print(json.dumps(request_json(request, traces) | more, indent=2))

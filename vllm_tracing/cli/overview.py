@@ -2,14 +2,6 @@
 
 from collections.abc import Sequence
 
-from vllm_tracing.analysis.causes import (
-    NO_LOSS,
-    label_of,
-    ledger_of,
-    main_cause,
-    phase_of,
-    time_lost,
-)
 from vllm_tracing.analysis.figures import MEASURES, Figures
 from vllm_tracing.analysis.investigation import Investigation
 from vllm_tracing.analysis.model import Request
@@ -21,13 +13,14 @@ from vllm_tracing.cli.engine_events import event_lines
 from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
 from vllm_tracing.cli.waterfall import outcome_text
+from vllm_tracing.schema.causes import NO_LOSS, cause_named
 
 
 def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str]:
     summary, figures = found.summary, found.summary.figures
     hint = "For one request, add --request and part of its id."
     if found.group_key and found.groups:
-        latency, time = group_tables(found.group_key, found.groups, terminal, top)
+        latency, time = group_tables(found.group_key, found.groups, terminal)
         sections = {"Latency": latency, "Time used, cost to others and lost": time}
         hint = f"For one of them, add --where {terminal.text(found.group_key)}=VALUE."
     else:
@@ -40,8 +33,8 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
             sections["Where the time went"] = _causes(figures, terminal)
             sections["Engine"] = _engine(figures, terminal)
         sections["Prefix cache"] = _cache(figures, terminal)
-        if len(summary.tenants) > 1:
-            _, sections["Tenants"] = group_tables("Tenant", summary.tenants, terminal, top)
+        if summary.tenants and len(summary.tenants.first) + summary.tenants.omitted > 1:
+            _, sections["Tenants"] = group_tables("Tenant", summary.tenants, terminal)
         sections["Slowest requests"] = _slowest(summary, terminal)
         sections["Worst culprits"] = _culprits(summary, terminal)
     return [
@@ -120,10 +113,10 @@ def _causes(figures: Figures, terminal: Terminal) -> list[str]:
     width = min(max(terminal.width - 70, 6), 30)
     rows = [
         [
-            terminal.text(label_of(cause), 26),
+            terminal.text(cause_named(cause).label, 26),
             duration(seconds),
             percent(share),
-            terminal.bar(share, width, PHASE_STYLES.get(phase_of(cause), "cyan")),
+            terminal.bar(share, width, PHASE_STYLES.get(cause_named(cause).phase, "cyan")),
             f"{requests:,}" if requests and cause not in NO_LOSS else "",
         ]
         for cause, seconds, share, requests in figures.causes
@@ -170,8 +163,8 @@ def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
         [
             terminal.text(request.id, max(terminal.width - 66, 18)),
             duration(request.seconds),
-            duration(time_lost(ledger_of(request))),
-            terminal.text(label_of(main_cause(request) or ""), 26),
+            duration(request.verdict.lost),
+            terminal.text(cause_named(request.verdict.cause or "").label, 26),
             outcome_text(request.outcome, terminal),
         ]
         for request in summary.slowest
@@ -195,7 +188,7 @@ def _culprits(summary: Summary, terminal: Terminal) -> list[str]:
                 terminal.text(name, max(terminal.width - 59, 20)) + ("*" if is_missing else ""),
                 f"{culprit.victims:,}",
                 duration(culprit.seconds),
-                terminal.text(label_of(culprit.cause or ""), 26),
+                terminal.text(cause_named(culprit.cause or "").label, 26),
             ]
         )
     figures = summary.figures

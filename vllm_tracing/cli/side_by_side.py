@@ -1,11 +1,11 @@
 """Tables that compare: two sets of requests in columns, or a row for each group."""
 
-from vllm_tracing.analysis.causes import NO_LOSS, label_of
 from vllm_tracing.analysis.comparison import Comparison, Row
 from vllm_tracing.analysis.figures import Figures
-from vllm_tracing.analysis.selection import Group
-from vllm_tracing.analysis.wording import duration, percent
+from vllm_tracing.analysis.selection import Groups
+from vllm_tracing.analysis.wording import duration, label, percent
 from vllm_tracing.cli.terminal import Terminal
+from vllm_tracing.schema.causes import NO_LOSS, cause_named
 
 _SECTIONS = {
     "load": "Load",
@@ -81,7 +81,10 @@ def _settings(
     comparison: Comparison, titles: tuple[str, str], terminal: Terminal, period: bool
 ) -> list[str]:
     if comparison.settings:
-        rows = [[terminal.text(cell or "-", 36) for cell in each] for each in comparison.settings]
+        rows = [
+            [terminal.text("-" if cell is None else label(cell), 36) for cell in each]
+            for each in comparison.settings
+        ]
         return terminal.table(("", *titles), rows, "<>>")
     if period:
         return []
@@ -94,19 +97,16 @@ def _p99(figures: Figures, measure: str) -> str:
     return duration(each.p99) if (each := figures.latency.get(measure)) else "-"
 
 
-def group_tables(
-    key: str, groups: list[Group], terminal: Terminal, top: int
-) -> tuple[list[str], list[str]]:
+def group_tables(key: str, groups: Groups, terminal: Terminal) -> tuple[list[str], list[str]]:
     """What each group met with, and what it used, lost and cost the others."""
-    device = sum(group.figures.device_time or 0 for group in groups)
-    cost = sum(group.figures.delayed_others or 0 for group in groups)
-    has_gaps = any("token_gap" in group.figures.latency for group in groups)
+    device, cost = groups.device_time, groups.delayed_others
+    has_gaps = any("token_gap" in group.figures.latency for group in groups.first)
 
     def part(seconds: float | None, whole: float) -> str:
         return f"{duration(seconds)} {percent(seconds / whole):>4}" if seconds else "-"
 
     latency, time = [], []
-    for value, figures in groups[:top]:
+    for value, figures in groups.first:
         name = terminal.text("(none)" if value is None else value, max(terminal.width - 76, 18))
         ttft, failed = figures.latency.get("first_token"), figures.requests
         failed -= figures.outcomes.get("success", 0)
@@ -118,10 +118,10 @@ def group_tables(
         worst = next((total.cause for total in figures.causes if total.cause not in NO_LOSS), "")
         time.append(
             [name, part(figures.device_time, device), part(figures.delayed_others, cost)]
-            + [duration(figures.time_lost), terminal.text(label_of(worst), 24)]
+            + [duration(figures.time_lost), terminal.text(cause_named(worst).label, 24)]
         )
     title = terminal.text(key, 18)
-    more = [f"  and {len(groups) - top:,} more (--top)"] if len(groups) > top else []
+    more = [f"  and {groups.omitted:,} more (--top)"] if groups.omitted else []
     measures = ("TTFT p50", "TTFT p99", "ITL p99" if has_gaps else "TPOT p99", "E2E p99")
     return (
         terminal.table((title, "Requests", "Not OK", *measures), latency, "<>>>>>>") + more,

@@ -3,7 +3,7 @@
 import argparse
 import gc
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from vllm_tracing.analysis.clock import EXAMPLES, TypedTime, parse_time, resolve
 from vllm_tracing.analysis.model import Traces
@@ -101,13 +101,12 @@ def add_where_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(paths: Sequence[Source | os.PathLike[str]], keep: Collection[str] = ()) -> Traces:
+def load(paths: Sequence[Source | os.PathLike[str]]) -> Traces:
     """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
     with Progress("Reading:") as progress:
         traces = read_traces(
             [path if isinstance(path, Lines) else os.fspath(path) for path in paths],
             lambda share, spans: progress.update(share, f"{spans:,} spans"),
-            keep,
         )
     # What was read lives until the command ends, so the collector need never walk it.
     gc.freeze()

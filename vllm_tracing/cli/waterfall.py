@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from vllm_tracing.analysis.causes import label_of, matters, phase_of
-from vllm_tracing.analysis.diagnosis import diagnose
+from vllm_tracing.analysis.diagnosis import Advice, diagnose
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.handover import Handover
-from vllm_tracing.analysis.model import Core, Phase, Request
-from vllm_tracing.analysis.undecided import Advice
+from vllm_tracing.analysis.model import Core, Request, stretch
 from vllm_tracing.analysis.wording import count, duration, moment, percent
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
+from vllm_tracing.schema.causes import cause_named, threshold
+from vllm_tracing.schema.core import Phase
 from vllm_tracing.schema.names import TIME_PARTS
 
 _MOST_CORES = 8
@@ -28,11 +28,11 @@ def waterfall(request: Request, terminal: Terminal, *, brief: bool = False) -> l
     lines = [f"{title}  {outcome_text(request.outcome, terminal)}  {duration(request.seconds)}"]
     facts = [f"{label} {value}" for label, value in facts_of(request)]
     trace = (
-        f"caller's trace {request.trace_id}" if request.has_caller else f"trace {request.trace_id}"
+        f"caller's trace {request.trace_id}" if request.parent_id else f"trace {request.trace_id}"
     )
     if not brief:
         facts += [moment(request.start_ns), trace, f"span {request.span_id}"]
-    elif request.has_caller:
+    elif request.parent_id:
         facts.append(trace)
     lines += _facts(facts, terminal)
     gap = [] if brief else [""]
@@ -80,38 +80,36 @@ def _note(name: str, phases: list[Phase], request: Request, core: Core | None) -
     if core and name == "recompute" and core.recomputed_tokens:
         notes.append(count(core.recomputed_tokens, "token"))
     if core and name == "decode":
-        if core.culprit_id or (core.stall_time or 0) > 0.05 * request.seconds:
-            notes.append(f"{duration(core.stall_time)} of it stalled")
         # A core can be a token ahead of what the client was sent.
-        elif tokens := (request if len(request.cores) == 1 else core).output_tokens:
+        if tokens := (request if len(request.cores) == 1 else core).output_tokens:
             notes.append(count(tokens, "token"))
     return ", ".join(notes)
 
 
 def _preprocess_parts(request: Request, terminal: Terminal) -> list[list[str]]:
     """Only where preprocess took long enough for its parts to be of interest."""
-    whole = request.parts.get("preprocess") or 0.0
-    if not request.preprocess_parts or whole < 0.05 or not matters(whole, request):
+    whole = request.times.get("preprocess") or 0.0
+    if whole < max(0.05, threshold(request.seconds)):
         return []
-    fetch = request.api.media_fetch_time
+    fetch = request.media_fetch_time
     notes = {"render": f"{duration(fetch)} fetching media" if fetch else "", "wait": "for a thread"}
     return [
         [f"  {terminal.text(part, 8)}", duration(seconds), "", notes.get(part, "")]
-        for part, seconds in request.preprocess_parts.unpack().items()
+        for part, seconds in request.preprocess.items()
         if seconds >= 0.01 * whole
     ]
 
 
 def _rows(request: Request, axis: Request | Handover, terminal: Terminal) -> list[list[str]]:
     timeline, last, followed = request.timeline(), request.main_core, request.followed_cores
-    rows = []
+    rows, longest = [], max(request.times, key=request.times.__getitem__, default=None)
     for name in TIME_PARTS:
         if phases := [phase for phase in timeline if phase.name == name]:
             seconds = sum(phase.seconds for phase in phases)
             note = terminal.text(
                 _note(name, phases, request, last if len(followed) == 1 else None), 25
             )
-            label = terminal.paint(name, "bold") if name == request.bottleneck else name
+            label = terminal.paint(name, "bold") if name == longest else name
             rows.append([label, duration(seconds), _track(phases, axis, terminal), note])
             rows += _preprocess_parts(request, terminal) if name == "preprocess" else []
     if len(request.cores) > 1:
@@ -129,15 +127,16 @@ def _rows(request: Request, axis: Request | Handover, terminal: Terminal) -> lis
 
 
 def _ledger(request: Request, terminal: Terminal) -> list[str]:
-    """Only a recorded one: a derived one would repeat the phases."""
-    ledger = request.verdict.ledger.unpack() if request.verdict and request.cores else {}
+    ledger = request.verdict.ledger if request.cores else {}
     width, whole = max(terminal.width - _ROOM_BESIDE_THE_BARS - 10, 6), sum(ledger.values())
     rows = [
         [
-            terminal.text(label_of(cause), 26),
+            terminal.text(cause_named(cause).label, 26),
             duration(seconds),
             percent(seconds / whole),
-            terminal.bar(seconds / whole, width, PHASE_STYLES.get(phase_of(cause), "cyan")),
+            terminal.bar(
+                seconds / whole, width, PHASE_STYLES.get(cause_named(cause).phase, "cyan")
+            ),
         ]
         for cause, seconds in sorted(ledger.items(), key=lambda item: -item[1])
         if seconds >= 0.005 * whole > 0
@@ -156,11 +155,13 @@ def _advice(advice: list[Advice], terminal: Terminal) -> list[str]:
 def _relations(request: Request, terminal: Terminal) -> list[str]:
     lines = []
     if blame := request.blame:
-        name = terminal.text(blame.request_id or f"tenant {blame.tenant}")
-        about = [f"tenant {blame.tenant}"] if blame.request_id and blame.tenant else []
-        about += [f"its share {duration(blame.seconds)}"] if request.verdict else []
-        if blame.request_id:
-            about.append(f"span {blame.request.span_id}" if blame.request else "not in the file")
+        name = terminal.text(request.culprit_id or f"tenant {blame.tenant}")
+        about = [f"tenant {blame.tenant}"] if request.culprit_id and blame.tenant else []
+        about += [f"its share {duration(blame.seconds)}"]
+        if request.culprit_id:
+            about.append(
+                f"span {request.culprit.span_id}" if request.culprit else "not in the file"
+            )
         details = terminal.paint(terminal.text(f"({', '.join(about)})"), "dim")
         lines += ["", f"  Culprit: {terminal.paint(name, 'bold')} {details}"]
     if request.victims:
@@ -186,7 +187,7 @@ def across_nodes(handover: Handover, terminal: Terminal) -> list[str]:
     rows = _rows(prefill, handover, terminal)
     split = len(rows)
     if handover.between > 0:
-        gap = [Phase(start_ns=prefill.end_ns, end_ns=decode.start_ns, name="hand-over")]
+        gap = [stretch(start_ns=prefill.end_ns, end_ns=decode.start_ns, name="hand-over")]
         track = _track(gap, handover, terminal)
         rows.append(["hand-over", duration(handover.between), track, "between the nodes"])
     resume = len(rows)

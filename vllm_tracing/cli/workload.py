@@ -11,7 +11,7 @@ import shlex
 import sys
 
 from vllm_tracing.analysis.model import Traces
-from vllm_tracing.analysis.selection import BadSelection, attributes_among, where
+from vllm_tracing.analysis.selection import BadSelection, where
 from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
@@ -25,7 +25,7 @@ from vllm_tracing.cli.trace_files import (
     sources,
 )
 from vllm_tracing.replay.recording import missing_traffic
-from vllm_tracing.replay.traffic import ATTRIBUTES, Traffic
+from vllm_tracing.replay.traffic import Traffic
 
 
 def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +36,7 @@ def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_traffic(args: argparse.Namespace) -> tuple[Traces, Traces, tuple[int, int] | None]:
     """All that was read, what `--where` leaves of it, and the period, if one was given."""
-    keep = ATTRIBUTES | attributes_among(condition.key for condition in args.where)
-    everything = load(sources(args), keep=keep)
+    everything = load(sources(args))
     if not everything.requests:
         raise BadSelection("The file holds no request.")
     return everything, where(everything, args.where), chosen_period(args, everything)

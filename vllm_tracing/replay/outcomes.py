@@ -1,14 +1,17 @@
 """The figures of one row of the table, from the file or from a replay, by the same definitions."""
 
-import bisect
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_tracing.analysis.engines import Timeline
-from vllm_tracing.analysis.figures import Percentiles, figures_of, percentiles
-from vllm_tracing.analysis.model import Core, Request
+from vllm_tracing.analysis.figures import (
+    Percentiles,
+    figures_of,
+    percentiles,
+    percentiles_of_counts,
+)
+from vllm_tracing.analysis.model import Core, Request, Timeline
+from vllm_tracing.analysis.table import table_of
 from vllm_tracing.replay.jobs import Arrival, Served
 from vllm_tracing.replay.prompts import Recorded
 
@@ -28,13 +31,15 @@ class Replayed(NamedTuple):
 
 
 def measured(requests: Sequence[Request], timelines: Sequence[Timeline]) -> Outcome:
-    latency = figures_of([r for r in requests if r.outcome == "success"], timelines).latency
+    latency = figures_of(
+        table_of([r for r in requests if r.outcome == "success"]), timelines
+    ).latency
     cores = [core for request in requests for core in request.cores]
     seconds = (max(core.end_ns for core in cores) - min(core.start_ns for core in cores)) / 1e9
     return Outcome(
         latency={name: latency[name] for name in _MEASURES if name in latency},
         tokens_a_second=sum(core.output_tokens or 0 for core in cores) / (seconds or 1),
-        preemptions=sum(core.preemptions for core in cores),
+        preemptions=sum(core.preemptions or 0 for core in cores),
     )
 
 
@@ -44,8 +49,8 @@ def predicted(replayed: Sequence[Replayed], token_gaps: Counter[float]) -> Outco
         if each.recorded.request.outcome == "success":
             families[each.recorded.request].append(each)
     rows = [_latency_of(request, members) for request, members in families.items()]
-    latency = {name: percentiles(row.get(name) for row in rows) for name in _MEASURES}
-    latency["token_gap"] = _percentiles_of_counts(token_gaps)
+    latency = {name: percentiles([row.get(name) for row in rows]) for name in _MEASURES}
+    latency["token_gap"] = percentiles_of_counts(token_gaps)
     start = min(each.arrival.time for each in replayed)
     end = max(s.end or a.time + (a.hang_up_after or 0) for _, a, s in replayed)
     return Outcome(
@@ -76,12 +81,3 @@ def _latency_of(request: Request, members: list[Replayed]) -> dict[str, float | 
 
 def _first_token_ns(core: Core) -> int:
     return next((phase.start_ns for phase in core.phases if phase.name == "decode"), core.end_ns)
-
-
-def _percentiles_of_counts(counts: Mapping[float, int]) -> Percentiles | None:
-    values = sorted(counts)
-    totals = list(itertools.accumulate(counts[value] for value in values))
-    if not totals or not totals[-1]:
-        return None
-    ranks: Iterable[int] = (-(-totals[-1] * percent // 100) for percent in (50, 90, 99, 100))
-    return Percentiles(totals[-1], *(values[bisect.bisect_left(totals, rank)] for rank in ranks))

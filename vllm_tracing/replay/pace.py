@@ -9,8 +9,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from vllm_tracing.analysis.engines import Second
-from vllm_tracing.analysis.model import Core
+from vllm_tracing.analysis.model import Core, Second
 from vllm_tracing.daemon.causes.least_squares import fit_non_negative
 from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
 
@@ -49,7 +48,8 @@ def _mean_contexts(cores: Sequence[Core]) -> dict[int, float]:
     """For each Unix second, the mean length of the requests that were decoding in its middle."""
     lengths = defaultdict(list)
     for core in cores:
-        for start, end, name, _ in core.phases:
+        for phase in core.phases:
+            start, end, name = phase.start_ns, phase.end_ns, phase.name
             for at in range(round(start / 1e9), round(end / 1e9)) if name == "decode" else ():
                 done = ((at + 0.5) * 1e9 - core.start_ns) / (core.end_ns - core.start_ns or 1)
                 lengths[at].append((core.prompt_tokens or 0) + done * (core.output_tokens or 0))

@@ -9,13 +9,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from vllm_tracing.analysis.engines import Server
-from vllm_tracing.analysis.model import Core, Request
+from vllm_tracing.analysis.model import Core, Request, Server
 from vllm_tracing.replay.jobs import Segment
 
-PARTS, STRIDE = "vllm.cache.prefix.parts", "vllm.cache.prefix.stride"
 _REMEMBERED = 64  # Of the requests that branch off at one place.
-_LONGEST_LABEL = 256  # The reader cuts a text there, which may be within a number.
 
 
 class Recorded(NamedTuple):
@@ -95,14 +92,12 @@ def _likeliest_giver(
 
 def _parts_of(core: Core) -> tuple[list[int], int]:
     """From a text such as "1-4,90". A damaged one counts as none."""
-    labels, serials = core.labels or {}, list[int]()
+    stride, serials = core.prefix_stride or 0, list[int]()
     try:
-        stride = int(labels[STRIDE])
         most = ((core.prompt_tokens or 0) - 1) // stride
-        runs = labels[PARTS].split(",")
-        for run in runs[:-1] if len(labels[PARTS]) >= _LONGEST_LABEL else runs:
+        for run in (core.prefix_parts or "").split(","):
             first, _, last = run.partition("-")
             serials += range(int(first), int(last or first) + 1)[: max(most - len(serials), 0)]
-    except (KeyError, ValueError, ZeroDivisionError):
+    except (ValueError, ZeroDivisionError):
         return [], 0
     return serials, stride

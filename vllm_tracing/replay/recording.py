@@ -1,17 +1,16 @@
 """What a file says of its engines, and every reason not to trust a replay of it."""
 
-import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from vllm_tracing.analysis.engines import Server
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.wording import count, percent
 from vllm_tracing.daemon.causes.step_curve import StepCurve
 from vllm_tracing.replay.jobs import CannotReplay
 from vllm_tracing.replay.pace import at_recorded_pace
-from vllm_tracing.replay.traffic import LORA_NAME, Engine, Traffic
+from vllm_tracing.replay.traffic import Engine, Traffic
+from vllm_tracing.schema.request import MEDIA
 
 # The settings that the replay's scheduler is given, by the names of vLLM's flags.
 _NEEDED = ("max_num_batched_tokens", "max_num_seqs", "max_model_len", "block_size")
@@ -37,36 +36,30 @@ class RecordedEngine(NamedTuple):
     problem: str | None
 
 
-def _settings_of(server: Server) -> dict[str, Any]:
-    found: dict[str, Any] = dict(server.settings)
-    for name, text in server.settings.items():
-        with contextlib.suppress(ValueError):
-            found[name] = json.loads(text)
-    return found
-
-
 def engine_of(engine: Engine, traffic: Traffic, everything: Traces) -> RecordedEngine:
     """With the first step model that had seen all of this traffic, or else the last."""
     server, index = engine
-    found = _settings_of(server)
+    found = server.settings
     if found.get("runner", "generate") != "generate":
         raise CannotReplay("This server runs a pooling model, and only generation is replayed.")
-    models = sorted((m for m in server.step_models if m.engine == index), key=lambda m: m.time_ns)
+    models = sorted(
+        (m for m in server.step_models if (m.engine or 0) == index), key=lambda m: m.end_ns
+    )
     is_known = all(isinstance(found.get(name), int) for name in (*_NEEDED, "num_gpu_blocks"))
     if not is_known or not models:
         raise CannotReplay(
             f"The file lacks the {'step model' if is_known else 'settings'} of its engine, so "
-            "nothing can be predicted or recommended. It is too old (from vllm-tracing 0.1.0), "
-            f"too short, or from a back end. {_HOW_TO_RECORD}"
+            "nothing can be predicted or recommended. It is too old "
+            f"or too short, or from a back end. {_HOW_TO_RECORD}"
         )
     settings = {name: found[name] for name in _REPLAYED if name in found}
     settings["num_gpu_blocks_override"] = found["num_gpu_blocks"]
     for narrower, wider in _NARROWER.items():
         if found.get(narrower, found[wider]) != found[wider]:
             settings[narrower] = found[narrower]
-    model = next((each for each in models if each.time_ns >= traffic.end_ns), models[-1])
+    model = next((each for each in models if each.end_ns >= traffic.end_ns), models[-1])
     try:
-        curve = StepCurve.from_dict(json.loads(model.curve))
+        curve = StepCurve.from_dict(json.loads(model.curve or ""))
         seen = {k: (float(a), float(b)) for k, (a, b) in json.loads(model.seen or "{}").items()}
     except (ValueError, TypeError, AttributeError):
         raise CannotReplay("The file's step model is damaged, or from a later release.") from None
@@ -85,7 +78,7 @@ def missing_traffic(traffic: Traffic, everything: Traces) -> Iterator[str]:
         during = [n for n in notes if n.end_ns > traffic.start_ns and n.start_ns < traffic.end_ns]
         notes = before[-1:] + during
         ratio = min((note.ratio for note in notes if note.ratio is not None), default=1.0)
-        unsampled = sum(note.unsampled for note in notes)
+        unsampled = sum(note.unsampled_requests for note in notes)
         if ratio < 1 or unsampled:
             how = (
                 f"at {percent(ratio)}" if ratio < 1 else f"and lacks {count(unsampled, 'request')}"
@@ -96,18 +89,17 @@ def missing_traffic(traffic: Traffic, everything: Traces) -> Iterator[str]:
             )
         if any(note.paused for note in notes):
             yield "Tracing was paused for a part of this time, so requests are missing."
-        if any(note.shed or note.dropped_records or note.dropped_spans for note in notes):
+        if any(note.shed_requests or note.dropped_records or note.dropped_spans for note in notes):
             yield "The tracer dropped data in this time, so requests are missing or partial."
 
 
 def not_modelled(traffic: Traffic, everything: Traces) -> list[str]:
     """The features in use that the replay leaves out."""
     requests = {each.request for each in traffic.recorded}
-    media = {"images", "audios", "videos"}
     found: dict[str, object] = {
-        "LoRA adapters": any(LORA_NAME in (r.labels or ()) for r in requests),
-        "images, audio or video": any(media.intersection(dict(r.shape)) for r in requests),
-        "streaming input": any(r.parts.get("idle") for r in requests),
+        "LoRA adapters": any(r.lora for r in requests),
+        "images, audio or video": any(getattr(r, kind) for r in requests for kind in MEDIA),
+        "streaming input": any(r.times.get("idle") for r in requests),
         "beam search or tool loops": any(len(r.followed_cores) > 1 for r in requests),
         "calls with more prompts than a trace holds": any(r.cores_omitted for r in requests),
         "a limit on the queue": any(
@@ -117,7 +109,7 @@ def not_modelled(traffic: Traffic, everything: Traces) -> list[str]:
         ),
     }
     features = [name for name, is_used in found.items() if is_used]
-    for get in (_settings_of(server).get for server in traffic.servers):
+    for get in (server.settings.get for server in traffic.servers):
         kinds = set(get("kv_cache_kinds", "FullAttentionSpec").split(","))
         found = {
             "speculative decoding": get("num_speculative_tokens") or get("speculative_method"),

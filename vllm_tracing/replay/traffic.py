@@ -6,16 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vllm_tracing.analysis.engines import Server
-from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.model import Request, Server, Traces
 from vllm_tracing.analysis.selection import BadSelection
 from vllm_tracing.replay import prompts
 from vllm_tracing.replay.jobs import Arrival, Segment
 from vllm_tracing.replay.prompts import Recorded
 
-_MAX_TOKENS, LORA_NAME = "gen_ai.request.max_tokens", "vllm.lora.name"
-# The reader must be asked to keep these.
-ATTRIBUTES = frozenset({prompts.PARTS, prompts.STRIDE, _MAX_TOKENS, LORA_NAME})
 Engine = tuple[Server, int]
 
 
@@ -70,7 +66,7 @@ class Traffic:
                 prompt=each.prompt,
                 output_tokens=max(min(output, max_model_len - each.prompt[-1].end), 1),
                 answer_source=each.source,
-                priority=_whole(dict(request.shape).get("priority")) or 0,
+                priority=request.priority or 0,
                 hang_up_after=(core.end_ns - core.start_ns) / 1e9 if is_cut else None,
                 is_chosen=request in self._chosen,
             )
@@ -83,7 +79,7 @@ class Traffic:
         longer = bisect.bisect_right(self._lengths, got)
         middle = (longer + len(self._lengths)) // 2
         likely = self._lengths[middle] if longer < len(self._lengths) else 2 * got + 1
-        return min(likely, _whole((cut.request.labels or {}).get(_MAX_TOKENS)) or likely)
+        return min(likely, cut.request.max_tokens or likely)
 
     def cached_prompts(self, engine: Engine) -> list[tuple[Segment, ...]]:
         own = self.by_engine[engine]
@@ -107,10 +103,6 @@ class Traffic:
 def _was_cut_short(recorded: Recorded) -> bool:
     is_natural = recorded.core.finish_status in ("stopped", "length")
     return not is_natural and recorded.request.outcome != "success"
-
-
-def _whole(text: str | None) -> int | None:
-    return int(text) if text and text.removeprefix("-").isdecimal() else None
 
 
 def seems_closed_loop(requests: Sequence[Request]) -> bool:

@@ -4,16 +4,15 @@ import os
 from collections import Counter
 from typing import Any
 
-from vllm_tracing.analysis.causes import NO_LOSS, label_of, phase_of
 from vllm_tracing.analysis.crashes import common_traits, describe, describe_traits
-from vllm_tracing.analysis.engines import Event, Timeline
-from vllm_tracing.analysis.figures import figures_of
-from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.model import Event, Timeline, Traces
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
 from vllm_tracing.analysis.summary import SIMULATED_NOTE, notes_on
 from vllm_tracing.analysis.wording import count, duration, escape
 from vllm_tracing.report.rows import Rows, microseconds
+from vllm_tracing.schema.causes import NO_LOSS, cause_named
+from vllm_tracing.timeline import seconds_of
 
 _NO_TIMELINE = (
     "This trace has no engine timeline, so it cannot tell KV use, slow steps or ITL. "
@@ -49,7 +48,7 @@ def _title(event: Event) -> str:
 
 
 def _event(event: Event, rows: Rows) -> dict[str, Any]:
-    batch = event.batch
+    batch, joined = event.batch, event.batch.joined_ids or ()
     stages = [f"{stage}: {duration(seconds)}" for stage, seconds in event.stages.items()]
     details = [*event.stacks, *event.threads, *stages]
     return {
@@ -60,8 +59,8 @@ def _event(event: Event, rows: Rows) -> dict[str, Any]:
         "title": _title(event),
         "what": escape(describe(event)),
         # The suspects come first.
-        "ids": list(map(escape, dict.fromkeys([*batch.joined_ids, *batch.request_ids]))),
-        "joined": len(set(batch.joined_ids)),
+        "ids": list(map(escape, dict.fromkeys([*joined, *(batch.request_ids or ())]))),
+        "joined": len(set(joined)),
         "details": [escape(line) for text in details for line in text.splitlines()],
     }
 
@@ -72,10 +71,10 @@ def _timeline(timeline: Timeline, rows: Rows) -> dict[str, Any]:
             rows.time(second.start_ns),
             round(second.running, 1),
             round(second.waiting, 1),
-            None if second.kv_usage is None else round(second.kv_usage, 3),
-            microseconds(sum(second.slow_steps.values())),
-            list(map(microseconds, second.gap_lengths)),
-            list(second.gap_counts),
+            round(second.kv_usage, 3),
+            microseconds(second.slow_time),
+            [microseconds(seconds_of(bucket)) for bucket in second.gaps],
+            list(second.gaps.values()),
         ]
         for second in timeline.seconds
     ]
@@ -83,14 +82,12 @@ def _timeline(timeline: Timeline, rows: Rows) -> dict[str, Any]:
 
 
 def _notes(traces: Traces) -> list[str]:
-
     notes = [
         note.replace("--by server compares them", "Choose one at the top")
-        for note in notes_on(traces, figures_of(traces.requests))
+        for note in notes_on(traces)
         if note != SIMULATED_NOTE
     ]
-    # The note on a file with no verdicts already says so.
-    if not traces.timelines and any(request.verdict for request in traces.requests):
+    if not traces.timelines:
         notes.append(_NO_TIMELINE)
     for warning in traces.warnings[:_MOST_WARNINGS]:
         for path in traces.files:
@@ -117,7 +114,12 @@ def overview_of(traces: Traces, rows: Rows) -> dict[str, Any]:
         "originMs": rows.origin_ns // 10**6,
         "extent": list(map(rows.time, extent_of(traces))),
         "causes": [
-            [escape(cause), escape(label_of(cause)), phase_of(cause), cause not in NO_LOSS]
+            [
+                escape(cause),
+                escape(cause_named(cause).label),
+                cause_named(cause).phase,
+                cause not in NO_LOSS,
+            ]
             for cause in sorted(rows.causes)
         ],
         "periods": None if periods is None else [_period(period, rows) for period in periods],

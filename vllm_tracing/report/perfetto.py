@@ -11,11 +11,12 @@ from typing import Any
 
 from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.facts import facts_of
-from vllm_tracing.analysis.model import Phase, Request, Traces
+from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import escape, moment
 from vllm_tracing.report.overview import extent_of
 from vllm_tracing.report.perfetto_engines import engine_events
+from vllm_tracing.schema.core import Phase
 
 Event = dict[str, Any]
 _PROCESS = 1

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_tracing.analysis.crashes import describe
-from vllm_tracing.analysis.engines import Second, Server, Timeline
-from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.model import Second, Server, Timeline, Traces
 from vllm_tracing.analysis.wording import escape
 
 _SECOND = 10**9
@@ -15,15 +14,15 @@ _FIRST_TRACK = 2**30
 
 
 def _counters(second: Second) -> dict[str, float | None]:
-    gap, kv_usage = second.mean_gap, second.kv_usage
+    gap = second.mean_gap
     return {
         "running requests": second.running,
         "waiting requests": second.waiting,
-        "KV cache use (%)": None if kv_usage is None else 100 * kv_usage,
+        "KV cache use (%)": 100 * second.kv_usage,
         "prefill tokens/s": second.prefill_tokens,
         "decode tokens/s": second.decode_tokens,
         "mean ITL (ms)": None if gap is None else 1000 * gap,
-        "slow steps (ms/s)": 1000 * sum(second.slow_steps.values()),
+        "slow steps (ms/s)": 1000 * second.slow_time,
     }
 
 
@@ -39,7 +38,7 @@ def _samples(timeline: Timeline) -> Iterator[tuple[int, dict[str, float | None]]
 def engine_events(traces: Traces, origin_ns: int, first_process: int) -> Iterator[dict[str, Any]]:
     events = [event for event in traces.events if event.is_trouble or event.start_ns >= origin_ns]
     owners: list[tuple[Server, int | None]] = [(t.server, t.engine) for t in traces.timelines]
-    owners += [(e.server, None if e.of_event_loop else e.engine or 0) for e in events]
+    owners += [(e.server, None if e.of_event_loop else e.span.engine or 0) for e in events]
     processes = {owner: pid for pid, owner in enumerate(dict.fromkeys(owners), first_process)}
     for (server, engine), pid in processes.items():
         name = "API server" if engine is None else f"Engine {engine}"
@@ -54,7 +53,7 @@ def engine_events(traces: Traces, origin_ns: int, first_process: int) -> Iterato
                     yield at | {"name": name, "args": {"value": round(value, 2)}}
     # A freeze can end in a crash, and Perfetto drops slices that overlap, so each has a track.
     for track, event in enumerate(events, _FIRST_TRACK):
-        pid = processes[event.server, None if event.of_event_loop else event.engine or 0]
+        pid = processes[event.server, None if event.of_event_loop else event.span.engine or 0]
         at = {"pid": pid, "tid": track}
         yield at | {"ph": "M", "name": "thread_name", "args": {"name": event.kind}}
         yield at | {

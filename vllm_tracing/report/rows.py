@@ -6,11 +6,11 @@ Times are whole microseconds, and text that requests share is an index into one 
 from collections.abc import Iterable
 from typing import Any
 
-from vllm_tracing.analysis.causes import ledger_of, main_cause
 from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.facts import facts_of
-from vllm_tracing.analysis.model import Phase, Request
+from vllm_tracing.analysis.model import Request
 from vllm_tracing.analysis.wording import escape
+from vllm_tracing.schema.core import Phase
 
 _MOST_CORES = 16
 
@@ -53,8 +53,8 @@ class Rows:
         if (blame := request.blame) is None:
             return None
         return [
-            self._index[blame.request] if blame.request else -1,
-            self._word(blame.request_id),
+            self._index[request.culprit] if request.culprit else -1,
+            self._word(request.culprit_id),
             self._word(blame.tenant),
             self._cause(blame.cause),
             microseconds(blame.seconds),
@@ -62,7 +62,7 @@ class Rows:
 
     def _other_ids(self, request: Request) -> list[str]:
         """For the search. A NUL stands for the request's own id, with which most of them begin."""
-        ids = [request.api.custom_id, *(core.id for core in request.cores)]
+        ids = [request.custom_id, *(core.id for core in request.cores)]
         return [
             "\0" + escape(other[len(request.id) :])
             if other.startswith(request.id)
@@ -72,12 +72,12 @@ class Rows:
         ]
 
     def row(self, request: Request) -> list[Any]:
-        diagnosis, ledger, verdict = diagnose(request), ledger_of(request), request.verdict
+        diagnosis, ledger, verdict = diagnose(request), request.verdict.ledger, request.verdict
         cores = request.cores if len(request.cores) > 1 else ()
         return [
             escape(request.id),
             self._other_ids(request),
-            request.key,
+            request.trace_id + request.span_id,
             self.time(request.start_ns),
             (request.end_ns - request.start_ns) // 1000,
             self._word(request.outcome),
@@ -87,10 +87,10 @@ class Rows:
             self._word(request.server.name),
             microseconds(request.first_token),
             microseconds(request.per_token),
-            microseconds(verdict.device_time if verdict else None),
-            microseconds(verdict.delayed_others if verdict else None),
+            microseconds(verdict.device_time),
+            microseconds(verdict.delayed_others),
             request.preemptions,
-            self._cause(main_cause(request, ledger)),
+            self._cause(request.verdict.cause),
             [x for cause, s in ledger.items() if s for x in (self._cause(cause), microseconds(s))],
             self._blame(request),
             self._phases(request.timeline(), request.start_ns),

@@ -35,6 +35,8 @@ def family(pattern: str) -> Any:
 class Attributed(Struct, omit_defaults=True):
     # Attributes that repeat another one under a second name.
     aliases: ClassVar[Mapping[str, str]] = {}
+    # Of a reader's subclass, whose own fields are no attributes: the struct that it extends.
+    written_as: ClassVar[Any] = None
 
 
 class Spanned(Attributed):
@@ -63,12 +65,13 @@ class Layout(NamedTuple):
     plain: list[str]
     families: dict[str, str]  # Each pattern's prefix.
     groups: dict[str, type[Attributed]]
+    by_field: dict[str, str]  # The plain ones.
 
 
 @functools.cache
 def layout_of(kind: type[Attributed]) -> Layout:
-    layout = Layout([], [], {}, {})
-    for field in msgspec.structs.fields(kind):
+    layout = Layout([], [], {}, {}, {})
+    for field in msgspec.structs.fields(kind.written_as or kind):
         name, types = field.encode_name, (field.type, *get_args(field.type))
         group = next((t for t in types if isinstance(t, type(kind))), None)
         if field.required:
@@ -79,6 +82,7 @@ def layout_of(kind: type[Attributed]) -> Layout:
             layout.families[name] = name.partition("<")[0]
         else:
             layout.plain.append(name)
+            layout.by_field[field.name] = name
     return layout
 
 
@@ -94,12 +98,18 @@ def names_in(kind: type[Attributed]) -> list[str]:
     return [*layout.plain, *layout.families, *kind.aliases, *grouped]
 
 
+def as_written(item: Attributed) -> Attributed:
+    """Without what a reader's subclass adds."""
+    kind = item.written_as or type(item)
+    return kind(*msgspec.structs.astuple(item)[: len(kind.__struct_fields__)])
+
+
 def to_attributes(item: Attributed) -> dict[str, Any]:
     return _flatten(msgspec.to_builtins(item), type(item))
 
 
 def _flatten(values: dict[str, Any], kind: type[Attributed]) -> dict[str, Any]:
-    own, _, families, groups = layout_of(kind)
+    own, _, families, groups, _ = layout_of(kind)
     for name in own:
         del values[name]
     for alias, name in kind.aliases.items():
@@ -116,31 +126,45 @@ def _flatten(values: dict[str, Any], kind: type[Attributed]) -> dict[str, Any]:
     return values
 
 
-def from_attributes(kind: type[A], attributes: Mapping[str, Any], **own: Any) -> A:
-    """`own` are the fields that are no attributes. A value of the wrong type counts as unknown.
+def from_attributes(kind: type[A], attributes: Mapping[str, Any], *parts: Any, **own: Any) -> A:
+    """`parts` and `own` are the fields that are no attributes, in their order or by name.
 
-    Back ends turn numbers and booleans into text, so these are converted back.
+    Back ends turn numbers, booleans and arrays into text, so these are converted back. Any other
+    value of the wrong type counts as unknown.
     """
+    own.update(zip(kind.__struct_fields__, parts, strict=False))
     try:
         return _convert(kind, attributes, own)
     except msgspec.ValidationError:
         valid = {}
         for name, value in attributes.items():
-            with contextlib.suppress(msgspec.ValidationError):
-                _convert(kind, {name: value}, own)
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                try:
+                    _convert(kind, {name: value}, own)
+                except msgspec.ValidationError:
+                    _convert(kind, {name: (value := msgspec.json.decode(value))}, own)
                 valid[name] = value
         return _convert(kind, valid, own)
 
 
 def _convert(kind: type[A], attributes: Mapping[str, Any], own: dict[str, Any]) -> A:
     tree = dict(own)
-    for name, value in attributes.items():
-        if (place := _place_of(kind, name)) is not None:
-            node, (parents, key) = tree, place
-            for parent in parents:
-                node = node.setdefault(parent, {})
-            node[key] = value
+    for parents, keys, names in _plan(kind, tuple(attributes)):
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node.update(zip(keys, map(attributes.__getitem__, names), strict=False))
     return msgspec.convert(tree, kind, strict=False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(kind: type[Attributed], names: tuple[str, ...]) -> list[tuple[tuple[str, ...], ...]]:
+    """For each group or family, its keys and their attributes. Spans share a few sets of names."""
+    nodes: dict[tuple[str, ...], dict[str, str]] = {}
+    for name in names:
+        if (place := _place_of(kind, name)) is not None:
+            nodes.setdefault(place[0], {})[place[1]] = name
+    return [(parents, tuple(node), tuple(node.values())) for parents, node in nodes.items()]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,6 +4,7 @@ import msgspec
 
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import Amount, Attributed, Count, Seconds, Tokens, attribute
+from vllm_tracing.schema.causes import SLOW_STEPS
 from vllm_tracing.schema.engine import EngineSpan
 
 _NOT_SUMS = ("kv_usage", "speed_change", "clock_steps", "wait_reason", "holder", "holder_share")
@@ -66,6 +67,11 @@ class EngineSecond(Attributed):
     gaps: dict[int, int] = msgspec.field(name="vllm.timeline.gaps", default_factory=dict)
     """The gaps between tokens, as a text for each second: `bucket:count` pairs, each bucket after
     the first counted from the one before. Bucket b is 1.04^b µs."""
+
+    @property
+    def slow_time(self) -> float:
+        """The excess time of slow steps, whatever its cause."""
+        return float(sum([getattr(self, cause, 0.0) for cause in SLOW_STEPS]))
 
     def add(self, other: "EngineSecond") -> None:
         """A second can come in parts, as when a step is found to be slow only later."""

@@ -40,9 +40,7 @@ function periodIn(fields, problems) {
 
 // Returns the view that the address names, and a sentence for each part of it that is not here.
 function readAddress() {
-  const text = location.hash.slice(1);
-  // The pages of 0.1.0 had a bare span id.
-  const fields = new URLSearchParams(text && !text.includes("=") ? `request=${text}` : text);
+  const fields = new URLSearchParams(location.hash.slice(1));
   const problems = [];
   const view = { period: periodIn(fields, problems), following: fields.get("follow") !== "no" };
   for (const name of CONTROLS) {

@@ -97,3 +97,6 @@ OUTPUT_TOKENS = Metric(
 CACHED_TOKENS = Metric(
     "vllm.tokens.cached", "counter", "{token}", "Cached prompt tokens.", MODEL_LABELS
 )
+
+# The attributes that say what a client asked for begin with this.
+SHAPE_PREFIX = "vllm.request."

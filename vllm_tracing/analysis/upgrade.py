@@ -1,0 +1,111 @@
+"""Makes today's spans of those of formats 1 and 2. No other reader knows of versions.
+
+Neither format says which it is, but only format 2 has verdicts. Format 1 has the time that others'
+prefill took of a core's decode. It also names the largest prefill that the core had met, however
+little that had cost, so such a name is kept only if the file bears it out.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from vllm_tracing.analysis.joining import derive_verdict
+from vllm_tracing.analysis.model import Core, Request, Server
+from vllm_tracing.analysis.otlp import Json, Span
+from vllm_tracing.schema.attributes import from_attributes
+from vllm_tracing.schema.causes import NO_LOSS, threshold
+from vllm_tracing.schema.verdict import Culprit
+
+_ENOUGH_PREFILLS = 8
+# How much slower than the median prefill, token for token, a culprit's own work may plausibly be.
+_SLOWEST_PREFILL = 2
+
+
+class Upgrade:
+    def __init__(self) -> None:
+        self._requests: list[Request] = []  # Those that `finish` has work on.
+        self._stalls: dict[Core, float] = {}
+        self._suspects: dict[Core, tuple[Culprit, str | None]] = {}  # With the trace id.
+
+    def request(self, request: Request, span: Span) -> None:
+        if request.others.pop("vllm.bottleneck", None) and not request.others:
+            request.others = {}  # An emptied dictionary keeps its room.
+        verdict = request.verdict
+        if verdict.culprit and verdict.culprit.request_id and (link := span.first_link()):
+            verdict.culprit.span_id = verdict.culprit.span_id or link.span_id
+        if not verdict.ledger or (verdict.advice and not verdict.advice_for):
+            self._requests.append(request)
+
+    def core(self, core: Core, span: Span, attributes: Json) -> None:
+        if isinstance(stall := attributes.get("vllm.stall.time"), float | int) and stall > 0:
+            self._stalls[core] = stall
+            if "vllm.stall.culprit.request_id" in attributes:
+                renamed = {key.replace(".stall.", "."): value for key, value in attributes.items()}
+                suspect, link = from_attributes(Culprit, renamed), span.first_link()
+                suspect.cause, suspect.span_id = "others_prefill", link.span_id if link else None
+                self._suspects[core] = suspect, link.trace_id if link else None
+
+    def finish(self, requests: Sequence[Request]) -> None:
+        """Call it when the requests have their cores."""
+        cores: defaultdict[tuple[Server, int | None], list[Core]] = defaultdict(list)
+        unjudged = [request for request in self._requests if not request.verdict.ledger]
+        unjudged += [r for r in requests if r.core_only and r.main_core in self._stalls]
+        for request in requests if unjudged and self._suspects else ():
+            for core in request.cores:
+                cores[core.server, core.engine].append(core)
+        prefills = {engine: _Prefills(its_cores) for engine, its_cores in cores.items()}
+        for request in self._requests:
+            if request.verdict.advice:
+                request.verdict.advice_for = _subject_of_advice(request)
+        for request in unjudged:
+            if named := [core for core in request.cores if core in self._suspects]:
+                core = max(named, key=self._stalls.__getitem__)
+                (suspect, trace_id), stall = self._suspects[core], self._stalls[core]
+                share = prefills[core.server, core.engine].share(core, stall, suspect)
+                if share > 0 and share >= max(threshold(request.seconds), stall / 3):
+                    suspect.seconds = share
+                    request.verdict.culprit, request.linked_trace_id = suspect, trace_id
+            main = request.main_core
+            derive_verdict(request, self._stalls.get(main, 0.0) if main else 0.0)
+
+
+def _subject_of_advice(request: Request) -> str | None:
+    verdict = request.verdict
+    cause = verdict.culprit.cause if verdict.culprit else verdict.cause
+    if cause in NO_LOSS:
+        return "api_blocked" if request.held else None
+    if cause == "cache_miss" and request.main_core:
+        return request.main_core.miss_reason
+    return "preempted" if cause == "queue_kv_cache" and request.preemptions else cause
+
+
+class _Prefills:
+    """The prompt tokens that one engine computed, spread evenly over each prefill phase."""
+
+    def __init__(self, cores: list[Core]) -> None:
+        self._origin_ns, rows = cores[0].start_ns, []
+        for core in cores:
+            cached = (core.local_cached_tokens or 0) + (core.external_cached_tokens or 0)
+            tokens = (core.prompt_tokens or 0) - cached
+            first = next((p for p in core.phases if p.name == "prefill" and p.seconds), None)
+            if first and tokens > 0:
+                rows.append((self._at(first.start_ns), first.seconds, tokens / first.seconds))
+        starts, lengths, rates = np.array(rows or [(0, 0, 0)], float).T
+        order = np.argsort(times := np.concatenate([starts, starts + lengths]))
+        self._times, levels = times[order], np.concatenate([rates, -rates])[order].cumsum()
+        self._done = np.concatenate([[0], (levels[:-1] * np.diff(self._times)).cumsum()])
+        self._pace = float(np.median(1 / rates)) if len(rows) >= _ENOUGH_PREFILLS else np.inf
+
+    def _at(self, time_ns: int) -> float:
+        return (time_ns - self._origin_ns) / 1e9
+
+    def share(self, victim: Core, stall: float, suspect: Culprit) -> float:
+        """The seconds of the victim's stall that the suspect's tokens can account for."""
+        if not (tokens := suspect.prefill_tokens):
+            return stall
+        decodes = [phase for phase in victim.phases if phase.name == "decode"]
+        edges = [self._at(edge) for phase in decodes for edge in (phase.start_ns, phase.end_ns)]
+        done = np.interp(edges, self._times, self._done)
+        met = float((done[1::2] - done[::2]).sum())
+        return min(stall * tokens / max(met, tokens), _SLOWEST_PREFILL * self._pace * tokens)
