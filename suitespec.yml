@@ -93,6 +93,10 @@ suites:
     tests: [tests/simulator/live]
     components: [base, simulator]
     vllm: [newest]
+  workers:
+    tests: [tests/workers]
+    components: [base, probe, daemon, commands, readers, simulator]
+    vllm: [newest]
   real-model:
     tests: [tests/real_model]
     components: [base, probe, daemon]

@@ -5,16 +5,17 @@ when a step is found to be slow only later: `EngineSecond.add` puts the parts to
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import log
 from typing import Any
 
-from vllm_tracing.schema.attributes import from_attributes, name_of, names_in, to_attributes
+from vllm_tracing.schema.attributes import from_attributes, layout_of, name_of, to_attributes
 from vllm_tracing.schema.steps import EngineSecond
 
 _GAPS = name_of(EngineSecond, "gaps")
 _TEXTS = [name_of(EngineSecond, field) for field in ("wait_reason", "holder")]
-_SERIES = [name for name in names_in(EngineSecond) if name not in (_GAPS, *_TEXTS)]
+_SERIES = [name for name in layout_of(EngineSecond).plain if name not in (_GAPS, *_TEXTS)]
+_SLOW_STEPS = "vllm.timeline.slow_step_"  # A later release may know more causes.
 # A gap is within 2% of its bucket's value.
 _BUCKET_RATIO = 1.04
 _LOG_RATIO = log(_BUCKET_RATIO)
@@ -42,7 +43,7 @@ def encode(seconds: Sequence[EngineSecond]) -> dict[str, str | list[str]]:
     """Numbers are joined into texts, as OTLP's JSON spends 20 bytes on each one in an array."""
     rows = [to_attributes(second) for second in seconds]
     attributes: dict[str, str | list[str]] = {}
-    for name in _SERIES:
+    for name in _series_among([name for row in rows for name in row]):
         values = [round(row.get(name, 0), 3) for row in rows]
         if any(values):
             attributes[name] = " ".join([f"{value:.10g}" for value in values])
@@ -60,7 +61,7 @@ def decode(
     """Each Unix second of a span. Raises ValueError if a text is damaged, or was cut short."""
     first, length = start_ns // 10**9, (end_ns - start_ns) // 10**9
     columns: dict[str, list[Any]] = {}
-    for name in _SERIES:
+    for name in _series_among(attributes):
         if (text := attributes.get(name)) is not None:
             columns[name] = list(map(float, str(text).split()))
     for name in (*_TEXTS, _GAPS):
@@ -72,6 +73,10 @@ def decode(
         raise ValueError("a series of the timeline does not have one value for each second")
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return enumerate([from_attributes(EngineSecond, row) for row in rows], first)
+
+
+def _series_among(names: Iterable[str]) -> list[str]:
+    return [*_SERIES, *sorted({name for name in names if name.startswith(_SLOW_STEPS)})]
 
 
 def _encode_gaps(gaps: Mapping[int, int]) -> str:

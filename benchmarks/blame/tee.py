@@ -129,7 +129,7 @@ def replay(records: Path, spans: Path, directory: Path) -> None:
                 watch.saved.add(entry.start, entry.end, entry.seconds)
 
     cpu_watch.CpuWatch.__init__ = watch_saved
-    cpu_watch.CpuWatch.time_without_cpu = lambda watch, *period: watch.saved.between(*period)[0]
+    cpu_watch.CpuWatch.time_without_cpu = lambda watch, a, b, _: watch.saved.between(a, b)[0]
     saved, read = (entry for entry in entries if isinstance(entry, Received)), Listener.read
     due = next(saved, None)
 

@@ -42,7 +42,9 @@ def test_slow_steps_are_the_cause_of_the_queue_behind_them(explain):
     lost = {"lost": {"slow_step_gc": 1, "queue_token_budget": 5}}
     requests = traffic(trouble=lambda t: 100 < t < 120 and dict(lost))
     # The steps are found to be slow only later, so those seconds come in two parts.
-    late = timeline_of([EngineSecond(slow_step_gc=0.6, waiting=30)] * 20, start=100)
+    late = timeline_of(
+        [EngineSecond(slow_step_times={"slow_step_gc": 0.6}, waiting=30)] * 20, start=100
+    )
     spans = [*requests, timeline_of([second(0.02)] * 300), late]
     [period] = explain(spans, "--json").json["bad_periods"]
     assert offsets(period) == pytest.approx([100, 123], abs=4) and period["cause"] == "slow_step_gc"
@@ -165,7 +167,7 @@ def test_itl_says_so_where_the_clients_saw_worse(explain, sent):
 def test_a_few_slow_steps_do_not_take_the_blame_for_a_long_queue(explain):
     lost = {"slow_step_cpu": 1, "queue_max_num_seqs": 5}
     requests = traffic(trouble=lambda t: 100 < t < 160 and {"lost": lost})
-    slow = timeline_of([EngineSecond(slow_step_cpu=0.6)] * 8, start=100)
+    slow = timeline_of([EngineSecond(slow_step_times={"slow_step_cpu": 0.6})] * 8, start=100)
     [period] = explain([*requests, slow], "--json").json["bad_periods"]
     assert "slow_steps" in [symptom["kind"] for symptom in period["symptoms"]]
     assert period["cause"] == "queue_max_num_seqs"

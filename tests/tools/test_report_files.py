@@ -129,7 +129,7 @@ def test_perfetto_has_the_engines_counters_and_its_freeze(tool, tmp_path):
 
     spans = [
         seconds(0, EngineSecond(running=8, waiting=3, kv_usage=0.25), EngineSecond(running=9)),
-        seconds(60, EngineSecond(running=1, slow_step_gc=0.4)),
+        seconds(60, EngineSecond(running=1, slow_step_times={"slow_step_gc": 0.4})),
         tracefile.engine_span(names.FREEZE_SPAN, 20, 35, {"vllm.freeze.state": "recovered"}),
         tracefile.journey("r", 0.5),
     ]

@@ -39,6 +39,7 @@ class Stage(World):
         self.processes = {side: Process(source) for side, source in self.sources.items()}
         senders = {process.peer: process for process in self.processes.values()}
         self.intake = SimpleNamespace(clock=START, senders=senders, refusing=False)
+        self.intake.workers_of = lambda core: {}
         exporter = mock.Mock(metrics=Instruments(enabled=True))
         exporter.export = lambda spans, **_: self.exported.extend(spans)
         self.traces = EngineTraces(exporter, Recorder(0))

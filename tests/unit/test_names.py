@@ -3,12 +3,13 @@
 from tests.support.examples import STRUCTS
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import names_in
-from vllm_tracing.schema.causes import CAUSES
+from vllm_tracing.schema.causes import CAUSES, SLOW_STEPS
 from vllm_tracing.schema.coverage import FORMAT_ATTRIBUTE
 
 # Each placeholder's values. One example stands for a family whose members the user chooses.
 FAMILIES = {
     "<cause>": CAUSES,
+    "<slow_step_cause>": SLOW_STEPS,
     "<part>": [*names.TIME_PARTS, *names.PREPROCESS_PARTS],
     "<setting>": ["max_num_seqs"],
     "<name>": ["x-example"],

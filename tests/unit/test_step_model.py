@@ -174,7 +174,9 @@ def test_a_busy_host_leaves_the_expected_times_and_is_named(quiet_seconds, neigh
     assert statistics.quantiles(errors, n=20)[-1] < 0.25
     true_excess = sum((t.end - t.start) / SECOND - cpu_seconds(work) for work, t in later)
     excesses = [timing.excess for _, timing in later if timing.excess]
-    assert sum(excess.cpu for excess in excesses) == pytest.approx(true_excess, rel=0.1)
+    assert sum(excess.by_cause().get("slow_step_cpu", 0) for excess in excesses) == pytest.approx(
+        true_excess, rel=0.1
+    )
     assert sum(excess.unexplained for excess in excesses) < 0.03 * true_excess
     assert not any(timing.speed_change for timing in timings)
 
@@ -191,7 +193,7 @@ def test_noise_without_evidence_does_not_ratchet_the_curve_down():
 )
 def test_a_cores_wait_counts_only_while_no_worker_runs(core, worker, lost):
     now = {1: core, **({2: worker} if worker else {})}
-    assert cpu_watch._longest_wait(1, dict.fromkeys(now, (0, 0)), now) == lost
+    assert max(cpu_watch._waits(1, dict.fromkeys(now, (0, 0)), now).values()) == lost
 
 
 @pytest.mark.parametrize("card", [DENSE, EXPERTS])

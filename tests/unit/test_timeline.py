@@ -80,7 +80,7 @@ def test_a_slow_step_is_spread_over_its_seconds():
     for ms in [10] * 97 + [4000] + [10] * 100:
         script.step(requests, ms=ms)
     seconds = merged(written(script))
-    excess = [seconds[at].slow_step_unexplained for at in range(6)]
+    excess = [seconds[at].slow_step_times.get("slow_step_unexplained", 0) for at in range(6)]
     assert excess == pytest.approx([0, 1, 1, 1, 1, 0], abs=0.01)
     assert [(seconds[at].running, seconds[at].busy) for at in range(6)] == [(3, 1)] * 6
     assert sum(second.slow_steps for second in seconds.values()) == 1

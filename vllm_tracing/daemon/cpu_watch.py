@@ -10,6 +10,8 @@ seems to wait all the time, so its wait counts only as far as no worker was runn
 import os
 import threading
 import time
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 from vllm_tracing.daemon.causes.series import RunningTotals
@@ -24,20 +26,22 @@ class CpuWatch:
 
     def __init__(self, pid: int) -> None:
         self._pid, self._pids = pid, [pid]
-        self._lost = RunningTotals(1, capacity=8192)
+        # By worker, and under None for whichever process lost the most.
+        series = partial(RunningTotals, 1, capacity=8192)
+        self._lost: dict[int | None, RunningTotals] = defaultdict(series, {None: series()})
         self._counts: dict[int, tuple[int, int]] = {}  # Nanoseconds run, and waited.
-        self._were_stopped = False
+        self._stopped: set[int] = set()
         self._sampled_at = time.monotonic_ns()
         self._samples = 0
         self._lock = threading.Lock()
         threading.Thread(target=self._run, name="vllm-tracing-cpu", daemon=True).start()
 
-    def time_without_cpu(self, start: int, end: int) -> float:
-        """Seconds between these monotonic times, for the process that lost the most."""
+    def time_without_cpu(self, start: int, end: int, worker: int | None = None) -> float:
+        """Seconds between these monotonic times: of one worker's pid, or of whichever lost most."""
         with self._lock:
             if self._sampled_at < end:
                 self._sample()
-            return self._lost.between(start, end)[0]
+            return self._lost[worker].between(start, end)[0]
 
     def _run(self) -> None:
         while self._pids:
@@ -49,31 +53,35 @@ class CpuWatch:
         if self._samples % _FIND_WORKERS_EVERY == 0:
             self._pids = _family_of(self._pid)
         self._samples += 1
-        counts, stopped = {}, False
+        counts, stopped = {}, set()
         for pid in self._pids:
             try:
-                stopped |= _read(pid, "stat").rpartition(b")")[2].split()[0] in _STOPPED
+                if _read(pid, "stat").rpartition(b")")[2].split()[0] in _STOPPED:
+                    stopped.add(pid)
                 ran, waited = map(int, _read(pid, "schedstat").split()[:2])
             except (OSError, IndexError, ValueError):
                 continue  # It has exited, or this kernel keeps no such count.
             counts[pid] = ran, waited
-        longest_wait = _longest_wait(self._pid, self._counts, counts)
+        waits = _waits(self._pid, self._counts, counts)
         before, now = self._sampled_at, time.monotonic_ns()
-        # A stop that only one of two samples saw is taken to have lasted half of the interval.
-        lost = max(longest_wait, (now - before) * (stopped + self._were_stopped) // 2)
-        if lost > 1_000_000:
-            # A wait is counted only when it ends, so it can reach back past the last sample.
-            self._lost.add(min(before, now - lost), now, [lost / 1e9])
-        self._counts, self._were_stopped, self._sampled_at = counts, stopped, now
+        for pid in stopped | self._stopped:
+            # A stop that only one of two samples saw is taken to have lasted half of the interval.
+            samples = (pid in stopped) + (pid in self._stopped)
+            waits[pid] = max(waits.get(pid, 0), (now - before) * samples // 2)
+        for whose, lost in ((None, max(waits.values())), *waits.items()):
+            if lost > 1_000_000 and whose != self._pid:
+                # A wait is counted only when it ends, so it can reach back past the last sample.
+                self._lost[whose].add(min(before, now - lost), now, [lost / 1e9])
+        self._counts, self._stopped, self._sampled_at = counts, stopped, now
 
 
-def _longest_wait(
+def _waits(
     core: int, before: dict[int, tuple[int, int]], now: dict[int, tuple[int, int]]
-) -> int:
+) -> dict[int, int]:
     ran = {pid: now[pid][0] - before[pid][0] for pid in now.keys() & before.keys() - {core}}
     waited = {pid: now[pid][1] - before[pid][1] for pid in now.keys() & before.keys()}
     waited[core] = max(waited.get(core, 0) - max(ran.values(), default=0), 0)
-    return max(waited.values())
+    return waited
 
 
 def _read(pid: int, name: str) -> bytes:

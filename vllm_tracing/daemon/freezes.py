@@ -2,8 +2,8 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_tracing import guard
@@ -14,6 +14,7 @@ from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.spans import freeze_spans as spans
 from vllm_tracing.daemon.export.spans.freeze_spans import EVENT_LOOP, STEP, ObservedFreeze
+from vllm_tracing.daemon.export.spans.frozen_workers import FrozenWorker, awaited_ranks
 from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.journeys.batches import batches_of, unfinished_plans
 from vllm_tracing.daemon.journeys.engine import EngineLog
@@ -42,8 +43,11 @@ _Subject = tuple[Sender, EngineLog | None]
 class _Suspicion:
     since: int
     asked_at: int
-    stacks: tuple[str, ...] = ()
+    pulses: dict[Sender, Pulse] = field(default_factory=dict)  # Of the process and its workers.
     freeze: ObservedFreeze | None = None
+
+    def stacks_of(self, sender: Sender) -> Sequence[str]:
+        return self.pulses[sender].stacks if sender in self.pulses else ()
 
 
 class Freezes(Part):
@@ -71,11 +75,13 @@ class Freezes(Part):
         self._look_at = self._metrics_due = 0
 
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
-        if isinstance(record, Pulse) and (answers := self._answers.get(sender)):
+        if not isinstance(record, Pulse):
+            return
+        if answers := self._answers.get(sender):
             answers.pulse, answers.silent_since = record, None
-            for (suspect, _), suspicion in self._suspicions.items():
-                if suspect is sender and record.stacks:
-                    suspicion.stacks = tuple(record.stacks)
+        if record.stacks:
+            for suspicion in self._suspicions.values():
+                suspicion.pulses[sender] = record
 
     def on_record(self, sender: Sender, record: Health | StepDone) -> None:
         if isinstance(record, StepDone):
@@ -161,11 +167,13 @@ class Freezes(Part):
         if suspicion is None:
             if engine is None or not standstills.is_expected(engine, clock - since):
                 self._suspicions[subject] = _Suspicion(since, asked_at=clock)
-                sender.peer.send(Probe(stacks=True))
+                for process in (sender, *self._intake.workers_of(sender).values()):
+                    process.peer.send(Probe(stacks=True))
         elif suspicion.freeze is None and clock - suspicion.asked_at >= _TIME_TO_ANSWER:
-            if engine is not None and sender.source.frontend and suspicion.stacks:
+            stacks = suspicion.stacks_of(sender)
+            if engine is not None and sender.source.frontend and stacks:
                 # A core in the caller's own process moves only when the caller steps it.
-                if not any(_ENGINE_LOOP in stack for stack in suspicion.stacks):
+                if not any(_ENGINE_LOOP in stack for stack in stacks):
                     if clock - suspicion.asked_at >= FROZEN_AFTER:
                         del self._suspicions[subject]  # To look again.
                     return
@@ -179,7 +187,7 @@ class Freezes(Part):
             since=suspicion.since,
             pid=pid,
             model=_model_of(subject),
-            stacks=suspicion.stacks,
+            stacks=suspicion.stacks_of(sender),
             threads=kernel.thread_states(pid),
             main_thread_state=kernel.main_thread_state(pid),
         )
@@ -188,6 +196,11 @@ class Freezes(Part):
             if engine.history.model.problem is None:
                 freeze.expected = standstills.expected_seconds(engine)
             freeze.batches = batches_of(engine, unfinished_plans(engine))
+            for rank, worker in sorted(self._intake.workers_of(sender).items()):
+                state = kernel.main_thread_state(worker.pid or 0)
+                freeze.workers[rank] = FrozenWorker(suspicion.pulses.get(worker), state)
+            has_stages = engine.history.settings.get("pipeline_parallel_size", 1) > 1
+            freeze.awaited = awaited_ranks(freeze.workers, has_stages=has_stages)
         guard.log.error(freeze.text(spans.ONGOING, now))
         self._traces.publish([freeze.span(spans.ONGOING, now, wall_offset())])
         self._metrics.add(names.FREEZES, (freeze.model, freeze.of), 1)

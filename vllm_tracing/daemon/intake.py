@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import monotonic_ns
 from typing import NamedTuple
 
@@ -10,7 +11,15 @@ from vllm_tracing.daemon.cpu_watch import CpuWatch
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.source import Source
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.records import EngineInfo, LiveSettings, Query, Record, Snapshot, Stopping
+from vllm_tracing.schema.records import (
+    EngineInfo,
+    LiveSettings,
+    Query,
+    Record,
+    Snapshot,
+    Stopping,
+    WorkerInfo,
+)
 from vllm_tracing.transport import frames
 from vllm_tracing.transport.commands import Command, Heartbeat
 from vllm_tracing.transport.listener import Listener, Peer
@@ -32,14 +41,20 @@ class Sender:
         self.leaving = False
         self.snapshot: Snapshot | None = None
         self.settings_revision = 0
+        self.worker: WorkerInfo | None = None
         self.cpu_watch: CpuWatch | None = None  # For a process that holds an engine.
         # These follow the join.
         self.source = Source(time_without_cpu=self._time_without_cpu)
         self.decoder = frames.Decoder[Record](Record)
         self.ended = 0  # Requests whose end it has sent.
 
-    def _time_without_cpu(self, start: int, end: int) -> float:
-        return self.cpu_watch.time_without_cpu(start, end) if self.cpu_watch else 0.0
+    def _time_without_cpu(self, start: int, end: int, worker: int | None = None) -> float:
+        return self.cpu_watch.time_without_cpu(start, end, worker) if self.cpu_watch else 0.0
+
+    def adopt(self, rank: int, worker: "Sender") -> None:
+        """What this worker notes from now on is evidence for our steps."""
+        worker.source.evidence, worker.source.rank = self.source.evidence, rank
+        self.source.evidence.workers[rank] = partial(self._time_without_cpu, worker=worker.pid)
 
 
 class _Label(NamedTuple):
@@ -98,6 +113,11 @@ class Intake:
         """Whether the join may stand still for a slow destination."""
         return not self.is_overloaded and (self.is_exiting or self.lag < MAX_LAG)
 
+    def workers_of(self, core: Sender) -> dict[int, Sender]:
+        """By rank."""
+        senders = self.senders.values()
+        return {s.worker.rank: s for s in senders if s.worker and s.worker.core_pid == core.pid}
+
     def broadcast(self, command: Command) -> None:
         for peer in self.senders:
             peer.send(command)
@@ -106,7 +126,9 @@ class Intake:
         self.broadcast(Heartbeat(spool_is_full=self.refusing, is_delivering=self._is_delivering()))
 
     def receive(self, timeout: float) -> None:
-        arrivals = list(self.listener.read(timeout))
+        # A step may be judged as soon as its end is read, so the workers' evidence goes first.
+        workers = {peer for peer, sender in self.senders.items() if sender.worker}
+        arrivals = sorted(self.listener.read(timeout), key=lambda read: read[0] not in workers)
         now = self._read_at = monotonic_ns()
         for peer, data in arrivals:
             if not frames.is_only_a_pulse(data):
@@ -157,6 +179,12 @@ class Intake:
                 sender.leaving |= record.leaving
             elif isinstance(record, EngineInfo) and sender.pid and sender.cpu_watch is None:
                 sender.cpu_watch = CpuWatch(sender.pid)
+            elif isinstance(record, WorkerInfo):
+                sender.worker = record
+            if isinstance(record, EngineInfo | WorkerInfo):  # Either may connect first.
+                for core in self.senders.values():
+                    for rank, worker in self.workers_of(core).items():
+                        core.adopt(rank, worker)
             self._on_arrival(sender, record)
         if not data:
             del self.senders[peer]

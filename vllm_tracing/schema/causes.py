@@ -37,6 +37,13 @@ def _wait(reason: str, meaning: str, clause: str, **more: Any) -> Cause:
     return Cause(f"queue_{reason}", f"queue: {reason}", meaning, clause, "queue", **more)
 
 
+def _slow_step(evidence: str, label: str, when: str, remedy: str | None = None) -> Cause:
+    """A hook that notes a stall named `evidence` is all that such a cause needs besides."""
+    name, meaning = f"slow_step_{evidence}", f"Time lost {when}."
+    advise = advice.fixed(remedy) if remedy else None
+    return Cause(name, f"slow steps: {label}", meaning, "lost {} " + when, advise=advise)
+
+
 _CAUSES = (
     Cause(
         "own_prefill",
@@ -177,34 +184,57 @@ _CAUSES = (
         "spent {} on a prefix that had been computed before",
         phase="recompute",
     ),
-    Cause(
-        "slow_step_gc",
-        "slow steps: GC",
-        "Steps that took too long while the core collected garbage.",
-        "lost {} while the engine core collected garbage",
-        phase="preempted",
-        advise=advice.fixed("VLLM_GC_DEBUG=1 logs each collection in the core, and what it found."),
+    # Where two stalls overlap, as with a collection inside a compilation, the first here counts.
+    _slow_step(
+        "gc",
+        "GC",
+        "while the engine collected garbage",
+        "VLLM_GC_DEBUG=1 logs each collection in the core, and what it found.",
     ),
-    Cause(
-        "slow_step_cpu",
-        "slow steps: no CPU",
-        "Steps that took too long while the core was throttled, starved or stopped.",
-        "lost {} while the engine got no CPU (throttled, starved or stopped)",
-        phase="preempted",
-        advise=advice.fixed(
-            "Check the container's CPU limit, and what else runs on the engine's cores."
-        ),
+    _slow_step(
+        "compile",
+        "compilation",
+        "while a kernel was compiled or tuned",
+        "Send such a request before the server takes traffic, and keep the compilers' caches "
+        "across restarts.",
     ),
-    Cause(
-        "slow_step_unexplained",
-        "slow steps: unexplained",
-        "Steps that took far longer than their work explains.",
-        "lost {} in steps that took far longer than their work explains",
-        phase="preempted",
-        advise=advice.fixed(
-            "Look in the server's log for a compilation at that time, and at the card for "
-            "throttling."
-        ),
+    _slow_step(
+        "lora",
+        "LoRA load",
+        "while an adapter was loaded",
+        "--lora-modules loads adapters at the start. A higher --max-cpu-loras keeps more of them "
+        "in memory, and a higher --max-loras on the device.",
+    ),
+    _slow_step(
+        "rebalance",
+        "expert rebalancing",
+        "while experts were rebalanced",
+        "A higher step_interval in --eplb-config does that less often.",
+    ),
+    _slow_step(
+        "kv_transfer",
+        "KV transfer",
+        "while a KV connector blocked the step",
+        "Check the connector's store and network, and whether it can transfer asynchronously.",
+    ),
+    _slow_step("call", "a call to the core", "while the core served a call between steps"),
+    _slow_step(
+        "cpu",
+        "no CPU",
+        "while the engine got no CPU, being throttled, starved or stopped",
+        "Check the container's CPU limit, and what else runs on the engine's cores.",
+    ),
+    _slow_step(
+        "rank",
+        "a late worker",
+        "while the workers waited for one that was late",
+        "If it is always the same rank, profile that process, and check its card and its cores.",
+    ),
+    _slow_step(
+        "unexplained",
+        "unexplained",
+        "in steps that took far longer than their work explains",
+        "Look in the server's log at that time, and at the card for throttling.",
     ),
     Cause(
         "api_blocked",

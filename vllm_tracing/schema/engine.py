@@ -88,7 +88,9 @@ class Freeze(Incident):
     """What the step should have taken, if the step model fits."""
     stacks: list[str] | None = attribute("vllm.freeze.stacks")
     """One text for each thread: its name, then `file:line function` for each frame, innermost last.
-    Left out if the process could not answer."""
+    Then the main thread of each worker, as `rank N: name`. A silent process has none."""
+    ranks: list[Count] | None = attribute("vllm.freeze.ranks")
+    """The workers that the others were waiting for, if some stood out."""
     threads: list[str] | None = attribute("vllm.freeze.threads")
     """What the kernel says of the process and its workers."""
 

@@ -3,8 +3,15 @@
 import msgspec
 
 from vllm_tracing.schema import names
-from vllm_tracing.schema.attributes import Amount, Attributed, Count, Seconds, Tokens, attribute
-from vllm_tracing.schema.causes import SLOW_STEPS
+from vllm_tracing.schema.attributes import (
+    Amount,
+    Attributed,
+    Count,
+    Seconds,
+    Tokens,
+    attribute,
+    family,
+)
 from vllm_tracing.schema.engine import EngineSpan
 
 _NOT_SUMS = ("kv_usage", "speed_change", "clock_steps", "wait_reason", "holder", "holder_share")
@@ -34,12 +41,8 @@ class EngineSecond(Attributed):
     """The part of that which the step model gives to prefill."""
     slow_steps: Count = attribute("vllm.timeline.slow_steps", 0)
     """Slow steps that ended."""
-    slow_step_gc: Seconds = attribute("vllm.timeline.slow_step_gc", 0.0)
-    """The excess time of slow steps, in garbage collection."""
-    slow_step_cpu: Seconds = attribute("vllm.timeline.slow_step_cpu", 0.0)
-    """The same, without a CPU."""
-    slow_step_unexplained: Seconds = attribute("vllm.timeline.slow_step_unexplained", 0.0)
-    """The same, with no evidence."""
+    slow_step_times: dict[str, Seconds] = family("vllm.timeline.<slow_step_cause>")
+    """The excess time of slow steps, for each cause whose name begins with `slow_step_`."""
     speed_change: Amount = attribute("vllm.timeline.speed_change", 0.0)
     """A lasting change: steps now take this many times as long."""
     clock_steps: Count = attribute("vllm.timeline.clock_steps", 0)
@@ -71,7 +74,7 @@ class EngineSecond(Attributed):
     @property
     def slow_time(self) -> float:
         """The excess time of slow steps, whatever its cause."""
-        return float(sum([getattr(self, cause, 0.0) for cause in SLOW_STEPS]))
+        return sum(self.slow_step_times.values())
 
     def add(self, other: "EngineSecond") -> None:
         """A second can come in parts, as when a step is found to be slow only later."""
@@ -83,8 +86,8 @@ class EngineSecond(Attributed):
             mine, theirs = getattr(self, name), getattr(other, name)
             if came_again:
                 setattr(self, name, theirs)
-            elif name == "gaps":
-                mine.update({bucket: mine.get(bucket, 0) + n for bucket, n in theirs.items()})
+            elif isinstance(mine, dict):
+                mine.update({key: mine.get(key, 0) + amount for key, amount in theirs.items()})
             else:
                 setattr(self, name, max(mine, theirs) if name in _NOT_SUMS else mine + theirs)
 

@@ -46,6 +46,10 @@ class Verdict(Attributed):
     unpriced: str | None = attribute("vllm.cause.unpriced")
     """Why the step model could not price some of its steps: `too_few_steps`, `poor_fit`,
     `encoder`, `lock_step` or `untraced`."""
+    slow_step_rank: Count | None = attribute("vllm.slow_step.rank")
+    """The worker that the evidence for most of its slow steps' time points to."""
+    slow_step_detail: str | None = attribute("vllm.slow_step.detail")
+    """The kernel, adapter or call behind that time, or a KV `load` or `save`; beside a sentence."""
     delayed_others: Seconds | None = attribute("vllm.delayed_others.time")
     """The time that it cost all other requests."""
     device_time: Seconds | None = attribute("vllm.device.time")

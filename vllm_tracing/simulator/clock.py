@@ -46,6 +46,9 @@ class DeviceClock:
         sleep_until(booking.launched)
         return booking.end
 
+    def hold_until(self, moment: float) -> None:
+        self._device.hold_until(moment)
+
     def book_dummy_batch(self) -> None:
         """An idle rank takes part in its peers' step, and stays one step ahead of the device."""
         now = time.time()

@@ -88,6 +88,10 @@ class Device:
         """No CUDA graph is large enough for it, so its kernels are launched one by one."""
         return sum(member.tokens for member in members) > self.settings.graph_tokens
 
+    def hold_until(self, moment: float) -> None:
+        """It has waited for another rank until then."""
+        self._free_at[0] = max(self._free_at[0], moment)
+
     def slow_down(self, factor: float, *, until: float) -> None:
         """Steps that start before `until` take `factor` times as long, as on a throttled card."""
         self._slow_factor, self._slow_until = factor, until

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from vllm.v1.worker import worker_base
 from vllm_tracing import guard, simulator
 from vllm_tracing.simulator import orders
 from vllm_tracing.simulator.clock import DeviceClock, sleep_until
-from vllm_tracing.simulator.lock_step import Peers
+from vllm_tracing.simulator.lock_step import Peers, slowest_rank
 from vllm_tracing.simulator.model import BatchResult, ScriptedModel
 
 DEFAULT_BLOCKS = 65536
@@ -24,11 +25,11 @@ OUTPUT_FIELDS = {field.name for field in dataclasses.fields(outputs.ModelRunnerO
 
 
 class PendingOutput(outputs.AsyncModelRunnerOutput):
-    def __init__(self, output: Any, ready_at: float) -> None:
+    def __init__(self, output: Any, ready_at: Callable[[], float]) -> None:
         self._output, self._ready_at = output, ready_at
 
     def get_output(self) -> Any:
-        sleep_until(self._ready_at)
+        sleep_until(self._ready_at())
         return self._output
 
     def get_kv_connector_output(self) -> Any:
@@ -52,14 +53,15 @@ class SimulatedWorker(worker_base.WorkerBase):
             self.scheduler_config.async_scheduling and not self._model.pooling
         )
         self._answer = BatchResult([], [])
-        self._ready_at = 0.0
+        self._ready_at: Callable[[], float] = lambda: 0.0
+        self._has_shards = parallel.distributed_executor_backend == "mp" and parallel.world_size > 1
         self._loads_done_at: dict[str, float] = {}
         self._failed_blocks: set[int] = set()
         self._adapters: set[int] = set()
         _let_requests_slow_their_grammars()
 
     def _join_process_groups(self) -> None:
-        """Nothing is sent over them, but vLLM reads them to give a worker's process its title."""
+        """Tensor-parallel ranks meet in them, and vLLM gives a worker its title by them."""
         from vllm import distributed, envs
 
         parallel, meeting = self.parallel_config, self.distributed_init_method
@@ -83,7 +85,12 @@ class SimulatedWorker(worker_base.WorkerBase):
         answer = self._model.answer(scheduler_output)
         if not answer.ids:
             return self._output(answer)
-        self._answer, self._ready_at = answer, self._clock.book(scheduler_output, answer)
+        if self._has_shards:
+            # A worker gets one step ahead of the others at most, as its inputs share one buffer.
+            self._clock.hold_until(self._ready_at())
+        end = self._clock.book(scheduler_output, answer)
+        self._answer = answer
+        self._ready_at = slowest_rank(end) if self._has_shards else lambda: end
         if SAMPLES_SEPARATELY and not self._model.pooling:
             return None
         # In releases that sample in this call, the grammar's bitmask is on the scheduler's output.

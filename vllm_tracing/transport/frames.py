@@ -22,7 +22,7 @@ MAX_FRAME = 8 << 20
 # These are never dropped. The export process sees each twice: when it arrives, and in its turn.
 URGENT = frozenset(
     {r.Flush, r.Health, r.LiveSettings, r.Query, r.Snapshot, r.Stopping, r.ApiInfo, r.EngineInfo}
-    | {r.CoresEnding, r.Pulse}
+    | {r.CoresEnding, r.Pulse, r.WorkerInfo}
 )
 _URGENT_MARK = b"!"
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)

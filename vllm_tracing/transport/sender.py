@@ -74,6 +74,10 @@ class Sender:
     def was_just_paused(self) -> bool:
         return self.paused or time.monotonic() - self._resumed_at < _JUST_PAUSED
 
+    def parent_sends(self) -> bool:
+        """Whether this process's parent reports for the same server. Ask before `start`."""
+        return os.environ.get(_NEAREST_SENDER) == f"{os.getppid()} {address.server_name()}"
+
     def start(self, tracker: Tracker | None = None) -> None:
         """With no tracker, an engine is about to be built, and its cores will follow our choice."""
         if tracker is None:
@@ -87,7 +91,7 @@ class Sender:
         server = address.server_name()
         pid, _, ancestors_server = os.environ.get(_NEAREST_SENDER, "").partition(" ")
         inherited = ancestors_server == server and pid != str(os.getpid())
-        self._parent_waits_at_exit = inherited and pid == str(os.getppid())
+        self._parent_waits_at_exit = self.parent_sends()
         os.environ[_NEAREST_SENDER] = f"{os.getpid()} {server}"
         self._link = Link(self._outbox, server, self._introductions, inherited)
         self.origin = self._link.origin

@@ -12,7 +12,7 @@ from vllm_tracing.daemon.causes.attribution import (
     FOR_TOKENS,
 )
 from vllm_tracing.daemon.causes.blame import Window
-from vllm_tracing.daemon.causes.slow_steps import Excess
+from vllm_tracing.daemon.causes.slow_steps import Excess, by_cause
 from vllm_tracing.daemon.causes.step_history import StepHistory
 from vllm_tracing.daemon.causes.usage import RequestUsage
 
@@ -20,7 +20,7 @@ FOR_STEPS = (*FOR_TOKENS, *FOR_A_STEP)
 FOR_ROOM = (*FOR_SLOTS, *FOR_BLOCKS, FOR_LORA_SLOTS)
 _OWN_OBSTACLES = ("grammar", "remote_kv", FOR_LORA_SLOTS)
 _OWN_WORK_IN = {"prefill": "own_prefill", "decode": "own_decode", "recompute": "preempted"}
-_SLOW_STEPS = [f"slow_step_{evidence}" for evidence in Excess._fields]
+_LONG_HANDOVER = 30_000_000  # Nanoseconds.
 _ROUNDING = 1e-6  # Seconds, in the running totals.
 
 
@@ -175,11 +175,16 @@ class Ledger:
             unseen = history.excess_between(wait.start, min(wait.unseen_until, wait.end))
             for cause, seconds in _slow_steps(unseen):
                 moved += self.move(seconds, queue_causes((*FOR_A_STEP, "unknown")), cause)
+        elif wait.unseen_until - wait.start > _LONG_HANDOVER:
+            # An idle core takes in no request while it serves a call, such as an adapter's load.
+            stalls = history.timer.evidence.within(wait.start, min(wait.unseen_until, wait.end))
+            for cause, seconds in by_cause(stalls, (wait.end - wait.start) / 1e9).items():
+                self.move(seconds, ["queue_unknown"], cause)
         self.slow_while_waiting += max(slow - moved, 0.0)
 
 
 def _slow_steps(excess: Excess) -> Iterable[tuple[str, float]]:
-    return zip(_SLOW_STEPS, excess, strict=True) if any(excess) else ()
+    return excess.by_cause().items() if any(excess) else ()
 
 
 def queue_causes(reasons: Iterable[str]) -> list[str]:

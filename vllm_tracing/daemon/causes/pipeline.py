@@ -7,7 +7,6 @@ The ledger needs the time from one end to the next, which is what the running re
 from collections import deque
 
 from vllm_tracing.daemon.causes.finished_step import FinishedStep
-from vllm_tracing.daemon.causes.slow_steps import Excess
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 
 # With less than this share of a stage's time since the last end, a step had queued behind that one.
@@ -42,8 +41,7 @@ def between_ends(timing: StepTiming, step: FinishedStep) -> StepTiming:
     """The part of a step's timing that fell after the end of the step before."""
     part = (step.end - step.start) / (timing.end - timing.start)
     excess, regained = (
-        seconds and Excess._make([part * each for each in seconds])
-        for seconds in (timing.excess, timing.regained)
+        seconds and seconds.scaled(part) for seconds in (timing.excess, timing.regained)
     )
     seconds = part * timing.seconds
     return timing._replace(start=step.start, seconds=seconds, excess=excess, regained=regained)

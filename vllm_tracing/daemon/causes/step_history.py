@@ -21,7 +21,9 @@ from vllm_tracing.daemon.causes.step_curve import Work
 from vllm_tracing.daemon.causes.step_model import StepModel
 from vllm_tracing.daemon.causes.step_timing import LOCK_STEP, ObservedStep, StepTimer, StepTiming
 from vllm_tracing.daemon.causes.usage import RUNNING, WAITING, Allocation, PrefillCost, RequestUsage
+from vllm_tracing.schema.causes import SLOW_STEPS
 
+_NO_EXCESS = Excess.of({})
 _MOST_PENDING = 512
 _FOREVER = 1 << 62
 
@@ -58,7 +60,7 @@ class StepHistory:
         self._device, self._decode_delay = Accrual(), Accrual()
         self._room_delay, self._lora_slot_delay = Accrual(), Accrual()
         self._totals = RunningTotals(len(Totals._fields))
-        self._excess, self._pauses = RunningTotals(len(Excess._fields)), RunningTotals(1)
+        self._excess, self._pauses = RunningTotals(len(SLOW_STEPS)), RunningTotals(1)
         self._on_timed = on_timed
         self._pipeline: Pipeline | None = None
         self._pending: list[FinishedStep] = []
@@ -195,8 +197,8 @@ class StepHistory:
     def excess_between(self, start: int, end: int) -> Excess:
         """Of slow steps."""
         if start >= self._excess.end:
-            return Excess()
-        return Excess._make(self._excess.between(start, end))
+            return _NO_EXCESS
+        return Excess(self._excess.between(start, end))
 
     def paused_between(self, start: int, end: int) -> float:
         return self._pauses.between(start, end)[0] if start < self._pauses.end else 0.0
@@ -273,13 +275,13 @@ class StepHistory:
         """Returns when the step's work began."""
         start, excess = timing.start, timing.excess
         if timing.regained is not None:
-            self._excess.add(start, timing.end, [-seconds for seconds in timing.regained])
+            self._excess.add(start, timing.end, timing.regained.scaled(-1))
         if excess is not None:
             # What happened before the plan is no part of the time of those that it admitted.
             early = min((step.planned - step.start) / 1e9 / sum(excess), 1.0)
             if early > 0.01:
-                self._excess.add(start, step.planned, [early * seconds for seconds in excess])
-                start, excess = step.planned, Excess._make([(1 - early) * s for s in excess])
+                self._excess.add(start, step.planned, excess.scaled(early))
+                start, excess = step.planned, excess.scaled(1 - early)
             self._excess.add(start, timing.end, excess)
         return start
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from vllm_tracing.daemon.causes.slow_step_log import SlowStepLog
 from vllm_tracing.daemon.causes.slow_steps import Evidence, Excess
 from vllm_tracing.daemon.causes.step_curve import Observation, StepCurve, Work, sum_past
 from vllm_tracing.daemon.causes.step_model import (
@@ -93,7 +94,7 @@ class StepTimer:
     def __init__(self, evidence: Evidence) -> None:
         self.settings: Mapping[str, Any] = {}
         self.model = StepModel()
-        self._evidence = evidence
+        self.evidence, self.slow_steps = evidence, SlowStepLog()
         self._learned, self._timed = _Previous(), _Previous()
         self._launches: deque[float] = deque(maxlen=16)  # The latest that were measured.
         self._launches_in_core = self._was_held_up = False
@@ -113,7 +114,7 @@ class StepTimer:
         model.graph_tokens = setting("max_cudagraph_capture_size") or None
         cards = setting("tensor_parallel_size", 1) * setting("pipeline_parallel_size", 1)
         self._launches_in_core = cards == 1
-        self._was_held_up = self._evidence.stoppage(steps[0].start, steps[-1].end) > 0
+        self._was_held_up = self.evidence.stoppage(steps[0].start, steps[-1].end) > 0
         timings: list[StepTiming] = []
         for index, step in enumerate(steps):
             # The steps before a change of speed are timed by the old curve.
@@ -193,7 +194,7 @@ class StepTimer:
         start, end, seconds, _, _, expectation, seen = self._assess(step, self._learned)
         if seen is None or step.hidden_work not in (None, LOCK_STEP):
             return None
-        held_up = self._evidence.stoppage(start, end) if self._was_held_up else 0.0
+        held_up = self.evidence.stoppage(start, end) if self._was_held_up else 0.0
         # Unless steps overlap, nothing runs on the device while the engine is held up.
         if held_up and not step.overlaps:
             held_up = min(held_up, 0.95 * seen.seconds)
@@ -224,8 +225,8 @@ class StepTimer:
                 began, until, _ = self._slowdown
                 self._slowdown = began if start - until < _SECOND else start, end, factor
         elif made_up and last_excess is not None:
-            part = made_up / sum(last_excess)
-            regained = Excess._make([lost * part for lost in last_excess])
+            regained = last_excess.scaled(made_up / sum(last_excess))
+        self.slow_steps.add(start, end, excess)
         self._last_excess, self._timed.lost = excess, sum(excess or ())
         timing = StepTiming(
             start, end, seconds, expected, excess, regained, curve, problem, speed_change
@@ -249,7 +250,7 @@ class StepTimer:
         expected, is_slow = expectation
         if not _STOPPAGE.is_exceeded(seconds, expected):
             return None
-        excess = self._evidence.explain(start, end, seconds - expected)
+        excess = self.evidence.explain(start, end, seconds - expected)
         # A stoppage that overlaps the device's work may have cost nothing.
         if not excess.unexplained and (is_slow or not step.overlaps):
             return excess

@@ -1,6 +1,6 @@
 """A verdict as a sentence for the person who opens the trace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from vllm_tracing.daemon.causes.prefixes import CacheMiss
@@ -38,6 +38,7 @@ class Details:
     miss: CacheMiss | None = None
     room_elsewhere: float | None = None
     slowed_by: float | None = None  # All of the engine's steps have become this much slower.
+    asides: Mapping[str, str] | None = None  # What follows the clause of some causes.
     hold: StreamHold | None = None
 
 
@@ -103,6 +104,8 @@ def _aside(cause: str, details: Details) -> str:
         idle = f" after {duration(miss.age / 1e9)} unused" if miss.age else ""
         idle = idle if miss.reason == "evicted" else ""
         return f": {count(miss.tokens, 'token')} {MISS_REASONS[miss.reason].clause}{idle}"
+    if details.asides and cause in details.asides:
+        return details.asides[cause]
     if cause.startswith("slow_step_") and details.slowed_by:
         return f"; all of the engine's steps were taking {details.slowed_by:.1f} times as long"
     return ""

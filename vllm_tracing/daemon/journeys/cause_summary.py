@@ -14,6 +14,7 @@ from vllm_tracing.daemon.journeys.event_loop import Block, time_within
 from vllm_tracing.daemon.journeys.journey import Journey
 from vllm_tracing.daemon.journeys.phases import WAITING
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
+from vllm_tracing.daemon.journeys.slow_step_summary import note_visit
 from vllm_tracing.schema.causes import threshold
 
 _LIMITS = (*FOR_TOKENS, *FOR_ROOM)
@@ -53,6 +54,7 @@ def _of_request(journey: Journey, request: RequestSummary) -> Causes:
         when, problem = history.last_problem
         causes.unpriced = problem if when >= request.start else None
     for core in request.followed:
+        note_visit(core)
         _note_room_elsewhere(core, causes)
         if causes.passed_over:
             _rename_waits_as_priority(core, causes.passed_over)

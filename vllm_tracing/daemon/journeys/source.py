@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from vllm_tracing.daemon.causes.finished_step import Prefill
-from vllm_tracing.daemon.causes.slow_steps import CpuProbe, Evidence
+from vllm_tracing.daemon.causes.slow_steps import CpuProbe, Evidence, Stall
 from vllm_tracing.daemon.causes.step_timing import UNTRACED
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, PendingStep, StepSummary
 from vllm_tracing.daemon.journeys.event_loop import LoopLog
 from vllm_tracing.schema.records import (
     CACHE_RESET,
-    GARBAGE_COLLECTION,
     ApiInfo,
     Blocked,
     FirstTokens,
@@ -21,6 +20,7 @@ from vllm_tracing.schema.records import (
     Snapshot,
     StepDone,
     Turn,
+    WorkerMarks,
 )
 
 
@@ -29,7 +29,8 @@ class Source:
         # By serial. A request whose journey is packed away has that journey's key here.
         core_requests: dict[int, CoreRequest | str] = {}
         evidence = Evidence(time_without_cpu)
-        self.core_requests, self._evidence = core_requests, evidence
+        self.core_requests, self.evidence = core_requests, evidence
+        self.rank: int | None = None  # Of a worker, whose `evidence` is then its core's.
         self.engines: defaultdict[int, EngineLog] = defaultdict(
             lambda: EngineLog(core_requests, evidence)
         )
@@ -97,11 +98,16 @@ class Source:
             request.turned(record)
 
     def measured(self, record: Interval) -> None:
-        if record.name == GARBAGE_COLLECTION:
-            self._evidence.collected_garbage(record.start, record.end)
-        elif record.name == CACHE_RESET:
+        if record.name == CACHE_RESET:
             for engine in self.engines.values():
                 engine.cache_resets += 1
+        else:
+            cause, more = f"slow_step_{record.name}", record.attributes or {}
+            self.evidence.add(Stall(cause, record.start, record.end, self.rank, **more))
+
+    def worker_passed(self, record: WorkerMarks) -> None:
+        if self.rank is not None:
+            self.evidence.passed(self.rank, record.latest, record.times)
 
     def lost_records(self) -> None:
         self.losses += 1

@@ -73,6 +73,7 @@ class JourneyTable:
             r.Blocked: Source.blocked,
             r.Turn: Source.turned,
             r.Interval: Source.measured,
+            r.WorkerMarks: Source.worker_passed,
             r.LoopBlocked: lambda source, record: source.loop.add(record),
             r.Blocker: lambda source, record: source.loop.name(record),
         }
@@ -204,9 +205,12 @@ class JourneyTable:
                 self._died_in_step.append((self._now, since))
 
     def _group_ranks(self) -> None:
-        ranks = [e.history for e in self.engines if ranks_in_lock_step(e.history.settings) > 1]
+        group = [e for e in self.engines if ranks_in_lock_step(e.history.settings) > 1]
+        ranks = [engine.history for engine in group]
         for history in ranks:
             history.ranks = ranks
+            peers = [engine for engine in group if engine.history is not history]
+            history.timer.evidence.peers = {e.rank or 0: e.history.timer.evidence for e in peers}
 
     def _call_started(self, source: Source, record: r.CallStart) -> None:
         journey = self._journey(record.request_key[r.REQUEST_SPAN_ID], record.time, must=False)

@@ -1,7 +1,7 @@
 """The wrappers that take notes inside vLLM's processes."""
 
 from vllm_tracing.probe import context
-from vllm_tracing.probe.hooks import collections
+from vllm_tracing.probe.hooks import stalls
 from vllm_tracing.probe.hooks.patching import HookReport, patcher
 from vllm_tracing.probe.hooks.table import HOOKS
 from vllm_tracing.transport.sender import sender
@@ -14,7 +14,7 @@ def install() -> None:
 
 def remove() -> None:
     patcher.remove()
-    collections.stop_watching()
+    stalls.stop_watching_collections()
     for tracker in list(sender.trackers):
         tracker.retire()
     sender.trackers.clear()

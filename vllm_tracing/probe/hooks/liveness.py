@@ -9,7 +9,7 @@ from contextvars import Context
 from time import monotonic_ns
 from typing import Any
 
-from vllm_tracing.probe.hooks import stacks
+from vllm_tracing.probe.hooks import stacks, worker
 from vllm_tracing.probe.hooks.loop_watch import loop_watch
 from vllm_tracing.schema.records import MAX_ID_LENGTH, CoresEnding, Failure, Pulse
 from vllm_tracing.transport.commands import Probe
@@ -30,7 +30,8 @@ class LoopProbe:
         if not serves_http or id(loop) != self._loop_id:
             self._loop_id, self._asked_at = id(loop), None
         threads = stacks.of_threads() if probe.stacks else ()
-        sender.note(Pulse(now, serves_http, self._asked_at, self._ran_at, threads))
+        marks = worker.marks_passed()
+        sender.note(Pulse(now, serves_http, self._asked_at, self._ran_at, threads, marks))
         if loop is not None and serves_http and self._asked_at is None:
             self._ask(loop, now)
 

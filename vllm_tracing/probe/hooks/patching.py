@@ -16,7 +16,7 @@ from vllm_tracing import guard
 from vllm_tracing.probe.hooks.wrappers import Deciding, Observing, Site, picker
 
 # Their hooks run for every request and step, and wrapt's own class costs a third less than ours.
-_NEVER_PICKLED = ("Scheduler", "OutputProcessor")
+_NEVER_PICKLED = ("Scheduler", "OutputProcessor", "KVConnectorBase_V1", "LRUCacheWorkerLoRAManager")
 
 
 class CannotAttach(Exception):
@@ -178,8 +178,9 @@ class Patcher:
 
     def follow_overrides(self, subclass: type) -> None:
         """Wrap the methods that `subclass` replaces: it may never call the ones we wrapped."""
+        bases = {base.__name__ for base in subclass.__mro__}
         for hook in self._hooks:
-            if hook.overridable:
+            if hook.overridable and hook.owner in bases:
                 owner = next((c for c in subclass.__mro__ if hook.method in vars(c)), None)
                 # One that only passes *args on is covered by the wrapper on its base.
                 with contextlib.suppress(CannotAttach):

@@ -13,7 +13,7 @@ from typing import Any
 from vllm_tracing.probe.extractors import config, engine_settings, waiting
 from vllm_tracing.probe.extractors import scheduler as extract
 from vllm_tracing.probe.extractors.fields import read
-from vllm_tracing.probe.hooks import builtin_endpoint, collections
+from vllm_tracing.probe.hooks import builtin_endpoint, stalls
 from vllm_tracing.probe.hooks.open_requests import OpenRequests
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.records import (
@@ -62,7 +62,7 @@ class SchedulerState(OpenRequests):
         self.note_gone.atexit = False
         builtin_endpoint.adopt(config.builtin_endpoint(vllm_config))
         sender.start(self)
-        collections.watch()
+        stalls.watch_collections()
 
     def retire(self) -> None:
         self.note_gone.detach()

@@ -8,7 +8,7 @@ from vllm_tracing.schema.records.base import Message
 
 Moment = tuple[int, int]  # scheduler step, time
 
-# Names of `Interval` records.
+# Names of `Interval` records. Any but a cache's reset is evidence for `slow_step_<name>`.
 GARBAGE_COLLECTION, CACHE_RESET = "gc", "cache_reset"
 
 
@@ -129,6 +129,13 @@ class CoreEnd(Message, frozen=True):
     error_type: str | None
 
 
+class WorkerMarks(Message, frozen=True):
+    """When a worker last began and ended steps. Each of those is a mark, counted from 1."""
+
+    latest: int
+    times: Sequence[int]  # The latest's comes last.
+
+
 CoreRecord = (
     EngineInfo
     | EngineGone
@@ -141,4 +148,5 @@ CoreRecord = (
     | Blocked
     | Turn
     | CoreEnd
+    | WorkerMarks
 )

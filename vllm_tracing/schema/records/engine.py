@@ -48,6 +48,14 @@ class Pulse(Message, frozen=True):
     loop_stuck_since: int | None
     loop_ran_at: int | None  # When the event loop last took up a probe.
     stacks: Sequence[str] = ()
+    marks: int = 0  # See `WorkerMarks`.
 
 
-EngineRecord = Building | StartupStage | Failure | CoresEnding | Pulse
+class WorkerInfo(Message, frozen=True):
+    """A worker with a process of its own introduces itself."""
+
+    rank: int
+    core_pid: int
+
+
+EngineRecord = Building | StartupStage | Failure | CoresEnding | Pulse | WorkerInfo

@@ -28,8 +28,8 @@ def measure(
 def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> None:
     if step.excess is not None:
         model = engine.about.model if engine.about else None
-        for kind, seconds in step.excess._asdict().items():
-            metrics.add(names.SLOW_STEP_TIME, (model, f"slow_step_{kind}"), seconds)
+        for cause, seconds in step.excess.by_cause().items():
+            metrics.add(names.SLOW_STEP_TIME, (model, cause), seconds)
 
 
 def _causes(

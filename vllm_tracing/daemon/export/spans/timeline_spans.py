@@ -76,9 +76,7 @@ class EngineTimeline:
             share = length * SECOND / (step.end - step.start)
             second.prefill += prefill * share
             if step.excess is not None:
-                second.slow_step_gc += step.excess.gc * share
-                second.slow_step_cpu += step.excess.cpu * share
-                second.slow_step_unexplained += step.excess.unexplained * share
+                second.add(EngineSecond(slow_step_times=step.excess.scaled(share).by_cause()))
 
     def catch_up(self, now: int) -> None:
         """Counts time in which no step ends: a very long one, a pause, or a blocked queue."""

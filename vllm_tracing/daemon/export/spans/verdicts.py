@@ -1,11 +1,14 @@
 """The verdict on `llm_request`, in the form that a given reader may see."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from vllm_tracing.daemon.causes import wording
+from vllm_tracing.daemon.causes.slow_steps import UNEXPLAINED
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.export.otlp.model import Link
 from vllm_tracing.daemon.export.spans.values import links_to, seconds
+from vllm_tracing.daemon.journeys import slow_step_summary
 from vllm_tracing.daemon.journeys.cause_summary import block_behind_hold, culprits_of
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.schema import settings
@@ -28,6 +31,8 @@ def verdict_of(request: RequestSummary, causes: Causes, may_see: MaySee) -> Verd
         device_time=causes.device_time,
         delayed_others=causes.delayed_others,
     )
+    clues = slow_step_summary.clues_of(request, causes)
+    verdict.slow_step_rank = slow_step_summary.rank_of(clues, causes)
     hold = _hold(request, causes, may_see)
     if causes.culprit is None and causes.unusual is None and hold is None:
         return verdict
@@ -35,6 +40,9 @@ def verdict_of(request: RequestSummary, causes: Causes, may_see: MaySee) -> Verd
     details = _details(request, hold, is_named)
     verdict.unusual, verdict.shared_by = causes.is_unusual, causes.shared_by
     verdict.culprit = _culprit(causes, is_named)
+    if clues or UNEXPLAINED in causes.times:
+        asides, verdict.slow_step_detail = slow_step_summary.asides(request, causes, clues, may_see)
+        details = replace(details, asides=asides)
     verdict.text = wording.describe(causes, details)
     ran = request.last_core.child.core if request.last_core else None
     subject = _subject_of_advice(causes, details)

@@ -1,0 +1,81 @@
+"""Follows a worker through its steps, so that a rank that falls behind can be told from its peers.
+
+A mark is the beginning or the end of an `execute_model` call. All ranks pass the same marks, and
+one that is held up holds up the others within a step or two. So each reports its last few marks
+only after a long gap between two of them.
+"""
+
+import atexit
+import os
+from collections import deque
+from time import monotonic_ns
+from typing import Any
+
+from vllm_tracing.probe.extractors import worker as extract
+from vllm_tracing.probe.hooks import stalls
+from vllm_tracing.schema.records import Record, WorkerInfo, WorkerMarks
+from vllm_tracing.transport.sender import sender
+
+_LONG_GAP = 50_000_000  # Nanoseconds.
+_MARKS_REPORTED = 8
+
+
+class _Worker:
+    """This process's own. To the sender it is a tracker with no requests."""
+
+    introduction: Record | None = None  # None in the core's process, where it has no peer.
+    open = ()
+
+    def __init__(self) -> None:
+        self.marks = 0
+        self.times = deque([0], maxlen=_MARKS_REPORTED)
+        self.compiling: tuple[int, str] | None = None
+
+    def entries(self) -> int:
+        return 0
+
+    def rows(self) -> tuple[()]:
+        return ()
+
+    def retire(self) -> None:
+        self.introduction = None
+
+
+_worker = _Worker()
+
+
+def starting(wrapper: Any) -> None:
+    """Only a core's own children report: another host has no steps to join them to."""
+    if sender.trackers or not sender.parent_sends():
+        return
+    if (rank := extract.rank_of(wrapper)) is not None:
+        _worker.marks, _worker.introduction = 0, WorkerInfo(rank, os.getppid())
+        sender.start(_worker)
+        # A worker also exits when its core has crashed, so its exit must announce no stop.
+        atexit.unregister(sender.stop)
+        stalls.watch_collections()
+
+
+def passed_mark(*_: Any) -> None:
+    worker, now = _worker, monotonic_ns()
+    worker.marks += 1
+    worker.times.append(now)
+    if worker.compiling is not None:
+        (start, kernel), worker.compiling = worker.compiling, None
+        stalls.note("compile", start, kernel, waits=True)
+    if now - worker.times[-2] > _LONG_GAP and worker.introduction and not sender.paused:
+        sender.note(WorkerMarks(worker.marks, list(worker.times)))
+        sender.send()
+
+
+def marks_passed() -> int:
+    return _worker.marks
+
+
+def compiling(_: Any, backend: Any, kernel: Any) -> None:
+    """vLLM's monitor tells only when a compilation begins. It is over by the next mark.
+
+    Triton's are told when they end, and have hooks of their own.
+    """
+    if backend != "Triton" and _worker.compiling is None:
+        _worker.compiling = monotonic_ns(), str(kernel)
