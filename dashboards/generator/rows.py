@@ -82,6 +82,41 @@ SUMMARY = [
     ),
 ]
 
+_JUDGED = recent(names.SLO_REQUESTS)
+_MET, _MISSED = 'vllm_slo_missed=""', 'vllm_slo_missed!=""'
+
+SLO = [
+    Panel(
+        "Attainment",
+        "The share of requests that met every limit of `TRACE_VLLM_SLO`, which this row needs.",
+        "lines",
+        "percentunit",
+        6,
+        {"met": ratio(recent(names.SLO_REQUESTS, _MET), _JUDGED)},
+    ),
+    Panel(
+        "Goodput",
+        "Requests a second that met every limit.",
+        "lines",
+        "reqps",
+        6,
+        {"met": or_zero(rate(names.SLO_REQUESTS, _MET), _JUDGED)},
+    ),
+    Panel(
+        "Misses, by limit",
+        "Shares of all requests. `failed` is a request that the server failed or shed. "
+        "`vllm-tracing explain` gives the causes of each limit's misses.",
+        "stack",
+        "percentunit",
+        6,
+        {
+            "{{vllm_slo_missed}}": each_over(
+                recent(names.SLO_REQUESTS, _MISSED, by="vllm_slo_missed"), _JUDGED
+            )
+        },
+    ),
+]
+
 CLIENTS = [
     panel.wire_and_engine(
         "Time to first token", wire=names.TIME_TO_FIRST_CHUNK, engine=names.TIME_TO_FIRST_TOKEN
@@ -336,6 +371,7 @@ HEALTH = [
 
 OPEN_ROWS = {
     "Is it slow, and why?": SUMMARY,
+    "Are we meeting the SLO?": SLO,
     "What do clients see?": CLIENTS,
     "What gets in the way?": OBSTACLES,
 }

@@ -5,6 +5,7 @@
 CAUSES = ("own_decode", "own_prefill", "others_prefill", "queue_max_num_seqs", "slow_step_cpu")
 TIMES = {"web": (400, 4, 372, 16, 8), "docs": (200, 20, 168, 8, 4)}
 TIME = "vllm_cause_time_seconds_total"
+SLO = "vllm_slo_requests_total"
 DELAYED = "vllm_delayed_others_time_seconds_total"
 
 # What one minute adds. A key is a series, then the values of its own labels.
@@ -21,6 +22,10 @@ CALM = {
     ("vllm_cause_requests_total", "docs", "others_prefill"): 36,
     ("vllm_cause_requests_total", "docs", "own_prefill"): 6,
     ("vllm_cause_unusual_requests_total", "web", "others_prefill"): 6,
+    (SLO, "web", ""): 79.5,
+    (SLO, "web", "ttft"): 0.5,
+    (SLO, "docs", ""): 39.9,
+    (SLO, "docs", "ttft,tpot"): 0.1,
     (DELAYED, "web"): 141,
     (DELAYED, "docs"): 423,
     ("vllm_device_time_seconds_total", "web"): 18,
@@ -52,6 +57,7 @@ OWN_LABELS = {
     TIME: _TENANT_AND_CAUSE,
     "vllm_cause_requests_total": _TENANT_AND_CAUSE,
     "vllm_cause_unusual_requests_total": _TENANT_AND_CAUSE,
+    SLO: ("vllm_tenant", "vllm_slo_missed"),
     DELAYED: ("vllm_tenant",),
     "vllm_device_time_seconds_total": ("vllm_tenant",),
     "vllm_slow_step_time_seconds_total": ("vllm_cause_name",),

@@ -19,14 +19,15 @@ START = 10**12
 class World:
     """An export process's join, with an API process and a core as its sources."""
 
-    def __init__(self, time_without_cpu=None):
+    def __init__(self, time_without_cpu=None, slo=None):
+        self._slo = slo
         self.journeys, self.summaries, self.steps = [], [], []
         self.table = JourneyTable(ORIGIN, self._complete, self.steps.append)
         self.sources = {"api": Source(), "core": Source(time_without_cpu)}
 
     def _complete(self, journey):
         self.journeys.append(journey)
-        self.summaries.append(summarize(journey))
+        self.summaries.append(summarize(journey, self._slo))
 
     def hear(self, notes, now=START):
         for side, record in notes:

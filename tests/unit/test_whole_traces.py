@@ -56,6 +56,7 @@ llm_request -2..31
 | http.response.status_code=200
 | gen_ai.latency.e2e=0.032
 | gen_ai.latency.time_to_first_token=0.012
+| vllm.time_per_output_token=0.01
 | gen_ai.latency.time_in_queue=0.0
 | gen_ai.latency.time_in_model_prefill=0.01
 | gen_ai.latency.time_in_model_decode=0.02
@@ -129,6 +130,7 @@ llm_request -2..621
 | http.response.status_code=200
 | gen_ai.latency.e2e=0.622
 | gen_ai.latency.time_to_first_token=0.012
+| vllm.time_per_output_token=0.029
 | gen_ai.latency.time_in_queue=0.0
 | gen_ai.latency.time_in_model_prefill=0.01
 | gen_ai.latency.time_in_model_decode=0.61
@@ -219,6 +221,7 @@ llm_request 98..151
 | http.response.status_code=200
 | gen_ai.latency.e2e=0.052
 | gen_ai.latency.time_to_first_token=0.012
+| vllm.time_per_output_token=0.04
 | gen_ai.latency.time_in_queue=0.0
 | gen_ai.latency.time_in_model_prefill=0.01
 | gen_ai.latency.time_in_model_decode=0.04

@@ -78,6 +78,7 @@ class ExportProcess:
 
     def __init__(self, listener: Listener, origin: str) -> None:
         plugins = Plugins()
+        self._slo = settings.SLO.get()
         self._exporter = exporter = Exporter(plugins)
         self._intake = intake = Intake(
             listener, self._on_arrival, self._on_query, exporter.is_worth_waiting_for
@@ -201,7 +202,7 @@ class ExportProcess:
     def _on_journey(self, journey: Journey) -> None:
         """Waiting here keeps memory flat when one record ends a whole batch, as a stop does."""
         with guard.guarded("the analysis of a request"):
-            summary = summarize(journey)
+            summary = summarize(journey, self._slo)
             self._each(self._summary_takers, lambda part: part.on_summary(summary))
         while not (has_room := self._exporter.has_room()) and self._waits_for_room:
             time.sleep(_NAP)

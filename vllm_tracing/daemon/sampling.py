@@ -62,7 +62,7 @@ class Keeper:
             return "slow"
         if summary.causes is not None and summary.causes.is_unusual:
             return "unusual_loss"
-        return None
+        return "slo_miss" if summary.slo_missed else None
 
     def admit(self, reason: str, now: int) -> bool:
         """Counts one more trace for this reason, as kept or as over the limit."""

@@ -62,8 +62,10 @@ class Request(Spanned):
     partial: bool = attribute("vllm.partial", False)
     """`true` if records were missing, so that the trace shows only what is known."""
     kept_for: str | None = attribute("vllm.kept_for")
-    """Why it was kept against the ratio: `error`, `aborted`, `preempted`, `slow`, `unusual_loss` or
-    `culprit`."""
+    """Why it was kept against the ratio: `error`, `aborted`, `preempted`, `slow`, `unusual_loss`,
+    `slo_miss` or `culprit`."""
+    slo_missed: list[str] | None = attribute("vllm.slo.missed")
+    """The limits of `TRACE_VLLM_SLO` that it passed, or `failed` if it was failed or shed."""
     cores_omitted: Count = attribute("vllm.cores.omitted", 0)
     """How many `llm_core` spans were left out, past the first 128."""
 
@@ -155,6 +157,8 @@ class Request(Spanned):
     """From arrival to the engine's last output."""
     first_token: Seconds | None = attribute("gen_ai.latency.time_to_first_token")
     """From arrival to the engine's first output."""
+    tpot: Seconds | None = attribute("vllm.time_per_output_token")
+    """The mean time for each token after the first, over all choices."""
     time_in_queue: Seconds | None = attribute("gen_ai.latency.time_in_queue")
     """From QUEUED to the first SCHEDULED."""
     time_in_prefill: Seconds | None = attribute("gen_ai.latency.time_in_model_prefill")

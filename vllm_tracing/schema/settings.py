@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from vllm_tracing import guard
+from vllm_tracing.schema.slo import Slo, parse_slo
 
 T = TypeVar("T")
 
@@ -213,6 +214,13 @@ def _tenant_source(text: str) -> str:
     return f"{kind}:{name.lower() if kind == 'header' else name}"
 
 
+def _slo(text: str) -> Slo:
+    try:
+        return parse_slo(text)
+    except ValueError as error:
+        raise ValueError(str(error).removeprefix("expected ")) from None
+
+
 def _content_mode(text: str) -> bool:
     modes = {"span_only": True, "span_and_event": True, "no_content": False}
     try:
@@ -247,6 +255,13 @@ KEEP_SLOWER_THAN: Setting[float | None] = Setting(
     seconds,
     None,
     "Seconds. Under ratio sampling, keep slower requests anyway.",
+)
+SLO: Setting[Slo | None] = Setting(
+    "TRACE_VLLM_SLO",
+    _slo,
+    None,
+    "Limits that each request must meet, such as `ttft=1s,tpot=50ms,duration=30s`. Misses are "
+    "counted, marked on the span and kept under sampling. It is the commands' default `--slo`.",
 )
 STEP_SAMPLE_RATE = Setting(
     "TRACE_VLLM_STEP_SAMPLE_RATE", share, 0.0, "Share of scheduler steps exported as step events."

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.formatting import duration
 
+# The resource of a server with `TRACE_VLLM_SLO` has its limits here, as `parse_slo` reads them.
+SLO_ATTRIBUTE = "vllm.slo.limits"
 # Each limit's name in a sentence.
 LIMITS = {"ttft": "TTFT", "tpot": "TPOT", "duration": "duration"}
 # The miss of a request that the server failed or shed, however quickly.

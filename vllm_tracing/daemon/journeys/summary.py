@@ -11,10 +11,12 @@ from vllm_tracing.daemon.journeys.core_summary import (
     unrecorded_core,
 )
 from vllm_tracing.daemon.journeys.journey import Journey
+from vllm_tracing.daemon.journeys.latency import missed_limits
 from vllm_tracing.daemon.journeys.outcome import judge, judge_child
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary, summarize_request
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import REQUEST_SPAN_ID
+from vllm_tracing.schema.slo import Slo
 
 
 class Summary(NamedTuple):
@@ -22,6 +24,7 @@ class Summary(NamedTuple):
     request: RequestSummary | None
     cores: list[CoreSummary]
     causes: Causes | None  # None if there is no llm_request.
+    slo_missed: list[str] | None  # None if it is not judged.
 
     @property
     def linked(self) -> dict[str, str]:
@@ -31,7 +34,7 @@ class Summary(NamedTuple):
         return {key[REQUEST_SPAN_ID]: key for key, _ in culprits_of(self.request, self.causes)}
 
 
-def summarize(journey: Journey) -> Summary:
+def summarize(journey: Journey, slo: Slo | None = None) -> Summary:
     children = list(journey.children.values())
     results = [judge_child(child, journey.stopped) for child in children]
     overall = judge(journey, results)
@@ -46,4 +49,6 @@ def summarize(journey: Journey) -> Summary:
             cores.append(unrecorded_core(child, result, journey.cores_in_step_since))
     has_request = not journey.core_only and (journey.call or journey.first)
     request = summarize_request(journey, overall, cores) if has_request else None
-    return Summary(journey, request, cores, find_causes(journey, request))
+    return Summary(
+        journey, request, cores, find_causes(journey, request), missed_limits(slo, request)
+    )

@@ -1,34 +1,33 @@
 """The metrics that say why requests took as long as they did."""
 
-from vllm_tracing.schema.names.metric import MODEL_LABELS, Metric
+from vllm_tracing.schema.names.metric import MODEL_LABELS, TENANT_LABELS, Metric
 
-_TENANT_LABELS = (*MODEL_LABELS, "vllm.tenant")
 CAUSE_TIME = Metric(
     "vllm.cause.time",
     "counter",
     "s",
     "The sum of `vllm.cause.time.*`.",
-    (*_TENANT_LABELS, "vllm.cause.name"),
+    (*TENANT_LABELS, "vllm.cause.name"),
 )
 CAUSE_REQUESTS = Metric(
     "vllm.cause.requests",
     "counter",
     "{request}",
     "Ended requests, by `vllm.cause.name`.",
-    (*_TENANT_LABELS, "vllm.cause.name"),
+    (*TENANT_LABELS, "vllm.cause.name"),
 )
 UNUSUAL_REQUESTS = Metric(
     "vllm.cause.unusual_requests",
     "counter",
     "{request}",
     "Requests with an unusual loss, by the cause of that loss.",
-    (*_TENANT_LABELS, "vllm.cause.name"),
+    (*TENANT_LABELS, "vllm.cause.name"),
 )
 DELAYED_OTHERS_TIME = Metric(
-    "vllm.delayed_others.time", "counter", "s", "The sum of that attribute.", _TENANT_LABELS
+    "vllm.delayed_others.time", "counter", "s", "The sum of that attribute.", TENANT_LABELS
 )
 DEVICE_TIME = Metric(
-    "vllm.device.time", "counter", "s", "The sum of that attribute.", _TENANT_LABELS
+    "vllm.device.time", "counter", "s", "The sum of that attribute.", TENANT_LABELS
 )
 SLOW_STEP_TIME = Metric(
     "vllm.slow_step.time",

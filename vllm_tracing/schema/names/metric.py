@@ -15,4 +15,5 @@ class Metric(Struct, eq=False):
 
 
 MODEL_LABELS = ("gen_ai.request.model",)
-GEN_AI_LABELS = ("gen_ai.operation.name", "gen_ai.provider.name", *MODEL_LABELS)
+TENANT_LABELS = (*MODEL_LABELS, "vllm.tenant")
+GEN_AI_LABELS = ("gen_ai.operation.name", "gen_ai.provider.name", *TENANT_LABELS)

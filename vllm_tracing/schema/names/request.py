@@ -1,6 +1,6 @@
 """The names on `llm_request` that say what was asked and how it ended, and their metrics."""
 
-from vllm_tracing.schema.names.metric import GEN_AI_LABELS, MODEL_LABELS, Metric
+from vllm_tracing.schema.names.metric import GEN_AI_LABELS, MODEL_LABELS, TENANT_LABELS, Metric
 
 REQUEST_SPAN = "llm_request"
 
@@ -90,12 +90,20 @@ REQUESTS = Metric(
     "Ended requests.",
     ("gen_ai.operation.name", *MODEL_LABELS, "vllm.outcome"),
 )
-INPUT_TOKENS = Metric("vllm.tokens.input", "counter", "{token}", "Prompt tokens.", MODEL_LABELS)
+SLO_REQUESTS = Metric(
+    "vllm.slo.requests",
+    "counter",
+    "{request}",
+    "Requests judged by `TRACE_VLLM_SLO`: all but `validation_error` and `unauthorized`. Those "
+    "that met it have no `vllm.slo.missed`; several limits are joined by commas.",
+    (*TENANT_LABELS, "vllm.slo.missed"),
+)
+INPUT_TOKENS = Metric("vllm.tokens.input", "counter", "{token}", "Prompt tokens.", TENANT_LABELS)
 OUTPUT_TOKENS = Metric(
-    "vllm.tokens.output", "counter", "{token}", "Generated tokens.", MODEL_LABELS
+    "vllm.tokens.output", "counter", "{token}", "Generated tokens.", TENANT_LABELS
 )
 CACHED_TOKENS = Metric(
-    "vllm.tokens.cached", "counter", "{token}", "Cached prompt tokens.", MODEL_LABELS
+    "vllm.tokens.cached", "counter", "{token}", "Cached prompt tokens.", TENANT_LABELS
 )
 
 # The attributes that say what a client asked for begin with this.

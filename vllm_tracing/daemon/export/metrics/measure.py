@@ -5,10 +5,9 @@ from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.export.metrics.request_metrics import measure_request
 from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
-from vllm_tracing.daemon.export.otlp.instruments import Instruments
+from vllm_tracing.daemon.export.otlp.instruments import Instruments, Labels
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary
 from vllm_tracing.daemon.journeys.engine import EngineLog
-from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.schema import names
 
@@ -16,11 +15,15 @@ from vllm_tracing.schema import names
 def measure(
     metrics: Instruments, tenants: TenantLabels, summary: Summary, wall: int, *, kept: bool
 ) -> None:
-    request = summary.request
+    request, causes = summary.request, summary.causes
     if request is not None:
-        measure_request(metrics, request, wall, kept)
-        if summary.causes is not None:
-            _causes(metrics, tenants, request, summary.causes)
+        tenant = request.tenant and tenants.label(request.tenant, _use(summary), request.end)
+        labels = request.model, tenant
+        measure_request(metrics, request, tenant, wall, kept)
+        if summary.slo_missed is not None:
+            metrics.add(names.SLO_REQUESTS, (*labels, ",".join(summary.slo_missed) or None), 1)
+        if causes is not None:
+            _causes(metrics, labels, causes)
     for core in summary.cores:
         _core(metrics, core, request.model if request else None)
 
@@ -32,11 +35,14 @@ def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> N
             metrics.add(names.SLOW_STEP_TIME, (model, cause), seconds)
 
 
-def _causes(
-    metrics: Instruments, tenants: TenantLabels, request: RequestSummary, causes: Causes
-) -> None:
-    use = (causes.device_time or 0.0) + (causes.delayed_others or 0.0) if request.children else None
-    labels = request.model, request.tenant and tenants.label(request.tenant, use, request.end)
+def _use(summary: Summary) -> float | None:
+    request, causes = summary.request, summary.causes
+    if request is None or causes is None or not request.children:
+        return None
+    return (causes.device_time or 0.0) + (causes.delayed_others or 0.0)
+
+
+def _causes(metrics: Instruments, labels: Labels, causes: Causes) -> None:
     metrics.add_each(names.CAUSE_TIME, labels, causes.times)
     metrics.add(names.CAUSE_REQUESTS, (*labels, causes.name), 1)
     if causes.unusual is not None:

@@ -10,6 +10,7 @@ from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.model import Attributes
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.coverage import FORMAT, FORMAT_ATTRIBUTE
+from vllm_tracing.schema.slo import SLO_ATTRIBUTE
 
 SCOPE_NAME = "vllm_tracing"
 
@@ -30,6 +31,8 @@ def detect() -> Attributes:
         os.environ.update(hidden)
     if "process.pid" in found:
         found = _describing_the_server(found)
+    if (slo := settings.SLO.get()) is not None:
+        found[SLO_ATTRIBUTE] = str(slo)
     # Series of two export processes must differ, even if both were given the same id.
     instance, unique = given.get("service.instance.id"), uuid.uuid4()
     instance = f"{instance}-{unique.hex[:8]}" if instance else str(unique)

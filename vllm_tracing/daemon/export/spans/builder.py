@@ -51,7 +51,7 @@ class SpanBuilder:
         self, summary: Summary, request: RequestSummary, wall: int, cores_omitted: int
     ) -> Span:
         written = request_of(request, summary.journey.call_end, wall, self._content_limit)
-        written.cores_omitted = cores_omitted
+        written.cores_omitted, written.slo_missed = cores_omitted, summary.slo_missed or None
         links: list[Link] = []
         withheld = None
         if (causes := summary.causes) is not None:

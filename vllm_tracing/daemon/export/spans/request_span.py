@@ -7,6 +7,7 @@ from vllm_tracing.daemon.export.otlp.model import KIND_INTERNAL, KIND_SERVER, Ev
 from vllm_tracing.daemon.export.spans.api_attributes import add_call, add_shape
 from vllm_tracing.daemon.export.spans.values import MAX_CORES, seconds, span_of
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary
+from vllm_tracing.daemon.journeys.latency import latency_of
 from vllm_tracing.daemon.journeys.outcome import ending_of
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.schema import messages
@@ -103,7 +104,7 @@ def _add_engine_requests(request: Request, summary: RequestSummary, call: CallEn
         request.dimensions = api_end.dimensions
     if summary.is_beam_search:
         return  # The engine saw single steps, not what the client asked for.
-    request.first_token = seconds(summary.first_output, summary.start)
+    request.first_token, request.tpot, _ = latency_of(summary)
     if first.max_tokens is not None or api_end.output_tokens is not None:
         request.temperature, request.top_p = first.temperature, first.top_p
         request.max_tokens, request.choices = first.max_tokens, first.choices

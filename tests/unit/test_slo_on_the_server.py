@@ -1,0 +1,106 @@
+"""`TRACE_VLLM_SLO` in the export process: the span, the metric and the keeping of misses."""
+
+import pytest
+
+from tests.unit.scenario import START, Script
+from vllm_tracing.daemon.export.metrics.measure import measure
+from vllm_tracing.daemon.export.metrics.tenant_labels import MAX_TENANT_LABELS, TenantLabels
+from vllm_tracing.daemon.export.otlp import resource
+from vllm_tracing.daemon.export.otlp.instruments import Instruments
+from vllm_tracing.daemon.sampling import Keeper
+from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.slo import SLO_ATTRIBUTE, Slo, parse_slo
+
+SLO = Slo(ttft=0.1, tpot=0.02)
+
+
+def served(script, first_ms=10, token_ms=10, tokens=3, ending="length", **options):
+    request = script.arrive(**options)
+    script.step(prefill={request: request.prompt}, ms=first_ms)
+    for _ in range(tokens - 1):
+        script.step([request], ms=token_ms)
+    script.core_ends(request)
+    script.api_ends(request, ending)
+    return request
+
+
+def measured(world):
+    metrics = Instruments(enabled=True)
+    tenants = TenantLabels(metrics)
+    for summary in world.summaries:
+        measure(metrics, tenants, summary, 0, kept=False)
+    return {table.metric: table for table in metrics.take()}
+
+
+@pytest.mark.parametrize(
+    ("request_", "missed"),
+    [
+        ({}, None),
+        ({"first_ms": 150}, ["ttft"]),
+        ({"token_ms": 30}, ["tpot"]),
+        ({"first_ms": 150, "token_ms": 30}, ["ttft", "tpot"]),
+        ({"token_ms": 30, "tokens": 1}, None),
+        ({"ending": "engine_error"}, ["failed"]),
+        ({"ending": "overloaded"}, ["failed"]),
+        ({"first_ms": 150, "ending": "client_disconnect"}, ["ttft"]),
+    ],
+)
+def test_the_span_and_the_metric_name_what_was_missed(request_, missed):
+    script = Script()
+    served(script, tenant="acme", **request_)
+    world = script.world(slo=SLO).wait()
+    assert world.one("llm_request").attributes.get("vllm.slo.missed") == missed
+    counted = {key: series.total for key, series in measured(world)[names.SLO_REQUESTS].items()}
+    assert counted == {("model", "acme", missed and ",".join(missed)): 1}
+
+
+@pytest.mark.parametrize(("slo", "ending"), [(None, "length"), (SLO, "validation_error")])
+def test_nothing_is_judged_without_limits_or_after_the_callers_own_mistake(slo, ending):
+    script = Script()
+    served(script, first_ms=150, ending=ending)
+    world = script.world(slo=slo).wait()
+    assert "vllm.slo.missed" not in world.one("llm_request").attributes
+    assert names.SLO_REQUESTS not in measured(world)
+
+
+def test_the_span_and_the_histogram_have_the_same_tpot():
+    script = Script()
+    served(script, token_ms=30, tokens=5)
+    world = script.world().wait()
+    (series,) = measured(world)[names.TIME_PER_OUTPUT_TOKEN].values()
+    tpot = world.one("llm_request").attributes["vllm.time_per_output_token"]
+    assert tpot == series.total == pytest.approx(0.03)
+
+
+def test_latencies_and_tokens_are_by_tenant_within_the_bound():
+    script = Script()
+    for number in range(200):
+        served(script, tenant=f"tenant-{number}")
+    tables = measured(script.world(slo=SLO).wait())
+    for metric in (names.TIME_TO_FIRST_TOKEN, names.OUTPUT_TOKENS, names.SLO_REQUESTS):
+        tenants = {labels[metric.labels.index("vllm.tenant")] for labels in tables[metric]}
+        assert {"tenant-0", "(other)"} <= tenants and len(tenants) == MAX_TENANT_LABELS + 1
+    assert sum(series.total for series in tables[names.OUTPUT_TOKENS].values()) == 600
+
+
+def test_misses_are_kept_at_a_bounded_rate_and_crowd_out_no_error():
+    script = Script()
+    served(script)
+    served(script, first_ms=150)
+    keeper = Keeper()
+    assert [*map(keeper.reason_to_keep, script.world(slo=SLO).summaries)] == [None, "slo_miss"]
+    assert sum(keeper.admit("slo_miss", START) for _ in range(1000)) == 60 * 5
+    assert keeper.admit("error", START)
+
+
+def test_the_resource_carries_the_limits(monkeypatch):
+    assert SLO_ATTRIBUTE not in resource.detect()
+    monkeypatch.setenv("TRACE_VLLM_SLO", "ttft=100ms, tpot=0.02s")
+    assert parse_slo(resource.detect()[SLO_ATTRIBUTE]) == SLO
+
+
+def test_a_bad_value_gets_one_warning_with_the_right_form(monkeypatch, capsys):
+    monkeypatch.setenv("TRACE_VLLM_SLO", "ttft=1")
+    assert settings.SLO.get() is settings.SLO.get() is None
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "is ignored: expected limits such as ttft=1s,tpot=50ms" in warning
