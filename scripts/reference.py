@@ -139,7 +139,7 @@ Each `OTEL_EXPORTER_OTLP_X` also has a `_TRACES_X` and a `_METRICS_X` form.
 
 def reference_page() -> str:
     waits = {reason: cause.meaning for reason, cause in causes.WAIT_REASONS.items()}
-    ledger = {name: c.meaning for name, c in causes.CAUSES.items() if not name.startswith("queue_")}
+    ledger = {name: c.meaning for name, c in causes.CAUSES.items() if c.phase != "queue"}
     ledger["queue_<reason>"] = "Waiting, for one of the [wait reasons](#phases)."
     misses = {name: reason.meaning for name, reason in causes.MISS_REASONS.items()}
     metrics = (

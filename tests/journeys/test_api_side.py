@@ -4,6 +4,7 @@ The clients share overloaded cores with the server, so times are compared loosel
 `benchmarks/accuracy_api.py` holds them to 20 ms.
 """
 
+import threading
 import time
 
 import pytest
@@ -151,6 +152,42 @@ def test_preprocess_is_split_and_a_queue_for_threads_is_told_from_work(gateway):
     assert parts["render"] + parts["tokenize"] < parts["wait"] / 2
     for trace in (ordinary, waiting):
         assert sum(parts_of(trace).values()) <= trace.attributes["vllm.time.preprocess"] + 1e-6
+
+
+def test_a_wait_for_the_tokenizer_is_a_loss_and_has_its_culprit(gateway):
+    if not HAS_RENDERER:
+        return
+    gateway.trace(gateway.chat("Hello"))
+    # The template runs on the renderer's threads in every release that has them.
+    slow = "{% for a in range(99999) %}{% for b in range(150) %}{% endfor %}{% endfor %}Hello"
+    heavy = gateway.chat(
+        "Hello", chat_template=slow, wait=False, headers={"x-request-id": new_id()}
+    )
+    time.sleep(0.1)
+    word = gateway.trace(gateway.chat("Hello")).attributes
+    assert heavy.text
+    holder = gateway.trace(heavy).attributes
+    waited = word["vllm.cause.time.queue_tokenizer"]
+    assert word["vllm.cause.name"] == word["vllm.culprit.cause"] == "queue_tokenizer"
+    assert waited == pytest.approx(word["vllm.preprocess.wait"])
+    assert word["vllm.culprit.request_id"] == holder["gen_ai.request.id"]
+    assert "--renderer-num-workers (now 1)" in word["vllm.cause.advice"]
+    assert holder["vllm.delayed_others.time"] > waited / 3
+    assert "vllm.cause.time.queue_tokenizer" not in holder
+
+
+def test_heavy_output_that_slows_every_stream_is_named(gateway):
+    with other_traffic(gateway, streams=0):
+        options = {"n": 40, "logprobs": True, "top_logprobs": 20, "stream": True}
+        heavy = gateway.chat("Hello", max_tokens=200, wait=False, **options)
+        reader = threading.Thread(target=heavy.response.read)
+        reader.start()
+        stream = TimedStream(gateway, max_tokens=150).finish(hang_up=False)
+        reader.join()
+    victim, blocker = gateway.trace(stream.reply).attributes, gateway.trace(heavy).attributes
+    assert victim["vllm.api.blocked.by"] == "request"
+    assert victim["vllm.culprit.request_id"] == blocker["gen_ai.request.id"]
+    assert victim["vllm.culprit.cause"] == "api_blocked"
 
 
 def test_engine_requests_in_turn_each_get_their_phases(gateway):

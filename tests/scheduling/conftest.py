@@ -6,7 +6,7 @@ from tests.causes.device import DeviceLog
 from tests.scheduling import script
 from tests.support.script import run_script
 
-SCENES = "hybrid_cache priority prefill_interval connector_limit prefix_cache drafts".split()
+SCENES = "hybrid_cache priority prefill_interval prefill_hold connector prefix_cache drafts".split()
 SCENES += ["long_queue", "pipeline"]
 
 

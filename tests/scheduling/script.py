@@ -5,6 +5,7 @@ Stepping an engine by hand decides exactly what arrives when, on a machine of an
 
 import gc
 import itertools
+import json
 import os
 import statistics
 import sys
@@ -32,11 +33,13 @@ class Engine:
         self._engine = LLM(simulator.MODEL, **options).llm_engine
         self.scheduler = self._engine.engine_core.engine_core.scheduler
 
-    def add(self, name, tokens, max_tokens, priority=0, **orders):
+    def add(self, name, tokens, max_tokens, priority=0, sampling=None, **orders):
         from vllm import SamplingParams
 
         tokens = prompt(tokens) if isinstance(tokens, int) else tokens
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args=orders, detokenize=False)
+        sampling = SamplingParams(
+            max_tokens=max_tokens, extra_args=orders, detokenize=False, **(sampling or {})
+        )
         self._engine.add_request(name, {"prompt_token_ids": tokens}, sampling, priority=priority)
 
     def step(self, times=1):
@@ -69,6 +72,18 @@ def hybrid_cache():
         hybrid_free_tokens=16 * engine.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
     )
     engine.finish()
+    shared = prompt(1500)
+    for number, name in enumerate(["window-first", "window-not-retained", "window-hit"]):
+        engine.run(name, shared + [10 + number] * 40, 2)
+    for number in range(2):
+        engine.run(f"window-filler-{number}", 2000, 1)
+    engine.run("window-evicted", shared + [20] * 40, 2)
+    # As for a model whose windowed state is written and read in one launch.
+    for manager in engine.scheduler.kv_cache_manager.coordinator.single_type_managers:
+        manager.same_step_hits = False
+    shared = prompt(600)
+    engine.add("window-twin", shared, 2)
+    engine.run("hit-deferred", shared, 2)
     del os.environ[simulator.DEVICE]
 
 
@@ -92,25 +107,63 @@ def prefill_interval():
     engine.run("deferred", 100, 2)
 
 
-def connector_limit():
-    import json
+def prefill_hold():
+    """Only several ranks of a mixture of experts may ask for it, so the script decides for them."""
+    from vllm.v1.core.sched.scheduler import Scheduler
 
+    class Holding(Scheduler):
+        def __init__(self, vllm_config, *args, **kwargs):
+            vllm_config.scheduler_config.enable_prefill_hold = True
+            super().__init__(vllm_config, *args, **kwargs)
+
+    engine = Engine(scheduler_cls=Holding, async_scheduling=False, max_num_batched_tokens=256)
+    engine.add("held-beside", 8, 200)
+    engine.step(20)
+    engine.add("held-between-chunks", 400, 2)
+    engine.step()
+    for name in ("held", None):
+        engine.scheduler.prefill_hold.hold = True
+        engine.step(40)
+        engine.scheduler.prefill_hold.hold = False
+        engine.step(4)
+        if name:
+            engine.add(name, 100, 2)
+    engine.finish()
+
+
+def connector():
     from vllm.config import KVTransferConfig
 
-    transfer = KVTransferConfig(**json.loads(simulator.CONNECTOR_ARGS[-1]))
+    transfer = json.loads(simulator.CONNECTOR_ARGS[-1])
     engine = Engine(
-        kv_transfer_config=transfer,
+        kv_transfer_config=KVTransferConfig(**transfer, kv_load_failure_policy="recompute"),
         disable_hybrid_kv_cache_manager=True,
         max_num_inflight_kv_loads=1,
+        num_gpu_blocks_override=700,
+        max_model_len=8192,
     )
     engine.add("loading", 400, 2, sim_remote_tokens=400, sim_remote_seconds=0.5)
     engine.run("over-the-limit", 400, 2, sim_remote_tokens=400, sim_remote_seconds=0.01)
+    engine.add("bystander", 30, 1000)
+    engine.add("large-load", 8001, 2, sim_remote_tokens=8000, sim_remote_seconds=1.0)
+    engine.step(2)
+    engine.add("behind-the-load", 4000, 2)
+    while engine.scheduler.requests.keys() > {engine.scheduler.running[0].request_id}:
+        engine.step()
+    engine.abort(["bystander"])
+    engine.run("kept", 8000, 1, sim_keep_seconds=1.5)
+    engine.run("behind-the-kept", 4000, 2)
+    engine.add("holder-after-the-kept", 8000, 100)
+    engine.run("behind-the-next-holder", 4000, 2)
+    engine.run("sync-load-failed", 6000, 2, sim_remote_tokens=400, sim_remote_fails=1)
+    engine.run("async-load-failed", 400, 2, sim_remote_tokens=400, sim_remote_fails=2)
 
 
 def prefix_cache():
     engine = Engine(num_gpu_blocks_override=300, max_num_batched_tokens=1024)
     shared = prompt(3000)
     engine.run("cache-first", shared, 8)
+    engine.run("cache-skipped", shared, 2, sampling={"prompt_logprobs": 1})
     engine.run("cache-hit", shared, 8)
     for number in range(2):
         engine.run(f"filler-{number}", 3000, 1)

@@ -23,13 +23,31 @@ def test_a_new_prefix_is_no_loss(run, name):
     assert "cache_miss" not in causes(trace.request)
 
 
-@pytest.mark.parametrize("reason", ["evicted", "reset", "in_flight"])
+@pytest.mark.parametrize("reason", ["evicted", "reset", "in_flight", "skipped"])
 def test_a_prefix_that_was_here_before(run, reason):
     name = f"cache-{reason.replace('_', '-')}"
     trace = run.by_name[name].check()
     assert trace.core.attributes[REASON] == reason
     # A fingerprint covers 256 tokens.
     assert 0 <= computed(run, name) - trace.core.attributes[TOKENS] < 256
+
+
+def test_a_request_that_may_not_read_the_cache_loses_nothing(run):
+    trace = run.by_name["cache-skipped"]
+    assert "cache_miss" not in causes(trace.request)
+
+
+def test_a_window_without_a_checkpoint_is_told_from_an_eviction(run):
+    names = ("not-retained", "hit", "evicted")
+    second, third, later = (run.by_name[f"window-{name}"].check() for name in names)
+    hits = [run.device.turns(f"window-{name}")[0].computed for name in names]
+    assert hits == [0, 1488, 0]
+    assert (second.core.attributes[REASON], second.core.attributes[TOKENS]) == (
+        "not_retained",
+        1280,
+    )
+    assert third.core.attributes.get(REASON, "new") == "new"
+    assert later.core.attributes[REASON] == "evicted"
 
 
 def test_an_eviction_has_its_age_and_its_cost(run):

@@ -174,13 +174,13 @@ def test_each_limit_that_was_hit_is_named(show):
 
 
 def test_tenants_are_listed_with_their_share(show):
-    use = {"requests": 1200, "device_time": 30.0, "lost": 2.0, "delayed_others": 45.0}
+    use = {"requests": 1200, "running": 3, "device_time": 30.0, "lost": 2.0, "delayed_others": 45.0}
     tenants = [{"tenant": "batch", **use}, {"tenant": None, **use, "device_time": 10.0}]
     out = show([server([request("r", 1.0, tenant="chat\n")], tenants=tenants)]).out
     assert out.splitlines()[5:] == [
-        "  Tenant, last 5 min  Requests  Device    Lost  Cost others",
-        "  batch                  1,200     75%  2.00 s       45.0 s",
-        "  (none)                 1,200     25%  2.00 s       45.0 s",
+        "  Tenant, last 5 min  Requests  Running  Device    Lost  Cost others",
+        "  batch                  1,200        3     75%  2.00 s       45.0 s",
+        "  (none)                 1,200        3     25%  2.00 s       45.0 s",
         "",
         "  Request  Tenant     Age  Phase   Tokens               Waits for",
         r"  r        chat\n  1.00 s  decode  ██░░░░░░ 25/100 out",

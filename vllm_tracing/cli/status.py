@@ -159,15 +159,16 @@ def _tenants(tenants: list[Status], terminal: Terminal, *, everyone: bool) -> li
         [
             terminal.text(tenant["tenant"] or "(none)", 32),
             f"{tenant['requests']:,}",
+            f"{tenant['running']:,}",
             percent(tenant["device_time"] / device_time) if device_time else "",
             duration(tenant["lost"]),
             duration(tenant["delayed_others"]),
         ]
         for tenant in shown
     ]
-    header = ("Tenant, last 5 min", "Requests", "Device", "Lost", "Cost others")
+    header = ("Tenant, last 5 min", "Requests", "Running", "Device", "Lost", "Cost others")
     more = [terminal.paint(f"  and {len(tenants) - len(shown)} more", "dim")]
-    return terminal.table(header, rows, "<>>>>") + more * (len(shown) < len(tenants))
+    return terminal.table(header, rows, "<>>>>>") + more * (len(shown) < len(tenants))
 
 
 def _progress(request: Status, terminal: Terminal) -> str:

@@ -115,7 +115,7 @@ class ExportProcess:
             timelines,
             crashes,
             freezes,
-            Tenants(intake),
+            Tenants(table, intake),
             losses,
             coverage,
             self._flushes,

@@ -8,7 +8,9 @@ from vllm_tracing.daemon.export.metrics.tenant_labels import OTHER_TENANTS, labe
 from vllm_tracing.daemon.intake import Intake
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import Summary
+from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.part import Part
+from vllm_tracing.schema.advice import slot_limit
 
 WINDOW, _SLOT = 300 * SECOND, 15 * SECOND
 # A tenant is often the client's own claim, so their number must not be the client's to choose.
@@ -18,22 +20,24 @@ _MAX_IN_A_SLOT, _MAX_LISTED = 500, 50
 @dataclass(slots=True)
 class _Use:
     requests: int = 0
+    running: int = 0  # The slots that it holds now.
     device_time: float = 0.0
     lost: float = 0.0
     delayed_others: float = 0.0
 
     def add(self, other: "_Use") -> None:
         self.requests += other.requests
+        self.running += other.running
         self.device_time += other.device_time
         self.lost += other.lost
         self.delayed_others += other.delayed_others
 
 
 class Tenants(Part):
-    """A request counts when it ends. Those with no tenant are under None."""
+    """A request in flight counts with its use so far. Those with no tenant are under None."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, table: JourneyTable, intake: Intake) -> None:
+        self._table, self._intake = table, intake
         self._slots: deque[tuple[int, dict[str | None, _Use]]] = deque(maxlen=WINDOW // _SLOT)
         self._any_named = False
 
@@ -58,17 +62,41 @@ class Tenants(Part):
         uses.setdefault(tenant, _Use()).add(use)
 
     def status(self) -> dict[str, Any]:
-        totals: dict[str | None, _Use] = {}
-        for began, uses in self._slots if self._any_named else ():
+        totals = self._in_flight()
+        if not (self._any_named or any(totals)):
+            return {"tenants": []}
+        for began, uses in self._slots:
             if self._intake.clock - began < WINDOW:
                 for tenant, use in uses.items():
                     totals.setdefault(tenant, _Use()).add(use)
-        _keep_heaviest(totals, _MAX_LISTED)
-        listed = sorted(totals.items(), key=lambda item: -item[1].device_time)
-        return {"tenants": [{"tenant": tenant, **asdict(use)} for tenant, use in listed]}
+        engines = [engine.history.settings for engine in self._table.engines]
+        slots = sum([settings.get(slot_limit(settings), 0) for settings in engines])
+        _keep_heaviest(totals, _MAX_LISTED, slots)
+        listed = _heaviest_first(totals, slots)
+        return {"tenants": [{"tenant": tenant, **asdict(totals[tenant])} for tenant in listed]}
+
+    def _in_flight(self) -> dict[str | None, _Use]:
+        for engine in self._table.engines:
+            engine.history.flush(self._intake.clock - SECOND)
+        totals: dict[str | None, _Use] = {}
+        for journey in self._table.open.unpacked():
+            for number, (engine, usage) in enumerate(journey.usages):
+                device, delayed_others = engine.history.costs_of(usage)
+                use = _Use(int(number == 0), usage.running, device, 0.0, delayed_others)
+                totals.setdefault(usage.tenant and label_of(usage.tenant), _Use()).add(use)
+        return totals
 
 
-def _keep_heaviest(uses: dict[str | None, _Use], count: int) -> None:
-    for tenant in sorted(uses, key=lambda tenant: -uses[tenant].device_time)[count:]:
+def _heaviest_first(uses: dict[str | None, _Use], slots: int) -> list[str | None]:
+    """By device time. But one that holds most of the `slots` comes first, however new it is."""
+
+    def weight(tenant: str | None) -> tuple[bool, float]:
+        return 0 < slots < 2 * uses[tenant].running, uses[tenant].device_time
+
+    return sorted(uses, key=weight, reverse=True)
+
+
+def _keep_heaviest(uses: dict[str | None, _Use], count: int, slots: int = 0) -> None:
+    for tenant in _heaviest_first(uses, slots)[count:]:
         if tenant != OTHER_TENANTS:
             uses.setdefault(OTHER_TENANTS, _Use()).add(uses.pop(tenant))

@@ -10,7 +10,11 @@ class Advice(NamedTuple):
     text: str
     setting: str | None = None  # The one that the text names first, which `whatif` would try.
     higher: bool = True
+    value: int | None = None  # One that is worth trying, if the text names one.
 
+
+# Beside the settings, if it is known: the most tokens of the culprit's prompt in one step.
+LONGEST_CHUNK = "longest_chunk"
 
 Advise = Callable[[EngineSettings], Advice]
 
@@ -49,41 +53,51 @@ def _limit_in_force(settings: EngineSettings, narrower: str, wider: str) -> str:
     return narrower if is_narrower else wider
 
 
-def _token_limit(settings: EngineSettings) -> str:
+def token_limit(settings: EngineSettings) -> str:
     # With speculation, vLLM lowers the narrower one by itself.
     if settings.get("num_speculative_tokens"):
         return "max_num_batched_tokens"
     return _limit_in_force(settings, "max_num_scheduled_tokens", "max_num_batched_tokens")
 
 
-def _slot_limit(settings: EngineSettings) -> str:
+def slot_limit(settings: EngineSettings) -> str:
     return _limit_in_force(settings, "max_num_active_seqs", "max_num_seqs")
 
 
 def shorter_steps(settings: EngineSettings) -> Advice:
-    limit = _token_limit(settings)
+    limit = token_limit(settings)
     if settings.get("enable_chunked_prefill") is False:
         if settings.get("runner") == "pooling":
             return lower(limit, "makes steps shorter, and throughput lower")(settings)
         text = "--enable-chunked-prefill cuts long prompts into shorter steps."
         return Advice(text, "enable_chunked_prefill")
-    if settings.get("long_prefill_token_threshold"):
-        limit = "long_prefill_token_threshold"
-    effect = "spreads long prompts over shorter steps, and delays their first token"
+    effect = "shortens the longest gaps between tokens, and delays first tokens"
     return lower(limit, effect)(settings)
+
+
+def shorter_chunks(settings: EngineSettings) -> Advice:
+    """A lower budget would not do: the long prompt would still take all of it."""
+    name = "long_prefill_token_threshold"
+    chunk = settings.get(LONGEST_CHUNK) or settings.get(name) or settings.get(token_limit(settings))
+    value = 1 << max((chunk or 2048).bit_length() - 3, 0)  # A quarter, down to a power of two.
+    now = f" (now {settings[name]:,})" if settings.get(name) else ""
+    effect = "cuts a long prompt into short steps with room for others, and delays its first token"
+    return Advice(f"{flag_of(name)} {value}{now} {effect}.", name, False, value)
+
+
+def smaller_batches(settings: EngineSettings) -> Advice:
+    effect = "makes each stream faster, and queues the rest unless there are more replicas"
+    return lower(slot_limit(settings), effect)(settings)
 
 
 def more_tokens(settings: EngineSettings) -> Advice:
     effect = "admits more prompt tokens in a step, and makes steps longer"
-    more = higher(_token_limit(settings), effect)(settings)
-    if settings.get("enable_chunked_prefill") and not settings.get("long_prefill_token_threshold"):
-        return _and(more, "--long-prefill-token-threshold keeps one prompt from taking them all.")
-    return more
+    return higher(token_limit(settings), effect)(settings)
 
 
 def more_slots(settings: EngineSettings) -> Advice:
     effect = "runs more requests at once, if the KV cache has room"
-    return higher(_slot_limit(settings), effect)(settings)
+    return higher(slot_limit(settings), effect)(settings)
 
 
 def more_kv_room(settings: EngineSettings) -> Advice:
@@ -100,8 +114,16 @@ def more_kv_room(settings: EngineSettings) -> Advice:
     return Advice(f"{' or '.join(ways)} gives the KV cache more room.", names[0])
 
 
+def more_checkpoints(settings: EngineSettings) -> Advice:
+    name, effect = "prefix_cache_retention_interval", "keeps more checkpoints, in more of the cache"
+    if settings.get(name):
+        return lower(name, effect)(settings)
+    # Mamba layers take no interval.
+    return Advice(f"{flag_of(name)} None (now 0) {effect}.")
+
+
 def fewer_preemptions(settings: EngineSettings) -> Advice:
-    queueing = lower(_slot_limit(settings), "queues requests instead of preempting them")
+    queueing = lower(slot_limit(settings), "queues requests instead of preempting them")
     return _and(more_kv_room(settings), queueing(settings).text)
 
 

@@ -44,6 +44,7 @@ def _slow_step(evidence: str, label: str, when: str, remedy: str | None = None) 
     return Cause(name, f"slow steps: {label}", meaning, "lost {} " + when, advise=advise)
 
 
+TOKENIZER = "queue_tokenizer"
 _CAUSES = (
     Cause(
         "own_prefill",
@@ -75,6 +76,10 @@ _CAUSES = (
         "What others' decoding added to its steps, by their number and their contexts.",
         "lost {} in steps shared with other requests' decoding",
         phase="stall",
+        advise=advice.fixed(
+            "Every step slows with the number of streams and their contexts. Spread them over "
+            "more replicas, or give long contexts a replica of their own."
+        ),
     ),
     _wait(
         "max_num_seqs",
@@ -113,6 +118,16 @@ _CAUSES = (
         "remote_kv",
         "A KV connector was loading its cache.",
         "waited {} while a KV connector loaded its cache",
+    ),
+    _wait(
+        "remote_encoder",
+        "An encoder-cache connector was fetching what another node made of its media.",
+        "waited {} while a connector fetched its encoded media",
+    ),
+    _wait(
+        "prefix_in_flight",
+        "It shares a prefix that the step was computing, and its cache can read that only after.",
+        "waited {} while another request computed the prefix that they share",
     ),
     _wait(
         "priority",
@@ -154,6 +169,12 @@ _CAUSES = (
         advise=advice.lower("prefill_schedule_interval", "admits prompts more often"),
     ),
     _wait(
+        "prefill_hold",
+        "The ranks held prefills back, to run them in the same steps (`--enable-prefill-hold`).",
+        "waited {} while the ranks held prefills back to run them together",
+        advise=advice.higher("prefill_hold_ttft_weight", "holds prefills for less long"),
+    ),
+    _wait(
         "paused",
         "The scheduler was paused.",
         "waited {} while the scheduler was paused",
@@ -176,6 +197,14 @@ _CAUSES = (
         "spent {} computing again what a preemption threw away",
         phase="recompute",
         advise=advice.fewer_preemptions,
+    ),
+    Cause(
+        "kv_load_failed",
+        "failed KV load",
+        "Computing what a KV connector failed to load.",
+        "spent {} computing what a KV connector had failed to load",
+        phase="recompute",
+        advise=advice.fixed("Look in the server's log for the KV connector's error at that time."),
     ),
     Cause(
         "cache_miss",
@@ -247,6 +276,16 @@ _CAUSES = (
         ),
     ),
     Cause(
+        TOKENIZER,
+        "queue: tokenizer",
+        "Other requests held the API server's threads for templates, tokenizers and media.",
+        "waited {} for a thread of the API server to prepare its prompt",
+        advise=advice.higher(
+            "renderer_num_workers", "tokenizes more prompts at once, if there are CPUs for that"
+        ),
+        held="the threads",
+    ),
+    Cause(
         "preprocess",
         "preprocess",
         "From arrival to the hand-off to the core.",
@@ -291,6 +330,16 @@ _MISS_REASONS = (
         advise=advice.more_kv_room,
     ),
     MissReason(
+        "not_retained",
+        "This engine had computed it, but its window or Mamba layers kept no checkpoint there.",
+        "had no checkpoint in the window or Mamba layers",
+        advise=advice.more_checkpoints,
+    ),
+    MissReason(
+        "skipped",
+        "The request may not read the cache, as with `prompt_logprobs`. That counts as no loss.",
+    ),
+    MissReason(
         "reset",
         "This engine had computed it, and its prefix cache has since been reset.",
         "were lost in a reset of the prefix cache",
@@ -307,11 +356,20 @@ _MISS_REASONS = (
         advise=advice.fixed("Route requests that share a prefix to the same engine."),
     ),
 )
+# Advice that takes the place of a cause's own, where the request shows that this helps more.
+LONG_PROMPT, FULL_BATCHES, ROUTING = "long_prompt", "full_batches", "routing"
+_REMEDIES = {
+    LONG_PROMPT: advice.shorter_chunks,
+    FULL_BATCHES: advice.smaller_batches,
+    ROUTING: advice.fixed(
+        "Route requests by each engine's load, and do not pin them to one with "
+        "`X-data-parallel-rank`."
+    ),
+}
 
-ROUTING = "routing"  # What advice is about when a request queued beside an engine that had room.
 CAUSES = {cause.name: cause for cause in _CAUSES}
 MISS_REASONS = {reason.name: reason for reason in _MISS_REASONS}
-WAIT_REASONS = {c.name.removeprefix("queue_"): c for c in _CAUSES if c.name.startswith("queue_")}
+WAIT_REASONS = {c.name.removeprefix("queue_"): c for c in _CAUSES if c.phase == "queue"}
 SLOW_STEPS = tuple(name for name in CAUSES if name.startswith("slow_step_"))
 OWN_WORK = tuple(cause.name for cause in _CAUSES if cause.kind == OWN)
 NO_LOSS = frozenset(cause.name for cause in _CAUSES if cause.kind != LOSS)
@@ -338,8 +396,7 @@ def threshold(seconds: float) -> float:
 
 
 def advice_for(subject: str | None, settings: EngineSettings) -> Advice | None:
-    """`subject` is a cause, the reason for a cache miss, or ROUTING. Most have no advice."""
-    if subject == ROUTING:
-        return Advice("Route each request to the least busy engine, and do not pin it to one rank.")
+    """`subject` is a cause, the reason for a cache miss, or a remedy. Many have no advice."""
     row = CAUSES.get(subject or "") or MISS_REASONS.get(subject or "")
-    return row.advise(settings) if row and row.advise else None
+    advise = row.advise if row else _REMEDIES.get(subject or "")
+    return advise(settings) if advise else None

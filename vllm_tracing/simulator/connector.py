@@ -10,9 +10,10 @@ from vllm_tracing.simulator import orders
 
 @dataclasses.dataclass
 class Loads(base.KVConnectorMetadata):
-    """What begins in this step: loads that take their seconds, and blocks that fail at once."""
+    """What begins in this step: transfers that take their seconds, and blocks that fail at once."""
 
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    sends: dict[str, float] = dataclasses.field(default_factory=dict)
     failed_blocks: set[int] = dataclasses.field(default_factory=set)
 
 
@@ -33,8 +34,7 @@ class SimulatedConnector(base.KVConnectorBase_V1):
         new = self._blocks_held(request) * self._block_size - num_computed_tokens
         if new <= 0 or request.request_id in self._loaded:
             return 0, False
-        # A failing load is synchronous: vLLM 0.19's own metrics die of a failed asynchronous one.
-        return new, not orders.of(request.sampling_params).remote_fails
+        return new, orders.of(request.sampling_params).remote_fails != 1
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if not num_external_tokens:
@@ -44,7 +44,7 @@ class SimulatedConnector(base.KVConnectorBase_V1):
         if asked.remote_fails:
             last_block = blocks.get_block_ids()[0][self._blocks_held(request) - 1]
             self._beginning.failed_blocks.add(last_block)
-        else:
+        if asked.remote_fails != 1:
             self._beginning.seconds[request.request_id] = asked.remote_seconds
 
     def build_connector_meta(self, scheduler_output: Any) -> Loads:
@@ -53,7 +53,9 @@ class SimulatedConnector(base.KVConnectorBase_V1):
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._loaded.discard(request.request_id)
-        return False, None
+        if seconds := orders.of(request.sampling_params).keep_seconds:
+            self._beginning.sends[request.request_id] = seconds
+        return seconds > 0, None
 
     def _no_tensors_to_move(self, *args: Any, **kwargs: Any) -> None:
         return None

@@ -28,10 +28,12 @@ class Orders:
     # Added to the time that its grammar takes to compile.
     grammar_seconds: float = 0.0
     # How much of its prompt the simulated KV connector holds, how long loading that takes, and
-    # (1) that the load fails.
+    # that the load fails: (1) a synchronous one, (2) an asynchronous one.
     remote_tokens: float = 0.0
     remote_seconds: float = 0.0
     remote_fails: float = 0.0
+    # For how long after its end the connector keeps its blocks, as a prefill node does.
+    keep_seconds: float = 0.0
 
 
 NONE = Orders()

@@ -56,6 +56,7 @@ class SimulatedWorker(worker_base.WorkerBase):
         self._ready_at: Callable[[], float] = lambda: 0.0
         self._has_shards = parallel.distributed_executor_backend == "mp" and parallel.world_size > 1
         self._loads_done_at: dict[str, float] = {}
+        self._sends_done_at: dict[str, float] = {}
         self._failed_blocks: set[int] = set()
         self._adapters: set[int] = set()
         _let_requests_slow_their_grammars()
@@ -82,6 +83,8 @@ class SimulatedWorker(worker_base.WorkerBase):
             self._failed_blocks |= loads.failed_blocks
             for request_id, seconds in loads.seconds.items():
                 self._loads_done_at[request_id] = time.time() + seconds
+            for request_id, seconds in loads.sends.items():
+                self._sends_done_at[request_id] = time.time() + seconds
         answer = self._model.answer(scheduler_output)
         if not answer.ids:
             return self._output(answer)
@@ -123,12 +126,10 @@ class SimulatedWorker(worker_base.WorkerBase):
         )
 
     def _finished_loads(self) -> Any:
-        done = {id_ for id_, due in self._loads_done_at.items() if due <= time.time()}
-        if not done and not self._failed_blocks:
+        loaded, sent = _take_due(self._loads_done_at), _take_due(self._sends_done_at)
+        if not (loaded or sent or self._failed_blocks):
             return None
-        for request_id in done:
-            del self._loads_done_at[request_id]
-        output = outputs.KVConnectorOutput(finished_recving=done)
+        output = outputs.KVConnectorOutput(finished_recving=loaded, finished_sending=sent)
         output.invalid_block_ids, self._failed_blocks = self._failed_blocks, set()
         return output
 
@@ -206,6 +207,13 @@ class SimulatedWorker(worker_base.WorkerBase):
     load_model = initialize_from_config = initialize_cache = update_max_model_len = _nothing
     reset_mm_cache = reset_encoder_cache = synchronize_device = _nothing
     get_kv_connector_handshake_metadata = sleep = wake_up = _nothing
+
+
+def _take_due(due_at: dict[str, float]) -> set[str]:
+    done = {request_id for request_id, due in due_at.items() if due <= time.time()}
+    for request_id in done:
+        del due_at[request_id]
+    return done
 
 
 @functools.cache

@@ -15,7 +15,7 @@ what the decoders' number added.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_tracing.daemon.causes.finished_step import Batch, FinishedStep, Prefill
+from vllm_tracing.daemon.causes.finished_step import Batch, FinishedStep, Held, Prefill
 from vllm_tracing.daemon.causes.holders import Rate
 from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
 from vllm_tracing.daemon.causes.step_timing import LOCK_STEP, StepTiming
@@ -67,6 +67,14 @@ def slowest(curve: StepCurve, works: Sequence[Work]) -> Work:
     return max(works, key=lambda work: (curve.seconds(work), work.tokens))
 
 
+def for_room(reason: str, seconds: float, held: Held) -> Rate:
+    """A wait for a slot is every holder's doing alike, and one for KV blocks by their lengths."""
+    return Rate(
+        each=seconds / (held.holders or 1) if reason in FOR_SLOTS else 0.0,
+        per_token=seconds / (held.tokens or 1) if reason in FOR_BLOCKS else 0.0,
+    )
+
+
 def attribute(step: FinishedStep, timing: StepTiming, start: int, late_delay: float) -> Attribution:
     """Also adds to the prefills' `delayed_others`. With no curve, no one in the step is blamed.
 
@@ -83,12 +91,8 @@ def attribute(step: FinishedStep, timing: StepTiming, start: int, late_delay: fl
         waited_for_prefills = split.added
     costs = split.prefill_costs(start, waited_for_prefills) if split.prefills else []
 
-    # A wait for a slot is every holder's doing alike, and one for KV blocks by their lengths.
     holders, tokens = held.holders or 1, held.tokens or 1
-    room = Rate(
-        each=seconds / holders if reason in FOR_SLOTS else 0.0,
-        per_token=seconds / tokens if reason in FOR_BLOCKS else 0.0,
-    )
+    room = for_room(reason, seconds, held)
     waited_for_all = seconds - waited_for_prefills if reason in FOR_TOKENS + FOR_A_STEP else 0.0
     # A request was preempted for the room that the others hold, so they caused its recomputation.
     recomputing = 0.0

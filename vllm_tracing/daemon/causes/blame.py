@@ -37,6 +37,8 @@ class Share:
     seconds: float = 0.0
     while_waiting: float = 0.0
     tokens: int = 0  # Its prefill tokens in the steps that they shared.
+    while_parked: float = 0.0  # The part for room that it held without running,
+    parked: str | None = None  # and why it did.
 
 
 Shares = dict[str, Share]
@@ -180,6 +182,8 @@ def for_taking_room(windows: Sequence[Window]) -> Shares:
             share = _share_of(shares, allocation.usage)
             share.seconds += seconds
             share.while_waiting += seconds
+            if allocation.parked:
+                share.while_parked, share.parked = share.while_parked + seconds, allocation.parked
     return _without_own(shares, windows)
 
 
@@ -190,6 +194,7 @@ def overtakes(other: RequestUsage, victim: RequestUsage) -> bool:
 def time_passed_over(wait: Window) -> float:
     """Seconds from when its turn would have come, in order of arrival, to the last overtaking."""
     admitted = [one for one in _allocations_in(wait) or () if one.start > wait.start]
+    admitted = [one for one in admitted if not one.parked]
     passing = [one.start for one in admitted if overtakes(one.usage, wait.usage)]
     if not passing:
         return 0.0

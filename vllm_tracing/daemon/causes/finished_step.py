@@ -60,6 +60,7 @@ class FinishedStep:
     waiting: float  # Requests in the queue, as a mean over the step's time.
     waiting_for_lora: int
     wait_reason: str
+    deferral: str | None  # Why it left out the prefills that were under way.
     hidden_work: str | None
     next_prefill_batch: int  # See `ObservedStep`.
     lanes: int  # With decoders in them. In a pipeline, a decoder is in one step of that many.

@@ -47,7 +47,7 @@ class Holders:
         self.past: list[Allocation] = []  # In the order of their ends.
         self.progress = 0.0  # Tokens that a request decoding from the start would have by now.
         self._all, self._decoding = _Lengths(), _Lengths()
-        self._with_lora = 0
+        self._with_lora = self._with_slot = 0
         self._window, self._windowed_share, self._windows_checked_at = 0, 0.0, 0.0
         self._decoded_tokens = self._decode_steps = 1.0
 
@@ -61,7 +61,7 @@ class Holders:
     def held(self) -> Held:
         everyone, decoding, progress = self._all, self._decoding, self.progress
         return Held(
-            holders=everyone.count,
+            holders=self._with_slot,
             tokens=everyone.at(progress),
             lora_holders=self._with_lora,
             decoders=decoding.count,
@@ -87,6 +87,15 @@ class Holders:
         allocation = Allocation(usage, now, tokens - self.progress, has_lora)
         if self._windowed_share and tokens >= self._window:
             self._outgrow_window(allocation)
+        self.current.add(allocation)
+        self._count(allocation, 1)
+        return allocation
+
+    def park(self, usage: RequestUsage, now: int, tokens: int, why: str) -> Allocation:
+        """It holds blocks without running, so its length stays as it is."""
+        share = self._windowed_share
+        length = (1 - share) * tokens + share * min(tokens, self._window)
+        allocation = Allocation(usage, now, length, has_lora=False, slope=0.0, parked=why)
         self.current.add(allocation)
         self._count(allocation, 1)
         return allocation
@@ -129,6 +138,7 @@ class Holders:
 
     def _count(self, allocation: Allocation, sign: int) -> None:
         self._all.change(allocation, sign)
+        self._with_slot += sign * allocation.has_slot
         self._with_lora += sign * allocation.has_lora
         if allocation.decodes_from is not None:
             self._decoding.change(allocation, sign)
@@ -166,6 +176,8 @@ class Accrual:
         if start is None or start >= self._totals.end:
             return 0.0
         start, end = max(start, allocation.start), min(end, allocation.end or end)
+        if not allocation.has_slot:
+            return allocation.offset * self.between(start, end).per_token if end > start else 0.0
         seconds = 0.0
         if allocation.within_window is not None:
             until, offset = allocation.within_window

@@ -15,6 +15,8 @@ from vllm_tracing.daemon.causes.blame import Window
 from vllm_tracing.daemon.causes.slow_steps import Excess, by_cause
 from vllm_tracing.daemon.causes.step_history import StepHistory
 from vllm_tracing.daemon.causes.usage import RequestUsage
+from vllm_tracing.schema.causes import WAIT_REASONS
+from vllm_tracing.schema.records import LOAD_FAILED
 
 FOR_STEPS = (*FOR_TOKENS, *FOR_A_STEP)
 FOR_ROOM = (*FOR_SLOTS, *FOR_BLOCKS, FOR_LORA_SLOTS)
@@ -35,6 +37,7 @@ class LedgerSegment(NamedTuple):
     waits: Mapping[str, int] | None = None  # Nanoseconds by reason, if it was waiting.
     unseen_until: int = 0  # Before this, the scheduler had not taken it in.
     missed: float = 0.0  # The share of its prefill that the cache had held before.
+    failed_to_load: float = 0.0  # And the share that a KV connector was to load.
 
 
 class Ledger:
@@ -78,7 +81,7 @@ class Ledger:
         """Their total, less the part of these waits that slow steps took: that is no one's."""
         if not self.slow_while_waiting:
             return self.total(causes)
-        waits = {cause for cause in self.times if cause.startswith("queue_")}
+        waits = set(queue_causes(WAIT_REASONS)).intersection(self.times)
         slow = min(self.slow_while_waiting / (self.total(waits) or 1.0), 1.0)
         return self.total(causes) - slow * self.total(waits.intersection(causes))
 
@@ -114,18 +117,24 @@ class Ledger:
             prefill += (cost.prefill_loss - cost.prefills_added) * part
             decode += (cost.decode_loss - cost.decoders_added) * part
             alone += cost.alone * part
+        deferral, deferred = "", 0.0
+        if segment.name != "decode":
+            deferral, deferred, decoded_without_it = history.deferred_between(start, end)
+            decode -= decoded_without_it
         for cause, seconds in (
             *_slow_steps(history.excess_between(start, end)),
             ("queue_paused", history.paused_between(start, end)),
+            (f"queue_{deferral}", deferred),
             ("unknown", unpriced),
             ("others_prefill", prefill),
             ("others_decode", decode),
+            (LOAD_FAILED, alone * segment.failed_to_load),
             ("cache_miss", alone * segment.missed),
         ):
             if seconds > _ROUNDING:
                 self.add(cause, min(seconds, left))
                 left -= min(seconds, left)
-        self.add(_OWN_WORK_IN[segment.name], left)
+        self.add(_OWN_WORK_IN.get(segment.name, segment.name), left)
         self.unpriced, self.unsplit = self.unpriced + unpriced, self.unsplit + unsplit
         if max(prefill, decode) > _ROUNDING:
             self.windows.append(Window(history, usage, start, end))

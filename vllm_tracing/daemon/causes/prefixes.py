@@ -9,13 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-NEW, EVICTED, RESET, IN_FLIGHT, OTHER_ENGINE = (
-    "new",
-    "evicted",
-    "reset",
-    "in_flight",
-    "other_engine",
-)
+from vllm_tracing.schema.advice import EngineSettings
+from vllm_tracing.schema.records import Prefix
+
+NEW, EVICTED, RESET, IN_FLIGHT = "new", "evicted", "reset", "in_flight"
+OTHER_ENGINE, NOT_RETAINED, SKIPPED = "other_engine", "not_retained", "skipped"
 # For all of a server's engines. At 256 tokens each, they cover 25 million tokens.
 MAX_FINGERPRINTS = 100_000
 
@@ -28,6 +26,8 @@ class Use:
     resets: int  # How often that engine's cache had been reset by then.
     is_computed: bool = False
     released: int | None = None  # From then on, its blocks could be evicted.
+    length: int = 0  # Of its prompt.
+    junction: int = 0  # Where its prompt left what the cache held.
 
 
 class CacheMiss(NamedTuple):
@@ -77,11 +77,18 @@ def _elsewhere(uses: Iterable[Use], engine: int) -> tuple[Use, ...]:
 
 
 def explain_miss(
-    use: Use, earlier: Sequence[tuple[Use, ...]], *, stride: int, count: int, hit: int, now: int
+    use: Use,
+    earlier: Sequence[tuple[Use, ...]],
+    prefix: Prefix,
+    settings: EngineSettings,
+    *,
+    hit: int,
+    now: int,
 ) -> CacheMiss | None:
-    """`hit` tokens were cached, of a prompt with `count` fingerprints. None if they all were."""
+    """`hit` tokens were cached. None if that is all that has a fingerprint."""
+    stride = prefix.stride
     first_missed = hit // stride
-    if first_missed >= count:
+    if first_missed >= len(prefix.fingerprints):
         return None
     missed = earlier[first_missed:]
     here = [past for uses in missed for past in uses if past.engine == use.engine]
@@ -92,13 +99,40 @@ def explain_miss(
         reason = EVICTED if past.resets == use.resets else RESET
         if not past.is_computed:
             reason = IN_FLIGHT
+        elif reason == EVICTED and _was_not_retained(use, here, hit, stride, settings):
+            reason = NOT_RETAINED
     else:
         elsewhere = [one for uses in missed if (one := _computed_elsewhere(uses, use.engine))]
         if not elsewhere:
             return CacheMiss(NEW)
         past, length, reason = elsewhere[0], len(elsewhere), OTHER_ENGINE
+    if prefix.hit_limit is not None and prefix.hit_limit < hit + stride:
+        reason = SKIPPED
     age = None if past.released is None else max(now - past.released, 0)
     return CacheMiss(reason, (first_missed + length) * stride - hit, age)
+
+
+def _was_not_retained(
+    use: Use, past: Sequence[Use], hit: int, stride: int, settings: EngineSettings
+) -> bool:
+    """Window and Mamba layers can resume only at a checkpoint, and vLLM keeps few of those: at a
+    prompt's end, at its junction with an earlier prompt, and at every interval if one is set.
+    """
+    interval = settings.get("prefix_cache_retention_interval")
+    if interval is None:
+        return False
+    if use.junction > hit:  # The layers with full attention still held this much.
+        shared = use.junction
+    elif settings.get("windowed_share") == 1:
+        shared = use.length if use.length == past[-1].length else hit + len(past) * stride
+    else:
+        return False
+    # A checkpoint that would have served was evicted.
+    block = settings.get("block_size", 1)
+    ends = {end for one in past for end in ((one.length - 1) // block * block, one.junction)}
+    if interval:
+        ends.add(shared // interval * interval)
+    return not any(hit + stride <= end <= shared for end in ends)
 
 
 def _computed_elsewhere(uses: Iterable[Use], engine: int) -> Use | None:

@@ -10,18 +10,25 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vllm_tracing.daemon.causes import lock_step
-from vllm_tracing.daemon.causes.attribution import Totals, attribute, slowest
+from vllm_tracing.daemon.causes.attribution import Totals, attribute, for_room, slowest
 from vllm_tracing.daemon.causes.baseline import Baseline
 from vllm_tracing.daemon.causes.finished_step import Batch, FinishedStep, Prefill
-from vllm_tracing.daemon.causes.holders import REMEMBERED, Accrual, Holders
+from vllm_tracing.daemon.causes.holders import REMEMBERED, Accrual, Holders, Rate
 from vllm_tracing.daemon.causes.pipeline import Pipeline, between_ends
 from vllm_tracing.daemon.causes.series import Peaks, RunningTotals
 from vllm_tracing.daemon.causes.slow_steps import Evidence, Excess
 from vllm_tracing.daemon.causes.step_curve import Work
 from vllm_tracing.daemon.causes.step_model import StepModel
 from vllm_tracing.daemon.causes.step_timing import LOCK_STEP, ObservedStep, StepTimer, StepTiming
-from vllm_tracing.daemon.causes.usage import RUNNING, WAITING, Allocation, PrefillCost, RequestUsage
 from vllm_tracing.schema.causes import SLOW_STEPS
+from vllm_tracing.daemon.causes.usage import (
+    KEPT,
+    RUNNING,
+    WAITING,
+    Allocation,
+    PrefillCost,
+    RequestUsage,
+)
 
 _NO_EXCESS = Excess.of({})
 _MOST_PENDING = 512
@@ -61,6 +68,8 @@ class StepHistory:
         self._room_delay, self._lora_slot_delay = Accrual(), Accrual()
         self._totals = RunningTotals(len(Totals._fields))
         self._excess, self._pauses = RunningTotals(len(SLOW_STEPS)), RunningTotals(1)
+        # Of steps that deferred prefills: their time, and what their decoders added.
+        self._deferred, self._deferral = RunningTotals(2), ""
         self._on_timed = on_timed
         self._pipeline: Pipeline | None = None
         self._pending: list[FinishedStep] = []
@@ -104,13 +113,24 @@ class StepHistory:
 
     def admit(self, usage: RequestUsage, now: int, tokens: int, *, has_lora: bool) -> Allocation:
         allocation = self.holders.admit(usage, now, tokens, has_lora=has_lora)
+        self.count(usage, now, running=1)
+        self.most_members = max(self.most_members, usage.running)
+        return self._list(allocation)
+
+    def park(self, usage: RequestUsage, now: int, tokens: int, why: str) -> Allocation:
+        allocation = self.holders.park(usage, now, tokens, why)
+        self.longest_request = max(self.longest_request, tokens)
+        self.most_members = max(self.most_members, usage.members)
+        # What kept blocks cost others comes too late for the span of their request.
+        return allocation if why == KEPT else self._list(allocation)
+
+    def _list(self, allocation: Allocation) -> Allocation:
+        usage = allocation.usage
         if isinstance(usage.allocations, list):
             usage.allocations.append(allocation)
         else:
             usage.allocations = [allocation]
-        self.count(usage, now, running=1)
         self.has_tenants = self.has_tenants or usage.tenant is not None
-        self.most_members = max(self.most_members, usage.running)
         return allocation
 
     def release(self, allocation: Allocation, now: int) -> None:
@@ -129,6 +149,7 @@ class StepHistory:
         prefills: Sequence[Prefill],
         hidden_work: str | None,
         wait_reason: str,
+        deferral: str | None,
         lanes: int,
         next_prefill_batch: int,
     ) -> None:
@@ -156,6 +177,7 @@ class StepHistory:
             waiting=(now.waiting - since.waiting) / length,
             waiting_for_lora=self.waiting_for_lora,
             wait_reason=wait_reason,
+            deferral=deferral,
             hidden_work=hidden_work,
             lanes=lanes,
             next_prefill_batch=next_prefill_batch,
@@ -167,6 +189,14 @@ class StepHistory:
 
     def paused(self, start: int, end: int) -> None:
         self._pauses.add(start, end, [(end - start) / 1e9])
+
+    def waited_without_steps(self, start: int, end: int, reason: str) -> None:
+        """Requests that do not run held the room that the queue needed."""
+        self.flush()
+        held, waiting = self.holders.held(), max(self.waiting - self.waiting_for_own_reason, 0)
+        each, per_token = room = for_room(reason, (end - start) / 1e9, held)
+        self.room.add(start, end, room, held.progress)
+        self._room_delay.add(start, end, Rate(each * waiting, per_token * waiting), held.progress)
 
     def arrived_during_steps(self, start: int, end: int) -> None:
         """A request waited this long before the scheduler took it in, which those steps caused."""
@@ -203,14 +233,21 @@ class StepHistory:
     def paused_between(self, start: int, end: int) -> float:
         return self._pauses.between(start, end)[0] if start < self._pauses.end else 0.0
 
+    def deferred_between(self, start: int, end: int) -> tuple[str, float, float]:
+        """Why steps left out running prefills, their time, and their part of `Totals.decode`."""
+        is_over = start >= self._deferred.end
+        seconds, decode = (0.0, 0.0) if is_over else self._deferred.between(start, end)
+        return self._deferral, seconds, decode
+
     def costs_of(self, usage: RequestUsage) -> Costs:
+        """So far, if it still runs."""
         listed = self._costs(usage.allocations)
         return Costs(usage.device + listed.device, usage.delayed_others + listed.delayed_others)
 
     def _costs(self, allocations: Iterable[Allocation]) -> Costs:
         device = delay = 0.0
         for one in allocations:
-            end = one.end or one.start
+            end = one.end or _FOREVER
             device += self._device.of(one, one.decodes_from, end)
             delay += self._decode_delay.of(one, one.decodes_from, end)
             delay += self._room_delay.of(one, one.start, end)
@@ -257,6 +294,10 @@ class StepHistory:
         if timing.problem is not None and (found.totals.unpriced or found.totals.unsplit):
             self.last_problem = step.end, timing.problem
         self._totals.add(start, end, found.totals)
+        if step.deferral is not None:
+            self._deferral = step.deferral
+            seconds = timing.seconds - found.totals.unpriced - found.totals.prefill
+            self._deferred.add(start, end, (seconds, found.totals.decode))
         for accrual, rate in (
             (self._device, found.device),
             (self.decode, found.decode),

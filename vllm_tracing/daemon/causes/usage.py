@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID
 
 RUNNING, WAITING = "running", "waiting"
+# Why a request that does not run holds KV blocks. An idle session holds its slot too.
+LOADING, KEPT, IDLE = "loading", "kept", "idle"
 
 
 class RequestUsage:
@@ -83,7 +85,7 @@ class PrefillCost:
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """An engine request's stay among the running, in which it holds a slot and KV blocks."""
+    """A time in which an engine request holds KV blocks: among the running, or `parked`."""
 
     usage: RequestUsage
     start: int
@@ -94,6 +96,11 @@ class Allocation:
     within_window: tuple[int, float] | None = None
     decodes_from: int | None = None
     end: int | None = None
+    parked: str | None = None
+
+    @property
+    def has_slot(self) -> bool:
+        return self.parked is None or self.parked == IDLE
 
     def decoding_since(self, time: int) -> int | None:
         return None if self.decodes_from is None else max(self.decodes_from, time)

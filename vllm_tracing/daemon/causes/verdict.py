@@ -36,6 +36,7 @@ class Blame(NamedTuple):
     tenant: str | None
     tokens: int = 0  # Its prefill tokens in the steps that they shared.
     causes: Sequence[str] = ()  # All that its share is a part of. `cause` is the largest.
+    parked: str | None = None  # Why it held room without running, if that was most of its share.
 
 
 @dataclass(slots=True)
@@ -104,8 +105,9 @@ def decide(
     tenant: str | None,
     delayed_others: float | None,
     baseline: Baseline | None,
-    api_blockers: Shares,
+    api_shares: Mapping[str, Shares],
 ) -> Causes:
+    """`api_shares` are by cause, for those outside the engine."""
     seconds = (end - start) / 1e9
     verdict = Causes(seconds, ledger.times, ledger.until_first_token)
     verdict.slow_while_waiting, verdict.delayed_others = ledger.slow_while_waiting, delayed_others
@@ -113,7 +115,7 @@ def decide(
     routine = (*_ROUTINE, "unknown") if ledger.unpriced else _ROUTINE
     losses = _losses(ledger)
     if sum(losses.values()) >= max(threshold(seconds), _LEAST_BLAME):
-        kinds = _interferences(ledger, verdict, api_blockers)
+        kinds = _interferences(ledger, verdict, api_shares)
         losses = _losses(ledger)
         unsure = _find_unusual(verdict, losses, start, baseline)
         tenants = _Tenants(
@@ -134,9 +136,8 @@ def decide(
             end, seconds=seconds, losses=losses, tenant=tenant, delayed_others=delayed_others or 0.0
         )
     _name(verdict, routine)
-    if (own := verdict.own_work) and ledger.total(
-        ["unknown"]
-    ) + ledger.unsplit <= _MOST_UNKNOWN * seconds:
+    unknown = ledger.total(["unknown"]) + ledger.unsplit
+    if (own := verdict.own_work) and unknown <= _MOST_UNKNOWN * seconds:
         verdict.slowdown = max(seconds / own, 1.0)
     return verdict
 
@@ -184,7 +185,9 @@ def _find_unusual(
     return unsure
 
 
-def _interferences(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> list[_Interference]:
+def _interferences(
+    ledger: Ledger, verdict: Causes, api_shares: Mapping[str, Shares]
+) -> list[_Interference]:
     windows = ledger.windows
     waits = [window for window in windows if window.waits]
     kinds = [
@@ -212,7 +215,7 @@ def _interferences(ledger: Ledger, verdict: Causes, api_blockers: Shares) -> lis
         lambda: blame.for_decoding(runs),
         lambda: blame.count_decoding(runs),
     )
-    return [*kinds, decoding, _known(("api_blocked",), api_blockers)]
+    return [*kinds, decoding, *(_known([cause], shares) for cause, shares in api_shares.items())]
 
 
 def _known(causes: Sequence[str], shares: Shares) -> _Interference:
@@ -266,10 +269,9 @@ def _look_for_culprit(verdict: Causes, kind: _Interference, lost: float, tenants
     shares = kind.shares()
     found = None
     if (share := blame.largest(shares)) is not None and share.seconds >= enough:
-        usage = share.usage
-        found = Blame(
-            cause, min(share.seconds, lost), usage, usage.tenant, share.tokens, kind.causes
-        )
+        usage, seconds = share.usage, min(share.seconds, lost)
+        parked = share.parked if share.while_parked > share.seconds / 2 else None
+        found = Blame(cause, seconds, usage, usage.tenant, share.tokens, kind.causes, parked)
     elif may_be_a_tenant and (largest := blame.largest_tenant(shares)) is not None:
         tenant, seconds = largest
         if seconds >= enough and tenants.stands_out(tenant, seconds / lost, is_routine=is_routine):

@@ -1,19 +1,34 @@
 """A verdict as a sentence for the person who opens the trace."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from vllm_tracing.daemon.causes.prefixes import CacheMiss
+from vllm_tracing.daemon.causes.usage import IDLE, KEPT, LOADING
 from vllm_tracing.daemon.causes.verdict import PRIORITY, Blame, Causes
-from vllm_tracing.schema.causes import CAUSES, MISS_REASONS, OWN_WORK, SLOW_STEPS, clause, threshold
+from vllm_tracing.schema.causes import (
+    CAUSES,
+    MISS_REASONS,
+    OWN_WORK,
+    SLOW_STEPS,
+    WAIT_REASONS,
+    clause,
+    threshold,
+)
 from vllm_tracing.schema.formatting import count, duration
+from vllm_tracing.schema.records import CACHE_RESET, LOAD_FAILED
 
 _HOLDS = {
     "buffering": "a parser or other buffering held its tokens",
     "api_busy": "the API server was busy",
     "client": "the client did not read",
 }
-_MOST_LOSSES = 3
+_PARKED = {
+    LOADING: "KV blocks for a remote load",
+    KEPT: "KV blocks that a connector kept after its end",
+    IDLE: "{} while it waited for its client",
+}
+_MOST_SENTENCES = 3  # On losses.
 _NOTICEABLE_GAP = 0.1
 
 
@@ -34,58 +49,82 @@ class Details:
     name_culprit: bool = True
     longest_gap: float | None = None
     preemptions: int = 0
+    preempted_for: frozenset[str] = frozenset()
     recomputed_tokens: int | None = None
     miss: CacheMiss | None = None
     room_elsewhere: float | None = None
     slowed_by: float | None = None  # All of the engine's steps have become this much slower.
     asides: Mapping[str, str] | None = None  # What follows the clause of some causes.
     hold: StreamHold | None = None
+    waited_for_media: bool = False  # Its wait for a thread was for the one that processes media.
 
 
 def losses_to_mention(causes: Causes) -> list[str]:
-    """The culprit's and the unusual one first, then others that matter and are about as large."""
-    times, culprit = causes.times, causes.culprit
-    blamed = []
+    return [cause for group in _groups(causes) for cause in group]
+
+
+def _groups(causes: Causes) -> list[list[str]]:
+    """The losses of each sentence, the largest first. Those that the culprit had a part in share
+    one. It comes first with the unusual loss, and then others that are about as large.
+    """
+    times, culprit, unusual = causes.times, causes.culprit, causes.unusual
+    groups = []
     if culprit is not None:
-        blamed = [c for c in culprit.causes if times.get(c, 0.0) >= culprit.seconds / 20]
-        blamed.sort(key=times.__getitem__, reverse=True)
-    first = blamed
-    if causes.unusual is not None and causes.unusual not in blamed:
-        is_larger = times[causes.unusual] > sum([times[cause] for cause in blamed])
-        first = [causes.unusual, *blamed] if is_larger else [*blamed, causes.unusual]
-    least = max([threshold(causes.seconds), *(times[cause] / 2 for cause in first)])
-    rest = [c for c in times if c not in OWN_WORK and c not in first and times[c] >= least]
-    rest.sort(key=times.__getitem__, reverse=True)
-    return [*first, *rest[: max(_MOST_LOSSES - len(first), 0)]]
+        blamed = sorted(filter(times.get, culprit.causes), key=times.__getitem__, reverse=True)
+        # A small one is left out, unless the culprit's share would then exceed the rest.
+        while len(blamed) > 1 and blamed[-1] != unusual:
+            rest = _total(causes, blamed[:-1])
+            if times[blamed[-1]] >= culprit.seconds / 5 or rest < culprit.seconds:
+                break
+            blamed.pop()
+        groups.append(blamed)
+    said = [*(culprit.causes if culprit else ()), unusual]
+    if unusual is not None and not (culprit and unusual in culprit.causes):
+        groups.append([unusual])
+    least = max([threshold(causes.seconds), *(_total(causes, group) / 2 for group in groups)])
+    groups.sort(key=lambda group: -_total(causes, group))
+    others = [c for c in times if c not in OWN_WORK and c not in said and times[c] >= least]
+    others.sort(key=times.__getitem__, reverse=True)
+    return [*groups, *([cause] for cause in others)][:_MOST_SENTENCES]
+
+
+def _total(causes: Causes, group: Sequence[str]) -> float:
+    return sum([causes.times[cause] for cause in group])
 
 
 def describe(causes: Causes, details: Details) -> str:
-    """It holds client text, such as a request's id, which a reader must escape."""
-    culprit = causes.culprit
-    mentioned = losses_to_mention(causes) if culprit or causes.unusual else []
-    blamed = [cause for cause in mentioned if culprit and cause in culprit.causes]
-    waits = [cause for cause in mentioned if cause.startswith("queue_")]
+    """It holds client text, such as a request's id, which a reader must escape.
+
+    Whatever says more of a loss follows that loss at once.
+    """
+    groups = _groups(causes) if causes.culprit or causes.unusual else []
+    waits = [group for group in groups if group[0].removeprefix("queue_") in WAIT_REASONS]
+    stalls = [group for group in groups if group[0] in ("others_prefill", *SLOW_STEPS)]
     sentences: list[str] = []
-    for cause in mentioned:
-        opening = "It also" if sentences else "It"
-        text = clause(cause, causes.times[cause], causes.seconds)
-        sentences.append(f"{opening} {text}{_aside(cause, details)}.")
-        if culprit is not None and blamed and cause == blamed[-1]:
-            share = duration(min(culprit.seconds, sum([causes.times[c] for c in blamed])))
-            sentences.append(
-                f"{_name(culprit, details)} caused {share} of that{_how(culprit, details)}."
-            )
-        elif cause == causes.unusual and causes.shared_by and causes.shared_by > 1:
+    for group in groups:
+        lost, culprit = _total(causes, group), causes.culprit
+        *first, last = [
+            clause(cause, causes.times[cause], causes.seconds) + _aside(cause, details)
+            for cause in group
+        ]
+        listed = f"{', '.join(first)}, and {last}" if first else last
+        sentences.append(f"{'It also' if sentences else 'It'} {listed}.")
+        if culprit is not None and group[0] in culprit.causes:
+            whole = f"those {duration(lost)}" if first else "that"
+            share = "all" if culprit.seconds >= 0.995 * lost else duration(culprit.seconds)
+            name, how = _name(culprit, details), _how(culprit, details)
+            sentences.append(f"{name} caused {share} of {whole}{how}.")
+        elif causes.unusual in group and causes.shared_by and causes.shared_by > 1:
             sharers = count(causes.shared_by, "request")
             sentences.append(f"That came from {sharers}, and none stood out.")
-        if waits and cause == waits[-1]:
-            sentences += _about_the_wait(sum([causes.times[c] for c in waits]), causes, details)
-    if details.preemptions and mentioned:
+        if waits and group is waits[0]:
+            sentences += _about_the_wait(lost, causes, details)
+        # The gap is worth saying only if it is much of the loss, as it is for a stream that froze.
+        gap = details.longest_gap or 0.0
+        if stalls and group is stalls[0] and gap >= max(lost / 5, _NOTICEABLE_GAP):
+            sentences.append(f"Its longest gap between tokens was {duration(gap)}.")
+    if groups and details.preempted_for - {LOAD_FAILED}:
         sentences.append(_preemptions(details))
-    stalls = [causes.times[c] for c in mentioned if c == "others_prefill" or c in SLOW_STEPS]
-    # The gap is worth saying only if it is much of the loss, as it is for a stream that froze.
-    if stalls and (gap := details.longest_gap or 0.0) >= max(max(stalls) / 5, _NOTICEABLE_GAP):
-        sentences.append(f"Its longest gap between tokens was {duration(gap)}.")
     if details.hold is not None:
         sentences.append(_hold(details.hold))
     return " ".join(sentences)
@@ -96,7 +135,8 @@ def _about_the_wait(waited: float, causes: Causes, details: Details) -> Iterator
         slow = duration(min(causes.slow_while_waiting, waited))
         yield f"Slow steps, which are no request's fault, took {slow} of that wait."
     if details.room_elsewhere:
-        yield f"Another engine had room for {duration(details.room_elsewhere)} of that wait."
+        room = duration(min(details.room_elsewhere, waited))
+        yield f"Another engine had room for {room} of that wait."
 
 
 def _aside(cause: str, details: Details) -> str:
@@ -127,13 +167,16 @@ def _how(culprit: Blame, details: Details) -> str:
     if culprit.tokens:
         return f" with {count(culprit.tokens, 'prompt token')}" if details.name_culprit else ""
     held = CAUSES[culprit.cause].held
+    if held and culprit.parked:
+        held = _PARKED[culprit.parked].format(held)
     return f" by holding {held}" if held else ""
 
 
 def _preemptions(details: Details) -> str:
     times = {1: "once", 2: "twice"}.get(details.preemptions, f"{details.preemptions:,} times")
     again = details.recomputed_tokens
-    return f"It was preempted {times}" + (
+    why = " by a reset of the prefix cache" if details.preempted_for == {CACHE_RESET} else ""
+    return f"It was preempted {times}{why}" + (
         f", and {count(again, 'token')} computed again." if again else "."
     )
 

@@ -1,11 +1,12 @@
 """Where a call's time went outside the engine: before it, and between it and the wire."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_tracing.daemon.journeys.event_loop import Block, time_within
 from vllm_tracing.daemon.journeys.stages import Stage
-from vllm_tracing.schema.records import PreprocessPart, Stream
+from vllm_tracing.schema.records import THREAD_WAITS, PreprocessPart, Stream
 
 # A smaller difference between the engine and the wire is ordinary, and gets no explanation.
 SHORTEST_HOLD = 100_000_000
@@ -114,23 +115,40 @@ def _outside_decode(stages: list[Stage]) -> list[Stage]:
     return [stage for stage in stages if stage.name not in ("decode", "respond")]
 
 
+def thread_waits(recorded: Sequence[PreprocessPart], stages: list[Stage]) -> list[PreprocessPart]:
+    """Its waits for the renderer's threads, as far as nothing of it was in an engine meanwhile."""
+    return [part for part in _in_preprocess(recorded, stages) if part.name in THREAD_WAITS]
+
+
+def outside(blocks: list[Block], waits: Sequence[PreprocessPart]) -> list[Block]:
+    """A call that waits for a thread has no need of the loop, and loses nothing to its blocks."""
+    for wait in waits if blocks else ():
+        before = [b._replace(end=min(b.end, wait.start)) for b in blocks if b.start < wait.start]
+        after = [b._replace(start=max(b.start, wait.end)) for b in blocks if b.end > wait.end]
+        blocks = before + after
+    return blocks
+
+
 def preprocess_parts(
     recorded: Sequence[PreprocessPart], stages: list[Stage], blocks: list[Block]
 ) -> dict[str, int]:
-    """The time of each part, less what others' blocks took. `fetch` is a part of `render`."""
-    parts: dict[str, int] = {}
-    preprocessing = [stage for stage in stages if stage.name == "preprocess"]
-    for part in recorded:
-        time, overlaps = 0, False
-        for stage in preprocessing:
-            start, end = max(part.start, stage.start), min(part.end, stage.end)
-            if end >= start:
-                overlaps = True
-                time += end - start - (time_within(blocks, start, end) if blocks else 0)
-        if not overlaps:
-            continue
-        if wait := min(part.wait, time):
-            parts["wait"] = parts.get("wait", 0) + wait
-        if part.name:
-            parts[part.name] = parts.get(part.name, 0) + time - wait
+    """The time of each part, less its waits and others' blocks. `fetch` is a part of `render`."""
+    parts: Counter[str] = Counter()
+    waits = thread_waits(recorded, stages)
+    for part in _in_preprocess(recorded, stages):
+        if part.name in THREAD_WAITS:
+            parts["wait"] += part.end - part.start
+        else:
+            lost = time_within([*blocks, *waits], part.start, part.end) if blocks or waits else 0
+            parts[part.name] += part.end - part.start - lost
     return parts
+
+
+def _in_preprocess(parts: Sequence[PreprocessPart], stages: list[Stage]) -> list[PreprocessPart]:
+    return [
+        PreprocessPart(part.name, max(part.start, stage.start), min(part.end, stage.end))
+        for stage in stages
+        if stage.name == "preprocess"
+        for part in parts
+        if part.start <= stage.end and stage.start <= part.end
+    ]

@@ -7,6 +7,7 @@ from vllm_tracing.daemon.causes import verdict
 from vllm_tracing.daemon.causes.attribution import FOR_TOKENS
 from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Share, Shares
 from vllm_tracing.daemon.causes.ledger import FOR_ROOM, Ledger, LedgerSegment
+from vllm_tracing.daemon.causes.prefixes import SKIPPED
 from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary, TimedPhase
@@ -15,7 +16,8 @@ from vllm_tracing.daemon.journeys.journey import Journey
 from vllm_tracing.daemon.journeys.phases import WAITING
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.daemon.journeys.slow_step_summary import note_visit
-from vllm_tracing.schema.causes import threshold
+from vllm_tracing.schema.causes import TOKENIZER, threshold
+from vllm_tracing.schema.records import LOAD_FAILED, Blocker
 
 _LIMITS = (*FOR_TOKENS, *FOR_ROOM)
 
@@ -32,7 +34,10 @@ def find_causes(journey: Journey, request: RequestSummary | None) -> Causes | No
 
 def _of_request(journey: Journey, request: RequestSummary) -> Causes:
     ledger = Ledger(_segments(request), request.first_output)
-    blockers = _take_out_blocked_loop(ledger, request)
+    api_shares = {
+        TOKENIZER: _take_out_thread_waits(ledger, request),
+        "api_blocked": _take_out_blocked_loop(ledger, request),
+    }
     ran = request.last_core.child.core if request.last_core else None
     history = ran.engine.history if ran else None
     # Records that were lost may have held some of its steps.
@@ -47,7 +52,7 @@ def _of_request(journey: Journey, request: RequestSummary) -> Causes:
         tenant=request.tenant,
         delayed_others=in_engines + request.blocked_others / 1e9 if is_known else None,
         baseline=history.baseline if history else None,
-        api_blockers=blockers,
+        api_shares=api_shares,
     )
     causes.device_time = sum([cost.device for cost in costs]) if costs else None
     if history and history.last_problem and ledger.unpriced + ledger.unsplit:
@@ -69,13 +74,11 @@ def _segments(request: RequestSummary) -> Iterator[LedgerSegment]:
             yield LedgerSegment(name, start, end)
         else:
             at = bisect_right(core.phases, start, key=lambda phase: phase.start) - 1
-            yield from _segments_of(core, core.phases[max(at, 0)], start, end)
+            yield from _segments_of(core, max(at, 0), start, end)
 
 
-def _segments_of(
-    core: CoreSummary, phase: TimedPhase, start: int, end: int
-) -> Iterator[LedgerSegment]:
-    ran = core.child.core
+def _segments_of(core: CoreSummary, at: int, start: int, end: int) -> Iterator[LedgerSegment]:
+    ran, phase = core.child.core, core.phases[at]
     if ran is None or ran.partial or phase.merged > 1:
         # Its steps cannot be looked up, but a wait may still have its reasons.
         waits = phase.waits or {}
@@ -91,12 +94,17 @@ def _segments_of(
     if (until := min(_first_step(phase, ran.usage) or start, end)) > start:
         yield LedgerSegment("queue", start, until, history, ran.usage, {"running_step": 1}, until)
         start = until
-    missed = 0.0
-    if phase.name == "prefill" and ran.miss is not None and ran.first_computed:
-        missed = min(ran.miss.tokens / ran.first_computed, 1.0)
-    waits_or_none = (phase.waits or {}) if phase.name in WAITING else None
+    name, missed, failed = phase.name, 0.0, 0.0
+    if name == "prefill" and ran.first_computed:
+        failed = ran.failed_to_load / ran.first_computed
+        # A request that may not read the cache has asked for that work.
+        if ran.miss is not None and ran.miss.reason != SKIPPED and not failed:
+            missed = min(ran.miss.tokens / ran.first_computed, 1.0)
+    elif name == "recompute" and core.phases[at - 1].start == ran.load_failed_at:
+        name = LOAD_FAILED
+    waits_or_none = (phase.waits or {}) if name in WAITING else None
     yield LedgerSegment(
-        phase.name, start, end, history, ran.usage, waits_or_none, ran.queued.time, missed
+        name, start, end, history, ran.usage, waits_or_none, ran.queued.time, missed, failed
     )
 
 
@@ -108,6 +116,22 @@ def _first_step(phase: TimedPhase, usage: RequestUsage) -> int | None:
     return first[0].start if first and usage.members == 1 else phase.first_step
 
 
+def _take_out_thread_waits(ledger: Ledger, request: RequestSummary) -> Shares:
+    """Returns the shares of the requests whose jobs held the threads."""
+    shares: Shares = {}
+    if request.thread_waits:
+        ledger.move(request.preprocess["wait"] / 1e9, ["preprocess"], TOKENIZER)
+        for blocker, time in request.thread_holders:
+            _share_of(shares, blocker).seconds += time / 1e9
+    return shares
+
+
+def _share_of(shares: Shares, blocker: Blocker) -> Share:
+    usage = RequestUsage(blocker.request_key)
+    usage.request_id, usage.tenant = blocker.request_id, blocker.tenant
+    return shares.setdefault(usage.identity, Share(usage))
+
+
 def _take_out_blocked_loop(ledger: Ledger, request: RequestSummary) -> Shares:
     """Returns the shares of the requests that blocked it."""
     shares: Shares = {}
@@ -117,10 +141,8 @@ def _take_out_blocked_loop(ledger: Ledger, request: RequestSummary) -> Shares:
         for block in blocks:
             overlap = time_within(stages, block.start, block.end) / 1e9
             seconds = ledger.move(overlap, [name], "api_blocked")
-            if seconds and (blocker := block.blocker) is not None:
-                usage = RequestUsage(blocker.request_key)
-                usage.request_id, usage.tenant = blocker.request_id, blocker.tenant
-                shares.setdefault(usage.identity, Share(usage)).seconds += seconds
+            if seconds and block.blocker is not None:
+                _share_of(shares, block.blocker).seconds += seconds
     return shares
 
 

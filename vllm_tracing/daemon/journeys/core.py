@@ -4,13 +4,23 @@ from collections.abc import Sequence
 
 from vllm_tracing.daemon.causes.attribution import FOR_LORA_SLOTS
 from vllm_tracing.daemon.causes.prefixes import CacheMiss, Prefixes, Use, explain_miss
-from vllm_tracing.daemon.causes.usage import Allocation, RequestUsage
+from vllm_tracing.daemon.causes.usage import IDLE, LOADING, Allocation, RequestUsage
 from vllm_tracing.daemon.journeys.engine import EngineLog, Lane
 from vllm_tracing.daemon.journeys.phases import OpenPhase, Phases
 from vllm_tracing.daemon.journeys.token_times import TokenTimes
 from vllm_tracing.schema.core import Milestone
 from vllm_tracing.schema.endings import Ending
-from vllm_tracing.schema.records import Chunk, CoreEnd, Moment, Preempted, Prefix, Queued, Turn
+from vllm_tracing.schema.records import (
+    LOAD_FAILED,
+    NO_ROOM,
+    Chunk,
+    CoreEnd,
+    Moment,
+    Preempted,
+    Prefix,
+    Queued,
+    Turn,
+)
 
 MAX_MILESTONES = 2048
 
@@ -21,6 +31,11 @@ class CoreRequest:
     scheduled: Moment | None = None
     first_token: Moment | None = None
     allocation: Allocation | None = None  # While it runs.
+    parked: Allocation | None = None  # While it holds blocks and does not run.
+    preempted_for: frozenset[str] = frozenset()  # The reasons of its preemptions.
+    load_has_failed = False  # An asynchronous one,
+    failed_to_load = 0  # which left it this many tokens to compute.
+    load_failed_at: int | None = None  # When it was preempted for a synchronous one.
     tokens: TokenTimes | None = None  # From its admission on.
     recomputed: int | None = 0
     decode_done: int | None = 0
@@ -32,6 +47,9 @@ class CoreRequest:
     followed = True  # False if the core could not follow its steps.
     prefill_done = first_computed = preemptions = milestones_omitted = _high_water = 0
     _use: Use | None = None
+    _last_preempted_for = NO_ROOM
+    _loading_tokens = 0
+    _prefix: Prefix | None = None  # Until its admission, as is:
     _earlier_uses: Sequence[tuple[Use, ...]] | None = None
     _prefill_is_planned = _waits = False
 
@@ -89,6 +107,16 @@ class CoreRequest:
             self.engine.waiting -= 1
             self._waits = False
 
+    def began_to_load(self, tokens: int, now: int) -> None:
+        self._unpark(now)
+        self._loading_tokens = tokens
+        self.parked = self.engine.park(self.usage, now, tokens, LOADING)
+
+    def _unpark(self, now: int) -> None:
+        if self.parked is not None:
+            self.engine.unpark(self.parked, now)
+            self.parked = None
+
     def block(self, reason: str | None, now: int) -> None:
         """An obstacle of its own came, or went."""
         before, history = self.phases.own_reason, self.engine.history
@@ -105,13 +133,13 @@ class CoreRequest:
 
     def prefix_known(self, prefix: Prefix, prefixes: Prefixes) -> None:
         self._use = Use(id(self.engine), self.engine.cache_resets)
-        self.prefix_stride = prefix.stride
+        self._prefix, self.prefix_stride = prefix, prefix.stride
         self.prefix_serials, self._earlier_uses = prefixes.admit(
             self._use, prefix.fingerprints, self.queued.tenant
         )
 
     def chunk_planned(self, chunk: Chunk, at: Moment) -> bool:
-        """Tells whether the chunk computes again what a preemption threw away."""
+        """Tells whether the chunk computes again what was thrown away for lack of room."""
         _, first, count, known = chunk
         if self._waits:
             self._admit(first, known, at)
@@ -122,7 +150,7 @@ class CoreRequest:
             self._prefill_is_planned = True
             if self._use is not None:
                 self._use.is_computed = True  # vLLM offers blocks to others once they are planned.
-        return again > 0
+        return again > 0 and self._last_preempted_for == NO_ROOM
 
     def _admit(self, first: int, known: int, at: Moment) -> None:
         phase, (_, now), history = "prefill", at, self.engine.history
@@ -137,10 +165,13 @@ class CoreRequest:
                 phase = "decode"  # The prefix cache still held it all.
         if not self.scheduled:
             self.tokens, self.first_computed = TokenTimes(), known - first
-            self._explain_miss(first, now)
+            self._explain_miss(first, known, now)
+            if self.load_has_failed:
+                self.failed_to_load = max(self._loading_tokens - first, 0)
         self._prefilled(first)
         self.phases.enter(phase, now)
         self._leave_the_engine(now)
+        self._unpark(now)
         self.allocation = history.admit(self.usage, now, known, has_lora=self.queued.has_lora)
         self.engine.running += 1
         history.longest_request = max(
@@ -149,13 +180,14 @@ class CoreRequest:
         self._mark("SCHEDULED", at, "RESUME" if self.scheduled else "FIRST")
         self.scheduled = self.scheduled or at
 
-    def _explain_miss(self, hit: int, now: int) -> None:
-        earlier, self._earlier_uses = self._earlier_uses, None
-        if self._use is not None and earlier is not None:
-            stride, count = self.prefix_stride, len(self.prefix_serials)
-            self.miss = explain_miss(
-                self._use, earlier, stride=stride, count=count, hit=hit, now=now
-            )
+    def _explain_miss(self, hit: int, length: int, now: int) -> None:
+        use, prefix, earlier = self._use, self._prefix, self._earlier_uses
+        self._prefix = self._earlier_uses = None
+        if use is not None and prefix is not None:
+            use.length, use.junction = length, max(hit, prefix.partly_cached)
+            if earlier is not None:
+                settings = self.engine.history.settings
+                self.miss = explain_miss(use, earlier, prefix, settings, hit=hit, now=now)
 
     def chunk_done(self, chunk: Chunk, lane: Lane, preemptions_then: int) -> None:
         _, first, count, known = chunk
@@ -193,6 +225,10 @@ class CoreRequest:
         if self.phase == "preempted":
             return
         self.preemptions += 1
+        self._last_preempted_for = record.reason
+        self.preempted_for |= {record.reason}
+        if record.reason == LOAD_FAILED:
+            self.load_failed_at = record.at[1]
         self.decode_done = record.output_tokens
         if record.computed_tokens is None:
             self.recomputed = None
@@ -211,8 +247,10 @@ class CoreRequest:
             self.tokens.last_token = None  # The client's silence is no gap.
         self.prefill_total, self.decode_done = record.prompt_tokens, None
         self.phases.enter("idle" if record.idle else "queue", record.time)
+        self._unpark(record.time)
         if record.idle:
             self._leave_the_engine(record.time)
+            self.parked = self.engine.park(self.usage, record.time, record.prompt_tokens or 0, IDLE)
         else:
             self._start_waiting(record.time)
 
@@ -223,6 +261,7 @@ class CoreRequest:
             self.got_first_token(end.first_token, end.output_tokens, goes_on=False)
         self.phases.record_wait(now)
         self._leave_the_engine(now)
+        self._unpark(now)
         if self.tokens is not None:
             self.tokens.leave()
             if self.engine.history.settings.get("num_speculative_tokens") and not self.had_turns:

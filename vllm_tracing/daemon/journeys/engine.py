@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_tracing.daemon.causes.attribution import FOR_BLOCKS, FOR_SLOTS
 from vllm_tracing.daemon.causes.finished_step import Prefill
 from vllm_tracing.daemon.causes.series import Peaks, RunningTotals
 from vllm_tracing.daemon.causes.slow_steps import Evidence
 from vllm_tracing.daemon.causes.step_history import Occupancy, StepHistory
 from vllm_tracing.daemon.causes.step_timing import ENCODER, UNTRACED, StepTiming
+from vllm_tracing.daemon.causes.usage import Allocation, RequestUsage
 from vllm_tracing.schema.records import EngineInfo, Plan
 
 _MAX_PENDING_STEPS = 64
@@ -69,6 +71,7 @@ class EngineLog:
         self.kv_usage: float | None = None
         self.pending_steps: dict[int, PendingStep] = {}
         self.preempted: list[Any] = []  # Since the last batch was planned.
+        self.kept: dict[int, Allocation] = {}  # By serial: ended requests' blocks, not yet free.
         self.lanes: dict[int, Lane] = {}
         self.running = self.waiting = 0  # Engine requests.
         self.losses = 0  # How often its process has reported lost records.
@@ -111,7 +114,21 @@ class EngineLog:
             if self._clock_at:
                 reason = self.wait_reason
                 self._waited[reason] = self._waited.get(reason, 0) + now - self._clock_at
+                if not self.pending_steps and reason in FOR_SLOTS + FOR_BLOCKS and self._is_idle:
+                    self.history.waited_without_steps(self._clock_at, now, reason)
             self._clock_at = now
+
+    @property
+    def _is_idle(self) -> bool:
+        return self.last_plan is not None and not self.last_plan.batch
+
+    def park(self, usage: RequestUsage, now: int, tokens: int, why: str) -> Allocation:
+        self._advance(now)
+        return self.history.park(usage, now, tokens, why)
+
+    def unpark(self, allocation: Allocation, now: int) -> None:
+        self._advance(now)
+        self.history.holders.release(allocation, now)
 
     def busy_period(self, now: int) -> tuple[int, int]:
         """When its latest series of steps began and ended."""
@@ -203,6 +220,7 @@ class EngineLog:
             prefills=prefills,
             hidden_work=pending.hidden_work,
             wait_reason=reason,
+            deferral=plan.deferral,
             lanes=sum([lane.members > 0 for lane in self.lanes.values()]) or 1,
             next_prefill_batch=following.prefill_batch if following else 0,
         )

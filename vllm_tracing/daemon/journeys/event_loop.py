@@ -1,19 +1,27 @@
-"""When one API process's event loop was blocked, and by whom."""
+"""When one API process's event loop was blocked and its threads were taken, and by whom."""
 
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from vllm_tracing.daemon.journeys.stages import Stage
-from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
+from vllm_tracing.schema.records import (
+    NO_SPAN,
+    REQUEST_SPAN_ID,
+    Blocker,
+    LoopBlocked,
+    PreprocessPart,
+    RendererJob,
+)
 
 # A block lasts at least 50 ms, so this holds minutes even of a loop that is always blocked.
 MAX_BLOCKS = 8192
 _MAX_BLOCKERS = 4096
+_MOST_JOBS_IN_A_WAIT = 2048  # Only this many are looked at.
 
 
 class Block(NamedTuple):
@@ -32,11 +40,13 @@ class Blocking:
     blocker: Blocker
     time: int = 0
     others_time: int = 0  # What other calls lost to it, before and after the engine's work.
+    others_queued: int = 0  # What they waited for the threads that it held.
 
 
 class LoopLog:
     def __init__(self) -> None:
         self._blocks: list[LoopBlocked] = []
+        self._jobs: list[RendererJob] = []  # In the order of their ends.
         self._blockers: OrderedDict[str, Blocking] = OrderedDict()  # By the span's id.
 
     def add(self, block: LoopBlocked) -> None:
@@ -47,6 +57,25 @@ class LoopLog:
             del self._blocks[: MAX_BLOCKS // 8]
         if block.request_key and (blocking := self.blocking_by(block.request_key)):
             blocking.time += block.end - block.start
+
+    def add_job(self, job: RendererJob) -> None:
+        self._jobs.append(job)
+        if len(self._jobs) > MAX_BLOCKS:
+            del self._jobs[: MAX_BLOCKS // 8]
+        if blocking := self.blocking_by(job.request_key):
+            blocking.others_queued += round((job.end - job.start) * job.queued / job.threads)
+
+    def thread_holders(
+        self, wait: PreprocessPart, but_not_by: str
+    ) -> Iterator[tuple[Blocker, int]]:
+        """Whose jobs ran during this wait, each with its share of it."""
+        first = bisect_right(self._jobs, wait.start, key=lambda job: job.end)
+        for job in self._jobs[first : first + _MOST_JOBS_IN_A_WAIT]:
+            overlap = min(job.end, wait.end) - max(job.start, wait.start)
+            is_own = job.request_key[REQUEST_SPAN_ID] == but_not_by[REQUEST_SPAN_ID]
+            if overlap > 0 and job.pool == wait.name and not is_own:
+                if blocking := self.blocking_by(job.request_key):
+                    yield blocking.blocker, overlap // job.threads
 
     def name(self, blocker: Blocker) -> None:
         key = blocker.request_key[REQUEST_SPAN_ID]
@@ -83,6 +112,6 @@ class LoopLog:
         return found
 
 
-def time_within(intervals: Iterable[Block | Stage], start: int, end: int) -> int:
+def time_within(intervals: Iterable[Block | Stage | PreprocessPart], start: int, end: int) -> int:
     """How much of `start` to `end` these disjoint intervals cover."""
     return sum(max(min(other.end, end) - max(other.start, start), 0) for other in intervals)

@@ -137,9 +137,9 @@ class Journey:
 
     @property
     def is_idle(self) -> bool:
-        """None of its engine requests has a place in a step."""
+        """None of its engine requests has a place in a step, or holds KV blocks."""
         cores = [child.core for child in self.children.values() if child.core]
-        return all(core.end is not None or core.scheduled is None for core in cores)
+        return all(core.end is not None or not (core.scheduled or core.parked) for core in cores)
 
     @property
     def last_core_end(self) -> int:

@@ -5,7 +5,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import astuple
 
-from vllm_tracing.daemon.journeys.api_side import HeldStream, longest_hold, preprocess_parts
+from vllm_tracing.daemon.journeys.api_side import (
+    HeldStream,
+    longest_hold,
+    outside,
+    preprocess_parts,
+    thread_waits,
+)
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary, never_ran
 from vllm_tracing.daemon.journeys.event_loop import Block, LoopLog
 from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
@@ -15,8 +21,10 @@ from vllm_tracing.schema.records import (
     BEAM,
     PROBE,
     ApiEnd,
+    Blocker,
     CallEnd,
     Parent,
+    PreprocessPart,
     Stream,
     Usage,
 )
@@ -53,6 +61,8 @@ class RequestSummary:
     preprocess: dict[str, int] = field(default_factory=dict)
     media_fetch: int | None = None  # A part of `preprocess["render"]`.
     blocks: Sequence[Block] = ()  # When something else blocked the event loop.
+    thread_waits: Sequence[PreprocessPart] = ()
+    thread_holders: Sequence[tuple[Blocker, int]] = ()  # Each with its share of those waits.
     blocking: int = 0  # For how long it blocked the loop itself.
     blocked_others: int = 0  # What other calls lost to that, outside the engine.
 
@@ -123,14 +133,19 @@ def summarize_request(
 
 
 def _add_api_side(request: RequestSummary, call: CallEnd, loop: LoopLog) -> None:
-    blocks = request.blocks = loop.blocks_during(request.start, request.end, request.request_key)
+    key, waits = request.request_key, thread_waits(call.preprocess, request.stages)
+    blocks = request.blocks = outside(loop.blocks_during(request.start, request.end, key), waits)
+    request.thread_waits = waits
+    request.thread_holders = [holder for wait in waits for holder in loop.thread_holders(wait, key)]
     # Time up to the first hand-off was attributed then, as this call may long outlive its blocker.
     attributed_until = min((child.start.time for child in request.children), default=request.start)
     for stage in request.stages if blocks else ():
         if stage.name in ("preprocess", "respond") and stage.end > attributed_until:
             loop.attribute_wait(max(stage.start, attributed_until), stage.end, request.request_key)
     if blocking := loop.blocking_by(request.request_key):
-        request.blocking, request.blocked_others = blocking.time, blocking.others_time
+        # A job that keeps the GIL blocks the loop too, for the same calls that wait for its thread.
+        request.blocked_others = max(blocking.others_time, blocking.others_queued)
+        request.blocking = blocking.time
     request.preprocess = preprocess_parts(call.preprocess, request.stages, blocks)
     request.media_fetch = request.preprocess.pop("fetch", None)
     if request.media_fetch is not None:

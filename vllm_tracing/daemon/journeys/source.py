@@ -6,6 +6,7 @@ from collections.abc import Callable
 from vllm_tracing.daemon.causes.finished_step import Prefill
 from vllm_tracing.daemon.causes.slow_steps import CpuProbe, Evidence, Stall
 from vllm_tracing.daemon.causes.step_timing import UNTRACED
+from vllm_tracing.daemon.causes.usage import KEPT, RequestUsage
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, PendingStep, StepSummary
 from vllm_tracing.daemon.journeys.event_loop import LoopLog
@@ -15,6 +16,9 @@ from vllm_tracing.schema.records import (
     Blocked,
     FirstTokens,
     Interval,
+    Kept,
+    LoadFailed,
+    Loading,
     Plan,
     Preempted,
     Snapshot,
@@ -35,6 +39,7 @@ class Source:
             lambda: EngineLog(core_requests, evidence)
         )
         self.unpack: Callable[[str], object] = lambda key: None
+        self.last_ended: tuple[int, RequestUsage] | None = None  # With its serial.
         self.loop = LoopLog()
         self.frontend: ApiInfo | None = None
         self.snapshot: Snapshot | None = None
@@ -93,6 +98,22 @@ class Source:
         if request := self.request(record.serial):
             request.block(record.reason, record.time)
 
+    def loading(self, record: Loading) -> None:
+        if request := self.request(record.serial):
+            request.began_to_load(record.tokens, record.time)
+
+    def load_failed(self, record: LoadFailed) -> None:
+        if request := self.request(record.serial):
+            request.load_has_failed = True
+
+    def kept(self, record: Kept) -> None:
+        engine = self.engines[record.engine]
+        if (allocation := engine.kept.pop(record.serial, None)) is not None:
+            engine.unpark(allocation, record.time)
+        if record.tokens and self.last_ended and self.last_ended[0] == record.serial:
+            usage = self.last_ended[1]
+            engine.kept[record.serial] = engine.park(usage, record.time, record.tokens, KEPT)
+
     def turned(self, record: Turn) -> None:
         if request := self.request(record.serial):
             request.turned(record)
@@ -113,6 +134,8 @@ class Source:
         self.losses += 1
         for engine in self.engines.values():
             engine.losses += 1
+            while engine.kept:  # The record of their release may be among the lost.
+                engine.unpark(engine.kept.popitem()[1], 0)
 
 
 def _prefills(engine: EngineLog, pending: PendingStep) -> list[Prefill]:

@@ -71,10 +71,14 @@ class JourneyTable:
             r.FirstTokens: Source.first_tokens,
             r.Preempted: Source.preempted,
             r.Blocked: Source.blocked,
+            r.Loading: Source.loading,
+            r.LoadFailed: Source.load_failed,
+            r.Kept: Source.kept,
             r.Turn: Source.turned,
             r.Interval: Source.measured,
             r.WorkerMarks: Source.worker_passed,
             r.LoopBlocked: lambda source, record: source.loop.add(record),
+            r.RendererJob: lambda source, record: source.loop.add_job(record),
             r.Blocker: lambda source, record: source.loop.name(record),
         }
 
@@ -273,6 +277,7 @@ class JourneyTable:
         if step := source.engines[record.start.engine].last_step:
             step.finished += 1
         if core_request is not None:
+            source.last_ended = serial, core_request.usage
             core_request.ended(record)
             self._core_request_ended(core_request)
 

@@ -3,11 +3,12 @@
 import socket
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from vllm_tracing.probe.extractors.fields import UNREADABLE, Fields, optional, read
-from vllm_tracing.schema.records import Usage
+from vllm_tracing.schema.records import THREAD_WAITS, Usage
 
 # These get a span even when refused. Any other POST gets one if it reaches the engine.
 OPERATIONS = {
@@ -114,11 +115,13 @@ def parsed_json(handler_arguments: Mapping[str, Any]) -> dict[str, Any] | None:
     return document if type(document) is dict else None
 
 
-def renderer_threads(app: Any) -> list[Any]:
-    """The pools that run templates, tokenizers and media processors."""
+def renderer_threads(app: Any) -> Iterator[tuple[Any, str, int]]:
+    """The pools that run templates, tokenizers and media processors; the waits for them; sizes."""
     renderer = read(app.state, "State", "engine_client.renderer", required=False)
     pools = [optional(renderer, "BaseRenderer", name) for name in ("_executor", "_mm_executor")]
-    return [pool for pool in pools if callable(getattr(type(pool), "submit", None))]
+    for pool, wait in zip(dict.fromkeys(pools), THREAD_WAITS, strict=False):  # They may be one.
+        if callable(getattr(type(pool), "submit", None)):
+            yield pool, wait, optional(pool, "Executor", "_max_workers", int) or 1
 
 
 def has_media(tracker: Any) -> bool:
@@ -142,6 +145,15 @@ def unread_for(send: Any) -> int:
         return int(_LAST_DATA_RECEIVED.unpack(info)[0]) * 1_000_000
     except (AttributeError, OSError, ValueError, struct.error):  # Closed already, or not TCP.
         return 0
+
+
+def output_in_progress(frame: FrameType | None) -> tuple[Any, Any]:
+    """The OutputProcessor that this stack runs, and the id of the request that it has reached."""
+    while frame is not None:
+        if frame.f_code.co_name == "process_outputs" and "req_id" in frame.f_code.co_varnames:
+            return frame.f_locals.get("self"), frame.f_locals.get("req_id")
+        frame = frame.f_back
+    return None, None
 
 
 def serves_everyone(coroutine_name: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.probe.extractors.fields import Fields, optional, read
+from vllm_tracing.probe.extractors.fields import UNREADABLE, Fields, optional, read
 from vllm_tracing.schema.endings import Ending
 
 NEW_REQUEST = Fields(
@@ -54,6 +54,7 @@ _ENDINGS = {
     "FINISHED_ERROR": Ending.ERROR,
 }
 PREEMPTED, WAITING, SESSION_IDLE = "PREEMPTED", "WAITING", "WAITING_FOR_STREAMING_REQ"
+LOADING = "WAITING_FOR_REMOTE_KVS"
 
 
 def ending(status: Any) -> Ending | None:
@@ -117,6 +118,27 @@ def cache_hits(request: Any, has_connector: bool) -> tuple[int | None, int | Non
         return None
     external = min(external, total)
     return total - external, external
+
+
+def hit_limit(request: Any) -> int | None:
+    """How much of its prompt it may read from the prefix cache; None for all of it."""
+    name = "prefix_cache_hit_limit"
+    limit: int | None = read(request, "Request", name, int, UNREADABLE, required=False)
+    if limit is not UNREADABLE:
+        return limit
+    skips = optional(request, "Request", "skip_reading_prefix_cache", bool)
+    if skips is None:
+        path = "sampling_params.prompt_logprobs"
+        skips = read(request, "Request", path, required=False) is not None
+    return 0 if skips else None
+
+
+def partly_cached(request: Any) -> int:
+    return optional(request, "Request", "shared_prefix_boundary", int) or 0
+
+
+def has_failed_load(request: Any) -> bool:
+    return optional(request, "Request", "has_failed_kv_load", bool) is True
 
 
 def drafts(counts: Any) -> tuple[int, int] | None:

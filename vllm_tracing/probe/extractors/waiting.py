@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors.fields import UNREADABLE, optional, read
-from vllm_tracing.probe.extractors.scheduler import PROGRESS, status_name
+from vllm_tracing.probe.extractors.scheduler import LOADING, PROGRESS, status_name
 
 _GRAMMAR_STATUSES = ("WAITING_FOR_FSM", "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR")
 # In the order in which vLLM serves them. Only `waiting` is in every release.
@@ -36,6 +36,7 @@ _CHECKS = (
     Check(None, "_try_schedule_encoder_inputs", lambda fit: fit[1] == 0, "encoder_budget"),
     Check(None, "_mamba_block_aligned_split", lambda tokens: tokens == 0, "token_budget"),
     Check(None, "_admits_inflight_kv_load", lambda admits: not admits, "kv_load_limit"),
+    Check(None, "_ec_transfer_pending", bool, "remote_encoder"),
     Check("connector", "get_num_new_matched_tokens", lambda hit: hit[0] is None, "remote_kv"),
 )
 
@@ -47,7 +48,7 @@ class Step(NamedTuple):
     batch: int
     tokens: int | None
     cap: int | None
-    throttled: bool
+    deferral: str | None
     refusal: str | None  # The reason of the last `Check` that refused, if they were watched.
     loads_started: int
 
@@ -71,6 +72,11 @@ class Limits:
         drafting = "speculative_config.max_num_new_slots_for_drafting"
         config = field("vllm_config", object, False)
         self.draft_slots: int = read(config, "VllmConfig", drafting, int, required=False) or 0
+        # A chunk is padded to its drafts, or ends on a boundary, so a smaller rest is of no use.
+        sizes = ("num_prefill_lookahead", "prefill_chunk_alignment")
+        drafts = field("num_spec_tokens", int, False) or 0
+        self.least_chunk: int = max(1 + drafts, *(field(size, int, False) or 0 for size in sizes))
+        self.holds_prefills = field("prefill_hold", object, False) is not None
         self.chunks_prefill = setting("scheduler_config.enable_chunked_prefill", bool) is not False
         self.loras: int | None = setting("lora_config.max_loras", int)
         self.has_connector = (
@@ -82,6 +88,15 @@ class Limits:
 def is_paused(scheduler: Any) -> bool:
     state = optional(scheduler, "Scheduler", "_pause_state", enum.Enum)
     return state is not None and state._name_ != "UNPAUSED"
+
+
+def deferral(scheduler: Any, limits: Limits, throttled: Any) -> str | None:
+    """Why the step that is about to be planned will hold only decoders, if there are any."""
+    if limits.holds_prefills:
+        return "prefill_hold" if read(scheduler, "Scheduler", "prefill_hold.hold", bool) else None
+    if throttled and not optional(scheduler, "Scheduler", "prefill_capacity_bound", bool):
+        return "prefill_interval"
+    return None
 
 
 def queues(scheduler: Any) -> list[Any]:
@@ -119,23 +134,36 @@ def shared_reason(scheduler: Any, limits: Limits, step: Step) -> str:
     if limits.draft_slots and limits.input_tokens is not None:
         if tokens + (step.batch + 1) * limits.draft_slots >= limits.input_tokens:
             return "draft_slots"
+    if step.deferral and step.batch:
+        return step.deferral
     if step.refusal is not None:
         return step.refusal
     if limits.loads and step.loads_started >= limits.loads:
         return "kv_load_limit"
-    if step.throttled and step.batch:
-        if not optional(scheduler, "Scheduler", "prefill_capacity_bound", bool):
-            return "prefill_interval"
-    if not limits.chunks_prefill and _tokens_at_the_head(scheduler) > limits.tokens - tokens:
+    head = _head_of_the_queue(scheduler)
+    whole_prompt = 0 if head is None or limits.chunks_prefill else PROGRESS.of(head)[1] or 0
+    if limits.tokens - tokens < max(limits.least_chunk, whole_prompt):
         return "token_budget"
-    return "unknown"
+    if optional(head, "Request", "num_stale_output_tokens", int):
+        return "running_step"  # It was preempted, and a step that holds it is still under way.
+    return "prefix_in_flight" if _defers_hits(scheduler) else "unknown"
 
 
-def _tokens_at_the_head(scheduler: Any) -> int:
+def _head_of_the_queue(scheduler: Any) -> Any:
     with guard.guarded(f"RequestQueue.{PEEK}"):
         for queue in queues(scheduler)[:1]:
-            return PROGRESS.of(queue.peek_request())[1] or 0
-    return 0
+            return queue.peek_request()
+    return None
+
+
+def _defers_hits(scheduler: Any) -> bool:
+    """Whether this step writes blocks that a request with the same prefix may read only later.
+
+    Such a wait lasts one step, and would be over before `defers_hit` could be watched.
+    """
+    path = "kv_cache_manager.coordinator.single_type_managers"
+    managers = read(scheduler, "Scheduler", path, Collection, required=False) or ()
+    return any(optional(one, "KVCacheManager", "cached_block_ids_this_step") for one in managers)
 
 
 def front_of_queues(scheduler: Any, most: int) -> list[str]:
@@ -166,7 +194,7 @@ def own_reason(scheduler: Any, request: Any, full_slots: Collection[int]) -> str
         grammar = read(request, "Request", "structured_output_request._grammar")
         if isinstance(grammar, Future) and not grammar.done():
             return "grammar"
-    elif status == "WAITING_FOR_REMOTE_KVS":
+    elif status == LOADING:
         loaded = read(scheduler, "Scheduler", "finished_recving_kv_req_ids", Collection) or ()
         if request.request_id not in loaded:
             return "remote_kv"

@@ -50,8 +50,8 @@ _UNTRACED: Any = ()
 
 
 class OpenRequest:
-    def __init__(self, start: Handoff, detokenizer: Any) -> None:
-        self.start = start
+    def __init__(self, start: Handoff, detokenizer: Any, call: Call | None) -> None:
+        self.start, self.call = start, call
         self.first_output: int | None = None
         self.cached: int | None = None
         self.dimensions: int | None = None
@@ -208,7 +208,7 @@ class FrontendState(Owned):
             role=role,
             shape=parameters,
         )
-        opened = OpenRequest(start, detokenizer)
+        opened = OpenRequest(start, detokenizer, call)
         self.open[request_id] = self.without_output[request_id] = opened
         _note(start)
         if self._content_limit:

@@ -15,7 +15,7 @@ from vllm_tracing.probe.hooks import headers as request_headers
 from vllm_tracing.probe.hooks.calls import Call, call_is_untraced, current_call
 from vllm_tracing.probe.hooks.loop_watch import loop_watch
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE, Owned
-from vllm_tracing.probe.hooks.preprocess import TimedSubmit
+from vllm_tracing.probe.hooks.renderer_threads import TimedSubmit
 from vllm_tracing.probe.hooks.tenants import Tenants
 from vllm_tracing.probe.hooks.wire import StreamTimer
 from vllm_tracing.schema import settings
@@ -43,7 +43,7 @@ class AppState(Owned):
         self.content_limit = settings.content_limit()
         self._submits: list[TimedSubmit] = []
         with guard.guarded("the renderer's threads"):
-            self._submits = [TimedSubmit(pool) for pool in routes.renderer_threads(app)]
+            self._submits = [TimedSubmit(*pool) for pool in routes.renderer_threads(app)]
         sender.start(self)
         self.policy = context.Policy(sender.origin)
         self.wanted_headers = request_headers.wanted(

@@ -4,7 +4,8 @@ A call is named only for CPU time that it was seen to use. A loop that was stopp
 asleep in a system call is nobody's fault.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ _PLAIN_CPU = 100 * _MS
 _SHORTEST_PIECE = 25 * _MS
 # The reading thread was itself kept waiting, so some thread did not release the GIL.
 _LATE_READING = 60 * _MS
+# For a call that works in many short turns: how often it must be seen, and its share of the loop's
+# CPU time. That share is larger if the loop was starved, as then any work looks long.
+_LEAST_SAMPLES, _SHARE_OF_LOAD, _SHARE_IF_STARVED = 6, 1 / 3, 2 / 3
 
 
 class Reading(Struct):
@@ -31,6 +35,16 @@ class Reading(Struct):
     running_since: int = 0  # That task cannot have had the loop for longer.
     job: Any = None  # The one job in the renderer's threads; it has the attribute `call`.
     job_cpu: int = 0  # The CPU time that it has used.
+    is_sample: bool = False  # It was taken by the clock, and so shows what the loop mostly does.
+    output_for: Any = None  # The call whose output a task that serves everyone was processing.
+
+
+class Sample(NamedTuple):
+    """What the loop was doing at one moment, and the CPU time since the moment before."""
+
+    time: int
+    call: Any
+    cpu: int
 
 
 class Piece(NamedTuple):
@@ -79,6 +93,43 @@ def split(
     if pieces and end - reached < _SHORTEST_PIECE:
         return [*pieces[:-1], pieces[-1]._replace(end=end)]
     return [*pieces, _unclaimed(reached, end, readings)]
+
+
+def samples_of(readings: Sequence[Reading]) -> list[Sample]:
+    """One that came late says little of the time before it, and gets no more weight for that."""
+    return [
+        Sample(one.time, one.call or one.output_for, min(one.cpu - before.cpu, _LEAST_CPU))
+        for before, one in pairwise(readings)
+        if one.is_sample
+    ]
+
+
+def share_out(pieces: Sequence[Piece], samples: Sequence[Sample]) -> Iterator[Piece]:
+    """Gives unclaimed pieces to a call that fills the loop with turns too short to be seen whole.
+
+    Such a call makes many blocks in a row, so the `samples` include those of the latest ones.
+    """
+    cpu: Counter[Any] = Counter()
+    for sample in samples:
+        cpu[sample.call] += sample.cpu
+    whole = cpu.total()
+    del cpu[None]
+    call, own = cpu.most_common(1)[0] if cpu else (None, 0)
+    seen = [sample for sample in samples if sample.call is call]
+    share = own / whole if len(seen) >= _LEAST_SAMPLES and own >= _PLAIN_CPU else 0.0
+    for piece in pieces:
+        start, end, by, _ = piece
+        is_its_own = by == BY_LOAD and share >= _SHARE_OF_LOAD
+        if by == BY_UNKNOWN and share >= _SHARE_IF_STARVED:
+            # A loop that was stopped or asleep used next to no CPU.
+            used = sum([sample.cpu for sample in seen if start < sample.time <= end])
+            is_its_own = used >= (end - start) / 10
+        if is_its_own and any(start < sample.time <= end for sample in seen):
+            until = start + int(share * (end - start))
+            yield Piece(start, until, BY_REQUEST, call)
+            piece = piece._replace(start=until)
+        if piece.end > piece.start:
+            yield piece
 
 
 def _gather(

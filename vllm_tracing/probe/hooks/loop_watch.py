@@ -1,7 +1,8 @@
 """Notices when the API server's event loop stands still, and who made it.
 
 While calls are open, a timer on the loop fires 50 times a second. If it is late, the loop was
-blocked. A thread notes meanwhile which call's task the loop is running, as a profiler does.
+blocked. A thread notes meanwhile which call's task the loop is running, as a profiler does,
+or whose output vLLM's one output handler is processing.
 Nothing is done for each callback of the loop, and the loop itself is not changed.
 """
 
@@ -9,9 +10,11 @@ import asyncio
 import contextlib
 import gc
 import os
+import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextvars import Context
 from time import monotonic_ns
 from typing import Any
@@ -22,7 +25,7 @@ from msgspec.structs import replace
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import routes
 from vllm_tracing.probe.hooks.calls import Call, current_call
-from vllm_tracing.probe.hooks.loop_blame import Reading, split
+from vllm_tracing.probe.hooks.loop_blame import Reading, Sample, samples_of, share_out, split
 from vllm_tracing.schema.records import LoopBlocked
 from vllm_tracing.transport.sender import sender
 
@@ -32,6 +35,7 @@ SHORTEST_BLOCK = 50 * _MS
 _SHORTEST_COLLECTION = 10 * _MS
 # A request that came during a block needs a few turns of the loop to reach us.
 _AFTERMATH = 250 * _MS
+_SAMPLES_KEPT = 2000 * _MS
 _HAS_THREAD_CLOCKS = hasattr(time, "pthread_getcpuclockid")
 
 
@@ -43,6 +47,8 @@ class _Job(Struct):
 
 class LoopWatch:
     def __init__(self) -> None:
+        # From an OutputProcessor and an engine request's id to that request's call.
+        self.call_of_output: Callable[[Any, Any], Call | None] = lambda processor, name: None
         self._reset()
 
     def _reset(self) -> None:
@@ -57,6 +63,8 @@ class LoopWatch:
         self._baseline = Reading(0, 0)  # The latest reading from before the timer was due.
         self._readings: deque[Reading] = deque(maxlen=1024)
         self._collections: deque[tuple[int, int]] = deque(maxlen=32)
+        self._samples: list[Sample] = []  # Of the latest blocks.
+        self._loop_thread = 0
         self._jobs: dict[int, _Job] = {}
         self._thread: threading.Thread | None = None
         self._wanted = threading.Event()
@@ -117,7 +125,7 @@ class LoopWatch:
         self._jobs.pop(threading.get_ident(), None)
 
     def _attach(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._timer = loop, None
+        self._loop, self._timer, self._loop_thread = loop, None, threading.get_ident()
         if self._on_collection not in gc.callbacks:
             gc.callbacks.append(self._on_collection)
         if _HAS_THREAD_CLOCKS:
@@ -144,6 +152,8 @@ class LoopWatch:
                     self.last_lag = now
                 self._check(now)
                 self._due, self._timer = now + PERIOD, self._set_timer(loop)
+            else:
+                self._samples = []
             if self._readings:
                 self._baseline = replace(self._readings[-1], call=None)
                 self._readings.clear()
@@ -160,7 +170,9 @@ class LoopWatch:
         self._readings.clear()
         self._baseline = last
         collections = [pause for pause in self._collections.copy() if pause[1] > start]
-        for piece in split(start, now, readings, collections):
+        recent = [sample for sample in self._samples if sample.time > start - _SAMPLES_KEPT]
+        self._samples = [*recent, *samples_of(readings)]
+        for piece in share_out(split(start, now, readings, collections), self._samples):
             if (call := piece.call) is not None:
                 call.name_as_blocker()
             request_key = call and call.start.request_key
@@ -177,6 +189,14 @@ class LoopWatch:
             return Reading(now, self._baseline.cpu)
         return Reading(now, cpu, call, since, job, job_cpu)
 
+    def _sample(self, task: "asyncio.Task[Any] | None") -> Reading:
+        reading = self._read(_call_of(task))
+        reading.is_sample = True
+        if task is not None and reading.call is None:
+            frame = sys._current_frames().get(self._loop_thread)
+            reading.output_for = self.call_of_output(*routes.output_in_progress(frame))
+        return reading
+
     def _watch(self, wanted: threading.Event) -> None:
         while (wanted.is_set() or wanted.wait()) and wanted is self._wanted:
             time.sleep(PERIOD / 1e9)
@@ -189,7 +209,7 @@ class LoopWatch:
                 elif monotonic_ns() <= self._due:
                     self._baseline = self._read()
                 elif (loop := self._loop) is not None:
-                    self._readings.append(self._read(_call_of(asyncio.current_task(loop))))
+                    self._readings.append(self._sample(asyncio.current_task(loop)))
             except Exception as error:
                 guard.failed("the event loop's watcher", error)
 

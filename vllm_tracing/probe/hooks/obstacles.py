@@ -4,10 +4,11 @@ from collections import Counter, OrderedDict
 from itertools import islice
 from typing import Any
 
+from vllm_tracing.probe.extractors import scheduler as extract
 from vllm_tracing.probe.extractors import waiting
 from vllm_tracing.probe.hooks.admission import AdmissionWatch
 from vllm_tracing.probe.hooks.core_request import OpenRequest
-from vllm_tracing.schema.records import Blocked
+from vllm_tracing.schema.records import Blocked, Loading
 from vllm_tracing.transport.sender import sender
 
 # A step looks at this many waiting requests at most, so that its cost does not follow the queue.
@@ -26,7 +27,7 @@ class Obstacles:
         self.admission = AdmissionWatch()
         self.watch_until = _WATCHED_STEPS
         self.step_cap: int | None = None  # The pipeline's cap on this step's tokens.
-        self.throttled = False  # Data parallelism defers this step's prefills.
+        self.deferral: str | None = None  # Why this step holds no prefill.
         self._queue = queue
 
     def shared(
@@ -42,7 +43,7 @@ class Obstacles:
                 batch=batch,
                 tokens=tokens,
                 cap=self.step_cap,
-                throttled=self.throttled,
+                deferral=self.deferral,
                 refusal=admission.reason,
                 loads_started=admission.loads_started,
             ),
@@ -63,7 +64,11 @@ class Obstacles:
             next_up = waiting.front_of_queues(scheduler, _WINDOW)
             due += [name for name in next_up if name in self._queue and name not in own]
         for request_id in due:
-            reason = waiting.own_reason(scheduler, requests.get(request_id), in_use)
+            request = requests.get(request_id)
+            reason = waiting.own_reason(scheduler, request, in_use)
+            if reason == "remote_kv" and own.get(request_id) != reason:
+                tokens, _ = extract.PROGRESS.of(request)
+                sender.note(Loading(self._queue[request_id].serial, now, tokens or 0))
             self.set(request_id, reason, now)
 
     def set(self, request_id: str, reason: str | None, now: int) -> None:

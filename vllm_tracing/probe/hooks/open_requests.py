@@ -17,13 +17,17 @@ from vllm_tracing.probe.hooks.obstacles import Obstacles
 from vllm_tracing.probe.hooks.owned import Owned
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import (
+    CACHE_RESET,
     DECISION,
     JOIN_HEADER,
     JOIN_KEY_LENGTH,
+    LOAD_FAILED,
     MAX_ID_LENGTH,
+    NO_ROOM,
     ORIGIN,
     REFUSED_BY_CALLER,
     CoreEnd,
+    Kept,
     Moment,
     Preempted,
     Queued,
@@ -39,7 +43,7 @@ Requests = dict[str, OpenRequest]
 
 
 class OpenRequests(Owned):
-    """Each table but `open` and `waiting` is bounded by the scheduler's limit on sequences."""
+    """The limit on sequences bounds each table but `open`, `waiting` and `kept`."""
 
     def __init__(self, scheduler: Any, pipeline_stages: int) -> None:
         self.open: Requests = {}
@@ -48,7 +52,10 @@ class OpenRequests(Owned):
         self.prefilling: Requests = {}
         self.without_token: Requests = {}
         self.sessions: Requests = {}  # Streaming-input sessions that have been admitted.
+        self.freeing: tuple[str, int] | None = None  # The id and serial of the one that now ends.
+        self.kept: dict[str, int] = {}  # The serials of ended requests whose blocks are not free.
         self.inside: Moment | None = None  # The step being planned or updated.
+        self._last_plan: Moment | None = None  # It is `inside` for as long as that is planned.
         self.obstacles = Obstacles(scheduler, self.waiting)
         self._lanes = Lanes(pipeline_stages)
         self._engine, self._step = next(_numbers), 0
@@ -137,7 +144,12 @@ class OpenRequests(Owned):
         self.waiting[request_id] = tracked
         if tracked.is_session:
             output_tokens = None
-        _note(Preempted(tracked.serial, self._now(), computed, output_tokens))
+        reason = NO_ROOM
+        if self.inside is None:
+            reason = CACHE_RESET
+        elif self.inside is not self._last_plan and extract.has_failed_load(request):
+            reason = LOAD_FAILED
+        _note(Preempted(tracked.serial, self._now(), computed, output_tokens, reason))
 
     def _stop_running(self, request_id: str, tracked: OpenRequest) -> None:
         if self.running.pop(request_id, None) is None:
@@ -175,11 +187,26 @@ class OpenRequests(Owned):
 
     def finish(self, request: Any) -> None:
         request_id, status, output_tokens, counts = _read_standing(request)
+        if self.obstacles.limits.has_connector and request_id in self.open:
+            self.freeing = request_id, self.open[request_id].serial
         drafts = None if counts is None else extract.drafts(counts)
         self._end(request_id, extract.ending(status), output_tokens, drafts)
         # Ctrl-C aborts a whole queue outside any step, and a write for each would be slow.
         if self.inside is None and (len(self.open) < 1024 or len(self.open) % 256 == 0):
             sender.send()
+
+    def finished(self, scheduler: Any) -> None:
+        """The scheduler holds on to an ended request only while a connector needs its blocks."""
+        freeing, self.freeing = self.freeing, None
+        requests, _ = extract.QUEUES.of(scheduler)
+        if freeing and requests and (request := requests.get(freeing[0])) is not None:
+            if tokens := extract.PROGRESS.of(request)[0]:
+                self.kept[freeing[0]] = freeing[1]
+                _note(Kept(self._engine, freeing[1], monotonic_ns(), tokens))
+
+    def blocks_freed(self, request: Any) -> None:
+        if serial := self.kept.pop(_read_standing(request)[0], None):
+            _note(Kept(self._engine, serial, monotonic_ns(), 0))
 
     def end_all(self, scheduler: Any, failure: str | None) -> None:
         requests, _ = extract.QUEUES.of(scheduler)
@@ -240,7 +267,7 @@ class OpenRequests(Owned):
     def entries(self) -> int:
         tables: list[Sized] = [self.open, self.waiting, self.running, self.prefilling]
         tables += self.without_token, self.sessions, *self._lanes.members
-        tables += self.obstacles.own, self.obstacles.running_loras
+        tables += self.obstacles.own, self.obstacles.running_loras, self.kept
         return sum(map(len, tables))
 
     def rows(self) -> Iterator[tuple[str, int | None]]:

@@ -6,7 +6,7 @@ from vllm_tracing.schema.records import PreprocessPart
 
 # A tool loop renders again for each turn. Later turns than this allows are not split into parts.
 MAX_PARTS = 64
-NO_PART = ""  # Time in no named part, which is recorded only for its wait.
+NO_PART = ""
 
 
 class PartTimer:
@@ -15,20 +15,20 @@ class PartTimer:
     def __init__(self) -> None:
         self.current = NO_PART
         self._fetches = 0  # How many of its conversations are fetching media.
-        self._fetching_since = self._since = self._wait = 0
-        self._running_jobs = self._last_job_end = 0
+        self._fetching_since = self._since = 0
+        self._submitted = self._started = self._ended = 0  # Its jobs for the renderer's threads.
+        self._wait, self._waiting_since = NO_PART, 0
         self._parts: list[PreprocessPart] = []
 
     def first_part(self, name: str, start: int) -> None:
         """It ends now."""
-        self.current, self._since, self._wait = name, start, 0
+        self.current, self._since = name, start
         self.switch(NO_PART)
 
     def switch(self, name: str, now: int = 0) -> None:
         """End the current part, and begin this one."""
-        wait, self._wait, now = self._wait, 0, now or monotonic_ns()
-        if (self.current or (wait and self._since)) and len(self._parts) < MAX_PARTS:
-            self._parts.append(PreprocessPart(self.current, self._since, now, wait))
+        now = now or monotonic_ns()
+        self._add(self.current, self._since, now)
         self.current, self._since = name, now
 
     def fetch_began(self) -> None:
@@ -39,25 +39,32 @@ class PartTimer:
     def fetch_ended(self) -> None:
         self._fetches -= 1
         if not self._fetches:
-            self._add_fetch(monotonic_ns())
+            self._add("fetch", self._fetching_since, monotonic_ns())
 
-    def _add_fetch(self, end: int) -> None:
-        if len(self._parts) < MAX_PARTS:
-            self._parts.append(PreprocessPart("fetch", self._fetching_since, end))
+    def _add(self, name: str, start: int, end: int) -> None:
+        if name and end >= start and len(self._parts) < MAX_PARTS:
+            self._parts.append(PreprocessPart(name, start, end))
 
-    def job_started(self, submitted: int) -> None:
+    def job_submitted(self, wait: str) -> None:
         """Queueing behind the call's own jobs is its own work, and no wait."""
-        if not self._running_jobs:
-            free = self._last_job_end
-            self._wait += monotonic_ns() - (submitted if submitted > free else free)
-        self._running_jobs += 1
+        if self._submitted == self._ended:
+            self._wait, self._waiting_since = wait, monotonic_ns()
+        self._submitted += 1
 
-    def job_ended(self, now: int) -> None:
-        self._running_jobs -= 1
-        self._last_job_end = now
+    def job_started(self, free_since: int) -> None:
+        if self._started == self._ended:
+            self._add(self._wait, self._waiting_since, free_since)
+        self._started += 1
+
+    def job_ended(self) -> None:
+        self._waiting_since = monotonic_ns()
+        self._ended += 1
 
     def finish(self, now: int) -> list[PreprocessPart]:
-        if self._fetches:  # The client left during the fetch.
-            self._add_fetch(now)
+        """The client may have left during a fetch or a wait."""
         self.switch(NO_PART, now)
+        if self._fetches:
+            self._add("fetch", self._fetching_since, now)
+        if self._submitted > self._started == self._ended:
+            self._add(self._wait, self._waiting_since, now)
         return self._parts.copy()

@@ -1,15 +1,10 @@
-"""Hooks between a call's arrival and the engine: its handler, the renderer and its threads."""
+"""Hooks between a call's arrival and the engine: its handler and the renderer."""
 
-import weakref
-from time import monotonic_ns
 from typing import Any
-
-import wrapt
 
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import routes
-from vllm_tracing.probe.hooks.calls import Call, current_call
-from vllm_tracing.probe.hooks.loop_watch import loop_watch
+from vllm_tracing.probe.hooks.calls import current_call
 from vllm_tracing.probe.hooks.part_timer import NO_PART, PartTimer
 
 
@@ -74,42 +69,3 @@ def fetching(tracker: Any) -> PartTimer | None:
 def fetched(tracker: Any, timer: PartTimer | None, _: Any) -> None:
     if timer is not None:
         timer.fetch_ended()
-
-
-class TimedSubmit:
-    """Wraps `submit` on one of the renderer's pools, and on no other pool."""
-
-    def __init__(self, pool: Any) -> None:
-        # The class's function is wrapped, as the bound method would keep the pool alive.
-        self._pool = weakref.ref(pool)
-        self._wrapper = wrapt.FunctionWrapper(type(pool).submit, self._submit)
-        wrapt.apply_patch(pool, "submit", self._wrapper)
-
-    def remove(self) -> None:
-        pool = self._pool()
-        if pool is not None and vars(pool).get("submit") is self._wrapper:
-            del pool.submit
-
-    def _submit(self, submit: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        call = current_call.get()
-        # Up to 0.19 one task tokenizes for everyone, in the context of the call that began it.
-        if call is None or call.scope is None or (call.handed_off and not call.timer.current):
-            return submit(self._pool(), *args, **kwargs)
-        return submit(self._pool(), _run_job, call, monotonic_ns(), *args, **kwargs)
-
-
-def _run_job(call: Call, submitted: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        call.timer.job_started(submitted)
-        loop_watch.job_started(call)
-    except Exception as error:
-        guard.failed("a renderer's job", error)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        try:
-            now = monotonic_ns()
-            loop_watch.job_ended(now)
-            call.timer.job_ended(now)
-        except Exception as error:
-            guard.failed("a renderer's job", error)

@@ -76,10 +76,22 @@ def preempting(scheduler: Any, request: Any) -> None:
     _state_of(scheduler).preempt(request, still_counted=True)
 
 
-def freeing(scheduler: Any, request: Any) -> None:
+def freeing(scheduler: Any, request: Any) -> SchedulerState:
     state = getattr(scheduler, ATTRIBUTE, None) or SchedulerState(scheduler)
     if state.open:
         state.finish(request)
+    return state
+
+
+def freed(scheduler: Any, state: SchedulerState | None, _: Any) -> None:
+    if state is not None and state.freeing:
+        state.finished(scheduler)
+
+
+def freeing_blocks(scheduler: Any, request: Any) -> None:
+    state = getattr(scheduler, ATTRIBUTE, None)
+    if state is not None and state.kept:
+        state.blocks_freed(request)
 
 
 def step_capped(cap: Any, _: Any, tokens: Any) -> None:

@@ -21,6 +21,7 @@ from vllm_tracing.schema.records import (
     EngineGone,
     EngineInfo,
     FirstTokens,
+    LoadFailed,
     Plan,
     Prefix,
     StepDone,
@@ -81,13 +82,14 @@ class SchedulerState(OpenRequests):
         self._running_before = None if running is None else len(running)
         self._preempted = False
         self._step += 1
+        obstacles = self.obstacles
+        if throttled or obstacles.deferral or obstacles.limits.holds_prefills:
+            obstacles.deferral = waiting.deferral(scheduler, obstacles.limits, throttled)
         if self.waiting:
-            obstacles = self.obstacles
-            obstacles.throttled = bool(throttled)
             obstacles.admission.reason, obstacles.admission.loads_started = None, 0
             if self._step < obstacles.watch_until:
                 obstacles.admission.begin(scheduler)
-        self.inside = (self._step, monotonic_ns())
+        self.inside = self._last_plan = (self._step, monotonic_ns())
 
     def end_plan(self, scheduler: Any, output: Any) -> None:
         step, now = self.inside or self._now()
@@ -140,6 +142,7 @@ class SchedulerState(OpenRequests):
             joined=joined,
             lane=lane,
             encodes=bool(encoder_inputs),
+            deferral=self.obstacles.deferral if self.prefilling and batch and not chunks else None,
         )
         _note(plan)
         # If this step kills the process, whoever has just joined is the first suspect.
@@ -180,6 +183,8 @@ class SchedulerState(OpenRequests):
                 tracked.scheduled = self.inside
                 request = requests.get(request_id)
                 tracked.cache_hits = extract.cache_hits(request, obstacles.limits.has_connector)
+                if obstacles.limits.has_connector and extract.has_failed_load(request):
+                    _note(LoadFailed(tracked.serial))
                 if tracked.is_session:
                     self.sessions[request_id] = tracked
                 elif self._caches_prefixes and (tracked.start.prompt_tokens or 0) > self._stride:
@@ -192,7 +197,8 @@ class SchedulerState(OpenRequests):
         # vLLM always computes a prompt's last token, so that one can never be a hit.
         count = (prompt_tokens - 1) // self._stride
         if found := extract.fingerprints(request, self._blocks_for_a_fingerprint, count):
-            _note(Prefix(serial, self._stride, found))
+            limit, partly = extract.hit_limit(request), extract.partly_cached(request)
+            _note(Prefix(serial, self._stride, found, limit, partly))
 
     def _chunks(
         self, requests: Any, batch: Any, prefills: Collection[str], lane: int

@@ -15,6 +15,8 @@ PROBE = "probe"  # It prepares the real request, as Whisper's language detection
 
 # Values of `LoopBlocked.by`.
 BY_REQUEST, BY_GC, BY_LOAD, BY_UNKNOWN = "request", "gc", "load", "unknown"
+# The parts of preprocess in which a call waits for one of the renderer's two pools of threads.
+THREAD_WAITS = FOR_TOKENIZER, FOR_MEDIA = "tokenizer_wait", "media_wait"
 
 
 class Parent(NamedTuple):
@@ -51,12 +53,11 @@ class Stream(Values, frozen=True):
 
 
 class PreprocessPart(Values, frozen=True):
-    """A part of the work before the engine, and how much of it was a wait for a thread."""
+    """A part of the work before the engine. A fetch or a wait for a thread lies within another."""
 
     name: str
     start: int
     end: int
-    wait: int = 0
 
 
 class CallStart(Message, frozen=True):
@@ -142,8 +143,19 @@ class LoopBlocked(Message, frozen=True):
     request_key: str | None = None  # With BY_REQUEST. A `Blocker` record says more.
 
 
+class RendererJob(Message, frozen=True):
+    """A call's job held one of the renderer's threads for long. A `Blocker` record says more."""
+
+    start: int
+    end: int
+    pool: str  # One of THREAD_WAITS.
+    threads: int
+    request_key: str
+    queued: float  # How many other calls waited for a thread meanwhile, on average.
+
+
 class Blocker(Message, frozen=True):
-    """A call that blocked the event loop. It is sent again when vLLM has given it an id."""
+    """A call that blocked the event loop or a thread. It is sent again once it has an id."""
 
     request_key: str
     request_id: str | None
@@ -152,4 +164,4 @@ class Blocker(Message, frozen=True):
     has_span: bool = True  # Routes that run no model, such as /tokenize, have none to link to.
 
 
-ApiRecord = CallStart | CallEnd | Handoff | ApiEnd | ApiInfo | LoopBlocked | Blocker
+ApiRecord = CallStart | CallEnd | Handoff | ApiEnd | ApiInfo | LoopBlocked | RendererJob | Blocker

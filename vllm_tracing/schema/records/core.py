@@ -10,6 +10,8 @@ Moment = tuple[int, int]  # scheduler step, time
 
 # Names of `Interval` records. Any but a cache's reset is evidence for `slow_step_<name>`.
 GARBAGE_COLLECTION, CACHE_RESET = "gc", "cache_reset"
+# Besides a reset of the cache, what a request is preempted for.
+NO_ROOM, LOAD_FAILED = "no_room", "kv_load_failed"
 
 
 class Chunk(NamedTuple):
@@ -71,6 +73,7 @@ class Plan(Message, frozen=True):
     joined: Sequence[int] = ()  # Serials that decode in this batch and were not in this lane.
     lane: int = 0
     encodes: bool = False  # The step also runs an encoder, as for an image.
+    deferral: str | None = None  # The wait reason of running prefills that this batch leaves out.
 
 
 class StepDone(Message, frozen=True):
@@ -85,6 +88,9 @@ class Prefix(Message, frozen=True):
     serial: int
     stride: int
     fingerprints: Sequence[int]
+    hit_limit: int | None = None  # The most tokens that it may read from the cache.
+    # What some layers of a hybrid cache still held, if that was more than the others did.
+    partly_cached: int = 0
 
 
 class FirstTokens(Message, frozen=True):
@@ -97,6 +103,7 @@ class Preempted(Message, frozen=True):
     at: Moment
     computed_tokens: int | None
     output_tokens: int | None
+    reason: str = NO_ROOM
 
 
 class Blocked(Message, frozen=True):
@@ -105,6 +112,29 @@ class Blocked(Message, frozen=True):
     serial: int
     time: int
     reason: str | None
+
+
+class Loading(Message, frozen=True):
+    """A waiting request got KV blocks for this many tokens, which a connector is to fill."""
+
+    serial: int
+    time: int
+    tokens: int
+
+
+class LoadFailed(Message, frozen=True):
+    """Its asynchronous load failed, so it is now admitted to compute those tokens itself."""
+
+    serial: int
+
+
+class Kept(Message, frozen=True):
+    """A connector keeps the blocks of the request that has just ended, or (0 tokens) let go."""
+
+    engine: int
+    serial: int
+    time: int
+    tokens: int
 
 
 class Turn(Message, frozen=True):
@@ -146,6 +176,9 @@ CoreRecord = (
     | FirstTokens
     | Preempted
     | Blocked
+    | Loading
+    | LoadFailed
+    | Kept
     | Turn
     | CoreEnd
     | WorkerMarks

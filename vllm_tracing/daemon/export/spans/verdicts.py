@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from vllm_tracing.daemon.causes import wording
 from vllm_tracing.daemon.causes.slow_steps import UNEXPLAINED
+from vllm_tracing.daemon.causes.remedies import remedy
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.export.otlp.model import Link
 from vllm_tracing.daemon.export.spans.values import links_to, seconds
@@ -12,8 +13,9 @@ from vllm_tracing.daemon.journeys import slow_step_summary
 from vllm_tracing.daemon.journeys.cause_summary import block_behind_hold, culprits_of
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.causes import ROUTING, advice_for, threshold
-from vllm_tracing.schema.records import BY_GC, NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
+from vllm_tracing.schema.advice import LONGEST_CHUNK
+from vllm_tracing.schema.causes import advice_for, threshold
+from vllm_tracing.schema.records import BY_GC, FOR_MEDIA, NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
 from vllm_tracing.schema.verdict import Culprit, Verdict
 
 # Whether the reader may learn of a tenant's requests.
@@ -45,8 +47,11 @@ def verdict_of(request: RequestSummary, causes: Causes, may_see: MaySee) -> Verd
         details = replace(details, asides=asides)
     verdict.text = wording.describe(causes, details)
     ran = request.last_core.child.core if request.last_core else None
-    subject = _subject_of_advice(causes, details)
-    if advice := advice_for(subject, ran.engine.history.settings if ran else {}):
+    history = ran.engine.history if ran else None
+    subject, chunk = remedy(causes, details, history, request.start, request.end)
+    # The size of a chunk tells of another request's prompt.
+    known = {**(history.settings if history else {}), LONGEST_CHUNK: chunk if is_named else None}
+    if advice := advice_for(subject, known):
         verdict.advice, verdict.advice_for = advice.text, subject
     return verdict
 
@@ -72,17 +77,21 @@ def _details(
 ) -> wording.Details:
     core = request.last_core
     ran = core.child.core if core else None
+    longest_wait = max(request.thread_waits, key=lambda wait: wait.end - wait.start, default=None)
+    for_media = longest_wait is not None and longest_wait.name == FOR_MEDIA
     if core is None or ran is None:
-        return wording.Details(name_culprit=is_named, hold=hold)
+        return wording.Details(name_culprit=is_named, hold=hold, waited_for_media=for_media)
     return wording.Details(
         name_culprit=is_named,
         longest_gap=seconds(core.longest_gap),
         preemptions=ran.preemptions,
+        preempted_for=ran.preempted_for,
         recomputed_tokens=ran.recomputed,
         miss=ran.miss,
         room_elsewhere=core.other_engine_had_room,
         slowed_by=ran.engine.history.timer.slowed_by(core.start, core.end),
         hold=hold,
+        waited_for_media=for_media,
     )
 
 
@@ -98,17 +107,3 @@ def _hold(request: RequestSummary, causes: Causes, may_see: MaySee) -> wording.S
         name = f"request {request_id}" if request_id else f"trace {request_key[TRACE_ID]}"
         blocker = name if may_see(block.blocker.tenant) else "another request"
     return wording.StreamHold(held.by, held.at == "first_chunk", held.time / 1e9, blocker)
-
-
-def _subject_of_advice(causes: Causes, details: wording.Details) -> str | None:
-    if causes.culprit is None and causes.unusual is None:
-        return "api_blocked" if details.hold and details.hold.by == "api_busy" else None
-    subject = wording.losses_to_mention(causes)[0]
-    waited = causes.times.get(subject, 0.0) if subject.startswith("queue_") else 0.0
-    if waited and causes.slow_while_waiting >= waited / 2:
-        return None  # No limit would have helped against a step that stood still.
-    if waited and (details.room_elsewhere or 0.0) >= waited / 2:
-        return ROUTING  # A higher limit would only crowd this engine further.
-    if subject == "cache_miss" and details.miss is not None:
-        return details.miss.reason
-    return "preempted" if subject == "queue_kv_cache" and details.preemptions else subject

@@ -54,8 +54,15 @@ HOOKS = (
         *_SCHEDULER,
         "_free_request",
         ("request",),
-        Observing(scheduler.freeing),
+        Observing(scheduler.freeing, scheduler.freed),
         "how llm_core ended",
+    ),
+    Hook(
+        *_SCHEDULER,
+        "_free_blocks",
+        ("request",),
+        Observing(scheduler.freeing_blocks),
+        "the KV blocks that a connector keeps",
     ),
     Hook(
         *_SCHEDULER,
