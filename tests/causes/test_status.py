@@ -1,7 +1,9 @@
-"""`vllm-tracing status` on an engine whose device stands still."""
+"""`vllm-tracing status` on an engine whose requests have not ended."""
 
 import json
 import time
+
+from tests.causes.stage import SEQUENCES
 
 
 def test_it_shows_what_a_frozen_engine_holds(discreet):
@@ -28,3 +30,16 @@ def test_it_shows_what_a_frozen_engine_holds(discreet):
     assert (second["phase"], second["wait_reason"]) == ("queue", "running_step")
     assert stuck.name in text and "running_step" in text
     discreet.finish(stuck, behind)
+
+
+def test_a_tenant_that_holds_most_slots_ranks_first_before_any_of_its_requests_end(overlapped):
+    overlapped.finish(overlapped.send(1500, 2))
+    for _ in range(SEQUENCES - 1):
+        overlapped.hold(headers={"X-Tenant": "hoarder"})
+
+    def first_row():
+        (server,) = json.loads(overlapped.server.tool("status", "--json"))
+        return server["tenants"][0]["running"] == SEQUENCES - 1 and server["tenants"][0]
+
+    row = overlapped.until(first_row, "the streams to count")
+    assert (row["tenant"], row["requests"]) == ("hoarder", SEQUENCES - 1)

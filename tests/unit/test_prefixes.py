@@ -2,6 +2,7 @@
 
 from vllm_tracing.daemon.causes import prefixes
 from vllm_tracing.daemon.causes.prefixes import CacheMiss, Prefixes, Use, explain_miss
+from vllm_tracing.schema.records import Prefix
 
 PROMPT = [11, 22, 33, 44]
 
@@ -9,9 +10,8 @@ PROMPT = [11, 22, 33, 44]
 def ask(table, fingerprints, *, engine=0, tenant=None, hit=0, now=100):
     use = Use(engine, resets=0)
     serials, earlier = table.admit(use, fingerprints, tenant)
-    miss = earlier is not None and explain_miss(
-        use, earlier, stride=256, count=len(fingerprints), hit=hit, now=now
-    )
+    prefix = Prefix(serial=0, stride=256, fingerprints=fingerprints)
+    miss = earlier is not None and explain_miss(use, earlier, prefix, {}, hit=hit, now=now)
     use.is_computed, use.released = True, now
     return miss, serials
 

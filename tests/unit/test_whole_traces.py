@@ -142,12 +142,12 @@ llm_request -2..621
 | vllm.slowdown=2.794
 | vllm.cause.ttft_name=own_prefill
 | vllm.cause.text=It lost 400 ms (64%) in steps shared with other requests' prefill. Request
-|   request-2 of tenant search caused 400 ms of that with 4,000 prompt tokens. Its longest gap
+|   request-2 of tenant search caused all of that with 4,000 prompt tokens. Its longest gap
 |   between tokens was 210 ms.
 | vllm.cause.unusual=True
-| vllm.cause.advice=A lower --max-num-batched-tokens (now 2,048) spreads long prompts over
-|   shorter steps, and delays their first token.
-| vllm.cause.advice_for=others_prefill
+| vllm.cause.advice=--long-prefill-token-threshold 256 cuts a long prompt into short steps with
+|   room for others, and delays its first token.
+| vllm.cause.advice_for=long_prompt
 | vllm.delayed_others.time=0.0
 | vllm.device.time=0.2
 | vllm.culprit.time=0.4
@@ -233,7 +233,7 @@ llm_request 98..151
 | vllm.slowdown=2.304
 | vllm.cause.ttft_name=own_prefill
 | vllm.cause.text=It waited 30 ms (57%) because the KV cache was full. Request request-1 caused
-|   30 ms of that by holding KV blocks. It was preempted once.
+|   all of that by holding KV blocks. It was preempted once.
 | vllm.cause.advice=A higher --gpu-memory-utilization or --kv-cache-dtype fp8 gives the KV cache
 |   more room. A lower --max-num-seqs queues requests instead of preempting them.
 | vllm.cause.advice_for=preempted
