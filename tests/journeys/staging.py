@@ -34,6 +34,7 @@ def vllm_mentions(text, module):
 
 
 LIMITS_ITS_QUEUE = vllm_mentions("max_num_queued_reqs", "config/scheduler.py")
+HAS_RENDERER = vllm_mentions("renderer_num_workers", "renderers/base.py")
 
 
 class GatewayServer(Server):
@@ -43,6 +44,7 @@ class GatewayServer(Server):
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
             *("--middleware", "tests.journeys.scripts.middleware.Staged"),
             *(("--max-num-queued-reqs", str(MAX_QUEUED)) if LIMITS_ITS_QUEUE else ()),
+            *(("--trust-request-chat-template",) if HAS_RENDERER else ()),
         ]
         env = {"TRACE_VLLM_TENANT": "api_key", **(env or {})}
         super().__init__(directory, *args, env=env, **options)

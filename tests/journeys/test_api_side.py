@@ -11,18 +11,16 @@ import pytest
 
 from tests.journeys.scripts.middleware import PAUSE
 from tests.journeys.staging import (
+    HAS_RENDERER,
     TimedStream,
     huge_chat,
     other_traffic,
     stream_tool_call,
-    vllm_mentions,
 )
 from tests.journeys.traffic import new_id
 from tests.support.traces import Caller, seconds
 from tests.support.waiting import eventually
 from vllm_tracing.schema import names
-
-HAS_RENDERER = vllm_mentions("renderer_num_workers", "renderers/base.py")
 
 
 def about(seconds):
@@ -159,13 +157,13 @@ def test_a_wait_for_the_tokenizer_is_a_loss_and_has_its_culprit(gateway):
         return
     gateway.trace(gateway.chat("Hello"))
     # The template runs on the renderer's threads in every release that has them.
-    slow = "{% for a in range(99999) %}{% for b in range(150) %}{% endfor %}{% endfor %}Hello"
+    slow = "{% for a in range(99999) %}{% for b in range(100) %}{% endfor %}{% endfor %}Hello"
     heavy = gateway.chat(
         "Hello", chat_template=slow, wait=False, headers={"x-request-id": new_id()}
     )
-    time.sleep(0.1)
+    time.sleep(0.2)
     word = gateway.trace(gateway.chat("Hello")).attributes
-    assert heavy.text
+    assert heavy.status == 200, heavy.text
     holder = gateway.trace(heavy).attributes
     waited = word["vllm.cause.time.queue_tokenizer"]
     assert word["vllm.cause.name"] == word["vllm.culprit.cause"] == "queue_tokenizer"

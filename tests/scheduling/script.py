@@ -82,7 +82,7 @@ def hybrid_cache():
     for manager in engine.scheduler.kv_cache_manager.coordinator.single_type_managers:
         manager.same_step_hits = False
     shared = prompt(600)
-    engine.add("window-twin", shared, 2)
+    engine.add("window-twin", shared, 2, sim_freeze_after=0, sim_freeze_seconds=0.3)
     engine.run("hit-deferred", shared, 2)
     del os.environ[simulator.DEVICE]
 

@@ -112,11 +112,9 @@ class Ledger:
         for allocation in usage.allocations_within(start, end):
             decode -= history.decode.of(allocation, allocation.decoding_since(start), end)
         # For a step with its own prefill, that prefill's losses take the place of the totals.
-        alone = 0.0
         for cost, part in usage.prefills_within(start, end):
             prefill += (cost.prefill_loss - cost.prefills_added) * part
             decode += (cost.decode_loss - cost.decoders_added) * part
-            alone += cost.alone * part
         deferral, deferred = "", 0.0
         if segment.name != "decode":
             deferral, deferred, decoded_without_it = history.deferred_between(start, end)
@@ -128,12 +126,14 @@ class Ledger:
             ("unknown", unpriced),
             ("others_prefill", prefill),
             ("others_decode", decode),
-            (LOAD_FAILED, alone * segment.failed_to_load),
-            ("cache_miss", alone * segment.missed),
         ):
             if seconds > _ROUNDING:
                 self.add(cause, min(seconds, left))
                 left -= min(seconds, left)
+        for cause, share in (LOAD_FAILED, segment.failed_to_load), ("cache_miss", segment.missed):
+            if share:
+                self.add(cause, left * share)
+                left -= left * share
         self.add(_OWN_WORK_IN.get(segment.name, segment.name), left)
         self.unpriced, self.unsplit = self.unpriced + unpriced, self.unsplit + unsplit
         if max(prefill, decode) > _ROUNDING:

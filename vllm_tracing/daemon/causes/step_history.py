@@ -20,7 +20,6 @@ from vllm_tracing.daemon.causes.slow_steps import Evidence, Excess
 from vllm_tracing.daemon.causes.step_curve import Work
 from vllm_tracing.daemon.causes.step_model import StepModel
 from vllm_tracing.daemon.causes.step_timing import LOCK_STEP, ObservedStep, StepTimer, StepTiming
-from vllm_tracing.schema.causes import SLOW_STEPS
 from vllm_tracing.daemon.causes.usage import (
     KEPT,
     RUNNING,
@@ -29,6 +28,7 @@ from vllm_tracing.daemon.causes.usage import (
     PrefillCost,
     RequestUsage,
 )
+from vllm_tracing.schema.causes import SLOW_STEPS
 
 _NO_EXCESS = Excess.of({})
 _MOST_PENDING = 512

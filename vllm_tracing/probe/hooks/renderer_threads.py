@@ -43,7 +43,9 @@ class TimedSubmit:
             self._queued.add(call)
         future = submit(self._pool(), self._run, call, *args, **kwargs)
         with guard.guarded("a renderer's job"):  # A job that is cancelled never begins.
-            future.add_done_callback(lambda job: job.cancelled() and self._queued.discard(call))
+            future.add_done_callback(
+                lambda job: self._queued.discard(call) if job.cancelled() else 0
+            )
         return future
 
     def _run(self, call: Call | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:

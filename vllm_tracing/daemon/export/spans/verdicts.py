@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vllm_tracing.daemon.causes import wording
-from vllm_tracing.daemon.causes.slow_steps import UNEXPLAINED
 from vllm_tracing.daemon.causes.remedies import remedy
+from vllm_tracing.daemon.causes.slow_steps import UNEXPLAINED
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.export.otlp.model import Link
 from vllm_tracing.daemon.export.spans.values import links_to, seconds
