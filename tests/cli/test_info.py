@@ -93,7 +93,7 @@ def test_it_says_whether_a_server_is_traced_without_the_launcher(info):
     assert line_with("without it", info(TRACE_VLLM_ENABLED="yes")).endswith(" on")
     done = info(TRACE_VLLM_ENABLED="yes", VLLM_PLUGINS="other", VLLM_USE_RUST_FRONTEND="1")
     assert "off: VLLM_PLUGINS" in line_with("without it", done)
-    assert "llm_core spans only" in line_with("Rust frontend", done)
+    assert "without their HTTP side" in line_with("Rust frontend", done)
     assert "Python frontend" in line_with("Rust frontend", info(VLLM_USE_RUST_FRONTEND="auto"))
 
 

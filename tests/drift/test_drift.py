@@ -24,7 +24,7 @@ EITHER = (
     *("VllmConfig.scheduler_config", "VllmConfig.kv_transfer_config", "ModelConfig.dtype"),
     *("EngineCoreRequest.sampling_params", "AsyncLLM.renderer", "State.args", "Request._json"),
     *("Renderer._executor", "Renderer._mm_executor", "Tracker._items_by_modality"),
-    *("scope.request", "scope.raw_request", "Error.parameter"),
+    *("scope.request", "scope.raw_request", "Error.parameter", "SamplingParams.extra_args"),
     *("ErrorResponse.error", "ErrorInfo.message", "ErrorInfo.param"),
 )
 # Only some releases or requests have these, so that their absence is no news.

@@ -114,7 +114,7 @@ def _activation(found: _Findings) -> None:
     elif rust not in ("", "0"):
         found.row(
             "Rust frontend",
-            "selected by VLLM_USE_RUST_FRONTEND: llm_core spans only, with no llm_request",
+            "selected by VLLM_USE_RUST_FRONTEND: requests are traced without their HTTP side",
             "yellow",
         )
     if os.environ.get(simulator.SWITCH) == simulator.SWITCH_ON:

@@ -70,6 +70,11 @@ def new_span_id() -> str:
     return _new_ids()[:16]
 
 
+def untraced_join_key() -> str:
+    """For a request that gets no spans. The core follows it still, as it can delay others."""
+    return NO_ORIGIN + REFUSED_BY_CALLER + _new_ids()[:32] + NO_SPAN + new_span_id()
+
+
 def current_span(*, only_recording: bool = False) -> Caller | None:
     """The application's current OpenTelemetry span. Without that module loaded there is none."""
     trace = sys.modules.get("opentelemetry.trace")
@@ -211,13 +216,6 @@ class Policy:
         elif self._sampler is _DEFAULT_SAMPLER:
             return self.origin + SAMPLED + ids
         return self.origin + self._decide(ids, caller) + ids
-
-    def core_only_join_key(self, caller: Caller | None) -> str:
-        """For a request with no join key, as from the Rust frontend or an untraced host."""
-        ids = _new_ids()[:32] + NO_SPAN
-        if caller is not None:
-            ids = caller.trace_id + caller.parent.span_id
-        return NO_ORIGIN + self._decide(ids, caller) + ids + new_span_id()
 
     def _decide(self, ids: str, caller: Caller | None) -> str:
         follows_parent, off, bound = self._sampler

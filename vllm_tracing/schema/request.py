@@ -61,6 +61,14 @@ class Request(Spanned):
     """With status ERROR: the exception's type, an error code, or `process_died`."""
     partial: bool = attribute("vllm.partial", False)
     """`true` if records were missing, so that the trace shows only what is known."""
+    core_only: bool = attribute("vllm.core_only", False)
+    """`true` if it lacks the HTTP side, as behind the Rust frontend: it ends with the engine's last
+    token, and its usage is the engine's."""
+    split_role: str | None = attribute("vllm.split.role")
+    """`prefill` or `decode`: which half it is of a request that a proxy split between two nodes."""
+    split_id: str | None = attribute("vllm.split.id")
+    """The same on both halves: a hash of the `transfer_id` or `remote_request_id` in
+    `kv_transfer_params`."""
     kept_for: str | None = attribute("vllm.kept_for")
     """Why it was kept against the ratio: `error`, `aborted`, `preempted`, `slow`, `unusual_loss`,
     `slo_miss` or `culprit`."""

@@ -43,8 +43,9 @@ class Journey:
     first: Handoff | None = None
     source: object = None  # The API process that reports it.
     remote_cores = False
-    core_only = False  # Only llm_core is ours to export.
-    foreign = False  # Its API side reports to another export process, or to none.
+    only_cores = False  # Only llm_core is ours to export.
+    foreign = False  # Its API side reports to another export process.
+    has_stand_in = False  # It has no API side, so its core's records stand in for those.
     lost_records = False
     losses_before = 0  # How often its source had lost records when it began.
     is_cut_short = False  # We ended its API side ourselves, and the real end may still come.
@@ -60,7 +61,7 @@ class Journey:
 
     @property
     def in_call(self) -> bool:
-        if self.core_only:
+        if self.only_cores:
             return False
         return self.call is not None or (self.first is not None and self.first.arrival is None)
 
@@ -151,7 +152,7 @@ class Journey:
         """How long to wait for more records; None while it is still running."""
         cores_open = self.ended_cores < len(self.children)
         if self.call is None and self.first is None:
-            return None if cores_open else 0 if self.core_only else FRONTEND_GRACE
+            return None if cores_open else 0 if self.only_cores else FRONTEND_GRACE
         if self.open_api_sides or (self.in_call and self.call_end is None):
             return None
         if cores_open:
@@ -159,7 +160,7 @@ class Journey:
                 child.core for child in self.children.values()
             )
             return SHORT_GRACE if elsewhere or self.may_be_shutdown else CORE_GRACE
-        choices = 1 if self.core_only or self.first is None else self.first.choices or 1
+        choices = 1 if self.only_cores or self.first is None else self.first.choices or 1
         expects_more = len(self.children) < choices and not self.in_call
         # In lock step, the other ranks' records of its last steps are still to come.
         expects_more |= any(len(engine.history.ranks) > 1 for engine, _ in self.usages)

@@ -69,6 +69,8 @@ def judge(journey: Journey, of_children: list[Conclusion]) -> Conclusion:
                 return Conclusion(Ending.SHUTDOWN)
         elif not _wrongly_blames_the_client(of_call, journey):
             results.append(of_call)
+    if journey.has_stand_in and results == [Conclusion(Ending.ABORT)] and _had_output(journey):
+        return Conclusion(None)  # To the core alone, a stop string looks like this too.
     if all(result.succeeded for result in results):
         return results[-1] if results else Conclusion(Ending.STOP)
     for ending in _GRAVEST_FIRST:
@@ -78,6 +80,10 @@ def judge(journey: Journey, of_children: list[Conclusion]) -> Conclusion:
                     return Conclusion(Ending.ABORT)  # It had no client; someone cancelled it.
                 return result if ending is Ending.ENGINE_ERROR else Conclusion(ending)
     return Conclusion(None)
+
+
+def _had_output(journey: Journey) -> bool:
+    return any(child.api_end and child.api_end.first_output for child in journey.children.values())
 
 
 def _wrongly_blames_the_client(of_call: Conclusion, journey: Journey) -> bool:

@@ -47,7 +47,7 @@ def summarize(journey: Journey, slo: Slo | None = None) -> Summary:
             cores.append(recorded_core(child, child.core, result))
         elif child.api_end is not None and not journey.remote_cores and not never_ran(child):
             cores.append(unrecorded_core(child, result, journey.cores_in_step_since))
-    has_request = not journey.core_only and (journey.call or journey.first)
+    has_request = not journey.only_cores and (journey.call or journey.first)
     request = summarize_request(journey, overall, cores) if has_request else None
     return Summary(
         journey, request, cores, find_causes(journey, request), missed_limits(slo, request)

@@ -19,6 +19,7 @@ from vllm_tracing.daemon.journeys.open_journeys import OpenJourneys
 from vllm_tracing.daemon.journeys.orphans import is_orphan
 from vllm_tracing.daemon.journeys.settling import Settling
 from vllm_tracing.daemon.journeys.source import Source
+from vllm_tracing.daemon.journeys.stand_in import api_end_of, handoff_on
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.endings import Ending
@@ -51,6 +52,7 @@ class JourneyTable:
         self._lost_a_core: dict[Source, int] = {}  # API processes, until their orphans are closed.
         # When an engine died, and since when it had been in a step.
         self._died_in_step: deque[tuple[int, int]] = deque(maxlen=16)
+        self._has_api_side = False
         self._now = 0
         self._handlers: dict[type, Callable[[Source, Any], None]] = {
             r.CallStart: self._call_started,
@@ -152,7 +154,7 @@ class JourneyTable:
                 journey.api_ended(end)
         if journey.call is not None:
             journey.call_ended(r.CallEnd(journey.call, time, None, ending, error))
-        journey.core_only |= journey.call is None and journey.in_call
+        journey.only_cores |= journey.call is None and journey.in_call
         self._review(journey)
 
     def _journey(self, key: str, began: int, *, must: bool) -> Journey | None:
@@ -177,16 +179,17 @@ class JourneyTable:
             return journey if join_key in journey.children else None
         journey = self._journey(core, began, must=must)
         if journey is not None:
-            journey.core_only, journey.foreign = True, foreign
+            journey.only_cores, journey.foreign = True, foreign
         return journey
 
     def _attach(self, journey: Journey, source: Source) -> None:
+        self._has_api_side = True
         if journey.source is None:
             journey.source, journey.losses_before = source, source.losses
         journey.remote_cores |= source.frontend is not None and source.frontend.remote_cores
 
     def _api_introduced(self, source: Source, record: r.ApiInfo) -> None:
-        source.frontend = record
+        source.frontend, self._has_api_side = record, True
 
     def _engine_introduced(self, source: Source, record: r.EngineInfo) -> None:
         engine = source.engines[record.engine]
@@ -256,7 +259,14 @@ class JourneyTable:
             return
         source.unpack = self.open.get
         if journey := self._journey_of(record.join_key, record.time, must=must):
-            journey.queued(record, source.engines[record.engine])
+            engine = source.engines[record.engine]
+            if record.stand_in and self._has_api_side:
+                # Its join key did not get through, and the API side has an llm_request for it.
+                journey.only_cores = journey.foreign = True
+            elif record.stand_in:
+                journey.has_stand_in = True
+                journey.handed_off(handoff_on(engine, record.stand_in))
+            journey.queued(record, engine)
             self._review(journey)
         elif not must and record.join_key[r.CORE_SPAN_ID] not in self._completed:
             self.unfollowed += 1
@@ -290,6 +300,8 @@ class JourneyTable:
             if died_at is not None and isinstance(journey.source, Source):
                 self._lost_a_core.setdefault(journey.source, died_at)
             journey.ended_cores += 1
+            if journey.has_stand_in and child.handoff:
+                journey.api_ended(api_end_of(child.handoff, core_request))
             self._review(journey)
 
     def _step_done(self, source: Source, record: r.StepDone) -> None:
@@ -351,7 +363,7 @@ class JourneyTable:
         self.open.remove(journey)
         waited = self.settling.pop(journey.key, None) is not None and journey.grace() != 0
         span_ids = [join_key[r.CORE_SPAN_ID] for join_key in journey.children]
-        if journey.call or journey.first or journey.core_only:
+        if journey.call or journey.first or journey.only_cores:
             span_ids.append(journey.key)
         began = max((child.start.time for child in journey.children.values()), default=0)
         for span_id in span_ids:

@@ -1,5 +1,7 @@
 """A request's parameters, by the fields of `Request`. Kinds and counts, never its content."""
 
+import hashlib
+import re
 from collections.abc import Sized
 from typing import Any
 
@@ -20,6 +22,7 @@ _UNSET = {
     "presence_penalty": 0.0,
     "repetition_penalty": 1.0,
 }
+_CHOICE_PREFIX = re.compile(r"^\d+_")
 _NONE_SET = list(_UNSET.values())
 _read_request = Fields(
     "EngineCoreRequest",
@@ -31,16 +34,17 @@ _read_sampling = Fields(
     {
         "structured_outputs": object,
         "guided_decoding": object,
+        "extra_args": object,
         **{name: float if name.endswith("penalty") else int for name in _UNSET},
     },
-    only_some_have=("structured_outputs", "guided_decoding", *_UNSET),
+    only_some_have=("structured_outputs", "guided_decoding", "extra_args", *_UNSET),
 ).of
 
 
-def of_engine_request(request: Any) -> dict[str, Any] | None:
+def of_engine_request(request: Any, request_id: str) -> dict[str, Any] | None:
     """As the engine got them, so they mean the same on every route. Defaults are left out."""
     priority, session, params, media = _read_request(request)
-    structure, guided, *values = _read_sampling(params)
+    structure, guided, extra, *values = _read_sampling(params)
     shape = {}
     if values != _NONE_SET:
         given = zip(_UNSET, values, strict=True)
@@ -58,7 +62,24 @@ def of_engine_request(request: Any) -> dict[str, Any] | None:
     for item in media or ():
         if counter := _MEDIA.get(optional(item, "MultiModalFeatureSpec", "modality", str)):
             shape[counter] = shape.get(counter, 0) + 1
+    if type(extra) is dict and type(transfer := extra.get("kv_transfer_params")) is dict:
+        shape |= _split(transfer, request_id)
     return shape or None
+
+
+def _split(transfer: dict[Any, Any], request_id: str) -> dict[str, str]:
+    """A router names the transfer on both nodes, or the decode node gets the prefill node's id."""
+    if transfer.get("do_remote_decode"):
+        role, name = "prefill", transfer.get("transfer_id") or request_id
+    elif transfer.get("do_remote_prefill"):
+        role, name = "decode", transfer.get("transfer_id") or transfer.get("remote_request_id")
+    else:
+        return {}
+    if type(name) is not str:
+        return {"split_role": role}
+    # The response has the id of whichever choice ended last. A hash can go where no id may.
+    text = _CHOICE_PREFIX.sub("", name).encode(errors="replace")
+    return {"split_role": role, "split_id": hashlib.blake2b(text, digest_size=8).hexdigest()}
 
 
 def of_body(body: Any) -> dict[str, Any]:

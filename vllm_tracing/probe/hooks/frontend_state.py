@@ -185,7 +185,7 @@ class FrontendState(Owned):
         if adding is not None:
             adding.opened.append(request_id)
         if family is None or not choice:
-            parameters = shape.of_engine_request(request)
+            parameters = shape.of_engine_request(request, request_id)
         if len(engine_request_id := request_id) > MAX_ID_LENGTH:
             engine_request_id = request_ids.shortened(request_id)
         start = Handoff(

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sized
 from time import monotonic_ns
 from typing import Any
 
-from vllm_tracing import guard
 from vllm_tracing.probe import context
 from vllm_tracing.probe.extractors import scheduler as extract
 from vllm_tracing.probe.extractors import waiting
@@ -15,18 +14,18 @@ from vllm_tracing.probe.hooks.core_request import OpenRequest
 from vllm_tracing.probe.hooks.lanes import Lanes
 from vllm_tracing.probe.hooks.obstacles import Obstacles
 from vllm_tracing.probe.hooks.owned import Owned
+from vllm_tracing.probe.hooks.stand_in import handoff_for
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import (
     CACHE_RESET,
-    DECISION,
     JOIN_HEADER,
     JOIN_KEY_LENGTH,
     LOAD_FAILED,
     MAX_ID_LENGTH,
     NO_ROOM,
     ORIGIN,
-    REFUSED_BY_CALLER,
     CoreEnd,
+    Handoff,
     Kept,
     Moment,
     Preempted,
@@ -82,15 +81,15 @@ class OpenRequests(Owned):
             self._saw_join_key = True
         if request_id is None or request_id in self.open:
             return
-        tenant = None
+        tenant = stand_in = None
         if type(join_key) is not str or len(join_key) < JOIN_KEY_LENGTH:
             if sender.paused:
                 return
-            join_key = self._core_only_join_key(request, headers)
+            join_key, stand_in = self._without_join_key(scheduler, request, headers)
         elif len(join_key) > JOIN_KEY_LENGTH:
             tenant = join_key[JOIN_KEY_LENGTH : JOIN_KEY_LENGTH + MAX_ID_LENGTH]
             join_key = join_key[:JOIN_KEY_LENGTH]
-        name = None if join_key[ORIGIN] == sender.origin else request_id[:MAX_ID_LENGTH]
+        name = None if join_key[ORIGIN] == sender.origin and not stand_in else request_id[:MAX_ID_LENGTH]
         lora = waiting.lora_of(request) if self.obstacles.limits.loras else None
         now, serial = monotonic_ns(), next(_numbers)
         start = Queued(
@@ -105,6 +104,7 @@ class OpenRequests(Owned):
             priority=priority,
             tenant=tenant,
             has_lora=lora is not None,
+            stand_in=stand_in,
         )
         self.open[request_id] = self.waiting[request_id] = tracked = OpenRequest(start, serial)
         _note(start)
@@ -115,17 +115,15 @@ class OpenRequests(Owned):
         if grammar is not None:
             self.obstacles.set(request_id, waiting.own_reason(scheduler, request, ()), now)
 
-    def _core_only_join_key(self, request: Any, headers: Mapping[str, Any] | None) -> str:
-        join_key = self._policy.core_only_join_key(self._policy.caller_in(headers or {}))
+    def _without_join_key(
+        self, scheduler: Any, request: Any, headers: Mapping[str, Any] | None
+    ) -> tuple[str, Handoff | None]:
         if self._saw_join_key or sender.was_just_paused() or extract.is_stub(request):
-            # Its API side chose not to trace it. We follow it still, as it can delay others.
-            return join_key[:DECISION] + REFUSED_BY_CALLER + join_key[DECISION + 1 :]
-        guard.warn_once(
-            "core only",
-            "Requests reach this core through no traced Python API server (the Rust frontend?), "
-            "so they get llm_core spans but no llm_request.",
-        )
-        return join_key
+            return context.untraced_join_key(), None  # Its API side chose not to trace it.
+        caller = self._policy.caller_in(headers or {})
+        self._policy.origin = sender.origin
+        join_key, parent = self._policy.new_join_key(caller), caller.parent if caller else None
+        return join_key, handoff_for(scheduler, request, join_key, parent, monotonic_ns())
 
     def preempt(self, request: Any, *, still_counted: bool) -> None:
         """`still_counted` is false once vLLM has reset the request's count of computed tokens."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.records.api import Handoff
 from vllm_tracing.schema.records.base import Message
 
 Moment = tuple[int, int]  # scheduler step, time
@@ -50,6 +51,7 @@ class Queued(Message, frozen=True):
     priority: int | None = None
     tenant: str | None = None
     has_lora: bool = False
+    stand_in: Handoff | None = None  # For a request that came through no API side of ours.
 
 
 class Plan(Message, frozen=True):

@@ -35,7 +35,7 @@ def measure_request(
             metrics.record(names.TIME_TO_FIRST_CHUNK, model, first, exemplar)
     if request.held is not None:
         metrics.add(names.HELD_STREAMS, (request.model, request.held.by), 1)
-    if request.result.succeeded and request.usage.output:
+    if error is None and request.usage.output:
         if ttft is not None:
             metrics.record(names.TIME_TO_FIRST_TOKEN, labels, ttft, exemplar)
         if tpot is not None:

@@ -52,6 +52,7 @@ class SpanBuilder:
     ) -> Span:
         written = request_of(request, summary.journey.call_end, wall, self._content_limit)
         written.cores_omitted, written.slo_missed = cores_omitted, summary.slo_missed or None
+        written.core_only = summary.journey.has_stand_in
         links: list[Link] = []
         withheld = None
         if (causes := summary.causes) is not None:

@@ -10,7 +10,7 @@ from vllm_tracing.daemon.journeys.core_summary import CoreSummary
 from vllm_tracing.daemon.journeys.phases import WAITING
 from vllm_tracing.schema.attributes import name_of, to_attributes
 from vllm_tracing.schema.core import Core, Phase
-from vllm_tracing.schema.records import CORE_SPAN_ID, NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
+from vllm_tracing.schema.records import CORE_SPAN_ID, REQUEST_SPAN_ID, TRACE_ID
 
 MAX_PHASE_SPANS = 1024
 # Only a replay needs these.
@@ -20,13 +20,14 @@ _PREFIX = Withheld({name_of(Core, "prefix_parts"): None, name_of(Core, "prefix_s
 def core_spans(
     summary: CoreSummary, wall: int, *, trace_state: str, is_foreign: bool, is_followed: bool
 ) -> list[Span]:
-    """`is_foreign` says that its `llm_request` is exported by another process, or by none."""
+    """`is_foreign` says that its `llm_request` is exported by another process."""
     child, result = summary.child, summary.result
-    parent_id = child.join_key[REQUEST_SPAN_ID]
+    stand_in = child.core.queued.stand_in if child.core else None
+    parent_id = "" if stand_in and is_foreign else child.join_key[REQUEST_SPAN_ID]
     core = Core(
         trace_id=child.join_key[TRACE_ID],
         span_id=child.join_key[CORE_SPAN_ID],
-        parent_id="" if parent_id == NO_SPAN else parent_id,
+        parent_id=parent_id,
         start_ns=summary.start + wall,
         end_ns=summary.end + wall,
         id=child.start.engine_request_id,
@@ -38,7 +39,7 @@ def core_spans(
     if status == "error":
         core.error_type = result.error_type or "error"
     elif status == "aborted":
-        core.abort_unconfirmed = child.api_end is None and result.outcome == "abort"
+        core.abort_unconfirmed = result.outcome == "abort" and bool(stand_in or not child.api_end)
         core.abort_reason = None if core.abort_unconfirmed else result.outcome
     _add_work(core, summary)
     events = []
@@ -51,7 +52,7 @@ def core_spans(
         events=events,
         failed=status == "error",
         trace_state=trace_state,
-        parent_is_remote=is_foreign and parent_id != NO_SPAN,
+        parent_is_remote=is_foreign and bool(parent_id),
         withheld=_PREFIX if core.prefix_parts else None,
     )
     phases = _phases(core, summary, wall)

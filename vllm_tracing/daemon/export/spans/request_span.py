@@ -83,7 +83,7 @@ def _add_content(
 
 def _finish_reasons(summary: RequestSummary) -> list[str] | None:
     endings = [ending_of(child) for child in summary.children[:MAX_CORES]]
-    if summary.is_beam_search or not endings or None in endings:
+    if summary.is_beam_search or not endings or None in (*endings, summary.result.ending):
         return None
     first = summary.children[0].handoff
     if first and first.choices is None and first.arrival is not None:
