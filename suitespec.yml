@@ -133,10 +133,16 @@ suites:
       - tests/deployments/test_ray.py
       - tests/deployments/test_reasoning.py
       - tests/deployments/test_rust_frontend.py
-    components: [base, probe, daemon, commands, simulator, staging]
+      - tests/deployments/test_split.py
+    components: [base, probe, daemon, commands, readers, simulator, staging]
     vllm: [newest]
     default: false
     programs: {ip: iproute2, mount: mount, nsenter: util-linux, openssl: openssl, unshare: util-linux}
+  rust:
+    tests: [tests/deployments/rust]
+    components: [base, probe, daemon, commands, readers, simulator, staging]
+    vllm: [newest]
+    programs: {ip: iproute2, unshare: util-linux}
   in-process:
     tests: [tests/deployments/in_process]
     components: [base, probe, daemon, simulator]

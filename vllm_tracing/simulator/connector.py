@@ -17,6 +17,13 @@ class Loads(base.KVConnectorMetadata):
     failed_blocks: set[int] = dataclasses.field(default_factory=set)
 
 
+def _for_decode_node(request: Any) -> dict[str, Any] | None:
+    """What a prefill node answers with, as NIXL's connector does."""
+    if not (request.kv_transfer_params or {}).get("do_remote_decode"):
+        return None
+    return {"do_remote_prefill": True, "remote_request_id": request.request_id}
+
+
 class SimulatedConnector(base.KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, *([] if kv_cache_config is None else [kv_cache_config]))
@@ -51,11 +58,11 @@ class SimulatedConnector(base.KVConnectorBase_V1):
         loads, self._beginning = self._beginning, Loads()
         return loads
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
         self._loaded.discard(request.request_id)
         if seconds := orders.of(request.sampling_params).keep_seconds:
             self._beginning.sends[request.request_id] = seconds
-        return seconds > 0, None
+        return seconds > 0, _for_decode_node(request)
 
     def _no_tensors_to_move(self, *args: Any, **kwargs: Any) -> None:
         return None
