@@ -89,7 +89,11 @@ class OpenRequests(Owned):
         elif len(join_key) > JOIN_KEY_LENGTH:
             tenant = join_key[JOIN_KEY_LENGTH : JOIN_KEY_LENGTH + MAX_ID_LENGTH]
             join_key = join_key[:JOIN_KEY_LENGTH]
-        name = None if join_key[ORIGIN] == sender.origin and not stand_in else request_id[:MAX_ID_LENGTH]
+        name = (
+            None
+            if join_key[ORIGIN] == sender.origin and not stand_in
+            else request_id[:MAX_ID_LENGTH]
+        )
         lora = waiting.lora_of(request) if self.obstacles.limits.loras else None
         now, serial = monotonic_ns(), next(_numbers)
         start = Queued(
