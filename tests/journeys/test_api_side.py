@@ -75,6 +75,7 @@ def test_a_block_that_no_request_caused_names_none(gateway, fault, by):
         assert victim["vllm.stream.longest_gap"] == about(stream.longest_gap)
         assert victim["vllm.api.blocked.time"] > blocked_for - 0.05
         assert (victim["vllm.stream.held.by"], victim["vllm.api.blocked.by"]) == ("api_busy", by)
+        assert by == "gc" or "--api-server-count" not in victim.get("vllm.cause.advice", "")
         assert "vllm.api.blocking.time" not in victim
 
 

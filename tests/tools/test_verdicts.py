@@ -52,6 +52,12 @@ def test_an_ordinary_request_on_a_busy_server_is_quiet(explain):
     assert (found["settings"], found["verdict"]["culprit"]) == ([], None)
 
 
+def test_routine_sharing_of_steps_makes_no_worst_culprit(explain):
+    prompt = decided("prompt")
+    victims = [decided("v", lost={"others_prefill": 0.4}, culprit=(prompt, 0.3)) for _ in range(5)]
+    assert "Worst culprits None caused more than the routine" in explain([prompt, *victims]).prose
+
+
 def test_culprits_and_tenants_rank_by_their_own_share(explain):
     def of(tenant, cost):
         return decided(tenant, values={"vllm.tenant": tenant, "vllm.delayed_others.time": cost})

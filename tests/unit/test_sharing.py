@@ -42,6 +42,24 @@ def test_a_calm_server_is_quiet(calm):
     assert len(named) < 0.1 * len(verdicts)
 
 
+def test_a_tenant_whose_prompts_are_always_long_is_no_culprit_for_that():
+    busy = Busy()
+    for _ in range(60):
+        busy.chat(1, rate=6, tenants=TENANTS)
+        busy.arrive(3000, 5, tenant="documents")
+    verdicts = busy.verdicts().values()
+    named = [v for v in verdicts if v.culprit == "documents" and not v.get("vllm.cause.unusual")]
+    assert len(named) < 0.05 * len(verdicts)
+
+
+def test_a_tenant_that_waits_for_its_own_requests_is_told_so():
+    busy = Busy(slots=8)
+    *_, last = [busy.arrive(20, 100, tenant="batch") for _ in range(9)]
+    verdict = busy.verdicts()[last.name]
+    assert verdict["vllm.cause.text"].endswith("from 8 requests, mostly of its own tenant.")
+    assert not verdict.culprit
+
+
 def test_the_first_tokens_ledger_is_a_part_of_the_whole(calm):
     for verdict in calm[2].values():
         early = until_first_token(verdict)

@@ -10,6 +10,7 @@ from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.selection import Groups, group_by
 from vllm_tracing.analysis.table import Table
 from vllm_tracing.analysis.wording import count, duration
+from vllm_tracing.schema.causes import MATTERS_SECONDS, ROUTINE
 
 SIMULATED_NOTE = "The device was simulated: vLLM and its scheduler ran, but no model did."
 _DERIVED = (
@@ -28,6 +29,7 @@ class Offender:
     cause: str | None
     victims: int = 0
     seconds: float = 0.0  # Its own share of what those victims lost.
+    is_notable: bool = False  # It cost someone more than the routine sharing of steps.
 
     @property
     def delayed_others(self) -> float | None:
@@ -64,6 +66,8 @@ def culprits_of(requests: Sequence[Request]) -> list[Offender]:
             )
             culprit.victims += 1
             culprit.seconds += blame.seconds
+            is_routine = blame.cause in ROUTINE and not victim.verdict.unusual
+            culprit.is_notable |= not is_routine or blame.seconds >= MATTERS_SECONDS
     return sorted(culprits.values(), key=lambda culprit: -culprit.seconds)
 
 

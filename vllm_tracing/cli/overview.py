@@ -179,6 +179,8 @@ def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
 def _culprits(summary: Summary, terminal: Terminal) -> list[str]:
     if not summary.culprits:
         return ["  No request names a culprit."] if summary.figures.requests else []
+    if not any(culprit.is_notable for culprit in summary.culprits):
+        return ["  None caused more than the routine sharing of steps."]
     rows = []
     for culprit in summary.culprits:
         name = culprit.id or f"tenant {culprit.tenant}"

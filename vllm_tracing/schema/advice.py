@@ -69,7 +69,8 @@ def shorter_steps(settings: EngineSettings) -> Advice:
     if settings.get("enable_chunked_prefill") is False:
         if settings.get("runner") == "pooling":
             return lower(limit, "makes steps shorter, and throughput lower")(settings)
-        text = "--enable-chunked-prefill cuts long prompts into shorter steps."
+        # Without chunks the budget holds the longest prompt, so the first flag alone cuts nothing.
+        text = f"--enable-chunked-prefill with a lower {_flag(settings, limit)} shortens the steps."
         return Advice(text, "enable_chunked_prefill")
     effect = "shortens the longest gaps between tokens, and delays first tokens"
     return lower(limit, effect)(settings)
@@ -83,11 +84,6 @@ def shorter_chunks(settings: EngineSettings) -> Advice:
     now = f" (now {settings[name]:,})" if settings.get(name) else ""
     effect = "cuts a long prompt into short steps with room for others, and delays its first token"
     return Advice(f"{flag_of(name)} {value}{now} {effect}.", name, False, value)
-
-
-def smaller_batches(settings: EngineSettings) -> Advice:
-    effect = "makes each stream faster, and queues the rest unless there are more replicas"
-    return lower(slot_limit(settings), effect)(settings)
 
 
 def more_tokens(settings: EngineSettings) -> Advice:

@@ -10,7 +10,7 @@ from vllm_tracing.schema.formatting import share_of
 # A second is the request's own work, or a loss, or cannot be told to be either.
 OWN, LOSS, UNKNOWN = "own", "loss", "unknown"
 # A loss matters if it took this share of the request, or this many seconds.
-_MATTERS_SHARE, _MATTERS_SECONDS = 0.1, 0.5
+_MATTERS_SHARE, MATTERS_SECONDS = 0.1, 0.5
 
 
 class Cause(NamedTuple):
@@ -357,10 +357,13 @@ _MISS_REASONS = (
     ),
 )
 # Advice that takes the place of a cause's own, where the request shows that this helps more.
-LONG_PROMPT, FULL_BATCHES, ROUTING = "long_prompt", "full_batches", "routing"
+LONG_PROMPT, CAPACITY, ROUTING = "long_prompt", "capacity", "routing"
 _REMEDIES = {
     LONG_PROMPT: advice.shorter_chunks,
-    FULL_BATCHES: advice.smaller_batches,
+    CAPACITY: advice.fixed(
+        "Prompts keep the device busy, so a higher budget would gain little. Spread them over "
+        "more replicas."
+    ),
     ROUTING: advice.fixed(
         "Route requests by each engine's load, and do not pin them to one with "
         "`X-data-parallel-rank`."
@@ -372,6 +375,9 @@ MISS_REASONS = {reason.name: reason for reason in _MISS_REASONS}
 WAIT_REASONS = {c.name.removeprefix("queue_"): c for c in _CAUSES if c.phase == "queue"}
 SLOW_STEPS = tuple(name for name in CAUSES if name.startswith("slow_step_"))
 OWN_WORK = tuple(cause.name for cause in _CAUSES if cause.kind == OWN)
+SHARED_STEPS = ("others_prefill", "others_decode")
+# These are how a busy server works, so they need a reason to be mentioned.
+ROUTINE = (*SHARED_STEPS, "queue_running_step")
 NO_LOSS = frozenset(cause.name for cause in _CAUSES if cause.kind != LOSS)
 
 
@@ -392,7 +398,7 @@ def time_lost(ledger: Mapping[str, float]) -> float:
 
 def threshold(seconds: float) -> float:
     """From how many seconds a loss matters to a request of this length."""
-    return min(_MATTERS_SHARE * seconds, _MATTERS_SECONDS)
+    return min(_MATTERS_SHARE * seconds, MATTERS_SECONDS)
 
 
 def advice_for(subject: str | None, settings: EngineSettings) -> Advice | None:

@@ -40,7 +40,7 @@ class Verdict(Attributed):
     advice: str | None = attribute("vllm.cause.advice")
     """What to change, given the server's settings; only beside a sentence."""
     advice_for: str | None = attribute("vllm.cause.advice_for")
-    """What the advice is about: a cause, the reason for a cache miss, `long_prompt`, `full_batches`
+    """What the advice is about: a cause, the reason for a cache miss, `long_prompt`, `capacity`
     or `routing`."""
     shared_by: Count | None = attribute("vllm.cause.shared_by")
     """How many requests caused its unusual loss, if none is the culprit."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from vllm_tracing.daemon.causes.ledger import FOR_ROOM, FOR_STEPS, queue_causes
 from vllm_tracing.daemon.causes.step_history import StepHistory
 from vllm_tracing.daemon.causes.verdict import Causes
-from vllm_tracing.daemon.causes.wording import Details, losses_to_mention
+from vllm_tracing.daemon.causes.wording import Details, notable_losses
 from vllm_tracing.schema import advice
-from vllm_tracing.schema.causes import FULL_BATCHES, LONG_PROMPT, ROUTING, TOKENIZER, WAIT_REASONS
+from vllm_tracing.schema.causes import CAPACITY, LONG_PROMPT, ROUTING, TOKENIZER, WAIT_REASONS
 from vllm_tracing.schema.records import NO_ROOM
 
 _BEHIND_PREFILLS = ("others_prefill", "queue_running_step", "queue_token_budget")
@@ -17,6 +17,8 @@ _LIMITS = queue_causes((*FOR_STEPS, *FOR_ROOM))
 _LONG_CHUNK = 1024
 # Lowering a limit helps only if the steps reached this share of it.
 _NEAR = 0.75
+# A higher budget saves only the part of a step that is not prefill. Past this, that is too little.
+_MOSTLY_PREFILL = 0.7
 _MOST_LOOKED_AT = 512  # Prefills.
 
 
@@ -29,8 +31,12 @@ def remedy(
     causes: Causes, details: Details, history: StepHistory | None, start: int, end: int
 ) -> Remedy:
     if causes.culprit is None and causes.unusual is None:
-        return Remedy("api_blocked" if details.hold and details.hold.by == "api_busy" else None)
-    cause = losses_to_mention(causes)[0]
+        cause = "api_blocked" if details.hold and details.hold.by == "api_busy" else ""
+    else:
+        cause = notable_losses(causes)[0][0]
+    if cause in ("api_blocked", ""):
+        # More processes are no use to a loop that got no CPU.
+        return Remedy(cause if cause and not details.loop_was_idle else None)
     seconds = causes.times[cause]
     if cause.removeprefix("queue_") in WAIT_REASONS and causes.slow_while_waiting >= seconds / 2:
         return Remedy()  # No limit would have helped against a step that stood still.
@@ -44,10 +50,6 @@ def remedy(
         return Remedy()  # No setting gives media more than their one thread.
     if history is not None and cause in _BEHIND_PREFILLS:
         return _behind_prefills(cause, causes, history, start, end)
-    if history is not None and cause == "others_decode":
-        slots = history.settings.get(advice.slot_limit(history.settings))
-        if slots and history.holders.held().holders >= _NEAR * slots:
-            return Remedy(FULL_BATCHES)
     return Remedy(cause)
 
 
@@ -64,8 +66,12 @@ def _behind_prefills(
     chunk = max([cost.tokens for cost in costs if cost.usage is culprit], default=0)
     if culprit and chunk // max(culprit.members, 1) >= min(_LONG_CHUNK, budget / 2):
         return Remedy(LONG_PROMPT, chunk)
-    tokens: Counter[int] = Counter()
-    for cost in costs[-_MOST_LOOKED_AT:]:
-        tokens[cost.end] += cost.tokens
-    is_reached = cause == "queue_token_budget" or max(tokens.values(), default=0) >= _NEAR * budget
-    return Remedy(cause if is_reached else None)
+    costs = costs[-_MOST_LOOKED_AT:]
+    tokens: Counter[tuple[int, int]] = Counter()  # By the step's start and end.
+    for cost in costs:
+        tokens[cost.start, cost.end] += cost.tokens
+    if cause == "queue_token_budget":
+        in_steps = sum([end - start for start, end in tokens]) / 1e9
+        is_saturated = sum([cost.share for cost in costs]) > _MOSTLY_PREFILL * in_steps
+        return Remedy(CAPACITY if is_saturated else cause)
+    return Remedy(cause if max(tokens.values(), default=0) >= _NEAR * budget else None)

@@ -9,7 +9,14 @@ from vllm_tracing.daemon.causes.baseline import Baseline
 from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Shares, Window
 from vllm_tracing.daemon.causes.ledger import FOR_ROOM, FOR_STEPS, Ledger, queue_causes
 from vllm_tracing.daemon.causes.usage import RequestUsage
-from vllm_tracing.schema.causes import OWN_WORK, SLOW_STEPS, threshold, time_lost
+from vllm_tracing.schema.causes import (
+    OWN_WORK,
+    ROUTINE,
+    SHARED_STEPS,
+    SLOW_STEPS,
+    threshold,
+    time_lost,
+)
 
 # Below this, timing noise could pass for a culprit.
 _LEAST_BLAME = 0.01
@@ -21,9 +28,6 @@ _DECODER_SHARE = 0.2
 PRIORITY = "queue_priority"
 _FILLING_STEPS = ("others_prefill", *queue_causes(FOR_STEPS))
 _TAKING_ROOM = tuple(queue_causes(FOR_ROOM))
-_SHARED_STEPS = ("others_prefill", "others_decode")
-# These are how a busy server works, so they need a reason to be a request's verdict.
-_ROUTINE = (*_SHARED_STEPS, "queue_running_step")
 # With more than this share of a request unaccounted for, its own work is not known.
 _MOST_UNKNOWN = 0.1
 _LIMITS = (*queue_causes(FOR_STEPS), *_TAKING_ROOM)
@@ -52,6 +56,7 @@ class Causes:
     unusual: str | None = None  # The largest cause whose loss was unusual.
     culprit: Blame | None = None
     shared_by: int | None = None  # How many caused the unusual loss, if there is no culprit.
+    by_own_tenant: bool = False  # Its own tenant's other requests caused most of that.
     slow_while_waiting: float = 0.0
     passed_over: float = 0.0  # The share of its waits that went to later, more urgent requests.
     device_time: float | None = None
@@ -89,12 +94,14 @@ class _Tenants(NamedTuple):
     began: int
     are_known: bool  # Whether any of the engine's requests has had one.
 
-    def stands_out(self, tenant: str, share: float, *, is_routine: bool) -> bool:
+    def stands_out(self, tenant: str, share: float, *, is_routine: bool, is_news: bool) -> bool:
         """On a busy server some tenant always causes a third of each loss. That is no news."""
         usual = self.baseline.usual_share(tenant, self.began) if self.baseline else None
         is_more_than_usual = usual is not None and share >= (3 if is_routine else 2) * usual
-        is_most = share >= _TENANT_SHARE and not is_routine
-        return tenant != self.own and (is_most or is_more_than_usual)
+        is_most = share >= _TENANT_SHARE
+        if is_routine:
+            return is_most and is_more_than_usual
+        return is_most or (is_more_than_usual and is_news)
 
 
 def decide(
@@ -112,7 +119,7 @@ def decide(
     verdict = Causes(seconds, ledger.times, ledger.until_first_token)
     verdict.slow_while_waiting, verdict.delayed_others = ledger.slow_while_waiting, delayed_others
     # Steps that the model cannot price were shared too.
-    routine = (*_ROUTINE, "unknown") if ledger.unpriced else _ROUTINE
+    routine = (*ROUTINE, "unknown") if ledger.unpriced else ROUTINE
     losses = _losses(ledger)
     if sum(losses.values()) >= max(threshold(seconds), _LEAST_BLAME):
         kinds = _interferences(ledger, verdict, api_shares)
@@ -177,7 +184,7 @@ def _find_unusual(
             continue
         is_unusual = baseline.is_unusual(cause, losses[cause], verdict.seconds, start)
         # Only sharing steps is normal on any server.
-        if is_unusual or (is_unusual is None and cause not in _SHARED_STEPS):
+        if is_unusual or (is_unusual is None and cause not in SHARED_STEPS):
             verdict.unusual = cause
             break
         if is_unusual is None:
@@ -261,7 +268,7 @@ def _look_for_culprit(verdict: Causes, kind: _Interference, lost: float, tenants
     if is_unusual and lost >= verdict.times.get(cause, 0.0) / 2:
         verdict.shared_by = kind.sharers() or None
     # Sharing steps with the largest tenant is routine. Waiting for its room is not.
-    is_routine = kind.causes[0] in _SHARED_STEPS and not is_unusual
+    is_routine = kind.causes[0] in SHARED_STEPS and not is_unusual
     is_routine = is_routine and not verdict.is_tripled_by(lost)
     may_be_a_tenant = tenants.are_known and not (is_decoding and is_routine)
     if not may_be_a_tenant and kind.most() < enough:
@@ -274,7 +281,12 @@ def _look_for_culprit(verdict: Causes, kind: _Interference, lost: float, tenants
         found = Blame(cause, seconds, usage, usage.tenant, share.tokens, kind.causes, parked)
     elif may_be_a_tenant and (largest := blame.largest_tenant(shares)) is not None:
         tenant, seconds = largest
-        if seconds >= enough and tenants.stands_out(tenant, seconds / lost, is_routine=is_routine):
+        part, is_news = seconds / lost, is_unusual or kind.causes[0] not in SHARED_STEPS
+        if tenant == tenants.own:
+            verdict.by_own_tenant |= is_unusual and part >= _TENANT_SHARE
+        elif seconds >= enough and tenants.stands_out(
+            tenant, part, is_routine=is_routine, is_news=is_news
+        ):
             found = Blame(cause, min(seconds, lost), None, tenant, causes=kind.causes)
     if found is not None and (verdict.culprit is None or found.seconds > verdict.culprit.seconds):
         verdict.culprit = found

@@ -10,6 +10,7 @@ from vllm_tracing.schema.causes import (
     CAUSES,
     MISS_REASONS,
     OWN_WORK,
+    ROUTINE,
     SLOW_STEPS,
     WAIT_REASONS,
     clause,
@@ -28,7 +29,7 @@ _PARKED = {
     KEPT: "KV blocks that a connector kept after its end",
     IDLE: "{} while it waited for its client",
 }
-_MOST_SENTENCES = 3  # On losses.
+_OPENINGS = ("It", "It also", "And it")  # Of the sentences on losses.
 _NOTICEABLE_GAP = 0.1
 
 
@@ -56,17 +57,12 @@ class Details:
     slowed_by: float | None = None  # All of the engine's steps have become this much slower.
     asides: Mapping[str, str] | None = None  # What follows the clause of some causes.
     hold: StreamHold | None = None
+    loop_was_idle: bool = False  # The API server's loop used no CPU for most of its blocks.
     waited_for_media: bool = False  # Its wait for a thread was for the one that processes media.
 
 
-def losses_to_mention(causes: Causes) -> list[str]:
-    return [cause for group in _groups(causes) for cause in group]
-
-
-def _groups(causes: Causes) -> list[list[str]]:
-    """The losses of each sentence, the largest first. Those that the culprit had a part in share
-    one. It comes first with the unusual loss, and then others that are about as large.
-    """
+def notable_losses(causes: Causes) -> list[list[str]]:
+    """Those that the culprit had a part in, and the unusual one. The largest come first."""
     times, culprit, unusual = causes.times, causes.culprit, causes.unusual
     groups = []
     if culprit is not None:
@@ -78,14 +74,30 @@ def _groups(causes: Causes) -> list[list[str]]:
                 break
             blamed.pop()
         groups.append(blamed)
-    said = [*(culprit.causes if culprit else ()), unusual]
     if unusual is not None and not (culprit and unusual in culprit.causes):
         groups.append([unusual])
-    least = max([threshold(causes.seconds), *(_total(causes, group) / 2 for group in groups)])
-    groups.sort(key=lambda group: -_total(causes, group))
-    others = [c for c in times if c not in OWN_WORK and c not in said and times[c] >= least]
+    return sorted(groups, key=lambda group: -_total(causes, group))
+
+
+def _groups(causes: Causes) -> list[list[str]]:
+    """The losses of each sentence. The verdict's own cause leads, and the rest go by size.
+
+    Beside the notable ones, a loss is worth a word if it is half as large, or for routine
+    sharing if it is larger.
+    """
+    times, groups = causes.times, notable_losses(causes)
+    largest = _total(causes, groups[0])
+    said = {*OWN_WORK, *(causes.culprit.causes if causes.culprit else ()), causes.unusual}
+    least = max(threshold(causes.seconds), largest / 2)
+    others = [cause for cause in times if cause not in said and times[cause] >= least]
     others.sort(key=times.__getitem__, reverse=True)
-    return [*groups, *([cause] for cause in others)][:_MOST_SENTENCES]
+    shared = [c for c in others if c in ROUTINE and (times[c] > largest or c == causes.name)]
+    more = [[cause] for cause in others if cause not in ROUTINE] + [shared] * bool(shared)
+
+    def place(group: list[str]) -> tuple[bool, float]:
+        return causes.name not in group, -_total(causes, group)
+
+    return sorted([*groups, *sorted(more, key=place)][: len(_OPENINGS)], key=place)
 
 
 def _total(causes: Causes, group: Sequence[str]) -> float:
@@ -108,7 +120,7 @@ def describe(causes: Causes, details: Details) -> str:
             for cause in group
         ]
         listed = f"{', '.join(first)}, and {last}" if first else last
-        sentences.append(f"{'It also' if sentences else 'It'} {listed}.")
+        sentences.append(f"{_OPENINGS[groups.index(group)]} {listed}.")
         if culprit is not None and group[0] in culprit.causes:
             whole = f"those {duration(lost)}" if first else "that"
             share = "all" if culprit.seconds >= 0.995 * lost else duration(culprit.seconds)
@@ -116,7 +128,8 @@ def describe(causes: Causes, details: Details) -> str:
             sentences.append(f"{name} caused {share} of {whole}{how}.")
         elif causes.unusual in group and causes.shared_by and causes.shared_by > 1:
             sharers = count(causes.shared_by, "request")
-            sentences.append(f"That came from {sharers}, and none stood out.")
+            whose = "mostly of its own tenant" if causes.by_own_tenant else "and none stood out"
+            sentences.append(f"That came from {sharers}, {whose}.")
         if waits and group is waits[0]:
             sentences += _about_the_wait(lost, causes, details)
         # The gap is worth saying only if it is much of the loss, as it is for a stream that froze.

@@ -15,7 +15,14 @@ from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.advice import LONGEST_CHUNK
 from vllm_tracing.schema.causes import advice_for, threshold
-from vllm_tracing.schema.records import BY_GC, FOR_MEDIA, NO_SPAN, REQUEST_SPAN_ID, TRACE_ID
+from vllm_tracing.schema.records import (
+    BY_GC,
+    BY_UNKNOWN,
+    FOR_MEDIA,
+    NO_SPAN,
+    REQUEST_SPAN_ID,
+    TRACE_ID,
+)
 from vllm_tracing.schema.verdict import Culprit, Verdict
 
 # Whether the reader may learn of a tenant's requests.
@@ -79,10 +86,15 @@ def _details(
     ran = core.child.core if core else None
     longest_wait = max(request.thread_waits, key=lambda wait: wait.end - wait.start, default=None)
     for_media = longest_wait is not None and longest_wait.name == FOR_MEDIA
+    # Positive if the loop stood idle for most of the time in which it was blocked.
+    idle = sum([(b.end - b.start) * (1 if b.by == BY_UNKNOWN else -1) for b in request.blocks])
+    outside = wording.Details(
+        name_culprit=is_named, hold=hold, loop_was_idle=idle > 0, waited_for_media=for_media
+    )
     if core is None or ran is None:
-        return wording.Details(name_culprit=is_named, hold=hold, waited_for_media=for_media)
-    return wording.Details(
-        name_culprit=is_named,
+        return outside
+    return replace(
+        outside,
         longest_gap=seconds(core.longest_gap),
         preemptions=ran.preemptions,
         preempted_for=ran.preempted_for,
@@ -90,8 +102,6 @@ def _details(
         miss=ran.miss,
         room_elsewhere=core.other_engine_had_room,
         slowed_by=ran.engine.history.timer.slowed_by(core.start, core.end),
-        hold=hold,
-        waited_for_media=for_media,
     )
 
 
