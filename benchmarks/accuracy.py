@@ -71,6 +71,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--ordinary-seconds", type=float, default=45, help="default: 45")
     parser.add_argument(
+        "--slower",
+        type=float,
+        default=1,
+        metavar="FACTOR",
+        help="record with a device and arrivals this much slower, for a host that is short of CPU",
+    )
+    parser.add_argument(
         "--workload",
         type=Path,
         metavar="CSV",
@@ -103,7 +110,7 @@ def main() -> int:
     try:
         for name in missing:
             print(f"Recording {directories[name]}", flush=True)
-            record(directories[name], SETUPS[name], args)
+            record(directories[name], SETUPS[name].slower(args.slower), args)
     except FileExistsError as error:
         sys.exit(f"{error.filename} holds no finished recording. Remove it, or choose another.")
     except (OSError, RuntimeError, ValueError) as error:

@@ -47,6 +47,11 @@ class Setup:
             launch_ms=self.launch_ms,
         )
 
+    def slower(self, factor: float) -> "Setup":
+        """The same load on a slower device, which takes that much less of the host."""
+        times = {name: factor * getattr(self, name) for name in ("scale", "eager_ms", "launch_ms")}
+        return dataclasses.replace(self, rate=self.rate / factor, **times)
+
     def cached_tokens(self, length: int) -> int:
         """How much of `kv_tokens` a running request of this length holds."""
         return length + min(length, self.sliding_window)

@@ -1,4 +1,4 @@
-"""The traced `vllm serve` of a run, on the simulated device."""
+"""The traced `vllm serve` of a run, whose records are saved."""
 
 import contextlib
 import json
@@ -28,16 +28,27 @@ class Server(NamedTuple):
     core_pid: int
 
 
+def serving(
+    directory: Path, setup: recording.Setup, seed: int
+) -> contextlib.AbstractContextManager[Server]:
+    log = str(directory / recording.DEVICE_LOG)
+    variables = simulator.environment(log=log, base=_own_variables())
+    variables[simulator.DEVICE] = setup.device(seed).to_json()
+    # A forked core starts sooner, and inherits the tee.
+    variables["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    return started(directory, _arguments(setup), variables)
+
+
 @contextlib.contextmanager
-def serving(directory: Path, setup: recording.Setup, seed: int) -> Iterator[Server]:
+def started(directory: Path, arguments: list[str], variables: dict[str, str]) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     log = directory / recording.SERVER_LOG
     with tempfile.TemporaryDirectory(prefix="vt-", dir="/tmp") as runtime, log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", tee.__name__, "serve", *_arguments(setup), f"--port={port}"],
-            env={**_environment(directory, setup, seed), "TRACE_VLLM_RUNTIME_DIR": runtime},
+            [sys.executable, "-m", tee.__name__, "serve", *arguments, f"--port={port}"],
+            env={**_own_variables(), **variables, **_tracing(directory, runtime)},
             cwd=ROOT,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -77,23 +88,19 @@ def _arguments(setup: recording.Setup) -> list[str]:
     ]
 
 
-def _environment(directory: Path, setup: recording.Setup, seed: int) -> dict[str, str]:
-    # The user's own collector, sampler and trace file have no part in this.
-    base = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("OTEL_", "TRACE_VLLM_", "VLLM_"))
-    }
+def _own_variables() -> dict[str, str]:
+    """The user's own collector, sampler and trace file have no part in this."""
+    foreign = ("OTEL_", "TRACE_VLLM_", "VLLM_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+
+
+def _tracing(directory: Path, runtime: str) -> dict[str, str]:
     return {
-        **base,
-        **simulator.environment(log=str(directory / recording.DEVICE_LOG), base=base),
-        simulator.DEVICE: setup.device(seed).to_json(),
         tee.FILE: str(directory.absolute() / recording.RECORDS),
         "TRACE_VLLM_ENABLED": "true",
         "TRACE_VLLM_FILE": str(directory.absolute() / recording.SPANS),
         "TRACE_VLLM_TENANT": f"header:{TENANT_HEADER}",
-        # A forked core starts sooner, and inherits the tee.
-        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+        "TRACE_VLLM_RUNTIME_DIR": runtime,
     }
 
 

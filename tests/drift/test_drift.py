@@ -26,6 +26,7 @@ EITHER = (
     *("Renderer._executor", "Renderer._mm_executor", "Tracker._items_by_modality"),
     *("scope.request", "scope.raw_request", "Error.parameter", "SamplingParams.extra_args"),
     *("ErrorResponse.error", "ErrorInfo.message", "ErrorInfo.param"),
+    *(".manager_config", "ManagerConfig.manager_cls", "ManagerConfig.params", ".sliding_window"),
 )
 # Only some releases or requests have these, so that their absence is no news.
 MAY_VANISH = (

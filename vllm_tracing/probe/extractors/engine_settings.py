@@ -88,15 +88,28 @@ def pass_on_data_parallel_size(config: Any) -> None:
 
 
 def of_scheduler(scheduler: Any) -> dict[str, Any]:
-    """With the kinds of KV cache, such as `FullAttentionSpec,SlidingWindowSpec`."""
+    """With the kinds of KV cache, such as `FullAttentionSpec,SlidingWindowSpec`, and its window."""
     found = of_config(read(scheduler, "Scheduler", "vllm_config"))
     groups = read(scheduler, "Scheduler", "kv_cache_config.kv_cache_groups", list, required=False)
-    specs = [
-        read(group, "KVCacheGroupSpec", "kv_cache_spec", required=False) for group in groups or ()
-    ]
-    if kinds := sorted({type(spec).__name__ for spec in specs if spec is not None}):
-        found["kv_cache_kinds"] = ",".join(kinds)
+    caches = [cache for group in groups or () if (cache := _cache_of(group))]
+    if caches:
+        found["kv_cache_kinds"] = ",".join(sorted({kind for kind, _ in caches}))
+    # vLLM gives its groups about as many layers each.
+    if windows := [size for kind, size in caches if "Window" in kind and isinstance(size, int)]:
+        found.update(sliding_window=max(windows), windowed_share=len(windows) / len(caches))
     return found
+
+
+def _cache_of(group: Any) -> tuple[str, Any] | None:
+    """A group's kind and its window. Newer releases have these in a manager, and not in a spec."""
+    spec = read(group, "KVCacheGroup", "kv_cache_spec", required=False)
+    manager = read(group, "KVCacheGroup", "manager_config.manager_cls", required=False)
+    kind = manager if spec is None else type(spec)
+    if not isinstance(kind, type):
+        return None
+    policy = "manager_config.params" if spec is None else "kv_cache_spec"
+    window = read(group, "KVCacheGroup", f"{policy}.sliding_window", required=False)
+    return kind.__name__.replace("Manager", "Spec"), window
 
 
 def _plain(value: Any) -> bool | int | float | str:
