@@ -28,6 +28,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 
+from vllm_tracing.daemon.causes.attribution import added_by_prefills
 from vllm_tracing.daemon.causes.slow_steps import Evidence
 from vllm_tracing.daemon.causes.step_curve import Work, attention_of
 from vllm_tracing.daemon.causes.step_timing import LOCK_STEP, ObservedStep, StepTimer, StepTiming
@@ -209,9 +210,8 @@ def _error(rows: Sequence[Row], timings: Sequence[StepTiming]) -> float:
 def _prefill_cost(row: Row, timing: StepTiming) -> float:
     if timing.curve is None:
         return 0.0
-    expected = timing.curve.seconds(row.work)
     decoding = Work(row.decoders, row.decoders, 0.0, row.context, False)
-    return (expected - timing.curve.seconds(decoding)) * min(timing.seconds / expected, 1.15)
+    return added_by_prefills(timing.curve, timing.seconds, row.work, decoding)
 
 
 def score_run(rows: Sequence[Row], settings: Mapping[str, Any]) -> Score:
@@ -263,9 +263,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if args.json:
         print(json.dumps({name: one._asdict() for name, one in scores.items()}, indent=2))
         return
-    table = Table("Run", "Prefill steps: error at p90", "Prefills' cost", "False slow steps")
-    table.add_column("Stalls found")
-    table.columns[0].no_wrap = True
+    table = Table(box=None)
+    table.add_column("Run", overflow="fold")
+    for title in ("Prefill steps:\nerror at p90", "Prefills'\ncost", "False\nslow", "Stalls\nfound"):
+        table.add_column(title, justify="right", no_wrap=True)
     for name, one in scores.items():
         errors = f"{one.prefill_error_p90:.1%}", f"{one.prefill_cost_error:+.1%}"
         stalls = f"{one.stalls_found} of {one.stalls}"

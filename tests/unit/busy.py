@@ -44,7 +44,8 @@ class Busy:
                 self.script.now = int(due) + 1
         return arrived
 
-    def step(self):
+    def plan(self):
+        """The next step's decoders, and the tokens of each of its prefills."""
         decoding = [request for request in self.running if request.tokens]
         budget, chunks = self.budget - len(decoding), {}
         prefilling = deque(request for request in self.running if not request.tokens)
@@ -55,6 +56,11 @@ class Busy:
             request = prefilling.popleft()
             chunks[request] = min(request.prompt - request.computed, budget)
             budget -= chunks[request]
+        return decoding, chunks
+
+    def step(self, plan=None, seconds=None):
+        """It takes its price, unless `seconds` are given."""
+        decoding, chunks = plan or self.plan()
         reason = "max_num_seqs" if len(self.running) >= self.slots else "token_budget"
         decoders = [Member(request.computed, 1, False) for request in decoding]
         prefills = {r: Member(r.computed, tokens, True) for r, tokens in chunks.items()}
@@ -66,7 +72,7 @@ class Busy:
             for request, own in prefills.items():
                 self.lost_to_prefill[request.name] += price - self.curve.seconds([*decoders, own])
         self.device_time += price
-        seconds = price * self.factor * self.random.lognormvariate(0, self.noise)
+        seconds = seconds or price * self.factor * self.random.lognormvariate(0, self.noise)
         ms, self.extra_seconds = (seconds + self.extra_seconds) * 1000, 0.0
         self.script.step(decoding, chunks, ms=ms, reason=reason if self.waiting else None)
         done = [request for request in self.running if request.tokens >= request.answer]
