@@ -87,7 +87,7 @@ class LockStep:
         for _ in range(requests):
             lengths = int(self.random.lognormvariate(6.7, 0.8)), self.random.randint(50, 300)
             self.random.choice(self.ranks).arrive(*lengths)
-            self.run(self.random.randint(1, 12))
+            self.run(self.random.randint(1, 4))
 
     def verdicts(self):
         while any(rank.running or rank.waiting for rank in self.ranks):
@@ -100,7 +100,7 @@ class LockStep:
 
 def test_in_lock_step_a_request_loses_what_the_slowest_rank_adds():
     server = LockStep()
-    server.chat(250)
+    server.chat(400)
     verdicts = server.verdicts()
     for cause, truth in (("prefill", server.lost_to_prefill), ("decode", server.lost_to_decode)):
         errors = sorted(

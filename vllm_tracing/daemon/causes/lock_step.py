@@ -7,7 +7,9 @@ the slowest rank's. A rank with nothing to do runs a dummy batch, and reports no
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vllm_tracing.daemon.causes.attribution import slowest
 from vllm_tracing.daemon.causes.finished_step import FinishedStep
+from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
 
 # A core sends its records four times a second, so its latest steps may not be known yet.
 UNKNOWN_YET = 500_000_000
@@ -17,6 +19,16 @@ Round = dict[int, FinishedStep]  # By the rank's place in the list.
 
 def ranks_in_lock_step(settings: Mapping[str, Any]) -> int:
     return int(settings.get("data_parallel_size", 1)) if settings.get("is_moe") else 1
+
+
+def shared_work(step: FinishedStep, curve: StepCurve) -> Work:
+    """What the step model should learn that the ranks' step took so long for."""
+    works = [batch.work for batch in (step.batch, *step.peers)]
+    if any(work.has_prefill for work in works):
+        return slowest(curve, works)
+    # Ranks that only decode are nearly as slow as each other. A curve that chose among them would
+    # choose the rank that bears out its own errors.
+    return Work._make(map(max, *works))
 
 
 def join(pending: Sequence[Sequence[FinishedStep]], until: int) -> list[int]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vllm_tracing.daemon.causes import lock_step
-from vllm_tracing.daemon.causes.attribution import Totals, attribute, for_room, slowest
+from vllm_tracing.daemon.causes.attribution import Totals, attribute, for_room
 from vllm_tracing.daemon.causes.baseline import Baseline
 from vllm_tracing.daemon.causes.finished_step import Batch, FinishedStep, Prefill
 from vllm_tracing.daemon.causes.holders import REMEMBERED, Accrual, Holders, Rate
@@ -279,9 +279,7 @@ class StepHistory:
         self._attribute_late_arrivals()
 
     def _observed(self, step: FinishedStep) -> ObservedStep:
-        work = step.batch.work
-        if step.peers:
-            work = slowest(self.model.curve, [work, *(peer.work for peer in step.peers)])
+        work = lock_step.shared_work(step, self.model.curve) if step.peers else step.batch.work
         start = step.end - self._pipeline.latency(step) if self._pipeline else step.start
         return ObservedStep(
             start, step.end, work, step.overlaps, step.hidden_work, step.next_prefill_batch

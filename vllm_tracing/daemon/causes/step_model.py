@@ -12,6 +12,8 @@ from typing import NamedTuple
 from vllm_tracing.daemon.causes.step_curve import Fit, Observation, StepCurve, Work
 
 _KEPT_OF_A_KIND, _MAX_KINDS = 8, 400
+# Every loss is measured against steps that only decode, so those must fit best.
+_KEPT_OF_DECODING, _DECODE_WEIGHT = 24, 2
 _ENOUGH_STEPS, _SETTLED_STEPS, _ENOUGH_OF_A_KIND = 8, 256, 3
 # A step is slow when it exceeds its expected time by this share, or by this many times the
 # engine's usual error if that is more, and by this many seconds.
@@ -46,8 +48,8 @@ class _Samples:
 
     __slots__ = ("recent", "slow", "undisturbed")
 
-    def __init__(self) -> None:
-        self.recent: deque[Observation] = deque(maxlen=_KEPT_OF_A_KIND)
+    def __init__(self, most: int) -> None:
+        self.recent: deque[Observation] = deque(maxlen=most)
         self.slow: list[Observation] = []  # Since the last that was not.
         self.undisturbed = 0
 
@@ -142,7 +144,8 @@ class StepModel:
             if change or (len(self._run) > SLOWDOWN_STEPS and (is_slow or is_fast)):
                 return change
         if samples is None:
-            samples = self._kinds[kind] = _Samples()
+            most = _KEPT_OF_A_KIND if seen.work.has_prefill else _KEPT_OF_DECODING
+            samples = self._kinds[kind] = _Samples(most)
             if len(self._kinds) > _MAX_KINDS:
                 self._kinds.popitem(last=False)
         self._kinds.move_to_end(kind)
@@ -246,11 +249,10 @@ class StepModel:
         observations: list[Observation] = []
         weights: list[float] = []
         for samples in self._kinds.values():
-            # A kind's weight grows more slowly than its steps. What a prefill cost is measured
-            # against decode-only steps, so those must fit best.
+            # A kind's weight grows more slowly than its steps.
             weight = (len(samples.recent) or 1) ** -0.25
             observations += samples.recent
-            weights += [weight if seen.work.has_prefill else 2 * weight for seen in samples.recent]
+            weights += [weight if seen.work.has_prefill else _DECODE_WEIGHT * weight for seen in samples.recent]
         self.fit = fit_steps(observations, weights, self.graph_tokens)
         if self._forget_the_impossible():
             self._refit()
