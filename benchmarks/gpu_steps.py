@@ -263,7 +263,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if args.json:
         print(json.dumps({name: one._asdict() for name, one in scores.items()}, indent=2))
         return
-    table = Table(box=None)
+    table = Table(box=None, pad_edge=False)
     table.add_column("Run", overflow="fold")
     for title in ("Prefill steps:\nerror at p90", "Prefills'\ncost", "False\nslow", "Stalls\nfound"):
         table.add_column(title, justify="right", no_wrap=True)

@@ -14,6 +14,7 @@ import tracemalloc
 import vllm_tracing
 from tests.support.report import report
 from vllm_tracing import simulator
+from vllm_tracing.probe.extractors import engine_settings
 
 PACKAGE = os.path.dirname(vllm_tracing.__file__)
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
@@ -64,6 +65,7 @@ def hybrid_cache():
     """By its length the second prompt would fit, but a window's layers take blocks of their own."""
     os.environ.update(simulator.device({"constant": 0.005}, noise=0, sliding_window=256))
     engine = Engine(num_gpu_blocks_override=300, max_model_len=2048, async_scheduling=False)
+    report(hybrid_settings=engine_settings.of_scheduler(engine.scheduler))
     engine.add("hybrid-holder", 2000, 40)
     engine.step(3)
     engine.add("hybrid-victim", 1900, 2)

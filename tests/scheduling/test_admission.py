@@ -74,6 +74,12 @@ def test_a_preemption_by_a_reset_gets_no_advice_on_memory(run):
     assert "KV cache" not in attributes.get(ADVICE, "")
 
 
+def test_a_hybrid_caches_window_is_known(run):
+    settings = run.results["hybrid_settings"]
+    assert (settings["sliding_window"], settings["windowed_share"]) == (256, 0.5)
+    assert settings["kv_cache_kinds"] == "FullAttentionSpec,SlidingWindowSpec"
+
+
 def test_a_request_that_was_passed_over_is_told_by_whom(run):
     attributes = run.by_name["passed-over"].attributes
     assert attributes["vllm.culprit.request_id"] == "urgent-long"
