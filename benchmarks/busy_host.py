@@ -127,7 +127,7 @@ def main() -> int:
         try:
             record(args.directory, args.quiet_seconds, args.minutes)
         except (ImportError, OSError, RuntimeError) as error:
-            sys.exit(f"Cannot record with {sys.executable}, which needs a CPU build of vLLM: {error}")
+            sys.exit(f"Cannot record, which takes a CPU build of vLLM: {error}")
     pairs = [Pair(*pair) for pair in json.loads(run.read_text())]
     return 0 if show(pairs, replayed(args.directory)) else 1
 

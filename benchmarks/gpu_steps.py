@@ -265,7 +265,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     table = Table(box=None, pad_edge=False)
     table.add_column("Run", overflow="fold")
-    for title in ("Prefill steps:\nerror at p90", "Prefills'\ncost", "False\nslow", "Stalls\nfound"):
+    for title in ("Prefill\nerror, p90", "Prefills'\ncost", "False\nslow", "Stalls\nfound"):
         table.add_column(title, justify="right", no_wrap=True)
     for name, one in scores.items():
         errors = f"{one.prefill_error_p90:.1%}", f"{one.prefill_cost_error:+.1%}"

@@ -252,7 +252,8 @@ class StepModel:
             # A kind's weight grows more slowly than its steps.
             weight = (len(samples.recent) or 1) ** -0.25
             observations += samples.recent
-            weights += [weight if seen.work.has_prefill else _DECODE_WEIGHT * weight for seen in samples.recent]
+            for seen in samples.recent:
+                weights.append(weight if seen.work.has_prefill else _DECODE_WEIGHT * weight)
         self.fit = fit_steps(observations, weights, self.graph_tokens)
         if self._forget_the_impossible():
             self._refit()
