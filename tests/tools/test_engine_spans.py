@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.tools.test_investigating import offsets, on, traffic
-from tests.tools.tracefile import decided, engine_span
+from tests.tools.tracefile import decided, engine_span, span
 from vllm_tracing import timeline
 from vllm_tracing.schema import names
 from vllm_tracing.schema.steps import EngineSecond
@@ -171,3 +171,18 @@ def test_a_few_slow_steps_do_not_take_the_blame_for_a_long_queue(explain):
     [period] = explain([*requests, slow], "--json").json["bad_periods"]
     assert "slow_steps" in [symptom["kind"] for symptom in period["symptoms"]]
     assert period["cause"] == "queue_max_num_seqs"
+
+
+def test_a_start_shows_where_its_time_went(explain):
+    start = engine_span(names.STARTUP_SPAN, -20, -10, {})
+    trace_id, root = start.spans[0]["traceId"], start.spans[0]
+    outer = span("vllm.startup.prepare_model", trace_id, root, -17, -10)
+    start.spans.append(span("vllm.startup.imports", trace_id, root, -20, -17))
+    start.spans += (
+        outer,
+        span("vllm.startup.warm_up", trace_id, outer, -16, -10),
+    )
+    expected = (
+        "in 10.0 s. Its longest stages: imports 3.00 s, prepare_model 1.00 s, warm_up 6.00 s."
+    )
+    assert expected in explain([start, decided("one")]).prose

@@ -93,7 +93,7 @@ def calls_to_the_nodes():
 
 def test_two_nodes_agree_with_what_their_client_saw(tool):
     calls, summary = calls_to_the_nodes(), tool("explain", *NODES, "--json").json
-    assert (summary["requests"], summary["warnings"]) == (len(calls), [])
+    assert (summary["requests"], summary["warnings"]) == (len(calls) - 1, [])  # Two are one.
     assert summary["spans"]["other"] == 0
     assert {s["name"]: s["settings"]["max_num_seqs"] for s in summary["servers"]} == {
         "prefill-node": 8,

@@ -14,6 +14,7 @@ from vllm_tracing.analysis.wording import count, duration, percent
 # A trait is worth naming if chance alone would put it in those steps less often than this.
 _CHANCE = 0.02
 _MOST_IDS = 4
+_STAGE_MATTERS = 0.03  # As a share of the start.
 
 
 class Trait(NamedTuple):
@@ -53,13 +54,20 @@ def _batch(event: Event) -> str:
     return " ".join(sentences)
 
 
+def _stages(event: Event) -> str:
+    """In the order in which they began."""
+    least = _STAGE_MATTERS * event.seconds
+    long = [f"{name} {duration(time)}" for name, time in event.own_time.items() if time > least]
+    return f" Its longest stages: {', '.join(long)}." if long else ""
+
+
 def describe(event: Event) -> str:
     engine = f"Engine {event.span.engine}" if event.span.engine else "The engine"
     error = f" ({event.span.error_type})" if event.span.error_type else ""
     if event.kind == "startup":
         stage = f" in the stage {event.state}" if event.state else ""
         what = f"failed to start{error}{stage} after" if event.is_trouble else "started in"
-        return f"{engine} {what} {duration(event.seconds)}."
+        return f"{engine} {what} {duration(event.seconds)}.{_stages(event)}"
     if event.kind == "crash":
         signal = getattr(event.span, "signal", None)
         how = {

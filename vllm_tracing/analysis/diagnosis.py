@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from vllm_tracing.analysis.crashes import describe_role
+from vllm_tracing.analysis.handover import describe
 from vllm_tracing.analysis.model import Request
 from vllm_tracing.analysis.wording import count, duration, share_of
 from vllm_tracing.schema.advice import flag_of
@@ -58,6 +59,15 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(request: Request) -> Diagnosis:
+    if request.handover:
+        prefill, decode = map(diagnose, request.handover)
+        said = f"On the prefill node: {prefill.sentence} On the decode node: {decode.sentence}"
+        advice = [
+            Advice(setting, f"On the {role} node: {effect}")
+            for role, half in (("prefill", prefill), ("decode", decode))
+            for setting, effect in half.advice
+        ]
+        return Diagnosis(f"{describe(request.handover)} {said}", advice)
     sentences, advice = [_ending(request), describe_role(request)], []
     if (
         request.cores
@@ -71,8 +81,8 @@ def diagnose(request: Request) -> Diagnosis:
     if request.refusal_kind in _REFUSAL_ADVICE and not advice:
         advice = [_REFUSAL_ADVICE[request.refusal_kind]]
     if request.core_only:
-        sentences.append("Only the engine core's side of it is in the file.")
-    elif request.partial:
+        sentences.append("Only the engine core's side of it is known.")
+    if request.partial:
         sentences.append("Some of its records were missing, so this is only what is known.")
     sentence = " ".join(filter(None, sentences)) or "The trace does not say where its time went."
     return Diagnosis(sentence, advice)
@@ -157,9 +167,10 @@ def _api_side(request: Request) -> list[str]:
 
 
 def _ending(request: Request) -> str:
-    if request.outcome in ("success", "unknown"):
-        return ""
     core = request.main_core
+    is_unconfirmed = request.core_only and core is not None and core.abort_unconfirmed
+    if request.outcome in ("success", "unknown") and not is_unconfirmed:
+        return ""
     when = f"after {duration(request.seconds)}"
     if request.output_tokens:
         when += f" and {count(request.output_tokens, 'token')}"
@@ -179,6 +190,6 @@ def _ending(request: Request) -> str:
         "shutdown": f"The server was stopped {when}.",
         "abort": f"It was aborted {when}.",
     }
-    if request.outcome == "abort" and core and core.abort_unconfirmed:
+    if is_unconfirmed and request.output_tokens:
         return f"It was aborted or met a stop string {when}: the core cannot tell which."
     return endings.get(request.outcome, f"It ended as {request.outcome} {when}.")

@@ -21,7 +21,7 @@ class EngineSpans:
         self._seen: set[str] = set()
         self._seconds: defaultdict[tuple[Server, int], dict[int, EngineSecond]] = defaultdict(dict)
         self._events: dict[tuple[str, str], Event] = {}
-        self._stages: defaultdict[str, list[tuple[int, str, float]]] = defaultdict(list)
+        self._stages: defaultdict[str, list[tuple[str, EngineSpan]]] = defaultdict(list)
 
     def add(self, span: Span, server: Server) -> bool:
         """False if it is no such span. Each rotated file repeats some, and they count once."""
@@ -33,9 +33,9 @@ class EngineSpans:
         item = from_attributes(_KINDS.get(name, EngineSpan), attributes, *span.identity())
         if (key := item.trace_id + item.span_id) in self._seen:
             return True
-        if is_stage:
+        if is_stage and isinstance(item, EngineSpan):
             stage = name.removeprefix(names.STAGE_SPAN_PREFIX)
-            self._stages[item.trace_id].append((item.start_ns, stage, item.seconds))
+            self._stages[item.trace_id].append((stage, item))
         elif isinstance(item, Coverage):
             item.server = server
             self._traces.coverage.append(item)
@@ -76,5 +76,15 @@ class EngineSpans:
             traces.timelines.append(Timeline(server, engine, seconds))
         traces.events = sorted(self._events.values(), key=lambda event: event.start_ns)
         for event in traces.events:
-            for _, stage, length in sorted(self._stages.get(event.span.trace_id, ())):
-                event.stages[stage] = event.stages.get(stage, 0.0) + length
+            _add_stages(event, self._stages.get(event.span.trace_id, []))
+
+
+def _add_stages(event: Event, stages: list[tuple[str, EngineSpan]]) -> None:
+    names_by_id = {span.span_id: name for name, span in stages}
+    own: defaultdict[str, float] = defaultdict(float)
+    for name, span in sorted(stages, key=lambda stage: (stage[1].start_ns, -stage[1].end_ns)):
+        event.stages[name] = event.stages.get(name, 0.0) + span.seconds
+        own[name] += span.seconds
+        if outer := names_by_id.get(span.parent_id):
+            own[outer] -= span.seconds
+    event.own_time = dict(own)

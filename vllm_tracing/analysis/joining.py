@@ -38,7 +38,7 @@ def main_core(request: Request) -> Core:
 
 
 def request_for(core: Core) -> Request:
-    """A core with no `llm_request`: under the Rust frontend, on another host, or in a cut file."""
+    """A core with no `llm_request`: on another host, in a cut file, or in an old format."""
     request = Request(*astuple(core)[:5])
     request.id, request.core_only = core.id or core.span_id, True
     for phase in core.phases:
@@ -86,7 +86,12 @@ def link_culprits(requests: Sequence[Request]) -> None:
     blamed = [(request, blame) for request in requests if (blame := request.blame)]
     span_ids = {blame.span_id for _, blame in blamed}
     ids = {blame.request_id for _, blame in blamed}
-    by_span = {request.span_id: request for request in requests if request.span_id in span_ids}
+    by_span = {
+        half.span_id: request
+        for request in requests
+        for half in request.handover or (request,)
+        if half.span_id in span_ids
+    }
     # Clients can repeat an id, so it stands in for a span id only where it is unique.
     by_id: dict[str | None, Request | None] = {}
     for request in requests:

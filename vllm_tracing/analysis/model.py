@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_tracing.schema import core, coverage, names, request, steps
 from vllm_tracing.schema.attributes import layout_of
+from vllm_tracing.schema.causes import HANDOVER
 from vllm_tracing.schema.core import Phase
 from vllm_tracing.schema.engine import Batch, Crash, Freeze, Startup
 from vllm_tracing.schema.verdict import Culprit, Verdict
@@ -55,7 +56,7 @@ class Core(core.Core, eq=False, gc=False):
 
 
 class Request(request.Request, eq=False):
-    """One `llm_request`, or an `llm_core` that has none in the file (`core_only`)."""
+    """One `llm_request`, or two that are its halves, or an `llm_core` that has none in the file."""
 
     written_as = request.Request
     if TYPE_CHECKING:  # The reader leaves none of these unknown.
@@ -64,7 +65,7 @@ class Request(request.Request, eq=False):
         verdict: Verdict = Verdict()
 
     server: Server = _NO_SERVER
-    core_only: bool = False
+    handover: "Handover | None" = None  # Its halves, if it was split between two nodes.
     is_derived: bool = False  # Its span had no verdict, so this one is from its phases.
     cores: Sequence[Core] = ()
     main_core: Core | None = None  # The one that `times` follows, or the last of several in turn.
@@ -120,6 +121,8 @@ class Request(request.Request, eq=False):
 
     def timeline(self) -> list[Phase]:
         """Its life in order, along the followed cores, clipped to the request."""
+        if self.handover:
+            return self.handover.timeline()
         cores = self.followed_cores
         is_whole = all(core.phases and not core.phases_omitted for core in cores)
         if not cores or not is_whole or self._lacks_rounds():
@@ -149,6 +152,49 @@ class Request(request.Request, eq=False):
             if end > cursor:
                 timeline.append(stretch(cursor, end, name))
                 cursor = end
+        return timeline
+
+
+class Handover(NamedTuple):
+    """The two halves of a request, each as its own node reported it."""
+
+    prefill: Request
+    decode: Request
+
+    @property
+    def start_ns(self) -> int:
+        return min(self.prefill.start_ns, self.decode.start_ns)
+
+    @property
+    def end_ns(self) -> int:
+        return max(self.prefill.end_ns, self.decode.end_ns)
+
+    @property
+    def between(self) -> float:
+        """From the prefill node's response to the arrival at the decode node, by their clocks."""
+        return (self.decode.start_ns - self.prefill.end_ns) / 1e9
+
+    @property
+    def same_clock(self) -> bool:
+        return self.prefill.server.host == self.decode.server.host
+
+    @property
+    def kv_load(self) -> float | None:
+        """The decode node's wait for the connector."""
+        return self.decode.verdict.ledger.get("queue_remote_kv")
+
+    @property
+    def transferred_tokens(self) -> int:
+        return max((core.external_cached_tokens or 0 for core in self.decode.cores), default=0)
+
+    def timeline(self) -> list[Phase]:
+        """Where the halves ran side by side, it shows the prefill node's."""
+        timeline, cursor = [], self.start_ns
+        gap = stretch(self.prefill.end_ns, self.decode.start_ns, HANDOVER)
+        for phase in (*self.prefill.timeline(), gap, *self.decode.timeline()):
+            if phase.end_ns > cursor:
+                timeline.append(stretch(cursor, phase.end_ns, phase.name, phase.wait_reason))
+                cursor = phase.end_ns
         return timeline
 
 
@@ -188,6 +234,7 @@ class Event:
         self.start_ns = span.end_ns if isinstance(span, Crash) else span.start_ns
         self.end_ns, self.seconds = span.end_ns, (span.end_ns - self.start_ns) / 1e9
         self.stages: dict[str, float] = {}
+        self.own_time: dict[str, float] = {}  # Each stage's, without the stages inside it.
         self.of_event_loop = isinstance(span, Freeze) and span.of == "event_loop"
         # How a freeze ended, how the engine died, or the stage in which a start failed.
         self.state: str | None

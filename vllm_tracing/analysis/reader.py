@@ -8,6 +8,7 @@ from typing import cast
 
 from vllm_tracing.analysis import joining, otlp, source
 from vllm_tracing.analysis.engine_spans import EngineSpans
+from vllm_tracing.analysis.handover import join_halves
 from vllm_tracing.analysis.model import Core, Request, Server, Traces
 from vllm_tracing.analysis.source import Source, UnreadableFile
 from vllm_tracing.analysis.upgrade import Upgrade
@@ -26,8 +27,13 @@ _ORDER = attrgetter("start_ns", "span_id")
 OnProgress = Callable[[float | None, int], None]
 
 
-def read_traces(paths: Sequence[Source], on_progress: OnProgress | None = None) -> Traces:
-    """Raises UnreadableFile for a file of the wrong kind, or if no file holds a request."""
+def read_traces(
+    paths: Sequence[Source], on_progress: OnProgress | None = None, *, by_node: bool = False
+) -> Traces:
+    """Raises UnreadableFile for a file of the wrong kind, or if no file holds a request.
+
+    With `by_node`, the halves of a split request stay two requests, each on its own server.
+    """
     joiner = _Joiner(Traces([source.name_of(path) for path in paths]))
     sizes = [source.size_of(path) for path in paths]
     total = 0 if None in sizes else sum(filter(None, sizes))
@@ -45,7 +51,7 @@ def read_traces(paths: Sequence[Source], on_progress: OnProgress | None = None) 
     try:
         for path in paths:
             joiner.read(path, on_bytes)
-        return joiner.finish()
+        return joiner.finish(by_node)
     finally:
         if collecting:
             gc.enable()
@@ -167,7 +173,7 @@ class _Joiner:
                 request.cores = sorted(request.cores, key=_ORDER)
                 request.main_core = joining.main_core(request)
 
-    def finish(self) -> Traces:
+    def finish(self, by_node: bool) -> Traces:
         traces = self.traces
         traces.other_spans += self._foreign_spans
         self._join_cores()
@@ -186,11 +192,13 @@ class _Joiner:
         for request in traces.requests:
             if not request.verdict.ledger and not request.is_derived:
                 joining.derive_verdict(request)
-        joining.link_culprits(traces.requests)
         # Other services' resources are in `_servers` too, and are no vLLM servers.
         spans = (*traces.requests, *self._cores.values(), *traces.timelines, *traces.events)
         traces.servers = list(dict.fromkeys(map(attrgetter("server"), spans)))
         _name_servers(traces.servers)
+        if not by_node:
+            traces.requests = join_halves(traces.requests)
+        joining.link_culprits(traces.requests)
         traces.simulated = any(
             server.resource.get(names.SIMULATED_RESOURCE) == "true" for server in traces.servers
         )

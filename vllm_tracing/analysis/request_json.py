@@ -6,7 +6,7 @@ Every field of the schema's `Request`, `Verdict` and `Core` is there under its o
 from msgspec.structs import asdict
 
 from vllm_tracing.analysis.diagnosis import diagnose
-from vllm_tracing.analysis.handover import Handover
+from vllm_tracing.analysis.handover import describe
 from vllm_tracing.analysis.model import Core, Request, Traces
 from vllm_tracing.analysis.otlp import Json
 from vllm_tracing.analysis.wording import label
@@ -76,7 +76,7 @@ def _verdict_json(request: Request) -> Json:
 
 def request_json(request: Request, traces: Traces) -> Json:
     diagnosis, fields = diagnose(request), fields_json(request)
-    computed = ("core_only", "per_token", "longest_gap", "preemptions", "shape")
+    computed = ("per_token", "longest_gap", "preemptions", "shape")
     return {
         **brief_json(request),
         **fields,
@@ -94,11 +94,14 @@ def request_json(request: Request, traces: Traces) -> Json:
     }
 
 
-def handover_json(handover: Handover, traces: Traces) -> Json:
-    fields = ("between", "same_clock", "kv_load", "transferred_tokens", "first_token")
+def handover_json(request: Request, traces: Traces) -> Json | None:
+    if (handover := request.handover) is None:
+        return None
+    fields = ("between", "same_clock", "kv_load", "transferred_tokens")
     return {
-        "explanation": handover.describe(),
-        "duration": (handover.end_ns - handover.start_ns) / 1e9,
+        "explanation": describe(handover),
+        "duration": request.seconds,
+        "first_token": request.first_token,
         **{name: getattr(handover, name) for name in fields},
         "prefill": request_json(handover.prefill, traces),
         "decode": request_json(handover.decode, traces),

@@ -45,6 +45,6 @@ def find_requests(requests: Sequence[Request], query: str) -> list[Request]:
         ),
     ]
     for matches in tiers:
-        if found := [request for request in requests if matches(request)]:
+        if found := [r for r in requests if any(map(matches, r.handover or (r,)))]:
             return found
     return []

@@ -115,7 +115,16 @@ def notes_on(traces: Traces) -> list[str]:
             f"Sampling kept {kept:,} of these for being slow, unsuccessful or a culprit, so the "
             "figures look worse than the whole traffic's."
         )
-    if partial := sum([request.partial or request.core_only for request in traces.requests]):
+    if core_only := sum([request.core_only for request in traces.requests]):
+        notes.append(f"Only the engine core's side is known for {core_only:,} of these.")
+    if wholes := sum([request.handover is not None for request in traces.requests]):
+        notes.append(
+            f"{wholes:,} of these ran on a prefill node and a decode node, and count once. "
+            "--by server shows each node's half."
+        )
+    if halves := sum([request.split_role is not None for request in traces.requests]):
+        notes.append(f"{halves:,} of these are one half of a request that was split between nodes.")
+    if partial := sum([request.partial for request in traces.requests]):
         notes.append(f"Only part of the trace is here for {partial:,} of these.")
     if derived := sum([r.is_derived and not r.was_turned_away for r in traces.requests]):
         is_all = all(request.is_derived for request in traces.requests)
@@ -125,6 +134,8 @@ def notes_on(traces: Traces) -> list[str]:
 
 def notes_on_request(request: Request, traces: Traces) -> list[str]:
     notes = [SIMULATED_NOTE] if traces.simulated else []
+    if request.split_role:
+        notes.append(f"This is only the {request.split_role} node's half of a split request.")
     if request.is_derived and request.cores:
         notes.append(f"This trace has {_DERIVED}")
     if omitted := sum(core.phases_omitted for core in request.cores):

@@ -14,7 +14,7 @@ from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.side_by_side import comparison_sections
 from vllm_tracing.cli.terminal import Terminal, error
-from vllm_tracing.cli.trace_files import add_where_argument, load
+from vllm_tracing.cli.trace_files import add_where_argument, is_about_nodes, load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _read(pattern: str, conditions: list[Condition]) -> Traces:
     paths = [] if os.path.exists(pattern) else sorted(glob.glob(os.path.expanduser(pattern)))
-    traces = load(paths or [pattern])
+    traces = load(paths or [pattern], by_node=is_about_nodes(conditions))
     if not traces.requests:
         raise BadSelection(f"{pattern} holds no request.")
     try:

@@ -5,7 +5,6 @@ import json
 import sys
 
 from vllm_tracing.analysis.as_json import summary_json
-from vllm_tracing.analysis.handover import handover_of
 from vllm_tracing.analysis.investigation import during, investigate
 from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.request_json import brief_json, handover_json, request_json
@@ -21,10 +20,11 @@ from vllm_tracing.cli.trace_files import (
     add_period_arguments,
     add_where_argument,
     chosen_period,
+    is_about_nodes,
     load,
     sources,
 )
-from vllm_tracing.cli.waterfall import across_nodes, waterfall
+from vllm_tracing.cli.waterfall import waterfall
 from vllm_tracing.replay.suggestion import KV_ROOM_FLAG, whatif_command
 
 _MOST_CANDIDATES = 20
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         _TOP_GROUPS_IN_JSON if args.json else _TOP_GROUPS if args.by else top
     )
     try:
-        everything = load(sources(args))
+        everything = load(sources(args), by_node=is_about_nodes(args.where, args.by))
         traces, period = where(everything, args.where), chosen_period(args, everything)
         if args.request is not None:
             found = find_requests(during(traces, period).requests, args.request)
@@ -97,20 +97,17 @@ def _whatif_lines(command: str | None, terminal: Terminal) -> list[str]:
 
 def _explain_request(found: list[Request], traces: Traces, args: argparse.Namespace) -> int:
     terminal = Terminal()
-    handover = handover_of(found[0], traces.requests) if len(found) in (1, 2) else None
-    if handover and set(found) == set(handover):
-        found = [handover.decode]
     if len(found) != 1:
         return _refuse(found, traces, args)
     [request], whatif = found, None
-    if request.verdict.advice and not args.live:
+    if request.verdict.advice and not args.live and not request.handover:
         subject = request.verdict.advice_for or request.verdict.cause
         whatif = whatif_command([subject], request.server, traces.files)
     if args.json:
-        more = {"handover": handover and handover_json(handover, traces), "whatif": whatif}
+        more = {"handover": handover_json(request, traces), "whatif": whatif}
         terminal.print(json.dumps(request_json(request, traces) | more, indent=2))
         return 0
-    lines = across_nodes(handover, terminal) if handover else waterfall(request, terminal)
+    lines = waterfall(request, terminal)
     lines += _whatif_lines(whatif, terminal)
     for note in notes_on_request(request, traces):
         lines += ["", *terminal.wrap(note, "dim")]

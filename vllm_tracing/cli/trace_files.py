@@ -13,6 +13,8 @@ from vllm_tracing.analysis.source import Lines, Source, UnreadableFile
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, warn
 
+_NODE_KEYS = ("server", "engine", "host.name", "service.name", "vllm.split.role")
+
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -101,12 +103,19 @@ def add_where_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(paths: Sequence[Source | os.PathLike[str]]) -> Traces:
+def is_about_nodes(conditions: Sequence[Condition], by: str | None = None) -> bool:
+    """A question about servers or engines takes each half of a split request by itself."""
+    keys = {by, *(condition.key for condition in conditions)}
+    return not keys.isdisjoint(_NODE_KEYS)
+
+
+def load(paths: Sequence[Source | os.PathLike[str]], *, by_node: bool = False) -> Traces:
     """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
     with Progress("Reading:") as progress:
         traces = read_traces(
             [path if isinstance(path, Lines) else os.fspath(path) for path in paths],
             lambda share, spans: progress.update(share, f"{spans:,} spans"),
+            by_node=by_node,
         )
     # What was read lives until the command ends, so the collector need never walk it.
     gc.freeze()

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from vllm_tracing.analysis.diagnosis import Advice, diagnose
 from vllm_tracing.analysis.facts import facts_of
-from vllm_tracing.analysis.handover import Handover
-from vllm_tracing.analysis.model import Core, Request, stretch
+from vllm_tracing.analysis.model import Core, Handover, Request
 from vllm_tracing.analysis.wording import count, duration, moment, percent
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
-from vllm_tracing.schema.causes import cause_named, threshold
+from vllm_tracing.schema.causes import HANDOVER, cause_named, threshold
 from vllm_tracing.schema.core import Phase
 from vllm_tracing.schema.names import TIME_PARTS
 
@@ -36,7 +35,11 @@ def waterfall(request: Request, terminal: Terminal, *, brief: bool = False) -> l
         facts.append(trace)
     lines += _facts(facts, terminal)
     gap = [] if brief else [""]
-    lines += [*gap, *terminal.table((), _rows(request, request, terminal), "<><<"), *gap]
+    if request.handover:
+        lines[0] += " across two nodes"
+        lines += [*gap, *_rows_by_node(request.handover, request, terminal), *gap]
+    else:
+        lines += [*gap, *terminal.table((), _rows(request, request, terminal), "<><<"), *gap]
     diagnosis = diagnose(request)
     lines += [] if brief else _ledger(request, terminal)
     lines += terminal.wrap(diagnosis.sentence)
@@ -50,7 +53,7 @@ def _facts(facts: list[str], terminal: Terminal) -> list[str]:
     return [terminal.paint(line, "dim") for line in lines]
 
 
-def _track(phases: Sequence[Phase], axis: Request | Handover, terminal: Terminal) -> str:
+def _track(phases: Sequence[Phase], axis: Request, terminal: Terminal) -> str:
     width = max(terminal.width - _ROOM_BESIDE_THE_BARS, 12)
     scale = width / max(axis.end_ns - axis.start_ns, 1)
     full, sliver, empty = "█▏·" if terminal.unicode else "#|."
@@ -100,7 +103,7 @@ def _preprocess_parts(request: Request, terminal: Terminal) -> list[list[str]]:
     ]
 
 
-def _rows(request: Request, axis: Request | Handover, terminal: Terminal) -> list[list[str]]:
+def _rows(request: Request, axis: Request, terminal: Terminal) -> list[list[str]]:
     timeline, last, followed = request.timeline(), request.main_core, request.followed_cores
     rows, longest = [], max(request.times, key=request.times.__getitem__, default=None)
     for name in TIME_PARTS:
@@ -176,32 +179,19 @@ def _relations(request: Request, terminal: Terminal) -> list[str]:
     return lines
 
 
-def across_nodes(handover: Handover, terminal: Terminal) -> list[str]:
+def _rows_by_node(handover: Handover, whole: Request, terminal: Terminal) -> list[str]:
     """A request's halves on a prefill node and a decode node, on one time axis."""
-    prefill, decode = handover
-    title = terminal.paint(terminal.text(decode.id), "bold")
-    length = duration((handover.end_ns - handover.start_ns) / 1e9)
-    lines = [f"{title}  {outcome_text(decode.outcome, terminal)}  {length} across two nodes"]
-    tokens = dict(facts_of(decode)).get("tokens")
-    lines += _facts([f"tokens {tokens}", moment(handover.start_ns)][not tokens :], terminal)
-    rows = _rows(prefill, handover, terminal)
-    split = len(rows)
-    if handover.between > 0:
-        gap = [stretch(start_ns=prefill.end_ns, end_ns=decode.start_ns, name="hand-over")]
-        track = _track(gap, handover, terminal)
-        rows.append(["hand-over", duration(handover.between), track, "between the nodes"])
-    resume = len(rows)
-    table = terminal.table((), rows + _rows(decode, handover, terminal), "<><<")
+    prefill, decode = (_rows(half, whole, terminal) for half in handover)
+    between = [
+        ["hand-over", duration(gap.seconds), _track([gap], whole, terminal), "between the nodes"]
+        for gap in whole.timeline()
+        if gap.name == HANDOVER
+    ]
+    table = terminal.table((), prefill + between + decode, "<><<")
 
     def heading(role: str, half: Request) -> str:
         name = terminal.paint(terminal.text(half.server.name, 40), "bold")
         return f"  {role} node {name} {terminal.paint(f'(span {half.span_id})', 'dim')}"
 
-    lines += ["", heading("Prefill", prefill), *table[:split], "", *table[split:resume]]
-    lines += [""] if resume > split else []
-    lines += [heading("Decode", decode), *table[resume:], "", *terminal.wrap(handover.describe())]
-    for role, half in (("prefill", prefill), ("decode", decode)):
-        diagnosis = diagnose(half)
-        lines += ["", *terminal.wrap(f"On the {role} node: {diagnosis.sentence}")]
-        lines += _advice(diagnosis.advice, terminal) + _relations(half, terminal)
-    return lines
+    table.insert(len(prefill + between), heading("Decode", handover.decode))
+    return [heading("Prefill", handover.prefill), *table]

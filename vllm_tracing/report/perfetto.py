@@ -58,9 +58,8 @@ class _Events:
             **({"culprit": request.culprit_id} if request.culprit_id else {}),
         }
         args = {name: escape(value) for name, value in args.items()}
-        name = "llm_core" if request.core_only else "llm_request"
         yield self._track(track, request.id)
-        yield self._slice(name, track, request.start_ns, request.end_ns, args)
+        yield self._slice("llm_request", track, request.start_ns, request.end_ns, args)
         yield from self._phases(track, request.timeline())
         for number, core in enumerate(request.cores if len(request.cores) > 1 else (), start=1):
             yield self._track(track + number, f"{request.id} core {number}")

@@ -9,6 +9,7 @@ from vllm_tracing.schema.formatting import share_of
 
 # A second is the request's own work, or a loss, or cannot be told to be either.
 OWN, LOSS, UNKNOWN = "own", "loss", "unknown"
+HANDOVER = "handover"
 # A loss matters if it took this share of the request, or this many seconds.
 _MATTERS_SHARE, MATTERS_SECONDS = 0.1, 0.5
 
@@ -300,6 +301,13 @@ _CAUSES = (
         "spent {} after the engine was done, until the response was delivered",
         phase="respond",
         kind=OWN,
+    ),
+    Cause(
+        HANDOVER,
+        "hand-over",
+        "In the tools only: a split request's time between its prefill node and its decode node.",
+        "spent {} between the prefill node and the decode node",
+        phase=HANDOVER,
     ),
     Cause(
         "idle",

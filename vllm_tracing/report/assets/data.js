@@ -8,6 +8,7 @@ byId("data").remove();
 const SECOND = 1e6;
 const PHASES = [
   "preprocess", "queue", "prefill", "decode", "preempted", "recompute", "idle", "respond",
+  "handover",
 ];
 const WHOLE = [overview.extent[0], Math.max(overview.extent[1], overview.extent[0] + 1e4)];
 

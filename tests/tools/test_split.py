@@ -1,0 +1,79 @@
+"""Requests that a proxy split between a prefill node and a decode node, with known times."""
+
+import pytest
+
+from tests.tools import tracefile
+from tests.tools.tracefile import decided
+
+
+def half(role, link, start, name=None, **options):
+    """Each node has an id and a trace of its own for it."""
+    values = {"vllm.split.role": role, "vllm.split.id": link}
+    if role == "prefill":
+        options = {"own": (0.5, 0), "tokens": (4000, 1), **options}
+    else:
+        options = {"lost": {"queue_remote_kv": 0.2}, "tokens": (4000, 50), **options}
+    return decided(name or f"{role}-{link}", start, values=values, **options)
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    def write(prefills, decodes):
+        both = (("p", prefills), ("d", decodes))
+        return [tracefile.write(tmp_path / host, own, {"host.name": host}) for host, own in both]
+
+    return write
+
+
+def test_the_summary_counts_each_once_and_from_its_first_arrival(tool, nodes):
+    files = nodes(
+        [half("prefill", f"{n}", n) for n in range(8)],
+        [half("decode", f"{n}", n + 2.01) for n in range(8)],
+    )
+    summary = tool("explain", *files, "--json").json
+    assert summary["requests"] == 8
+    assert summary["latency"]["first_token"]["p50"] == pytest.approx(2.315)
+    assert summary["latency"]["duration"]["p50"] == pytest.approx(4.32)
+    (between,) = (total for total in summary["causes"] if total["cause"] == "handover")
+    assert (between["seconds"], between["main_cause_of"]) == (pytest.approx(12), 8)
+
+
+def test_a_question_about_servers_has_each_nodes_own_half(tool, nodes):
+    files = nodes([half("prefill", "a", 0)], [half("decode", "a", 1)])
+    own = tool("explain", *files, "--where", "server=p", "--json").json
+    assert own["latency"]["duration"]["p50"] == pytest.approx(0.51)
+    assert "one half of a request" in " ".join(own["notes"])
+
+
+@pytest.mark.parametrize("query", ["prefill-a", "decode-a"])
+def test_either_nodes_id_finds_the_whole(tool, nodes, query):
+    files = nodes([half("prefill", "a", 0)], [half("decode", "a", 1)])
+    assert tool("explain", *files, "-r", query, "--json").json["duration"] == pytest.approx(3.31)
+
+
+def test_time_on_both_nodes_at_once_counts_once(tool, nodes):
+    decode = half("decode", "a", 0, lost={"queue_remote_kv": 0.6})
+    found = tool("explain", *nodes([half("prefill", "a", 0)], [decode]), "-r", "a", "--json").json
+    ledger = found["verdict"]["ledger"]
+    assert sum(ledger.values()) == pytest.approx(found["duration"]) == pytest.approx(2.71)
+    assert ledger["queue_remote_kv"] == pytest.approx(0.095) and "handover" not in ledger
+
+
+def test_a_culprit_on_the_prefill_node_is_the_whole_request(tool, nodes):
+    big = half("prefill", "big", 0, own=(3, 0))
+    victim = half("prefill", "v", 0.1, lost={"queue_token_budget": 2.9}, culprit=(big, 2.9))
+    files = nodes([big, victim], [half("decode", "big", 3.1), half("decode", "v", 3.6)])
+    verdict = tool("explain", *files, "-r", "decode-v", "--json").json["verdict"]
+    assert (verdict["cause"], verdict["culprit"]["in_file"]) == ("queue_token_budget", True)
+    victims = tool("explain", *files, "-r", "decode-big", "--json").json["verdict"]["victims"]
+    assert [each["id"] for each in victims] == ["decode-v"]
+
+
+def test_a_link_that_repeats_pairs_the_nearest_and_a_lone_half_stays(tool, nodes):
+    files = nodes(
+        [half("prefill", "a", 0), half("prefill", "a", 20), half("prefill", "lone", 40)],
+        [half("decode", "a", 1), half("decode", "a", 21)],
+    )
+    summary = tool("explain", *files, "--json").json
+    assert summary["requests"] == 3
+    assert summary["latency"]["duration"]["max"] == pytest.approx(3.31)
