@@ -124,9 +124,9 @@ async def behind_a_load(client: Client) -> Timed:
 
 async def behind_a_long_text(client: Client) -> Timed:
     """These are too long for the model, which shows only once they are tokenized."""
-    for _ in range(3):
-        client.send("a1 b2 c3 d4 " * 50_000, 1)
-    return await _behind(client, "Hello", 1, wait=0.1)
+    for _ in range(4):
+        client.send("a1 b2 c3 d4 " * 30_000, 1)
+    return await _behind(client, "Hello", 1, wait=0.2)
 
 
 async def between_prefill_steps(client: Client) -> Timed:

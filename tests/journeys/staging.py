@@ -44,7 +44,11 @@ class GatewayServer(Server):
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
             *("--middleware", "tests.journeys.scripts.middleware.Staged"),
             *(("--max-num-queued-reqs", str(MAX_QUEUED)) if LIMITS_ITS_QUEUE else ()),
-            *(("--trust-request-chat-template",) if HAS_RENDERER else ()),
+            *(
+                ("--trust-request-chat-template", "--renderer-num-workers=1")
+                if HAS_RENDERER
+                else ()
+            ),
         ]
         env = {"TRACE_VLLM_TENANT": "api_key", **(env or {})}
         super().__init__(directory, *args, env=env, **options)
