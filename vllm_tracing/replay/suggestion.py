@@ -33,6 +33,8 @@ def whatif_command(causes: Iterable[str | None], server: Server, files: list[str
     factors = _HIGHER[name] if advice.higher else _LOWER
     name = _BLOCKS if name in _KV_ROOM else name
     settings: dict[str, Any] = {**server.settings, _BLOCKS: server.settings.get("num_gpu_blocks")}
+    if name == "long_prefill_token_threshold" and not settings.get(name):
+        settings[name] = settings.get("max_num_batched_tokens")  # That limits a chunk until then.
     if not isinstance(settings.get(name), int):
         return None
 

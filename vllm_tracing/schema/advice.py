@@ -10,7 +10,6 @@ class Advice(NamedTuple):
     text: str
     setting: str | None = None  # The one that the text names first, which `whatif` would try.
     higher: bool = True
-    value: int | None = None  # One that is worth trying, if the text names one.
 
 
 # Beside the settings, if it is known: the most tokens of the culprit's prompt in one step.
@@ -83,7 +82,7 @@ def shorter_chunks(settings: EngineSettings) -> Advice:
     value = 1 << max((chunk or 2048).bit_length() - 3, 0)  # A quarter, down to a power of two.
     now = f" (now {settings[name]:,})" if settings.get(name) else ""
     effect = "cuts a long prompt into short steps with room for others, and delays its first token"
-    return Advice(f"{flag_of(name)} {value}{now} {effect}.", name, False, value)
+    return Advice(f"{flag_of(name)} {value}{now} {effect}.", name, False)
 
 
 def more_tokens(settings: EngineSettings) -> Advice:
