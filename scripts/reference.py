@@ -21,8 +21,9 @@ from vllm_tracing.daemon.export.metrics.tenant_labels import (  # noqa: E402
 )
 from vllm_tracing.daemon.export.otlp import otel_settings  # noqa: E402, F401
 from vllm_tracing.schema import causes, core, coverage, engine, names, settings, steps  # noqa: E402
-from vllm_tracing.schema.attributes import Attributed, layout_of, name_of  # noqa: E402
+from vllm_tracing.schema.attributes import Attributed, layout_of, name_of, names_in  # noqa: E402
 from vllm_tracing.schema.request import Request  # noqa: E402
+from vllm_tracing.schema.request_log import LogNote, Row  # noqa: E402
 from vllm_tracing.schema.slo import SLO_ATTRIBUTE  # noqa: E402
 from vllm_tracing.schema.verdict import Verdict  # noqa: E402
 
@@ -72,6 +73,10 @@ def _attribute_rows(kind: type[Attributed]) -> Iterable[Sequence[str]]:
 
 def _attributes(kind: type[Attributed], heading: str = "Attribute") -> str:
     return _table((heading, "Unit", "Meaning"), _attribute_rows(kind))
+
+
+def _unexplained(kind: type[Attributed]) -> str:
+    return ", ".join(f"`{name}`" for name in names_in(kind) if name not in meanings_in(kind))
 
 
 def _default(setting: settings.Setting[Any]) -> str:
@@ -243,6 +248,19 @@ all are 0. The span also has `vllm.engine.index`.
 ### {names.STEP_MODEL_SPAN}
 
 {_attributes(steps.StepModelNote)}
+
+### {names.REQUEST_LOG_SPAN}
+
+One row for every request, sampled or not. {inspect.getdoc(LogNote)}
+
+{_attributes(LogNote)}
+
+Each other attribute is a column: a JSON array in a text, with one value if all rows have the same.
+`vllm.log.arrival` is in microseconds after the span's start.
+
+{_attributes(Row, "Column")}
+
+These are as on `llm_request` and `llm_core`: {_unexplained(Row)}.
 
 ### {names.COVERAGE_SPAN}
 

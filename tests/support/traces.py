@@ -25,6 +25,7 @@ _ENGINE_SPANS = {
     **{kind.span_name: names_in(kind) for kind in (Startup, Freeze, Crash, StepModelNote)},
     names.TIMELINE_SPAN: names_in(EngineSpan) + names_in(EngineSecond),
 }
+_ABOUT_THE_TRACER = names.COVERAGE_SPAN, names.REQUEST_LOG_SPAN
 PROGRESS = set(names_in(Milestone)) - {"schedule.kind", "finish.status"}
 _EVENT_ATTRIBUTES = {
     **{name: set() for name in names.REQUEST_EVENTS},
@@ -152,7 +153,7 @@ def is_about_an_engine(span):
 
 def request_spans(spans):
     """Without those that are about an engine as a whole, or about the tracer."""
-    return [s for s in spans if not is_about_an_engine(s) and s.name != names.COVERAGE_SPAN]
+    return [s for s in spans if not is_about_an_engine(s) and s.name not in _ABOUT_THE_TRACER]
 
 
 def check_spans(spans, extra_attributes=()):
@@ -165,6 +166,8 @@ def check_spans(spans, extra_attributes=()):
             _check_span(span, _ENGINE_SPANS.get(span.name, {"error.type"}), {names.STEP_EVENT})
         elif span.name == names.COVERAGE_SPAN:
             _check_span(span, names_in(CoverageNote), ())
+        elif span.name == names.REQUEST_LOG_SPAN:
+            assert all(name.startswith("vllm.log.") for name in span.attributes)
         elif span.span_id not in placed:
             assert span.name == names.STEPS_SPAN, f"{span.name} belongs to no request"
             _check_span(span, set(span.attributes), {names.STEP_EVENT})

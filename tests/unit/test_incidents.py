@@ -41,7 +41,9 @@ class Stage(World):
         self.intake = SimpleNamespace(clock=START, senders=senders, refusing=False)
         self.intake.workers_of = lambda core: {}
         exporter = mock.Mock(metrics=Instruments(enabled=True))
-        exporter.export = lambda spans, **_: self.exported.extend(spans)
+        exporter.export = lambda spans, file_only=False, **_: self.exported.extend(
+            () if file_only and settings.SAMPLER.get() == "always_off" else spans
+        )
         self.traces = EngineTraces(exporter, Recorder(0))
         shared = exporter, self.traces, self.dumps, self.table, self.intake
         self.crashes = Crashes(*shared)

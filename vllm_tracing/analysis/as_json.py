@@ -120,6 +120,12 @@ def summary_json(found: Investigation) -> Json:
         },
         **_times_json(summary.start_ns, summary.end_ns),
         "models": summary.models,
+        "traces": len(traces.requests),
+        "arrivals_a_second": traces.arrivals_a_second,
+        "holes": [
+            {"server": server.name, **_times_json(start_ns, end_ns), "requests": requests}
+            for server, start_ns, end_ns, requests in traces.holes
+        ],
         "servers": [
             {name: getattr(server, name) for name in ("name", "version", "resource", "settings")}
             for server in traces.servers

@@ -1,16 +1,14 @@
 """Two sets of requests side by side: before and after a change, or a period and the rest."""
 
-import bisect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from vllm_tracing.analysis.figures import MEASURES, Figures, figures_of
-from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.selection import split_by_time
-from vllm_tracing.analysis.summary import coverage_note
-from vllm_tracing.analysis.table import table_of
+from vllm_tracing.analysis.summary import coverage_note, models_of
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.analysis.wording import label as as_typed
 from vllm_tracing.schema.causes import cause_named
@@ -55,15 +53,8 @@ class Comparison:
     warnings: list[str]
 
 
-def _side(traces: Traces, arrivals: list[Request], length_ns: int) -> Side:
-    """The rate is that of the whole traffic, so it is unknown if the sampling ratio changed."""
-    ratio, *others = traces.sampling_ratios or [1.0]
-    sampled, rate = sum([not request.kept_for for request in arrivals]), None
-    if ratio >= 1e-9 and not others and length_ns >= 10**9:
-        rate = sampled / ratio / (length_ns / 1e9)
-    return Side(
-        traces, figures_of(table_of(traces.requests), traces.timelines), arrivals_a_second=rate
-    )
+def _side(traces: Traces, arrivals_a_second: float | None) -> Side:
+    return Side(traces, figures_of(traces.table, traces.timelines), arrivals_a_second)
 
 
 def _rows(before: Side, after: Side) -> list[Row]:
@@ -86,7 +77,7 @@ def _rows(before: Side, after: Side) -> list[Row]:
     add("load", "cache_hit_rate", "prefix cache hit rate", "share", of_figures("cache_hit_rate"))
     for outcome in {**before.figures.outcomes, **after.figures.outcomes}.keys() - {"success"}:
         add("load", outcome, outcome, "share", _outcome_share(outcome))
-    tenants = [Counter(r.tenant for r in side.traces.requests) for side in (before, after)]
+    tenants = [Counter(side.traces.table.columns["tenant"].tolist()) for side in (before, after)]
     for tenant, _ in (tenants[0] + tenants[1]).most_common(50):
         if tenant is not None:
             shares = [each[tenant] / each.total() if each else None for each in tenants]
@@ -132,7 +123,7 @@ def _engine_figure(key: str) -> Callable[[Side], float | None]:
 
 def _settings_of(traces: Traces) -> dict[str, object]:
     """Where the servers of one side disagree, all their values."""
-    used = {request.server for request in traces.requests}
+    used = set(traces.table.columns["server"])
     values: dict[str, dict[str, object]] = {}
     for server in traces.servers:
         version = {"vLLM": server.version} if server.version else {}
@@ -178,29 +169,22 @@ def _unlike(before: Side, after: Side, rows: list[Row]) -> list[str]:
         warnings.append(
             f"The traffic differs ({'; '.join(differing)}), which may explain the rest."
         )
-    models = [{r.model for r in side.traces.requests if r.model} for side in (before, after)]
+    models = [set(models_of(side.traces.table)) for side in (before, after)]
     if models[0] != models[1]:
         warnings.append("The two sides served different models.")
     if before.traces.simulated != after.traces.simulated:
         warnings.append("Only one side ran on the simulated device.")
-    if any(request.kept_for for side in (before, after) for request in side.traces.requests):
-        warnings.append(
-            "Sampling kept some requests for being slow, so latency looks worse than it was."
-        )
     for name, side in (("BEFORE", before), ("AFTER", after)):
         if note := coverage_note(side.traces):
             warnings.append(note.replace("This", name, 1))
-    if len({all(r.is_derived for r in side.traces.requests) for side in (before, after)}) > 1:
+    if len({side.traces.table.columns["derived"].all() for side in (before, after)}) > 1:
         warnings.append("Only one side has verdicts, so the causes cannot be matched up.")
     return warnings
 
 
 def compare(before: Traces, after: Traces) -> Comparison:
     """Both must hold a request."""
-    old, new = (
-        _side(t, t.requests[1:], t.requests[-1].start_ns - t.requests[0].start_ns)
-        for t in (before, after)
-    )
+    old, new = (_side(each, each.arrivals_a_second) for each in (before, after))
     rows = _rows(old, new)
     warnings = _too_few(old, "BEFORE") + _too_few(new, "AFTER") + _unlike(old, new, rows)
     return Comparison(old, new, rows, _changed_settings(before, after), warnings)
@@ -209,13 +193,13 @@ def compare(before: Traces, after: Traces) -> Comparison:
 def against_the_rest(traces: Traces, since_ns: int, until_ns: int) -> Comparison | None:
     """The rest of the file is `before`, and the period `after`. None if either is empty."""
     period, rest = split_by_time(traces, since_ns, until_ns)
-    if not period.requests or not rest.requests:
+    if not period.table.size or not rest.table.size:
         return None
-    arrivals = [request.start_ns for request in traces.requests]
-    first, last = bisect.bisect_left(arrivals, since_ns), bisect.bisect_right(arrivals, until_ns)
-    outside = traces.requests[:first] + traces.requests[last:]
-    length_ns = max(min(until_ns, arrivals[-1]) - max(since_ns, arrivals[0]), 0)
-    old = _side(rest, outside, arrivals[-1] - arrivals[0] - length_ns)
-    new = _side(period, traces.requests[first:last], length_ns)
+    table, arrivals = traces.table, traces.table.columns["start_ns"]
+    first, last = int(arrivals[0]), int(arrivals[-1])
+    since, until = (min(max(time, first), last) for time in (since_ns, until_ns))
+    within = (arrivals >= since_ns) & (arrivals <= until_ns)
+    old = _side(rest, traces.arrival_rate(table.rows(~within), [(first, since), (until, last)]))
+    new = _side(period, traces.arrival_rate(table.rows(within), [(since, until)]))
     warnings = _too_few(old, "The rest") + _too_few(new, "The period")
     return Comparison(old, new, _rows(old, new), _changed_settings(rest, period), warnings)

@@ -6,9 +6,14 @@ from vllm_tracing.analysis.comparison import Comparison, against_the_rest
 from vllm_tracing.analysis.crashes import Trait, common_traits
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
-from vllm_tracing.analysis.selection import BadSelection, Groups, group_by, split_by_time
+from vllm_tracing.analysis.selection import (
+    BadSelection,
+    Groups,
+    able_to_label,
+    group_by,
+    split_by_time,
+)
 from vllm_tracing.analysis.summary import Summary, summarize
-from vllm_tracing.analysis.table import table_of
 from vllm_tracing.analysis.wording import moment
 
 
@@ -38,7 +43,7 @@ def during(traces: Traces, period: tuple[int, int] | None) -> Traces:
     if period is None:
         return traces
     inside, _ = split_by_time(traces, *period)
-    if not inside.requests and not inside.events:
+    if inside.is_empty and not inside.events:
         raise BadSelection(
             f"No request was in flight from {moment(period[0])} to {moment(period[1])}."
         )
@@ -53,20 +58,19 @@ def investigate(
     top: int = 5,
     most_groups: int = 5,
 ) -> Investigation:
-    chosen = during(traces, period)
-    table = table_of(chosen.requests)
+    chosen = able_to_label(during(traces, period), by or "tenant")
     # What is usual comes from all of the traces, also when only a period is asked about.
     found = bad_periods(traces)
     if found and period:
         found = [each for each in found if each.start_ns <= period[1] and each.end_ns >= period[0]]
     return Investigation(
         traces=chosen,
-        summary=summarize(chosen, table, top, most_groups),
+        summary=summarize(chosen, top, most_groups),
         bad_periods=found,
         crash_traits=common_traits(chosen),
         spans_days=len({moment(time_ns)[:10] for time_ns in traces.extent()}) > 1,
         period=period,
         against_the_rest=against_the_rest(traces, *period) if period else None,
         group_key=by,
-        groups=group_by(chosen, table, by, most_groups) if by else None,
+        groups=group_by(chosen, by, most_groups) if by else None,
     )

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from vllm_tracing.analysis.table import TURNED_AWAY, Table, table_of
 from vllm_tracing.schema import core, coverage, names, request, steps
 from vllm_tracing.schema.attributes import layout_of
 from vllm_tracing.schema.causes import HANDOVER
@@ -29,6 +32,7 @@ class Server:
     settings: dict[str, Any] = field(default_factory=dict)
     version: str | None = None  # vLLM's.
     step_models: list[steps.StepModelNote] = field(default_factory=list)
+    is_logged: bool = False  # The files have its request log, so sampling changes no figure.
 
     @property
     def host(self) -> str:
@@ -75,7 +79,7 @@ class Request(request.Request, eq=False):
 
     @property
     def was_turned_away(self) -> bool:
-        return self.outcome in ("validation_error", "unauthorized", "overloaded")
+        return self.outcome in TURNED_AWAY
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -257,12 +261,24 @@ class Event:
         return self.kind != "startup" or bool(self.span.error_type or self.state)
 
 
+class Hole(NamedTuple):
+    """The files lack the requests that ended on a server in this time."""
+
+    server: Server
+    start_ns: int
+    end_ns: int
+    requests: int | None  # None if tracing was paused, so that they were not counted.
+
+
 @dataclass(slots=True)
 class Traces:
     """Everything read from one or more files. Requests and events are in order of their start."""
 
     files: list[str]
-    requests: list[Request] = field(default_factory=list)
+    table: Table = table_of(())  # Of all the traffic. Figures come from this.
+    requests: list[Request] = field(default_factory=list)  # Those with a trace, for the detail.
+    holes: list[Hole] = field(default_factory=list)
+    only_traced_for: str | None = None  # An attribute for which the table was cut to the traces.
     timelines: list[Timeline] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
@@ -277,8 +293,41 @@ class Traces:
     def sampling_ratios(self) -> list[float]:
         return sorted({each.ratio for each in self.coverage if each.ratio is not None})
 
+    def arrival_rate(self, chosen: Table, periods: Sequence[tuple[int, int]]) -> float | None:
+        """The requests a second, if these rows arrived in those periods. Holes are left out."""
+        rate, weights = 0.0, chosen.columns["weight"]
+        for server, rows in chosen.groups("server").items():
+            length_ns = sum(end - start for start, end in periods) - sum(
+                max(min(end, hole.end_ns) - max(start, hole.start_ns), 0)
+                for hole in self.holes
+                if hole.server is server
+                for start, end in periods
+            )
+            rate += weights[rows].sum() / (length_ns / 1e9) if length_ns >= 10**9 else np.nan
+        return float(rate) if rate > 0 else None
+
+    @property
+    def arrivals_a_second(self) -> float | None:
+        if (size := self.table.size) < 2:
+            return None
+        first, last = self.table.columns["start_ns"][[0, -1]].tolist()
+        return self.arrival_rate(self.table.rows(np.arange(1, size)), [(first, last)])
+
+    @property
+    def uncounted(self) -> list[Request]:
+        """The traces that were kept beyond the ratio and are in no figure, for want of the log."""
+        return [each for each in self.requests if each.kept_for and not each.server.is_logged]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.table.size or self.requests)
+
     def extent(self) -> tuple[int, int]:
         """From the first arrival to the last end, with any freeze or crash."""
-        events = [event for event in self.events if event.is_trouble or not self.requests]
+        events = [event for event in self.events if event.is_trouble or self.is_empty]
         spans: list[Request | Event] = [*self.requests, *events]
-        return min([span.start_ns for span in spans]), max([span.end_ns for span in spans])
+        starts, ends = [span.start_ns for span in spans], [span.end_ns for span in spans]
+        if self.table.size:
+            starts.append(int(self.table.columns["start_ns"][0]))
+            ends.append(int(self.table.columns["end_ns"].max()))
+        return min(starts), max(ends)

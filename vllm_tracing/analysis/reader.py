@@ -10,6 +10,7 @@ from vllm_tracing.analysis import joining, otlp, source
 from vllm_tracing.analysis.engine_spans import EngineSpans
 from vllm_tracing.analysis.handover import join_halves
 from vllm_tracing.analysis.model import Core, Request, Server, Traces
+from vllm_tracing.analysis.request_log import RequestLog
 from vllm_tracing.analysis.source import Source, UnreadableFile
 from vllm_tracing.analysis.upgrade import Upgrade
 from vllm_tracing.analysis.wording import count, label
@@ -28,13 +29,18 @@ OnProgress = Callable[[float | None, int], None]
 
 
 def read_traces(
-    paths: Sequence[Source], on_progress: OnProgress | None = None, *, by_node: bool = False
+    paths: Sequence[Source],
+    on_progress: OnProgress | None = None,
+    *,
+    by_node: bool = False,
+    for_replay: bool = False,
 ) -> Traces:
     """Raises UnreadableFile for a file of the wrong kind, or if no file holds a request.
 
-    With `by_node`, the halves of a split request stay two requests, each on its own server.
+    With `by_node`, the halves of a split request stay two requests, each on its own server. With
+    `for_replay`, `requests` has one for each row of the log, whether or not it has a trace.
     """
-    joiner = _Joiner(Traces([source.name_of(path) for path in paths]))
+    joiner = _Joiner(Traces([source.name_of(path) for path in paths]), RequestLog(for_replay))
     sizes = [source.size_of(path) for path in paths]
     total = 0 if None in sizes else sum(filter(None, sizes))
     done = 0
@@ -60,8 +66,8 @@ def read_traces(
 class _Joiner:
     """Spans are kept by their trace id followed by their span id."""
 
-    def __init__(self, traces: Traces) -> None:
-        self.traces = traces
+    def __init__(self, traces: Traces, log: RequestLog) -> None:
+        self.traces, self._log = traces, log
         self._requests: dict[str, Request] = {}
         self._cores: dict[str, Core] = {}
         self._phases: defaultdict[str, list[Phase]] = defaultdict(list)  # By their core.
@@ -120,6 +126,8 @@ class _Joiner:
             self._add_core(span, server)
         elif span.name == names.REQUEST_SPAN:
             self._add_request(span, server)
+        elif span.name == names.REQUEST_LOG_SPAN:
+            self._log.add(span, server)
         elif not self._engine_spans.add(span, server):
             self.traces.other_spans += 1
 
@@ -178,7 +186,7 @@ class _Joiner:
         traces.other_spans += self._foreign_spans
         self._join_cores()
         self._engine_spans.finish()
-        if not self._requests and not traces.events:
+        if not (self._requests or self._log.servers or traces.events):
             raise UnreadableFile(" ".join([self._why_empty(), *traces.warnings]))
         if strays := sum(map(len, self._phases.values())):
             traces.warnings.append(
@@ -194,11 +202,14 @@ class _Joiner:
                 joining.derive_verdict(request)
         # Other services' resources are in `_servers` too, and are no vLLM servers.
         spans = (*traces.requests, *self._cores.values(), *traces.timelines, *traces.events)
-        traces.servers = list(dict.fromkeys(map(attrgetter("server"), spans)))
+        traces.servers = list(
+            dict.fromkeys([*map(attrgetter("server"), spans), *self._log.servers])
+        )
         _name_servers(traces.servers)
         if not by_node:
             traces.requests = join_halves(traces.requests)
         joining.link_culprits(traces.requests)
+        self._log.finish(traces)
         traces.simulated = any(
             server.resource.get(names.SIMULATED_RESOURCE) == "true" for server in traces.servers
         )

@@ -2,18 +2,34 @@
 
 import dataclasses
 import difflib
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import functools
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from vllm_tracing.analysis.figures import Figures, figures_of, total
 from vllm_tracing.analysis.model import Request, Server, Timeline, Traces
-from vllm_tracing.analysis.table import Table
+from vllm_tracing.analysis.table import Column, Table, among, groups_in, table_of
 from vllm_tracing.analysis.wording import label as as_typed
-from vllm_tracing.schema.attributes import as_written, to_attributes
+from vllm_tracing.schema.attributes import as_written, name_of, to_attributes
+from vllm_tracing.schema.request_log import COPIED_FROM_REQUEST
+from vllm_tracing.schema.verdict import Culprit, Verdict
 
-Label = Callable[[Request], str | None]
 SHORT_KEYS = ("tenant", "model", "server", "engine", "outcome", "route", "operation", "cause")
+# The attributes that every row has, and their columns.
+_COLUMNS = {
+    **{name_of(Request, name): name for name in COPIED_FROM_REQUEST},
+    **{name_of(Verdict, name): name for name in ("cause", "ttft_cause")},
+    **{name_of(Culprit, name): f"culprit_{name}" for name in ("tenant", "cause")},
+}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Engine:
+    server: Server
+    index: int
 
 
 class BadSelection(Exception):
@@ -43,37 +59,66 @@ class Groups(NamedTuple):
     delayed_others: float
 
 
-def _engine(request: Request, with_server: bool) -> str | None:
-    core = request.main_core
-    if core is None or core.engine is None:
-        return None
-    return f"{core.server.name}/{core.engine}" if with_server else str(core.engine)
+def _is_traced(table: Table) -> Column:
+    return ~among(table.columns["trace"], [None])
 
 
-def labeller(traces: Traces, key: str) -> Label:
-    """An attribute is looked for on llm_request, then on its llm_core, then on the resource."""
-    if key == "server":
-        return lambda request: request.server.name
+def _resource_has(traces: Traces, key: str) -> bool:
+    return any(key in server.resource for server in traces.servers)
+
+
+def able_to_label(traces: Traces, key: str) -> Traces:
+    """If only traces have that attribute, the table is cut to the sampled ones."""
+    is_in_rows = key in SHORT_KEYS or key in _COLUMNS or _resource_has(traces, key)
+    if is_in_rows or _is_traced(traces.table).all():
+        return traces
+    is_sampled = [bool(each and not each.kept_for) for each in traces.table.columns["trace"]]
+    table = traces.table.rows(np.array(is_sampled))
+    table = table._replace(columns={**table.columns, "weight": np.full(table.size, np.nan)})
+    return dataclasses.replace(traces, table=table, only_traced_for=key)
+
+
+def labels_of(traces: Traces, table: Table, key: str) -> Column:
+    """Each row's value as a text. An attribute is looked for on the spans, then on the resource."""
     if key == "engine":
-        return lambda request: _engine(request, with_server=len(traces.servers) > 1)
-    if key == "cause":
-        return lambda request: request.verdict.cause
+        engines = _engines_of(table).tolist()
+        prefix = "{}/" if len(traces.servers) > 1 else ""
+        names = {e: e and prefix.format(e.server.name) + str(e.index) for e in set(engines)}
+        return _objects(map(names.get, engines))
+    if key == "server":
+        return _objects(server.name for server in table.columns["server"])
     if key in SHORT_KEYS:
-        return lambda request: getattr(request, key)
-    known, values = set(SHORT_KEYS), {}
-    for request in traces.requests:
-        found: dict[str, Any] = dict(request.server.resource)
-        for span in filter(None, (request.main_core, request)):
-            found |= to_attributes(as_written(span))
-        known.update(found)
-        if found.get(key) is not None:
-            values[request] = as_typed(found[key])
+        return table.columns[key]
+    if key in _COLUMNS:
+        values = table.columns[_COLUMNS[key]].tolist()
+        return _objects(None if v is None or v != v else as_typed(v) for v in values)
+    if _resource_has(traces, key):
+        return _objects(server.resource.get(key) for server in table.columns["server"])
+    found = (_attributes_of(request).get(key) for request in table.columns["trace"])
+    labels = _objects(None if value is None else as_typed(value) for value in found)
+    if among(labels, [None]).all():
+        _check_known(traces, key)
+    return labels
+
+
+def _objects(values: Iterable[Any]) -> Column:
+    return np.fromiter(values, object)
+
+
+def _attributes_of(request: Request) -> dict[str, Any]:
+    core = to_attributes(as_written(request.main_core)) if request.main_core else {}
+    return core | to_attributes(as_written(request))
+
+
+def _check_known(traces: Traces, key: str) -> None:
+    known = set(SHORT_KEYS).union(
+        *(server.resource for server in traces.servers), *map(_attributes_of, traces.requests)
+    )
     if key not in known:
         close = difflib.get_close_matches(key, known, n=1)
         close = [name for name in sorted(known) if name.endswith(f".{key}")][:3] or close
         hint = f"Did you mean {' or '.join(close)}?" if close else f"Try {', '.join(SHORT_KEYS)}."
         raise BadSelection(f"No request has an attribute '{key}'. {hint}")
-    return values.get
 
 
 def _same(typed: str, value: str | None) -> bool:
@@ -85,41 +130,54 @@ def _same(typed: str, value: str | None) -> bool:
     return "." in typed and typed.rstrip("0").removesuffix(".") == value
 
 
-def _engines_of(request: Request) -> list[tuple[Server, int | None]]:
-    return [(core.server, core.engine) for core in request.cores]
+def _engines_of(table: Table) -> Column:
+    """None for a request that reached no engine."""
+    engines, indexes = np.full(table.size, None), table.columns["engine"]
+    for server, rows in table.groups("engine_server").items():
+        for index in np.unique(indexes[rows]):
+            if not np.isnan(index):
+                engines[rows[indexes[rows] == index]] = _Engine(server, int(index))
+    return engines
 
 
 def where(traces: Traces, conditions: Sequence[Condition]) -> Traces:
     """Several values for one key are alternatives. Raises BadSelection if nothing is left."""
-    kept = traces.requests
-    for key in dict.fromkeys(condition.key for condition in conditions):
-        label, own = labeller(traces, key), [c for c in conditions if c.key == key]
+    if not conditions:
+        return traces
+    every_engine = Counter(_engines_of(traces.table).tolist())
+    keys = dict.fromkeys(condition.key for condition in conditions)
+    traces = functools.reduce(able_to_label, keys, traces)
+    # The rows and the traces are chosen alike, as neither need hold all of the other.
+    tables = [traces.table, table_of(traces.requests)]
+    for key in keys:
+        labels = [labels_of(traces, table, key) for table in tables]
+        seen, own = set().union(*labels), [c for c in conditions if c.key == key]
         wanted = [condition for condition in own if not condition.negated]
         passing = {
             value
-            for value in set(map(label, kept))
+            for value in seen
             if (not wanted or any(_same(condition.value, value) for condition in wanted))
             and not any(c.negated and _same(c.value, value) for c in own)
         }
         if not passing:
-            seen = sorted({value for request in kept if (value := label(request)) is not None})
-            more = f" and {len(seen) - 8:,} more" if len(seen) > 8 else ""
-            has = f"They have {', '.join(seen[:8])}{more}." if seen else _why_none(key)
+            values = sorted(seen - {None})
+            more = f" and {len(values) - 8:,} more" if len(values) > 8 else ""
+            has = f"They have {', '.join(values[:8])}{more}." if values else _why_none(key)
             raise BadSelection(f"No request has {' and '.join(map(str, own))}. {has}")
-        kept = [request for request in kept if label(request) in passing]
-    if not conditions:
-        return traces
+        tables = [t.rows(among(each, passing)) for t, each in zip(tables, labels, strict=True)]
     # A timeline covers all of an engine's traffic, so it stays only if all of that was chosen.
-    chosen = set(kept)
-    mixed = {engine for r in traces.requests if r not in chosen for engine in _engines_of(r)}
-    engines = {engine for request in kept for engine in _engines_of(request)}
-    servers = {request.server for request in kept} | {server for server, _ in engines}
+    whole = [e for e, n in Counter(_engines_of(tables[0]).tolist()).items() if n == every_engine[e]]
+    servers = set().union(
+        *(t.columns[name] for t in tables for name in ("server", "engine_server"))
+    )
     return dataclasses.replace(
         traces,
-        requests=kept,
-        timelines=[t for t in traces.timelines if (t.server, t.engine) in engines - mixed],
+        table=tables[0],
+        requests=tables[1].columns["trace"].tolist(),
+        timelines=[t for t in traces.timelines if _Engine(t.server, t.engine) in whole],
         events=[event for event in traces.events if event.server in servers],
         coverage=[each for each in traces.coverage if each.server in servers],
+        holes=[hole for hole in traces.holes if hole.server in servers],
     )
 
 
@@ -133,8 +191,8 @@ def split_by_time(traces: Traces, since_ns: int, until_ns: int) -> tuple[Traces,
     """What was in flight at some moment of the period, and the rest."""
 
     def part(inside: bool) -> Traces:
-        def belongs(start_ns: int, end_ns: int) -> bool:
-            return (start_ns <= until_ns and end_ns >= since_ns) == inside
+        def belongs(start_ns: Any, end_ns: Any) -> Any:
+            return ((start_ns <= until_ns) & (end_ns >= since_ns)) == inside
 
         timelines = [
             Timeline(
@@ -146,6 +204,10 @@ def split_by_time(traces: Traces, since_ns: int, until_ns: int) -> tuple[Traces,
         ]
         return dataclasses.replace(
             traces,
+            table=traces.table.rows(
+                belongs(*map(traces.table.columns.get, ("start_ns", "end_ns")))
+            ),
+            holes=[hole for hole in traces.holes if belongs(hole.start_ns, hole.end_ns)],
             requests=[r for r in traces.requests if belongs(r.start_ns, r.end_ns)],
             timelines=timelines,
             events=[event for event in traces.events if belongs(event.start_ns, event.end_ns)],
@@ -160,22 +222,20 @@ def split_by_time(traces: Traces, since_ns: int, until_ns: int) -> tuple[Traces,
     return part(inside=True), part(inside=False)
 
 
-def group_by(traces: Traces, table: Table, key: str, top: int) -> Groups:
-    """Those that cost others most come first, then the largest."""
-    label = labeller(traces, key)
-    members: defaultdict[str | None, list[int]] = defaultdict(list)
-    users: defaultdict[tuple[Server, int | None], set[str | None]] = defaultdict(set)
-    for row, request in enumerate(traces.requests):
-        members[value := label(request)].append(row)
-        for engine in _engines_of(request) if traces.timelines else ():
-            users[engine].add(value)
+def group_by(traces: Traces, key: str, top: int) -> Groups:
+    """Those that cost others most come first, then the largest. Call `able_to_label` before."""
+    table = traces.table
+    members = groups_in(labels_of(traces, table, key))
     if set(members) == {None}:
         raise BadSelection(f"Cannot group by {key}. {_why_none(key)}")
+    engines = _engines_of(table)
+    every_engine = Counter(engines.tolist())
 
     def timelines(value: str | None) -> list[Timeline]:
         """Its engines' own, unless it shares one of them with another group."""
-        used = [t for t in traces.timelines if value in users[t.server, t.engine]]
-        return used if all(len(users[t.server, t.engine]) == 1 for t in used) else []
+        own = Counter(engines[members[value]].tolist())
+        is_shared = any(engine and n < every_engine[engine] for engine, n in own.items())
+        return [t for t in traces.timelines if _Engine(t.server, t.engine) in own and not is_shared]
 
     costs = table.columns["delayed_others"]
     ranked = sorted(members, key=lambda v: (-(total(costs[members[v]]) or 0), -len(members[v])))

@@ -2,14 +2,16 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from vllm_tracing.analysis.figures import Figures, figures_of
 from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.request_log import requests_from
 from vllm_tracing.analysis.selection import Groups, group_by
-from vllm_tracing.analysis.table import Table
-from vllm_tracing.analysis.wording import count, duration
+from vllm_tracing.analysis.table import Table, among, table_of
+from vllm_tracing.analysis.wording import clock, count, duration
 from vllm_tracing.schema.causes import MATTERS_SECONDS, ROUTINE
 
 SIMULATED_NOTE = "The device was simulated: vLLM and its scheduler ran, but no model did."
@@ -49,57 +51,78 @@ class Summary:
     notes: list[str]
 
 
-def culprits_of(requests: Sequence[Request]) -> list[Offender]:
+def culprits_of(traces: Traces, top: int) -> list[Offender]:
     """By each one's own share of what these requests lost."""
     culprits: dict[tuple[str | None, str | None], Offender] = {}
-    for victim in requests:
-        if blame := victim.blame:
-            key = victim.culprit.span_id if victim.culprit else blame.span_id or blame.request_id
-            culprit = culprits.setdefault(
-                (key, None if key else blame.tenant),
-                Offender(
-                    id=victim.culprit_id,
-                    tenant=blame.tenant,
-                    request=victim.culprit,
-                    cause=blame.cause,
-                ),
-            )
+    by_span_id = {request.span_id: request for request in traces.requests}
+    names = ("culprit_span_id", "culprit_tenant", "culprit_cause", "culprit_time")
+    for table in (traces.table, table_of(traces.uncounted)):
+        victims = table.rows(table.columns["has_culprit"]).columns
+        rows = zip(*(victims[name] for name in (*names, "unusual", "trace")), strict=True)
+        for key, tenant, cause, seconds, unusual, victim in rows:
+            if (culprit := culprits.get(identity := (key, None if key else tenant))) is None:
+                own = by_span_id.get(key)
+                name = own.id if own else key and f"span {key}"
+                culprit = culprits[identity] = Offender(name, tenant, request=own, cause=cause)
+            if victim:
+                culprit.id, culprit.request = victim.culprit_id, culprit.request or victim.culprit
             culprit.victims += 1
-            culprit.seconds += blame.seconds
-            is_routine = blame.cause in ROUTINE and not victim.verdict.unusual
-            culprit.is_notable |= not is_routine or blame.seconds >= MATTERS_SECONDS
-    return sorted(culprits.values(), key=lambda culprit: -culprit.seconds)
+            culprit.seconds += float(seconds) if seconds > 0 else 0.0
+            is_routine = cause in ROUTINE and not unusual
+            culprit.is_notable |= not is_routine or bool(seconds >= MATTERS_SECONDS)
+    return heapq.nlargest(top, culprits.values(), key=lambda culprit: culprit.seconds)
+
+
+def _slowest(traces: Traces, top: int) -> list[Request]:
+    traced = heapq.nlargest(top, traces.requests, key=lambda request: request.seconds)
+    rows = traces.table.rows(np.argsort(-traces.table.columns["duration"])[:top])
+    untraced = [
+        request
+        for request in requests_from(rows.rows(among(rows.columns["trace"], [None])))
+        # A culprit's trace can be exported after its row.
+        if all(abs(request.start_ns - other.start_ns) > 2000 for other in traced)
+    ]
+    return heapq.nlargest(top, traced + untraced, key=lambda request: request.seconds)
 
 
 def _servers_note(traces: Traces) -> str | None:
-    spans = {request.server: [request.start_ns, 0] for request in reversed(traces.requests)}
-    if len(spans) < 2:
+    servers, starts = traces.table.groups("server"), traces.table.columns["start_ns"]
+    if len(servers) < 2:
         return None
-    for request in traces.requests:
-        spans[request.server][1] = request.start_ns
-    runs = sorted(spans.values())
+    runs = sorted((starts[rows[0]], starts[rows[-1]]) for rows in servers.values())
     in_turn = all(earlier[1] < later[0] for earlier, later in zip(runs, runs[1:], strict=False))
-    what = "runs of a server" if in_turn and len({s.host for s in spans}) == 1 else "servers"
-    names = sorted(server.name for server in spans)
+    what = "runs of a server" if in_turn and len({s.host for s in servers}) == 1 else "servers"
+    names = sorted(server.name for server in servers)
     listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
     return f"These are {len(names):,} {what} ({listed}), read as one. --by server compares them."
 
 
 def coverage_note(traces: Traces) -> str | None:
     """Whether these are all of the traffic."""
-    coverage, ratios, parts = traces.coverage, traces.sampling_ratios, []
-    if unsampled := sum(each.unsampled_requests for each in coverage):
+    coverage, parts = traces.coverage, []
+    unlogged = [each for each in coverage if not each.server.is_logged]
+    ratios = sorted({each.ratio for each in unlogged if each.ratio is not None})
+    if unsampled := sum(each.unsampled_requests for each in unlogged):
         at = f" at {' and '.join(f'{100 * ratio:g}%' for ratio in ratios)}" if ratios else ""
         by = "the callers' own sampling" if ratios == [1] else f"sampling{at}"
         parts.append(f"{by} left out {count(unsampled, 'request')}")
     elif ratios and ratios[0] < 1:
         parts.append(f"it was sampled at {100 * ratios[0]:g}%")
-    if shed := sum(each.shed_requests for each in coverage):
+    if key := traces.only_traced_for:
+        parts.append(f"only the sampled traces have {key}")
+    if shed := sum(each.shed_requests for each in unlogged):
         parts.append(f"the tracer gave up {count(shed, 'request')} under overload")
     if dropped := sum(each.dropped_records + each.dropped_spans for each in coverage):
         parts.append(f"{dropped:,} records or spans were lost")
     if paused := sum(each.end_ns - each.start_ns for each in coverage if each.paused):
         parts.append(f"tracing was paused for {duration(paused / 1e9)}")
+    if holes := [hole for hole in traces.holes if hole.requests]:
+        first = f"{clock(holes[0].start_ns)} to {clock(holes[0].end_ns)}"
+        more = f" and at {count(len(holes) - 1, 'other time')}" if len(holes) > 1 else ""
+        parts.append(
+            f"it lacks {count(sum(hole.requests or 0 for hole in holes), 'request')} from "
+            f"{first}{more}, which went to another file or were lost. Rates leave that time out"
+        )
     return f"This is not all of the traffic: {'; '.join(parts)}." if parts else None
 
 
@@ -110,10 +133,16 @@ def notes_on(traces: Traces) -> list[str]:
         _servers_note(traces),
         coverage_note(traces),
     ]
-    if kept := sum([request.kept_for is not None for request in traces.requests]):
+    columns = traces.table.columns
+    if among(columns["trace"], [None]).any():
+        traced = f"{len(traces.requests):,} of them" if traces.requests else "none"
         notes.append(
-            f"Sampling kept {kept:,} of these for being slow, unsuccessful or a culprit, so the "
-            "figures look worse than the whole traffic's."
+            f"The figures cover every request, from the log. There are traces of {traced}."
+        )
+    if kept := len(traces.uncounted):
+        notes.append(
+            f"Sampling kept {kept:,} more for being slow, unsuccessful or a culprit. They are "
+            "listed, but stay out of the figures, as the file has no request log."
         )
     if core_only := sum([request.core_only for request in traces.requests]):
         notes.append(f"Only the engine core's side is known for {core_only:,} of these.")
@@ -126,9 +155,9 @@ def notes_on(traces: Traces) -> list[str]:
         notes.append(f"{halves:,} of these are one half of a request that was split between nodes.")
     if partial := sum([request.partial for request in traces.requests]):
         notes.append(f"Only part of the trace is here for {partial:,} of these.")
-    if derived := sum([r.is_derived and not r.was_turned_away for r in traces.requests]):
-        is_all = all(request.is_derived for request in traces.requests)
-        notes.append(f"{'This trace has' if is_all else f'{derived:,} of these have'} {_DERIVED}")
+    if derived := int((columns["derived"] & ~columns["turned_away"]).sum()):
+        subject = "This trace has" if columns["derived"].all() else f"{derived:,} of these have"
+        notes.append(f"{subject} {_DERIVED}")
     return [note for note in notes if note]
 
 
@@ -143,18 +172,21 @@ def notes_on_request(request: Request, traces: Traces) -> list[str]:
     return notes
 
 
-def summarize(traces: Traces, table: Table, top: int, most_tenants: int) -> Summary:
-    requests = traces.requests
-    figures, (start_ns, end_ns) = figures_of(table, traces.timelines), traces.extent()
+def models_of(table: Table) -> list[str]:
+    """The most used first."""
+    return [name for name, _ in Counter(table.columns["model"].tolist()).most_common() if name]
+
+
+def summarize(traces: Traces, top: int, most_tenants: int) -> Summary:
+    start_ns, end_ns = traces.extent()
+    has_tenants = traces.table.columns["tenant"].astype(bool).any()
     return Summary(
         start_ns=start_ns,
         end_ns=end_ns,
-        models=[name for name, _ in Counter([r.model for r in requests if r.model]).most_common()],
-        figures=figures,
-        tenants=group_by(traces, table, "tenant", most_tenants)
-        if any(r.tenant for r in requests)
-        else None,
-        slowest=heapq.nlargest(top, requests, key=lambda request: request.seconds),
-        culprits=culprits_of(requests)[:top],
+        models=models_of(traces.table),
+        figures=figures_of(traces.table, traces.timelines),
+        tenants=group_by(traces, "tenant", most_tenants) if has_tenants else None,
+        slowest=_slowest(traces, top),
+        culprits=culprits_of(traces, top),
         notes=notes_on(traces),
     )

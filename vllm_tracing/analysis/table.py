@@ -1,69 +1,181 @@
 """One row for each request, in columns. Every figure about requests is computed from these."""
 
-from collections.abc import Callable, Sequence
-from operator import attrgetter
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_tracing.analysis.model import Request
+from vllm_tracing.schema.request_log import FAMILIES, Row, columns_of, row_of
 
-_NUMBERS: dict[str, Callable[[Request], float | None]] = {
-    "duration": attrgetter("seconds"),
-    "first_token": attrgetter("first_token"),
-    "first_chunk": attrgetter("first_chunk"),
-    "per_token": attrgetter("per_token"),
-    "longest_gap": attrgetter("longest_gap"),
-    "stream_gap": attrgetter("stream_gap"),
-    "queue": lambda request: request.times.get("queue"),
-    "input_tokens": attrgetter("input_tokens"),
-    "output_tokens": attrgetter("output_tokens"),
-    "cached_tokens": attrgetter("cached_tokens"),
-    "preemptions": attrgetter("preemptions"),
-    "device_time": attrgetter("verdict.device_time"),
-    "delayed_others": attrgetter("verdict.delayed_others"),
-}
-_FLAGS: dict[str, Callable[[Request], bool]] = {
-    "turned_away": attrgetter("was_turned_away"),
-    "derived": attrgetter("is_derived"),
-    "unusual": attrgetter("verdict.unusual"),
-    "has_culprit": lambda request: request.blame is not None,
-}
-_LABELS = {"outcome": attrgetter("outcome"), "cause": attrgetter("verdict.cause")}
+if TYPE_CHECKING:
+    from vllm_tracing.analysis.model import Request
 
 Column = NDArray[Any]
+TURNED_AWAY = ("validation_error", "unauthorized", "overloaded")
+# Each column's type: the row's own fields, and what only a reader knows.
+_KINDS: dict[str, type] = {
+    field.name: bool if field.type is bool else object if str in get_args(field.type) else float
+    for field in msgspec.structs.fields(Row)
+    if field.name not in (*FAMILIES, "cores")
+} | {"start_ns": np.int64, "weight": float}
+_KINDS |= dict.fromkeys(("server", "engine_server", "trace"), object)
+# Python's own values take four times the room, so they are packed after so many rows.
+_ROWS_IN_A_CHUNK = 1 << 14
+
+
+class _Chosen(Mapping[str, Column]):
+    """Some rows of each column. None is copied until it is asked for."""
+
+    def __init__(self, whole: Mapping[str, Column], rows: Column) -> None:
+        self._whole: Mapping[str, Column] = whole._whole if isinstance(whole, _Chosen) else whole
+        self._rows: Column = whole._rows[rows] if isinstance(whole, _Chosen) else rows
+
+    def __getitem__(self, name: str) -> Column:
+        column: Column = self._whole[name][self._rows]
+        return column
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._whole
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._whole)
+
+    def __len__(self) -> int:
+        return len(self._whole)
 
 
 class Table(NamedTuple):
-    """NaN is unknown."""
+    """NaN or None is unknown. The columns are read-only.
 
-    columns: dict[str, Column]
-    ledger: dict[str, Column]  # Seconds, by cause.
-    missed_tokens: dict[str, Column]  # By the reason for a cache miss; NaN without such a miss.
+    They are the fields of the log's `Row`, and: `end_ns`, `turned_away`, `has_culprit`,
+    `server`, `engine_server` (another, if its core ran on another host), `trace` (its `Request`, if
+    the files hold that) and `weight` (the requests that it stands for: 1, unless a sampled file
+    lacks the log).
+    """
+
+    columns: Mapping[str, Column]
+    ledger: Mapping[str, Column]  # Seconds, by cause.
+    ttft_ledger: Mapping[str, Column]  # The part of those before the first token.
+    missed_tokens: Mapping[str, Column]  # By the reason for a cache miss; NaN without such a miss.
 
     @property
     def size(self) -> int:
-        return len(self.columns["outcome"])
+        return len(self.columns["derived"])
 
-    def rows(self, chosen: Column | list[int]) -> "Table":
-        """By their numbers, or by a mask."""
-        return Table(*({name: each[chosen] for name, each in part.items()} for part in self))
+    def rows(self, chosen: Column | Sequence[int]) -> "Table":
+        """By their numbers, or by a mask. Fetch a column of the result once, not in a loop."""
+        given = np.asarray(chosen)
+        numbers = np.flatnonzero(given) if given.dtype == bool else given.astype(int, copy=False)
+        return Table(*(_Chosen(part, numbers) for part in self))
+
+    def groups(self, name: str) -> dict[Any, Column]:
+        """The numbers of the rows that have each value of a column of objects."""
+        return groups_in(self.columns[name])
 
 
-def table_of(requests: Sequence[Request]) -> Table:
-    table = Table({}, {}, {})
-    for kind, getters in ((float, _NUMBERS), (bool, _FLAGS), (object, _LABELS)):
-        for name, get in getters.items():
-            table.columns[name] = np.array(list(map(get, requests)), kind)
-    ledgers = [request.verdict.ledger for request in requests]
-    for cause in sorted(set().union(*ledgers)):
-        table.ledger[cause] = np.array([ledger.get(cause, 0.0) for ledger in ledgers])
-    for row, request in enumerate(requests):
-        for core in request.cores:
-            if reason := core.miss_reason:
-                if reason not in table.missed_tokens:
-                    table.missed_tokens[reason] = np.full(len(requests), np.nan)
-                column = table.missed_tokens[reason]
-                column[row] = (column[row] if column[row] > 0 else 0) + (core.missed_tokens or 0)
-    return table
+def groups_in(column: Column) -> dict[Any, Column]:
+    """In the order in which the values first come."""
+    values = column.tolist()
+    numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
+    codes = np.fromiter(map(numbers.__getitem__, values), np.int32, len(values))
+    members = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+    return dict(zip(numbers, members, strict=False))
+
+
+def among(column: Column, values: Any) -> Column:
+    """Which objects of a column are among these. `np.isin` would have to sort them."""
+    return np.fromiter(map(set(values).__contains__, column.tolist()), bool, len(column))
+
+
+class TableBuilder:
+    def __init__(self) -> None:
+        self.size = self._packed = 0
+        self._pending: defaultdict[str, list[Any]] = defaultdict(list)
+        # Each column's pieces, by the number of their first row.
+        self._chunks: defaultdict[str, dict[int, Column]] = defaultdict(dict)
+
+    def add(self, size: int, columns: Mapping[str, Sequence[Any]]) -> None:
+        """Columns may be missing. One with a single value has that in every row."""
+        before = self.size - self._packed
+        for name, values in columns.items():
+            pending = self._pending[name]
+            if len(pending) < before:
+                pending += [_absent(name)] * (before - len(pending))
+            pending += values if len(values) == size else [values[0]] * size
+        self.size += size
+        if self.size - self._packed >= _ROWS_IN_A_CHUNK:
+            self._pack()
+
+    def add_traces(self, requests: Sequence["Request"], weights: Sequence[float] = (1,)) -> None:
+        rows = []
+        for request in requests:
+            rows.append(row := row_of(request, request.cores, request.main_core))
+            row.per_token, row.derived = request.per_token, request.is_derived
+            if blame := request.blame:  # Any name will do where a file has no span id.
+                known = request.culprit.span_id if request.culprit else blame.span_id
+                row.culprit_span_id = known or blame.request_id
+        if rows:
+            columns = columns_of(rows)
+            del columns["cores"]
+            servers = [request.server for request in requests]
+            columns |= {"server": servers, "trace": requests, "weight": weights}
+            columns["engine_server"] = [(each.main_core or each).server for each in requests]
+            self.add(len(rows), columns)
+
+    def column(self, name: str) -> Column:
+        """The rows so far, in the order in which they were added."""
+        self._pack()
+        kind, absent = _KINDS.get(name, float), _absent(name)
+        if not (chunks := self._chunks.get(name)):
+            return np.broadcast_to(np.array(absent, kind), self.size)  # It takes no room.
+        column = np.full(self.size, np.array(absent, kind))
+        for first, chunk in chunks.items():
+            column[first : first + len(chunk)] = chunk
+        return column
+
+    def replace(self, name: str, column: Column) -> None:
+        self._pack()
+        self._chunks[name] = {0: column}
+
+    def finish(self, order: Column) -> Table:
+        """With these of its rows."""
+        self._pack()
+        parts: dict[str, dict[str, Column]] = {name: {} for name in ("", *FAMILIES)}
+        for name in sorted(_KINDS.keys() | self._chunks.keys()):
+            family, _, key = name.partition(".") if "." in name else ("", "", name)
+            column = self.column(name)
+            parts[family][key] = (
+                column[order] if self._chunks.pop(name, 0) else column[: len(order)]
+            )
+        own = parts[""]
+        own["end_ns"] = own["start_ns"] + (own["duration"] * 1e9).round().astype(np.int64)
+        own["turned_away"] = among(own["outcome"], TURNED_AWAY)
+        is_nameless = among(own["culprit_span_id"], [None]) & among(own["culprit_tenant"], [None])
+        own["has_culprit"] = ~is_nameless
+        return Table(*parts.values())
+
+    def _pack(self) -> None:
+        for name, values in self._pending.items():
+            if _KINDS.get(name) is object:  # Rows share most of their texts.
+                shared: dict[Any, Any] = {}
+                chunk = np.fromiter(map(shared.setdefault, values, values), object, len(values))
+            else:
+                chunk = np.array(values, _KINDS.get(name, float))
+            self._chunks[name][self._packed] = chunk
+        self._pending.clear()
+        self._packed = self.size
+
+
+def _absent(name: str) -> int | None:
+    if name == "weight":
+        return 1
+    return 0 if name in ("start_ns", "duration") or "ledger." in name else None
+
+
+def table_of(requests: Sequence["Request"]) -> Table:
+    builder = TableBuilder()
+    builder.add_traces(requests)
+    return builder.finish(np.arange(len(requests)))

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _read(pattern: str, conditions: list[Condition]) -> Traces:
     paths = [] if os.path.exists(pattern) else sorted(glob.glob(os.path.expanduser(pattern)))
     traces = load(paths or [pattern], by_node=is_about_nodes(conditions))
-    if not traces.requests:
+    if not traces.table.size:
         raise BadSelection(f"{pattern} holds no request.")
     try:
         return where(traces, conditions)
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         start_ns, end_ns = traces.extent()
         lines.append(
             f"{terminal.paint(f'{title:6}', 'bold')} {terminal.text(pattern, 40)}: "
-            f"{count(len(traces.requests), 'request')} in {duration((end_ns - start_ns) / 1e9)}, "
+            f"{count(traces.table.size, 'request')} in {duration((end_ns - start_ns) / 1e9)}, "
             f"from {moment(start_ns)}"
         )
     simulated = [SIMULATED_NOTE] if all(traces.simulated for traces in sides.values()) else []

@@ -11,8 +11,8 @@ from vllm_tracing.cli.terminal import Terminal
 def event_lines(found: Investigation, terminal: Terminal, top: int) -> list[str]:
     """The latest ones. Of the starts that went well, the slowest stands for all."""
     traces = found.traces
-    events = [event for event in traces.events if event.is_trouble or not traces.requests]
-    starts = [event for event in traces.events if not event.is_trouble and traces.requests]
+    events = [event for event in traces.events if event.is_trouble or traces.is_empty]
+    starts = [event for event in traces.events if not event.is_trouble and not traces.is_empty]
     slowest = max(starts, key=attrgetter("seconds"), default=None)
     lines = [f"  {len(events) - top:,} earlier ones (--top)"] if len(events) > top else []
     for event in sorted(filter(None, (slowest, *events[-top:])), key=attrgetter("start_ns")):

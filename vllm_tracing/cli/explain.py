@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         error(str(problem))
         return 1
     whatif = None
-    if answer.traces.requests and len(answer.traces.servers) == 1 and not (args.live or args.by):
+    if answer.traces.table.size and len(answer.traces.servers) == 1 and not (args.live or args.by):
         whatif = whatif_command(answer.causes_to_act_on, traces.servers[0], traces.files)
     if args.json:
         terminal.print(json.dumps(summary_json(answer) | {"whatif": whatif}, indent=2))

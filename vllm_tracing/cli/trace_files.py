@@ -109,13 +109,14 @@ def is_about_nodes(conditions: Sequence[Condition], by: str | None = None) -> bo
     return not keys.isdisjoint(_NODE_KEYS)
 
 
-def load(paths: Sequence[Source | os.PathLike[str]], *, by_node: bool = False) -> Traces:
+def load(paths: Sequence[Source | os.PathLike[str]], *, by_node: bool = False, for_replay: bool = False) -> Traces:
     """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
     with Progress("Reading:") as progress:
         traces = read_traces(
             [path if isinstance(path, Lines) else os.fspath(path) for path in paths],
             lambda share, spans: progress.update(share, f"{spans:,} spans"),
             by_node=by_node,
+            for_replay=for_replay,
         )
     # What was read lives until the command ends, so the collector need never walk it.
     gc.freeze()

@@ -36,7 +36,7 @@ def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_traffic(args: argparse.Namespace) -> tuple[Traces, Traces, tuple[int, int] | None]:
     """All that was read, what `--where` leaves of it, and the period, if one was given."""
-    everything = load(sources(args), by_node=True)
+    everything = load(sources(args), by_node=True, for_replay=True)
     if not everything.requests:
         raise BadSelection("The file holds no request.")
     return everything, where(everything, args.where), chosen_period(args, everything)

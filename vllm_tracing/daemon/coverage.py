@@ -1,6 +1,5 @@
 """Notes in the trace file and in dumps that say when they do not hold the whole traffic."""
 
-import itertools
 from collections import Counter
 from time import monotonic_ns
 from typing import Any
@@ -16,7 +15,7 @@ from vllm_tracing.daemon.live_settings import Control
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import Publisher, wall_offset
 from vllm_tracing.daemon.recorder import Recorder
-from vllm_tracing.schema import names
+from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.coverage import CoverageNote
 
 _PERIOD = 10 * SECOND
@@ -40,8 +39,7 @@ class Coverage(Part):
         self._state: dict[str, Any] = {}
         self._since = intake.clock
         self._counted: Counter[str] = Counter()
-        self._parts, self._part_began = itertools.count(1), intake.clock
-        exporter.new_part = self._new_part
+        self._file_only = not settings.EXPORT_TIMELINE.get()
 
     def tick(self, now: int) -> None:
         if self._control.revision != self._revision:
@@ -50,10 +48,8 @@ class Coverage(Part):
             state["paused"] = self._control.paused
             if state != self._state:
                 self.close_period(now)
-                is_first, self._state = not self._state, state
+                self._state = state
                 self._write(_note(now, now, state), repeat_as=names.COVERAGE_SPAN)
-                if is_first:
-                    self._write(self._new_part())
         if self._intake.clock - self._since >= _PERIOD:
             self.close_period(self._intake.clock)
 
@@ -75,13 +71,6 @@ class Coverage(Part):
         if +missing or paused:
             self._recorder.add(_note(start, end, {**_RECORDER, "paused": paused, **+missing}))
 
-    def _new_part(self) -> list[Span]:
-        """The join's clock says when the requests that go into this part have ended."""
-        previous, now = self._part_began, self._intake.clock
-        self._part_began = now
-        facts = {"part": next(self._parts), "previous_part_time": (now - previous) / SECOND}
-        return _note(now, now, self._state | facts)
-
     def _totals(self) -> Counter[str]:
         sinks = self._exporter.health()["sinks"]
         return Counter(
@@ -93,7 +82,7 @@ class Coverage(Part):
         )
 
     def _write(self, note: list[Span], repeat_as: str | None = None) -> None:
-        self._exporter.export(note, important=True, file_only=True, repeat_as=repeat_as)
+        self._exporter.export(note, important=True, file_only=self._file_only, repeat_as=repeat_as)
 
 
 def _note(start: int, end: int, facts: dict[str, Any]) -> list[Span]:

@@ -12,28 +12,29 @@ _DELIVERY_TIMEOUT = 5.0
 
 
 class EngineTraces:
-    """They are few, so no ratio applies to them. A sampler that declines every root does."""
+    """They are few, so no ratio applies. A sampler that declines every root leaves the file."""
 
     def __init__(self, exporter: Exporter, recorder: Recorder) -> None:
         self._exporter, self._recorder = exporter, recorder
-        self._withheld: dict[str, tuple[list[Span], bool]] = {}
+        self._withheld: dict[str, list[Span]] = {}
         settings.follow(self._read_settings)
 
     def _read_settings(self) -> None:
-        self.enabled = not settings.SAMPLER.get().endswith("always_off")
+        is_off = settings.SAMPLER.get().endswith("always_off")
+        self.enabled = not is_off or settings.EXPORT_TIMELINE.get()
         if self.enabled:
             withheld, self._withheld = self._withheld, {}
-            for name, (spans, file_only) in withheld.items():
-                self.publish(spans, file_only=file_only, repeat_as=name)
+            for name, spans in withheld.items():
+                self.publish(spans, repeat_as=name)
 
     def publish(
         self, spans: list[Span], *, file_only: bool = False, repeat_as: str | None = None
     ) -> None:
         """With `repeat_as`, it also begins each later file and dump, until it is replaced."""
         if not self.enabled:
-            if repeat_as is not None:  # `vllm-tracing set` may yet change the sampler.
-                self._withheld[repeat_as] = spans, file_only
-            return
+            if repeat_as is not None and not file_only:  # `set` may yet change the sampler.
+                self._withheld[repeat_as] = spans
+            file_only = True
         self._exporter.export(spans, important=True, file_only=file_only, repeat_as=repeat_as)
         if repeat_as is None:
             self._recorder.add(spans)

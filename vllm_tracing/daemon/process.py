@@ -32,6 +32,7 @@ from vllm_tracing.daemon.live_settings import Control
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import Publisher, Steps
 from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.daemon.request_log import RequestLog
 from vllm_tracing.daemon.startups import Startups
 from vllm_tracing.daemon.status import Status
 from vllm_tracing.daemon.tenants import Tenants
@@ -85,7 +86,8 @@ class ExportProcess:
         )
         self._table = table = JourneyTable(origin, self._on_journey, self._on_step, self._on_timed)
         recorder = Recorder(settings.RECORDER_SIZE.get())
-        publisher = Publisher(exporter, plugins, recorder, table, intake)
+        log = RequestLog(exporter, recorder)
+        publisher = Publisher(exporter, plugins, recorder, table, intake, log)
         losses = Losses(exporter, table, intake, publisher)
         steps = Steps(exporter, intake)
         control = Control(exporter, intake)
@@ -99,6 +101,7 @@ class ExportProcess:
             coverage.close_period()
             steps.publish(everything=True)
             timelines.publish()
+            log.publish()
 
         dumps = Dumps(exporter, recorder, listener.path, before_each=bring_up_to_date)
         crashes = Crashes(exporter, engine_traces, dumps, table, intake)
@@ -110,6 +113,7 @@ class ExportProcess:
         self.parts: list[Part] = [
             control,
             publisher,
+            log,
             steps,
             Startups(engine_traces, intake),
             timelines,

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from vllm_tracing import guard
 from vllm_tracing.daemon import sampling
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.metrics.measure import measure, measure_step
@@ -14,7 +15,7 @@ from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.plugins import Plugins
-from vllm_tracing.daemon.export.spans.builder import SpanBuilder
+from vllm_tracing.daemon.export.spans.builder import Facts, SpanBuilder
 from vllm_tracing.daemon.export.spans.step_spans import StepSpans
 from vllm_tracing.daemon.export.spans.values import MAX_CORES
 from vllm_tracing.daemon.intake import Intake
@@ -23,6 +24,7 @@ from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.daemon.request_log import RequestLog
 from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.records import DECISION, OUTSIDE_RATIO, REFUSED_BY_CALLER, SAMPLED
@@ -37,7 +39,7 @@ def wall_offset() -> int:
 
 
 class Publisher(Part):
-    """Metrics count every journey. Under overload only failed ones still become traces."""
+    """The metrics and the log get every journey. Under overload only failures become traces."""
 
     def __init__(
         self,
@@ -46,12 +48,13 @@ class Publisher(Part):
         recorder: Recorder,
         table: JourneyTable,
         intake: Intake,
+        log: RequestLog,
     ) -> None:
         # Requests with no exported trace. The unrecorded are not in the recorder either.
         self.shed = self.unsampled = self.unrecorded = 0
         self.keeper = sampling.Keeper()
         self._exporter, self._plugins, self._recorder = exporter, plugins, recorder
-        self._table, self._intake = table, intake
+        self._table, self._intake, self._log = table, intake, log
         self._builder = SpanBuilder()
         self._tenant_labels = TenantLabels(exporter.metrics)
         # Each adds to a request's spans what another part knows.
@@ -65,17 +68,21 @@ class Publisher(Part):
         self._sampler = None if replaced else self._plugins.sampler
 
     def on_summary(self, summary: Summary) -> None:
-        wall, kept = wall_offset(), False
+        wall, kept, unrecorded = wall_offset(), False, self.unrecorded + self.shed
+        facts = self._builder.facts(summary, wall)
         try:
-            kept = self._publish(summary, wall)
+            kept = self._publish(summary, wall, facts)
         finally:
+            with guard.guarded("the request log"):
+                recorded = self.unrecorded + self.shed == unrecorded
+                self._log.add(facts, wall, exported=kept, recorded=recorded)
             if self._exporter.metrics.enabled:
                 measure(self._exporter.metrics, self._tenant_labels, summary, wall, kept=kept)
 
     def status(self) -> dict[str, Any]:
         return {"traces_shed": self.shed, "sampling": self.keeper.status()}
 
-    def _publish(self, summary: Summary, wall: int) -> bool:
+    def _publish(self, summary: Summary, wall: int, facts: Facts) -> bool:
         """Returns whether the trace was exported."""
         decision = sampling.head_decision(summary)
         if decision == REFUSED_BY_CALLER:
@@ -92,7 +99,7 @@ class Publisher(Part):
             return False
         spans: list[Span] = []
         if decision == SAMPLED and self._sampler is not None:
-            spans = self._build(summary, wall)
+            spans = self._build(summary, wall, facts)
             decision = SAMPLED if self._sampler.keeps(spans) else OUTSIDE_RATIO
         span_id = sampling.request_span_id(summary)
         kept_for = self._kept_for(summary, span_id) if decision == OUTSIDE_RATIO else None
@@ -100,7 +107,7 @@ class Publisher(Part):
         self.unsampled += not kept
         if not kept and not self._recorder.enabled:
             return False
-        spans = spans or self._build(summary, wall)
+        spans = spans or self._build(summary, wall, facts)
         if linked := summary.linked:
             declined = {s for s, key in linked.items() if key[DECISION] == REFUSED_BY_CALLER}
             spans = _without_links_to(declined, spans)
@@ -111,8 +118,8 @@ class Publisher(Part):
         self._recorder.add(spans, span_id=span_id if findable else None, exported=kept)
         return kept
 
-    def _build(self, summary: Summary, wall: int) -> list[Span]:
-        spans = self._builder.build(summary, wall)
+    def _build(self, summary: Summary, wall: int, facts: Facts) -> list[Span]:
+        spans = self._builder.build(summary, wall, facts)
         for annotate in self.annotators:
             spans = annotate(summary, spans)
         return spans

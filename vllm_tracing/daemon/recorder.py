@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Raw, msgpack, to_builtins
 from msgspec.structs import replace
 
-from vllm_tracing.daemon.export.otlp.encoding import plain, utf8
+from vllm_tracing.daemon.export.otlp.encoding import exportable
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.request import Request
@@ -25,15 +25,7 @@ def _pack(spans: list[Span]) -> Raw:
     try:
         return Raw(_encode(spans))
     except (OverflowError, UnicodeError):  # Such as a client's integer of 30 digits.
-        return Raw(_encode(_as_exported(to_builtins(spans))))
-
-
-def _as_exported(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_as_exported(key): _as_exported(each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_as_exported(each) for each in value]
-    return utf8(value).decode() if isinstance(value, str) else value and plain(value)
+        return Raw(_encode(exportable(to_builtins(spans))))
 
 
 class _Block:

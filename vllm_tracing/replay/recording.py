@@ -79,7 +79,7 @@ def missing_traffic(traffic: Traffic, everything: Traces) -> Iterator[str]:
         notes = before[-1:] + during
         ratio = min((note.ratio for note in notes if note.ratio is not None), default=1.0)
         unsampled = sum(note.unsampled_requests for note in notes)
-        if ratio < 1 or unsampled:
+        if (ratio < 1 or unsampled) and not server.is_logged:
             how = (
                 f"at {percent(ratio)}" if ratio < 1 else f"and lacks {count(unsampled, 'request')}"
             )
@@ -89,7 +89,11 @@ def missing_traffic(traffic: Traffic, everything: Traces) -> Iterator[str]:
             )
         if any(note.paused for note in notes):
             yield "Tracing was paused for a part of this time, so requests are missing."
-        if any(note.shed_requests or note.dropped_records or note.dropped_spans for note in notes):
+        holes = [hole for hole in everything.holes if hole.server is server and hole.requests]
+        if any(h.start_ns < traffic.end_ns and h.end_ns > traffic.start_ns for h in holes):
+            yield "The files lack a part of this time, so requests are missing."
+        is_shed = not server.is_logged and any(note.shed_requests for note in notes)
+        if is_shed or any(note.dropped_records or note.dropped_spans for note in notes):
             yield "The tracer dropped data in this time, so requests are missing or partial."
 
 

@@ -1,14 +1,14 @@
 """What a trace file says of itself: its format, and what it lacks of the traffic."""
 
 from vllm_tracing.schema import names
-from vllm_tracing.schema.attributes import Amount, Count, Seconds, Spanned, attribute
+from vllm_tracing.schema.attributes import Amount, Count, Spanned, attribute
 
 # The resource of every span says this. Files of 0.1.0 and 0.2.0, formats 1 and 2, do not.
 FORMAT_ATTRIBUTE, FORMAT = "vllm.tracing.format", 3
 
 
 class CoverageNote(Spanned):
-    """Only in trace files and dumps.
+    """It goes where the timeline goes.
 
     One with no length begins each file and marks each change. One with a length counts what is
     missing from that period.
@@ -30,8 +30,3 @@ class CoverageNote(Spanned):
     """Records that were lost, so traces are partial or missing."""
     dropped_spans: Count = attribute("vllm.coverage.dropped_spans", 0)
     """Spans that could not be written to the file."""
-    part: Count | None = attribute("vllm.coverage.part")
-    """A server's traces go on in this file from now. It counts from 1, and rises with each rotation
-    or change of the file, so a missing number is a hole."""
-    previous_part_time: Seconds | None = attribute("vllm.coverage.previous_part_time")
-    """How long the part before this one lasted."""

@@ -270,8 +270,8 @@ EXPORT_TIMELINE = Setting(
     "TRACE_VLLM_EXPORT_TIMELINE",
     boolean,
     False,
-    "`true` also sends the engines' timeline and step model to the back end. The trace file always "
-    "gets them.",
+    "`true` also sends the request log and the engines' timeline and step model to the back end. "
+    "The trace file always gets them.",
 )
 NAME_CULPRITS = Setting(
     "TRACE_VLLM_NAME_CULPRITS",

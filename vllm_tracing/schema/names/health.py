@@ -36,3 +36,4 @@ GUARD_FAILURES = Metric(
 OPEN_JOURNEYS = Metric("vllm.tracing.journeys.open", "gauge", "{request}", "Requests in flight.")
 
 COVERAGE_SPAN = "vllm.tracing.coverage"
+REQUEST_LOG_SPAN = "vllm.request_log"

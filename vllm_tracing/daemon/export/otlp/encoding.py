@@ -14,6 +14,7 @@ from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Span
 from vllm_tracing.daemon.export.otlp.otel_settings import Limits
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.request import Request
+from vllm_tracing.schema.request_log import PREFIX as LOG_PREFIX
 
 K = TypeVar("K")
 Plain = str | bool | int | float | list["Plain"]
@@ -67,6 +68,15 @@ def plain(value: Any, length_limit: int | None = None) -> Plain:
     return str(value)[:length_limit]
 
 
+def exportable(value: Any) -> Any:
+    """Nested values as they would be exported."""
+    if isinstance(value, dict):
+        return {exportable(key): exportable(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [exportable(each) for each in value]
+    return utf8(value).decode() if isinstance(value, str) else value and plain(value)
+
+
 def kept_events(events: Sequence[Event], limit: int) -> Sequence[Event]:
     """Over the limit, the middle goes: the two ends show how a request began and ended."""
     if len(events) <= limit:
@@ -107,7 +117,8 @@ class AttributeEncoder:
     def _encode(self, item: tuple[str, Any]) -> bytes:
         """Empty if it must be dropped."""
         key, value = item
-        limited = plain(value, self._length_limit)
+        # The request log is no text for a person, and would be useless if cut.
+        limited = plain(value, None if key.startswith(LOG_PREFIX) else self._length_limit)
         if key in JSON_VALUED and isinstance(value, str) and limited != value:
             return b""
         return self._pair(key, limited)

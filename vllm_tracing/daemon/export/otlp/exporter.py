@@ -64,8 +64,7 @@ class Exporter:
         self._sinks = [Sink(route, self.metrics) for route in routes]
         self._replaced_sinks: list[Sink] = []
         self._first_file, self._has_left_first_file = self.file, False
-        # Gives the note that goes first whenever traces go on in another file. Any thread calls it.
-        self.new_part: Callable[[], list[Span]] = list
+        self.before_new_file: Callable[[], None] = lambda: None
         self._pass_on_headings()
 
     def export(
@@ -126,6 +125,7 @@ class Exporter:
             return
         if path and path != self._first_file:
             trace_file.claim(path)
+        self.before_new_file()
         if self._first_file and not self._has_left_first_file:
             trace_file.hold_open(self._first_file)
         self._has_left_first_file = True
@@ -136,7 +136,6 @@ class Exporter:
         self._pass_on_headings()
         for sink in replaced:
             sink.close_when_empty()
-        self.export(self.new_part(), important=True, file_only=True)
 
     def has_room(self) -> bool:
         """False while a destination that is making progress has a half-full queue.
@@ -223,11 +222,6 @@ class Exporter:
         for sink in self._all_sinks():
             if isinstance(file := sink.route.client, trace_file.TraceFile):
                 file.repeated_lines = tuple(self._repeated_lines.values())
-                # One that only empties its queue must not begin a part after its successor has.
-                file.new_part = self._new_part_line if sink in self._sinks else bytes
-
-    def _new_part_line(self) -> bytes:
-        return self.encode_line(self.new_part(), processed=True)
 
     def _flush(self, deadline: float, *, closing: bool, retry: bool = False) -> bool:
         waits = [

@@ -5,7 +5,6 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from vllm_tracing import guard
@@ -37,10 +36,7 @@ class TraceFile:
         self.traces_deleted = 0
         # Every file gets each of these lines once, ahead of the next batch.
         self.repeated_lines: tuple[bytes, ...] = ()
-        # Gives the line that begins a file after a rotation or a deletion, whoever did that.
-        self.new_part: Callable[[], bytes] = bytes
         self._inode = 0
-        self._unwritten_part = b""
         self._deleted_file: int | None = None
         self._repeated_in_this_file: tuple[bytes, ...] = ()
 
@@ -86,10 +82,9 @@ class TraceFile:
                 with suppress(OSError):  # Some mounts have no modes.
                     os.fchmod(file, 0o600)
             if self._inode and (status.st_ino != self._inode or not status.st_size):
-                self._unwritten_part = self._unwritten_part or self.new_part()
                 self._repeated_in_this_file = ()
             repeated = self.repeated_lines
-            payload = self._unwritten_part + self._with_each_once(repeated, payload)
+            payload = self._with_each_once(repeated, payload)
             if status.st_size and os.pread(file, 1, status.st_size - 1) != b"\n":
                 payload = b"\n" + payload  # A torn line must not swallow ours.
             if status.st_size and status.st_size + len(payload) > self._max_size:
@@ -107,7 +102,6 @@ class TraceFile:
                     os.ftruncate(file, status.st_size)
                 raise
             self._inode, self._repeated_in_this_file = status.st_ino, repeated
-            self._unwritten_part = b""
             return True
         finally:
             os.close(file)

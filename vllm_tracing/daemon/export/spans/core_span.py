@@ -17,9 +17,7 @@ MAX_PHASE_SPANS = 1024
 _PREFIX = Withheld({name_of(Core, "prefix_parts"): None, name_of(Core, "prefix_stride"): None})
 
 
-def core_spans(
-    summary: CoreSummary, wall: int, *, trace_state: str, is_foreign: bool, is_followed: bool
-) -> list[Span]:
+def core_of(summary: CoreSummary, wall: int, is_foreign: bool, is_followed: bool) -> Core:
     """`is_foreign` says that its `llm_request` is exported by another process."""
     child, result = summary.child, summary.result
     stand_in = child.core.queued.stand_in if child.core else None
@@ -42,17 +40,23 @@ def core_spans(
         core.abort_unconfirmed = result.outcome == "abort" and bool(stand_in or not child.api_end)
         core.abort_reason = None if core.abort_unconfirmed else result.outcome
     _add_work(core, summary)
+    return core
+
+
+def core_spans(
+    core: Core, summary: CoreSummary, wall: int, trace_state: str, *, is_foreign: bool
+) -> list[Span]:
     events = []
     for milestone in summary.milestones:
-        milestone.max_tokens = child.start.max_tokens
+        milestone.max_tokens = summary.child.start.max_tokens
         name, time = f"journey.{milestone.name}", milestone.time + wall
         events.append(Event(name, time, to_attributes(milestone)))
     span = span_of(
         core,
         events=events,
-        failed=status == "error",
+        failed=core.error_type is not None,
         trace_state=trace_state,
-        parent_is_remote=is_foreign and bool(parent_id),
+        parent_is_remote=is_foreign and bool(core.parent_id),
         withheld=_PREFIX if core.prefix_parts else None,
     )
     phases = _phases(core, summary, wall)

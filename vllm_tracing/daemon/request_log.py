@@ -1,0 +1,137 @@
+"""Writes the request log, from which the tools take their figures at any sampling ratio."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from vllm_tracing.daemon.export.otlp.encoding import exportable
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.spans.builder import Facts
+from vllm_tracing.daemon.export.spans.values import new_trace, span_of
+from vllm_tracing.daemon.journeys.core_summary import CoreSummary
+from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.part import Part
+from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.core import Core
+from vllm_tracing.schema.request import Request
+from vllm_tracing.schema.request_log import (
+    ARRIVAL,
+    COPIED_FROM_CORE,
+    PREFIX,
+    CoreRow,
+    LogNote,
+    Row,
+    columns_of,
+    row_of,
+)
+
+_WRITE_EVERY = 10 * SECOND
+# Of rows and their cores. This keeps a span far below the size of a batch.
+_MOST_ENTRIES = 1000
+
+
+class RequestLog(Part):
+    """It goes where the timeline goes. The recorder gets the rows that it has no trace of."""
+
+    def __init__(self, exporter: Exporter, recorder: Recorder) -> None:
+        self._exporter, self._recorder = exporter, recorder
+        self._file_only = not settings.EXPORT_TIMELINE.get()
+        self._rows: list[Row] = []
+        self._unrecorded: list[Row] = []
+        self._count = self._entries = self._due = 0
+        exporter.before_new_file = self.publish
+
+    def add(self, facts: Facts, wall: int, *, exported: bool, recorded: bool) -> None:
+        if facts.request is None:
+            return  # The host that has its API side logs it.
+        is_wanted = not self._file_only or self._exporter.file is not None
+        for_recorder = self._recorder.enabled and not recorded
+        if is_wanted or for_recorder:
+            row = _row(facts.request, facts.cores, wall)
+            row.span_id = row.span_id if exported else None
+            self._rows += [row] * is_wanted
+            self._unrecorded += [row] * for_recorder
+            self._entries += 1 + len(facts.cores)
+        self._count += 1
+        if facts.request.error_type:
+            self._due = 0  # The server may not live for long.
+        if self._entries >= _MOST_ENTRIES:
+            self.publish()
+
+    def tick(self, now: int) -> None:
+        if now >= self._due:
+            self._due = now + _WRITE_EVERY
+            self.publish()
+
+    def finish(self) -> None:
+        self.publish()
+
+    def publish(self) -> None:
+        rows, unrecorded = self._rows, self._unrecorded
+        self._rows, self._unrecorded, self._entries = [], [], 0
+        if rows:
+            span = log_span(rows, self._count - len(rows))
+            self._exporter.export([span], important=True, file_only=self._file_only)
+        if unrecorded:
+            self._recorder.add([log_span(unrecorded, None)])
+
+
+def _row(request: Request, cores: list[tuple[CoreSummary, Core]], wall: int) -> Row:
+    written = [core for _, core in cores]
+    followed = [n for n, core in enumerate(written) if core.followed or len(cores) == 1]
+    row = row_of(request, written, written[followed[-1]] if followed else None)
+    row.cores = [_core_row(*pair, origin=request.start_ns - wall) for pair in cores]
+    # Where the cores are on another host, the API side's times are the nearest.
+    first, last, tokens = request.first_token, request.last_token, request.output_tokens
+    if followed:
+        main = row.cores[followed[-1]]
+        first, last, tokens = main.first_token, main.end, main.output_tokens
+    is_one_answer = followed or (not cores and (request.choices or 1) == 1)
+    if is_one_answer and first and last and tokens and tokens > 1 and "idle" not in request.times:
+        row.per_token = max(last - first, 0) / (tokens - 1)
+    return row
+
+
+def _core_row(summary: CoreSummary, core: Core, origin: int) -> CoreRow:
+    def at(time: int) -> float:
+        return max(time - origin, 0) // 1000 / 1e6
+
+    starts = {phase.name: at(phase.start) for phase in reversed(summary.phases)}
+    last = summary.milestones[-1]
+    return CoreRow(
+        at(summary.start),
+        starts.get("prefill"),
+        starts.get("decode"),
+        at(summary.end),
+        last.prefill_total,
+        last.decode_done,
+        last.finish_status,
+        *[getattr(core, name) for name in COPIED_FROM_CORE],
+    )
+
+
+def log_span(rows: Sequence[Row], rows_before: int | None) -> Span:
+    """A column is one text, as OTLP's JSON spends 20 bytes on each value in an array."""
+    columns = columns_of(rows)
+    starts = columns.pop("start_ns")
+    start_ns = min(starts)
+    end_ns = max([row.start_ns + round(row.duration * 1e9) for row in rows])
+    columns[ARRIVAL] = [(start - start_ns) // 1000 for start in starts]
+    span = span_of(LogNote(*new_trace(), start_ns, end_ns, len(rows), rows_before))
+    for name, column in columns.items():
+        is_constant = column.count(column[0]) == len(column)
+        if not is_constant or (column[0] is not None and column[0] is not False):
+            span.attributes[PREFIX + name] = _text(column[:1] if is_constant else column)
+    return span
+
+
+def _text(column: Sequence[Any]) -> str:
+    """To the microsecond."""
+    values = [round(value * 1e6) / 1e6 if type(value) is float else value for value in column]
+    try:
+        return msgspec.json.encode(values).decode()
+    except UnicodeError:  # A client's text can hold half of a surrogate pair.
+        return msgspec.json.encode(exportable(msgspec.to_builtins(values))).decode()
