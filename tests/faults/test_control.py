@@ -206,8 +206,7 @@ def test_a_file_and_a_dump_say_what_they_lack(file):
         rig.serve(3)
         assert rig.flush()
         whole = {"sampler": "parentbased_always_on", "ratio": 1}
-        state, first_part = coverage_in(file.read_bytes().splitlines())
-        assert state == whole and first_part.items() > {**whole, "part": "1"}.items()
+        assert coverage_in(file.read_bytes().splitlines()) == [whole]
         rig.set(**RATIO)
         rig.serve(7, decision=r.OUTSIDE_RATIO)
         rig.serve(2, decision=r.REFUSED_BY_CALLER)
@@ -220,23 +219,3 @@ def test_a_file_and_a_dump_say_what_they_lack(file):
         assert sum(int(note.get("unsampled_requests", 0)) for note in notes) == unsampled
         assert {note["ratio"] for note in notes} == ratios
         assert any(note.get("paused") for note in notes)
-
-
-def parts_in(path):
-    return [int(n["part"]) for n in coverage_in(path.read_bytes().splitlines()) if "part" in n]
-
-
-def test_each_rotation_and_each_change_of_file_begins_a_numbered_part(file, tmp_path):
-    other, rotated = tmp_path / "other", [file.with_suffix(f".jsonl.{n}") for n in (2, 1)]
-    with running_rig(TRACE_VLLM_FILE=file, TRACE_VLLM_FILE_MAX_SIZE="128KB") as rig:
-        for path in (other, file, "", file):
-            rig.set(TRACE_VLLM_FILE=str(path))
-        while not rotated[0].exists():
-            rig.serve(5)
-            assert rig.flush()
-    assert [sorted(parts_in(path)) for path in (other, *rotated, file)] == [
-        [2],
-        [1, 3, 5],
-        [6],
-        [7],
-    ]

@@ -62,7 +62,7 @@ def test_simulation_and_biased_sampling_are_disclosed(explain):
     kept = [journey("slow", values={"vllm.kept_for": "slow"})]
     simulated = {"vllm.device.simulated": "true"}
     summary = explain(kept, resource=simulated).prose
-    assert "device was simulated" in summary and "Sampling kept 1 of these" in summary
+    assert "device was simulated" in summary and "Sampling kept 1 more" in summary
     assert "device was simulated" in explain(kept, "-r", "slow", resource=simulated).prose
 
 

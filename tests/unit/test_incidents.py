@@ -41,9 +41,8 @@ class Stage(World):
         self.intake = SimpleNamespace(clock=START, senders=senders, refusing=False)
         self.intake.workers_of = lambda core: {}
         exporter = mock.Mock(metrics=Instruments(enabled=True))
-        exporter.export = lambda spans, file_only=False, **_: self.exported.extend(
-            () if file_only and settings.SAMPLER.get() == "always_off" else spans
-        )
+        self.export = exporter.export
+        exporter.export.side_effect = lambda spans, **_: self.exported.extend(spans)
         self.traces = EngineTraces(exporter, Recorder(0))
         shared = exporter, self.traces, self.dumps, self.table, self.intake
         self.crashes = Crashes(*shared)
@@ -182,15 +181,15 @@ def test_a_blocked_loop_is_seen_from_another_thread_with_its_stack():
     assert " block_while_probed\n" in pulses[1].stacks[0]
 
 
-def test_always_off_exports_nothing_but_the_settings_come_when_it_is_lifted(stage):
+def test_under_always_off_only_the_file_hears_of_the_engine(stage):
     try:
         settings.override({settings.SAMPLER.variable: "always_off"})
         stage.begin_step([stage.script.streaming()])
         stage.pass_time(12)
-        assert stage.exported == []
     finally:
         settings.override({})
-    assert [span.name for span in stage.exported] == [names.STARTUP_SPAN]
+    assert {span.name for span in stage.exported} == {names.STARTUP_SPAN, names.FREEZE_SPAN}
+    assert all(call.kwargs["file_only"] for call in stage.export.call_args_list)
 
 
 @pytest.mark.parametrize("announced", [r.Stopping(START, False), r.CoresEnding([os.getpid()])])

@@ -31,6 +31,7 @@ _DECODERS = {name: msgspec.json.Decoder(list[kind]).decode for name, kind in _TY
 _MOST_ROWS = 100_000  # In one span, whose constant columns would else claim any amount of memory.
 # The log is written every ten seconds, and traces at once.
 _LAG_NS = 15 * 10**9
+_SLACK_NS = 2000  # Its times are rounded.
 
 
 class RequestLog:
@@ -126,15 +127,17 @@ class RequestLog:
         for server, notes in self._notes.items():
             numbered = {note.rows_before: note for note in notes if note.rows_before is not None}
             for (first, earlier), (second, later) in pairwise(sorted(numbered.items())):
-                if (missing := second - first - earlier.rows) > 0:
-                    ends = traces.table.columns["end_ns"][traces.table.columns["server"] == server]
-                    ends = np.sort(ends[(ends > earlier.end_ns + 1000) & (ends < later.end_ns)])
-                    edges = np.concatenate([[earlier.end_ns], ends, [later.end_ns]])
-                    # Traces fill a part of it, as they are written before their rows.
+                if second == first + earlier.rows:
+                    continue
+                columns = traces.table.columns
+                ends = np.sort(columns["end_ns"][columns["server"] == server])
+                ends = ends[(ends > earlier.end_ns + _SLACK_NS) & (ends < later.end_ns + _SLACK_NS)]
+                # Traces can fill a part of it, as they are written before their rows.
+                missing = second + later.rows - first - earlier.rows - max(len(ends), later.rows)
+                if missing > 0 and len(ends):
+                    edges = np.concatenate([[earlier.end_ns], ends])
                     at = int(np.diff(edges).argmax())
-                    missing -= max(len(ends) + 1 - later.rows, 0)
-                    if missing > 0:
-                        yield Hole(server, int(edges[at]), int(edges[at + 1]), missing)
+                    yield Hole(server, int(edges[at]), int(edges[at + 1]), missing)
 
 
 def _spans_hosts(request: Request) -> bool:
@@ -185,7 +188,8 @@ def requests_from(table: Table) -> Iterator[Request]:
     columns = {name: column.tolist() for name, column in table.columns.items()}
     ledgers = {cause: column.tolist() for cause, column in table.ledger.items()}
     for number in range(table.size):
-        row = {name: v if (v := each[number]) == v else None for name, each in columns.items()}
+        row: dict[str, Any] = {name: each[number] for name, each in columns.items()}
+        row |= {name: None for name, value in row.items() if value != value}  # NaN.
         ledger = {cause: s for cause, each in ledgers.items() if (s := each[number])}
         request = Request("", "", "", row["start_ns"], row["end_ns"], server=row["server"])
         for name in COPIED_FROM_REQUEST:

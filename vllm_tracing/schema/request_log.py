@@ -58,7 +58,7 @@ class CoreRow(msgspec.Struct, array_like=True, gc=False):
     prefix_stride: Tokens | None
 
 
-COPIED_FROM_CORE = CoreRow.__struct_fields__[7:]
+COPIED_FROM_CORE = CoreRow.__struct_fields__[CoreRow.__struct_fields__.index("engine") :]
 
 
 class Row(Attributed, gc=False):
@@ -119,7 +119,8 @@ class Row(Attributed, gc=False):
 
 
 # The fields that a row and a request have under the same name.
-COPIED_FROM_REQUEST = Row.__struct_fields__[3:18]
+_FIELDS = Row.__struct_fields__
+COPIED_FROM_REQUEST = _FIELDS[_FIELDS.index("tenant") : _FIELDS.index("per_token")]
 FAMILIES = ("ledger", "ttft_ledger", "missed_tokens")
 ARRIVAL = "arrival"  # Takes the place of `start_ns`: microseconds after the span's start.
 
