@@ -109,7 +109,9 @@ def is_about_nodes(conditions: Sequence[Condition], by: str | None = None) -> bo
     return not keys.isdisjoint(_NODE_KEYS)
 
 
-def load(paths: Sequence[Source | os.PathLike[str]], *, by_node: bool = False, for_replay: bool = False) -> Traces:
+def load(
+    paths: Sequence[Source | os.PathLike[str]], *, by_node: bool = False, for_replay: bool = False
+) -> Traces:
     """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
     with Progress("Reading:") as progress:
         traces = read_traces(
