@@ -72,6 +72,7 @@ def diagnose(request: Request) -> Diagnosis:
     if (
         request.cores
         or request.verdict.text
+        or (not request.span_id and not request.was_turned_away)  # Only its row is here.
         or (request.is_derived and not request.was_turned_away)
     ):
         sentences += _verdict(request)

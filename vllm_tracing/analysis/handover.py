@@ -1,82 +1,92 @@
 """Makes one request of the halves that a proxy sent to a prefill node and to a decode node."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 
+import numpy as np
 from msgspec.structs import replace
 
-from vllm_tracing.analysis.model import Handover, Request
+from vllm_tracing.analysis.joining import link_culprits
+from vllm_tracing.analysis.model import Handover, Request, Traces
+from vllm_tracing.analysis.request_log import requests_from
+from vllm_tracing.analysis.split_rows import whole_rows
+from vllm_tracing.analysis.table import Column, Table, among
 from vllm_tracing.analysis.wording import count, duration
-from vllm_tracing.schema.causes import HANDOVER, NO_LOSS, threshold
-from vllm_tracing.schema.verdict import Verdict
 
-# Clients can repeat an id, so halves must also be this near in time.
-_NEAR_NS = 60 * 10**9
-_LINKED_NEAR_NS = 10 * _NEAR_NS
+# Clients can repeat an id, so halves must also be near in time.
+_NEAR_SECONDS, _LINKED_NEAR_SECONDS = 60, 600
 _MOST_NAMESAKES = 64  # More under one key cannot be told apart, and would take quadratic time.
-# Where a decode node that got the request early spends the prefill node's time.
-_WAITS_FOR_PREFILL = ("preprocess", "queue_remote_kv", "queue")
+_FROM_ROW = (
+    "start_ns end_ns first_token first_chunk cached_tokens tenant split_role verdict".split()
+)
+
+Pairs = list[tuple[int, int]]  # The rows of the prefill node's half and of the decode node's.
 
 
-def join_halves(requests: list[Request]) -> list[Request]:
-    """In order of their start. A half whose other half is not among them stays as it is."""
-    if len({request.server for request in requests}) < 2:
-        return requests
-    prefills = [r for r in requests if r.split_role == "prefill" or r.output_tokens == 1]
-    left, wholes = dict.fromkeys(requests), []
-    # Some connectors pass no id. Their proxies give both nodes one request id, or one trace.
-    for key, fits in (("split_id", _are_linked), ("id", _look_split), ("trace_id", _look_split)):
-        for halves in _pairs([r for r in prefills if r in left], left, attrgetter(key), fits):
-            wholes.append(_whole(halves))
-            del left[halves.prefill], left[halves.decode]
-    return sorted([*left, *wholes], key=attrgetter("start_ns")) if wholes else requests
+def join_halves(traces: Traces) -> None:
+    """In the table and among the traces. A half whose other half is in neither stays as it is."""
+    table = traces.table
+    if len(traces.servers) < 2:
+        return
+    pairs = _linked(table)
+    for key in ("id", "trace_id"):
+        pairs += _alike(table, key, taken={row for pair in pairs for row in pair})
+    if not pairs:
+        return
+    prefills, decodes = np.array(pairs).T
+    halves = table.rows(prefills), table.rows(decodes)
+    wholes = whole_rows(*halves)
+    _join_traces(traces, wholes, *halves)
+    traces.table = _in_place_of(table, prefills, decodes, wholes)
 
 
-def _pairs(
-    prefills: Sequence[Request],
-    requests: Iterable[Request],
-    key: Callable[[Request], Hashable],
-    fits: Callable[[Handover], bool],
-) -> list[Handover]:
-    """Those in which each half is the other's only match, or the nearest with the same link."""
-    by_key: defaultdict[Hashable, list[Request]] = defaultdict(list)
-    for prefill in prefills:
-        by_key[key(prefill)].append(prefill)
-    by_key.pop(None, None)
-    found = [
-        halves
-        for decode in (requests if by_key else ())
-        if len(candidates := by_key.get(key(decode), ())) <= _MOST_NAMESAKES
-        for prefill in candidates
-        if prefill.server is not decode.server and fits(halves := Handover(prefill, decode))
-    ]
-    if fits is not _are_linked:
-        uses = Counter(half for halves in found for half in halves)
-        return [halves for halves in found if uses[halves.prefill] == uses[halves.decode] == 1]
-    # A proxy can try a second decode node with the same KV cache. The client got the last answer.
-    taken: set[Request] = set()
+def _linked(table: Table) -> Pairs:
+    """By `vllm.split.id`."""
+    names = ("split_id", "split_role", "outcome", "start_ns", "end_ns")
+    links, roles, outcomes, starts, ends = (table.columns[name].tolist() for name in names)
+    prefills: defaultdict[str, list[int]] = defaultdict(list)
+    decodes: list[int] = []
+    for row in np.flatnonzero(table.columns["split_id"].astype(bool)).tolist():
+        (prefills[links[row]] if roles[row] == "prefill" else decodes).append(row)
     pairs = []
-    for halves in sorted(found, key=lambda h: (h.decode.outcome != "success", abs(h.between))):
-        if taken.isdisjoint(halves):
-            taken.update(halves)
-            pairs.append(halves)
+    # A proxy can try several decode nodes with one KV cache. The client got the one that answered.
+    for decode in sorted(decodes, key=lambda row: outcomes[row] != "success"):
+        if 0 < len(candidates := prefills[links[decode]]) <= _MOST_NAMESAKES:
+            gap, prefill = min([(abs(starts[decode] - ends[row]), row) for row in candidates])
+            if gap <= _LINKED_NEAR_SECONDS * 1e9:
+                candidates.remove(prefill)
+                pairs.append((prefill, decode))
     return pairs
 
 
-def _are_linked(halves: Handover) -> bool:
-    roles = halves.prefill.split_role, halves.decode.split_role
-    return roles == ("prefill", "decode") and abs(halves.between) * 1e9 <= _LINKED_NEAR_NS
+def _alike(table: Table, key: str, taken: set[int]) -> Pairs:
+    """Some connectors pass no id. Their proxies give both nodes one request id, or one trace."""
+    requests = table.columns["trace"].tolist()
+    rows = [row for row, request in enumerate(requests) if request and row not in taken]
+    prefills: defaultdict[str, list[int]] = defaultdict(list)
+    for row in rows:
+        if requests[row].output_tokens == 1 and requests[row].split_role != "decode":
+            prefills[getattr(requests[row], key)].append(row)
+    found = [
+        (prefill, decode)
+        for decode in (rows if prefills else ())
+        if len(candidates := prefills.get(getattr(requests[decode], key), ())) <= _MOST_NAMESAKES
+        for prefill in candidates
+        if _look_split(Handover(requests[prefill], requests[decode]))
+    ]
+    uses = Counter(row for pair in found for row in pair)
+    return [(prefill, decode) for prefill, decode in found if uses[prefill] == uses[decode] == 1]
 
 
 def _look_split(halves: Handover) -> bool:
     prefill, decode = halves
-    if (prefill.split_id and decode.split_id and prefill.id != decode.id) or (
-        prefill.split_role == "decode" or decode.split_role == "prefill"
-    ):
+    if prefill.server is decode.server or decode.split_role == "prefill":
+        return False
+    if prefill.split_id and decode.split_id and prefill.id != decode.id:
         return False
     same_prompt = prefill.input_tokens == (decode.input_tokens or prefill.input_tokens)
-    if not same_prompt or abs(halves.between) * 1e9 > _NEAR_NS:
+    if not same_prompt or abs(halves.between) > _NEAR_SECONDS:
         return False
     if halves.transferred_tokens or halves.kv_load:
         return True
@@ -84,87 +94,95 @@ def _look_split(halves: Handover) -> bool:
     return prefill.id == decode.id and (decode.output_tokens or 0) > 1
 
 
-def _whole(halves: Handover) -> Request:
-    """The client's answer is the decode node's, and its prompt was computed on the other."""
+def _in_place_of(table: Table, prefills: Column, decodes: Column, wholes: Table) -> Table:
+    """Still in the order of arrival."""
+    others = table.rows(np.setdiff1d(np.arange(table.size), [prefills, decodes]))
+    starts = np.concatenate([others.columns["start_ns"], wholes.columns["start_ns"]])
+    order = np.argsort(starts, kind="stable")
+
+    def merged(old: Mapping[str, Column], new: Mapping[str, Column]) -> dict[str, Column]:
+        absent = np.zeros(others.size)
+        return {name: np.concatenate([old.get(name, absent), new[name]])[order] for name in new}
+
+    joined = Table(*map(merged, others, wholes))
+    # A victim on the prefill node names its culprit's half there.
+    whole_of = dict(zip(table.columns["span_id"][prefills], wholes.columns["span_id"], strict=True))
+    named = joined.columns["culprit_span_id"]
+    rows = np.flatnonzero(named.astype(bool))
+    named[rows] = [whole_of.get(span_id, span_id) for span_id in named[rows]]
+    return joined
+
+
+def _join_traces(traces: Traces, wholes: Table, prefills: Table, decodes: Table) -> None:
+    """The nodes sample apart, so a half that has no trace is drawn from its row."""
+    # A culprit's trace can be exported after its row, which then lacks its span id.
+    in_rows = set(traces.table.columns["trace"].tolist())
+    late = {(r.split_id, r.server): r for r in traces.requests if r.split_id and r not in in_rows}
+    found = [half.columns["trace"].copy() for half in (prefills, decodes)]
+    for own, half in zip(found, (prefills, decodes), strict=True) if late else ():
+        for row, key in enumerate(
+            zip(half.columns["split_id"], half.columns["server"], strict=True)
+        ):
+            own[row] = own[row] or late.pop(key, None)
+    rows = np.flatnonzero(~among(found[0], [None]) | ~among(found[1], [None]))
+    halves = map(
+        Handover,
+        _or_rebuilt(found[0][rows], prefills.rows(rows)),
+        _or_rebuilt(found[1][rows], decodes.rows(rows)),
+    )
+    joined = list(map(_whole, halves, requests_from(wholes.rows(rows))))
+    early = {cause: column[rows].tolist() for cause, column in wholes.ttft_ledger.items()}
+    for number, (row, whole) in enumerate(zip(rows.tolist(), joined, strict=True)):
+        wholes.columns["trace"][row], wholes.columns["span_id"][row] = whole, whole.span_id
+        whole.verdict.ttft_cause = wholes.columns["ttft_cause"][row]
+        whole.verdict.ttft_ledger = {cause: s[number] for cause, s in early.items() if s[number]}
+    replaced = {half for whole in joined for half in whole.handover or ()}
+    others = [request for request in traces.requests if request not in replaced]
+    traces.requests = sorted(others + joined, key=attrgetter("start_ns"))
+    for request in traces.requests:
+        request.culprit, request.victims = None, ()
+    link_culprits(traces.requests)
+
+
+def _or_rebuilt(requests: Column, table: Table) -> Iterator[Request]:
+    rebuilt = requests_from(table.rows(among(requests, [None])))
+    return (request or _with_times(next(rebuilt)) for request in requests)
+
+
+def _with_times(request: Request) -> Request:
+    """A row has no phases, but its ledger and its first token tell where they ended."""
+    ledger = request.verdict.ledger
+    times = {part: ledger.get(part, 0.0) for part in ("preprocess", "respond")} | request.times
+    in_engine = request.seconds - times["respond"]
+    prefilled = min(request.first_token or in_engine, in_engine)
+    times["prefill"] = max(prefilled - times["preprocess"] - times.get("queue", 0.0), 0.0)
+    request.times = times | {"decode": (in_engine - prefilled) * (request.output_tokens != 1)}
+    return request
+
+
+def _whole(halves: Handover, row: Request) -> Request:
+    """`row` has the figures of the whole, and the halves have the detail."""
     prefill, decode = halves
-    earlier = (decode.start_ns - halves.start_ns) / 1e9
-
-    def from_start(seconds: float | None) -> float | None:
-        return None if seconds is None else seconds + earlier
-
+    traced = decode if decode.span_id else prefill
     whole = replace(
         decode,
+        **{name: getattr(traced, name) for name in ("id", "trace_id", "span_id", "parent_id")},
+        **{name: getattr(row, name) for name in _FROM_ROW},
         handover=halves,
-        start_ns=halves.start_ns,
-        end_ns=halves.end_ns,
-        first_token=from_start(decode.first_token),
-        first_chunk=from_start(decode.first_chunk),
-        last_token=from_start(decode.last_token),
-        times=_in_turn(halves, prefill.times, decode.times),
-        cached_tokens=prefill.cached_tokens,
-        tenant=decode.tenant or prefill.tenant,
+        last_token=decode.last_token and decode.last_token + (decode.start_ns - row.start_ns) / 1e9,
         partial=decode.partial or prefill.partial,
+        kept_for=min(filter(None, (prefill.kept_for, decode.kept_for)), default=None),
         cores=(*prefill.cores, *decode.cores),
-        split_role=None,
+        times={},
     )
-    whole.verdict = _verdict(halves, whole)
-    if whole.verdict.culprit is prefill.verdict.culprit:
-        whole.linked_trace_id = prefill.linked_trace_id
+    for phase in whole.timeline():
+        whole.times[phase.name] = whole.times.get(phase.name, 0.0) + phase.seconds
+    verdict = whole.verdict
+    lead = max(halves, key=lambda half: half.verdict.ledger.get(verdict.cause or "", 0.0)).verdict
+    verdict.advice, verdict.advice_for = lead.advice, lead.advice_for
+    victim = max(halves, key=lambda half: half.blame.seconds if half.blame else -1)
+    verdict.culprit, whole.linked_trace_id = victim.verdict.culprit, victim.linked_trace_id
     return whole
-
-
-def _in_turn(
-    halves: Handover, first: Mapping[str, float], second: Mapping[str, float]
-) -> dict[str, float]:
-    """Seconds by name. Time that the halves ran side by side counts once, for the prefill node."""
-    total = dict(first)
-    spare = (halves.end_ns - halves.start_ns) / 1e9 - halves.prefill.seconds - halves.decode.seconds
-    if spare > 0:
-        total[HANDOVER] = spare
-    overlap = max(-spare, 0.0)
-    for name in sorted(second, key=lambda name: (name not in _WAITS_FOR_PREFILL, name)):
-        shared = min(overlap, second[name])
-        total[name], overlap = total.get(name, 0.0) + second[name] - shared, overlap - shared
-    return total
-
-
-def _main_cause(
-    ledger: Mapping[str, float], named: Iterable[str | None], seconds: float
-) -> str | None:
-    """Each node judged its own part. A loss must also matter to the whole."""
-    losses = {name for name in (*named, HANDOVER) if name and name not in NO_LOSS}
-    mattering = [name for name in sorted(losses) if ledger.get(name, 0.0) >= threshold(seconds)]
-    own = [name for name in ledger if name in NO_LOSS]
-    return max(mattering or own or ledger, key=ledger.__getitem__, default=None)
-
-
-def _verdict(halves: Handover, whole: Request) -> Verdict:
-    first, second = verdicts = halves.prefill.verdict, halves.decode.verdict
-    ledger = _in_turn(halves, first.ledger, second.ledger)
-    cause = _main_cause(ledger, (first.cause, second.cause), whole.seconds)
-    early = _in_turn(halves, first.ledger, second.ttft_ledger) if second.ttft_ledger else {}
-    named_early = first.cause, second.ttft_cause
-    lead = max(verdicts, key=lambda each: (each.cause == cause, each.ledger.get(cause or "", 0.0)))
-    culprits = [each.culprit for each in verdicts if each.culprit]
-    work = sum(each.seconds / each.verdict.slowdown for each in halves if each.verdict.slowdown)
-    return Verdict(
-        ledger=ledger,
-        cause=cause,
-        slowdown=max(whole.seconds / work, 1.0) if first.slowdown and second.slowdown else None,
-        ttft_ledger=early,
-        ttft_cause=_main_cause(early, named_early, whole.first_token or 0.0),
-        unusual=first.unusual or second.unusual,
-        advice=lead.advice,
-        advice_for=lead.advice_for,
-        unpriced=first.unpriced or second.unpriced,
-        delayed_others=_total(first.delayed_others, second.delayed_others),
-        device_time=_total(first.device_time, second.device_time),
-        culprit=max(culprits, key=attrgetter("seconds"), default=None),
-    )
-
-
-def _total(first: float | None, second: float | None) -> float | None:
-    return None if first is None and second is None else (first or 0.0) + (second or 0.0)
 
 
 def describe(halves: Handover) -> str:
@@ -178,7 +196,7 @@ def describe(halves: Handover) -> str:
         text += f", which loaded the KV cache of {count(halves.transferred_tokens, 'token')}"
         text += f" in {duration(halves.kv_load)}." if halves.kv_load else "."
     else:
-        text += ", which loaded no KV cache from a connector."
+        text += ", which loaded no KV cache from a connector." if decode.cores else "."
     if not halves.same_clock:
         text += " Times across the two hosts are only as good as their clocks agree."
     return text

@@ -206,10 +206,10 @@ class _Joiner:
             dict.fromkeys([*map(attrgetter("server"), spans), *self._log.servers])
         )
         _name_servers(traces.servers)
-        if not by_node:
-            traces.requests = join_halves(traces.requests)
         joining.link_culprits(traces.requests)
         self._log.finish(traces)
+        if not by_node:
+            join_halves(traces)
         traces.simulated = any(
             server.resource.get(names.SIMULATED_RESOURCE) == "true" for server in traces.servers
         )

@@ -146,12 +146,12 @@ def notes_on(traces: Traces) -> list[str]:
         )
     if core_only := sum([request.core_only for request in traces.requests]):
         notes.append(f"Only the engine core's side is known for {core_only:,} of these.")
-    if wholes := sum([request.handover is not None for request in traces.requests]):
+    if wholes := np.count_nonzero(columns["prefill_server"]):
         notes.append(
             f"{wholes:,} of these ran on a prefill node and a decode node, and count once. "
             "--by server shows each node's half."
         )
-    if halves := sum([request.split_role is not None for request in traces.requests]):
+    if halves := np.count_nonzero(columns["split_role"]):
         notes.append(f"{halves:,} of these are one half of a request that was split between nodes.")
     if partial := sum([request.partial for request in traces.requests]):
         notes.append(f"Only part of the trace is here for {partial:,} of these.")

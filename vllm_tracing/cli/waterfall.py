@@ -191,7 +191,8 @@ def _rows_by_node(handover: Handover, whole: Request, terminal: Terminal) -> lis
 
     def heading(role: str, half: Request) -> str:
         name = terminal.paint(terminal.text(half.server.name, 40), "bold")
-        return f"  {role} node {name} {terminal.paint(f'(span {half.span_id})', 'dim')}"
+        span = f"(span {half.span_id})" if half.span_id else half.id
+        return f"  {role} node {name} {terminal.paint(span, 'dim')}"
 
     table.insert(len(prefill + between), heading("Decode", handover.decode))
     return [heading("Prefill", handover.prefill), *table]
