@@ -47,9 +47,23 @@ def test_the_spans_verdict_is_what_is_shown(explain, blamed):
 def test_an_ordinary_request_on_a_busy_server_is_quiet(explain):
     request = decided("r", lost={"others_prefill": 0.4})
     found = explain([request], "-r", "r", "--json").json
-    assert found["explanation"].startswith("Nothing unusual held it up. It spent 2.00 s (80%)")
+    assert found["explanation"].startswith("It spent 2.00 s (80%)")
     assert "It lost 400 ms (16%) in steps shared with other" in found["explanation"]
     assert (found["settings"], found["verdict"]["culprit"]) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("lost", "opening", "ending"),
+    [
+        (0.2, "Nothing unusual held it up. It spent", "tokens."),
+        (3.0, "It spent 2.00 s (25%)", "Routine sharing of steps took 6.00 s (74%)."),
+    ],
+)
+def test_a_request_that_names_no_loss_says_one_thing(explain, lost, opening, ending):
+    shared = {"others_prefill": lost, "others_decode": lost}
+    request = decided("r", lost=shared, values={"vllm.cause.name": "own_decode"})
+    said = explain([request], "-r", "r", "--json").json["explanation"]
+    assert said.startswith(opening) and said.endswith(ending)
 
 
 def test_routine_sharing_of_steps_makes_no_worst_culprit(explain):

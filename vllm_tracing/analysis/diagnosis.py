@@ -7,7 +7,7 @@ from vllm_tracing.analysis.handover import describe
 from vllm_tracing.analysis.model import Request
 from vllm_tracing.analysis.wording import count, duration, share_of
 from vllm_tracing.schema.advice import flag_of
-from vllm_tracing.schema.causes import NO_LOSS, advice_for, clause, threshold
+from vllm_tracing.schema.causes import NO_LOSS, ROUTINE, advice_for, clause, threshold
 
 
 class Advice(NamedTuple):
@@ -125,9 +125,14 @@ def _verdict(request: Request) -> list[str]:
         work = max(NO_LOSS.intersection(ledger), key=ledger.__getitem__, default=None)
         is_plain = work in ("own_prefill", "own_decode", "idle") and not _api_side(request)
         is_plain = is_plain and request.outcome != "engine_error" and not request.is_derived
+        shared = sum([ledger.get(each, 0.0) for each in ROUTINE])
+        is_mostly_shared = cause in NO_LOSS and shared > request.seconds / 2
+        is_plain = is_plain and cause in NO_LOSS and not is_mostly_shared
         sentences = ["Nothing unusual held it up."] if is_plain else []
         if work and (cause in NO_LOSS or ledger[work] >= ledger.get(cause, 0.0)):
             sentences.append(_work(request, work, ledger[work]))
+        if is_mostly_shared:
+            sentences.append(f"Routine sharing of steps took {share_of(shared, request.seconds)}.")
         if cause not in NO_LOSS:
             sentences.append(f"It {clause(cause, ledger.get(cause, 0.0), request.seconds)}.")
         if request.blame and request.culprit_id:

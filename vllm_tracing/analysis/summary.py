@@ -31,7 +31,11 @@ class Offender:
     cause: str | None
     victims: int = 0
     seconds: float = 0.0  # Its own share of what those victims lost.
-    is_notable: bool = False  # It cost someone more than the routine sharing of steps.
+    beyond_routine: float = 0.0  # The part that was unusual, or much of its victim's time.
+
+    @property
+    def is_notable(self) -> bool:
+        return self.cause not in ROUTINE or self.beyond_routine >= MATTERS_SECONDS
 
     @property
     def delayed_others(self) -> float | None:
@@ -58,8 +62,10 @@ def culprits_of(traces: Traces, top: int) -> list[Offender]:
     names = ("culprit_span_id", "culprit_tenant", "culprit_cause", "culprit_time")
     for table in (traces.table, table_of(traces.uncounted)):
         victims = table.rows(table.columns["has_culprit"]).columns
-        rows = zip(*(victims[name] for name in (*names, "unusual", "trace")), strict=True)
-        for key, tenant, cause, seconds, unusual, victim in rows:
+        rows = zip(
+            *(victims[name] for name in (*names, "unusual", "duration", "trace")), strict=True
+        )
+        for key, tenant, cause, seconds, unusual, length, victim in rows:
             if (culprit := culprits.get(identity := (key, None if key else tenant))) is None:
                 own = by_span_id.get(key)
                 name = own.id if own else key and f"span {key}"
@@ -68,8 +74,8 @@ def culprits_of(traces: Traces, top: int) -> list[Offender]:
                 culprit.id, culprit.request = victim.culprit_id, culprit.request or victim.culprit
             culprit.victims += 1
             culprit.seconds += float(seconds) if seconds > 0 else 0.0
-            is_routine = cause in ROUTINE and not unusual
-            culprit.is_notable |= not is_routine or bool(seconds >= MATTERS_SECONDS)
+            if seconds > 0 and (unusual or seconds >= length / 3):
+                culprit.beyond_routine += float(seconds)
     return heapq.nlargest(top, culprits.values(), key=lambda culprit: culprit.seconds)
 
 
