@@ -1,7 +1,6 @@
-# Alert rules for Prometheus or vmalert. The thresholds suit interactive chat: set your own.
-# Prometheus names the service `job` and the process `instance`; VictoriaMetrics names them
+# Alert rules for Prometheus or vmalert. docs/dashboards.md says what to do about each.
+# Prometheus names the service `job` and the replica `instance`; VictoriaMetrics names them
 # `service_name` and `service_instance_id`. Each rule groups by both, so it works on either.
-# Shed and unauthorized requests come in floods, so shares and means leave them out of the whole.
 groups:
   - name: vllm-engine
     interval: 15s
@@ -14,7 +13,7 @@ groups:
             > 0
         labels: {severity: critical}
         annotations:
-          summary: 'A server of {{ or $labels.service_name $labels.job }} has stood still for {{ humanizeDuration $value }} ({{ $labels.vllm_freeze_of }}).'
+          summary: '{{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }} has stood still for {{ humanizeDuration $value }} ({{ $labels.vllm_freeze_of }}).'
           description: The span `vllm.engine.freeze` and the server's log name the batch and where the threads stand.
 
       - alert: VllmEngineCrashed
@@ -23,32 +22,22 @@ groups:
             > 0
         labels: {severity: critical}
         annotations:
-          summary: 'An engine of {{ or $labels.service_name $labels.job }} died while serving {{ $labels.gen_ai_request_model }}.'
+          summary: 'An engine of {{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }} died while serving {{ $labels.gen_ai_request_model }}.'
           description: The span `vllm.engine.crash` names the requests in the failing step. The server's log says where the last minutes were saved.
 
+  # Shed and unauthorized requests come in floods, so shares leave them out of the whole.
   - name: vllm-requests
     rules:
       - alert: VllmRequestsFailing
         expr: |
-          sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome="engine_error"}[5m]))
-            / sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome!~"overloaded|unauthorized"}[5m]))
+          sum by (job, service_name, instance, service_instance_id, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome="engine_error"}[5m]))
+            / sum by (job, service_name, instance, service_instance_id, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome!~"overloaded|unauthorized"}[5m]))
             > 0.01
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: '{{ or $labels.service_name $labels.job }} fails {{ humanizePercentage $value }} of the requests for {{ $labels.gen_ai_request_model }}.'
+          summary: '{{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }} fails {{ humanizePercentage $value }} of the requests for {{ $labels.gen_ai_request_model }}.'
           description: Look for traces with status ERROR. `error.type` names the fault.
-
-      - alert: VllmSheddingLoad
-        expr: |
-          sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome="overloaded"}[5m]))
-            / sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome!="unauthorized"}[5m]))
-            > 0.01
-        for: 5m
-        labels: {severity: warning}
-        annotations:
-          summary: '{{ or $labels.service_name $labels.job }} sheds {{ humanizePercentage $value }} of the requests for {{ $labels.gen_ai_request_model }}.'
-          description: The queue is at its configured limit, such as --max-num-queued-reqs. Add a replica, or see which tenant fills it.
 
       - alert: VllmNoProgress
         expr: |
@@ -58,190 +47,225 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: 'A server of {{ or $labels.service_name $labels.job }} has {{ $value }} requests in flight and completes none.'
+          summary: '{{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }} has {{ $value }} requests in flight and completes none.'
           description: Run `vllm-tracing status` beside it. It answers while the engine is frozen.
 
-      - alert: VllmSlowFirstToken
+      - alert: VllmSheddingLoad
         expr: |
-          histogram_quantile(0.95, sum by (job, service_name, gen_ai_request_model, le) (increase(gen_ai_server_time_to_first_token_seconds_bucket[5m])))
-            > 2.5
-        for: 10m
+          sum by (job, service_name, instance, service_instance_id, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome="overloaded"}[5m]))
+            / sum by (job, service_name, instance, service_instance_id, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome!="unauthorized"}[5m]))
+            > 0.01
+        for: 5m
         labels: {severity: warning}
         annotations:
-          summary: '{{ or $labels.service_name $labels.job }} takes {{ humanizeDuration $value }} to the first token (p95) for {{ $labels.gen_ai_request_model }}.'
-          description: The dashboard's first row gives the cause.
+          summary: '{{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }} sheds {{ humanizePercentage $value }} of the requests for {{ $labels.gen_ai_request_model }}.'
+          description: The queue is at its configured limit, such as --max-num-queued-reqs. Add a replica, or see which tenant fills it.
 
-      - alert: VllmSlowTokens
+      # Slow is over a limit of TRACE_VLLM_SLO. On a replica without one, it is over 2.5 s to the
+      # first token or 100 ms a token, whichever more requests are.
+      - record: replica:vllm_slow_requests:increase5m
         expr: |
-          histogram_quantile(0.95, sum by (job, service_name, gen_ai_request_model, le) (increase(gen_ai_server_time_per_output_token_seconds_bucket[5m])))
-            > 0.1
+          sum by (job, service_name, instance, service_instance_id) (increase(vllm_slo_requests_total{vllm_slo_missed!~"|failed"}[5m]))
+            or
+          0 * sum by (job, service_name, instance, service_instance_id) (increase(vllm_slo_requests_total[5m]))
+            or
+          max by (job, service_name, instance, service_instance_id) (
+            sum by (job, service_name, instance, service_instance_id) (increase(gen_ai_server_time_to_first_token_seconds_bucket{le="+Inf"}[5m]))
+              - ignoring (le) group_right ()
+            sum by (job, service_name, instance, service_instance_id, le) (increase(gen_ai_server_time_to_first_token_seconds_bucket{le="2.5"}[5m]))
+              or
+            sum by (job, service_name, instance, service_instance_id) (increase(gen_ai_server_time_per_output_token_seconds_bucket{le="+Inf"}[5m]))
+              - ignoring (le) group_right ()
+            sum by (job, service_name, instance, service_instance_id, le) (increase(gen_ai_server_time_per_output_token_seconds_bucket{le="0.1"}[5m]))
+          )
+
+      - alert: VllmRequestsSlow
+        expr: |
+          (replica:vllm_slow_requests:increase5m > 3)
+            / sum by (job, service_name, instance, service_instance_id) (increase(vllm_requests_total{vllm_outcome!~"overloaded|unauthorized"}[5m]))
+            > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: '{{ or $labels.service_name $labels.job }} takes {{ humanizeDuration $value }} a token (p95) for {{ $labels.gen_ai_request_model }}.'
-          description: The dashboard's first row gives the cause.
+          summary: '{{ humanizePercentage $value }} of the requests to {{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }} are slow.'
+          description: Choose it on the dashboard, whose first row gives the cause, or run `vllm-tracing explain --live` beside it.
 
       # The engine's latencies stay good through this. A hold counts from 0.1 s, which a garbage
       # collection can reach, so the gaps must also be long enough for a reader to notice.
       - alert: VllmStreamsHeld
         expr: |
-          sum by (job, service_name, gen_ai_request_model) (increase(vllm_stream_holds_total{vllm_stream_held_by="api_busy"}[5m]))
-            / sum by (job, service_name, gen_ai_request_model) (increase(vllm_stream_longest_gap_seconds_bucket{le="+Inf"}[5m]))
+          sum by (job, service_name, instance, service_instance_id) (increase(vllm_stream_holds_total{vllm_stream_held_by="api_busy"}[5m]))
+            / sum by (job, service_name, instance, service_instance_id) (increase(vllm_stream_longest_gap_seconds_bucket{le="+Inf"}[5m]))
             > 0.05
             and
-          histogram_quantile(0.95, sum by (job, service_name, gen_ai_request_model, le) (increase(vllm_stream_longest_gap_seconds_bucket[5m]))) > 0.5
+          histogram_quantile(0.95, sum by (job, service_name, instance, service_instance_id, le) (increase(vllm_stream_longest_gap_seconds_bucket[5m]))) > 0.5
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: 'A busy API server holds up {{ humanizePercentage $value }} of the streams of {{ or $labels.service_name $labels.job }}.'
+          summary: 'A busy API server holds up {{ humanizePercentage $value }} of the streams of {{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }}.'
           description: '`vllm.api.blocked.by` and `vllm.cause.text` on their traces say what blocked it. If it is load, raise --api-server-count.'
 
-      - alert: VllmClientsHangingUp
+      # For each tenant, the figures of all the others together.
+      - record: tenant:vllm_others_requests:increase5m
         expr: |
-          sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome="client_disconnect"}[5m]))
-            / sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome!~"overloaded|unauthorized"}[5m]))
-            > 0.1
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: '{{ humanizePercentage $value }} of the clients of {{ or $labels.service_name $labels.job }} hang up on {{ $labels.gen_ai_request_model }}.'
-          description: Their traces give the phase that they left in. Leaving while queued points to a timeout.
-
-  - name: vllm-causes
-    rules:
-      - alert: VllmRequestsWaiting
+          sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_requests_total[5m]))
+            - ignoring (vllm_tenant) group_right ()
+          sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_cause_requests_total[5m]))
+      - record: tenant:vllm_others_time:increase5m
         expr: |
-          sum by (job, service_name, gen_ai_request_model, vllm_wait_reason) (increase(vllm_wait_time_seconds_total[5m]))
-            / ignoring (vllm_wait_reason) group_left ()
-          (sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome!~"overloaded|unauthorized"}[5m])) > 0)
-            > 2
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: 'The mean request to {{ or $labels.service_name $labels.job }} waits {{ humanizeDuration $value }} for {{ $labels.vllm_wait_reason }}.'
-          description: Raise the limit that the reason names, or add a replica.
-
-      - alert: VllmPreemptionWaste
-        expr: |
-          sum by (job, service_name, gen_ai_request_model) (increase(vllm_tokens_recomputed_total[5m]))
-            / (
-              sum by (job, service_name, gen_ai_request_model) (increase(vllm_tokens_input_total[5m]))
-                + sum by (job, service_name, gen_ai_request_model) (increase(vllm_tokens_output_total[5m]))
-              > 0
-            )
-            > 0.1
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: '{{ or $labels.service_name $labels.job }} computes {{ humanizePercentage $value }} of its tokens twice for {{ $labels.gen_ai_request_model }}.'
-          description: The KV cache is too small. Raise --gpu-memory-utilization or lower --max-num-seqs.
-
-      # On an ordinary busy server, requests lose 30 to 45% of their time in this way.
-      - alert: VllmStreamsStalling
-        expr: |
-          sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_time_seconds_total{vllm_cause_name="others_prefill"}[5m]))
-            / sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_time_seconds_total[5m]))
-            > 0.6
-            and
-          sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_time_seconds_total{vllm_cause_name="others_prefill"}[5m]))
-            > 2 * sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome!~"overloaded|unauthorized"}[5m]))
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: "Requests to {{ or $labels.service_name $labels.job }} lose {{ humanizePercentage $value }} of their time to other requests' prefill."
-          description: Prompts take most of the device. The dashboard's tenant row says whose. Add a replica, or move long prompts to their own.
-
-      # The causes that a healthy server hardly has, however busy it is.
-      - alert: VllmTimeLost
-        expr: |
-          sum by (job, service_name, gen_ai_request_model, vllm_cause_name) (increase(vllm_cause_time_seconds_total{vllm_cause_name=~"cache_miss|api_blocked|slow_step_.*"}[5m]))
-            / ignoring (vllm_cause_name) group_left ()
           sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_time_seconds_total[5m]))
-            > 0.1
-            and
-          sum by (job, service_name, gen_ai_request_model, vllm_cause_name) (increase(vllm_cause_time_seconds_total{vllm_cause_name=~"cache_miss|api_blocked|slow_step_.*"}[5m]))
-            > ignoring (vllm_cause_name) group_left ()
-          0.5 * sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome!~"overloaded|unauthorized"}[5m]))
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: 'Requests to {{ or $labels.service_name $labels.job }} lose {{ humanizePercentage $value }} of their time to {{ $labels.vllm_cause_name }}.'
-          description: Search the traces for that `vllm.cause.name`, or run `vllm-tracing explain --live` beside the server.
-
-      # Unusual is measured against an engine's last few hundred requests. So this marks a change,
-      # and resolves once the loss is steady, which the rules above are for.
-      - alert: VllmUnusualLosses
+            - ignoring (vllm_tenant) group_right ()
+          sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_cause_time_seconds_total[5m]))
+      - record: tenant:vllm_others_delay:increase5m
         expr: |
-          (sum by (job, service_name, gen_ai_request_model, vllm_cause_name) (increase(vllm_cause_unusual_requests_total[5m])) > 20)
-            / ignoring (vllm_cause_name) group_left ()
-          sum by (job, service_name, gen_ai_request_model) (increase(vllm_requests_total{vllm_outcome!~"overloaded|unauthorized"}[5m]))
-            > 0.15
-        for: 2m
-        labels: {severity: warning}
-        annotations:
-          summary: '{{ humanizePercentage $value }} of the requests to {{ or $labels.service_name $labels.job }} lose far more than usual to {{ $labels.vllm_cause_name }}.'
-          description: Their traces have `vllm.cause.unusual`, and `vllm.cause.text` names the culprit if there is one.
+          sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_time_seconds_total{vllm_cause_name=~"others_prefill|queue_.*"}[5m]))
+            - ignoring (vllm_tenant) group_right ()
+          sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_cause_time_seconds_total{vllm_cause_name=~"others_prefill|queue_.*"}[5m]))
 
-      # Some tenant always causes most of the delay, and much of it to itself. So the rest, which is
-      # all less this tenant, must also be losing over 60% of their time and 2 s a request.
+      # Some tenant always causes most of the delay, and much of it to itself. So the others must
+      # also be losing over 60% of their time and 2 s a request.
       - alert: VllmTenantDelaysOthers
         expr: |
           sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_delayed_others_time_seconds_total{vllm_tenant!="", vllm_tenant!="(other)"}[5m]))
             / ignoring (vllm_tenant) group_left ()
           sum by (job, service_name, gen_ai_request_model) (increase(vllm_delayed_others_time_seconds_total[5m]))
             > 2 / 3
-            and
-            (
-              sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_time_seconds_total{vllm_cause_name=~"others_prefill|queue_.*"}[5m]))
-                - ignoring (vllm_tenant) group_right ()
-              sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_cause_time_seconds_total{vllm_cause_name=~"others_prefill|queue_.*"}[5m]))
-            )
-            > 0.6 * (
-              sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_time_seconds_total[5m]))
-                - ignoring (vllm_tenant) group_right ()
-              sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_cause_time_seconds_total[5m]))
-            )
-            and
-            (
-              sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_time_seconds_total{vllm_cause_name=~"others_prefill|queue_.*"}[5m]))
-                - ignoring (vllm_tenant) group_right ()
-              sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_cause_time_seconds_total{vllm_cause_name=~"others_prefill|queue_.*"}[5m]))
-            )
-            > 2 * (
-              sum by (job, service_name, gen_ai_request_model) (increase(vllm_cause_requests_total[5m]))
-                - ignoring (vllm_tenant) group_right ()
-              sum by (job, service_name, gen_ai_request_model, vllm_tenant) (increase(vllm_cause_requests_total[5m]))
-            )
+            and tenant:vllm_others_delay:increase5m > 0.6 * tenant:vllm_others_time:increase5m
+            and tenant:vllm_others_delay:increase5m > 2 * tenant:vllm_others_requests:increase5m
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: 'Tenant {{ $labels.vllm_tenant }} causes {{ humanizePercentage $value }} of the delay on {{ or $labels.service_name $labels.job }}, and the others lose most of their time.'
           description: Limit that tenant at the gateway, or give it a lower priority or its own replica.
 
+  # The budget is the share of requests that may miss TRACE_VLLM_SLO. A burn rate of 1 spends it
+  # exactly. The long window shows that it matters, and the short one that it still goes on.
+  - name: vllm-slo
+    rules:
+      - record: vllm_slo:budget
+        expr: vector(0.01)
+      - record: service:vllm_slo_burn_rate:5m
+        expr: |
+          sum by (job, service_name) (increase(vllm_slo_requests_total{vllm_slo_missed!=""}[5m]))
+            / sum by (job, service_name) (increase(vllm_slo_requests_total[5m])) / scalar(vllm_slo:budget)
+      - record: service:vllm_slo_burn_rate:30m
+        expr: |
+          sum by (job, service_name) (increase(vllm_slo_requests_total{vllm_slo_missed!=""}[30m]))
+            / sum by (job, service_name) (increase(vllm_slo_requests_total[30m])) / scalar(vllm_slo:budget)
+      - record: service:vllm_slo_burn_rate:1h
+        expr: |
+          sum by (job, service_name) (increase(vllm_slo_requests_total{vllm_slo_missed!=""}[1h]))
+            / sum by (job, service_name) (increase(vllm_slo_requests_total[1h])) / scalar(vllm_slo:budget)
+      - record: service:vllm_slo_burn_rate:6h
+        expr: |
+          sum by (job, service_name) (increase(vllm_slo_requests_total{vllm_slo_missed!=""}[6h]))
+            / sum by (job, service_name) (increase(vllm_slo_requests_total[6h])) / scalar(vllm_slo:budget)
+
+      # 2% of 30 days' budget in an hour.
+      - alert: VllmSloBurningFast
+        expr: |
+          service:vllm_slo_burn_rate:1h > 14.4 and service:vllm_slo_burn_rate:5m > 14.4
+            and
+          sum by (job, service_name) (increase(vllm_slo_requests_total{vllm_slo_missed!=""}[1h])) > 10
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ or $labels.service_name $labels.job }} spends its error budget {{ printf "%.0f" $value }} times too fast.'
+          description: Run `vllm-tracing explain` on the Collector's files. It gives each limit's misses by cause, tenant and replica.
+
+      # 5% of it in six hours.
+      - alert: VllmSloBurningSlowly
+        expr: |
+          service:vllm_slo_burn_rate:6h > 6 and service:vllm_slo_burn_rate:30m > 6
+            and
+          sum by (job, service_name) (increase(vllm_slo_requests_total{vllm_slo_missed!=""}[6h])) > 10
+            unless
+          service:vllm_slo_burn_rate:1h > 14.4
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ or $labels.service_name $labels.job }} spends its error budget {{ printf "%.0f" $value }} times too fast.'
+          description: Run `vllm-tracing explain` on the Collector's files. If the misses queue on every replica, `vllm-tracing capacity` says how many are needed.
+
+  # Peers are the replicas of one service and model. It takes three to tell which is the odd one.
+  - name: vllm-replicas
+    rules:
+      # For each standard batch that an engine has run often enough.
+      - record: batch:vllm_steps:increase15m
+        expr: increase(vllm_equal_work_steps_total[15m]) >= 20
+      - record: batch:vllm_step_time:increase15m
+        expr: increase(vllm_equal_work_time_seconds_total[15m]) and batch:vllm_steps:increase15m
+      # What the same steps would have taken the median engine.
+      - record: batch:vllm_peers_step_time:increase15m
+        expr: |
+          batch:vllm_steps:increase15m
+            * on (job, service_name, gen_ai_request_model, vllm_equal_work_batch) group_left ()
+          (
+            quantile by (job, service_name, gen_ai_request_model, vllm_equal_work_batch) (0.5, batch:vllm_step_time:increase15m / batch:vllm_steps:increase15m)
+              and
+            count by (job, service_name, gen_ai_request_model, vllm_equal_work_batch) (batch:vllm_steps:increase15m) >= 3
+          )
+
+      - alert: VllmReplicaSlow
+        expr: |
+          sum by (job, service_name, instance, service_instance_id, gen_ai_request_model, vllm_engine_index) (batch:vllm_step_time:increase15m and batch:vllm_peers_step_time:increase15m)
+            / (sum by (job, service_name, instance, service_instance_id, gen_ai_request_model, vllm_engine_index) (batch:vllm_peers_step_time:increase15m) > 10)
+            > 1.15
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Engine {{ $labels.vllm_engine_index }} of {{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }} takes {{ printf "%.2f" $value }} times as long as its peers for the same work.'
+          description: It is not load. Drain it, and check its cards' clocks and temperature, its host's CPU, and its settings.
+
+      # Requests carry their adapter's name, so the model comes from the steps. A replica that came
+      # or went within the window would lower the median.
+      - record: replica:vllm_tokens:increase15m
+        expr: |
+          group by (job, service_name, instance, service_instance_id, gen_ai_request_model) (batch:vllm_steps:increase15m)
+            * on (job, service_name, instance, service_instance_id) group_left ()
+          (
+            sum by (job, service_name, instance, service_instance_id) (increase(vllm_tokens_input_total[15m]))
+              + sum by (job, service_name, instance, service_instance_id) (increase(vllm_tokens_output_total[15m]))
+            and on (job, service_name, instance, service_instance_id) vllm_tracing_up == 1
+            and on (job, service_name, instance, service_instance_id) vllm_tracing_up offset 15m
+          )
+
+      # With few requests, chance alone makes such differences.
+      - alert: VllmReplicaOverloaded
+        expr: |
+          replica:vllm_tokens:increase15m
+            / on (job, service_name, gen_ai_request_model) group_left ()
+          (
+            quantile by (job, service_name, gen_ai_request_model) (0.5, replica:vllm_tokens:increase15m)
+              and
+            count by (job, service_name, gen_ai_request_model) (replica:vllm_tokens:increase15m) >= 3
+          )
+            > 1.3
+            and on (job, service_name, instance, service_instance_id)
+          sum by (job, service_name, instance, service_instance_id) (increase(vllm_requests_total{vllm_outcome="success"}[15m])) > 500
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }} serves {{ printf "%.1f" $value }} times the tokens of its peers.'
+          description: Check the router's weights and its sticky sessions. The dashboard's tenant row says whose traffic it is.
+
+      # A server that is stopped says so in its last export. If the whole service is silent,
+      # VllmTracingSilent says that once.
+      - alert: VllmReplicaSilent
+        expr: |
+          max by (job, service_name, instance, service_instance_id) (last_over_time(vllm_tracing_up[30m])) == 1
+            unless
+          group by (job, service_name, instance, service_instance_id) (last_over_time(vllm_tracing_up[3m]))
+            and on (job, service_name)
+          group by (job, service_name) (last_over_time(vllm_tracing_up[3m]))
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }} went silent without being stopped.'
+          description: Its container was killed, its host is down, or it cannot reach the collector. This resolves after half an hour.
+
   - name: vllm-tracing
     rules:
-      - alert: VllmTracingDropsSpans
-        expr: sum by (job, service_name, vllm_tracing_sink, vllm_tracing_drop_reason) (increase(vllm_tracing_spans_dropped_total[10m])) > 0
-        labels: {severity: warning}
-        annotations:
-          summary: '{{ or $labels.service_name $labels.job }} drops spans ({{ $labels.vllm_tracing_sink }}: {{ $labels.vllm_tracing_drop_reason }}).'
-          description: Serving is not affected. The server's log and `vllm-tracing status` say more.
-
-      - alert: VllmTracingDropsRecords
-        expr: sum by (job, service_name) (increase(vllm_tracing_records_dropped_total[10m])) > 0
-        labels: {severity: warning}
-        annotations:
-          summary: 'The export process of {{ or $labels.service_name $labels.job }} was down or too slow.'
-          description: Serving is not affected, but traces are partial and the metrics count too few.
-
-      - alert: VllmTracingFaults
-        expr: sum by (job, service_name) (increase(vllm_tracing_guard_failures_total[10m])) > 0
-        labels: {severity: warning}
-        annotations:
-          summary: 'Tracing hits faults inside {{ or $labels.service_name $labels.job }}.'
-          description: Serving is not affected. After a vLLM upgrade, run `vllm-tracing-run --info`.
-
-      # By service, since a restarted server is a new instance. It resolves after an hour.
       - alert: VllmTracingSilent
         expr: |
           group by (job, service_name) (last_over_time(vllm_tracing_journeys_open[1h]))
@@ -251,4 +275,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: 'No server of {{ or $labels.service_name $labels.job }} sends metrics any more.'
-          description: The servers or the collector are down, so the other alerts cannot fire.
+          description: The servers or the collector are down, so the other alerts cannot fire. This resolves after an hour.
+
+      - alert: VllmTracingUnhealthy
+        expr: |
+          sum by (job, service_name, instance, service_instance_id) (increase(vllm_tracing_spans_dropped_total[10m])) > 0
+            or
+          sum by (job, service_name, instance, service_instance_id) (increase(vllm_tracing_records_dropped_total[10m])) > 0
+            or
+          sum by (job, service_name, instance, service_instance_id) (increase(vllm_tracing_guard_failures_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: 'Tracing drops data or hits faults on {{ or $labels.service_instance_id $labels.instance }} of {{ or $labels.service_name $labels.job }}.'
+          description: Serving is not affected. The server's log and `vllm-tracing status` say why. After a vLLM upgrade, run `vllm-tracing-run --info`.

@@ -8,9 +8,11 @@ services:
     command: [--config=/etc/collector.yaml]
     environment:
       LISTEN_ON: 0.0.0.0
+      TRACES_DIR: /traces
       TRACES_URL: http://tempo:4318
       METRICS_URL: http://prometheus:9090/api/v1/otlp
-    volumes: [./collector.yaml:/etc/collector.yaml:ro]
+    user: "0" # A new volume belongs to root.
+    volumes: [./collector.yaml:/etc/collector.yaml:ro, traces:/traces]
     ports: [127.0.0.1:4317:4317, 127.0.0.1:4318:4318]
     depends_on: [tempo, prometheus]
 
@@ -55,5 +57,6 @@ services:
     depends_on: [tempo, prometheus]
 
 volumes:
+  traces:
   tempo:
   prometheus:

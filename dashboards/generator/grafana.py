@@ -91,12 +91,14 @@ def _variables() -> list[Any]:
     requests = f"{promql.series_name(names.REQUESTS)}{{{', '.join(promql.SERVICE_FILTER)}}}"
     tenants = f"label_values({promql.select(names.CAUSE_REQUESTS)}, {promql.TENANT})"
     services = f"query_result({promql.services(names.OPEN_JOURNEYS)})"
+    replicas = f"query_result({promql.replicas(names.OPEN_JOURNEYS)})"
     return [
         dashboard.DatasourceVariable("metrics").label("Metrics").type("prometheus"),
         dashboard.DatasourceVariable("traces").label("Traces").type("tempo"),
         _filter("service", services).regex('/service="([^"]+)"/'),
+        _filter("replica", replicas).regex('/replica="([^"]+)"/'),
         _filter("model", f"label_values({requests}, {promql.MODEL})"),
-        _filter("tenant", tenants).description("Applies to the row about tenants."),
+        _filter("tenant", tenants).description("Applies to the panels by tenant."),
         dashboard.CustomVariable("export_interval")
         .label("Export interval")
         .description("At least the servers' OTEL_METRIC_EXPORT_INTERVAL, or the graphs are empty.")

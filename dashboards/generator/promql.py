@@ -10,6 +10,9 @@ WHOLE_RANGE = "$__range"
 # Prometheus keeps the service in `job` (after its namespace), VictoriaMetrics in `service_name`.
 # The empty alternatives match the label that a store lacks, so one dashboard serves both.
 SERVICE_FILTER = ('job=~"(.*/)?($service)|"', 'service_name=~"$service|"')
+REPLICA_FILTER = ('instance=~"$replica|"', 'service_instance_id=~"$replica|"')
+SERVICE = "job, service_name"
+REPLICA = f"{SERVICE}, instance, service_instance_id"
 
 
 def label_name(attribute: str) -> str:
@@ -23,10 +26,11 @@ def series_name(metric: Metric) -> str:
     return label_name(metric.name) + unit + suffix
 
 
-def select(metric: Metric, *matchers: str) -> str:
-    """The metric's series for the chosen services and, if it has one, models."""
+def select(metric: Metric, *matchers: str, peers: bool = False) -> str:
+    """Its series for the chosen services, models and, unless `peers` are wanted, replicas."""
+    chosen = SERVICE_FILTER if peers else (*SERVICE_FILTER, *REPLICA_FILTER)
     model = [f'{MODEL}=~"$model"'] if MODEL in map(label_name, metric.labels) else []
-    return f"{series_name(metric)}{{{', '.join([*SERVICE_FILTER, *model, *matchers])}}}"
+    return f"{series_name(metric)}{{{', '.join([*chosen, *model, *matchers])}}}"
 
 
 def _sum(expression: str, by: str) -> str:
@@ -50,8 +54,11 @@ def total(metric: Metric, *matchers: str, by: str = "") -> str:
     return recent(metric, *matchers, by=by, window=WHOLE_RANGE)
 
 
-def quantile(share: float, metric: Metric, *matchers: str, window: str = WINDOW) -> str:
-    return f"histogram_quantile({share}, {recent(metric, *matchers, by='le', window=window)})"
+def quantile(
+    share: float, metric: Metric, *matchers: str, by: str = "", window: str = WINDOW
+) -> str:
+    buckets = recent(metric, *matchers, by=f"{by}, le" if by else "le", window=window)
+    return f"histogram_quantile({share}, {buckets})"
 
 
 def ratio(part: str, whole: str) -> str:
@@ -70,6 +77,18 @@ def or_zero(rare: str, steady: str) -> str:
 
 def name_the_unlabelled(expression: str, label: str) -> str:
     return f'label_replace({expression}, "{label}", "(none)", "{label}", "")'
+
+
+def name_the_replica(expression: str) -> str:
+    """Adds the label `replica`, from whichever label the store has."""
+    from_instance = f'label_replace({expression}, "replica", "$1", "instance", "(.+)")'
+    return f'label_replace({from_instance}, "replica", "$1", "service_instance_id", "(.+)")'
+
+
+def replicas(metric: Metric) -> str:
+    """One series for each replica of the chosen services that reported the metric."""
+    seen = f"last_over_time({select(metric, peers=True)}[{WHOLE_RANGE}])"
+    return f"group by (replica) ({name_the_replica(seen)})"
 
 
 def services(metric: Metric) -> str:

@@ -9,12 +9,14 @@ from dashboards.generator.promql import (
     name_the_unlabelled,
     or_zero,
     peak,
+    quantile,
     rate,
     ratio,
     recent,
     select,
     total,
 )
+from dashboards.generator.replicas import REPLICAS
 from vllm_tracing.schema import names
 from vllm_tracing.schema.causes import CAUSES, MISS_REASONS, NO_LOSS
 
@@ -27,6 +29,12 @@ _LOSSES = f'{_CAUSE}!~"{"|".join(name for name in CAUSES if name in NO_LOSS)}"'
 # A flood of requests that are turned away at once would make the mean request look fast.
 _ADMITTED = recent(names.REQUESTS, 'vllm_outcome!~"overloaded|unauthorized"')
 _ENDED = recent(names.REQUESTS)
+_CHOSEN = f'{TENANT}=~"$tenant"'
+
+
+def _by_tenant(query: str) -> dict[str, str]:
+    return {"{{vllm_tenant}}": name_the_unlabelled(query, TENANT)}
+
 
 SUMMARY = [
     number(
@@ -68,8 +76,8 @@ SUMMARY = [
     ),
     Panel(
         "Time lost, by cause",
-        "The five largest losses, as shares of all request time. On a busy server, 30 to 45% for "
-        f"`others_prefill` is ordinary.\n\n{_CAUSES}",
+        "The five largest losses, as shares of all request time. On a busy server, much of it for "
+        f"`others_prefill` and `others_decode` is ordinary.\n\n{_CAUSES}",
         "bars",
         "percentunit",
         8,
@@ -83,6 +91,7 @@ SUMMARY = [
 ]
 
 _JUDGED = recent(names.SLO_REQUESTS)
+_TENANTS_JUDGED = recent(names.SLO_REQUESTS, _CHOSEN, by=TENANT)
 _MET, _MISSED = 'vllm_slo_missed=""', 'vllm_slo_missed!=""'
 
 SLO = [
@@ -114,6 +123,17 @@ SLO = [
                 recent(names.SLO_REQUESTS, _MISSED, by="vllm_slo_missed"), _JUDGED
             )
         },
+    ),
+    Panel(
+        "Misses, by tenant",
+        "The share of each tenant's own requests that missed.",
+        "lines",
+        "percentunit",
+        6,
+        _by_tenant(
+            f"{or_zero(recent(names.SLO_REQUESTS, _CHOSEN, _MISSED, by=TENANT), _TENANTS_JUDGED)}"
+            f" / ({_TENANTS_JUDGED} > 0)"
+        ),
     ),
 ]
 
@@ -155,8 +175,7 @@ CLIENTS = [
 OBSTACLES = [
     Panel(
         "Requests by cause",
-        "Each request counts under its largest loss if that took a tenth of it or 0.5 s, and "
-        f"otherwise under its own work.\n\n{_CAUSES}",
+        f"Each request counts once, under its `vllm.cause.name`.\n\n{_CAUSES}",
         "stack",
         "reqps",
         8,
@@ -211,12 +230,6 @@ OBSTACLES = [
     ),
 ]
 
-_CHOSEN = f'{TENANT}=~"$tenant"'
-
-
-def _by_tenant(query: str) -> dict[str, str]:
-    return {"{{vllm_tenant}}": name_the_unlabelled(query, TENANT)}
-
 
 def _tenants_share(metric: names.Metric) -> dict[str, str]:
     return _by_tenant(each_over(recent(metric, _CHOSEN, by=TENANT), recent(metric)))
@@ -231,7 +244,7 @@ TENANTS = [
         "request's tenant comes from.",
         "stack",
         "percentunit",
-        6,
+        8,
         _tenants_share(names.DEVICE_TIME),
     ),
     Panel(
@@ -240,7 +253,7 @@ TENANTS = [
         "second. At 10, they hold up ten requests all the time.",
         "stack",
         "short",
-        6,
+        8,
         _by_tenant(rate(names.DELAYED_OTHERS_TIME, _CHOSEN, by=TENANT)),
     ),
     Panel(
@@ -248,18 +261,34 @@ TENANTS = [
         "The share of a tenant's request time that was not its requests' own work.",
         "lines",
         "percentunit",
-        6,
+        8,
         _by_tenant(
             f"{or_zero(recent(names.CAUSE_TIME, _CHOSEN, _LOSSES, by=TENANT), _TENANTS_TIME)}"
             f" / ({_TENANTS_TIME} > 0)"
         ),
     ),
     Panel(
+        "First token p95, by tenant",
+        names.TIME_TO_FIRST_TOKEN.meaning,
+        "lines",
+        "s",
+        8,
+        _by_tenant(quantile(0.95, names.TIME_TO_FIRST_TOKEN, _CHOSEN, by=TENANT)),
+    ),
+    Panel(
+        "Generated tokens, by tenant",
+        "Each second, counted when a request ends.",
+        "stack",
+        "short",
+        8,
+        _by_tenant(rate(names.OUTPUT_TOKENS, _CHOSEN, by=TENANT)),
+    ),
+    Panel(
         "The chosen tenants' time, by cause",
         f"The five largest shares of their request time.\n\n{_CAUSES}",
         "bars",
         "percentunit",
-        6,
+        8,
         {
             _BY_CAUSE: each_over(
                 f"topk(5, {total(names.CAUSE_TIME, _CHOSEN, by=_CAUSE)} > 0)",
@@ -344,12 +373,15 @@ HEALTH = [
         {"{{vllm_kept_for}}": rate(names.TRACES_OVER_LIMIT, by="vllm_kept_for")},
     ),
     Panel(
-        "Requests in flight",
-        "If it only rises, `vllm-tracing status` shows what each request waits for.",
+        "Requests in flight, and replicas",
+        "If the requests only rise, `vllm-tracing status` shows what each request waits for.",
         "lines",
         "short",
         6,
-        {"in flight": f"sum({select(names.OPEN_JOURNEYS)})"},
+        {
+            "in flight": f"sum({select(names.OPEN_JOURNEYS)})",
+            "replicas": f"sum({select(names.UP)})",
+        },
     ),
     number(
         "Records dropped",
@@ -372,6 +404,7 @@ HEALTH = [
 OPEN_ROWS = {
     "Is it slow, and why?": SUMMARY,
     "Are we meeting the SLO?": SLO,
+    "Which replica stands out?": REPLICAS,
     "What do clients see?": CLIENTS,
     "What gets in the way?": OBSTACLES,
 }
@@ -382,7 +415,10 @@ COLLAPSED_ROWS = {
 }
 
 # Backticks, since Grafana's regex format writes backslashes.
-_SERVICE = "resource.service.name =~ `${service:regex}`"
+_SERVICE = (
+    "resource.service.name =~ `${service:regex}`"
+    " && resource.service.instance.id =~ `${replica:regex}`"
+)
 _MODEL = "span.gen_ai.request.model =~ `${model:regex}`"
 _REQUESTS = f'name = "{names.REQUEST_SPAN}" && {_SERVICE} && {_MODEL}'
 TRACE_SEARCHES = {

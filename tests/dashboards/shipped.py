@@ -6,10 +6,14 @@ from pathlib import Path
 
 import yaml
 
+from vllm_tracing.schema import names
+
 DIRECTORY = Path(__file__).parents[2] / "dashboards"
 DASHBOARD = json.loads((DIRECTORY / "vllm-tracing.json").read_text(encoding="utf-8"))
 VARIABLES = {variable["name"]: variable for variable in DASHBOARD["templating"]["list"]}
 PANELS = [panel for top in DASHBOARD["panels"] for panel in (top, *top.get("panels", ()))]
+# The spans that only the commands read.
+TABLES = ("vllm.request_log", names.TIMELINE_SPAN, names.STEP_MODEL_SPAN, names.COVERAGE_SPAN)
 
 
 def load(name):
@@ -28,9 +32,14 @@ def _queries(kind, field):
 # By panel title and legend.
 PROMQL = _queries("prometheus", "expr")
 TRACEQL = _queries("tempo", "query")
-ALERTS = {rule["alert"]: rule for group in load("alerts.yaml")["groups"] for rule in group["rules"]}
+_RULES = [rule for group in load("alerts.yaml")["groups"] for rule in group["rules"]]
+ALERTS = {rule["alert"]: rule for rule in _RULES if "alert" in rule}
+RECORDED = {rule["record"]: rule["expr"] for rule in _RULES if "record" in rule}
 
-SERVICES_QUERY = re.fullmatch(r"query_result\((.+)\)", VARIABLES["service"]["query"])[1]
+
+def listing(variable):
+    """The query whose series a variable offers."""
+    return re.fullmatch(r"query_result\((.+)\)", VARIABLES[variable]["query"])[1]
 
 
 def label_filter(variable):
@@ -40,7 +49,7 @@ def label_filter(variable):
 
 def interpolate(query, *, window="5m", **chosen):
     values = {"__range": window, "__rate_interval": window}
-    values |= dict.fromkeys(("service", "model", "tenant"), ".*") | chosen
+    values |= dict.fromkeys(("service", "replica", "model", "tenant"), ".*") | chosen
     return re.sub(r"\$([a-z_]+)", lambda variable: values[variable[1]], query)
 
 

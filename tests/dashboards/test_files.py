@@ -33,7 +33,8 @@ SUPERSEDED = (names.PHASE_TIME, names.WAIT_TIME)
 QUERIES = {
     **{f"{title}: {legend}": query for (title, legend), query in shipped.PROMQL.items()},
     **{name: rule["expr"] for name, rule in shipped.ALERTS.items()},
-    "service filter": shipped.SERVICES_QUERY,
+    **{name: query for name, query in shipped.RECORDED.items() if "vector(" not in query},
+    **{f"{variable} filter": shipped.listing(variable) for variable in ("service", "replica")},
     **{
         f"{variable} filter": "sum by ({1}) ({0})".format(*shipped.label_filter(variable))
         for variable in ("model", "tenant")
@@ -49,7 +50,8 @@ def nodes(expression, kind):
 
 def selectors(expression):
     ranges = nodes(expression, promql_parser.MatrixSelector)
-    return nodes(expression, promql_parser.VectorSelector) + [r.vector_selector for r in ranges]
+    found = nodes(expression, promql_parser.VectorSelector) + [r.vector_selector for r in ranges]
+    return [selector for selector in found if selector.name not in shipped.RECORDED]
 
 
 def parse(query):
@@ -64,7 +66,7 @@ def test_the_dashboard_is_current():
 @pytest.mark.parametrize("name", QUERIES)
 def test_a_query_uses_only_exported_metrics_labels_and_values(name):
     expression = parse(QUERIES[name])
-    assert selectors(expression)
+    assert nodes(expression, (promql_parser.VectorSelector, promql_parser.MatrixSelector))
     for selector in selectors(expression):
         assert selector.name in LABELS
         for matcher in selector.matchers.matchers:
@@ -72,11 +74,21 @@ def test_a_query_uses_only_exported_metrics_labels_and_values(name):
             if matcher.name in VALUES:
                 for pattern in matcher.value.split("|"):
                     assert any(re.fullmatch(pattern, value) for value in VALUES[matcher.name])
-    made_up = {"service"} if name == "service filter" else set()
+    made_up = {"service", "replica"}
     for aggregate in nodes(expression, promql_parser.AggregateExpr):
         grouped_by = set(aggregate.modifier.labels if aggregate.modifier else ())
         for selector in selectors(aggregate):
             assert grouped_by <= LABELS[selector.name] | made_up
+
+
+def test_every_alert_has_a_runbook_entry():
+    manual = (shipped.DIRECTORY.parent / "docs/dashboards.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^\| `(Vllm\w+)`", manual, re.MULTILINE)) == set(shipped.ALERTS)
+
+
+def test_the_collector_keeps_the_tables_out_of_the_trace_store():
+    dropped = shipped.load("collector.yaml")["processors"]["filter/tables"]["traces"]["span"]
+    assert set(dropped) == {f'name == "{name}"' for name in shipped.TABLES}
 
 
 def test_every_metric_is_on_the_dashboard():

@@ -2,104 +2,103 @@
 
 import pytest
 
-from tests.dashboards.shipped import ALERTS, DIRECTORY, load
-from tests.promtool.traffic import CALM, DELAYED, TIME, label_set, renamed, server, without
+from tests.dashboards.shipped import ALERTS, DIRECTORY, RECORDED, load
+from tests.promtool.traffic import (
+    CALM,
+    DELAYED,
+    MINUTES,
+    NO_SLO,
+    SLO,
+    TIME,
+    fleet,
+    label_set,
+    renamed,
+    server,
+    without,
+)
 
+END = f"{MINUTES}m"
 IDLE = dict.fromkeys(CALM, 0)
-ONCE_AT_MINUTE_19 = "_x18 0 1x11"
+ONCE_LATELY = f"_x{MINUTES - 2} 0 1"
 FROZEN = ("vllm_engine_frozen_seconds", "step")
+MODEL = {"gen_ai_request_model": "llama"}
 # One tenant's flood keeps the other's requests in the queue, under three limits in turn.
 FLOOD = {
     **{(TIME, "web", f"queue_{limit}"): 200 for limit in ("kv_cache", "token_budget", "priority")},
     (DELAYED, "docs"): 1269,
 }
 
-# alert -> (how the server differs from a calm one, the alert's summary with the service as {})
-INCIDENTS = {
+
+def missing(share, limit="ttft"):
+    """Of a minute's 120 requests."""
+    return NO_SLO | {(SLO, "web", ""): 120 * (1 - share), (SLO, "web", limit): 120 * share}
+
+
+def changed(*key, to):
+    return {"changes": {key: to}}
+
+
+# alert -> (how one replica differs from its peers, the summary with its name as {}, more labels)
+OF_A_REPLICA = {
     "VllmEngineFrozen": (
-        {"changes": {FROZEN: "0x19 12 0x9"}},
-        "A server of {} has stood still for 12s (step).",
+        changed(*FROZEN, to=f"0x{MINUTES - 1} 12"),
+        "{} has stood still for 12s (step).",
+        MODEL | {"vllm_freeze_of": "step"},
     ),
     "VllmEngineCrashed": (
-        {"changes": {("vllm_engine_crashes_total",): "0x19 1"}},
+        changed("vllm_engine_crashes_total", to=ONCE_LATELY),
         "An engine of {} died while serving llama.",
+        MODEL,
     ),
+    "VllmRequestsFailing": (
+        changed("vllm_requests_total", "engine_error", to=5),
+        "{} fails 4% of the requests for llama.",
+        MODEL,
+    ),
+    "VllmNoProgress": ({"changes": IDLE}, "{} has 7 requests in flight and completes none.", {}),
     "VllmSheddingLoad": (
-        {"changes": {("vllm_requests_total", "overloaded"): 360}},
+        changed("vllm_requests_total", "overloaded", to=360),
         "{} sheds 75% of the requests for llama.",
+        MODEL,
     ),
+    "VllmRequestsSlow": ({"changes": missing(0.125)}, "12.5% of the requests to {} are slow.", {}),
     "VllmStreamsHeld": (
-        {"changes": {("vllm_stream_holds_total", "api_busy"): 90}, "wire_gap": (1.0, 2.5)},
+        changed("vllm_stream_holds_total", "api_busy", to=90) | {"wire_gap": (1.0, 2.5)},
         "A busy API server holds up 90% of the streams of {}.",
+        {},
     ),
-    "VllmTimeLost": (
-        {"changes": {(TIME, "web", "slow_step_gc"): 300}},
-        "Requests to {} lose 20% of their time to slow_step_gc.",
+    "VllmReplicaSlow": (
+        {"slowness": 1.3},
+        "Engine 0 of {} takes 1.30 times as long as its peers for the same work.",
+        MODEL | {"vllm_engine_index": "0"},
     ),
-    "VllmUnusualLosses": (
-        {"changes": {("vllm_cause_unusual_requests_total", "web", "queue_kv_cache"): 48}},
-        "40% of the requests to {} lose far more than usual to queue_kv_cache.",
+    "VllmReplicaOverloaded": ({"load": 1.5}, "{} serves 1.5 times the tokens of its peers.", MODEL),
+    "VllmReplicaSilent": ({"minutes": MINUTES - 6}, "{} went silent without being stopped.", {}),
+    "VllmTracingUnhealthy": (
+        changed("vllm_tracing_spans_dropped_total", "otlp", "refused", to=ONCE_LATELY),
+        "Tracing drops data or hits faults on {}.",
+        {},
+    ),
+}
+# The same, where every replica differs so. A miss that is `failed` makes no replica slow.
+OF_A_SERVICE = {
+    "VllmSloBurningFast": (
+        {"changes": missing(0.2, "failed")},
+        "{} spends its error budget 20 times too fast.",
+        {},
+    ),
+    "VllmSloBurningSlowly": (
+        {"changes": missing(0.08, "failed")},
+        "{} spends its error budget 8 times too fast.",
+        {},
     ),
     "VllmTenantDelaysOthers": (
         {"changes": FLOOD},
         "Tenant docs causes 90% of the delay on {}, and the others lose most of their time.",
+        MODEL | {"vllm_tenant": "docs"},
     ),
-    "VllmRequestsFailing": (
-        {"changes": {("vllm_requests_total", "engine_error"): 5}},
-        "{} fails 4% of the requests for llama.",
-    ),
-    "VllmNoProgress": (
-        {"changes": IDLE},
-        "A server of {} has 7 requests in flight and completes none.",
-    ),
-    "VllmSlowFirstToken": (
-        {"first_token": (2.5, 5.0)},
-        "{} takes 4.875s to the first token (p95) for llama.",
-    ),
-    "VllmSlowTokens": ({"per_token": (0.2, 0.3)}, "{} takes 295ms a token (p95) for llama."),
-    "VllmClientsHangingUp": (
-        {"changes": {("vllm_requests_total", "client_disconnect"): 38.5}},
-        "25% of the clients of {} hang up on llama.",
-    ),
-    "VllmRequestsWaiting": (
-        {"changes": {("vllm_wait_time_seconds_total", "kv_cache"): 360}},
-        "The mean request to {} waits 3s for kv_cache.",
-    ),
-    "VllmPreemptionWaste": (
-        {"changes": {("vllm_tokens_recomputed_total",): 7200}},
-        "{} computes 20% of its tokens twice for llama.",
-    ),
-    "VllmStreamsStalling": (
-        {"changes": {(TIME, "web", "others_prefill"): 1372, (DELAYED, "web"): 423}},
-        "Requests to {} lose 70% of their time to other requests' prefill.",
-    ),
-    "VllmTracingDropsSpans": (
-        {"changes": {("vllm_tracing_spans_dropped_total", "otlp", "refused"): ONCE_AT_MINUTE_19}},
-        "{} drops spans (otlp: refused).",
-    ),
-    "VllmTracingDropsRecords": (
-        {"changes": {("vllm_tracing_records_dropped_total",): ONCE_AT_MINUTE_19}},
-        "The export process of {} was down or too slow.",
-    ),
-    "VllmTracingFaults": (
-        {"changes": {("vllm_tracing_guard_failures_total",): ONCE_AT_MINUTE_19}},
-        "Tracing hits faults inside {}.",
-    ),
-    "VllmTracingSilent": ({"minutes": 5}, "No server of {} sends metrics any more."),
+    "VllmTracingSilent": ({"minutes": 5}, "No server of {} sends metrics any more.", {}),
 }
-# Beside the service, which every alert has.
-MODEL = {"gen_ai_request_model": "llama"}
-OWN_LABELS = {
-    "VllmRequestsWaiting": {**MODEL, "vllm_wait_reason": "kv_cache"},
-    "VllmTracingDropsSpans": {"vllm_tracing_sink": "otlp", "vllm_tracing_drop_reason": "refused"},
-    "VllmEngineFrozen": {**MODEL, "vllm_freeze_of": "step"},
-    "VllmTimeLost": {**MODEL, "vllm_cause_name": "slow_step_gc"},
-    "VllmUnusualLosses": {**MODEL, "vllm_cause_name": "queue_kv_cache"},
-    "VllmTenantDelaysOthers": {**MODEL, "vllm_tenant": "docs"},
-    "VllmNoProgress": {},
-    **dict.fromkeys(("VllmTracingDropsRecords", "VllmTracingFaults", "VllmTracingSilent"), {}),
-}
-ABOUT_ONE_SERVER = ("VllmNoProgress", "VllmEngineFrozen", "VllmEngineCrashed")
 
 
 def firing(at, *alerts):
@@ -110,52 +109,100 @@ def firing(at, *alerts):
     }
 
 
-NEVER_FIRED = {
-    "expr": 'count_over_time(ALERTS{alertstate="firing"}[30m])',
-    "eval_time": "30m",
-    "exp_samples": [],
-}
+def never_fired(*but):
+    return {
+        "expr": f'count_over_time(ALERTS{{alertstate="firing", alertname!~"{"|".join(but)}"}}[1h])',
+        "eval_time": END,
+        "exp_samples": [],
+    }
 
 
-@pytest.mark.parametrize("alert", ALERTS)
-def test_an_incident_fires_its_alert_for_its_service_alone(evaluate, identity, alert):
-    incident, summary = INCIDENTS[alert]
-    troubled = identity("chat", "a")
-    service = {name: troubled[name] for name in ("job", "service_name") if name in troubled}
-    own = OWN_LABELS.get(alert, MODEL) | (troubled if alert in ABOUT_ONE_SERVER else {})
+def check_incident(evaluate, identity, alert, size):
+    labels = identity("chat", "pod-0")
+    name = labels.get("service_name") or labels["job"]
+    incident, summary, own_labels = (OF_A_REPLICA | OF_A_SERVICE)[alert]
+    if alert in OF_A_REPLICA:
+        series, name = fleet(identity, size, first=incident), f"pod-0 of {name}"
+    else:
+        series = fleet(identity, size, every=incident)
+        labels = {label: labels[label] for label in ("job", "service_name") if label in labels}
     expected = {
-        "exp_labels": service | own | ALERTS[alert]["labels"],
-        "exp_annotations": {
-            "summary": summary.format(service.get("service_name") or service["job"]),
-            "description": ALERTS[alert]["annotations"]["description"],
-        },
+        "exp_labels": labels | own_labels | ALERTS[alert]["labels"],
+        "exp_annotations": ALERTS[alert]["annotations"] | {"summary": summary.format(name)},
     }
     evaluate(
-        server(troubled, **incident) + server(identity("calm", "b")),
-        alert_rule_test=[{"eval_time": "20m", "alertname": alert, "exp_alerts": [expected]}],
-        promql_expr_test=[firing("1m"), firing("20m", alert)],
+        series + server(identity("calm", "other")),
+        alert_rule_test=[{"eval_time": END, "alertname": alert, "exp_alerts": [expected]}],
+        promql_expr_test=[firing("1m"), never_fired(alert)],
     )
 
 
-def test_an_ordinary_busy_or_idle_server_fires_nothing(evaluate, identity):
-    series = server(identity("chat", "a")) + server(identity("idle", "b"), IDLE, in_flight=0)
-    evaluate(series, promql_expr_test=[NEVER_FIRED])
+def in_prometheus(service, instance):
+    return {"job": service, "instance": instance}
 
 
-def test_a_replica_that_goes_away_with_requests_in_flight_fires_nothing(evaluate, identity):
-    series = server(identity("chat", "a"), minutes=5) + server(identity("chat", "b"))
-    evaluate(series, promql_expr_test=[NEVER_FIRED])
+@pytest.mark.parametrize("alert", ALERTS)
+def test_an_incident_among_40_replicas_fires_its_alert_alone(evaluate, alert):
+    check_incident(evaluate, in_prometheus, alert, 40)
 
 
-def test_one_frozen_replica_is_seen_among_working_ones(evaluate, identity):
-    series = server(identity("chat", "a"), IDLE) + server(identity("chat", "b"))
-    evaluate(series, promql_expr_test=[firing("20m", "VllmNoProgress")])
+@pytest.mark.parametrize("identity", ["victoriametrics", "both"], indirect=True)
+@pytest.mark.parametrize("alert", ALERTS)
+def test_an_alert_takes_either_stores_names(evaluate, identity, alert):
+    check_incident(evaluate, identity, alert, 3)
 
 
-def test_a_first_and_only_burst_of_failures_fires_and_resolves(evaluate, identity):
+def test_40_equal_replicas_and_an_idle_server_fire_nothing(evaluate):
+    series = fleet(in_prometheus, 40) + server(in_prometheus("idle", "b"), IDLE, in_flight=0)
+    evaluate(series, promql_expr_test=[never_fired()])
+
+
+@pytest.mark.parametrize("slow", [{"first_token": (5.0, 7.5)}, {"per_token": (0.2, 0.3)}], ids=str)
+def test_without_an_slo_fixed_limits_name_the_slow_replica(evaluate, slow):
+    check = {
+        "expr": 'count by (alertname, instance) (ALERTS{alertstate="firing"})',
+        "eval_time": END,
+        "exp_samples": [{"labels": '{alertname="VllmRequestsSlow", instance="pod-0"}', "value": 1}],
+    }
+    series = fleet(in_prometheus, 40, first=slow, every={"changes": NO_SLO})
+    evaluate(series, promql_expr_test=[check])
+
+
+def test_a_replica_that_is_stopped_with_requests_in_flight_fires_nothing(evaluate):
+    series = fleet(in_prometheus, 4, first={"minutes": 5, "is_stopped": True})
+    evaluate(series, promql_expr_test=[never_fired()])
+
+
+def test_the_replicas_that_a_rollout_has_not_reached_are_not_overloaded(evaluate):
+    series = fleet(in_prometheus, 2)
+    for number in range(3):
+        series += server(in_prometheus("chat", f"old-{number}"), minutes=16, is_stopped=True)
+        series += server(in_prometheus("chat", f"new-{number}"), begins=17)
+    pending = {"expr": "count_over_time(ALERTS[1h])", "eval_time": END, "exp_samples": []}
+    evaluate(series, promql_expr_test=[pending])
+
+
+def test_another_models_replica_is_no_peer(evaluate):
+    series = fleet(in_prometheus, 5, first={"model": "large", "slowness": 3, "load": 1.5})
+    evaluate(series, promql_expr_test=[never_fired()])
+
+
+def test_a_first_and_only_burst_of_failures_fires_and_resolves(evaluate):
     burst = {("vllm_requests_total", "engine_error"): "_x10 0 40x19"}
     checks = [firing("14m", "VllmRequestsFailing"), firing("20m")]
-    evaluate(server(identity("chat", "a"), burst), promql_expr_test=checks)
+    evaluate(server({"job": "chat"}, burst), promql_expr_test=checks)
+
+
+def test_a_fast_burn_resolves_minutes_after_the_misses_end(evaluate):
+    changes = {(SLO, "web", "failed"): "0+120x10 1200x30"}
+    checks = [firing("10m", "VllmSloBurningFast"), firing("17m")]
+    evaluate(server({"job": "chat"}, changes), promql_expr_test=checks)
+
+
+@pytest.mark.parametrize("counter", ["records_dropped", "guard_failures"])
+def test_other_trouble_in_tracing_fires(evaluate, counter):
+    series = server({"job": "chat"}, {(f"vllm_tracing_{counter}_total",): ONCE_LATELY})
+    evaluate(series, promql_expr_test=[firing(END, "VllmTracingUnhealthy")])
 
 
 # How a server can differ from the ordinary one with nothing for an operator to do.
@@ -176,21 +223,17 @@ HARMLESS = {
         },
         "wire_gap": (2.5, 5.0),
     },
-    "requests of 20 ms that lose most of it": {
-        "changes": {key: step / 500 for key, step in CALM.items() if key[0] == TIME}
-        | {(TIME, "web", "others_prefill"): 9, (TIME, "web", "api_blocked"): 3}
-    },
-    "time that the step model cannot price": {"changes": {(TIME, "web", "unknown"): 3000}},
-    "a few unusual requests on a quiet server": {
-        "changes": {key: step / 40 for key, step in CALM.items()}
-        | {("vllm_cause_unusual_requests_total", "web", "others_prefill"): 2}
+    "a batch service that meets its own SLO": {"first_token": (5.0, 7.5), "per_token": (0.2, 0.3)},
+    "one miss in an hour of five requests": {
+        "changes": {key: step / 1500 for key, step in CALM.items()}
+        | {(SLO, "web", "ttft"): "0x10 1x30"}
     },
 }
 
 
 @pytest.mark.parametrize("case", HARMLESS)
 def test_what_is_harmless_fires_nothing(evaluate, case):
-    evaluate(server({"job": "chat"}, **HARMLESS[case]), promql_expr_test=[NEVER_FIRED])
+    evaluate(server({"job": "chat"}, **HARMLESS[case]), promql_expr_test=[never_fired()])
 
 
 def test_a_flood_of_refusals_hides_no_failures(evaluate):
@@ -215,4 +258,4 @@ def test_a_freeze_fires_within_a_minute_and_resolves(evaluate, recovers_at):
 
 def test_promtool_accepts_the_configuration_and_its_rules(promtool):
     said = promtool("check", "config", DIRECTORY / "compose/prometheus.yaml")
-    assert f"{len(ALERTS)} rules found" in said
+    assert f"{len(ALERTS) + len(RECORDED)} rules found" in said

@@ -16,7 +16,7 @@ TROUBLE = {
     ("vllm_tracing_records_dropped_total",): 2,
     ("vllm_tracing_guard_failures_total",): 1,
 }
-CAUSE, TENANT = "{{vllm_cause_name}}", "{{vllm_tenant}}"
+CAUSE, TENANT, REPLICA = "{{vllm_cause_name}}", "{{vllm_tenant}}", "{{replica}}"
 SHARES = {
     "own_decode": 0.5,
     "own_prefill": 0.02,
@@ -48,6 +48,13 @@ EXPECTED = {
     ("Attainment", "met"): 0.995,
     ("Goodput", "met"): 3.98,
     ("Misses, by limit", "{{vllm_slo_missed}}"): {"ttft": 0.5 / 120, "ttft,tpot": 0.1 / 120},
+    ("Misses, by tenant", TENANT): {"web": 0.5 / 80, "docs": 0.1 / 40},
+    ("Slowest at equal work", REPLICA): {},  # Two are too few.
+    ("Most load", REPLICA): {"a": 1, "b": 1},
+    ("Latest first token", REPLICA): {"a": 0.1475, "b": 0.1475},
+    ("Most misses", REPLICA): {"a": 0.005, "b": 0.005},
+    ("First token p95, by tenant", TENANT): {"web": 0.1475},
+    ("Generated tokens, by tenant", TENANT): {"(none)": 400},
     **_quantiles("Time to first token", 0.15, 0.25, "wire "),
     **_quantiles("Time to first token", 0.1, 0.15, "engine "),
     **_quantiles("Longest gap", 0.25, 0.5, "wire "),
@@ -85,7 +92,8 @@ EXPECTED = {
     ("Spans sent", "{{vllm_tracing_sink}}"): {"otlp": 30},
     ("Spans dropped, by cause", "{{vllm_tracing_drop_reason}}"): {"refused": 0.5, "queue_full": 0},
     ("Traces over the keep rate", "{{vllm_kept_for}}"): {"aborted": 0.3},
-    ("Requests in flight", "in flight"): 21,
+    ("Requests in flight, and replicas", "in flight"): 21,
+    ("Requests in flight, and replicas", "replicas"): 3,
     **_numbers({"Records dropped": 20, "Faults in tracing": 10}),
 }
 
@@ -134,14 +142,35 @@ def test_filters_take_all_or_several_values(evaluate, identity):
         panel_check(requests, 2850),
         panel_check(requests, 2250, service="(chat|batch-chat)", model="llama"),
         panel_check(requests, 2100, service="chat", model="(llama|qwen)"),
+        panel_check(requests, 1350, replica="(a|c)"),
     ]
     evaluate(fleet(identity), promql_expr_test=checks)
 
 
 def test_service_filter_lists_the_services(evaluate, identity):
     listed = [({"service": "chat"}, 1), ({"service": "batch-chat"}, 1)]
-    checks = [check(shipped.interpolate(shipped.SERVICES_QUERY), listed)]
+    checks = [check(shipped.interpolate(shipped.listing("service")), listed)]
     evaluate(fleet(identity), promql_expr_test=checks)
+
+
+def test_replica_filter_lists_the_services_replicas(evaluate, identity):
+    query = shipped.interpolate(shipped.listing("replica"), service="chat")
+    checks = [check(query, [({"replica": name}, 1) for name in "abc"])]
+    evaluate(fleet(identity), promql_expr_test=checks)
+
+
+def test_a_slow_replica_and_a_busy_one_each_lead_their_own_panel(evaluate, identity):
+    series = [
+        *server(identity("chat", "slow"), slowness=1.3),
+        *server(identity("chat", "busy"), load=1.5),
+        *(each for name in "abc" for each in server(identity("chat", name))),
+    ]
+    equal = dict.fromkeys(("a", "b", "c", "slow", "busy"), 1)
+    checks = [
+        panel_check(("Slowest at equal work", REPLICA), equal | {"slow": 1.3}, replica="a"),
+        panel_check(("Most load", REPLICA), equal | {"busy": 1.5}, replica="a"),
+    ]
+    evaluate(series, promql_expr_test=checks)
 
 
 def test_a_chosen_tenant_keeps_its_share_of_the_whole(evaluate):

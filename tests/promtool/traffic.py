@@ -1,5 +1,10 @@
 """Made-up servers with steady traffic, as promtool input. Series names are spelled out here."""
 
+from math import log2
+
+MINUTES = 32
+# The seconds of a step, by the tokens of its standard batch.
+BATCHES = {8: 0.012, 16: 0.016, 32: 0.024, 64: 0.04}
 # The seconds of each tenant's requests in one minute. They last 10 s and lose 45% of that to
 # others' prefill, most of it to one tenant's: this is an ordinary busy server.
 CAUSES = ("own_decode", "own_prefill", "others_prefill", "queue_max_num_seqs", "slow_step_cpu")
@@ -51,6 +56,7 @@ CALM = {
     ("vllm_tracing_records_dropped_total",): 0,
     ("vllm_tracing_guard_failures_total",): 0,
 }
+NO_SLO = {key: None for key in CALM if key[0] == SLO}
 _TENANT_AND_CAUSE = ("vllm_tenant", "vllm_cause_name")
 OWN_LABELS = {
     "vllm_requests_total": ("vllm_outcome",),
@@ -99,7 +105,11 @@ def server(
     first_chunk=(0.15, 0.25),
     wire_gap=(0.25, 0.5),
     in_flight=7,
-    minutes=30,
+    slowness=1.0,
+    load=1.0,
+    begins=0,
+    minutes=MINUTES,
+    is_stopped=False,
 ):
     """Each latency is given as the bounds of the bucket that every request falls in."""
     series = []
@@ -107,22 +117,42 @@ def server(
     def add(name, labels, step, start=0):
         if not name.startswith("vllm_tracing_"):
             labels = {"gen_ai_request_model": model, **labels}
-        values = step if isinstance(step, str) else f"{start}+{step}x{minutes}"
+        values = step if isinstance(step, str) else f"{'_ ' * begins}{start}+{step}x{minutes}"
         series.append({"series": name + label_set(identity | labels), "values": values})
 
-    def histogram(name, bucket, **labels):
-        for bound, step in ((bucket[0], 0), (bucket[1], 100), ("+Inf", 100)):
-            add(f"{name}_seconds_bucket", {"le": bound, **labels}, step)
+    def histogram(name, bucket, *alert_bounds, **labels):
+        for bound in sorted({*bucket, *alert_bounds}):
+            add(f"{name}_seconds_bucket", {"le": bound, **labels}, 100 * (bound >= bucket[1]))
+        add(f"{name}_seconds_bucket", {"le": "+Inf", **labels}, 100)
 
     for (name, *values), step in (CALM | dict(changes)).items():
         if step is not None:
+            step = step * load if name.startswith("vllm_tokens_") else step
             add(name, dict(zip(OWN_LABELS.get(name, ()), values, strict=True)), step)
+    # More load, or a slower card, moves the steps to larger batches, which take longer.
+    for tokens, seconds in BATCHES.items():
+        steps = 1000 * max(1 - abs(log2(tokens / (16 * load * slowness))) / 1.5, 0)
+        labels = {"vllm_engine_index": "0", "vllm_equal_work_batch": f"decode/{tokens}/16384"}
+        add("vllm_equal_work_steps_total", labels, steps)
+        add("vllm_equal_work_time_seconds_total", labels, steps * seconds * slowness)
     add("vllm_tracing_journeys_open", {}, 0, start=in_flight)
-    histogram("gen_ai_server_time_to_first_token", first_token)
-    histogram("gen_ai_server_time_per_output_token", per_token)
+    add("vllm_tracing_up", {}, f"1x{minutes - 1} 0" if is_stopped else 0, start=1)
+    histogram("gen_ai_server_time_to_first_token", first_token, 2.5, vllm_tenant="web")
+    histogram("gen_ai_server_time_per_output_token", per_token, 0.1, vllm_tenant="web")
     histogram("gen_ai_server_request_duration", (1.28, 2.56))
     histogram("gen_ai_server_request_duration", (0.01, 0.02), error_type="validation_error")
     histogram("vllm_stream_time_to_first_chunk", first_chunk)
     histogram("vllm_stream_longest_gap", wire_gap)
     histogram("vllm_stall_longest_gap", (0.1, 0.25))
+    return series
+
+
+def fleet(identity, size, first=(), every=()):
+    """Replicas of `chat`. Past the first four, they differ by up to 3% in speed and 10% in load."""
+    series = []
+    for number in range(size):
+        offset = (-1) ** number * max(number // 2 - 1, 0) / size * 2
+        options = {"slowness": 1 + 0.03 * offset, "load": 1 + 0.1 * offset}
+        options |= dict(every) | dict(() if number else first)
+        series += server(identity("chat", f"pod-{number}"), **options)
     return series

@@ -63,12 +63,14 @@ class Losses(Part):
 
     def finish(self) -> None:
         self.count()
+        self._exporter.metrics.set(names.UP, (), 0)
         if self.records_dropped:
             guard.log.info(f"{self.records_dropped} records dropped in all.")
 
     def count(self) -> None:
         metrics, failures = self._exporter.metrics, guard.failures.total()
         metrics.set(names.OPEN_JOURNEYS, (), len(self._table.open))
+        metrics.set(names.UP, (), not self._intake.is_exiting)
         metrics.add(names.GUARD_FAILURES, (), failures - self._own_failures)
         self._own_failures = failures
         self._dropped(self._table.abandoned - self._abandoned)

@@ -1,5 +1,7 @@
 """What is written of an engine's steps: each second's sums, single steps, and their model."""
 
+from typing import Any
+
 import msgspec
 
 from vllm_tracing.schema import names
@@ -112,6 +114,8 @@ class StepModelNote(EngineSpan):
     seen: str | None = attribute("vllm.step_model.seen")
     """The least and most `sequences`, `tokens`, `attention` and `context` in the batches that it
     has learned from, as JSON."""
+    config: dict[str, Any] = family("vllm.config.<setting>")
+    """The engine's settings again, as a Collector's later files do not hold its start."""
 
 
 class SampledSteps(EngineSpan):

@@ -44,5 +44,21 @@ FREEZES = Metric(
 )
 CRASHES = Metric("vllm.engine.crashes", "counter", "{crash}", "Engines that died.", MODEL_LABELS)
 
+_BATCH_LABELS = (*MODEL_LABELS, "vllm.engine.index", "vllm.equal_work.batch")
+EQUAL_WORK_STEPS = Metric(
+    "vllm.equal_work.steps",
+    "counter",
+    "{step}",
+    "Steps, by the nearest standard batch: `decode` or `prefill`, its tokens and its context.",
+    _BATCH_LABELS,
+)
+EQUAL_WORK_TIME = Metric(
+    "vllm.equal_work.time",
+    "counter",
+    "s",
+    "What those steps would have taken with exactly that batch, without the excess of slow steps.",
+    _BATCH_LABELS,
+)
+
 # Set to "true" by the simulator, through OTEL_RESOURCE_ATTRIBUTES.
 SIMULATED_RESOURCE = "vllm.device.simulated"

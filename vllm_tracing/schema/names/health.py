@@ -34,6 +34,9 @@ GUARD_FAILURES = Metric(
     "vllm.tracing.guard.failures", "counter", "{failure}", "Faults that the error guard caught."
 )
 OPEN_JOURNEYS = Metric("vllm.tracing.journeys.open", "gauge", "{request}", "Requests in flight.")
+UP = Metric(
+    "vllm.tracing.up", "gauge", "{server}", "1 while the server runs, and 0 in its last export."
+)
 
 COVERAGE_SPAN = "vllm.tracing.coverage"
 REQUEST_LOG_SPAN = "vllm.request_log"

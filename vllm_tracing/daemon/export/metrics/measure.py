@@ -3,6 +3,7 @@
 from vllm_tracing.daemon.causes.prefixes import NEW
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.causes.verdict import Causes
+from vllm_tracing.daemon.export.metrics.equal_work import measure_speed
 from vllm_tracing.daemon.export.metrics.request_metrics import measure_request
 from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
 from vllm_tracing.daemon.export.otlp.instruments import Instruments, Labels
@@ -29,6 +30,8 @@ def measure(
 
 
 def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> None:
+    if metrics.enabled:
+        measure_speed(metrics, engine, step)
     if step.excess is not None:
         model = engine.about.model if engine.about else None
         for cause, seconds in step.excess.by_cause().items():

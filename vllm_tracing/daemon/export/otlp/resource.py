@@ -34,8 +34,8 @@ def detect() -> Attributes:
     if (slo := settings.SLO.get()) is not None:
         found[SLO_ATTRIBUTE] = str(slo)
     # Series of two export processes must differ, even if both were given the same id.
-    instance, unique = given.get("service.instance.id"), uuid.uuid4()
-    instance = f"{instance}-{unique.hex[:8]}" if instance else str(unique)
+    name = given.get("service.instance.id") or given.get("host.name") or found["host.name"]
+    instance = f"{name}-{uuid.uuid4().hex[:8]}"
     return {**found, **given, "service.instance.id": instance, FORMAT_ATTRIBUTE: FORMAT}
 
 

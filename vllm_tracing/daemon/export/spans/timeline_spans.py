@@ -166,5 +166,6 @@ def step_model_span(engine: EngineLog, unix_time: int) -> Span:
         balance=round(model.balance, 4),
         problem=model.problem,
         seen=json.dumps(seen, separators=(",", ":")),
+        config={"model": engine.about and engine.about.model, **engine.history.settings},
     )
     return span_of(note)

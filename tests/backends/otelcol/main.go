@@ -25,9 +25,11 @@ func factories() (otelcol.Factories, error) {
 		Receivers: map[component.Type]receiver.Factory{name("otlp"): otlpreceiver.NewFactory()},
 		Processors: map[component.Type]processor.Factory{
 			name("batch"):          batchprocessor.NewFactory(),
+			name("filter"):         filterFactory(),
 			name("memory_limiter"): memorylimiterprocessor.NewFactory(),
 		},
 		Exporters: map[component.Type]exporter.Factory{
+			name("file"):     fileFactory(),
 			name("otlphttp"): otlphttpexporter.NewFactory(),
 		},
 		Telemetry: otelconftelemetry.NewFactory(),
