@@ -17,11 +17,8 @@ from tests.backends.stores import (
     Phoenix,
     Victoria,
 )
-from tests.dashboards.shipped import DIRECTORY
+from tests.dashboards.shipped import DIRECTORY, TABLES
 from vllm_tracing import guard
-from vllm_tracing.schema import names
-
-FILE_ONLY = (names.COVERAGE_SPAN, names.TIMELINE_SPAN, names.STEP_MODEL_SPAN)
 
 
 @pytest.fixture(scope="session")
@@ -55,13 +52,14 @@ def victoria(network, tmp_path_factory):
         "-search.latencyOffset=1ms",
     ]
     with network.serve("victoria-metrics", *command, ready=f"{VICTORIA}/health"):
-        yield Victoria(network)
+        yield Victoria(network, VICTORIA)
 
 
 @pytest.fixture(scope="session")
 def collector_log(network, phoenix, victoria):
     command = [programs.collector(), f"--config={DIRECTORY / 'collector.yaml'}"]
     environment = {"TRACES_URL": PHOENIX, "METRICS_URL": f"{VICTORIA}/opentelemetry"}
+    environment["TRACES_DIR"] = str(network.directory)
     with network.serve("collector", *command, ready=COLLECTOR_HTTP, environment=environment) as log:
         yield log
 
@@ -78,6 +76,7 @@ def run_demo(network, phoenix, victoria, tmp_path_factory):
                 "OTEL_SERVICE_NAME": service,
                 "OTEL_RESOURCE_ATTRIBUTES": f"openinference.project.name={service}",
                 "TRACE_VLLM_RUNTIME_DIR": runtime,
+                "TRACE_VLLM_SLO": "ttft=1s",
                 "HF_HUB_OFFLINE": "1",
                 **settings,
             }
@@ -88,7 +87,7 @@ def run_demo(network, phoenix, victoria, tmp_path_factory):
 
         # The trace file says only when the last span has landed; it is no test's truth.
         written = (directory / "traces.jsonl").read_text()
-        sent = written.count('"kind"') - sum(written.count(f'"{name}"') for name in FILE_ONLY)
+        sent = written.count('"kind"') - sum(written.count(f'"{name}"') for name in TABLES)
         eventually(lambda: len(phoenix.spans(service)) >= sent, f"{sent} spans in Phoenix")
         victoria.flush()
         return demo

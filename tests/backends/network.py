@@ -1,4 +1,4 @@
-"""A network namespace with only loopback. Phoenix binds every interface, so it all runs in one."""
+"""Runs programs, in a namespace with only loopback where Phoenix would bind every interface."""
 
 import json
 import os
@@ -21,11 +21,12 @@ def eventually(probe, what, timeout=60):
 
 
 class Network:
-    def __init__(self, holder_pid, logs):
-        self._enter = [from_host("nsenter"), f"--target={holder_pid}", "--user", "--net"]
+    """The host's own, unless `enter` is a command that enters another."""
+
+    def __init__(self, directory, enter=()):
+        self.directory = directory
         # setpriv ends each program even if pytest is killed.
-        self._enter += ["--preserve-credentials", from_host("setpriv"), "--pdeathsig=TERM"]
-        self._logs = logs
+        self._enter = [*enter, from_host("setpriv"), "--pdeathsig=TERM"]
 
     def run(self, *command, environment=(), timeout=60):
         return run(*self._enter, *command, env=os.environ | dict(environment), timeout=timeout)
@@ -47,7 +48,7 @@ class Network:
     @contextmanager
     def serve(self, name, *command, ready, environment=()):
         """Runs a server for the length of the block, once the URL `ready` answers."""
-        log = self._logs / f"{name}.log"
+        log = self.directory / f"{name}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
                 [*self._enter, *map(str, command)],
@@ -79,4 +80,5 @@ def private_network(logs):
     command = [from_host("unshare"), "--map-root-user", "--net", "sh", "-c", script]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"up\n", "this host allows no user namespace"
-        yield Network(holder.pid, logs)
+        enter = [from_host("nsenter"), f"--target={holder.pid}", "--user", "--net"]
+        yield Network(logs, [*enter, "--preserve-credentials"])

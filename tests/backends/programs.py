@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import zlib
 from pathlib import Path
 
 from tests.promtool.debian import CACHE, PROGRAMS, apt, installed, keep, run
@@ -13,25 +14,35 @@ PHOENIX = "20.26.1"
 PHOENIX_PINS = ["opentelemetry-sdk<1.46", "opentelemetry-instrumentation>=0.60b0"]
 
 
-def _from_debian_13(name):
+def _from_debian(name, release="trixie", package=None):
     if found := installed(name):
         return found
-    with apt("trixie") as packages:
-        files = packages.unpack(name).glob(f"usr/**/{name}")
+    with apt(release) as packages:
+        files = packages.unpack(package or name).glob(f"usr/**/{name}")
         return keep(next(f for f in files if f.is_file() and os.access(f, os.X_OK)).resolve(), name)
 
 
 def victoria_metrics():
-    return _from_debian_13("victoria-metrics")
+    return _from_debian("victoria-metrics")
+
+
+def vmagent():
+    return _from_debian("vmagent", package="victoria-metrics")
+
+
+def prometheus():
+    return _from_debian("prometheus", release="forky")
 
 
 def docker_compose():
-    return _from_debian_13("docker-compose")
+    return _from_debian("docker-compose")
 
 
 def collector():
     """Debian has the upstream Collector only as source, from Debian 14 on."""
-    if found := installed("otelcol"):
+    sources = sorted(Path(__file__).with_name("otelcol").glob("*.go"))
+    name = f"otelcol-{zlib.crc32(b''.join(map(Path.read_bytes, sources))):08x}"
+    if found := shutil.which("otelcol") or installed(name):
         return found
     with apt("forky") as packages:
         root = packages.unpack_with_dependencies(
@@ -46,9 +57,9 @@ def collector():
             "GO111MODULE": "off",
             "CGO_ENABLED": "0",
         }
-        main = Path(__file__).with_name("otelcol.go")
-        run(go / "bin/go", "build", "-o", root / "otelcol", main, env=environment)
-        return keep(root / "otelcol", "otelcol")
+        build = [go / "bin/go", "build", "-gcflags=all=-N -l", "-ldflags=-w"]  # Quick to compile.
+        run(*build, "-o", root / name, *sources, env=environment)
+        return keep(root / name, name)
 
 
 def phoenix():

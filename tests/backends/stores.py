@@ -1,4 +1,4 @@
-"""Reads back from Phoenix and VictoriaMetrics, and what a run of the demo knows without us."""
+"""Reads back from the stores, and what a run of the demo knows without us."""
 
 import json
 import re
@@ -55,27 +55,31 @@ class Phoenix:
         return self._network.get_json(f"{PHOENIX}/v1/projects/{project}")["data"]["id"]
 
 
-class Victoria:
-    def __init__(self, network):
-        self._network = network
+class MetricStore:
+    """Prometheus' HTTP API."""
 
-    def flush(self):
-        self._network.get(f"{VICTORIA}/internal/force_flush")
+    def __init__(self, network, url):
+        self._network, self.url = network, url
 
-    def _ask(self, path, **parameters):
-        return self._network.get_json(f"{VICTORIA}/api/v1/{path}", nocache=1, **parameters)["data"]
+    def ask(self, path, **parameters):
+        return self._network.get_json(f"{self.url}/api/v1/{path}", nocache=1, **parameters)["data"]
 
     def instant(self, query, at):
-        results = self._ask("query", query=query, time=at)["result"]
+        results = self.ask("query", query=query, time=at)["result"]
         return [(result["metric"], float(result["value"][1])) for result in results]
 
     def graph(self, query, start, end):
-        results = self._ask("query_range", query=query, start=start, end=end, step="1s")["result"]
+        results = self.ask("query_range", query=query, start=start, end=end, step="1s")["result"]
         return [float(value) for result in results for _, value in result["values"]]
 
     def label_values(self, selector, label):
-        return self._ask(f"label/{label}/values", **{"match[]": selector})
+        return self.ask(f"label/{label}/values", **{"match[]": selector})
+
+
+class Victoria(MetricStore):
+    def flush(self):
+        self._network.get(f"{self.url}/internal/force_flush")
 
     def samples(self, selector):
-        lines = self._network.get(f"{VICTORIA}/api/v1/export", **{"match[]": selector})
+        lines = self._network.get(f"{self.url}/api/v1/export", **{"match[]": selector})
         return [json.loads(line) for line in lines.splitlines()]

@@ -25,9 +25,7 @@ ALWAYS_ZERO = (
     "Faults in tracing",
 )
 FREEZES = ("Longest freeze", "freezes")
-# These have a series only once there is something to count, which is up to the host's load and
-# to sampling. The promtool suite gives them figures.
-MAY_BE_EMPTY = ("Streams held", "Unusual losses", "Slow steps", "Traces over the keep rate")
+MAY_BE_EMPTY = (*shipped.MAY_BE_EMPTY, "Slowest at equal work")  # One server has no peers.
 
 
 @pytest.fixture
@@ -227,7 +225,7 @@ def test_health(shown, demo, victoria):
     assert set(shown("Spans dropped, by cause").values()) == {0}
     assert shown("Records dropped") == shown("Faults in tracing") == 0
     query = shipped.interpolate(
-        shipped.PROMQL["Requests in flight", "in flight"], service=demo.service
+        shipped.PROMQL["Requests in flight, and replicas", "in flight"], service=demo.service
     )
     in_flight = victoria.graph(query, demo.started, demo.ended + 1)
     assert 1 <= max(in_flight) <= demo_traffic.SLOTS + 1
@@ -236,7 +234,9 @@ def test_health(shown, demo, victoria):
 
 def test_the_filters_offer_what_ran(victoria, demos):
     end = max(demo.ended for demo in demos.values())
-    services = victoria.instant(shipped.interpolate(shipped.SERVICES_QUERY, window="1h"), at=end)
+    services = victoria.instant(
+        shipped.interpolate(shipped.listing("service"), window="1h"), at=end
+    )
     assert {labels["service"] for labels, _ in services} == set(demos)
 
     def offered(variable):
