@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import vllm_tracing
@@ -155,10 +156,11 @@ def test_the_commands_own_endpoint_is_the_default(info, receiver, tmp_path):
     assert len(receiver.spans) == 1
 
 
-def test_a_checkout_that_is_not_installed_has_no_entry_point(receiver):
+def test_a_checkout_that_is_not_installed_has_no_entry_point(receiver, tmp_path):
+    (tmp_path / "msgspec").symlink_to(Path(msgspec.__file__).parent)
     done = run(
         *(sys.executable, "-S", "-m", "vllm_tracing.cli.launcher", "--info"),
-        PYTHONPATH=Path(vllm_tracing.__file__).parents[1],
+        PYTHONPATH=f"{Path(vllm_tracing.__file__).parents[1]}:{tmp_path}",
         OTEL_EXPORTER_OTLP_ENDPOINT=receiver.grpc_endpoint,
     )
     assert done.returncode == 1 and "vLLM cannot find the plugin" in done.stderr

@@ -33,7 +33,8 @@ def find_causes(journey: Journey, request: RequestSummary | None) -> Causes | No
 
 
 def _of_request(journey: Journey, request: RequestSummary) -> Causes:
-    ledger = Ledger(_segments(request), request.first_output)
+    # The first output of a beam search is no token that its client sees.
+    ledger = Ledger(_segments(request), None if request.is_beam_search else request.first_output)
     api_shares = {
         TOKENIZER: _take_out_thread_waits(ledger, request),
         "api_blocked": _take_out_blocked_loop(ledger, request),
