@@ -7,7 +7,7 @@ import asyncio
 import json
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class Load:
         prompts: int = 1,
         priority: int = 0,
         staged: bool = True,
+        prefix: Sequence[int] = (),
         **orders: float,
     ) -> asyncio.Task[None]:
         """The task has the request's name, and ends with its response."""
@@ -49,7 +50,9 @@ class Load:
             self.periods[-1].requests.append(name)
         body = {
             "model": simulator.MODEL,
-            "prompt": [workload.token_ids(self._prompts, prompt_tokens) for _ in range(prompts)],
+            "prompt": [
+                [*prefix, *workload.token_ids(self._prompts, prompt_tokens)] for _ in range(prompts)
+            ],
             "max_tokens": output_tokens,
             "priority": priority,
             **({"vllm_xargs": orders} if orders else {}),

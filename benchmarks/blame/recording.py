@@ -35,6 +35,7 @@ class Setup:
     slots: int = 160
     token_budget: int = 2048
     kv_tokens: int = 160_000
+    drafts: int = 0  # Speculative tokens in a step.
 
     def device(self, seed: int) -> DeviceSettings:
         return DeviceSettings(

@@ -71,6 +71,7 @@ def started(directory: Path, arguments: list[str], variables: dict[str, str]) ->
 def _arguments(setup: recording.Setup) -> list[str]:
     overrides = {"max_position_embeddings": MAX_MODEL_LEN}
     overrides |= simulator.EXPERTS if setup.ranks > 1 else {}
+    ngram = {"method": "ngram", "num_speculative_tokens": setup.drafts, "prompt_lookup_max": 4}
     return [
         simulator.MODEL,
         *simulator.SERVE_ARGS,
@@ -84,6 +85,7 @@ def _arguments(setup: recording.Setup) -> list[str]:
         *([f"--data-parallel-size={setup.ranks}", "--api-server-count=1"] * (setup.ranks > 1)),
         f"--scheduling-policy={'priority' if setup.priorities else 'fcfs'}",
         *([] if setup.overlapped else ["--no-async-scheduling"]),
+        *([f"--speculative-config={json.dumps(ngram)}"] if setup.drafts else []),
         "--disable-uvicorn-access-log",
     ]
 

@@ -129,6 +129,8 @@ class ScriptedModel:
 
     def _right_guesses(self, sequence: Sequence) -> int:
         """How many tokens of its next draft are right: 0, 1, ... up to all of them, in turn."""
+        if sequence.orders.right_drafts is not None:
+            return int(sequence.orders.right_drafts)
         return 0 if _has_grammar(sequence) else sequence.verified % (self.draft_length + 1)
 
     def propose(self, answer: BatchResult) -> Any:

@@ -23,6 +23,8 @@ class Orders:
     slow_after: float | None = None
     slow_factor: float = 1.0
     slow_seconds: float = math.inf
+    # How many tokens of each of its drafts are right.
+    right_drafts: float | None = None
     # Its answer, which the end-of-sequence token follows.
     text: str | None = None
     # Added to the time that its grammar takes to compile.

@@ -1,0 +1,1 @@
+"""Whether `explain` and `compare` find what was staged on live servers."""

@@ -1,0 +1,160 @@
+"""Short scenes, played in turn on one server. Each is then cut out as a trace file of its own.
+
+The server is half the size of the long run's: steps take twice as long, and there are half as many
+arrivals and output tokens. So several fit side by side on two cores.
+"""
+
+import asyncio
+import importlib.metadata
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import workload
+from benchmarks.blame import recording, server
+from benchmarks.blame.load import Load
+from benchmarks.blame.recording import Period, Recording, Setup
+
+HALF = Setup("stairs", 3.5, priorities=False, scale=2, eager_ms=80, slots=64, kv_tokens=400_000)
+STRETCH_SECONDS = 40
+_SCENE = "scene "
+
+Stage = Callable[[Load], Awaitable[None]]
+
+
+class Scene(NamedTuple):
+    name: str
+    seconds: float
+    # When each is staged, and its kind.
+    incidents: Sequence[tuple[float, str, Stage]] = ()
+    rate: float = HALF.rate
+    # More options for an ordinary request, from its tenant and whether anything is staged yet.
+    options: Callable[[str, bool], dict[str, Any]] = lambda tenant, is_staged: {}
+    drains: bool = True  # Else the next scene begins with this one's requests in flight.
+
+
+def hold_slots(free: int, tokens: int) -> Stage:
+    async def stage(load: Load) -> None:
+        await asyncio.wait([load.send("batch", 40, tokens) for _ in range(load.setup.slots - free)])
+
+    return stage
+
+
+def throttle(factors: Sequence[float], seconds_each: float) -> Stage:
+    async def stage(load: Load) -> None:
+        for factor in factors:
+            orders = {"sim_slow_factor": factor, "sim_slow_seconds": seconds_each}
+            load.send("bystander", 30, 2, sim_slow_after=0, **orders)
+            await asyncio.sleep(seconds_each)
+
+    return stage
+
+
+def long_prompts(count: int, seconds_each: float) -> Stage:
+    async def stage(load: Load) -> None:
+        for _ in range(count):
+            load.send("research", load.rng.randint(10_000, 16_000), 10)
+            await asyncio.sleep(seconds_each)
+
+    return stage
+
+
+def last_for(seconds: float) -> Stage:
+    return lambda load: asyncio.sleep(seconds)
+
+
+def three_incidents(seed: int) -> Scene:
+    incidents = (
+        (STRETCH_SECONDS, "slot holders", hold_slots(free=10, tokens=350)),
+        (100, "throttled card", throttle([2.5], 15)),
+        (150, "long prompts", long_prompts(9, 2)),
+    )
+    return Scene(f"incidents {seed}", 190, incidents)
+
+
+def stretches(kind: str, count: int, *, slow: float = 1.0, load: float = 1.0) -> list[Scene]:
+    """Calm traffic. Each request renews the order that slows the device."""
+    orders = {"sim_slow_after": 0, "sim_slow_factor": slow, "sim_slow_seconds": 5}
+    one = Scene("", STRETCH_SECONDS, rate=HALF.rate * load, options=lambda *_: orders, drains=False)
+    return [one._replace(name=f"{kind} {number}") for number in range(count)]
+
+
+def _system_prompt(tenant: str, has_timestamp: bool) -> dict[str, Any]:
+    first = 1000 + has_timestamp * time.time_ns() // 1000 % 30_000
+    return {"prefix": [first, *[2000] * 2500]} if tenant == "support" else {}
+
+
+TIMESTAMP = Scene("timestamp", 90, [(50, "timestamp", last_for(40))], options=_system_prompt)
+SMALL = Scene("small server", 80, [(45, "every slot", hold_slots(free=0, tokens=600))], rate=0.4)
+DRIFT = Scene(
+    "drift", 110, [(40, "drift", throttle([1 + n / 7 for n in range(1, 15)], 5))], rate=1.5
+)
+DRAFTS = Scene(
+    "drafts",
+    90,
+    [(50, "bad drafts", last_for(40))],
+    rate=2,
+    options=lambda tenant, is_staged: {"sim_right_drafts": 0 if is_staged else 3},
+)
+
+
+async def _play(load: Load, scene: Scene, seed: int) -> None:
+    whole, start = Period(_SCENE + scene.name, start=time.time()), time.monotonic()
+    load.periods.append(whole)
+
+    async def traffic() -> None:
+        for at, prompt, output, tenant in workload.conversations(seed=seed, rate=scene.rate):
+            await asyncio.sleep(start + at - time.monotonic())
+            options = scene.options(tenant, load.periods[-1] is not whole)
+            output = max(round(output / load.setup.scale), 2)
+            load.send(tenant, prompt, output, staged=False, **options)
+
+    playing = asyncio.create_task(traffic())
+    for at, kind, stage in scene.incidents:
+        await asyncio.sleep(start + at - time.monotonic())
+        load.periods.append(Period(kind, start=time.time()))
+        await stage(load)
+        load.periods[-1].end = time.time()
+    await asyncio.sleep(start + scene.seconds - time.monotonic())
+    playing.cancel()
+    if scene.drains:
+        await load.drain_to(0)
+        await asyncio.sleep(2)
+    whole.end = time.time()
+
+
+def record(directory: Path, setup: Setup, scenes: Sequence[Scene], seed: int) -> None:
+    """The scenes' arrivals have the seeds from `seed` up."""
+    import aiohttp  # vLLM depends on it.
+
+    async def play(running: server.Server) -> Load:
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        async with aiohttp.ClientSession(connector=connector) as session:
+            load = Load(session, running, setup, seed, directory / recording.DEVICE_LOG)
+            for scene, its_seed in zip(scenes, itertools.count(seed)):
+                await _play(load, scene, its_seed)
+            await load.drain_to(0)
+            load.close()
+            load.check()
+            return load
+
+    with server.serving(directory, setup, seed) as running:
+        load = asyncio.run(play(running))
+    release = importlib.metadata.version("vllm")
+    Recording(directory, setup, seed, release, load.requests, load.periods).save()
+
+
+class Played(NamedTuple):
+    name: str
+    start: float
+    end: float
+    staged: list[Period]
+
+
+def played_in(run: Recording) -> Iterator[Played]:
+    for whole in run.periods:
+        if whole.kind.startswith(_SCENE):
+            staged = [each for each in run.periods if whole.start < each.start < whole.end]
+            yield Played(whole.kind.removeprefix(_SCENE), whole.start, whole.end, staged)
