@@ -1,20 +1,30 @@
 """Two sets of requests side by side: before and after a change, or a period and the rest."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from vllm_tracing.analysis.figures import MEASURES, Figures, figures_of
 from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.noise import Sides
 from vllm_tracing.analysis.selection import split_by_time
-from vllm_tracing.analysis.summary import coverage_note, models_of
-from vllm_tracing.analysis.wording import count
-from vllm_tracing.analysis.wording import label as as_typed
+from vllm_tracing.analysis.speed import factor_of, work_of
+from vllm_tracing.analysis.summary import coverage_note
+from vllm_tracing.analysis.wording import count, label
 from vllm_tracing.schema.causes import cause_named
 
 _ENOUGH_REQUESTS = 100
 _SAME_TRAFFIC = 1.2  # The ratio up to which two loads count as alike.
+# The measures that can be a regression, and the requests that a block needs for each percentile.
+_CHECKED, _RANKS = ("duration", "first_token", "per_token"), {50: 5, 90: 10, 99: 100}
+# Two runs of one server differ by about this much, which no run shows in itself.
+_LEAST_MARGIN, _LEAST_SPEED_MARGIN, _LEAST_SECONDS = 1.1, 1.07, 0.001
+_FAILURES = ("engine_error", "overloaded")
+SPEED = "step_time"
 
 Unit = Literal["seconds", "share", "number"]
 
@@ -26,22 +36,32 @@ class Row(NamedTuple):
     unit: Unit
     before: float | None
     after: float | None
+    margin: float | None = None  # The factor that is noise, if that can be told.
 
     @property
     def ratio(self) -> float | None:
         return self.after / self.before if self.before and self.after is not None else None
 
+    @property
+    def beyond_noise(self) -> bool | None:
+        if self.margin is None or self.before is None or self.after is None:
+            return None
+        return max(self.before, self.after) > self.margin * min(self.before, self.after)
+
+    @property
+    def has_risen(self) -> bool:
+        return bool(self.beyond_noise) and (self.after or 0) > (self.before or 0)
+
 
 class Setting(NamedTuple):
     name: str
-    before: object
-    after: object
+    before: str | None
+    after: str | None
 
 
 class Side(NamedTuple):
     traces: Traces
     figures: Figures
-    arrivals_a_second: float | None
 
 
 @dataclass(slots=True)
@@ -52,50 +72,85 @@ class Comparison:
     settings: list[Setting] | None  # Those that differ. None if a side does not record any.
     warnings: list[str]
 
+    @property
+    def has_more_work(self) -> bool:
+        """Each server does, which explains a higher latency."""
+        return any(row.has_risen or (row.ratio or 0) > _SAME_TRAFFIC for row in _work(self.rows))
 
-def _side(traces: Traces, arrivals_a_second: float | None) -> Side:
-    return Side(traces, figures_of(traces.table, traces.timelines), arrivals_a_second)
+    @property
+    def checked(self) -> list[Row]:
+        """The rows in which a rise beyond noise is a regression."""
+        keys = (SPEED, "engine_error") if self.has_more_work else (SPEED, *_FAILURES, *_CHECKED)
+        return [row for row in self.rows if row.margin and row.key.partition(".")[0] in keys]
+
+    @property
+    def regressions(self) -> list[Row]:
+        return [row for row in self.checked if row.has_risen]
 
 
-def _rows(before: Side, after: Side) -> list[Row]:
-    rows: list[Row] = []
+def _work(rows: list[Row]) -> list[Row]:
+    keys = {row.key for row in rows} & {"arrivals_a_server"} or {"arrivals_a_second"}
+    keys |= {"mean_input_tokens", "mean_output_tokens"}
+    return [row for row in rows if row.section == "load" and row.key in keys]
 
-    def add(
-        section: str, key: str, label: str, unit: Unit, of: Callable[[Side], float | None]
-    ) -> None:
-        values = [of(side) if side.figures.requests else None for side in (before, after)]
-        if any(values):
-            rows.append(Row(section, key, label, unit, *values))
 
-    def of_figures(name: str) -> Callable[[Side], float | None]:
-        return lambda side: getattr(side.figures, name)
+def _servers_at_once(traces: Traces) -> float:
+    starts, rows = traces.table.columns["start_ns"], traces.table.groups("server").values()
+    return max(sum(int(np.ptp(starts[each])) for each in rows) / max(int(np.ptp(starts)), 1), 1.0)
 
-    add("load", "requests", "requests", "number", of_figures("requests"))
-    add("load", "arrivals_a_second", "arrivals a second", "number", lambda s: s.arrivals_a_second)
-    for key, label in (("input", "prompt tokens, mean"), ("output", "output tokens, mean")):
-        add("load", f"mean_{key}_tokens", label, "number", of_figures(f"mean_{key}_tokens"))
-    add("load", "cache_hit_rate", "prefix cache hit rate", "share", of_figures("cache_hit_rate"))
-    for outcome in {**before.figures.outcomes, **after.figures.outcomes}.keys() - {"success"}:
-        add("load", outcome, outcome, "share", _outcome_share(outcome))
-    tenants = [Counter(side.traces.table.columns["tenant"].tolist()) for side in (before, after)]
+
+def _at_least(margin: float | None, least: float) -> float | None:
+    return margin and max(margin, least)
+
+
+def _load_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
+    old, new = (side.figures for side in sides)
+    yield Row("load", "requests", "requests", "number", old.requests, new.requests)
+    rates = [side.traces.arrivals_a_second for side in sides]
+    margin = _at_least(noise.margin("weight", np.sum), 1.05)
+    yield Row("load", "arrivals_a_second", "arrivals a second", "number", *rates, margin)
+    if max(servers := [_servers_at_once(side.traces) for side in sides]) > 1.2:
+        rates = [rate and rate / number for rate, number in zip(rates, servers, strict=True)]
+        yield Row("load", "arrivals_a_server", "those for each server", "number", *rates, margin)
+    for key, name in (("input_tokens", "prompt"), ("output_tokens", "output")):
+        means = (getattr(figures, f"mean_{key}") for figures in (old, new))
+        margin = _at_least(noise.margin(key, np.mean), 1.05)
+        yield Row("load", f"mean_{key}", f"{name} tokens, mean", "number", *means, margin)
+    hits = old.cache_hit_rate, new.cache_hit_rate
+    yield Row("load", "cache_hit_rate", "prefix cache hit rate", "share", *hits)
+    for outcome in sorted((old.outcomes | new.outcomes).keys() - {"success"}):
+        counts = [figures.outcomes.get(outcome, 0) for figures in (old, new)]
+        shares = counts[0] / old.requests, counts[1] / new.requests
+        # Failures come in bursts, so the limit is four standard errors of their joint share.
+        joint = sum(counts) / (old.requests + new.requests)
+        chance = 4 * (joint * (1 - joint) * (1 / old.requests + 1 / new.requests)) ** 0.5
+        margin = 1 + chance / min(shares) if min(shares) else 2 if max(shares) > chance else None
+        yield Row("load", outcome, outcome, "share", *shares, margin)
+    tenants = [
+        Counter({tenant: weights[rows].sum() / weights.sum() for tenant, rows in groups.items()})
+        for table in (side.traces.table for side in sides)
+        for weights, groups in [(table.columns["weight"], table.groups("tenant"))]
+    ]
     for tenant, _ in (tenants[0] + tenants[1]).most_common(50):
         if tenant is not None:
-            shares = [each[tenant] / each.total() if each else None for each in tenants]
-            rows.append(Row("tenants", tenant, tenant, "share", *shares))
-    for measure, label in MEASURES.items():
-        for rank in ("p50", "p99"):
-            add("latency", f"{measure}.{rank}", f"{label} {rank}", "seconds", _rank(measure, rank))
-    means = [
-        {t.cause: t.seconds / s.figures.requests for t in s.figures.causes} for s in (before, after)
-    ]
-    for cause in sorted(
-        means[0] | means[1], key=lambda c: -abs(means[1].get(c, 0) - means[0].get(c, 0))
-    ):
-        seconds = [each.get(cause, 0.0) if each else None for each in means]
-        rows.append(Row("causes", cause, cause_named(cause).label, "seconds", *seconds))
-    for key, (label, unit) in _ENGINE_ROWS.items():
-        add("engine", key, label, unit, _engine_figure(key))
-    return rows
+            yield Row("tenants", tenant, tenant, "share", *(float(t[tenant]) for t in tenants))
+
+
+def _latency_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
+    known, work = (work_of(side.traces.timelines) for side in sides)
+    if factor := factor_of(work, known):
+        step, margin = float(np.median(work.time)), max(factor.margin, _LEAST_SPEED_MARGIN)
+        times = step / factor.value, step
+        yield Row("latency", SPEED, "a step, at equal work", "seconds", *times, margin)
+    for measure, name in MEASURES.items():
+        for rank in _RANKS if measure in _CHECKED else (50, 99):
+            old, new = (getattr(s.figures.latency.get(measure), f"p{rank}", None) for s in sides)
+            row = Row("latency", f"{measure}.p{rank}", f"{name} p{rank}", "seconds", old, new)
+            if measure in _CHECKED and old:
+                found = noise.margin(measure, partial(np.percentile, q=rank), _RANKS[rank])
+                least = max(_LEAST_MARGIN, 1 + _LEAST_SECONDS / old * (measure != "per_token"))
+                row = row._replace(margin=_at_least(found, least))
+            yield row
 
 
 _ENGINE_ROWS: dict[str, tuple[str, Unit]] = {
@@ -109,30 +164,27 @@ _ENGINE_ROWS: dict[str, tuple[str, Unit]] = {
 }
 
 
-def _outcome_share(outcome: str) -> Callable[[Side], float | None]:
-    return lambda side: side.figures.outcomes.get(outcome, 0) / side.figures.requests
+def _rows(sides: list[Side]) -> list[Row]:
+    noise = Sides([side.traces.table for side in sides])
+    rows = [*_load_rows(sides, noise), *_latency_rows(sides, noise)]
+    old, new = ({t.cause: t.seconds / s.figures.requests for t in s.figures.causes} for s in sides)
+    for cause in sorted(old | new, key=lambda each: -abs(new.get(each, 0) - old.get(each, 0))):
+        seconds = old.get(cause, 0.0), new.get(cause, 0.0)
+        rows.append(Row("causes", cause, cause_named(cause).label, "seconds", *seconds))
+    for key, (name, unit) in _ENGINE_ROWS.items():
+        values = (getattr(side.figures.engine, key, None) for side in sides)
+        rows.append(Row("engine", key, name, unit, *values))
+    return [row for row in rows if row.before or row.after]
 
 
-def _rank(measure: str, rank: str) -> Callable[[Side], float | None]:
-    return lambda side: getattr(side.figures.latency.get(measure), rank, None)
-
-
-def _engine_figure(key: str) -> Callable[[Side], float | None]:
-    return lambda side: getattr(side.figures.engine, key, None)
-
-
-def _settings_of(traces: Traces) -> dict[str, object]:
+def _settings_of(traces: Traces) -> dict[str, str]:
     """Where the servers of one side disagree, all their values."""
-    used = set(traces.table.columns["server"])
-    values: dict[str, dict[str, object]] = {}
-    for server in traces.servers:
+    values: dict[str, set[str]] = {}
+    for server in traces.table.groups("server"):
         version = {"vLLM": server.version} if server.version else {}
-        for name, value in (version | server.settings).items() if server in used else ():
-            values.setdefault(name, {})[as_typed(value)] = value
-    return {
-        name: " and ".join(sorted(each)) if len(each) > 1 else each.popitem()[1]
-        for name, each in values.items()
-    }
+        for name, value in (version | server.settings).items():
+            values.setdefault(name, set()).add(label(value))
+    return {name: " and ".join(sorted(each)) for name, each in values.items()}
 
 
 def _changed_settings(before: Traces, after: Traces) -> list[Setting] | None:
@@ -143,51 +195,46 @@ def _changed_settings(before: Traces, after: Traces) -> list[Setting] | None:
     return [Setting(name, before=old.get(name), after=new.get(name)) for name in names]
 
 
-def _too_few(side: Side, name: str) -> list[str]:
-    if side.figures.requests >= _ENOUGH_REQUESTS:
-        return []
-    return [
-        f"{name} has only {count(side.figures.requests, 'request')}: with fewer than "
-        f"{_ENOUGH_REQUESTS}, p99 is just the slowest one, and differences may be chance."
-    ]
-
-
-def _unlike(before: Side, after: Side, rows: list[Row]) -> list[str]:
+def _unlike(before: Traces, after: Traces, rows: list[Row]) -> Iterator[str]:
     """Why a difference in latency need not come from the change."""
     differing = [
         f"{row.label} {row.before:,.{places}f} against {row.after:,.{places}f}"
-        for row in rows
-        if row.section == "load" and row.unit == "number" and row.key != "requests"
+        for row in _work(rows)
         if row.ratio is not None and not 1 / _SAME_TRAFFIC <= row.ratio <= _SAME_TRAFFIC
-        for places in [1 if row.key == "arrivals_a_second" else 0]
+        for places in [1 if row.key.startswith("arrivals") else 0]
     ]
     shifts = [abs((r.after or 0) - (r.before or 0)) for r in rows if r.section == "tenants"]
     if max(shifts, default=0) > 0.15:
         differing.append("another mix of tenants")
-    warnings = []
     if differing:
-        warnings.append(
-            f"The traffic differs ({'; '.join(differing)}), which may explain the rest."
-        )
-    models = [set(models_of(side.traces.table)) for side in (before, after)]
-    if models[0] != models[1]:
-        warnings.append("The two sides served different models.")
-    if before.traces.simulated != after.traces.simulated:
-        warnings.append("Only one side ran on the simulated device.")
-    for name, side in (("BEFORE", before), ("AFTER", after)):
-        if note := coverage_note(side.traces):
-            warnings.append(note.replace("This", name, 1))
-    if len({side.traces.table.columns["derived"].all() for side in (before, after)}) > 1:
-        warnings.append("Only one side has verdicts, so the causes cannot be matched up.")
-    return warnings
+        yield f"The traffic differs ({'; '.join(differing)}), which may explain the rest."
+    if before.table.groups("model").keys() - {None} != after.table.groups("model").keys() - {None}:
+        yield "The two sides served different models."
+    if before.simulated != after.simulated:
+        yield "Only one side ran on the simulated device."
+    for name, traces in (("BEFORE", before), ("AFTER", after)):
+        if note := coverage_note(traces):
+            yield note.replace("This", name, 1)
+    if before.table.columns["derived"].all() != after.table.columns["derived"].all():
+        yield "Only one side has verdicts, so the causes cannot be matched up."
+
+
+def _side_by_side(before: Traces, after: Traces, names: tuple[str, str]) -> Comparison:
+    old, new = sides = [Side(t, figures_of(t.table, t.timelines)) for t in (before, after)]
+    warnings = [
+        f"{name} has only {count(side.figures.requests, 'request')}: with fewer than "
+        f"{_ENOUGH_REQUESTS}, p99 is just the slowest one, and differences may be chance."
+        for name, side in zip(names, sides, strict=True)
+        if side.figures.requests < _ENOUGH_REQUESTS
+    ]
+    return Comparison(old, new, _rows(sides), _changed_settings(before, after), warnings)
 
 
 def compare(before: Traces, after: Traces) -> Comparison:
     """Both must hold a request."""
-    old, new = (_side(each, each.arrivals_a_second) for each in (before, after))
-    rows = _rows(old, new)
-    warnings = _too_few(old, "BEFORE") + _too_few(new, "AFTER") + _unlike(old, new, rows)
-    return Comparison(old, new, rows, _changed_settings(before, after), warnings)
+    found = _side_by_side(before, after, ("BEFORE", "AFTER"))
+    found.warnings += _unlike(before, after, found.rows)
+    return found
 
 
 def against_the_rest(traces: Traces, since_ns: int, until_ns: int) -> Comparison | None:
@@ -195,11 +242,7 @@ def against_the_rest(traces: Traces, since_ns: int, until_ns: int) -> Comparison
     period, rest = split_by_time(traces, since_ns, until_ns)
     if not period.table.size or not rest.table.size:
         return None
-    table, arrivals = traces.table, traces.table.columns["start_ns"]
-    first, last = int(arrivals[0]), int(arrivals[-1])
-    since, until = (min(max(time, first), last) for time in (since_ns, until_ns))
-    within = (arrivals >= since_ns) & (arrivals <= until_ns)
-    old = _side(rest, traces.arrival_rate(table.rows(~within), [(first, since), (until, last)]))
-    new = _side(period, traces.arrival_rate(table.rows(within), [(since, until)]))
-    warnings = _too_few(old, "The rest") + _too_few(new, "The period")
-    return Comparison(old, new, _rows(old, new), _changed_settings(rest, period), warnings)
+    found = _side_by_side(rest, period, ("The rest", "The period"))
+    # A period that was chosen for standing out is no fair test of chance.
+    found.rows = [row._replace(margin=None) for row in found.rows]
+    return found

@@ -1,20 +1,27 @@
-"""Finds the periods in which a server was much worse than usual, and what caused each.
+"""Finds the periods in which a server was much worse than usual, what had changed, and who did it.
 
 Periods are found from symptoms, and each server is measured against its own better times. The
-cause is then whatever grew most in the ledgers of the requests that were in flight.
+cause is a fall in the server's efficiency, or else the loss that grew most.
 """
 
-import bisect
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_tracing.analysis.model import Request, Server, Traces
-from vllm_tracing.analysis.symptoms import Symptom, can_be_judged, symptoms_of
-from vllm_tracing.schema.causes import NO_LOSS
+import numpy as np
 
-_JOIN_NS = 10 * 10**9
+from vllm_tracing.analysis.model import Second, Server, Timeline, Traces
+from vllm_tracing.analysis.symptoms import SECOND, Symptom, can_be_judged, symptoms_of
+from vllm_tracing.analysis.table import Table
+
+_JOIN_NS = 10 * SECOND
+# The symptoms that make a request's own work take longer: each one's cause, and what it grows.
+FALLS = {
+    "cache": ("cache_hit_rate", ("own_prefill", "cache_miss")),
+    "drafts": ("draft_acceptance", ("own_decode",)),
+    "speed": ("device_speed", ("own_prefill", "own_decode", "slow_step_unexplained")),
+}
 
 
 class Excess(NamedTuple):
@@ -31,7 +38,9 @@ class BadPeriod:
     start_ns: int
     end_ns: int
     symptoms: list[Symptom]
-    requests: list[Request] = field(default_factory=list)  # In flight at some moment of it.
+    requests: int = 0  # In flight at some moment of it.
+    unfinished: int = 0  # Those of them that were in flight when the traces end.
+    lost: float = 0.0  # Seconds, for all of them.
     causes: list[Excess] = field(default_factory=list)  # The main one first.
     culprit_id: str | None = None
     culprit_tenant: str | None = None
@@ -42,126 +51,161 @@ class BadPeriod:
 
     @property
     def severity(self) -> float:
-        """The seconds lost beyond the usual, where a request that failed counts as a minute."""
-        failed = sum(each.value for each in self.symptoms if each.kind in ("failures", "shed"))
-        return sum(excess.seconds for excess in self.causes) + 60 * failed
+        """The seconds lost, where a request that failed counts as a minute."""
+        return self.lost + 60 * sum(s.value for s in self.of_kind("failures", "shed"))
+
+    def of_kind(self, *kinds: str) -> list[Symptom]:
+        return [symptom for symptom in self.symptoms if symptom.kind in kinds]
 
 
-def bad_periods(traces: Traces) -> list[BadPeriod] | None:
-    """In order of time. None if there is too little traffic to know what is usual."""
-    by_server: defaultdict[Server, list[Request]] = defaultdict(list)
-    for request in traces.requests:
-        by_server[request.server].append(request)
-    periods, judged = [], False
+class Periods(NamedTuple):
+    found: list[BadPeriod] | None  # In order. None if no server had the traffic to tell.
+    unjudged: list[Server]  # Those with none, and too little traffic for that to mean anything.
+
+
+def bad_periods(traces: Traces) -> Periods:
+    periods, unjudged, rows = [], [], traces.table.groups("server")
     for server in traces.servers:
-        requests = by_server[server]
+        table = traces.table.rows(rows.get(server, np.arange(0)))
         timelines = [timeline for timeline in traces.timelines if timeline.server is server]
-        events = [event for event in traces.events if event.server is server]
-        judged = judged or can_be_judged(requests, timelines)
-        if found := list(_join(server, symptoms_of(requests, timelines, events))):
-            _attribute(found, requests)
+        symptoms = [
+            Symptom(event.kind, event.start_ns, event.end_ns, value=event.seconds)
+            for event in traces.events
+            if event.server is server and event.kind != "startup"
+        ]
+        if found := _join(server, [*symptoms, *symptoms_of(table, timelines)]):
+            _explain(found, table, timelines)
             periods += found
-    return sorted(periods, key=lambda period: period.start_ns) if periods or judged else None
+        elif table.size and not can_be_judged(table, timelines):
+            unjudged.append(server)
+    periods.sort(key=lambda period: period.start_ns)
+    return Periods(periods if periods or len(unjudged) < len(rows) else None, unjudged)
 
 
-def _join(server: Server, symptoms: Iterable[Symptom]) -> Iterator[BadPeriod]:
-    period = None
+def _join(server: Server, symptoms: Iterable[Symptom]) -> list[BadPeriod]:
+    periods: list[BadPeriod] = []
     for symptom in sorted(symptoms, key=lambda symptom: symptom.start_ns):
-        if period and symptom.start_ns <= period.end_ns + _JOIN_NS:
-            period.end_ns = max(period.end_ns, symptom.end_ns)
-            period.symptoms.append(symptom)
-            continue
-        if period:
-            yield period
-        period = BadPeriod(server, symptom.start_ns, symptom.end_ns, symptoms=[symptom])
-    if period:
-        yield period
+        if not periods or symptom.start_ns > periods[-1].end_ns + _JOIN_NS:
+            periods.append(BadPeriod(server, symptom.start_ns, symptom.end_ns, symptoms=[]))
+        periods[-1].end_ns = max(periods[-1].end_ns, symptom.end_ns)
+        periods[-1].symptoms.append(symptom)
+    return periods
 
 
-class _Totals:
-    """Ledgers added up, with the work that each cause grows with."""
-
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.delayed_others: defaultdict[str | None, float] = defaultdict(float)
-        self._requests = self._input_tokens = self._output_tokens = 0
-        for request in requests:
-            for cause, seconds in request.verdict.ledger.items():
-                self.seconds[cause] += seconds
-            # The ledger has a blocked loop only before and after the engine's work.
-            if (held := request.held) and held.by == "api_busy":
-                self.seconds["api_blocked"] += held.seconds if held.at == "gap" else 0.0
-            self._requests += not request.was_turned_away
-            self._input_tokens += request.input_tokens or 0
-            self._output_tokens += request.output_tokens or 0
-            self.delayed_others[request.tenant] += request.verdict.delayed_others or 0.0
-
-    def work(self, cause: str) -> int:
-        """Long requests are the likeliest to be in flight, so a mean for each would mislead."""
-        if cause in ("own_decode", "others_prefill", "unknown"):
-            return self._output_tokens
-        return self._input_tokens if cause == "own_prefill" else self._requests
-
-    def tenant_share(self, tenant: str | None) -> float:
-        return self.delayed_others.get(tenant, 0.0) / (sum(self.delayed_others.values()) or 1.0)
+def _explain(periods: list[BadPeriod], table: Table, timelines: list[Timeline]) -> None:
+    starts, ends = table.columns["start_ns"], table.columns["end_ns"]
+    inside = [np.flatnonzero((starts <= p.end_ns) & (ends >= p.start_ns)) for p in periods]
+    calm = np.setdiff1d(np.arange(table.size), np.concatenate(inside))
+    # A few thousand give the usual well enough.
+    usual = table.rows(calm[:: calm.size // 5000 + 1])
+    for period, rows in zip(periods, inside, strict=True):
+        own, seconds = table.rows(rows), []
+        lost, period.requests = _ledger(own), round(own.columns["weight"].sum())
+        grown = {c: lost[c] - _ledger_for_each(usual, c) * _work(own, c) for c in lost}
+        for timeline in timelines:
+            seconds += [s for s in timeline.seconds if period.start_ns <= s.start_ns < period.end_ns]
+            if timeline.seconds and timeline.seconds[-1].start_ns <= period.end_ns + _JOIN_NS // 2:
+                period.unfinished += _left_in_flight(timeline.seconds[-1], table)
+        if period.unfinished:
+            period.requests += period.unfinished
+            for cause, unseen in (_losses_in(seconds) - lost).items():
+                grown[cause] = grown.get(cause, 0.0) + unseen
+        # Failures and crashes make no one slower, so what their ledgers differ by is chance.
+        if len(period.of_kind("failures", "shed", "crash")) < len(period.symptoms):
+            _name_causes(period, grown)
+        if period.causes and not is_no_ones_doing(period.causes[0].cause):
+            _name_culprit(period, own, usual, seconds)
 
 
-def _attribute(periods: list[BadPeriod], requests: list[Request]) -> None:
-    ends, calm = [period.end_ns for period in periods], []
-    for request in requests:
-        first = at = bisect.bisect_left(ends, request.start_ns)
-        while at < len(periods) and periods[at].start_ns <= request.end_ns:
-            periods[at].requests.append(request)
-            at += 1
-        if at == first:
-            calm.append(request)
-    # A few thousand give the usual well enough, and a day's traffic would take seconds.
-    usual = _Totals(calm[:: len(calm) // 5000 + 1])
-    for period in periods:
-        totals = _Totals(period.requests)
-        period.causes = _excesses(period, totals, usual)
-        main = period.causes[0].cause if period.causes else "unknown"
-        if main not in NO_LOSS and not main.startswith("slow_step"):
-            _name_culprit(period, totals, usual)
+def _ledger(table: Table) -> Counter[str]:
+    weights = table.columns["weight"]
+    ledger = Counter({cause: each @ weights for cause, each in table.ledger.items()})
+    # The ledger has a blocked loop only before and after the engine's work.
+    held = np.nan_to_num(table.columns["held_by_api"]) @ weights
+    return ledger | Counter(api_blocked=held)
 
 
-def _excesses(period: BadPeriod, totals: _Totals, usual: _Totals) -> list[Excess]:
-    excess = {
-        cause: seconds - usual.seconds[cause] * totals.work(cause) / (usual.work(cause) or 1)
-        for cause, seconds in totals.seconds.items()
-    }
-    whole = sum(seconds for seconds in excess.values() if seconds > 0)
-    ranked = [
-        Excess(cause=cause, seconds=seconds, share=seconds / whole)
-        for cause, seconds in sorted(excess.items(), key=lambda item: -item[1])
-        if seconds > 0
-    ]
-    # A queue builds up behind slow steps and may cost more than they do, but they are its cause.
-    # That takes slow steps from the start, and for a good part of the time.
-    slow = [symptom for symptom in period.symptoms if symptom.kind == "slow_steps"]
-    is_early = bool(slow) and slow[0].start_ns <= period.start_ns + _JOIN_NS
-    is_slow = is_early and sum(symptom.value for symptom in slow) >= period.seconds / 4
-    root = next((e for e in ranked if is_slow and e.cause.startswith("slow_step")), None)
-    others = [each for each in ranked if each is not root and each.share >= 0.1]
+def _work(table: Table, cause: str) -> float:
+    """What the cause grows with. Long requests are the likeliest to be in flight in a period."""
+    weights = table.columns["weight"]
+    if cause.startswith(("own_", "others_", "slow_step", "unknown")):
+        tokens = table.columns["input_tokens" if cause == "own_prefill" else "output_tokens"]
+        return float(np.nan_to_num(tokens) @ weights)
+    return float(~table.columns["turned_away"] @ weights)
+
+
+def _ledger_for_each(table: Table, cause: str) -> float:
+    seconds = table.ledger[cause] @ table.columns["weight"] if cause in table.ledger else 0.0
+    return float(seconds / (_work(table, cause) or 1))
+
+
+def _left_in_flight(last: Second, table: Table) -> int:
+    """Those of the timeline's last second, less those that are known to have ended since."""
+    starts, ends = table.columns["start_ns"], table.columns["end_ns"]
+    ended = (starts < last.start_ns + SECOND) & (ends >= last.start_ns)
+    return max(round(last.running + last.waiting - ended @ table.columns["weight"]), 0)
+
+
+def _losses_in(seconds: list[Second]) -> Counter[str]:
+    """What the engines know of the losses of all requests, ended or not."""
+    losses: Counter[str] = Counter()
+    for second in seconds:
+        losses.update({f"queue_{second.wait_reason or 'unknown'}": second.waiting})
+    return losses
+
+
+def _name_causes(period: BadPeriod, grown: dict[str, float]) -> None:
+    def is_root(kind: str) -> bool:
+        """The queue behind it may cost more. But it must come first, and fill much of the time."""
+        own = period.of_kind(kind)
+        seconds = sum(s.value if kind == "slow_steps" else (s.end_ns - s.start_ns) / 1e9 for s in own)
+        return seconds > period.seconds / 4 and own[0].start_ns <= period.start_ns + _JOIN_NS
+
+    slow = [cause for cause in grown if cause.startswith("slow_step") and grown[cause] > 0]
+    root = max(slow, key=grown.__getitem__) if slow and is_root("slow_steps") else None
+    if root is None and (kind := next(filter(is_root, FALLS), None)):
+        root, parts = FALLS[kind]
+        grown[root] = sum(max(grown.pop(part, 0.0), 0.0) for part in parts)
+    # Longer prompts and answers are no trouble.
+    own_work = ("own_prefill", "own_decode", "idle")
+    losses = {c: float(s) for c, s in grown.items() if c == root or (s > 0 and c not in own_work)}
+    period.lost = sum(losses.values())
+    causes = [Excess(cause, s, share=s / (period.lost or 1)) for cause, s in losses.items()]
     # Time that could not be priced explains nothing, so it leads only if it is most of the excess.
-    others.sort(key=lambda each: each.cause == "unknown" and each.share < 0.6)
-    # Failures and crashes make no one slower, so what their ledgers differ by is chance.
-    if all(symptom.kind in ("failures", "shed", "crash") for symptom in period.symptoms):
-        return []
-    return [root, *others] if root else others
+    causes.sort(key=lambda e: (e.cause != root, e.cause == "unknown" and e.share < 0.6, -e.share))
+    period.causes = [each for each in causes if each.cause == root or each.share >= 0.1]
 
 
-def _name_culprit(period: BadPeriod, totals: _Totals, usual: _Totals) -> None:
-    lost = sum(each.seconds for each in period.causes if each.cause not in NO_LOSS)
-    owed: defaultdict[str, float] = defaultdict(float)
-    for request in period.requests:
-        if request.blame and request.culprit_id:
-            owed[request.culprit_id] += request.blame.seconds
-    if max(owed.values(), default=0.0) >= lost / 3:
-        period.culprit_id = max(owed, key=owed.__getitem__)
-    # The largest tenant costs others most at any time, so it must stand out from its usual share.
-    rises = {t: totals.tenant_share(t) - usual.tenant_share(t) for t in totals.delayed_others}
-    tenant = max(rises, key=rises.__getitem__, default=None)
+def is_no_ones_doing(cause: str) -> bool:
+    return cause.startswith("slow_step") or cause in [name for name, _ in FALLS.values()]
+
+
+def _sums(table: Table, by: str, column: str) -> Counter[str]:
+    amounts = np.nan_to_num(table.columns[column]) * table.columns["weight"]
+    return Counter({key: amounts[rows].sum() for key, rows in table.groups(by).items()})
+
+
+def _name_culprit(period: BadPeriod, own: Table, usual: Table, seconds: list[Second]) -> None:
     enough = period.causes[0].seconds / 3
-    if tenant and rises[tenant] >= 0.25 and totals.delayed_others[tenant] >= enough:
-        period.culprit_tenant = tenant
+    named = _sums(own, "culprit_span_id", "culprit_time")
+    for span_id, owed in named.most_common(1):
+        if span_id and owed >= max(enough, period.lost / 4):
+            victims = own.columns["trace"][own.columns["culprit_span_id"] == span_id]
+            period.culprit_id = next((v.culprit_id for v in victims if v), f"span {span_id}")
+    # A tenant is named by its victims, or by what it cost others, or by what it holds while they
+    # wait. The largest one leads each of these at any time, so it must stand out from its usual.
+    holding: Counter[str] = Counter()
+    for second in seconds:
+        share = second.holder_share
+        holding.update({second.holder: second.waiting * share, "": second.waiting * (1 - share)})
+    costs = _sums(usual, "tenant", "delayed_others")
+    for owed_by, usually in (
+        (_sums(own, "culprit_tenant", "culprit_time"), costs),
+        (_sums(own, "tenant", "delayed_others"), costs),
+        (holding, _sums(usual, "tenant", "duration")),
+    ):
+        for tenant, owed in owed_by.most_common(2):
+            rise = owed / (owed_by.total() or 1) - usually[tenant] / (usually.total() or 1)
+            if tenant and owed >= enough and rise >= 0.25:
+                period.culprit_tenant = tenant
+                return

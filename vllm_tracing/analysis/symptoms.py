@@ -1,211 +1,193 @@
-"""The stretches of time in which one of a server's measures was far from its usual level."""
+"""The times in which one of a server's measures was far from its usual level."""
 
-import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, cast
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from vllm_tracing.analysis.model import Event, Request, Timeline
+import numpy as np
 
-_SECOND = 10**9
-# What is usual comes from windows of at least this length and this many requests.
-_WINDOW_NS, _WINDOW_REQUESTS, _ENOUGH_WINDOWS = 10 * _SECOND, 10, 6
-_ENOUGH_SECONDS = 60
+from vllm_tracing.analysis.model import Timeline
+from vllm_tracing.analysis.speed import against_its_past, work_of
+from vllm_tracing.analysis.table import Column, Table
+
+SECOND = 10**9
+_ENOUGH_REQUESTS, _ENOUGH_SECONDS = 12, 30
 # A bad request scores this and a good one -1, so a run goes on while over a fifth are bad.
 _BAD = 4
 # A run ends once its score has not risen for this long and this many points.
-_PATIENCE_NS, _PATIENCE_POINTS = 10 * _SECOND, 5
-_SHORTEST_NS = 5 * _SECOND
-
-Kind = Literal[
-    "first_token", "per_token", "slow_steps", "held", "failures", "shed", "freeze", "crash"
-]
+_PATIENCE_NS, _PATIENCE_POINTS = 10 * SECOND, 5
+_MOST_TENANTS = 10
 
 
 class Symptom(NamedTuple):
-    kind: Kind
+    kind: str  # `period_words` says each.
     start_ns: int
     end_ns: int
-    value: float  # Seconds, but a count of requests for "failures" and "shed".
-    usual: float | None = None
-
-
-class _Point(NamedTuple):
-    start_ns: int
-    end_ns: int
-    score: float
     value: float
+    usual: float | None = None
+    tenant: str | None = None  # The only one to have it.
 
 
-def _runs(points: Iterable[_Point], enough: float) -> Iterator[list[_Point]]:
-    """The stretches, of points in order, whose scores add up to `enough`: a cumulative sum test."""
-    run: list[_Point] = []
-    total = best = 0.0
-    length = 0
-    for point in points:
-        if run:
-            is_stale = point.start_ns - run[length - 1].start_ns > _PATIENCE_NS
-            is_far = point.start_ns - run[-1].start_ns > 6 * _PATIENCE_NS
-            if total <= 0 or is_far or (is_stale and len(run) - length >= _PATIENCE_POINTS):
-                if best >= enough:
-                    yield run[:length]
-                run, total, best = [], 0.0, 0.0
-        if run or point.score > 0:
-            run.append(point)
-            total += point.score
-            if total > best:
-                best, length = total, len(run)
-    if best >= enough:
-        yield run[:length]
+def _runs(times: Column, scores: Column, enough: float) -> Iterator[slice]:
+    """The runs of points whose scores add up to `enough`: a cumulative sum test."""
+    before, rising = np.concatenate([[0], np.cumsum(scores)]), np.flatnonzero(scores > 0).tolist()
+    first = peak = rising[0] if rising else 0
+    for at in rising[1:]:
+        waited = times[at] - times[peak]
+        is_stale = waited > _PATIENCE_NS * (1 if at - peak > _PATIENCE_POINTS else 6)
+        if is_stale or before[at] <= before[first]:
+            if before[peak + 1] - before[first] >= enough:
+                yield slice(first, peak + 1)
+            first = peak = at
+        elif before[at + 1] > before[peak + 1]:
+            peak = at
+    if rising and before[peak + 1] - before[first] >= enough:
+        yield slice(first, peak + 1)
 
 
-def _quantile(values: Sequence[float], share: float) -> float:
-    return sorted(values)[int(share * (len(values) - 1) + 0.5)]
+def _quantile(values: Column | Sequence[float], share: float) -> float:
+    return float(np.sort(values)[round(share * (len(values) - 1))])
 
 
-def _usual_p90(samples: Sequence[tuple[int, float]]) -> float | None:
-    """The p90 of a fairly good window, so that trouble may fill more than half of the file."""
-    window: list[float] = []
-    levels, opened = [], samples[0][0] if samples else 0
-    for time_ns, value in samples:
-        if time_ns - opened >= _WINDOW_NS and len(window) >= _WINDOW_REQUESTS:
-            levels.append(_quantile(window, 0.9))
-            window, opened = [], time_ns
-        window.append(value)
-    return _quantile(levels, 0.4) if len(levels) >= _ENOUGH_WINDOWS else None
+def _windows(times: Column, values: Column) -> Iterator[Column]:
+    """Of ten seconds and ten values or more; less of each where there are few."""
+    length = min(10 * SECOND, (times[-1] - times[0]) // 10)
+    least, start = min(max(values.size // 10, 2), 10), 0
+    while start < values.size:
+        end = max(int(times.searchsorted(times[start] + length)), start + least)
+        yield values[start:end]
+        start = end
 
 
-def _wait_for_first_token(request: Request) -> float:
-    """Without its own prefill where that is known, as a long prompt's wait is no incident."""
-    if request.first_token is None:
-        return (request.times.get("preprocess") or 0.0) + (request.times.get("queue") or 0.0)
-    own = None if request.is_derived else request.verdict.ledger.get("own_prefill")
-    return max(request.first_token - (own or 0.0), 0.0)
+def _usual_p90(times: Column, values: Column) -> float:
+    """That of a fairly good window, so that trouble may fill two thirds of the file."""
+    return _quantile([_quantile(window, 0.9) for window in _windows(times, values)], 0.3)
 
 
-def _late_first_tokens(requests: list[Request]) -> Iterator[Symptom]:
-    waits = [_wait_for_first_token(request) for request in requests]
-    sampled = [(r, wait) for r, wait in zip(requests, waits, strict=True) if not r.kept_for]
-    usual = _usual_p90([(request.start_ns, wait) for request, wait in sampled])
-    if usual is None:
-        return
-    limit = max(4 * usual, usual + 0.5)
-    if sum([wait > limit for wait in waits]) < 10:
-        return
-    usual_ttft = _usual_p90([(r.start_ns, r.first_token or wait) for r, wait in sampled])
-    points = (
-        _Point(
-            start_ns=request.start_ns,
-            end_ns=request.start_ns + int(wait * 1e9),
-            score=_score(request, is_bad=wait > limit),
-            value=request.first_token or wait,
-        )
-        for request, wait in zip(requests, waits, strict=True)
-    )
-    for run in _runs(points, enough=10 * _BAD):
+def _late_first_tokens(served: Table) -> Iterator[Symptom]:
+    starts, ttft = served.columns["start_ns"], served.columns["first_token"]
+    ttft = np.where(np.isnan(ttft), np.nan_to_num(served.columns["queue"]), ttft)
+    # Without its own prefill, as a long prompt's wait is no incident.
+    waits = np.maximum(ttft - served.ledger.get("own_prefill", 0.0), 0)
+    usual = _usual_p90(starts, waits)
+    is_bad = waits > max(4 * usual, usual + 0.5)
+    for run in _runs(starts, np.where(is_bad, _BAD, -1), enough=3 * _BAD):
         # The last few, since a request that starves for minutes should not stretch the period.
-        end_ns = max(point.end_ns for point in run[-5:])
-        if end_ns - run[0].start_ns >= _SHORTEST_NS:
-            worst = _quantile([point.value for point in run], 0.9)
-            yield Symptom("first_token", run[0].start_ns, end_ns, value=worst, usual=usual_ttft)
+        start_ns, end_ns = starts[run.start], (starts[run] + waits[run] * SECOND)[-5:].max()
+        is_many = is_bad[run].sum() >= 10 and is_bad[run].mean() > 0.3
+        if (is_many or _quantile(waits[run], 0.5) > 8) and end_ns - start_ns >= 5 * SECOND:
+            levels = _quantile(ttft[run], 0.9), _usual_p90(starts, ttft)
+            yield Symptom("first_token", int(start_ns), int(end_ns), *levels)
 
 
-def _score(request: Request, *, is_bad: bool) -> float:
-    """A request that sampling kept for its trouble stands for itself, and any other for many."""
-    if request.kept_for:
-        return 1 if is_bad else 0
-    return _BAD if is_bad else -1
-
-
-def _slow_answers(requests: list[Request]) -> Iterator[Symptom]:
+def _slow_answers(served: Table) -> Iterator[Symptom]:
     """For a file with no timeline. A request's mean stands at the middle of its decoding."""
-    paces = sorted(
-        (request.end_ns - int((request.times.get("decode") or 0.0) * 5e8), pace)
-        for request in requests
-        if not request.kept_for and (pace := request.per_token)
-    )
-    if usual := _usual_p90(paces):
-        points = (_Point(at, at, _BAD if pace > 2 * usual else -1, pace) for at, pace in paces)
-        for run in _runs(points, enough=20 * _BAD):
-            if run[-1].end_ns - run[0].start_ns >= _SHORTEST_NS:
-                worst = _quantile([point.value for point in run], 0.9)
-                yield Symptom("per_token", run[0].start_ns, run[-1].end_ns, worst, usual)
+    paces, ends = served.columns["per_token"], served.columns["end_ns"]
+    middles = ends - paces * served.columns["output_tokens"] * SECOND / 2
+    order = np.argsort(middles)[: np.isfinite(middles).sum()]
+    if order.size:
+        times, paces = middles[order], paces[order]
+        usual = _usual_p90(times, paces)
+        for run in _runs(times, np.where(paces > 2 * usual, _BAD, -1), enough=20 * _BAD):
+            if (edges := (int(times[run][0]), int(times[run][-1])))[1] - edges[0] >= 5 * SECOND:
+                yield Symptom("per_token", *edges, _quantile(paces[run], 0.9), usual)
 
 
-def _slow_tokens(timeline: Timeline) -> Iterator[Symptom]:
-    gaps = [(second.start_ns, gap) for second in timeline.seconds if (gap := second.mean_gap)]
-    if len(gaps) < _ENOUGH_SECONDS:
+def _falls(served: Table, kind: str, part: str, whole: str, harmed: str) -> Iterator[Symptom]:
+    """Of the share that one count of tokens has in another, for each tenant, where it did harm."""
+    known = served.rows((served.columns[part] >= 0) & (served.columns[whole] > 1))
+    if not known.columns[part].any():
         return
-    usual = statistics.median(gap for _, gap in gaps)
-    # Tokens come more slowly at the day's peak, which widens the spread and so the limit.
-    spread = statistics.median(abs(gap - usual) for _, gap in gaps)
-    limit = max(2 * usual, usual + 5 * spread, usual + 0.005)
-    points = (_Point(at, at + _SECOND, 1 if gap > limit else -1, gap) for at, gap in gaps)
-    for run in _runs(points, enough=8):
-        level = statistics.median(point.value for point in run)
-        yield Symptom("per_token", run[0].start_ns, run[-1].end_ns, value=level, usual=usual)
+    groups = sorted(known.groups("tenant").items(), key=lambda group: -len(group[1]))
+    rest = [row for _, rows in groups[_MOST_TENANTS:] for row in rows]
+    for tenant, rows in [*groups[:_MOST_TENANTS], *([(None, np.sort(rest))] if rest else [])]:
+        own = known.rows(rows).columns
+        starts, shares, latency = own["start_ns"], own[part] / own[whole], own[harmed]
+        limit = 0.65 * _quantile([window.mean() for window in _windows(starts, shares)], 0.9)
+        # From neighbours' differences, which a change of level hardly moves.
+        variance = (np.diff(shares) ** 2).sum() / (2 * shares.size)
+        for run in _runs(starts, limit - shares, enough=max(2 * limit, 0.5)):
+            past = slice(max(run.start - 200, 0), run.start)
+            if min(sizes := (shares[past].size, shares[run].size)) < 5:
+                continue
+            usual, level = shares[past].mean(), shares[run].mean()
+            noise = np.sqrt(variance * sum(1 / size for size in sizes))
+            before, during = (_quantile(np.nan_to_num(latency[each]), 0.5) for each in (past, run))
+            if usual - level >= max(0.15, 5 * noise) and during > 1.4 * before:
+                edges = int(starts[run.start]), int(own["end_ns"][run.stop - 1])
+                yield Symptom(kind, *edges, float(level), float(usual), tenant)
 
 
-def _slow_steps(timeline: Timeline) -> Iterator[Symptom]:
-    slow = ((second.start_ns, second.slow_time) for second in timeline.seconds)
-    points = (_Point(at, at + _SECOND, lost - 0.15, lost) for at, lost in slow)
-    for run in _runs(points, enough=2):
-        lost = sum(point.value for point in run)
-        yield Symptom("slow_steps", run[0].start_ns, run[-1].end_ns, value=lost)
+def _held_streams(served: Table) -> Iterator[Symptom]:
+    """One block holds every open stream, so it lies in the time that those have in common."""
+    held = served.rows(served.columns["held_by_api"] >= 1).columns
+    starts, ends, seconds = held["start_ns"], held["end_ns"], held["held_by_api"]
+    first, ends_from = 0, np.minimum.accumulate(ends[::-1])[::-1]
+    while first < starts.size:
+        end_ns = int(ends_from[first])
+        last = max(int(starts.searchsorted(end_ns)), first + 1)
+        if last - first >= 10:
+            gap = _quantile(seconds[first:last], 0.5)
+            yield Symptom("held", min(int(starts[last - 1]), end_ns - int(gap * 1e9)), end_ns, gap)
+        first = last
 
 
-def _held_streams(requests: list[Request]) -> Iterator[Symptom]:
-    """A span says how long a busy API server held its stream, but not when.
-
-    One block holds every open stream, so it lies in the time that those streams have in common.
-    """
-    held = [
-        (request, request.held.seconds)
-        for request in requests
-        if request.held and request.held.by == "api_busy" and request.held.seconds >= 1
-    ]
-    held.sort(key=lambda pair: pair[0].end_ns)
-    at = 0
-    while at < len(held):
-        end_ns, first = held[at][0].end_ns, at
-        while at < len(held) and held[at][0].start_ns < end_ns:
-            at += 1
-        if at - first >= 10:
-            gap = statistics.median(seconds for _, seconds in held[first:at])
-            start_ns = max(request.start_ns for request, _ in held[first:at])
-            yield Symptom("held", min(start_ns, end_ns - int(gap * 1e9)), end_ns, value=gap)
+def _endings(table: Table, outcome: str, kind: str) -> Iterator[Symptom]:
+    order = np.argsort(table.columns["end_ns"])
+    ends, is_bad = table.columns["end_ns"][order], (table.columns["outcome"] == outcome)[order]
+    # One that sampling kept for its trouble stands only for itself.
+    scores = np.where(table.columns["weight"][order] > 0, np.where(is_bad, _BAD, -1), is_bad)
+    for run in _runs(ends, scores, enough=5 * _BAD):
+        yield Symptom(kind, int(ends[run][0]), int(ends[run][-1]), int(is_bad[run].sum()))
 
 
-def _endings(requests: list[Request], outcome: str, kind: Kind) -> Iterator[Symptom]:
-    if sum([request.outcome == outcome for request in requests]) < 5:
+def _of_an_engine(timeline: Timeline, arrivals_a_second: float) -> Iterator[Symptom]:
+    rows = [(s.waiting, s.slow_time, s.mean_gap) for s in timeline.seconds]
+    waiting, slow, gaps = np.array(rows, float).T
+    times = np.array([second.start_ns for second in timeline.seconds])
+
+    def edges(times: Column) -> tuple[int, int]:
+        return int(times[0]), int(times[-1]) + SECOND
+
+    for run in _runs(times, slow - 0.15, enough=2):
+        yield Symptom("slow_steps", *edges(times[run]), float(slow[run].sum()))
+    if times.size < _ENOUGH_SECONDS:
         return
-    points = sorted(
-        _Point(r.end_ns, r.end_ns, _score(r, is_bad=r.outcome == outcome), r.outcome == outcome)
-        for r in requests
-    )
-    for run in _runs(points, enough=5 * _BAD):
-        yield Symptom(kind, run[0].start_ns, run[-1].end_ns, sum(point.value for point in run))
+    # This sees those that are still waiting. Its limit is that for a first token, by Little's law.
+    usual = _usual_p90(times, waiting)
+    is_long = waiting > max(4 * usual, usual + 0.5 * arrivals_a_second, 0.9)
+    for run in _runs(times, np.where(is_long, 1, -1), enough=8):
+        yield Symptom("queue", *edges(times[run]), float(waiting[run].max()), usual)
+    times, gaps = times[gaps > 0], gaps[gaps > 0]
+    if gaps.size >= _ENOUGH_SECONDS:
+        # Tokens come more slowly at the day's peak, which widens the spread and so the limit.
+        usual = _quantile(gaps, 0.5)
+        limit = max(2 * usual, usual + 5 * _quantile(abs(gaps - usual), 0.5), usual + 0.005)
+        for run in _runs(times, np.where(gaps > limit, 1, -1), enough=8):
+            yield Symptom("per_token", *edges(times[run]), _quantile(gaps[run], 0.5), usual)
+    work = work_of([timeline])
+    factors, doubts = against_its_past(work)
+    for run in _runs(work.start_ns, np.where(factors / doubts > 1.3, 1, -1), enough=10):
+        yield Symptom("speed", *edges(work.start_ns[run]), _quantile(factors[run], 0.9), 1.0)
 
 
-def can_be_judged(requests: list[Request], timelines: Sequence[Timeline]) -> bool:
-    if any(len(timeline.seconds) >= _ENOUGH_SECONDS for timeline in timelines):
-        return True
-    return _usual_p90([(r.start_ns, 0.0) for r in requests if not r.kept_for]) is not None
+def can_be_judged(table: Table, timelines: Sequence[Timeline]) -> bool:
+    """Whether the lack of a symptom means anything."""
+    starts = table.columns["start_ns"][table.columns["weight"] > 0]
+    is_enough = starts.size >= _ENOUGH_REQUESTS and np.ptp(starts) >= _ENOUGH_SECONDS * SECOND
+    return is_enough or any(len(each.seconds) >= 2 * _ENOUGH_SECONDS for each in timelines)
 
 
-def symptoms_of(
-    requests: list[Request], timelines: Sequence[Timeline], events: Sequence[Event]
-) -> Iterator[Symptom]:
-    """Of one server, whose requests are in order of arrival."""
-    served = [request for request in requests if not request.was_turned_away]
-    yield from _late_first_tokens(served)
-    yield from _held_streams(served)
-    yield from _endings(requests, "engine_error", "failures")
-    yield from _endings(requests, "overloaded", "shed")
-    if not timelines:
-        yield from _slow_answers(served)
-    for timeline in timelines:
-        yield from _slow_tokens(timeline)
-        yield from _slow_steps(timeline)
-    for event in events:
-        if event.kind != "startup":
-            yield Symptom(cast(Kind, event.kind), event.start_ns, event.end_ns, value=event.seconds)
+def symptoms_of(table: Table, timelines: Sequence[Timeline]) -> Iterator[Symptom]:
+    """Of one server."""
+    yield from _endings(table, "engine_error", "failures")
+    yield from _endings(table, "overloaded", "shed")
+    yield from _held_streams(table)
+    served = table.rows(~table.columns["turned_away"] & (table.columns["weight"] > 0))
+    if served.size >= _ENOUGH_REQUESTS / 2:
+        yield from _late_first_tokens(served)
+        yield from _falls(served, "cache", "cached_tokens", "input_tokens", "first_token")
+        yield from _falls(served, "drafts", "accepted_tokens", "output_tokens", "per_token")
+        yield from () if timelines else _slow_answers(served)
+    arrivals = table.columns["weight"].sum()
+    for timeline in (each for each in timelines if each.seconds):
+        yield from _of_an_engine(timeline, arrivals / sum(len(each.seconds) for each in timelines))

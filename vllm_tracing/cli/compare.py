@@ -1,4 +1,4 @@
-"""Compare the settings, latency and causes of trace files from before and after a change."""
+"""Compare the traffic before and after a change: two trace files, or two parts of the same ones."""
 
 import argparse
 import glob
@@ -6,58 +6,104 @@ import json
 import os
 
 from vllm_tracing.analysis.as_json import comparison_json
+from vllm_tracing.analysis.clock import resolve
 from vllm_tracing.analysis.comparison import compare
+from vllm_tracing.analysis.halves import Half, halves_at, halves_by
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.selection import BadSelection, Condition, where
 from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count, duration, moment
-from vllm_tracing.cli.side_by_side import comparison_sections
+from vllm_tracing.cli.side_by_side import comparison_sections, verdict_lines
 from vllm_tracing.cli.terminal import Terminal, error
-from vllm_tracing.cli.trace_files import add_where_argument, is_about_nodes, load
+from vllm_tracing.cli.trace_files import add_where_argument, load, typed_time
+
+REGRESSION = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "before", metavar="BEFORE", help="a trace file, or a quoted pattern such as 'old.jsonl*'"
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="BEFORE and AFTER, each a trace file or a quoted pattern such as 'old.jsonl*'; with "
+        "--at or --by, any number, read as one",
     )
-    parser.add_argument("after", metavar="AFTER", help="likewise")
+    split = parser.add_mutually_exclusive_group()
+    split.add_argument(
+        "--at", type=typed_time, metavar="TIME", help="split the files at this time, such as 14:05"
+    )
+    split.add_argument(
+        "--by",
+        metavar="KEY[=OLD]",
+        help="split the files by an attribute with two values, such as service.version; or set "
+        "the value OLD against all others",
+    )
     add_where_argument(parser)
+    parser.add_argument(
+        "--check", action="store_true", help=f"exit with {REGRESSION} on a regression beyond noise"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.set_defaults(usage_error=parser.error)
 
 
-def _read(pattern: str, conditions: list[Condition]) -> Traces:
-    paths = [] if os.path.exists(pattern) else sorted(glob.glob(os.path.expanduser(pattern)))
-    traces = load(paths or [pattern], by_node=is_about_nodes(conditions))
+def _matches(pattern: str) -> list[str]:
+    found = [] if os.path.exists(pattern) else sorted(glob.glob(os.path.expanduser(pattern)))
+    return found or [pattern]
+
+
+def _read(patterns: list[str], conditions: list[Condition]) -> Traces:
+    traces = load([path for pattern in patterns for path in _matches(pattern)])
+    name = patterns[0] + (", ..." if len(patterns) > 1 else "")
     if not traces.table.size:
-        raise BadSelection(f"{pattern} holds no request.")
+        raise BadSelection(f"{name} holds no request.")
     try:
-        return where(traces, conditions)
+        chosen = where(traces, conditions)
     except BadSelection as problem:
-        raise BadSelection(f"{pattern}: {problem}") from None
+        raise BadSelection(f"{name}: {problem}") from None
+    if not chosen.table.size:
+        raise BadSelection(f"{name}: no request that --where leaves counts in the figures.")
+    return chosen
+
+
+def _halves(args: argparse.Namespace) -> list[Half]:
+    if args.at is None and args.by is None:
+        if len(args.files) != 2:
+            args.usage_error("give two files, BEFORE and AFTER, or split them with --at or --by")
+        return [Half(pattern, _read([pattern], args.where)) for pattern in args.files]
+    traces = _read(args.files, args.where)
+    if args.at is not None:
+        return halves_at(traces, resolve(args.at, None, traces.extent())[0])
+    key, equals, old = (part.strip() for part in args.by.partition("="))
+    return halves_by(traces, key, old if equals else None)
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        comparison = compare(_read(args.before, args.where), _read(args.after, args.where))
+        halves = _halves(args)
     except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1
-    terminal = Terminal()
+    comparison, terminal = compare(*(half.traces for half in halves)), Terminal()
+    code = REGRESSION if args.check and comparison.regressions else 0
     if args.json:
-        terminal.print(json.dumps(comparison_json(comparison), indent=2))
-        return 0
+        found = comparison_json(comparison)
+        for side, half in zip(("before", "after"), halves, strict=True):
+            found[side]["name"] = half.name
+        found["regressions"] = [row.key for row in comparison.regressions]
+        terminal.print(json.dumps(found, indent=2))
+        return code
     lines = []
-    sides = {"Before": comparison.before.traces, "After": comparison.after.traces}
-    for (title, traces), pattern in zip(sides.items(), (args.before, args.after), strict=True):
+    for title, (name, traces) in zip(("Before", "After"), halves, strict=True):
         start_ns, end_ns = traces.extent()
         lines.append(
-            f"{terminal.paint(f'{title:6}', 'bold')} {terminal.text(pattern, 40)}: "
+            f"{terminal.paint(f'{title:6}', 'bold')} {terminal.text(name, 40)}: "
             f"{count(traces.table.size, 'request')} in {duration((end_ns - start_ns) / 1e9)}, "
             f"from {moment(start_ns)}"
         )
-    simulated = [SIMULATED_NOTE] if all(traces.simulated for traces in sides.values()) else []
+    simulated = [SIMULATED_NOTE] if all(half.traces.simulated for half in halves) else []
     for note in (*simulated, *comparison.warnings):
         lines += terminal.wrap(note, "yellow")
-    terminal.print(*lines, *terminal.sections(comparison_sections(comparison, terminal)))
-    return 0
+    sections = {"Verdict": verdict_lines(comparison, terminal)}
+    terminal.print(*lines, *terminal.sections(sections | comparison_sections(comparison, terminal)))
+    return code

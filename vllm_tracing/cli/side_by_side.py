@@ -1,6 +1,6 @@
 """Tables that compare: two sets of requests in columns, or a row for each group."""
 
-from vllm_tracing.analysis.comparison import Comparison, Row
+from vllm_tracing.analysis.comparison import SPEED, Comparison, Row
 from vllm_tracing.analysis.figures import Figures
 from vllm_tracing.analysis.selection import Groups
 from vllm_tracing.analysis.wording import duration, label, percent
@@ -36,10 +36,34 @@ def _change(row: Row, terminal: Terminal) -> str:
     elif row.ratio is None:
         text = ""
     else:
-        text = f"x{row.ratio:,.1f}" if row.ratio >= 2 else f"{row.ratio - 1:+.0%}"
-    if row.unit != "seconds" or 0.9 < (1 if row.before == row.after else row.ratio or 0) < 1.1:
-        return text
-    return terminal.paint(text, "red" if row.after > row.before else "green")
+        text = _factor(row.ratio)
+    is_marked = row.beyond_noise and row.section == "latency"
+    return terminal.paint(text, "red" if row.has_risen else "green") if is_marked else text
+
+
+def _factor(ratio: float) -> str:
+    return f"x{ratio:,.1f}" if ratio >= 2 else f"{ratio - 1:+.0%}"
+
+
+def _noise(row: Row) -> str:
+    return "" if row.margin is None else "beyond noise" if row.beyond_noise else "within noise"
+
+
+def verdict_lines(comparison: Comparison, terminal: Terminal) -> list[str]:
+    checked, worse = comparison.checked, comparison.regressions
+    if worse:
+        changes = [f"{r.label} {_value(r, r.before)} to {_value(r, r.after)}" for r in worse[:4]]
+        lines = terminal.wrap(f"A regression beyond noise: {'; '.join(changes)}.", "red")
+    elif limits := [r for r in checked if r.key == SPEED or r.key.endswith("p50")]:
+        shown = ", ".join(f"{_factor(row.margin or 1)} in {row.label}" for row in limits)
+        lines = terminal.wrap(f"No regression beyond noise. It would take {shown}.")
+    else:
+        lines = terminal.wrap("Too little like traffic to tell a regression from noise.", "yellow")
+    if comparison.has_more_work:
+        lines += terminal.wrap("Latency does not count, as each server had more work afterwards.")
+    elif checked and not any("." in row.key for row in checked):
+        lines += terminal.wrap("Latency does not count: a side must outlast three long requests.")
+    return lines
 
 
 def comparison_sections(
@@ -61,11 +85,11 @@ def comparison_sections(
             rows = [row for row in rows if not _repeats_the_engine(row, comparison)]
         tables[heading] = [
             [terminal.text(row.label, 32), _value(row, row.before), _value(row, row.after)]
-            + [_change(row, terminal)]
+            + [_change(row, terminal), _noise(row)]
             for row in rows[: _MOST_ROWS.get(section)]
         ]
     # One table for all, so that the sections' columns line up.
-    header, *lines = terminal.table(("", *titles, "Change"), sum(tables.values(), []), "<>>>")
+    header, *lines = terminal.table(("", *titles, "Change", ""), sum(tables.values(), []), "<>>><")
     for heading, cells in tables.items():
         sections[heading] = [header, *lines[: len(cells)]] if cells else []
         del lines[: len(cells)]
@@ -74,7 +98,8 @@ def comparison_sections(
 
 def _repeats_the_engine(row: Row, comparison: Comparison) -> bool:
     measure = row.key.partition(".")[0]
-    return not any(side.figures.shows(measure) for side in (comparison.before, comparison.after))
+    sides = comparison.before, comparison.after
+    return measure != SPEED and not any(side.figures.shows(measure) for side in sides)
 
 
 def _settings(

@@ -1,0 +1,61 @@
+"""How far a figure can move by chance.
+
+Requests that are in flight together fare alike, so they are no independent samples. Long blocks of
+time nearly are, and the noise is taken from how a figure varies from block to block.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from vllm_tracing.analysis.table import Column, Table
+
+FEWEST_BLOCKS, _MOST_BLOCKS = 3, 20
+# Student's t that is exceeded once in a thousand, by the degrees of freedom.
+_T = {2: 22.3, 3: 10.2, 4: 7.2, 5: 5.9, 6: 5.2, 8: 4.5, 12: 3.9, 20: 3.6, 40: 3.3}
+
+
+def _t(freedom: int) -> float:
+    return float(np.interp(freedom, list(_T), list(_T.values())))
+
+
+class Sides:
+    """Two sets of requests, whose figures may differ by chance."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._columns = [
+            table.rows(~table.columns["turned_away"] & (table.columns["weight"] > 0)).columns
+            for table in tables
+        ]
+        # A block outlasts most requests of the faster side.
+        lengths = [np.quantile(c["duration"], 0.9) for c in self._columns if c["duration"].size]
+        self._shortest_ns = max(1e9 * min(lengths, default=0), 1e8)
+
+    def margin(self, name: str, figure: Callable[[Column], float], least: int = 5) -> float | None:
+        """The factor by which a figure of a column could differ. It takes `least` values."""
+        return _margin([self._by_block(c["start_ns"], c[name], figure, least) for c in self._columns])
+
+    def _by_block(
+        self, starts: Column, values: Column, figure: Callable[[Column], float], least: int
+    ) -> Column:
+        starts, values = starts[~np.isnan(values)], values[~np.isnan(values)]
+        if not starts.size:
+            return values
+        count = int(min(np.ptp(starts) / self._shortest_ns, starts.size / least, _MOST_BLOCKS))
+        edges = starts.searchsorted(np.linspace(starts[0], starts[-1], count + 1)[1:-1])
+        return np.array([figure(block) for block in np.split(values, edges) if block.size])
+
+
+def _margin(sides: list[Column]) -> float | None:
+    logs = [np.log(figures[figures > 0]) for figures in sides]
+    if min(each.size for each in logs) < FEWEST_BLOCKS:
+        return None
+    freedom = sum(each.size - 1 for each in logs)
+    variance = sum(each.var() * each.size for each in logs) / freedom
+    return float(np.exp(_t(freedom) * np.sqrt(variance * sum(1 / each.size for each in logs))))
+
+
+def of_a_ratio(own: Column, others: Column) -> float:
+    """The margin of the ratio of two sums, from their parts in the same blocks."""
+    misfit = own - others * own.sum() / others.sum()
+    return float(np.exp(_t(own.size - 1) * misfit.std(ddof=1) / own.mean() / np.sqrt(own.size)))

@@ -1,0 +1,108 @@
+"""Sets each replica against its peers, to tell one that is slower from one that gets more load."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median_low
+
+import numpy as np
+
+from vllm_tracing.analysis import noise
+from vllm_tracing.analysis.model import Server, Timeline, Traces
+from vllm_tracing.analysis.speed import Factor, Work, factor_of, pooled, work_of
+from vllm_tracing.analysis.table import Column, Table
+
+# Peers agree in these, and in whether they serve prefill or decode.
+_ALIKE = "model kv_role tensor_parallel_size pipeline_parallel_size data_parallel_size".split()
+_SLOWER, _BUSIER, _TYPICAL = 1.12, 1.25, 1.07
+_BLOCKS = 30
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    """Factors are over the median of its peers, and None where they cannot be told."""
+
+    server: Server
+    table: Table
+    speed: Factor | None = None  # Its steps' time at equal work.
+    engine: int | None = None  # Of several, the slowest, whose speed that is.
+    requests: Factor | None = None
+    tokens: Factor | None = None
+
+    @property
+    def is_slow(self) -> bool:
+        return _stands_out(self.speed, _SLOWER)
+
+    @property
+    def more_load(self) -> tuple[str, float] | None:
+        """What it gets more of, and how many times as much."""
+        loads = {"requests": self.requests, "tokens": self.tokens}.items()
+        return next(((unit, f.value) for unit, f in loads if f and _stands_out(f, _BUSIER)), None)
+
+
+def _stands_out(factor: Factor | None, least: float) -> bool:
+    return factor is not None and factor.value > max(least, 1.02 * factor.margin)
+
+
+def replicas_of(traces: Traces) -> list[Replica]:
+    """Those that have a peer. The slow come first, then the busy."""
+    groups: defaultdict[object, list[Replica]] = defaultdict(list)
+    for server, rows in traces.table.groups("server").items():
+        first = traces.table.rows(rows[:1]).columns
+        kind = [server.settings.get(name) for name in _ALIKE] if server.settings else first["model"]
+        groups[str(kind), first["split_role"][0]].append(Replica(server, traces.table.rows(rows)))
+    replicas = []
+    for peers in (group for group in groups.values() if len(group) > 1):
+        _compare_speeds(peers, traces.timelines)
+        _compare_loads(peers)
+        replicas += peers
+    replicas.sort(key=lambda each: -(each.speed.value if each.speed else 0))
+    return sorted(replicas, key=lambda each: (not each.is_slow, not each.more_load))
+
+
+def _compare_speeds(peers: list[Replica], timelines: list[Timeline]) -> None:
+    by_server = {replica.server: replica for replica in peers}
+    works = {each: work_of([each]) for each in timelines if each.server in by_server}
+
+    def against(known: Work) -> dict[Timeline, Factor]:
+        found = {each: f for each, work in works.items() if (f := factor_of(work, known))}
+        middle = median_low([factor.value for factor in found.values()] or [1])
+        return {each: f._replace(value=f.value / middle) for each, f in found.items()}
+
+    # Any one engine shows which are typical. Those together are then the measure for all.
+    rough = against(max(works.values(), key=lambda work: work.time.size)) if works else {}
+    if len(rough) < 2:
+        return
+    typical = [works[each] for each, f in rough.items() if 1 / _TYPICAL < f.value < _TYPICAL]
+    for timeline, factor in against(pooled(typical)).items():
+        replica = by_server[timeline.server]
+        if replica.speed is None or factor.value > replica.speed.value:
+            is_one_of_several = sum(each.server is timeline.server for each in works) > 1
+            replica.speed, replica.engine = factor, timeline.engine if is_one_of_several else None
+
+
+def _compare_loads(peers: list[Replica]) -> None:
+    tables = [replica.table.columns for replica in peers]
+    first, last = np.array([table["start_ns"][[0, -1]] for table in tables]).T
+    edges = np.linspace(first.min(), last.max() + 1000, _BLOCKS + 1)
+    # Only the blocks in which it was up beside another count, as the fleet's load and size vary.
+    middles = (edges[:-1] + edges[1:]) / 2
+    is_up = (first[:, None] < middles) & (middles < last[:, None])
+    for unit in ("requests", "tokens"):
+        loads = is_up * np.array(
+            [np.histogram(t["start_ns"], edges, weights=_amounts(t, unit))[0] for t in tables]
+        )
+        others = (loads.sum(axis=0) - loads) / np.maximum(is_up.sum(axis=0) - 1, 1)
+        shares, margins = {}, {}
+        for at, blocks in enumerate(is_up & (is_up.sum(axis=0) > 1)):
+            own, rest = loads[at, blocks], others[at, blocks]
+            if own.size >= noise.FEWEST_BLOCKS and own.any() and rest.any():
+                shares[at] = own.sum() / (loads.sum(axis=0) / is_up.sum(axis=0).clip(1))[blocks].sum()
+                margins[at] = noise.of_a_ratio(own, rest)
+        for at, share in shares.items():
+            setattr(peers[at], unit, Factor(float(share / median_low(shares.values())), margins[at]))
+
+
+def _amounts(columns: dict[str, Column], unit: str) -> Column:
+    tokens = np.nan_to_num(columns["input_tokens"]) + np.nan_to_num(columns["output_tokens"])
+    amounts: Column = columns["weight"] * (tokens if unit == "tokens" else 1.0)
+    return amounts

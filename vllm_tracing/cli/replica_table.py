@@ -1,0 +1,53 @@
+"""The replicas in the terminal: those that stand out in sentences, and a row for a few."""
+
+from vllm_tracing.analysis.figures import percentiles
+from vllm_tracing.analysis.replicas import Replica
+from vllm_tracing.analysis.speed import Factor
+from vllm_tracing.analysis.wording import count, duration
+from vllm_tracing.cli.terminal import Terminal
+
+_MOST_NAMED = 10
+
+
+def _finding(replica: Replica) -> str:
+    words = []
+    if replica.speed and replica.is_slow:
+        whose = "its" if replica.engine is None else f"engine {replica.engine}'s"
+        words.append(
+            f"is slow: {whose} steps take {replica.speed.value:.2f} times as long at equal work"
+        )
+    if load := replica.more_load:
+        words.append(f"gets more load: {load[1]:.1f} times the {load[0]}")
+    return f"{replica.server.name} {'. It '.join(words)}."
+
+
+def _times(factor: Factor | None) -> str:
+    return f"x{factor.value:.2f}" if factor else "-"
+
+
+def replica_lines(replicas: list[Replica], terminal: Terminal, top: int) -> list[str]:
+    if not replicas:
+        return []
+    named = [replica for replica in replicas if replica.is_slow or replica.more_load]
+    shown = replicas[: max(top, min(len(named), _MOST_NAMED))]
+    lines = [line for r in named[: len(shown)] for line in terminal.wrap(_finding(r), "red")]
+    if untold := sum(replica.speed is None for replica in replicas):
+        lines += terminal.wrap(
+            f"The speed of {count(untold, 'replica')} is unknown: it takes ten busy seconds of "
+            "timeline, from 0.3.0 or later.",
+            "dim",
+        )
+    elif not named:
+        lines += terminal.wrap(f"None of the {len(replicas):,} is clearly slower or busier.")
+    rows = []
+    for replica in shown:
+        columns = replica.table.rows(replica.table.columns["weight"] > 0).columns
+        ttft, tpot = (percentiles(columns[name]) for name in ("first_token", "per_token"))
+        rows.append(
+            [terminal.text(replica.server.name, max(terminal.width - 56, 18))]
+            + [f"{columns['weight'].sum():,.0f}", _times(replica.requests), _times(replica.speed)]
+            + [duration(ttft and ttft.p90), duration(tpot and tpot.p50)]
+        )
+    header = ("Replica", "Requests", "Load", "Step time", "TTFT p90", "TPOT p50")
+    more = [f"  and {len(replicas) - len(shown):,} more (--top)"] * (len(replicas) > len(shown))
+    return lines + terminal.table(header, rows, "<>>>>>") + more
