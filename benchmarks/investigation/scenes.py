@@ -1,10 +1,11 @@
-"""Short scenes, played in turn on one server. Each is then cut out as a trace file of its own.
+"""What is staged. A run plays its scenes in turn on one server.
 
-The server is half the size of the long run's: steps take twice as long, and there are half as many
+The short scenes' server is half the size: steps take twice as long, and there are half as many
 arrivals and output tokens. So several fit side by side on two cores.
 """
 
 import asyncio
+import dataclasses
 import importlib.metadata
 import itertools
 import time
@@ -17,6 +18,7 @@ from benchmarks.blame import recording, server
 from benchmarks.blame.load import Load
 from benchmarks.blame.recording import Period, Recording, Setup
 
+FULL = Setup("stairs", rate=7.0, priorities=False, kv_tokens=400_000)
 HALF = Setup("stairs", 3.5, priorities=False, scale=2, eager_ms=80, slots=64, kv_tokens=400_000)
 STRETCH_SECONDS = 40
 _SCENE = "scene "
@@ -33,6 +35,12 @@ class Scene(NamedTuple):
     # More options for an ordinary request, from its tenant and whether anything is staged yet.
     options: Callable[[str, bool], dict[str, Any]] = lambda tenant, is_staged: {}
     drains: bool = True  # Else the next scene begins with this one's requests in flight.
+
+
+class Run(NamedTuple):
+    setup: Setup
+    scenes: Sequence[Scene]
+    seed: int  # That of the first scene's arrivals. Each later scene has the next.
 
 
 def hold_slots(free: int, tokens: int) -> Stage:
@@ -65,13 +73,22 @@ def last_for(seconds: float) -> Stage:
     return lambda load: asyncio.sleep(seconds)
 
 
-def three_incidents(seed: int) -> Scene:
+def ten_minutes(seed: int, *, has_incidents: bool) -> Run:
+    incidents = (
+        (110, "slot holders", hold_slots(free=30, tokens=900)),
+        (270, "throttled card", throttle([2.5], 25)),
+        (430, "long prompts", long_prompts(30, 1)),
+    )
+    return Run(FULL, [Scene("ten minutes", 600, incidents * has_incidents, FULL.rate)], seed)
+
+
+def three_incidents(number: int) -> Scene:
     incidents = (
         (STRETCH_SECONDS, "slot holders", hold_slots(free=10, tokens=350)),
         (100, "throttled card", throttle([2.5], 15)),
         (150, "long prompts", long_prompts(9, 2)),
     )
-    return Scene(f"incidents {seed}", 190, incidents)
+    return Scene(f"incidents {number}", 190, incidents)
 
 
 def stretches(kind: str, count: int, *, slow: float = 1.0, load: float = 1.0) -> list[Scene]:
@@ -100,6 +117,28 @@ DRAFTS = Scene(
 )
 
 
+def scene_runs(seed: int) -> dict[str, Run]:
+    ten, first = [three_incidents(number) for number in range(10)], 1000 * (seed - 1)
+    drafting = dataclasses.replace(HALF, drafts=3, overlapped=False)
+    return {
+        f"scenes-{seed}/incidents-a": Run(HALF, ten[:4], first + 100),
+        f"scenes-{seed}/incidents-b": Run(HALF, [*ten[4:7], TIMESTAMP, SMALL], first + 200),
+        f"scenes-{seed}/incidents-c": Run(HALF, [*ten[7:], DRIFT], first + 300),
+        f"scenes-{seed}/drafts": Run(drafting, [DRAFTS], first + 400),
+    }
+
+
+def stretch_runs(seed: int) -> dict[str, Run]:
+    unequal = stretches("slower", 10, slow=1.15) + stretches("slow", 2, slow=1.3)
+    unequal += stretches("loaded", 2, load=1.5)
+    first = 1000 * (seed - 1)
+    return {
+        f"fleet-{seed}/equal-a": Run(HALF, stretches("equal", 14), first + 500),
+        f"fleet-{seed}/equal-b": Run(HALF, stretches("equal", 14), first + 600),
+        f"fleet-{seed}/unequal": Run(HALF, unequal, first + 700),
+    }
+
+
 async def _play(load: Load, scene: Scene, seed: int) -> None:
     whole, start = Period(_SCENE + scene.name, start=time.time()), time.monotonic()
     load.periods.append(whole)
@@ -125,9 +164,10 @@ async def _play(load: Load, scene: Scene, seed: int) -> None:
     whole.end = time.time()
 
 
-def record(directory: Path, setup: Setup, scenes: Sequence[Scene], seed: int) -> None:
-    """The scenes' arrivals have the seeds from `seed` up."""
+def record(directory: Path, run: Run) -> None:
     import aiohttp  # vLLM depends on it.
+
+    setup, scenes, seed = run
 
     async def play(running: server.Server) -> Load:
         connector = aiohttp.TCPConnector(limit=0, force_close=True)

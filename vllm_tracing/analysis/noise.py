@@ -33,7 +33,9 @@ class Sides:
 
     def margin(self, name: str, figure: Callable[[Column], float], least: int = 5) -> float | None:
         """The factor by which a figure of a column could differ. It takes `least` values."""
-        return _margin([self._by_block(c["start_ns"], c[name], figure, least) for c in self._columns])
+        return _margin(
+            [self._by_block(c["start_ns"], c[name], figure, least) for c in self._columns]
+        )
 
     def _by_block(
         self, starts: Column, values: Column, figure: Callable[[Column], float], least: int

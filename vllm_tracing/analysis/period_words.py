@@ -49,8 +49,14 @@ def _label(cause: str) -> str:
 
 def title_of(period: BadPeriod) -> str:
     """Its main cause; or what it was, if that says more or the ledgers give no cause."""
-    if period.of_kind("crash", "freeze") or not period.causes or period.causes[0].cause == "unknown":
-        return next((name for kind, name in _EVENTS.items() if period.of_kind(kind)), "cause unknown")
+    if (
+        period.of_kind("crash", "freeze")
+        or not period.causes
+        or period.causes[0].cause == "unknown"
+    ):
+        return next(
+            (name for kind, name in _EVENTS.items() if period.of_kind(kind)), "cause unknown"
+        )
     return _label(period.causes[0].cause)
 
 
@@ -65,4 +71,6 @@ def why(period: BadPeriod) -> str:
     tenant = f"tenant {period.culprit_tenant}" if period.culprit_tenant else None
     culprit = " of ".join(filter(None, (period.culprit_id, tenant)))
     no_one = "no one" if is_no_ones_doing(period.causes[0].cause) else "no one stands out"
-    return f"Its {count(period.requests, 'request')} {lost}: {shares}. Culprit: {culprit or no_one}."
+    return (
+        f"Its {count(period.requests, 'request')} {lost}: {shares}. Culprit: {culprit or no_one}."
+    )

@@ -103,7 +103,9 @@ def _explain(periods: list[BadPeriod], table: Table, timelines: list[Timeline]) 
         lost, period.requests = _ledger(own), round(own.columns["weight"].sum())
         grown = {c: lost[c] - _ledger_for_each(usual, c) * _work(own, c) for c in lost}
         for timeline in timelines:
-            seconds += [s for s in timeline.seconds if period.start_ns <= s.start_ns < period.end_ns]
+            seconds += [
+                s for s in timeline.seconds if period.start_ns <= s.start_ns < period.end_ns
+            ]
             if timeline.seconds and timeline.seconds[-1].start_ns <= period.end_ns + _JOIN_NS // 2:
                 period.unfinished += _left_in_flight(timeline.seconds[-1], table)
         if period.unfinished:
@@ -158,7 +160,9 @@ def _name_causes(period: BadPeriod, grown: dict[str, float]) -> None:
     def is_root(kind: str) -> bool:
         """The queue behind it may cost more. But it must come first, and fill much of the time."""
         own = period.of_kind(kind)
-        seconds = sum(s.value if kind == "slow_steps" else (s.end_ns - s.start_ns) / 1e9 for s in own)
+        seconds = sum(
+            s.value if kind == "slow_steps" else (s.end_ns - s.start_ns) / 1e9 for s in own
+        )
         return seconds > period.seconds / 4 and own[0].start_ns <= period.start_ns + _JOIN_NS
 
     slow = [cause for cause in grown if cause.startswith("slow_step") and grown[cause] > 0]

@@ -96,10 +96,14 @@ def _compare_loads(peers: list[Replica]) -> None:
         for at, blocks in enumerate(is_up & (is_up.sum(axis=0) > 1)):
             own, rest = loads[at, blocks], others[at, blocks]
             if own.size >= noise.FEWEST_BLOCKS and own.any() and rest.any():
-                shares[at] = own.sum() / (loads.sum(axis=0) / is_up.sum(axis=0).clip(1))[blocks].sum()
+                shares[at] = (
+                    own.sum() / (loads.sum(axis=0) / is_up.sum(axis=0).clip(1))[blocks].sum()
+                )
                 margins[at] = noise.of_a_ratio(own, rest)
         for at, share in shares.items():
-            setattr(peers[at], unit, Factor(float(share / median_low(shares.values())), margins[at]))
+            setattr(
+                peers[at], unit, Factor(float(share / median_low(shares.values())), margins[at])
+            )
 
 
 def _amounts(columns: dict[str, Column], unit: str) -> Column:
