@@ -8,6 +8,7 @@ from vllm_tracing.analysis.model import Event
 from vllm_tracing.analysis.otlp import Json
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod
+from vllm_tracing.analysis.replicas import Replica
 from vllm_tracing.analysis.request_json import brief_json, fields_json, ids_json
 from vllm_tracing.analysis.selection import Groups
 from vllm_tracing.analysis.summary import Offender
@@ -43,7 +44,9 @@ def period_json(period: BadPeriod) -> Json:
         "server": period.server.name,
         "title": title_of(period),
         "explanation": f"{what_happened(period)} {why(period)}".strip(),
-        "requests": len(period.requests),
+        "requests": period.requests,
+        "unfinished": period.unfinished,
+        "lost_by_each": period.lost / period.requests if period.requests else None,
         "cause": period.causes[0].cause if period.causes else None,
         "causes": [excess._asdict() for excess in period.causes],
         "symptoms": [
@@ -52,12 +55,18 @@ def period_json(period: BadPeriod) -> Json:
                 **_times_json(s.start_ns, s.end_ns),
                 "value": s.value,
                 "usual": s.usual,
+                "tenant": s.tenant,
             }
             for s in period.symptoms
         ],
         "culprit_id": period.culprit_id,
         "culprit_tenant": period.culprit_tenant,
     }
+
+
+def _replica_json(replica: Replica) -> Json:
+    factors = {"step_time": replica.speed, "requests": replica.requests, "tokens": replica.tokens}
+    return {"server": replica.server.name} | {name: f and f.value for name, f in factors.items()}
 
 
 def event_json(event: Event) -> Json:
@@ -100,7 +109,7 @@ def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", 
         "settings": settings and [{"name": s.name, **pair(s.before, s.after)} for s in settings],
         "rows": [
             {"section": row.section, "key": row.key, **pair(row.before, row.after)}
-            | {"ratio": row.ratio}
+            | {"ratio": row.ratio, "margin": row.margin, "beyond_noise": row.beyond_noise}
             for row in comparison.rows
         ],
         "warnings": comparison.warnings,
@@ -131,6 +140,18 @@ def summary_json(found: Investigation) -> Json:
             for server in traces.servers
         ],
         "bad_periods": periods and [period_json(period) for period in periods],
+        "too_little_traffic": [server.name for server in found.unjudged],
+        "replicas": [_replica_json(replica) for replica in found.replicas],
+        "slow_servers": [
+            {"server": each.server.name, "factor": each.speed.value, "engine": each.engine}
+            for each in found.replicas
+            if each.speed and each.is_slow
+        ],
+        "busy_servers": [
+            {"server": each.server.name, "factor": load[1], "of": load[0]}
+            for each in found.replicas
+            if (load := each.more_load)
+        ],
         "events": [event_json(event) for event in traces.events],
         "crash_traits": found.crash_traits and [trait._asdict() for trait in found.crash_traits],
         **figures_json(summary.figures),

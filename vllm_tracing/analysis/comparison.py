@@ -13,7 +13,7 @@ from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.noise import Sides
 from vllm_tracing.analysis.selection import split_by_time
 from vllm_tracing.analysis.speed import factor_of, work_of
-from vllm_tracing.analysis.summary import coverage_note
+from vllm_tracing.analysis.summary import coverage_note, models_of
 from vllm_tracing.analysis.wording import count, label
 from vllm_tracing.schema.causes import cause_named
 
@@ -55,13 +55,14 @@ class Row(NamedTuple):
 
 class Setting(NamedTuple):
     name: str
-    before: str | None
-    after: str | None
+    before: object
+    after: object
 
 
 class Side(NamedTuple):
     traces: Traces
     figures: Figures
+    arrivals_a_second: float | None
 
 
 @dataclass(slots=True)
@@ -106,7 +107,7 @@ def _at_least(margin: float | None, least: float) -> float | None:
 def _load_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
     old, new = (side.figures for side in sides)
     yield Row("load", "requests", "requests", "number", old.requests, new.requests)
-    rates = [side.traces.arrivals_a_second for side in sides]
+    rates = [side.arrivals_a_second for side in sides]
     margin = _at_least(noise.margin("weight", np.sum), 1.05)
     yield Row("load", "arrivals_a_second", "arrivals a second", "number", *rates, margin)
     if max(servers := [_servers_at_once(side.traces) for side in sides]) > 1.2:
@@ -126,14 +127,10 @@ def _load_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
         chance = 4 * (joint * (1 - joint) * (1 / old.requests + 1 / new.requests)) ** 0.5
         margin = 1 + chance / min(shares) if min(shares) else 2 if max(shares) > chance else None
         yield Row("load", outcome, outcome, "share", *shares, margin)
-    tenants = [
-        Counter({tenant: weights[rows].sum() / weights.sum() for tenant, rows in groups.items()})
-        for table in (side.traces.table for side in sides)
-        for weights, groups in [(table.columns["weight"], table.groups("tenant"))]
-    ]
+    tenants = [Counter(side.traces.table.columns["tenant"].tolist()) for side in sides]
     for tenant, _ in (tenants[0] + tenants[1]).most_common(50):
         if tenant is not None:
-            yield Row("tenants", tenant, tenant, "share", *(float(t[tenant]) for t in tenants))
+            yield Row("tenants", tenant, tenant, "share", *(t[tenant] / t.total() for t in tenants))
 
 
 def _latency_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
@@ -177,14 +174,18 @@ def _rows(sides: list[Side]) -> list[Row]:
     return [row for row in rows if row.before or row.after]
 
 
-def _settings_of(traces: Traces) -> dict[str, str]:
+def _settings_of(traces: Traces) -> dict[str, object]:
     """Where the servers of one side disagree, all their values."""
-    values: dict[str, set[str]] = {}
-    for server in traces.table.groups("server"):
+    used = set(traces.table.columns["server"])
+    values: dict[str, dict[str, object]] = {}
+    for server in traces.servers:
         version = {"vLLM": server.version} if server.version else {}
-        for name, value in (version | server.settings).items():
-            values.setdefault(name, set()).add(label(value))
-    return {name: " and ".join(sorted(each)) for name, each in values.items()}
+        for name, value in (version | server.settings).items() if server in used else ():
+            values.setdefault(name, {})[label(value)] = value
+    return {
+        name: " and ".join(sorted(each)) if len(each) > 1 else each.popitem()[1]
+        for name, each in values.items()
+    }
 
 
 def _changed_settings(before: Traces, after: Traces) -> list[Setting] | None:
@@ -208,7 +209,7 @@ def _unlike(before: Traces, after: Traces, rows: list[Row]) -> Iterator[str]:
         differing.append("another mix of tenants")
     if differing:
         yield f"The traffic differs ({'; '.join(differing)}), which may explain the rest."
-    if before.table.groups("model").keys() - {None} != after.table.groups("model").keys() - {None}:
+    if set(models_of(before.table)) != set(models_of(after.table)):
         yield "The two sides served different models."
     if before.simulated != after.simulated:
         yield "Only one side ran on the simulated device."
@@ -219,20 +220,25 @@ def _unlike(before: Traces, after: Traces, rows: list[Row]) -> Iterator[str]:
         yield "Only one side has verdicts, so the causes cannot be matched up."
 
 
-def _side_by_side(before: Traces, after: Traces, names: tuple[str, str]) -> Comparison:
-    old, new = sides = [Side(t, figures_of(t.table, t.timelines)) for t in (before, after)]
+def _side(traces: Traces, arrivals_a_second: float | None) -> Side:
+    return Side(traces, figures_of(traces.table, traces.timelines), arrivals_a_second)
+
+
+def _side_by_side(sides: list[Side], names: tuple[str, str]) -> Comparison:
+    old, new = sides
     warnings = [
         f"{name} has only {count(side.figures.requests, 'request')}: with fewer than "
         f"{_ENOUGH_REQUESTS}, p99 is just the slowest one, and differences may be chance."
         for name, side in zip(names, sides, strict=True)
         if side.figures.requests < _ENOUGH_REQUESTS
     ]
-    return Comparison(old, new, _rows(sides), _changed_settings(before, after), warnings)
+    return Comparison(old, new, _rows(sides), _changed_settings(old.traces, new.traces), warnings)
 
 
 def compare(before: Traces, after: Traces) -> Comparison:
     """Both must hold a request."""
-    found = _side_by_side(before, after, ("BEFORE", "AFTER"))
+    sides = [_side(each, each.arrivals_a_second) for each in (before, after)]
+    found = _side_by_side(sides, ("BEFORE", "AFTER"))
     found.warnings += _unlike(before, after, found.rows)
     return found
 
@@ -242,7 +248,13 @@ def against_the_rest(traces: Traces, since_ns: int, until_ns: int) -> Comparison
     period, rest = split_by_time(traces, since_ns, until_ns)
     if not period.table.size or not rest.table.size:
         return None
-    found = _side_by_side(rest, period, ("The rest", "The period"))
+    table, arrivals = traces.table, traces.table.columns["start_ns"]
+    first, last = int(arrivals[0]), int(arrivals[-1])
+    since, until = (min(max(time, first), last) for time in (since_ns, until_ns))
+    within = (arrivals >= since_ns) & (arrivals <= until_ns)
+    old = _side(rest, traces.arrival_rate(table.rows(~within), [(first, since), (until, last)]))
+    new = _side(period, traces.arrival_rate(table.rows(within), [(since, until)]))
+    found = _side_by_side([old, new], ("The rest", "The period"))
     # A period that was chosen for standing out is no fair test of chance.
     found.rows = [row._replace(margin=None) for row in found.rows]
     return found

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from vllm_tracing.analysis.comparison import Comparison, against_the_rest
 from vllm_tracing.analysis.crashes import Trait, common_traits
-from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.model import Server, Traces
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
+from vllm_tracing.analysis.replicas import Replica, replicas_of
 from vllm_tracing.analysis.selection import (
     BadSelection,
     Groups,
@@ -22,6 +23,8 @@ class Investigation:
     traces: Traces  # Those of the period, if one was chosen.
     summary: Summary
     bad_periods: list[BadPeriod] | None  # None if there is too little traffic to tell.
+    unjudged: list[Server]  # Those with too little of it.
+    replicas: list[Replica]
     crash_traits: list[Trait] | None  # None without several crashes.
     spans_days: bool  # The files do, so a time needs its date.
     period: tuple[int, int] | None = None
@@ -60,13 +63,21 @@ def investigate(
 ) -> Investigation:
     chosen = able_to_label(during(traces, period), by or "tenant")
     # What is usual comes from all of the traces, also when only a period is asked about.
-    found = bad_periods(traces)
+    found, unjudged = bad_periods(traces)
     if found and period:
         found = [each for each in found if each.start_ns <= period[1] and each.end_ns >= period[0]]
+    summary = summarize(chosen, top, most_groups)
+    if period:  # Someone always leads the list, and would pass for the cause of the period.
+        owed = sum(each.seconds for each in summary.culprits)
+        is_named = any(each.culprit_id or each.culprit_tenant for each in found or ())
+        if not is_named and owed < 0.05 * summary.figures.time_lost:
+            summary.culprits = []
     return Investigation(
         traces=chosen,
-        summary=summarize(chosen, top, most_groups),
+        summary=summary,
         bad_periods=found,
+        unjudged=unjudged,
+        replicas=replicas_of(chosen),
         crash_traits=common_traits(chosen),
         spans_days=len({moment(time_ns)[:10] for time_ns in traces.extent()}) > 1,
         period=period,

@@ -23,10 +23,7 @@ class Sides:
     """Two sets of requests, whose figures may differ by chance."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
-        self._columns = [
-            table.rows(~table.columns["turned_away"] & (table.columns["weight"] > 0)).columns
-            for table in tables
-        ]
+        self._columns = [table.rows(~table.columns["turned_away"]).columns for table in tables]
         # A block outlasts most requests of the faster side.
         lengths = [np.quantile(c["duration"], 0.9) for c in self._columns if c["duration"].size]
         self._shortest_ns = max(1e9 * min(lengths, default=0), 1e8)

@@ -61,7 +61,7 @@ def title_of(period: BadPeriod) -> str:
 
 
 def why(period: BadPeriod) -> str:
-    if not period.causes:
+    if not period.causes or not period.requests:
         return ""
     shares = ", ".join(f"{_label(e.cause)} ({percent(e.share)})" for e in period.causes[:3])
     each = duration(period.lost / max(period.requests, 1))

@@ -4,9 +4,11 @@ Periods are found from symptoms, and each server is measured against its own bet
 cause is a fall in the server's efficiency, or else the loss that grew most.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from vllm_tracing.analysis.model import Second, Server, Timeline, Traces
 from vllm_tracing.analysis.symptoms import SECOND, Symptom, can_be_judged, symptoms_of
 from vllm_tracing.analysis.table import Table
 
-_JOIN_NS = 10 * SECOND
+_JOIN_NS, _START = 10 * SECOND, attrgetter("start_ns")
 # The symptoms that make a request's own work take longer: each one's cause, and what it grows.
 FALLS = {
     "cache": ("cache_hit_rate", ("own_prefill", "cache_miss")),
@@ -48,6 +50,10 @@ class BadPeriod:
     @property
     def seconds(self) -> float:
         return (self.end_ns - self.start_ns) / 1e9
+
+    @property
+    def edges(self) -> tuple[int, int]:
+        return self.start_ns, self.end_ns
 
     @property
     def severity(self) -> float:
@@ -98,61 +104,63 @@ def _explain(periods: list[BadPeriod], table: Table, timelines: list[Timeline]) 
     calm = np.setdiff1d(np.arange(table.size), np.concatenate(inside))
     # A few thousand give the usual well enough.
     usual = table.rows(calm[:: calm.size // 5000 + 1])
+    has_all = (table.columns["weight"] == 1).all()
     for period, rows in zip(periods, inside, strict=True):
-        own, seconds = table.rows(rows), []
-        lost, period.requests = _ledger(own), round(own.columns["weight"].sum())
-        grown = {c: lost[c] - _ledger_for_each(usual, c) * _work(own, c) for c in lost}
-        for timeline in timelines:
-            seconds += [
-                s for s in timeline.seconds if period.start_ns <= s.start_ns < period.end_ns
-            ]
-            if timeline.seconds and timeline.seconds[-1].start_ns <= period.end_ns + _JOIN_NS // 2:
-                period.unfinished += _left_in_flight(timeline.seconds[-1], table)
-        if period.unfinished:
-            period.requests += period.unfinished
-            for cause, unseen in (_losses_in(seconds) - lost).items():
-                grown[cause] = grown.get(cause, 0.0) + unseen
+        own, seconds, unseen = table.rows(rows), [], Counter[str]()
+        for timeline in (each for each in timelines if each.seconds and has_all):
+            first, last = (bisect_left(timeline.seconds, t, key=_START) for t in period.edges)
+            seconds += timeline.seconds[first:last]
+            if last + 5 > len(timeline.seconds):
+                period.unfinished += _left_in_flight(timeline, table)
+        period.requests = own.size + period.unfinished
         # Failures and crashes make no one slower, so what their ledgers differ by is chance.
-        if len(period.of_kind("failures", "shed", "crash")) < len(period.symptoms):
-            _name_causes(period, grown)
+        if len(period.of_kind("failures", "shed", "crash")) == len(period.symptoms):
+            continue
+        if period.unfinished:  # The ledgers of those are not written yet, but the engine saw them.
+            unseen = _losses_in(seconds) - _ledger(own)
+        _name_causes(period, _growth(own, usual) + unseen)
         if period.causes and not is_no_ones_doing(period.causes[0].cause):
             _name_culprit(period, own, usual, seconds)
 
 
+def _growth(own: Table, usual: Table) -> Counter[str]:
+    usually = _ledger(usual)
+    return _ledger(own) - Counter(
+        {cause: s * _work(own, cause) / (_work(usual, cause) or 1) for cause, s in usually.items()}
+    )
+
+
 def _ledger(table: Table) -> Counter[str]:
-    weights = table.columns["weight"]
-    ledger = Counter({cause: each @ weights for cause, each in table.ledger.items()})
+    ledger = Counter({cause: column.sum() for cause, column in table.ledger.items()})
     # The ledger has a blocked loop only before and after the engine's work.
-    held = np.nan_to_num(table.columns["held_by_api"]) @ weights
-    return ledger | Counter(api_blocked=held)
+    return ledger + Counter(api_blocked=np.nansum(table.columns["held_by_api"]))
 
 
 def _work(table: Table, cause: str) -> float:
     """What the cause grows with. Long requests are the likeliest to be in flight in a period."""
-    weights = table.columns["weight"]
     if cause.startswith(("own_", "others_", "slow_step", "unknown")):
-        tokens = table.columns["input_tokens" if cause == "own_prefill" else "output_tokens"]
-        return float(np.nan_to_num(tokens) @ weights)
-    return float(~table.columns["turned_away"] @ weights)
+        return float(
+            np.nansum(table.columns[f"{'in' if cause == 'own_prefill' else 'out'}put_tokens"])
+        )
+    return float((~table.columns["turned_away"]).sum())
 
 
-def _ledger_for_each(table: Table, cause: str) -> float:
-    seconds = table.ledger[cause] @ table.columns["weight"] if cause in table.ledger else 0.0
-    return float(seconds / (_work(table, cause) or 1))
-
-
-def _left_in_flight(last: Second, table: Table) -> int:
-    """Those of the timeline's last second, less those that are known to have ended since."""
-    starts, ends = table.columns["start_ns"], table.columns["end_ns"]
-    ended = (starts < last.start_ns + SECOND) & (ends >= last.start_ns)
-    return max(round(last.running + last.waiting - ended @ table.columns["weight"]), 0)
+def _left_in_flight(timeline: Timeline, table: Table) -> int:
+    """Those of its last second, less those that are known to have ended since."""
+    last, columns = timeline.seconds[-1], table.columns
+    if last.busy < 0.9 and last.waiting < 1:
+        return 0
+    ended = (columns["start_ns"] < last.start_ns + SECOND) & (columns["end_ns"] >= last.start_ns)
+    is_its_own = columns["engine"] == timeline.engine
+    return max(round(last.running + last.waiting) - int((ended & is_its_own).sum()), 0)
 
 
 def _losses_in(seconds: list[Second]) -> Counter[str]:
-    """What the engines know of the losses of all requests, ended or not."""
     losses: Counter[str] = Counter()
     for second in seconds:
         losses.update({f"queue_{second.wait_reason or 'unknown'}": second.waiting})
+        losses.update({c: lost * second.running for c, lost in second.slow_step_times.items()})
+        losses.update({"others_prefill": second.prefill * max(second.running - 1, 0)})
     return losses
 
 
@@ -185,7 +193,7 @@ def is_no_ones_doing(cause: str) -> bool:
 
 
 def _sums(table: Table, by: str, column: str) -> Counter[str]:
-    amounts = np.nan_to_num(table.columns[column]) * table.columns["weight"]
+    amounts = np.nan_to_num(table.columns[column])
     return Counter({key: amounts[rows].sum() for key, rows in table.groups(by).items()})
 
 

@@ -1,6 +1,7 @@
 """Joins the spans of one or more files into requests, in one pass and whatever their order."""
 
 import gc
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -244,10 +245,17 @@ def _last_milestone(span: otlp.Span) -> Milestone:
 
 
 def _name_servers(servers: Sequence[Server]) -> None:
+    """By the host; on a shared one, also by the first label that tells it from the others."""
+
+    def labels(server: Server) -> list[str | None]:
+        instance = server.resource.get("service.instance.id", "")
+        # The export process adds eight digits to an id that it was given, or makes up a UUID.
+        given = re.fullmatch(r"(.+)-[0-9a-f]{8}", instance)
+        known = map(server.resource.get, ("service.name", "k8s.pod.name"))
+        return [*known, given and given[1], instance[-8:]]
+
     hosts = Counter(server.host for server in servers)
-    services = Counter((server.host, server.resource.get("service.name")) for server in servers)
+    uses = Counter((server.host, *pair) for server in servers for pair in enumerate(labels(server)))
     for server in servers:
-        server.name, service = server.host, server.resource.get("service.name")
-        if hosts[server.host] > 1:
-            instance = server.resource.get("service.instance.id", "")[-8:]
-            server.name += f"/{service if services[server.host, service] == 1 else instance}"
+        own = [x for at, x in enumerate(labels(server)) if x and uses[server.host, at, x] == 1]
+        server.name = server.host + (f"/{own[0]}" if own and hosts[server.host] > 1 else "")

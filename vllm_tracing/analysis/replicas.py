@@ -1,6 +1,7 @@
 """Sets each replica against its peers, to tell one that is slower from one that gets more load."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median_low
 
@@ -9,9 +10,10 @@ import numpy as np
 from vllm_tracing.analysis import noise
 from vllm_tracing.analysis.model import Server, Timeline, Traces
 from vllm_tracing.analysis.speed import Factor, Work, factor_of, pooled, work_of
+from vllm_tracing.analysis.summary import models_of
 from vllm_tracing.analysis.table import Column, Table
 
-# Peers agree in these, and in whether they serve prefill or decode.
+# Peers agree in these settings.
 _ALIKE = "model kv_role tensor_parallel_size pipeline_parallel_size data_parallel_size".split()
 _SLOWER, _BUSIER, _TYPICAL = 1.12, 1.25, 1.07
 _BLOCKS = 30
@@ -46,14 +48,19 @@ def _stands_out(factor: Factor | None, least: float) -> bool:
 def replicas_of(traces: Traces) -> list[Replica]:
     """Those that have a peer. The slow come first, then the busy."""
     groups: defaultdict[object, list[Replica]] = defaultdict(list)
-    for server, rows in traces.table.groups("server").items():
-        first = traces.table.rows(rows[:1]).columns
-        kind = [server.settings.get(name) for name in _ALIKE] if server.settings else first["model"]
-        groups[str(kind), first["split_role"][0]].append(Replica(server, traces.table.rows(rows)))
+    rows = traces.table.groups("server")
+    # A prefill node has a timeline, but its requests count to the decode nodes.
+    for server in dict.fromkeys([*rows, *(timeline.server for timeline in traces.timelines)]):
+        table = traces.table.rows(rows.get(server, np.arange(0)))
+        kind = (
+            [server.settings.get(name) for name in _ALIKE] if server.settings else models_of(table)
+        )
+        groups[str(kind), server in rows].append(Replica(server, table))
     replicas = []
     for peers in (group for group in groups.values() if len(group) > 1):
         _compare_speeds(peers, traces.timelines)
-        _compare_loads(peers)
+        if peers[0].table.size:
+            _compare_loads(peers)
         replicas += peers
     replicas.sort(key=lambda each: -(each.speed.value if each.speed else 0))
     return sorted(replicas, key=lambda each: (not each.is_slow, not each.more_load))
@@ -106,7 +113,9 @@ def _compare_loads(peers: list[Replica]) -> None:
             )
 
 
-def _amounts(columns: dict[str, Column], unit: str) -> Column:
+def _amounts(columns: Mapping[str, Column], unit: str) -> Column:
     tokens = np.nan_to_num(columns["input_tokens"]) + np.nan_to_num(columns["output_tokens"])
-    amounts: Column = columns["weight"] * (tokens if unit == "tokens" else 1.0)
+    amounts: Column = np.nan_to_num(columns["weight"], nan=1) * (
+        tokens if unit == "tokens" else 1.0
+    )
     return amounts

@@ -134,9 +134,7 @@ def _held_streams(served: Table) -> Iterator[Symptom]:
 def _endings(table: Table, outcome: str, kind: str) -> Iterator[Symptom]:
     order = np.argsort(table.columns["end_ns"])
     ends, is_bad = table.columns["end_ns"][order], (table.columns["outcome"] == outcome)[order]
-    # One that sampling kept for its trouble stands only for itself.
-    scores = np.where(table.columns["weight"][order] > 0, np.where(is_bad, _BAD, -1), is_bad)
-    for run in _runs(ends, scores, enough=5 * _BAD):
+    for run in _runs(ends, np.where(is_bad, _BAD, -1), enough=5 * _BAD):
         yield Symptom(kind, int(ends[run][0]), int(ends[run][-1]), int(is_bad[run].sum()))
 
 
@@ -172,7 +170,7 @@ def _of_an_engine(timeline: Timeline, arrivals_a_second: float) -> Iterator[Symp
 
 def can_be_judged(table: Table, timelines: Sequence[Timeline]) -> bool:
     """Whether the lack of a symptom means anything."""
-    starts = table.columns["start_ns"][table.columns["weight"] > 0]
+    starts = table.columns["start_ns"]
     is_enough = starts.size >= _ENOUGH_REQUESTS and np.ptp(starts) >= _ENOUGH_SECONDS * SECOND
     return is_enough or any(len(each.seconds) >= 2 * _ENOUGH_SECONDS for each in timelines)
 
@@ -182,12 +180,12 @@ def symptoms_of(table: Table, timelines: Sequence[Timeline]) -> Iterator[Symptom
     yield from _endings(table, "engine_error", "failures")
     yield from _endings(table, "overloaded", "shed")
     yield from _held_streams(table)
-    served = table.rows(~table.columns["turned_away"] & (table.columns["weight"] > 0))
+    served = table.rows(~table.columns["turned_away"])
     if served.size >= _ENOUGH_REQUESTS / 2:
         yield from _late_first_tokens(served)
         yield from _falls(served, "cache", "cached_tokens", "input_tokens", "first_token")
         yield from _falls(served, "drafts", "accepted_tokens", "output_tokens", "per_token")
         yield from () if timelines else _slow_answers(served)
-    arrivals = table.columns["weight"].sum()
+    arrivals = np.nansum(table.columns["weight"])
     for timeline in (each for each in timelines if each.seconds):
         yield from _of_an_engine(timeline, arrivals / sum(len(each.seconds) for each in timelines))

@@ -16,7 +16,7 @@ from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.side_by_side import comparison_sections, verdict_lines
 from vllm_tracing.cli.terminal import Terminal, error
-from vllm_tracing.cli.trace_files import add_where_argument, load, typed_time
+from vllm_tracing.cli.trace_files import add_where_argument, is_about_nodes, load, typed_time
 
 REGRESSION = 3
 
@@ -52,8 +52,9 @@ def _matches(pattern: str) -> list[str]:
     return found or [pattern]
 
 
-def _read(patterns: list[str], conditions: list[Condition]) -> Traces:
-    traces = load([path for pattern in patterns for path in _matches(pattern)])
+def _read(patterns: list[str], conditions: list[Condition], key: str | None = None) -> Traces:
+    paths = [path for pattern in patterns for path in _matches(pattern)]
+    traces = load(paths, by_node=is_about_nodes(conditions, key))
     name = patterns[0] + (", ..." if len(patterns) > 1 else "")
     if not traces.table.size:
         raise BadSelection(f"{name} holds no request.")
@@ -71,11 +72,11 @@ def _halves(args: argparse.Namespace) -> list[Half]:
         if len(args.files) != 2:
             args.usage_error("give two files, BEFORE and AFTER, or split them with --at or --by")
         return [Half(pattern, _read([pattern], args.where)) for pattern in args.files]
-    traces = _read(args.files, args.where)
     if args.at is not None:
+        traces = _read(args.files, args.where)
         return halves_at(traces, resolve(args.at, None, traces.extent())[0])
     key, equals, old = (part.strip() for part in args.by.partition("="))
-    return halves_by(traces, key, old if equals else None)
+    return halves_by(_read(args.files, args.where, key), key, old if equals else None)
 
 
 def run(args: argparse.Namespace) -> int:

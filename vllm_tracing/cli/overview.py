@@ -10,6 +10,7 @@ from vllm_tracing.analysis.periods import BadPeriod
 from vllm_tracing.analysis.summary import Summary
 from vllm_tracing.analysis.wording import clock, count, duration, moment, percent
 from vllm_tracing.cli.engine_events import event_lines
+from vllm_tracing.cli.replica_table import replica_lines
 from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
 from vllm_tracing.cli.waterfall import outcome_text
@@ -25,6 +26,7 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
         hint = f"For one of them, add --where {terminal.text(found.group_key)}=VALUE."
     else:
         sections = {"Bad periods": _bad_periods(found, terminal, top)}
+        sections["Replicas"] = replica_lines(found.replicas, terminal, top)
         sections["Freezes, crashes and starts"] = event_lines(found, terminal, top)
         if found.against_the_rest:
             sections |= comparison_sections(found.against_the_rest, terminal, period=True)
@@ -70,9 +72,13 @@ def _header(found: Investigation, terminal: Terminal) -> list[str]:
 def _bad_periods(found: Investigation, terminal: Terminal, top: int) -> list[str]:
     periods, with_date = found.bad_periods, found.spans_days
     if periods is None:
-        return terminal.wrap("Too little traffic to tell: it takes over a minute's worth.", "dim")
+        return terminal.wrap("Too little traffic to tell: it takes half a minute's worth.", "dim")
+    names = [server.name for server in found.unjudged]
+    listed = ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
+    untold = terminal.wrap(f"Too little traffic to tell on {listed}.", "dim") if names else []
     if not periods:
-        return ["  None: nothing stayed far from its usual level."]
+        where = " on the others" if names else ""
+        return [*untold, f"  None{where}: nothing stayed far from its usual level."]
     worst = sorted(periods, key=lambda period: -period.severity)[: max(top, 10)]
     lines = []
     for period in (each for each in periods if each in worst):
@@ -87,7 +93,7 @@ def _bad_periods(found: Investigation, terminal: Terminal, top: int) -> list[str
         times = clock(worst[0].start_ns, with_date=with_date), _end(worst[0], with_date)
         since, until = (f"'{time}'" if with_date else time for time in times)
         lines += terminal.wrap(f"For more on one, add --since {since} --until {until}", "dim")
-    return lines
+    return lines + untold
 
 
 def _end(period: BadPeriod, with_date: bool) -> str:
@@ -177,6 +183,8 @@ def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
 
 
 def _culprits(summary: Summary, terminal: Terminal) -> list[str]:
+    if not summary.culprits and summary.figures.with_culprit:
+        return ["  No one: those that are named account for little of the time lost."]
     if not summary.culprits:
         return ["  No request names a culprit."] if summary.figures.requests else []
     if not any(culprit.is_notable for culprit in summary.culprits):

@@ -41,11 +41,11 @@ def replica_lines(replicas: list[Replica], terminal: Terminal, top: int) -> list
         lines += terminal.wrap(f"None of the {len(replicas):,} is clearly slower or busier.")
     rows = []
     for replica in shown:
-        columns = replica.table.rows(replica.table.columns["weight"] > 0).columns
+        columns = replica.table.rows(~replica.table.columns["turned_away"]).columns
         ttft, tpot = (percentiles(columns[name]) for name in ("first_token", "per_token"))
         rows.append(
             [terminal.text(replica.server.name, max(terminal.width - 56, 18))]
-            + [f"{columns['weight'].sum():,.0f}", _times(replica.requests), _times(replica.speed)]
+            + [f"{replica.table.size:,}", _times(replica.requests), _times(replica.speed)]
             + [duration(ttft and ttft.p90), duration(tpot and tpot.p50)]
         )
     header = ("Replica", "Requests", "Load", "Step time", "TTFT p90", "TPOT p50")

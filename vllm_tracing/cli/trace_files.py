@@ -61,7 +61,7 @@ def sources(args: argparse.Namespace) -> list[Source]:
     return [Lines(f"The recorder of server {server.name}", lines())]
 
 
-def _time(text: str) -> TypedTime:
+def typed_time(text: str) -> TypedTime:
     try:
         return parse_time(text)
     except ValueError as problem:
@@ -71,12 +71,12 @@ def _time(text: str) -> TypedTime:
 def add_period_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--since",
-        type=_time,
+        type=typed_time,
         metavar="TIME",
         help=f"only the requests in flight from then on. TIME is like {EXAMPLES}. It is "
         "local unless it has a zone, and 10m means ten minutes ago",
     )
-    parser.add_argument("--until", type=_time, metavar="TIME", help="the end of that period")
+    parser.add_argument("--until", type=typed_time, metavar="TIME", help="the end of that period")
 
 
 def chosen_period(args: argparse.Namespace, traces: Traces) -> tuple[int, int] | None:

@@ -103,7 +103,7 @@ def overview_of(traces: Traces, rows: Rows) -> dict[str, Any]:
     models = Counter(request.model for request in traces.requests if request.model)
     about = [names[0] if len(names) == 1 else count(len(names), "file")]
     about += [model for model, _ in models.most_common(2)]
-    periods, traits = bad_periods(traces), common_traits(traces)
+    periods, traits = bad_periods(traces).found, common_traits(traces)
     first_ns = extent_of(traces)[0]
     # A start among the requests is a restart. The first one is news only if it failed.
     events = [event for event in traces.events if event.is_trouble or event.start_ns >= first_ns]
