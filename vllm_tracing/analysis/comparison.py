@@ -23,6 +23,7 @@ _SAME_TRAFFIC = 1.2  # The ratio up to which two loads count as alike.
 _CHECKED, _RANKS = ("duration", "first_token", "per_token"), {50: 5, 90: 10, 99: 100}
 # Two runs of one server differ by about this much, which no run shows in itself.
 _LEAST_MARGIN, _LEAST_SPEED_MARGIN, _LEAST_SECONDS = 1.1, 1.07, 0.001
+_LEAST_LOAD_MARGIN = 1.05
 _FAILURES = ("engine_error", "overloaded")
 SPEED = "step_time"
 
@@ -108,15 +109,17 @@ def _load_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
     old, new = (side.figures for side in sides)
     yield Row("load", "requests", "requests", "number", old.requests, new.requests)
     rates = [side.arrivals_a_second for side in sides]
-    margin = _at_least(noise.margin("weight", np.sum), 1.05)
-    yield Row("load", "arrivals_a_second", "arrivals a second", "number", *rates, margin)
+    loads = {"arrivals_a_second": ("arrivals a second", rates)}
     if max(servers := [_servers_at_once(side.traces) for side in sides]) > 1.2:
-        rates = [rate and rate / number for rate, number in zip(rates, servers, strict=True)]
-        yield Row("load", "arrivals_a_server", "those for each server", "number", *rates, margin)
+        shared = [rate and rate / number for rate, number in zip(rates, servers, strict=True)]
+        loads["arrivals_a_server"] = "arrivals for each server", shared
+    for key, (name, (before, after)) in loads.items():
+        margin = _at_least(noise.margin("weight", np.sum), _LEAST_LOAD_MARGIN)
+        yield Row("load", key, name, "number", before, after, margin)
     for key, name in (("input_tokens", "prompt"), ("output_tokens", "output")):
-        means = (getattr(figures, f"mean_{key}") for figures in (old, new))
-        margin = _at_least(noise.margin(key, np.mean), 1.05)
-        yield Row("load", f"mean_{key}", f"{name} tokens, mean", "number", *means, margin)
+        before, after = (getattr(figures, f"mean_{key}") for figures in (old, new))
+        margin = _at_least(noise.margin(key, np.mean), _LEAST_LOAD_MARGIN)
+        yield Row("load", f"mean_{key}", f"{name} tokens, mean", "number", before, after, margin)
     hits = old.cache_hit_rate, new.cache_hit_rate
     yield Row("load", "cache_hit_rate", "prefix cache hit rate", "share", *hits)
     for outcome in sorted((old.outcomes | new.outcomes).keys() - {"success"}):

@@ -18,9 +18,8 @@ def _symptom(kind: str, all_of_kind: list[Symptom]) -> str:
     total = sum(symptom.value for symptom in all_of_kind)
     level = f"{duration(worst.value)} (usually {duration(worst.usual)})"
     fell = f"fell from {percent(worst.usual or 0)} to {percent(worst.value)}"
-    if worst.tenant:
-        others = len({symptom.tenant for symptom in all_of_kind}) - 1
-        fell += f" for tenant {worst.tenant}" + f" (and fell for {others} more)" * bool(others)
+    if tenants := list(dict.fromkeys(each.tenant for each in all_of_kind if each.tenant)):
+        fell += f" for tenant {tenants[0]}" if len(tenants) == 1 else f" for {', '.join(tenants)}"
     return {
         "first_token": f"TTFT p90 was {level}",
         "per_token": f"a token took {level}",
@@ -39,6 +38,8 @@ def _symptom(kind: str, all_of_kind: list[Symptom]) -> str:
 
 def what_happened(period: BadPeriod) -> str:
     kinds = dict.fromkeys(symptom.kind for symptom in period.symptoms)
+    if "first_token" in kinds and not period.unfinished:
+        kinds.pop("queue", None)
     text = "; ".join(_symptom(kind, period.of_kind(kind)) for kind in kinds)
     return f"{text[0].upper()}{text[1:]}."
 

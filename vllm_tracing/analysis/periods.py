@@ -118,7 +118,7 @@ def _explain(periods: list[BadPeriod], table: Table, timelines: list[Timeline]) 
             continue
         if period.unfinished:  # The ledgers of those are not written yet, but the engine saw them.
             unseen = _losses_in(seconds) - _ledger(own)
-        _name_causes(period, _growth(own, usual) + unseen)
+        _name_causes(period, dict(_growth(own, usual) + unseen))
         if period.causes and not is_no_ones_doing(period.causes[0].cause):
             _name_culprit(period, own, usual, seconds)
 
@@ -179,13 +179,21 @@ def _name_causes(period: BadPeriod, grown: dict[str, float]) -> None:
         root, parts = FALLS[kind]
         grown[root] = sum(max(grown.pop(part, 0.0), 0.0) for part in parts)
     # Longer prompts and answers are no trouble.
-    own_work = ("own_prefill", "own_decode", "idle")
-    losses = {c: float(s) for c, s in grown.items() if c == root or (s > 0 and c not in own_work)}
+    losses = {
+        c: float(s) for c, s in grown.items() if c not in ("own_prefill", "own_decode", "idle")
+    }
     period.lost = sum(losses.values())
-    causes = [Excess(cause, s, share=s / (period.lost or 1)) for cause, s in losses.items()]
-    # Time that could not be priced explains nothing, so it leads only if it is most of the excess.
-    causes.sort(key=lambda e: (e.cause != root, e.cause == "unknown" and e.share < 0.6, -e.share))
-    period.causes = [each for each in causes if each.cause == root or each.share >= 0.1]
+    shares = {cause: seconds / (period.lost or 1) for cause, seconds in losses.items()}
+
+    def rank(cause: str) -> tuple[bool, bool, float]:
+        # A full engine also has more requests in each step: the two losses are one change.
+        is_full = cause in ("queue_max_num_seqs", "queue_kv_cache")
+        share = shares[cause] + is_full * shares.get("others_decode", 0.0)
+        # Time that could not be priced explains nothing, so it leads only if it is most.
+        return cause != root, cause == "unknown" and share < 0.6, -share
+
+    main = sorted((cause for cause in shares if cause == root or shares[cause] >= 0.1), key=rank)
+    period.causes = [Excess(cause, losses[cause], shares[cause]) for cause in main]
 
 
 def is_no_ones_doing(cause: str) -> bool:

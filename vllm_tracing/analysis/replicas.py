@@ -52,10 +52,8 @@ def replicas_of(traces: Traces) -> list[Replica]:
     # A prefill node has a timeline, but its requests count to the decode nodes.
     for server in dict.fromkeys([*rows, *(timeline.server for timeline in traces.timelines)]):
         table = traces.table.rows(rows.get(server, np.arange(0)))
-        kind = (
-            [server.settings.get(name) for name in _ALIKE] if server.settings else models_of(table)
-        )
-        groups[str(kind), server in rows].append(Replica(server, table))
+        kind = [server.settings.get(name) for name in _ALIKE] if server.settings else None
+        groups[str(kind or models_of(table)), server in rows].append(Replica(server, table))
     replicas = []
     for peers in (group for group in groups.values() if len(group) > 1):
         _compare_speeds(peers, traces.timelines)
@@ -115,7 +113,5 @@ def _compare_loads(peers: list[Replica]) -> None:
 
 def _amounts(columns: Mapping[str, Column], unit: str) -> Column:
     tokens = np.nan_to_num(columns["input_tokens"]) + np.nan_to_num(columns["output_tokens"])
-    amounts: Column = np.nan_to_num(columns["weight"], nan=1) * (
-        tokens if unit == "tokens" else 1.0
-    )
-    return amounts
+    weights: Column = np.nan_to_num(columns["weight"], nan=1)
+    return weights * tokens if unit == "tokens" else weights
