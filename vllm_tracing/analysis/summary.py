@@ -12,8 +12,9 @@ from vllm_tracing.analysis.request_log import requests_from
 from vllm_tracing.analysis.selection import Groups, group_by
 from vllm_tracing.analysis.table import Table, among, table_of
 from vllm_tracing.analysis.wording import clock, count, duration
-from vllm_tracing.schema.causes import MATTERS_SECONDS, ROUTINE
+from vllm_tracing.schema.causes import ROUTINE
 
+_NOTABLE_SECONDS = 1.0
 SIMULATED_NOTE = "The device was simulated: vLLM and its scheduler ran, but no model did."
 _DERIVED = (
     "no verdict, so the causes are derived from the phases. Own prefill and own decode can then "
@@ -35,7 +36,7 @@ class Offender:
 
     @property
     def is_notable(self) -> bool:
-        return self.cause not in ROUTINE or self.beyond_routine >= MATTERS_SECONDS
+        return self.cause not in ROUTINE or self.beyond_routine >= _NOTABLE_SECONDS
 
     @property
     def delayed_others(self) -> float | None:

@@ -11,7 +11,7 @@ from vllm_tracing.schema.formatting import share_of
 OWN, LOSS, UNKNOWN = "own", "loss", "unknown"
 HANDOVER = "handover"
 # A loss matters if it took this share of the request, or this many seconds.
-_MATTERS_SHARE, MATTERS_SECONDS = 0.1, 0.5
+_MATTERS_SHARE, _MATTERS_SECONDS = 0.1, 0.5
 
 
 class Cause(NamedTuple):
@@ -406,7 +406,7 @@ def time_lost(ledger: Mapping[str, float]) -> float:
 
 def threshold(seconds: float) -> float:
     """From how many seconds a loss matters to a request of this length."""
-    return min(_MATTERS_SHARE * seconds, MATTERS_SECONDS)
+    return min(_MATTERS_SHARE * seconds, _MATTERS_SECONDS)
 
 
 def advice_for(subject: str | None, settings: EngineSettings) -> Advice | None:
