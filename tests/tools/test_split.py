@@ -77,3 +77,23 @@ def test_a_link_that_repeats_pairs_the_nearest_and_a_lone_half_stays(tool, nodes
     summary = tool("explain", *files, "--json").json
     assert summary["requests"] == 3
     assert summary["latency"]["duration"]["max"] == pytest.approx(3.31)
+
+
+@pytest.mark.parametrize(
+    ("slow", "server", "cause"),
+    [
+        ("prefill", "p", "queue_token_budget"),
+        ("proxy", "d", "handover"),
+        ("decode", "d", "queue_remote_kv"),
+    ],
+)
+def test_a_bad_period_is_told_once_and_where_it_arose(tool, nodes, slow, server, cause):
+    prefills, decodes = [], []
+    for second in range(150):
+        late = dict.fromkeys(("prefill", "proxy", "decode"), 0.01)
+        late[slow] += 6 * (70 <= second < 100)
+        link, arrives = str(second), second + 0.52 + late["prefill"] + late["proxy"]
+        prefills.append(half("prefill", link, second, lost={"queue_token_budget": late["prefill"]}))
+        decodes.append(half("decode", link, arrives, lost={"queue_remote_kv": late["decode"]}))
+    (period,) = tool("explain", *nodes(prefills, decodes), "--json").json["bad_periods"]
+    assert (period["server"], period["causes"][0]["cause"]) == (server, cause)

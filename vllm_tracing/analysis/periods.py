@@ -14,10 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_tracing.analysis.model import Second, Server, Timeline, Traces
+from vllm_tracing.analysis.split_rows import is_of_node
 from vllm_tracing.analysis.symptoms import SECOND, Symptom, can_be_judged, symptoms_of
 from vllm_tracing.analysis.table import Table
 
 _JOIN_NS, _START = 10 * SECOND, attrgetter("start_ns")
+_OF_AN_ENGINE = ("slow_steps", "queue", "per_token", "speed")
 # The symptoms that make a request's own work take longer: each one's cause, and what it grows.
 FALLS = {
     "cache": ("cache_hit_rate", ("own_prefill", "cache_miss")),
@@ -71,21 +73,29 @@ class Periods(NamedTuple):
 
 def bad_periods(traces: Traces) -> Periods:
     periods, unjudged, rows = [], [], traces.table.groups("server")
+    # A split request counts on both of its nodes, and each symptom goes to the one where it arose.
+    prefilled, none = traces.table.groups("prefill_server"), np.arange(0)
     for server in traces.servers:
-        table = traces.table.rows(rows.get(server, np.arange(0)))
+        table = traces.table.rows(np.union1d(rows.get(server, none), prefilled.get(server, none)))
         timelines = [timeline for timeline in traces.timelines if timeline.server is server]
         symptoms = [
             Symptom(event.kind, event.start_ns, event.end_ns, value=event.seconds)
             for event in traces.events
             if event.server is server and event.kind != "startup"
         ]
-        if found := _join(server, [*symptoms, *symptoms_of(table, timelines)]):
+        symptoms += [
+            each
+            for each in symptoms_of(table, timelines)
+            if (timelines and each.kind in _OF_AN_ENGINE) or is_of_node(server, each, table)
+        ]
+        if found := _join(server, symptoms):
             _explain(found, table, timelines)
             periods += found
         elif table.size and not can_be_judged(table, timelines):
             unjudged.append(server)
     periods.sort(key=lambda period: period.start_ns)
-    return Periods(periods if periods or len(unjudged) < len(rows) else None, unjudged)
+    used = {*rows, *prefilled} - {None}
+    return Periods(periods if periods or len(unjudged) < len(used) else None, unjudged)
 
 
 def _join(server: Server, symptoms: Iterable[Symptom]) -> list[BadPeriod]:

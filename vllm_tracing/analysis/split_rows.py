@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from vllm_tracing.analysis.model import Server
+from vllm_tracing.analysis.symptoms import Symptom
 from vllm_tracing.analysis.table import Column, Table
 from vllm_tracing.schema.causes import HANDOVER, NO_LOSS, threshold
 
@@ -30,7 +32,8 @@ def whole_rows(prefill: Table, decode: Table) -> Table:
         whole[name] = np.where(second[name].astype(bool), second[name], first[name])
     is_worse = np.nan_to_num(first["culprit_time"]) > np.nan_to_num(second["culprit_time"])
     whole |= {name: np.where(is_worse, first[name], second[name]) for name in _OF_CULPRIT}
-    whole["cached_tokens"], whole["prefill_server"] = first["cached_tokens"], first["server"]
+    whole["prefill_server"], whole["prefill_time"] = first["server"], first["duration"]
+    whole["cached_tokens"] = first["cached_tokens"]
     whole["split_role"] = np.full(decode.size, None)
 
     ledger = _in_turn(prefill.ledger, between, decode.ledger)
@@ -44,6 +47,24 @@ def whole_rows(prefill: Table, decode: Table) -> Table:
         r: _sum(tokens, decode.missed_tokens[r]) for r, tokens in prefill.missed_tokens.items()
     }
     return Table(whole, ledger, early, missed)
+
+
+def is_of_node(server: Server, symptom: Symptom, table: Table) -> bool:
+    """Whether a symptom of the requests that passed through a node arose there."""
+    columns = table.columns
+    during = (columns["start_ns"] <= symptom.end_ns) & (columns["end_ns"] >= symptom.start_ns)
+    if symptom.kind in ("failures", "shed"):
+        during &= columns["outcome"] != "success"
+    nodes = columns["prefill_server"][during]
+    if 2 * np.count_nonzero(nodes) <= len(nodes):
+        return True
+    on_prefill_node = symptom.kind == "cache"
+    if symptom.kind == "first_token":
+        before = np.nan_to_num(columns["prefill_time"])
+        parts = before, np.nan_to_num(columns["first_token"] - before)
+        grown = [part[during].mean() - np.median(part[~during].tolist() or 0) for part in parts]
+        on_prefill_node = grown[0] > grown[1]
+    return on_prefill_node == (server in nodes.tolist())
 
 
 def _sum(first: Column, second: Column) -> Column:
