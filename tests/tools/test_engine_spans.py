@@ -116,6 +116,16 @@ def test_a_freeze_is_one_event_from_its_two_spans(explain):
     assert "worker.py:7 execute_model" in explain([first, last]).out
 
 
+def test_a_freeze_shows_the_rank_that_never_came_before_those_that_wait(explain):
+    places = ["dist.py:5 all_reduce"] * 4
+    places[2] = "disk.py:8 read"
+    workers = [f"rank {rank}: MainThread\n{place}" for rank, place in enumerate(places)]
+    more = {"vllm.freeze.stacks": FROZEN["vllm.freeze.stacks"] + workers, "vllm.freeze.ranks": [2]}
+    prose = explain([engine_span(names.FREEZE_SPAN, 20, 30, FROZEN | more)]).prose
+    assert "Its other workers waited for rank 2." in prose
+    assert "execute_model rank 2: disk.py:8 read ranks 0, 1, 3: dist.py:5 all_reduce" in prose
+
+
 def crash(number, suspect):
     def ended(name, role, joined=False, **more):
         values = {"vllm.crash.id": f"c{number}", "vllm.crash.role": role, "vllm.tenant": "chat"}

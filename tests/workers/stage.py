@@ -13,6 +13,7 @@ KINDS = {
     "compile": "slow_step_compile",
     "tuning": "slow_step_compile",
     "other_compiler": "slow_step_compile",
+    "torch_compile": "slow_step_compile",
     "lora": "slow_step_lora",
     "kv_load": "slow_step_kv_transfer",
     "kv_save": "slow_step_kv_transfer",

@@ -55,6 +55,7 @@ class StallingWorker(SimulatedWorker):
         card.get_current_device = card.get_current_stream = lambda *_: 0
         triton.runtime.driver.set_active(card)
         self.stall_compile(0)
+        self.stall_torch_compile(0)
         # Four workers that spin between steps would starve each other on a small host.
         shm_broadcast.SpinCondition.record_read = lambda condition: None
 
@@ -116,6 +117,15 @@ class StallingWorker(SimulatedWorker):
 
     def stall_other_compiler(self, seconds):
         jit_monitor._MonitoredCuteCompile(lambda kernel: time.sleep(seconds))(fused_staged_kernel)
+
+    def stall_torch_compile(self, seconds):
+        def fused_staged_kernel(values):
+            return values + 1
+
+        # Torch gives up on code that it has compiled several times.
+        fused_staged_kernel.__code__ = fused_staged_kernel.__code__.replace()
+        compiled = torch.compile(fused_staged_kernel, backend=lambda g, _: time.sleep(seconds) or g)
+        assert compiled(torch.zeros(1)).item() == 1
 
     def stall_lora(self, seconds):
         """A slow disk that turns out not to hold the adapter."""

@@ -15,6 +15,7 @@ DETAILS = {
     "compile": "fused_staged_kernel",
     "tuning": "fused_staged_kernel",
     "other_compiler": "fused_staged_kernel",
+    "torch_compile": "fused_staged_kernel",
     "kv_load": "load",
     "kv_save": "save",
 }
@@ -113,6 +114,13 @@ def test_a_freeze_names_the_rank_that_never_came(server):
     stacks = [stack for stack in freeze["vllm.freeze.stacks"] if stack.startswith("rank ")]
     assert [stack.partition(":")[0] for stack in stacks] == [f"rank {n}" for n in range(4)]
     assert ["stall_sleep" in stack for stack in stacks] == [False, False, True, False]
+
+
+def test_explain_shows_the_workers_of_that_freeze(server, tmp_path):
+    server.tool("dump", "-o", tmp_path / "dump.jsonl")
+    prose = " ".join(server.tool("explain", tmp_path / "dump.jsonl").split())
+    assert "Its other workers waited for rank 2." in prose
+    assert "stall_sleep" in prose.partition("rank 2:")[2]
 
 
 def test_the_metric_has_each_cause(server):

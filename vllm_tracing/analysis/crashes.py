@@ -4,7 +4,8 @@ The sentences can hold client text.
 """
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from vllm_tracing.analysis.wording import count, duration, percent
 _CHANCE = 0.02
 _MOST_IDS = 4
 _STAGE_MATTERS = 0.03  # As a share of the start.
+_WORKER = re.compile(r"rank (\d+): ")  # How `vllm.freeze.stacks` names its thread.
 
 
 class Trait(NamedTuple):
@@ -81,14 +83,31 @@ def describe(event: Event) -> str:
         "died": ", and then died",
         "ongoing": " at least: its end is not in the file",
     }.get(event.state or "", " at least")
-    return f"{who} stood still for {duration(event.seconds)}{end}. {_batch(event)}".strip()
+    sentences = [f"{who} stood still for {duration(event.seconds)}{end}.", _batch(event)]
+    if ranks := getattr(event.span, "ranks", None):
+        sentences.insert(1, f"Its other workers waited for {_ranks(ranks)}.")
+    return " ".join(sentences).strip()
+
+
+def _ranks(ranks: Sequence[object]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def where_it_stood(event: Event, frames: int = 3) -> list[str]:
-    """The innermost frames of the first thread, or else what the kernel said."""
-    if event.stacks:
-        return [line.strip() for line in event.stacks[0].splitlines()[1:][-frames:]]
-    return [line for text in event.threads for line in text.splitlines()][:frames]
+    """The innermost frames of the first thread, or else what the kernel said. Then the workers',
+    with those that stood in one place together, and the rarest place first."""
+    own, workers = [], defaultdict(list)
+    for stack in event.stacks:
+        thread, *calls = [line.strip() for line in stack.split("\n")]
+        if worker := _WORKER.match(thread):
+            workers[tuple(calls[-frames:])].append(worker[1])
+        else:
+            own.append(calls[-frames:])
+    by_kernel = [line for text in event.threads for line in text.splitlines()]
+    lines = own[0] if own else by_kernel[:frames]
+    for place, ranks in sorted(workers.items(), key=lambda item: len(item[1])):
+        lines += [f"{_ranks(ranks)}:", *(f"  {call}" for call in place)]
+    return lines
 
 
 def describe_role(request: Request) -> str:

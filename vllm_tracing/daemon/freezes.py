@@ -167,7 +167,7 @@ class Freezes(Part):
         if suspicion is None:
             if engine is None or not standstills.is_expected(engine, clock - since):
                 self._suspicions[subject] = _Suspicion(since, asked_at=clock)
-                for process in (sender, *self._intake.workers_of(sender).values()):
+                for process in (sender, *self._intake.workers_of(sender)):
                     process.peer.send(Probe(stacks=True))
         elif suspicion.freeze is None and clock - suspicion.asked_at >= _TIME_TO_ANSWER:
             stacks = suspicion.stacks_of(sender)
@@ -196,11 +196,11 @@ class Freezes(Part):
             if engine.history.model.problem is None:
                 freeze.expected = standstills.expected_seconds(engine)
             freeze.batches = batches_of(engine, unfinished_plans(engine))
-            for rank, worker in sorted(self._intake.workers_of(sender).items()):
-                state = kernel.main_thread_state(worker.pid or 0)
-                freeze.workers[rank] = FrozenWorker(suspicion.pulses.get(worker), state)
-            has_stages = engine.history.settings.get("pipeline_parallel_size", 1) > 1
-            freeze.awaited = awaited_ranks(freeze.workers, has_stages=has_stages)
+            workers = self._intake.workers_of(sender).items()
+            for worker, place in sorted(workers, key=lambda item: item[1].rank):
+                pulse, state = suspicion.pulses.get(worker), kernel.main_thread_state(worker.pid or 0)
+                freeze.workers[place.rank] = FrozenWorker(place.stage, pulse, state)
+            freeze.awaited = awaited_ranks(freeze.workers)
         guard.log.error(freeze.text(spans.ONGOING, now))
         self._traces.publish([freeze.span(spans.ONGOING, now, wall_offset())])
         self._metrics.add(names.FREEZES, (freeze.model, freeze.of), 1)

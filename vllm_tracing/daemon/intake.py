@@ -7,6 +7,7 @@ from time import monotonic_ns
 from typing import NamedTuple
 
 from vllm_tracing import guard
+from vllm_tracing.daemon.causes.slow_steps import Worker
 from vllm_tracing.daemon.cpu_watch import CpuWatch
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.source import Source
@@ -51,10 +52,11 @@ class Sender:
     def _time_without_cpu(self, start: int, end: int, worker: int | None = None) -> float:
         return self.cpu_watch.time_without_cpu(start, end, worker) if self.cpu_watch else 0.0
 
-    def adopt(self, rank: int, worker: "Sender") -> None:
+    def adopt(self, worker: "Sender", place: WorkerInfo) -> None:
         """What this worker notes from now on is evidence for our steps."""
-        worker.source.evidence, worker.source.rank = self.source.evidence, rank
-        self.source.evidence.workers[rank] = partial(self._time_without_cpu, worker=worker.pid)
+        worker.source.evidence, worker.source.rank = self.source.evidence, place.rank
+        without_cpu = partial(self._time_without_cpu, worker=worker.pid)
+        self.source.evidence.workers[place.rank] = Worker(place.stage, without_cpu)
 
 
 class _Label(NamedTuple):
@@ -113,10 +115,9 @@ class Intake:
         """Whether the join may stand still for a slow destination."""
         return not self.is_overloaded and (self.is_exiting or self.lag < MAX_LAG)
 
-    def workers_of(self, core: Sender) -> dict[int, Sender]:
-        """By rank."""
+    def workers_of(self, core: Sender) -> dict[Sender, WorkerInfo]:
         senders = self.senders.values()
-        return {s.worker.rank: s for s in senders if s.worker and s.worker.core_pid == core.pid}
+        return {s: s.worker for s in senders if s.worker and s.worker.core_pid == core.pid}
 
     def broadcast(self, command: Command) -> None:
         for peer in self.senders:
@@ -183,8 +184,8 @@ class Intake:
                 sender.worker = record
             if isinstance(record, EngineInfo | WorkerInfo):  # Either may connect first.
                 for core in self.senders.values():
-                    for rank, worker in self.workers_of(core).items():
-                        core.adopt(rank, worker)
+                    for worker, place in self.workers_of(core).items():
+                        core.adopt(worker, place)
             self._on_arrival(sender, record)
         if not data:
             del self.senders[peer]

@@ -26,6 +26,11 @@ class Stall(NamedTuple):
     waits_for_device: bool = False  # So it may hold a step's ordinary time.
 
 
+class Worker(NamedTuple):
+    stage: int  # Of the pipeline.
+    without_cpu: CpuProbe
+
+
 class Clue(NamedTuple):
     """Where the most of a slow step's excess arose."""
 
@@ -60,11 +65,12 @@ class Evidence:
 
     def __init__(self, time_without_cpu: CpuProbe | None = None) -> None:
         self._without_cpu = time_without_cpu or (lambda start, end: 0.0)  # Of any of them.
-        self.workers: dict[int, CpuProbe] = {}  # By rank.
+        self.workers: dict[int, Worker] = {}  # By rank.
         self.peers: Mapping[int, Evidence] = {}  # Of the engines that it runs in lock step with.
         self._stalls: list[Stall] = []  # In the order of their ends.
         self._longest = 0
-        self._marks: dict[int, dict[int, int]] = {}  # When each rank passed each mark.
+        # When each rank passed a mark, by stage and mark.
+        self._marks: dict[tuple[int, int], dict[int, int]] = {}
 
     def add(self, stall: Stall) -> None:
         insort(self._stalls, stall, key=lambda stall: stall.end)
@@ -74,12 +80,14 @@ class Evidence:
             self._longest = max(stall.end - stall.start for stall in self._stalls)
 
     def passed(self, rank: int, latest: int, times: Sequence[int]) -> None:
-        """A rank is late for as long as it is the only one that has not passed some mark."""
+        """A rank is late for as long as it is the only one of its stage not to have passed a mark."""
+        stage = self.workers[rank].stage
+        in_stage = sum([worker.stage == stage for worker in self.workers.values()])
         for mark, time in enumerate(times, latest + 1 - len(times)):
-            ranks = self._marks.setdefault(mark, {})
+            ranks = self._marks.setdefault((stage, mark), {})
             if rank not in ranks:
                 ranks[rank] = time
-                if len(ranks) == len(self.workers) > 1:
+                if len(ranks) == in_stage > 1:
                     *_, (before, _), (last, late) = sorted((t, r) for r, t in ranks.items())
                     if last - before > _NOTICEABLY_LATE:
                         self.add(Stall(LATE, before, last, late))
@@ -125,7 +133,7 @@ class Evidence:
         elif known < 0.7 * lateness[late]:
             # A stop is only sampled, so its measure can fall well short.
             rest = min(lateness[late], excess) - known
-            times[NO_CPU if self.workers[late](start, end) > rest / 3 else LATE] = rest
+            times[NO_CPU if self.workers[late].without_cpu(start, end) > rest / 3 else LATE] = rest
         known = sum(times.values())
         if known < 0.1 * excess or not known:
             return Excess.of({UNEXPLAINED: excess})
@@ -140,7 +148,7 @@ class Evidence:
         if cause in (NO_CPU, LATE) and late is not None:
             by_rank = {late: times[cause]}
         elif cause == NO_CPU:
-            by_rank = {rank: lost(start, end) for rank, lost in self.workers.items()}
+            by_rank = {rank: each.without_cpu(start, end) for rank, each in self.workers.items()}
         found.clue = Clue(cause, _standing_out(by_rank, times[cause]), main_detail(stalls))
         return found
 

@@ -5,10 +5,11 @@ from typing import Any
 from vllm_tracing.probe.extractors.fields import read
 
 
-def rank_of(wrapper: Any) -> int | None:
-    """Among the workers of its engine."""
-    rank: int | None = read(wrapper, "WorkerWrapperBase", "worker.rank", int)
-    return rank
+def place_of(wrapper: Any) -> tuple[int, int] | None:
+    """Its rank among the workers of its engine, and its stage of the pipeline."""
+    paths = ("rank", "parallel_config.world_size", "parallel_config.pipeline_parallel_size")
+    rank, ranks, stages = (read(wrapper, "WorkerWrapperBase", f"worker.{p}", int) for p in paths)
+    return None if None in (rank, ranks, stages) else (rank, rank * stages // ranks)
 
 
 def adapter_name(_: Any, lora_request: Any) -> str | None:
@@ -19,6 +20,11 @@ def adapter_name(_: Any, lora_request: Any) -> str | None:
 def kernel_name(kernel: Any) -> str | None:
     """Of Triton's `JITFunction`, or of an `Autotuner` around one."""
     return getattr(getattr(kernel, "base_fn", kernel), "__name__", None)
+
+
+def function_name(_: Any, code: Any) -> str | None:
+    """Of what `torch.compile` was given."""
+    return getattr(code, "co_name", None)
 
 
 def called_method(kind: Any, request: Any) -> str | None:

@@ -48,8 +48,8 @@ def starting(wrapper: Any) -> None:
     """Only a core's own children report: another host has no steps to join them to."""
     if sender.trackers or not sender.parent_sends():
         return
-    if (rank := extract.rank_of(wrapper)) is not None:
-        _worker.marks, _worker.introduction = 0, WorkerInfo(rank, os.getppid())
+    if (place := extract.place_of(wrapper)) is not None:
+        _worker.marks, _worker.introduction = 0, WorkerInfo(*place, os.getppid())
         sender.start(_worker)
         # A worker also exits when its core has crashed, so its exit must announce no stop.
         atexit.unregister(sender.stop)

@@ -55,6 +55,7 @@ class WorkerInfo(Message, frozen=True):
     """A worker with a process of its own introduces itself."""
 
     rank: int
+    stage: int  # Of the pipeline. Only the ranks of one stage keep pace with each other.
     core_pid: int
 
 

@@ -10,6 +10,7 @@ _COLLECTIVES = ("torch/distributed/", "vllm/distributed/device_communicators/")
 
 
 class FrozenWorker(NamedTuple):
+    stage: int  # Of the pipeline.
     pulse: Pulse | None  # None if it did not answer.
     state: str | None  # Of its main thread, by the kernel.
 
@@ -19,14 +20,18 @@ class FrozenWorker(NamedTuple):
         return self.pulse.stacks[0] if self.pulse and self.pulse.stacks else ""
 
 
-def awaited_ranks(workers: Mapping[int, FrozenWorker], *, has_stages: bool) -> list[int]:
+def awaited_ranks(workers: Mapping[int, FrozenWorker]) -> list[int]:
     """Those that never came, by the surest sign that sets some apart. Empty if none does."""
     marks = {rank: worker.pulse.marks for rank, worker in workers.items() if worker.pulse}
-    signs = [[rank for rank in workers if rank not in marks]]
+    silent = [rank for rank in workers if rank not in marks]
     # The stages of a pipeline are always in different steps.
-    if not has_stages:
-        signs.append([rank for rank in marks if marks[rank] < max(marks.values())])
-    # Outside a step, the rank that replies to the core may only be waiting for the device.
-    if all(count % 2 for count in marks.values()):
-        signs.append([r for r in marks if not any(c in workers[r].stack for c in _COLLECTIVES)])
+    behind = [
+        rank
+        for rank in marks
+        if any(marks[r] > marks[rank] and workers[r].stage == workers[rank].stage for r in marks)
+    ]
+    # Outside a step, a rank may only be waiting for the device or for the core.
+    in_step = [rank for rank in marks if marks[rank] % 2]
+    elsewhere = [r for r in in_step if not any(c in workers[r].stack for c in _COLLECTIVES)]
+    signs = [silent, behind, elsewhere if len(elsewhere) < len(in_step) else []]
     return next((sorted(ranks) for ranks in signs if 0 < len(ranks) < len(workers)), [])

@@ -35,6 +35,13 @@ HOOKS = (
         "the tuning of Triton kernels",
     ),
     _Hook(
+        *("torch._dynamo.convert_frame", ""),
+        "_compile",
+        ("code",),
+        stalls.timed("compile", extract.function_name),
+        "the work of torch.compile",
+    ),
+    _Hook(
         *("vllm.utils.jit_monitor", ""),
         "_handle_jit_event",
         ("backend", "fn_name"),
