@@ -97,6 +97,11 @@ suites:
     tests: [tests/workers]
     components: [base, probe, daemon, commands, readers, simulator]
     vllm: [newest]
+  two-ranks:
+    tests: [tests/real_model/test_two_ranks.py]
+    components: [base, probe, daemon]
+    vllm: [cpu]
+    default: false  # It needs a third party's build. CI runs this one too.
   real-model:
     tests: [tests/real_model]
     components: [base, probe, daemon]
