@@ -198,7 +198,10 @@ class Freezes(Part):
             freeze.batches = batches_of(engine, unfinished_plans(engine))
             workers = self._intake.workers_of(sender).items()
             for worker, place in sorted(workers, key=lambda item: item[1].rank):
-                pulse, state = suspicion.pulses.get(worker), kernel.main_thread_state(worker.pid or 0)
+                pulse, state = (
+                    suspicion.pulses.get(worker),
+                    kernel.main_thread_state(worker.pid or 0),
+                )
                 freeze.workers[place.rank] = FrozenWorker(place.stage, pulse, state)
             freeze.awaited = awaited_ranks(freeze.workers)
         guard.log.error(freeze.text(spans.ONGOING, now))

@@ -24,6 +24,11 @@ def awaited_ranks(workers: Mapping[int, FrozenWorker]) -> list[int]:
     """Those that never came, by the surest sign that sets some apart. Empty if none does."""
     marks = {rank: worker.pulse.marks for rank, worker in workers.items() if worker.pulse}
     silent = [rank for rank in workers if rank not in marks]
+    waiting = [rank for rank in marks if any(c in workers[rank].stack for c in _COLLECTIVES)]
+    stopped = [rank for rank in silent if (workers[rank].state or "").startswith("stopped")]
+    # A rank may be silent because it waits with the GIL held.
+    if len(waiting) < len(marks) <= len(silent):
+        silent = []
     # The stages of a pipeline are always in different steps.
     behind = [
         rank
@@ -31,7 +36,6 @@ def awaited_ranks(workers: Mapping[int, FrozenWorker]) -> list[int]:
         if any(marks[r] > marks[rank] and workers[r].stage == workers[rank].stage for r in marks)
     ]
     # Outside a step, a rank may only be waiting for the device or for the core.
-    in_step = [rank for rank in marks if marks[rank] % 2]
-    elsewhere = [r for r in in_step if not any(c in workers[r].stack for c in _COLLECTIVES)]
-    signs = [silent, behind, elsewhere if len(elsewhere) < len(in_step) else []]
+    elsewhere = [rank for rank in marks if marks[rank] % 2 and rank not in waiting]
+    signs = [stopped, silent, behind, elsewhere if waiting else []]
     return next((sorted(ranks) for ranks in signs if 0 < len(ranks) < len(workers)), [])
