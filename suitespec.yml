@@ -97,6 +97,11 @@ suites:
     tests: [tests/workers]
     components: [base, probe, daemon, commands, readers, simulator]
     vllm: [newest]
+  older-workers:
+    tests: [tests/deployments/test_older_workers.py]
+    components: [base, probe, daemon, simulator]
+    vllm: [before-0.20]
+    default: false
   two-ranks:
     tests: [tests/real_model/test_two_ranks.py]
     components: [base, probe, daemon]

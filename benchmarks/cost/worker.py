@@ -1,4 +1,4 @@
-"""Times our hooks inside a live worker, around methods that do nothing. See `benchmarks.workers`."""
+"""Times our hooks in a live worker, around methods that do nothing. See `benchmarks.workers`."""
 
 import inspect
 import statistics

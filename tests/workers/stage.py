@@ -20,18 +20,18 @@ KINDS = {
     "rebalance": "slow_step_rebalance",
     "sleep": "slow_step_rank",
 }
+HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}  # Divisible among the ranks.
 RANK = "vllm.slow_step.rank"
 _SLOW = "vllm.cause.time.slow_step_"
 
 
 class StallingServer(Server):
     def __init__(self, directory, ranks, *args, env=None, step_ms=20):
-        heads = {"num_attention_heads": 8, "num_key_value_heads": 4}  # Divisible among the ranks.
         super().__init__(
             directory,
             f"--tensor-parallel-size={ranks}",
             f"--distributed-executor-backend={'mp' if ranks > 1 else 'uni'}",
-            f"--hf-overrides={json.dumps(heads)}",
+            f"--hf-overrides={json.dumps(HEADS)}",
             "--worker-cls=tests.workers.stalling_worker.StallingWorker",
             "--enable-lora",
             *simulator.CONNECTOR_ARGS,

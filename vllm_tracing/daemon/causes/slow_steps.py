@@ -80,7 +80,7 @@ class Evidence:
             self._longest = max(stall.end - stall.start for stall in self._stalls)
 
     def passed(self, rank: int, latest: int, times: Sequence[int]) -> None:
-        """A rank is late for as long as it is the only one of its stage not to have passed a mark."""
+        """A rank is late while it is the only one of its stage that has not passed some mark."""
         stage = self.workers[rank].stage
         in_stage = sum([worker.stage == stage for worker in self.workers.values()])
         for mark, time in enumerate(times, latest + 1 - len(times)):
