@@ -140,5 +140,5 @@ def test_a_worker_that_dies_costs_no_trace(server):
     next(p for p in family if p.cmdline()[0].endswith("Worker_TP2")).send_signal(signal.SIGKILL)
     server.process.wait(120)
     server.wait_until_gone()
-    assert server.trace(stream).request.attributes["vllm.outcome"] == "error"
+    assert server.trace(stream).request.attributes["vllm.outcome"] == "engine_error"
     assert len(spans_named(server, "vllm.engine.crash")) == 1
