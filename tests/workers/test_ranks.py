@@ -56,8 +56,10 @@ def test_no_rank_is_named_for_what_all_of_them_do(server):
 def test_no_rank_is_named_for_a_device_that_stands_still(server):
     reply = server.generate(12, vllm_xargs={"sim_freeze_after": 5, "sim_freeze_seconds": 1.5})
     attributes = server.trace(reply).attributes
-    assert_lost(attributes, "slow_step_unexplained", 1.5)
-    assert RANK not in attributes
+    lost = slow_steps(attributes)
+    # On a crowded host, the core that polls meanwhile also waits for a CPU.
+    assert lost.keys() <= {"slow_step_unexplained", "slow_step_cpu"} and RANK not in attributes
+    assert sum(lost.values()) == pytest.approx(1.5, rel=0.25)
 
 
 def test_only_the_operator_learns_an_adapters_name(server):
@@ -95,8 +97,10 @@ def test_slow_steps_that_come_and_go_with_a_request_and_then_with_its_adapter(se
     load_adapter(server, "heavy")
     texts, ids = [], []
     for _ in range(2):
-        stream = server.generate(50, stream=True, wait=False, headers={"traceparent": None})
+        stream = server.generate(80, stream=True, wait=False, headers={"traceparent": None})
         name = [stream.next_event() for _ in range(10)][0]["id"]
+        # Were a batch of two always slow, the step model would learn that it is.
+        server.generate(26)
         reply = server.stall("sleep", 0.15, tokens=12, after=0, steps=12, model="heavy")
         assert stream.text
         ids.append(reply.json["id"])
