@@ -212,6 +212,7 @@ suites:
     tests: [tests/tools]
     components: [base, commands, readers, daemon]
     pythons: [py3.13]
+    requirements: [pyarrow, duckdb]
   browser:
     tests: [tests/browser]
     components: [base, commands, readers, probe, daemon]

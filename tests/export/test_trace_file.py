@@ -1,4 +1,6 @@
+import contextlib
 import fcntl
+import gzip
 import os
 import subprocess
 import sys
@@ -50,16 +52,54 @@ def test_an_earlier_torn_line_does_not_swallow_the_next(start, path):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
-def test_rotation_keeps_the_newest_three(start, path):
-    exporter = start(TRACE_VLLM_FILE=path, TRACE_VLLM_FILE_MAX_SIZE="10KB", **ONLY_THE_FILE)
-    for number in range(100):
-        exporter.export(trace(number, spans=1), important=False)
-    assert exporter.flush(10)
-    files = sorted(path.parent.iterdir(), reverse=True)
-    assert [file.suffix for file in files] == [".3", ".2", ".1", ".jsonl"]
-    assert all(f.stat().st_size <= 10240 and f.stat().st_mode & 0o777 == 0o600 for f in files)
-    kept = numbers([span for file in files for span in spans_in_file(file)])
-    assert len(kept) > 30 and kept == list(range(100 - len(kept), 100))
+def when_compressed(path):
+    """Each file's spans, the oldest file first."""
+
+    def read():
+        with contextlib.suppress(FileNotFoundError):
+            rotated = sorted(set(path.parent.iterdir()) - {path})
+            if all(file.name.startswith(path.name) and file.suffix == ".gz" for file in rotated):
+                return {file: numbers_in(file) for file in (*rotated, path)}
+
+    return eventually(read)
+
+
+def numbers_in(file):
+    data = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+    assert len(data) <= 2 << 20
+    return numbers([span for line in data.splitlines() for span in spans_of(parse_json(line))])
+
+
+def test_rotation_compresses_and_keeps_the_newest_within_its_budget(start, receiver, path):
+    exporter = start(TRACE_VLLM_FILE=path, TRACE_VLLM_FILE_MAX_SIZE="10KB")
+    exporter.export(trace(5000, spans=1), important=False, file_only=True, repeat_as="settings")
+    for number in range(1500):
+        exporter.export(trace(number, spans=1), important=False, file_only=True)
+        assert number % 100 or exporter.flush(10)
+    assert exporter.flush(10) and receiver.calls == []
+
+    def is_settled():
+        files = when_compressed(path)
+        deleted = sink(exporter, "file")["traces_deleted_by_rotation"]
+        fits = sum(file.stat().st_size for file in files if file != path) <= 3 * 10240
+        return fits and 0 < 1500 - sum(len(own) - 1 for own in files.values()) <= deleted and files
+
+    files = eventually(is_settled)
+    assert all(file.stat().st_mode & 0o777 == 0o600 for file in files)
+    assert {(own[0], own.count(5000)) for own in files.values()} == {(5000, 1)}
+    kept = [number for own in files.values() for number in own[1:]]
+    assert len(kept) > 300 and kept == list(range(1500 - len(kept), 1500))
+
+
+def test_the_next_rotation_completes_one_that_an_exit_cut_short(start, path):
+    exporter = start(TRACE_VLLM_FILE=path, TRACE_VLLM_FILE_MAX_SIZE="4KB", **ONLY_THE_FILE)
+    for number in range(3):
+        exporter.export(trace(number, spans=1, padding=2500), important=False)
+        assert exporter.flush(10)
+        if number == 0:
+            left = path.rename(f"{path}.20200101T000000.000000Z")
+            left.with_name(f".{left.name}.gz").write_bytes(b"half")
+    assert list(when_compressed(path).values()) == [[0], [1], [2]]
 
 
 def test_a_deleted_file_is_made_again(start, path):
@@ -81,9 +121,9 @@ exporter.shutdown(30)
     for process in [child(script, path, first, TRACE_VLLM_FILE_MAX_SIZE="2MB") for first in "01"]:
         process.communicate(timeout=90)
         assert process.returncode == 0
-    files = list(path.parent.iterdir())
+    files = list(path.parent.glob(f"{path.name}*"))
     assert len(files) == 3
-    assert sorted(numbers([s for file in files for s in spans_in_file(file)])) == list(range(600))
+    assert sorted(number for file in files for number in numbers_in(file)) == list(range(600))
 
 
 def test_a_write_cut_short_is_taken_back_and_made_again(path):
@@ -152,18 +192,6 @@ def test_a_blocked_pipe_holds_up_nothing_else(start, receiver, path, logged):
     assert "blocked" in warning
 
 
-def test_rotation_counts_what_it_deletes_and_repeats_the_settings(start, receiver, path):
-    exporter = start(TRACE_VLLM_FILE=path, TRACE_VLLM_FILE_MAX_SIZE="10KB")
-    exporter.export(trace(1000, spans=1), important=False, file_only=True, repeat_as="settings")
-    for number in range(100):
-        exporter.export(trace(number, spans=1), important=False, file_only=True)
-    assert exporter.flush(10) and receiver.calls == []
-    files = [numbers(spans_in_file(file)) for file in path.parent.iterdir()]
-    assert [(file[0], file.count(1000)) for file in files] == [(1000, 1)] * 4
-    deleted = 100 - sum(len(file) - 1 for file in files)
-    assert 0 < deleted <= sink(exporter, "file")["traces_deleted_by_rotation"] < deleted * 1.2
-
-
 def test_the_file_can_be_changed_while_running(start, tmp_path):
     first, second = tmp_path / "first", tmp_path / "new" / "second"
     exporter = start(OTEL_BSP_SCHEDULE_DELAY="1h", **ONLY_THE_FILE)
@@ -177,10 +205,9 @@ def test_the_file_can_be_changed_while_running(start, tmp_path):
     assert exporter.file == str(first)
 
 
-@pytest.mark.parametrize("name", ["notes", "link", "pipe", "folder", "rotated", "notes/inside"])
+@pytest.mark.parametrize("name", ["notes", "link", "pipe", "folder", "notes/inside"])
 def test_a_change_of_file_never_touches_another_kind_of_file(start, path, tmp_path, name):
-    for other in ("notes", "rotated.2"):
-        (tmp_path / other).write_text("mine")
+    (tmp_path / "notes").write_text("mine")
     (tmp_path / "link").symlink_to("notes")
     (tmp_path / "folder").mkdir()
     os.mkfifo(tmp_path / "pipe")
@@ -191,9 +218,8 @@ def test_a_change_of_file_never_touches_another_kind_of_file(start, path, tmp_pa
 
 
 @pytest.mark.parametrize("text", ["mine", '{\n  "model": 1\n}', "\n\nmine"])
-@pytest.mark.parametrize("suffix", ["", ".1"])
-def test_nor_does_the_file_from_the_start_or_its_rotation(start, path, logged, suffix, text):
-    (mine := path.with_name(path.name + suffix)).write_text(text)
+def test_nor_does_the_file_from_the_start(start, path, logged, text):
+    (mine := path).write_text(text)
     mine.chmod(0o644)
     exporter = start(TRACE_VLLM_FILE=path, TRACE_VLLM_FILE_MAX_SIZE="4KB", **ONLY_THE_FILE)
     for number in range(2):
@@ -204,4 +230,4 @@ def test_nor_does_the_file_from_the_start_or_its_rotation(start, path, logged, s
     assert f"{mine} exists and is not a trace file" in warning
     mine.unlink()
     eventually(lambda: exporter.flush(10))
-    assert sorted(numbers([s for f in path.parent.iterdir() for s in spans_in_file(f)])) == [0, 1]
+    assert list(when_compressed(path).values()) == [[0], [1]]

@@ -111,6 +111,10 @@ decode_document = msgspec.json.Decoder(Document, strict=False).decode
 decode_event = msgspec.json.Decoder(Event, strict=False).decode
 
 
+def raw(event: Any) -> Raw:
+    return Raw(msgspec.json.encode(event))
+
+
 def _id(value: str, digits: int) -> str:
     if len(value) == digits and _is_hex(value):
         return intern(value)
@@ -129,7 +133,7 @@ def document_from(parsed: Json) -> Document:
     for resource, span in _spans_in(parsed):
         try:
             span = _from_jaeger(span) if "spans" in parsed else span
-            span["events"] = [Raw(msgspec.json.encode(each)) for each in span.get("events") or ()]
+            span["events"] = list(map(raw, span.get("events") or ()))
             batches.append(
                 Batch(resource, [Scope([msgspec.convert(span, Span, strict=False)])]),
             )

@@ -16,6 +16,10 @@ from vllm_tracing.analysis.wording import count
 # Parsed JSON takes ten times the room of its text, and far more if it is all tiny values.
 MAX_LINE = 96 << 20
 _MAX_VALUES = 10_000_000
+TOO_LARGE = (
+    f"is over {MAX_LINE >> 20} MB or {_MAX_VALUES:,} values, and was skipped. Write smaller "
+    "batches (the Collector's `send_batch_max_size`)."
+)
 _CHUNK = 1 << 16
 _HEAD = 4096
 # Parsing that led to no document since the last good one, in characters. Each try counts a chunk.
@@ -148,10 +152,7 @@ class Scanner:
     def _note(self, skip: _Skip) -> None:
         if skip.too_large:
             self._last_damaged = self._line
-            self._warn(
-                f"line {self._line:,} is over {MAX_LINE >> 20} MB or {_MAX_VALUES:,} values, and "
-                "was skipped. Write smaller batches (the Collector's `send_batch_max_size`)."
-            )
+            self._warn(f"line {self._line:,} {TOO_LARGE}")
         elif skip.cut_off:
             self._cut_line = self._line + self._text.rstrip().count("\n", self._cursor)
         else:

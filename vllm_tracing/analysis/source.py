@@ -11,16 +11,16 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from vllm_tracing.analysis import frames
 from vllm_tracing.analysis.otlp import Document
 from vllm_tracing.analysis.scanner import Scanner
 
 EXPECTED = (
-    "Expected OTLP JSON, as TRACE_VLLM_FILE or the Collector's file exporter writes, or a "
+    "Expected OTLP, as TRACE_VLLM_FILE or the Collector's file exporter writes, or a "
     "download from Grafana, Tempo or Jaeger."
 )
 
 _OTHER_FORMATS = {
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Pipe it in: zstd -dc FILE | vllm-tracing ... -",
     b"\xfd7zXZ": "is compressed with xz. Pipe it in: xz -dc FILE | vllm-tracing ... -",
     b"BZh": "is compressed with bzip2. Pipe it in: bzip2 -dc FILE | vllm-tracing ... -",
     b"PK\x03\x04": "is a zip archive. Unpack it first.",
@@ -40,6 +40,7 @@ _OTHER_CONTENT = {
     '"localEndpoint"': f"is in Zipkin's format. {EXPECTED}",
     '"traceID"': "looks like Jaeger's JSON, but holds no spans.",
 }
+_BROKEN = EOFError, zlib.error, gzip.BadGzipFile, frames.BadZstd
 
 
 class UnreadableFile(Exception):
@@ -96,26 +97,25 @@ def _refuse_other_formats(head: bytes, name: str) -> None:
 
 
 @contextlib.contextmanager
-def _open_text(path: str, on_bytes: Callable[[int], None]) -> Iterator[io.TextIOWrapper]:
+def _open(path: str, on_bytes: Callable[[int], None]) -> Iterator[Any]:
+    """Its bytes, decompressed."""
     if path == "-" and sys.stdin is None:
         raise UnreadableFile("Cannot read standard input: it is closed.")
+    if path != "-" and not os.path.lexists(path) and os.path.exists(f"{path}.gz"):
+        path += ".gz"  # Rotation has compressed it since the shell listed it.
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
         data: Any = io.BufferedReader(_CountingReader(file, on_bytes), 1 << 18)
         if data.peek(2).startswith(b"\x1f\x8b"):
             data = gzip.GzipFile(fileobj=data)
-        _refuse_other_formats(head := data.peek(512)[:512], name_of(path))
-        with io.TextIOWrapper(
-            data, json.detect_encoding(head), errors="replace", newline="\n"
-        ) as text:
-            yield text
+        elif data.peek(4).startswith(frames.ZSTD):
+            data = io.BufferedReader(frames.Unzstd(data))
+        _refuse_other_formats(data.peek(512)[:512], name_of(path))
+        yield data
 
 
 def _what_it_is(head: str) -> str:
     if any(char < "\t" or char == "\ufffd" for char in head[:64]):
-        return (
-            "is binary. If the Collector's file exporter "
-            "wrote it, set `format: json` and no `compression` there."
-        )
+        return f"is binary, and no trace file. {EXPECTED}"
     for clue, problem in _OTHER_CONTENT.items():
         if clue in head:
             return problem
@@ -156,15 +156,20 @@ def documents(
                 left -= len(piece)
             if not broken:
                 pieces.append(text.readline(1 << 22))
-        except (EOFError, zlib.error, gzip.BadGzipFile) as problem:
+        except _BROKEN as problem:
             broken = problem
         return "".join(pieces)
 
     scanner = Scanner(read, warn_of)
     try:
-        with _open_text(path, on_bytes) as text:
-            yield from scanner
-    except (EOFError, zlib.error, gzip.BadGzipFile) as problem:
+        with _open(path, on_bytes) as data:
+            if frames.is_framed(head := data.peek(512)):
+                yield from frames.documents_in(data, warn_of)
+            else:
+                text = io.TextIOWrapper(data, json.detect_encoding(head), "replace", "\n")
+                with text:
+                    yield from scanner
+    except _BROKEN as problem:
         broken = problem
     except IsADirectoryError:
         raise UnreadableFile(f"{name} is a directory. Name the trace files in it.") from None
@@ -172,7 +177,7 @@ def documents(
         raise UnreadableFile(f"Cannot read {name}: {problem.strerror or problem}.") from None
     if broken:
         damage = "is cut off" if isinstance(broken, EOFError) else "is damaged"
-        warn_of(f"the gzip data {damage}. Everything before that point was read.")
+        warn_of(f"the compressed data {damage}. Everything before that point was read.")
     if scanner.head and not scanner.began_a_document:
         raise UnreadableFile(f"{name} {_what_it_is(scanner.head)}")
     scanner.report_damage()

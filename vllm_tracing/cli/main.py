@@ -15,6 +15,7 @@ COMMANDS = {
     "compare": "set two trace files side by side: settings, latency and causes",
     "whatif": "predict what other settings or more load would do to the recorded traffic",
     "workload": "write the recorded traffic in Mooncake's format, for vllm bench serve",
+    "table": "write one row for each request as Parquet, for SQL",
     "status": "list the requests in flight on your running servers",
     "dump": "save a running server's latest requests as a trace file, whatever its sampling",
     "set": "change a running server's sampling or trace file, or pause its tracing",

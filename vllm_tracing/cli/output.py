@@ -43,11 +43,20 @@ def _is_dump(file: IO[bytes]) -> bool:
     return found
 
 
+def _is_table(file: IO[bytes]) -> bool:
+    """Parquet names its columns at the end."""
+    if file.read(4) != b"PAR1":
+        return False
+    file.seek(max(file.seek(0, os.SEEK_END) - (1 << 20), 0))
+    return b"ttft_time_own_prefill" in file.read()
+
+
 DUMP = Kind("dump", _is_dump)
 REPORT = Kind(
     "report",
     _begins_with(rb'<!doctype html>.*<title>vLLM request|{"traceEvents":\[\n[^\n]*"vLLM requests'),
 )
+TABLE = Kind("table", _is_table)
 WORKLOAD = Kind("workload", _begins_with(rb'{"timestamp": ?\d+, ?"input_length"'))
 
 

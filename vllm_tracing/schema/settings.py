@@ -247,8 +247,8 @@ FILE_MAX_SIZE = Setting(
     "TRACE_VLLM_FILE_MAX_SIZE",
     size,
     256 << 20,
-    "At this size the trace file is renamed to `FILE.1` and a new one begins. `FILE.1` to "
-    "`FILE.3` are kept.",
+    "At this size the trace file is compressed to `FILE.<time>.gz` and a new one begins. The "
+    "oldest of those go when they pass three times this size.",
 )
 KEEP_SLOWER_THAN: Setting[float | None] = Setting(
     "TRACE_VLLM_KEEP_SLOWER_THAN",

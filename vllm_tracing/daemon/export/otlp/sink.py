@@ -193,7 +193,7 @@ class Sink:
             }
         self._log.write()
         if isinstance(self._client, TraceFile):
-            health["traces_deleted_by_rotation"] = self._client.traces_deleted
+            health["traces_deleted_by_rotation"] = self._client.rotation.traces_deleted
         return health
 
     def _run(self) -> None:

@@ -7,11 +7,9 @@ import stat
 import time
 from contextlib import suppress
 
-from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp.attempts import Failure
-from vllm_tracing.schema import settings
+from vllm_tracing.daemon.export.otlp.rotation import Rotation
 
-ROTATED_FILES = 3
 _PATIENCE = 1.0  # Seconds to wait for another writer's lock.
 _APPEND = os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
 LINE_START = b'{"resourceSpans"'
@@ -33,11 +31,10 @@ class TraceFile:
     def __init__(self, path: str, max_size: int) -> None:
         self._path, self._max_size = path, max_size
         self._stream: int | None = None  # A pipe or device stays open: its reader would see EOF.
-        self.traces_deleted = 0
+        self.rotation = Rotation(max_size)
         # Every file gets each of these lines once, ahead of the next batch.
         self.repeated_lines: tuple[bytes, ...] = ()
         self._inode = 0
-        self._deleted_file: int | None = None
         self._repeated_in_this_file: tuple[bytes, ...] = ()
 
     def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
@@ -47,8 +44,6 @@ class TraceFile:
             else:
                 deadline = time.monotonic() + _PATIENCE
                 while not self._append(payload):
-                    if self._count_deleted_traces():
-                        deadline = time.monotonic() + _PATIENCE
                     if time.monotonic() > deadline:
                         raise OSError(errno.EAGAIN, "another process keeps it locked")
         except OSError as error:
@@ -57,11 +52,9 @@ class TraceFile:
         return None
 
     def close(self) -> None:
-        descriptors = self._stream, self._deleted_file
-        self._stream = self._deleted_file = None
-        for descriptor in descriptors:
-            if descriptor is not None:
-                os.close(descriptor)
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            os.close(stream)
 
     def _append(self, payload: bytes) -> bool:
         """False if the file was busy or has just been rotated, so that it must be opened again."""
@@ -88,11 +81,7 @@ class TraceFile:
             if status.st_size and os.pread(file, 1, status.st_size - 1) != b"\n":
                 payload = b"\n" + payload  # A torn line must not swallow ours.
             if status.st_size and status.st_size + len(payload) > self._max_size:
-                _check_rotated_names(path)
-                with suppress(OSError):
-                    oldest = f"{path}.{ROTATED_FILES}"
-                    self._deleted_file = os.open(oldest, os.O_RDONLY | os.O_NONBLOCK)
-                _rotate(path)
+                self.rotation.rotate(path)
                 return False
             try:
                 write_all(file, payload)
@@ -111,22 +100,6 @@ class TraceFile:
             payload = payload.replace(line, b"")
         missing = [line for line in repeated if line not in self._repeated_in_this_file]
         return b"".join([*missing, payload])
-
-    def _count_deleted_traces(self) -> bool:
-        """Reads the file that a rotation has just deleted, outside the lock on the file."""
-        descriptor, self._deleted_file = self._deleted_file, None
-        if descriptor is None:
-            return False
-        with suppress(OSError), open(descriptor, "rb", buffering=0) as file:
-            first = not self.traces_deleted
-            while block := file.read(1 << 20):
-                self.traces_deleted += block.count(b"\n")
-            if first:
-                guard.log.info(
-                    f"Rotation of {self._path} now deletes the oldest traces. "
-                    f"{settings.FILE_MAX_SIZE.variable} sets how much is kept."
-                )
-        return True
 
     def _write_to_stream(self, payload: bytes) -> None:
         """Bytes in a pipe cannot be taken back, so this waits for a slow reader."""
@@ -166,17 +139,10 @@ def claim(path: str) -> None:
     try:
         if not _holds_traces_or_nothing(real):
             raise _ForeignFile(real)
-        _check_rotated_names(real)
         os.makedirs(os.path.dirname(real), mode=0o700, exist_ok=True)
         os.close(os.open(real, os.O_RDWR | os.O_CREAT | _APPEND, 0o600))
     except OSError as error:
         raise ValueError(f"{path} cannot be written: {error.strerror}") from None
-
-
-def _check_rotated_names(path: str) -> None:
-    for name in (f"{path}.{number}" for number in range(1, ROTATED_FILES + 1)):
-        if not _holds_traces_or_nothing(name):
-            raise _ForeignFile(name)
 
 
 def _holds_traces_or_nothing(path: str) -> bool:
@@ -203,10 +169,3 @@ def _still_at(path: str, status: os.stat_result) -> bool:
         return os.path.samestat(status, os.stat(path))
     except FileNotFoundError:
         return False
-
-
-def _rotate(path: str) -> None:
-    for number in range(ROTATED_FILES, 1, -1):
-        with suppress(FileNotFoundError):
-            os.replace(f"{path}.{number - 1}", f"{path}.{number}")
-    os.replace(path, f"{path}.1")
