@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.export.samples import eventually, numbers, sink, trace, warnings
+from tests.support import waiting
 from tests.support.receiver import parse_json, spans_in_file, spans_of
 
 ONLY_THE_FILE = {"OTEL_TRACES_EXPORTER": "none"}
@@ -61,7 +62,7 @@ def when_compressed(path):
             if all(file.name.startswith(path.name) and file.suffix == ".gz" for file in rotated):
                 return {file: numbers_in(file) for file in (*rotated, path)}
 
-    return eventually(read)
+    return waiting.eventually(read, "compression")
 
 
 def numbers_in(file):
@@ -84,7 +85,7 @@ def test_rotation_compresses_and_keeps_the_newest_within_its_budget(start, recei
         fits = sum(file.stat().st_size for file in files if file != path) <= 3 * 10240
         return fits and 0 < 1500 - sum(len(own) - 1 for own in files.values()) <= deleted and files
 
-    files = eventually(is_settled)
+    files = waiting.eventually(is_settled, "the oldest to go")
     assert all(file.stat().st_mode & 0o777 == 0o600 for file in files)
     assert {(own[0], own.count(5000)) for own in files.values()} == {(5000, 1)}
     kept = [number for own in files.values() for number in own[1:]]

@@ -16,7 +16,8 @@ else:
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIRED = [Requirement(line).name for line in PROJECT["dependencies"]]
 # These are absent here, and are imported under their own names.
-WITH_VLLM = {Requirement(line).name for line in PROJECT["optional-dependencies"]["vllm"]}
+EXTRAS = PROJECT["optional-dependencies"]
+WITH_EXTRAS = {Requirement(line).name for line in (*EXTRAS["vllm"], *EXTRAS["table"])}
 
 
 def imports():
@@ -38,7 +39,7 @@ def modules_of(distribution):
 
 def undeclared(required):
     provided = set().union(*map(modules_of, required))
-    always = {*sys.stdlib_module_names, "vllm_tracing", *WITH_VLLM}
+    always = {*sys.stdlib_module_names, "vllm_tracing", *WITH_EXTRAS}
     return {
         modules[0]
         for modules in imports()

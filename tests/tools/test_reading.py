@@ -11,8 +11,10 @@ import re
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from zstandard import compress as zstd
 
 from tests.support.examples import any_of
+from tests.support.receiver import parse_json
 from tests.tools import tracefile
 from tests.tools.tracefile import journey, line, text_of
 from vllm_tracing.analysis import scanner
@@ -50,6 +52,14 @@ def read(tmp_path):
 
 def explanations(traces):
     return [request_json(request, traces) for request in traces.requests]
+
+
+def proto(row):
+    return parse_json(row).SerializeToString()
+
+
+def framed(text, encode):
+    return b"".join(len(each).to_bytes(4, "big") + each for each in map(encode, text.splitlines()))
 
 
 def ids(traces):
@@ -115,6 +125,11 @@ FORMS = {
         f'{{"trace":{row},"metrics":{{"inspectedBytes":"9"}}}}'
         for row in FORMS["base64 ids"](text).splitlines()
     ),
+    "zstd": lambda text: zstd(text[:999].encode()) + zstd(text[999:].encode()),
+    "the Collector's proto": lambda text: framed(text, proto),
+    "the Collector's proto with zstd": lambda text: framed(text, lambda row: zstd(proto(row))),
+    "the Collector's JSON with zstd": lambda text: framed(text, lambda row: zstd(row.encode())),
+    "the Collector's proto in one zstd stream": lambda text: zstd(framed(text, proto)),
     "upper-case ids": lambda text: rewrite_fields(text, ID_FIELDS, str.upper),
     "base64 ids": lambda text: rewrite_fields(
         text, ID_FIELDS, lambda value: base64.b64encode(bytes.fromhex(value)).decode()
@@ -195,7 +210,7 @@ def test_cut_off_gzip_gives_what_came_before(read):
     traces = read(whole[: len(whole) // 2])
     assert 80 < len(traces.requests) < 120
     assert ids(traces) == [each.id for each in journeys[: len(traces.requests)]]
-    assert "the gzip data is cut off" in traces.warnings[0]
+    assert "the compressed data is cut off" in traces.warnings[0]
 
 
 def test_a_line_too_long_to_hold_is_skipped(read, monkeypatch):
@@ -224,9 +239,12 @@ BUILT_IN = tracefile.span("llm_request", "a" * 32, None, 0, 1, {"gen_ai.latency.
         ('{"data": [{"traceID": "a"}]}', "Jaeger"),
         ('{"traceEvents":[\n{}]}', "is a Perfetto trace"),
         ("<!doctype html>\n<html>", "is an HTML page"),
-        (b"\x00\x00\x01\x10\n\x8d\x02", "format: json"),
-        (b"\x28\xb5\x2f\xfd....", "zstd -dc"),
-        (b"\x1f\x8bnot really gzip", "the gzip data is damaged"),
+        (b"\x00\x00\x01\x10\n\x8d\x02", "the last batch is cut off"),
+        (b"\x00\x00\x00\x03\n\x8d\x02", "skipped 1 piece of damage"),
+        (b"\x07\x00\x00\x03\n\x8d\x02", "is over 96 MB"),
+        (b"\x01\x02\x03\x04\x05", "is binary"),
+        (b"\x28\xb5\x2f\xfd....", "the compressed data is (damaged|cut off)"),
+        (b"\x1f\x8bnot really gzip", "the compressed data is damaged"),
         (line([tracefile.span("GET /", "a" * 32, None, 0, 1)]), "1 span, but no vLLM request"),
         (line([BUILT_IN]), "vLLM's built-in one"),
         (line(NAMESAKES), "spans of another tracer"),

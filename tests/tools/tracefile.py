@@ -11,14 +11,17 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
 from vllm_tracing.daemon.export.otlp.model import Event, Span
 from vllm_tracing.daemon.export.otlp.otel_settings import Limits
+from vllm_tracing.daemon.request_log import log_span
 from vllm_tracing.schema.attributes import from_attributes, to_attributes
 from vllm_tracing.schema.causes import NO_LOSS, advice_for, threshold
 from vllm_tracing.schema.core import Core
 from vllm_tracing.schema.coverage import FORMAT, FORMAT_ATTRIBUTE
 from vllm_tracing.schema.request import Request
+from vllm_tracing.schema.request_log import row_of
 from vllm_tracing.schema.verdict import Culprit, Verdict
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -231,6 +234,17 @@ def engine_span(name, start, end, values):
     """A trace of its own, such as a freeze."""
     values = {"vllm.engine.index": 0, **values}
     return Journey(name, [span(name, f"{_ids.getrandbits(128):032x}", None, start, end, values)])
+
+
+def logged(directory, journeys, exported, resource=None):
+    """The same traffic as a sampled file has it: the request log, and the `exported` traces."""
+    rows, ids = [], {each.span_id for each in exported}
+    for request in read_traces([write(directory / "whole.jsonl", journeys, resource)]).requests:
+        rows.append(row := row_of(request, request.cores, request.main_core))
+        row.span_id, row.per_token = row.span_id if row.span_id in ids else None, request.per_token
+    rows.sort(key=lambda row: row.start_ns / 1e9 + row.duration)
+    spans = [log_span(rows[first : first + 100], first) for first in range(0, len(rows), 100)]
+    return [*exported, *(Journey("log", [json.loads(ENCODER.span(each))]) for each in spans)]
 
 
 def line(spans, resource=None):

@@ -93,9 +93,8 @@ class _Joiner:
     def _server_of(self, resource: otlp.Attributed | None, file: str) -> Server:
         found = resource.bare_attributes() if resource else {}
         labels = {key: label(value) for key, value in found.items() if value is not None}
-        if (its_format := labels.get(FORMAT_ATTRIBUTE, "")).isdecimal() and int(
-            its_format
-        ) > FORMAT:
+        its_format = labels.get(FORMAT_ATTRIBUTE, "")
+        if its_format.isdecimal() and len(its_format) < 4 and int(its_format) > FORMAT:
             raise UnreadableFile(
                 f"{file} is in format {its_format}, from a later release. This vllm-tracing "
                 f"reads formats 1 to {FORMAT}: upgrade it."

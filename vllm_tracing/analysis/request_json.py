@@ -28,7 +28,7 @@ def fields_json(item: Attributed) -> Json:
 
 
 def ids_json(span: Spanned | None) -> Json:
-    return {"trace_id": span and span.trace_id, "span_id": span and span.span_id}
+    return {name: getattr(span, name, None) or None for name in ("trace_id", "span_id")}
 
 
 def brief_json(request: Request) -> Json:

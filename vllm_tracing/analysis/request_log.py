@@ -31,7 +31,6 @@ _DECODERS = {name: msgspec.json.Decoder(list[kind]).decode for name, kind in _TY
 _MOST_ROWS = 100_000  # In one span, whose constant columns would else claim any amount of memory.
 # The log is written every ten seconds, and traces at once.
 _LAG_NS = 15 * 10**9
-_SLACK_NS = 2000  # Its times are rounded.
 
 
 class RequestLog:
@@ -96,7 +95,7 @@ class RequestLog:
         numbers = np.flatnonzero(np.concatenate([is_kept, np.ones(len(unlogged), bool)]))
         order = numbers[np.argsort(builder.column("start_ns")[numbers], kind="stable")]
         traces.table = builder.finish(order)
-        traces.holes = sorted(self._holes(traces), key=lambda hole: hole.start_ns)
+        traces.holes = sorted(self._holes(traces, unlogged), key=lambda hole: hole.start_ns)
         if self._cores is not None:
             _rebuild_requests(traces, [self._cores[n : n + 1] for n in order.tolist()])
 
@@ -120,7 +119,7 @@ class RequestLog:
             if request.end_ns > until.get(request.server, 0) or _spans_hosts(request)
         ]
 
-    def _holes(self, traces: Traces) -> Iterator[Hole]:
+    def _holes(self, traces: Traces, unlogged: list[Request]) -> Iterator[Hole]:
         for note in traces.coverage:
             if note.paused and note.end_ns > note.start_ns:
                 yield Hole(note.server, note.start_ns, note.end_ns, requests=None)
@@ -129,13 +128,12 @@ class RequestLog:
             for (first, earlier), (second, later) in pairwise(sorted(numbered.items())):
                 if second == first + earlier.rows:
                     continue
-                columns = traces.table.columns
-                ends = np.sort(columns["end_ns"][columns["server"] == server])
-                ends = ends[(ends > earlier.end_ns + _SLACK_NS) & (ends < later.end_ns + _SLACK_NS)]
                 # Traces can fill a part of it, as they are written before their rows.
-                missing = second + later.rows - first - earlier.rows - max(len(ends), later.rows)
-                if missing > 0 and len(ends):
-                    edges = np.concatenate([[earlier.end_ns], ends])
+                since, until = earlier.end_ns, later.end_ns
+                traced = sum(r.server is server and since < r.end_ns <= until for r in unlogged)
+                if (missing := second - first - earlier.rows - traced) > 0:
+                    ends = traces.table.columns["end_ns"][traces.table.columns["server"] == server]
+                    edges = np.sort([since, *ends[(ends > since) & (ends < until)], until])
                     at = int(np.diff(edges).argmax())
                     yield Hole(server, int(edges[at]), int(edges[at + 1]), missing)
 

@@ -57,9 +57,8 @@ def run(args: argparse.Namespace) -> int:
         terminal = Terminal(sys.stderr)
         viewer = "at ui.perfetto.dev" if args.perfetto else "in a browser"
         name = terminal.paint(terminal.text(path), "bold")
-        terminal.print(
-            f"Wrote {count(len(traces.requests), 'request')} to {name}. Open it {viewer}."
-        )
+        size = len(traces.requests) if args.perfetto else max(traces.table.size, len(traces.requests))
+        terminal.print(f"Wrote {count(size, 'request')} to {name}. Open it {viewer}.")
         if traces.simulated:
             terminal.print(terminal.paint(SIMULATED_NOTE, "dim"))
     return 0

@@ -1,16 +1,15 @@
 """What the page gets besides its requests: notes, bad periods, events and the engines' seconds."""
 
 import os
-from collections import Counter
 from typing import Any
 
 from vllm_tracing.analysis.crashes import common_traits, describe, describe_traits
 from vllm_tracing.analysis.model import Event, Timeline, Traces
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
-from vllm_tracing.analysis.summary import SIMULATED_NOTE, notes_on
+from vllm_tracing.analysis.summary import SIMULATED_NOTE, models_of, notes_on
 from vllm_tracing.analysis.wording import count, duration, escape
-from vllm_tracing.report.rows import Rows, microseconds
+from vllm_tracing.report.rows import MOST_TRAFFIC, Rows, microseconds
 from vllm_tracing.schema.causes import NO_LOSS, cause_named
 from vllm_tracing.timeline import seconds_of
 
@@ -81,12 +80,17 @@ def _timeline(timeline: Timeline, rows: Rows) -> dict[str, Any]:
     return {"server": escape(timeline.server.name), "seconds": seconds}
 
 
-def _notes(traces: Traces) -> list[str]:
+def _notes(traces: Traces, scale: float) -> list[str]:
     notes = [
         note.replace("--by server compares them", "Choose one at the top")
         for note in notes_on(traces)
         if note != SIMULATED_NOTE
     ]
+    if scale > 1:
+        notes.append(
+            f"This page estimates its figures from {MOST_TRAFFIC:,} requests drawn at random. "
+            "Those of vllm-tracing explain are exact."
+        )
     if not traces.timelines:
         notes.append(_NO_TIMELINE)
     for warning in traces.warnings[:_MOST_WARNINGS]:
@@ -96,13 +100,12 @@ def _notes(traces: Traces) -> list[str]:
     return notes
 
 
-def overview_of(traces: Traces, rows: Rows) -> dict[str, Any]:
+def overview_of(traces: Traces, rows: Rows, scale: float) -> dict[str, Any]:
     """Call it after the rows are made, since it describes the causes that they named."""
     # Only base names: the page gets passed on, and a path says who and where its author is.
     names = [os.path.basename(path) for path in traces.files]
-    models = Counter(request.model for request in traces.requests if request.model)
     about = [names[0] if len(names) == 1 else count(len(names), "file")]
-    about += [model for model, _ in models.most_common(2)]
+    about += models_of(traces.table)[:2]
     periods, traits = bad_periods(traces).found, common_traits(traces)
     first_ns = extent_of(traces)[0]
     # A start among the requests is a restart. The first one is news only if it failed.
@@ -110,7 +113,7 @@ def overview_of(traces: Traces, rows: Rows) -> dict[str, Any]:
     return {
         "about": escape(" · ".join(about)),
         "simulated": SIMULATED_NOTE if traces.simulated else None,
-        "notes": list(map(escape, _notes(traces))),
+        "notes": list(map(escape, _notes(traces, scale))),
         "originMs": rows.origin_ns // 10**6,
         "extent": list(map(rows.time, extent_of(traces))),
         "causes": [

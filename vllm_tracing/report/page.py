@@ -60,6 +60,9 @@ def page(traces: Traces, on_progress: Callable[[float], None] | None = None) -> 
         yield ("," if index else "") + "\n" + _embedded(rows.row(request))
         if on_progress:
             on_progress(index / len(traces.requests))
-    yield f'],"overview":{_embedded(overview_of(traces, rows))},'
+    traffic = rows.traffic(traces.table)
+    scale = traces.table.size / len(traffic) if traffic else 1
+    yield f'],"traffic":{_embedded(traffic)},"scale":{scale},'
+    yield f'"overview":{_embedded(overview_of(traces, rows, scale))},'
     yield f'"words":{_embedded(list(rows.words))}}}'
     yield after.replace("@SCRIPT@", script)

@@ -6,13 +6,19 @@ Times are whole microseconds, and text that requests share is an index into one 
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.model import Request
+from vllm_tracing.analysis.request_log import requests_from
+from vllm_tracing.analysis.table import Table, among
 from vllm_tracing.analysis.wording import escape
 from vllm_tracing.schema.core import Phase
 
 _MOST_CORES = 16
+# Of more requests than this, the page gets so many, drawn at random.
+MOST_TRAFFIC = 50_000
 
 
 def microseconds(seconds: float | None) -> int | None:
@@ -58,6 +64,7 @@ class Rows:
             self._word(blame.tenant),
             self._cause(blame.cause),
             microseconds(blame.seconds),
+            blame.span_id,
         ]
 
     def _other_ids(self, request: Request) -> list[str]:
@@ -71,13 +78,25 @@ class Rows:
             if other and other != request.id
         ]
 
-    def row(self, request: Request) -> list[Any]:
-        diagnosis, ledger, verdict = diagnose(request), request.verdict.ledger, request.verdict
-        cores = request.cores if len(request.cores) > 1 else ()
+    def traffic(self, table: Table) -> list[Any] | None:
+        """What the figures are from: for each row, its trace's index or else its own figures."""
+        if table.size > MOST_TRAFFIC and not among(table.columns["trace"], self._index).all():
+            drawn = np.random.default_rng(0).choice(table.size, MOST_TRAFFIC, replace=False)
+            table = table.rows(np.sort(drawn))
+        indexes = list(map(self._index.get, table.columns["trace"]))
+        if len(indexes) == len(self._index) and None not in indexes:
+            return None
+        rest = table.rows(np.array([index is None for index in indexes], bool))
+        own = rest.columns["per_token"].tolist(), rest.columns["preemptions"].tolist()
+        figures = (
+            self._figures(request, tpot if tpot >= 0 else None, int(preempted > 0))
+            for request, tpot, preempted in zip(requests_from(rest), *own, strict=True)
+        )
+        return [next(figures) if index is None else index for index in indexes]
+
+    def _figures(self, request: Request, tpot: float | None, preemptions: int) -> list[Any]:
+        ledger, verdict = request.verdict.ledger, request.verdict
         return [
-            escape(request.id),
-            self._other_ids(request),
-            request.trace_id + request.span_id,
             self.time(request.start_ns),
             (request.end_ns - request.start_ns) // 1000,
             self._word(request.outcome),
@@ -86,13 +105,22 @@ class Rows:
             self._word(request.model),
             self._word(request.server.name),
             microseconds(request.first_token),
-            microseconds(request.per_token),
+            microseconds(tpot),
             microseconds(verdict.device_time),
             microseconds(verdict.delayed_others),
-            request.preemptions,
+            preemptions,
             self._cause(request.verdict.cause),
             [x for cause, s in ledger.items() if s for x in (self._cause(cause), microseconds(s))],
             self._blame(request),
+        ]
+
+    def row(self, request: Request) -> list[Any]:
+        diagnosis, cores = diagnose(request), request.cores if len(request.cores) > 1 else ()
+        return [
+            self._figures(request, request.per_token, request.preemptions),
+            escape(request.id),
+            self._other_ids(request),
+            request.trace_id + request.span_id,
             self._phases(request.timeline(), request.start_ns),
             [self._phases(core.phases, request.start_ns) for core in cores[:_MOST_CORES]],
             len(request.cores) + request.cores_omitted,

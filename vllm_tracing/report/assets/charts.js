@@ -87,7 +87,7 @@ function plotOf(chart, holder, height, isLast) {
 
 function renderCharts() {
   chartRange = rangeAround(state.period);
-  const charts = requests.length || timelines.length ? chartsOf(chartRange, bands.clientWidth) : [];
+  const charts = requests.length || traffic.length || timelines.length ? chartsOf(chartRange, bands.clientWidth) : [];
   for (const { plot } of plots) plot.destroy();
   const nodes = [];
   const height = Math.min(CHARTS_HEIGHT / charts.length, TALLEST_CHART);

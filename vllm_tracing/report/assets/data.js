@@ -2,7 +2,7 @@
 // Client text reaches the page only as text nodes and through fillText, never as HTML.
 
 const byId = (id) => document.getElementById(id);
-const { overview, rows, words } = JSON.parse(byId("data").textContent);
+const { overview, rows, words, scale, traffic: trafficRows } = JSON.parse(byId("data").textContent);
 byId("data").remove();
 
 const SECOND = 1e6;
@@ -30,32 +30,51 @@ function unpackPhases(flat) {
   return phases;
 }
 
-function unpackBlame([index, id, tenant, cause, time]) {
-  return { index, id: words[id], tenant: words[tenant], cause: words[cause], time };
+function unpackBlame([index, id, tenant, cause, time, span]) {
+  return { index, id: words[id], span, tenant: words[tenant], cause: words[cause], time };
 }
 
-// In order of arrival. The ledger, phases, advice and facts stay flat until they are shown.
-const requests = rows.map((row, index) => {
-  const [id, otherIds, key, start, length, outcome, turnedAway, tenant, model, server, ttft, tpot,
-    deviceTime, cost, preemptions, cause, ledger, blame, flatPhases, cores, coreCount, sentence,
-    advice, facts] = row;
+function unpackFigures(row) {
+  const [start, length, outcome, turnedAway, tenant, model, server, ttft, tpot, deviceTime, cost,
+    preemptions, cause, ledger, blame] = row;
   let lost = 0;
   for (let i = 0; i < ledger.length; i += 2) {
     if (CAUSES.get(words[ledger[i]]).isLoss) lost += ledger[i + 1];
   }
   return {
-    index, id, otherIds, key, start, length, turnedAway, ttft, tpot, deviceTime, cost, lost,
-    preemptions, ledger, flatPhases, cores, coreCount, sentence, advice, facts,
+    start, length, turnedAway, ttft, tpot, deviceTime, cost, lost, preemptions, ledger,
     end: start + length, outcome: words[outcome], cause: words[cause],
     tenant: words[tenant], model: words[model], server: words[server],
-    blame: blame && unpackBlame(blame),
-    culprit: null, victims: [], lane: -1, phases: null, stalls: null,
+    blame: blame && unpackBlame(blame), culprit: null,
   };
+}
+
+// Those with a trace, in order of arrival. Ledger, phases, advice and facts stay flat until shown.
+const requests = rows.map((row, index) => {
+  const [figures, id, otherIds, key, flatPhases, cores, coreCount, sentence, advice, facts] = row;
+  return Object.assign(unpackFigures(figures), {
+    index, id, otherIds, key, flatPhases, cores, coreCount, sentence, advice, facts,
+    victims: [], lane: -1, phases: null, stalls: null,
+  });
 });
 rows.length = 0;
 for (const request of requests) {
   request.culprit = requests[request.blame?.index] ?? null;
   request.culprit?.victims.push(request);
+}
+
+// Figures come from all of the traffic, whatever the sampling. Each entry stands for `scale`.
+const traffic = trafficRows?.map((row) => (Array.isArray(row) ? unpackFigures(row) : requests[row]))
+  ?? requests;
+const scaled = (amount) => amount && Math.round(amount * scale);
+if (trafficRows) {
+  // An entry with no trace knows its culprit only by the span id.
+  const bySpan = new Map(requests.map((request) => [request.key.slice(32), request]));
+  const ids = new Map(requests.map(({ blame }) => [blame?.span, blame?.id]));
+  for (const entry of traffic.filter(({ key, blame }) => !key && blame?.id)) {
+    entry.culprit = bySpan.get(entry.blame.span) ?? null;
+    entry.blame.id = entry.culprit?.id ?? ids.get(entry.blame.span) ?? entry.blame.id;
+  }
 }
 
 const timelines = overview.timelines.map(({ server, seconds }) => ({

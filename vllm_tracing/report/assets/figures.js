@@ -1,4 +1,4 @@
-// Figures over a set of requests. They follow reading/figures.py, so that `explain` agrees.
+// Figures over a set of requests. They follow analysis/figures.py, so that `explain` agrees.
 
 // A period holds the requests that were in flight at some moment of it.
 const isInPeriod = (request) => !state.period

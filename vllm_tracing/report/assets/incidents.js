@@ -8,7 +8,8 @@ const incidents = [
   ...overview.events.map((event) => ({ ...event, flag: event.title })),
 ].sort((a, b) => a.start - b.start);
 
-const hasSeveralServers = new Set([...requests, ...incidents].map(({ server }) => server)).size > 1;
+const hasSeveralServers =
+  new Set([...requests, ...traffic, ...incidents].map(({ server }) => server)).size > 1;
 
 // In whole seconds, as `explain` suggests them for --since and --until.
 function periodOf({ start, end }) {
@@ -63,7 +64,7 @@ function renderIncidents() {
     ...(listed.some(({ kind }) => kind === "bad") ? [] : [element("p", "muted", none)]),
     ...listed.map(incidentItem),
     ...overview.crashTraits.map((sentence) => element("p", "", sentence)),
-    ...(requests.length ? [element("p", "muted", "Drag across the charts to choose any period.")] : []));
+    ...(traffic.length ? [element("p", "muted", "Drag across the charts to choose any period.")] : []));
 }
 
 function markChosenIncident() {

@@ -153,7 +153,7 @@ function arrangeLanes({ keepPlace }) {
 
   const some = view.matching.length < requests.length ? `${number(view.matching.length)} of ` : "";
   byId("shown").textContent =
-    some + count(requests.length, "request") + (isExtra ? ", and the selected one" : "");
+    some + count(requests.length, trafficRows ? "traced request" : "request") + (isExtra ? ", and the selected one" : "");
   byId("reset").hidden = FILTERS.every((name) => !state[name]);
   byId("empty").hidden = view.lanes.length > 0;
   const elsewhere = view.lanes.length ? 0 : findRequests(state.search).length;

@@ -94,7 +94,8 @@ function followAddress() {
 
 function fillChoices(name) {
   const isScope = SCOPES.includes(name);
-  const groups = groupBy(requests, (request) => request[name] || (isScope ? NONE : ""));
+  const groups = groupBy(new Set([...requests, ...traffic]),
+    (request) => request[name] || (isScope ? NONE : ""));
   groups.delete("");
   for (const [value, label, test] of GROUPS[name] ?? []) {
     if (requests.some(test)) byId(name).append(new Option(label, value));
@@ -118,7 +119,8 @@ function renderHeader() {
     keys.push(["stall", "during its culprit's prefill"]);
   }
   byId("legend").append(...keys.map(([colour, label]) => element("span", "key", swatch(colour), label)));
-  byId("summary").hidden = document.querySelector("main").hidden = !requests.length;
+  byId("summary").hidden = !traffic.length;
+  document.querySelector("main").hidden = !requests.length;
 }
 
 for (const name of [...SCOPES, "cause", "outcome"]) fillChoices(name);

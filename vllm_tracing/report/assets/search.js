@@ -1,4 +1,4 @@
-// Finds requests as `explain --request` does, in reading/search.py: the closest kind of match wins.
+// Finds requests as `explain --request` does, in analysis/search.py: the closest kind of match wins.
 
 const TRACEPARENT = /^[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}$/;
 const SHORTEST_HEX_PREFIX = 4; // Anything shorter would be found in many random ids.

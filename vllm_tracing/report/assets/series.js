@@ -89,7 +89,7 @@ function mostInPhases(list, buckets, names) {
 // The charts of the scope's requests from `range[0]` to `range[1]`, for a plot of that width.
 function chartsOf(range, width) {
   const length = range[1] - range[0];
-  const list = served(requests.filter(isInScope));
+  const list = served(traffic.filter(isInScope));
   const arrivals = list.filter(({ start }) => start >= range[0] && start <= range[1]).length;
   const points = Math.min(Math.max(arrivals / REQUESTS_IN_A_POINT, FEWEST_POINTS), width / 4);
   const coarse = new Buckets(range, length / points);
@@ -106,7 +106,8 @@ function chartsOf(range, width) {
     requestChart("duration", "Duration", list, coarse, "length"),
   ];
   if (timelines.length) return [...charts, ...engineCharts(seconds, fine)];
-  const running = mostInPhases(list, fine, ["prefill", "decode", "recompute"]);
-  const waiting = mostInPhases(list, fine, ["queue", "preempted"]);
+  const traced = requests.filter(isInScope);
+  const running = mostInPhases(traced, fine, ["prefill", "decode", "recompute"]);
+  const waiting = mostInPhases(traced, fine, ["queue", "preempted"]);
   return [...charts, { ...loadChart(fine, running, waiting), note: "traced only" }];
 }

@@ -22,10 +22,10 @@ function latencySummary(list, usual) {
   const usualHeading = element("span", "", "Usual p99");
   usualHeading.title = "Outside this period and every bad one";
   const headings = ["Latency", "p50", "p90", "p99", ...(outside ? [usualHeading] : [])];
-  const unsuccessful = list.filter(isUnsuccessful).length;
-  const preempted = list.filter((request) => request.preemptions).length;
+  const unsuccessful = scaled(list.filter(isUnsuccessful).length);
+  const preempted = scaled(list.filter((request) => request.preemptions).length);
   return [table(headings, tableRows), element("p", "counts",
-    element("b", "", count(list.length, "request")),
+    element("b", "", count(scaled(list.length), "request")),
     unsuccessful ? listLink({ outcome: ANY_UNSUCCESSFUL }, `${number(unsuccessful)} unsuccessful`) : null,
     preempted ? listLink({ role: "preempted" }, `${number(preempted)} preempted`) : null)];
 }
@@ -70,9 +70,9 @@ function culpritSummary(list) {
     if (!blame.id && offers("tenant", blame.tenant)) {
       link = button("text", () => change({ tenant: blame.tenant }), name);
     }
-    return [link, number(victims.length), duration(time)];
+    return [link, number(scaled(victims.length)), duration(scaled(time))];
   });
-  const victims = total(culprits, (culprit) => culprit.victims.length);
+  const victims = scaled(total(culprits, (culprit) => culprit.victims.length));
   const note = victims
     ? listLink({ role: "victim" }, `${count(victims, "request")} with a culprit`)
     : element("span", "muted", "No request names a culprit.");
@@ -82,13 +82,13 @@ function culpritSummary(list) {
 
 // All tenants stay listed while one is chosen, for comparison and to choose another.
 function tenantSummary() {
-  const tenants = tenantsOf(requests.filter((request) =>
+  const tenants = tenantsOf(traffic.filter((request) =>
     isInPeriod(request) && hasValue(request, "model") && hasValue(request, "server")));
   const shown = tenants.filter(({ name }, rank) => rank < MOST_ROWS || name === state.tenant);
   const tableRows = shown.map(({ name, requests: own, ttft, lost, cost }) => {
     const link = button("text", () => change({ tenant: name === state.tenant ? "" : name }), cut(name));
     link.setAttribute("aria-pressed", name === state.tenant);
-    return [link, number(own), duration(ttft), duration(lost), duration(cost)];
+    return [link, number(scaled(own)), duration(ttft), duration(scaled(lost)), duration(scaled(cost))];
   });
   const more = tenants.length - shown.length;
   return [table(["Tenants", "Requests", "TTFT p99", "Lost", "Cost others"], tableRows),
@@ -96,7 +96,7 @@ function tenantSummary() {
 }
 
 function renderSummary() {
-  const scope = requests.filter(isInScope);
+  const scope = traffic.filter(isInScope);
   const list = scope.filter(isInPeriod);
   byId("latency").replaceChildren(...latencySummary(list, scope.filter(isUsual)));
   byId("causes").replaceChildren(...causeSummary(list));

@@ -1,0 +1,149 @@
+"""A sampled file gives the figures of the whole traffic, and its table answers the manual's SQL."""
+
+import json
+import random
+import re
+import stat
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from tests.tools import tracefile
+from tests.tools.tracefile import decided, engine_span, logged, write
+from vllm_tracing.schema import names
+
+RESOURCE = {"host.name": "node1", "service.version": "7"}
+
+
+def traffic(kept_for=lambda number, is_slow: None):
+    """600 requests in a minute. Every tenth is `batch`'s, and waits long behind the one before."""
+    rng, journeys = random.Random(1), []
+    for number in range(600):
+        is_slow = number % 10 == 3
+        values = {
+            "vllm.tenant": "batch" if is_slow else "chat",
+            "vllm.kept_for": kept_for(number, is_slow),
+            "vllm.cause.ttft.queue_max_num_seqs": 4.0 if is_slow else None,
+            "http.request.header.x-team": ["a" if number % 40 else "b"],
+        }
+        lost = {"queue_max_num_seqs": rng.uniform(4, 6)} if is_slow else {}
+        culprit = (journeys[-1], 2 + number / 1000) if is_slow else None
+        own = rng.uniform(0.05, 0.3), rng.uniform(1, 2)
+        journeys.append(
+            decided(f"r{number}", number / 10, lost=lost, own=own, culprit=culprit, values=values)
+        )
+    return journeys
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sampled")
+    every = traffic(lambda number, is_slow: "slow" if is_slow else None)
+    exported = [each for number, each in enumerate(every) if number % 20 in (0, 3, 13)]
+    counts = {"vllm.coverage.ratio": 0.05, "vllm.coverage.unsampled_requests": 510}
+    note = engine_span(names.COVERAGE_SPAN, 0, 60, counts)
+    whole = traffic()
+    contents = {
+        "whole": whole,
+        "0%": logged(folder, whole, [], RESOURCE),
+        "5%": [note, *logged(folder, whole, whole[::20] + whole[3::10], RESOURCE)],
+        "no log": [note, *exported],
+    }
+    return {name: write(folder / name, own, RESOURCE) for name, own in contents.items()}
+
+
+def flat(value, path=""):
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {k: v for key, each in items for k, v in flat(each, f"{path}/{key}").items()}
+    return {path: value} if isinstance(value, int | float) else {f"{path}={value}": 0}
+
+
+@pytest.mark.parametrize("ratio", ["0%", "5%"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        (),
+        ("--by", "cause"),
+        ("--by", "service.version"),
+        ("--where", "vllm.tenant=batch"),
+        ("--where", "tenant!=batch", "--since", "08:00:20", "--until", "08:00:40"),
+    ],
+    ids=" ".join,
+)
+def test_the_figures_are_those_of_the_whole(tool, files, ratio, words):
+    def figures(name):
+        found = tool("explain", files[name], "--json", *words).json
+        keys = "requests outcomes latency causes tenants groups arrivals_a_second with_culprit"
+        return flat(
+            {key: found[key] for key in keys.split()}
+            | {"rows": (found["against_the_rest"] or {}).get("rows")}
+            | {"culprits": [each["seconds"] for each in found["worst_culprits"]]}
+            | {"slowest": [each["duration"] for each in found["slowest"]]}
+        )
+
+    assert figures(ratio) == pytest.approx(figures("whole"), rel=1e-3, abs=1e-5)
+
+
+def test_the_same_traffic_compares_as_equal(tool, files):
+    rows = tool("compare", files["whole"], files["5%"], "--json").json["rows"]
+    assert len(rows) > 15 and all(row["ratio"] == pytest.approx(1, rel=1e-3) for row in rows)
+
+
+def test_without_the_log_kept_traces_are_listed_but_not_counted(tool, files):
+    whole, found = (tool("explain", files[name], "--json").json for name in ("whole", "no log"))
+    assert found["requests"] == 30 and found["latency"]["first_token"]["p99"] < 0.4
+    assert found["arrivals_a_second"] == pytest.approx(10, rel=0.01)
+    assert [each["id"] for each in found["slowest"]] == [each["id"] for each in whole["slowest"]]
+    assert found["worst_culprits"][0]["id"] == "r592"
+
+
+def test_an_attribute_that_only_traces_have_is_said_to_be_sampled(tool, files):
+    found = tool("explain", files["5%"], "--json", "--by", "http.request.header.x-team").json
+    assert found["requests"] == found["traces"] == 90 and len(found["groups"]) == 2
+    assert "only the sampled traces have http.request.header.x-team" in " ".join(found["notes"])
+
+
+def test_a_damaged_part_of_the_log_is_a_hole(tool, files, tmp_path):
+    lines = Path(files["0%"]).read_text().splitlines(True)
+    lines[2] = lines[2].replace('[0,', '[\\"x\\",', 1)
+    (path := tmp_path / "damaged").write_text("".join(lines))
+    done = tool("explain", path, "--json")
+    assert "1 malformed span" in done.err and done.json["requests"] == 500
+    assert [hole["requests"] for hole in done.json["holes"]] == [100]
+
+
+def test_json_lists_only_the_top_of_many_tenants(tool, tmp_path):
+    crowd = [decided(f"r{n}", n / 10, values={"vllm.tenant": f"t{n}"}) for n in range(150)]
+    path = write(tmp_path / "t.jsonl", crowd)
+    for words, listed in (((), 100), (("--top", 3), 3)):
+        found = tool("explain", path, "--json", *words).json
+        assert (len(found["tenants"]), found["tenants_omitted"]) == (listed, 150 - listed)
+
+
+def test_the_manuals_queries_run_on_the_table(tool, files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):  # It replaces an earlier table.
+        assert "Wrote 600 requests" in tool("table", files["5%"], "-o", "requests.parquet").err
+    assert stat.S_IMODE(Path("requests.parquet").stat().st_mode) == 0o600
+    manual = (Path(__file__).parents[2] / "docs" / "tables.md").read_text()
+    tenants, minutes = (duckdb.sql(sql).fetchall() for sql in re.findall("```sql(.*?)```", manual, re.S))
+    truth = {each["value"]: each for each in tool("explain", files["whole"], "--json").json["tenants"]}
+    assert len(tenants) == 2
+    for name, requests, p99, device_time in tenants:
+        own = truth[name]
+        expected = own["requests"], own["latency"]["first_token"]["p99"], own["device_time"]
+        assert (requests, p99, device_time) == pytest.approx(expected, rel=1e-4)
+    assert minutes == [("08:00", "node1", 60, pytest.approx(4.0))]
+    assert duckdb.sql("SELECT count(request_id) FROM 'requests.parquet'").fetchall() == [(90,)]
+
+
+def test_a_table_keeps_client_text_and_replaces_no_other_file(tool, tmp_path):
+    names = tracefile.HOSTILE_IDS[:4]
+    path = write(tmp_path / "t", [decided(n, i, values={"vllm.tenant": n}) for i, n in enumerate(names)])
+    assert tool("table", path, "-o", table := tmp_path / "t.parquet").code == 0
+    rows = duckdb.read_parquet(str(table)).select("request_id, tenant").fetchall()
+    assert rows == [(name, name) for name in names]
+    assert "not an earlier table" in tool("table", path, "-o", path).err
+    assert json.loads(Path(path).read_text().splitlines()[0])
