@@ -84,10 +84,10 @@ def write(path: Path, journeys: Iterable[Any], spans: int) -> tuple[int, int]:
     return written, requests
 
 
-def run(*words: object) -> tuple[Cost, bytes]:
+def run(*words: object, cwd: Path | None = None) -> tuple[Cost, bytes]:
     command = [sys.executable, "-m", "vllm_tracing", *map(str, words)]
     with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(command, cwd=cwd, stdout=output, stderr=subprocess.STDOUT)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)

@@ -13,7 +13,6 @@ import pytest
 from tests.support.server import Server
 from tests.support.traces import Caller
 from tests.support.waiting import eventually
-from tests.tools import processes
 
 REQUESTS, A_SECOND = 100, 25
 
@@ -38,12 +37,6 @@ def server(tmp_path_factory):
         yield server
 
 
-def tool(server, *words):
-    done = processes.run(*words, text=True, env=server.env)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def call(server, number, began, callers_sample):
     rng, tenant = random.Random(number), "batch" if number % 6 == 0 else "chat"
     prompt = [rng.randrange(100, 9000) for _ in range(1200 if tenant == "batch" else 40)]
@@ -60,15 +53,15 @@ def call(server, number, began, callers_sample):
 @pytest.mark.parametrize(("ratio", "callers_sample"), [(0.05, False), (0, False), (1, True)])
 def test_counts_percentiles_and_the_workload(server, tmp_path, ratio, callers_sample):
     file = tmp_path / "traces.jsonl"
-    tool(server, "set", f"OTEL_TRACES_SAMPLER_ARG={ratio}", f"TRACE_VLLM_FILE={file}")
+    server.tool("set", f"OTEL_TRACES_SAMPLER_ARG={ratio}", f"TRACE_VLLM_FILE={file}")
     with ThreadPoolExecutor(REQUESTS) as pool:
         began = time.monotonic()
         calls = list(pool.map(lambda n: call(server, n, began, callers_sample), range(REQUESTS)))
     server.assert_no_state_left()
 
     def whole():
-        tool(server, "dump", "-o", "/dev/null")  # This writes the log ahead of its time.
-        summary = json.loads(tool(server, "explain", file, "--json"))
+        server.tool("dump", "-o", "/dev/null")  # This writes the log ahead of its time.
+        summary = json.loads(server.tool("explain", file, "--json"))
         return summary["requests"] >= REQUESTS and summary
 
     summary = eventually(whole, "the log", interval=0.5)
@@ -81,10 +74,13 @@ def test_counts_percentiles_and_the_workload(server, tmp_path, ratio, callers_sa
     for measure in ("first_token", "duration"):
         for rank in (50, 90, 99):
             seen = [getattr(each, measure) for each in calls]
-            truth, ours = np.percentile(seen, rank, method="inverted_cdf"), summary["latency"][measure]
+            truth, ours = (
+                np.percentile(seen, rank, method="inverted_cdf"),
+                summary["latency"][measure],
+            )
             print(ratio, measure, rank, truth, ours[f"p{rank}"], summary["traces"])
             # On a crowded host, the client's threads are late by up to the absolute part.
             assert ours[f"p{rank}"] == pytest.approx(truth, rel=0.05, abs=0.1)
-    lines = map(json.loads, tool(server, "workload", file).splitlines())
+    lines = map(json.loads, server.tool("workload", file).splitlines())
     lengths = [(line["input_length"], line["output_length"]) for line in lines]
     assert sorted(lengths) == sorted(each.usage for each in calls)

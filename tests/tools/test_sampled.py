@@ -107,7 +107,7 @@ def test_an_attribute_that_only_traces_have_is_said_to_be_sampled(tool, files):
 
 def test_a_damaged_part_of_the_log_is_a_hole(tool, files, tmp_path):
     lines = Path(files["0%"]).read_text().splitlines(True)
-    lines[2] = lines[2].replace('[0,', '[\\"x\\",', 1)
+    lines[2] = lines[2].replace("[0,", '[\\"x\\",', 1)
     (path := tmp_path / "damaged").write_text("".join(lines))
     done = tool("explain", path, "--json")
     assert "1 malformed span" in done.err and done.json["requests"] == 500
@@ -128,8 +128,12 @@ def test_the_manuals_queries_run_on_the_table(tool, files, tmp_path, monkeypatch
         assert "Wrote 600 requests" in tool("table", files["5%"], "-o", "requests.parquet").err
     assert stat.S_IMODE(Path("requests.parquet").stat().st_mode) == 0o600
     manual = (Path(__file__).parents[2] / "docs" / "tables.md").read_text()
-    tenants, minutes = (duckdb.sql(sql).fetchall() for sql in re.findall("```sql(.*?)```", manual, re.S))
-    truth = {each["value"]: each for each in tool("explain", files["whole"], "--json").json["tenants"]}
+    tenants, minutes = (
+        duckdb.sql(sql).fetchall() for sql in re.findall("```sql(.*?)```", manual, re.S)
+    )
+    truth = {
+        each["value"]: each for each in tool("explain", files["whole"], "--json").json["tenants"]
+    }
     assert len(tenants) == 2
     for name, requests, p99, device_time in tenants:
         own = truth[name]
@@ -141,7 +145,9 @@ def test_the_manuals_queries_run_on_the_table(tool, files, tmp_path, monkeypatch
 
 def test_a_table_keeps_client_text_and_replaces_no_other_file(tool, tmp_path):
     names = tracefile.HOSTILE_IDS[:4]
-    path = write(tmp_path / "t", [decided(n, i, values={"vllm.tenant": n}) for i, n in enumerate(names)])
+    path = write(
+        tmp_path / "t", [decided(n, i, values={"vllm.tenant": n}) for i, n in enumerate(names)]
+    )
     assert tool("table", path, "-o", table := tmp_path / "t.parquet").code == 0
     rows = duckdb.read_parquet(str(table)).select("request_id, tenant").fetchall()
     assert rows == [(name, name) for name in names]

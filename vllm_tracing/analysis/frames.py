@@ -106,4 +106,6 @@ def _value(value: Any) -> otlp.Value:
     kind = value.WhichOneof("value")
     if kind == "array_value":
         return otlp.Value(array_value=otlp.Array(list(map(_value, value.array_value.values))))
-    return otlp.Value(**{kind: getattr(value, kind)} if kind in otlp.Value.__struct_fields__ else {})
+    return otlp.Value(
+        **{kind: getattr(value, kind)} if kind in otlp.Value.__struct_fields__ else {}
+    )

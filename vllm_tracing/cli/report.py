@@ -57,7 +57,9 @@ def run(args: argparse.Namespace) -> int:
         terminal = Terminal(sys.stderr)
         viewer = "at ui.perfetto.dev" if args.perfetto else "in a browser"
         name = terminal.paint(terminal.text(path), "bold")
-        size = len(traces.requests) if args.perfetto else max(traces.table.size, len(traces.requests))
+        size = (
+            len(traces.requests) if args.perfetto else max(traces.table.size, len(traces.requests))
+        )
         terminal.print(f"Wrote {count(size, 'request')} to {name}. Open it {viewer}.")
         if traces.simulated:
             terminal.print(terminal.paint(SIMULATED_NOTE, "dim"))

@@ -1,6 +1,6 @@
 """Write one row for each request as Parquet, for SQL in DuckDB, ClickHouse or Spark.
 
-  vllm-tracing table traces.jsonl* -o requests.parquet
+vllm-tracing table traces.jsonl* -o requests.parquet
 """
 
 import argparse

@@ -68,7 +68,9 @@ def _compress(path: str) -> None:
             fcntl.flock(source, fcntl.LOCK_EX)
         os.stat(path)
         try:
-            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+            descriptor = os.open(
+                draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600
+            )
             with open(descriptor, "wb") as file, gzip.open(file, "wb", compresslevel=6) as packed:
                 shutil.copyfileobj(source, packed, _BLOCK)
             os.replace(draft, f"{path}.gz")
