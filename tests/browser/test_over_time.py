@@ -131,6 +131,28 @@ def test_the_summary_agrees_with_explain(busy, recording, capsys, tenant):
     ]
 
 
+@pytest.mark.parametrize("one_in", [20, 0])
+def test_the_summary_of_a_sampled_file_is_that_of_the_whole(open_report, tmp_path, one_in):
+    def summary(page):
+        return [rows(page, section) for section in ("latency", "causes", "tenants")]
+
+    every = tracefile.two_tenants()
+    whole = summary(open_report(every))
+    exported = every[3::one_in] if one_in else []
+    page = open_report(tracefile.logged(tmp_path, every, exported))
+    assert summary(page) == whole and "600 requests" in page.inner_text("#latency")
+    assert len(rows(page, "culprits")) == 5 and page.locator("canvas").first.is_visible()
+    assert not one_in or len(lanes(page)) == 30
+
+
+def test_past_its_limit_the_page_estimates_and_says_so(open_report, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_tracing.report.rows.MOST_TRAFFIC", 300)
+    page = open_report(tracefile.logged(tmp_path, tracefile.two_tenants(), []))
+    assert "600 requests" in page.inner_text("#latency")
+    assert int(rows(page, "tenants")["chat"][0]) == pytest.approx(540, abs=30)
+    assert "drawn at random" in page.inner_text("#notes")
+
+
 def test_a_freeze_and_a_crash_are_marked_and_lead_to_their_requests(open_report):
     batch = {"vllm.batch.size": 2, "vllm.batch.request_ids": ["r19", "r20"]}
     batch["vllm.batch.joined_request_ids"] = ["r20"]

@@ -1,7 +1,6 @@
 """A sampled file gives the figures of the whole traffic, and its table answers the manual's SQL."""
 
 import json
-import random
 import re
 import stat
 from pathlib import Path
@@ -10,40 +9,20 @@ import duckdb
 import pytest
 
 from tests.tools import tracefile
-from tests.tools.tracefile import decided, engine_span, logged, write
+from tests.tools.tracefile import decided, engine_span, logged, two_tenants, write
 from vllm_tracing.schema import names
 
 RESOURCE = {"host.name": "node1", "service.version": "7"}
 
 
-def traffic(kept_for=lambda number, is_slow: None):
-    """600 requests in a minute. Every tenth is `batch`'s, and waits long behind the one before."""
-    rng, journeys = random.Random(1), []
-    for number in range(600):
-        is_slow = number % 10 == 3
-        values = {
-            "vllm.tenant": "batch" if is_slow else "chat",
-            "vllm.kept_for": kept_for(number, is_slow),
-            "vllm.cause.ttft.queue_max_num_seqs": 4.0 if is_slow else None,
-            "http.request.header.x-team": ["a" if number % 40 else "b"],
-        }
-        lost = {"queue_max_num_seqs": rng.uniform(4, 6)} if is_slow else {}
-        culprit = (journeys[-1], 2 + number / 1000) if is_slow else None
-        own = rng.uniform(0.05, 0.3), rng.uniform(1, 2)
-        journeys.append(
-            decided(f"r{number}", number / 10, lost=lost, own=own, culprit=culprit, values=values)
-        )
-    return journeys
-
-
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sampled")
-    every = traffic(lambda number, is_slow: "slow" if is_slow else None)
+    every = two_tenants(lambda number, is_slow: "slow" if is_slow else None)
     exported = [each for number, each in enumerate(every) if number % 20 in (0, 3, 13)]
     counts = {"vllm.coverage.ratio": 0.05, "vllm.coverage.unsampled_requests": 510}
     note = engine_span(names.COVERAGE_SPAN, 0, 60, counts)
-    whole = traffic()
+    whole = two_tenants()
     contents = {
         "whole": whole,
         "0%": logged(folder, whole, [], RESOURCE),

@@ -318,3 +318,23 @@ def traffic(requests, seed=0):
             yield journey(name, start, phases, culprit=culprit, stall=0.4)
         else:
             yield journey(name, start, phases)
+
+
+def two_tenants(kept_for=lambda number, is_slow: None):
+    """600 requests in a minute. Every tenth is `batch`'s, and waits long behind the one before."""
+    rng, journeys = random.Random(1), []
+    for number in range(600):
+        is_slow = number % 10 == 3
+        values = {
+            "vllm.tenant": "batch" if is_slow else "chat",
+            "vllm.kept_for": kept_for(number, is_slow),
+            "vllm.cause.ttft.queue_max_num_seqs": 4.0 if is_slow else None,
+            "http.request.header.x-team": ["a" if number % 40 else "b"],
+        }
+        lost = {"queue_max_num_seqs": rng.uniform(4, 6)} if is_slow else {}
+        culprit = (journeys[-1], 2 + number / 1000) if is_slow else None
+        own = rng.uniform(0.05, 0.3), rng.uniform(1, 2)
+        journeys.append(
+            decided(f"r{number}", number / 10, lost=lost, own=own, culprit=culprit, values=values)
+        )
+    return journeys

@@ -21,9 +21,8 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="*",
         metavar="FILE",
-        help="a trace file, plain, gzip or zstd: from TRACE_VLLM_FILE, the Collector's file exporter, "
-        "Grafana, Tempo or Jaeger. Several, such as traces.jsonl*, are read as one; - is standard "
-        "input",
+        help="a trace file, plain or compressed: from TRACE_VLLM_FILE, the Collector, Grafana, "
+        "Tempo or Jaeger. Several, such as traces.jsonl*, are read as one; - is standard input",
     )
     parser.add_argument(
         "--live",
