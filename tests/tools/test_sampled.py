@@ -10,6 +10,7 @@ import pytest
 
 from tests.tools import tracefile
 from tests.tools.tracefile import decided, engine_span, logged, two_tenants, write
+from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.schema import names
 
 RESOURCE = {"host.name": "node1", "service.version": "7"}
@@ -25,6 +26,7 @@ def files(tmp_path_factory):
     whole = two_tenants()
     contents = {
         "whole": whole,
+        "100%": logged(folder, whole, whole, RESOURCE),
         "0%": logged(folder, whole, [], RESOURCE),
         "5%": [note, *logged(folder, whole, whole[::20] + whole[3::10], RESOURCE)],
         "no log": [note, *exported],
@@ -63,6 +65,19 @@ def test_the_figures_are_those_of_the_whole(tool, files, ratio, words):
         )
 
     assert figures(ratio) == pytest.approx(figures("whole"), rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("words", [(), ("--where", "tenant=batch"), ("--since", "08:00:30")])
+@pytest.mark.parametrize("copies", [1, 2])
+def test_skimming_the_traces_changes_no_answer(tool, files, monkeypatch, words, copies):
+    def answer():
+        found = tool("explain", *[files["100%"]] * copies, "--json", *words).json
+        return flat(found | {"spans": None})
+
+    assert len(read_traces([files["100%"]], skim=True).briefs) == 600
+    skimmed = answer()
+    monkeypatch.setattr("vllm_tracing.cli.explain.can_skim", lambda *_: False)
+    assert skimmed == pytest.approx(answer(), rel=1e-3, abs=1e-5)
 
 
 def test_the_same_traffic_compares_as_equal(tool, files):

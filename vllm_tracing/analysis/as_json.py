@@ -129,7 +129,7 @@ def summary_json(found: Investigation) -> Json:
         },
         **_times_json(summary.start_ns, summary.end_ns),
         "models": summary.models,
-        "traces": len(traces.requests),
+        "traces": traces.traced,
         "arrivals_a_second": traces.arrivals_a_second,
         "holes": [
             {"server": server.name, **_times_json(start_ns, end_ns), "requests": requests}

@@ -88,7 +88,7 @@ def _span(span: Any) -> otlp.Span:
         name=span.name,
         start_time_unix_nano=span.start_time_unix_nano,
         end_time_unix_nano=span.end_time_unix_nano,
-        attributes=_pairs(span.attributes),
+        attributes=otlp.raw(_pairs(span.attributes)),
         # The readers use only the last event.
         events=[
             otlp.raw(otlp.Event(name=event.name, attributes=_pairs(event.attributes)))

@@ -261,6 +261,14 @@ class Event:
         return self.kind != "startup" or bool(self.span.error_type or self.state)
 
 
+class Brief(NamedTuple):
+    """What is kept of a trace that was only skimmed."""
+
+    trace_id: str
+    id: str
+    delayed_others: float | None
+
+
 class Hole(NamedTuple):
     """The files lack the requests that ended on a server in this time."""
 
@@ -277,6 +285,7 @@ class Traces:
     files: list[str]
     table: Table = table_of(())  # Of all the traffic. Figures come from this.
     requests: list[Request] = field(default_factory=list)  # Those with a trace, for the detail.
+    briefs: dict[str, Brief] = field(default_factory=dict)  # By the span id.
     holes: list[Hole] = field(default_factory=list)
     only_traced_for: str | None = None  # An attribute for which the table was cut to the traces.
     timelines: list[Timeline] = field(default_factory=list)
@@ -312,6 +321,12 @@ class Traces:
             return None
         first, last = self.table.columns["start_ns"][[0, -1]].tolist()
         return self.arrival_rate(self.table.rows(np.arange(1, size)), [(first, last)])
+
+    @property
+    def traced(self) -> int:
+        """How many of its requests have a trace in the files."""
+        is_skimmed = map(self.briefs.__contains__, self.table.columns["span_id"].tolist())
+        return len(self.requests) + sum(is_skimmed)
 
     @property
     def uncounted(self) -> list[Request]:

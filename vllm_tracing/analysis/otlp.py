@@ -1,6 +1,7 @@
 """The parts of OTLP's JSON that the readers use, whichever program saved it."""
 
 import base64
+import json
 import re
 from collections.abc import Iterator, Sequence
 from sys import intern
@@ -19,7 +20,7 @@ class _Message(Struct, rename="camel", gc=False):
     pass
 
 
-class Value(_Message):
+class Value(_Message, omit_defaults=True):
     string_value: str | None = None
     double_value: float | None = None
     int_value: int | None = None
@@ -45,15 +46,19 @@ class Pair(_Message):
     value: Value | None = None
 
 
+def _bare(pairs: Sequence[Pair] | None) -> Json:
+    return {
+        pair.key: value.double_value or value.int_value or value.bare()
+        for pair in pairs or ()
+        if (value := pair.value) is not None
+    }
+
+
 class Attributed(_Message, kw_only=True):
     attributes: Sequence[Pair] | None = None
 
     def bare_attributes(self) -> Json:
-        return {
-            pair.key: value.double_value or value.int_value or value.bare()
-            for pair in self.attributes or ()
-            if (value := pair.value) is not None
-        }
+        return _bare(self.attributes)
 
 
 class Event(Attributed):
@@ -65,7 +70,7 @@ class Link(_Message):
     span_id: str = ""
 
 
-class Span(Attributed):
+class Span(_Message):
     trace_id: str = ""
     span_id: str = ""
     parent_span_id: str | None = None
@@ -74,6 +79,10 @@ class Span(Attributed):
     end_time_unix_nano: int | float = 0
     events: Sequence[Raw] | None = None  # They are a third of a file, and few are needed.
     links: Sequence[Link] | None = None
+    attributes: Raw = Raw(b"[]")  # Decoded when they are asked for.
+
+    def bare_attributes(self) -> Json:
+        return _bare(_decode_pairs(self.attributes))
 
     def identity(self) -> tuple[str, str, str, int, int]:
         """The fields that every `Spanned` begins with."""
@@ -108,11 +117,15 @@ class Document(_Message):
 
 
 decode_document = msgspec.json.Decoder(Document, strict=False).decode
+_decode_pairs = msgspec.json.Decoder(list[Pair] | None, strict=False).decode
 decode_event = msgspec.json.Decoder(Event, strict=False).decode
 
 
-def raw(event: Any) -> Raw:
-    return Raw(msgspec.json.encode(event))
+def raw(value: Any) -> Raw:
+    try:
+        return Raw(msgspec.json.encode(value))
+    except UnicodeError:  # Half of a surrogate pair, which becomes "?".
+        return Raw(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
 
 def _id(value: str, digits: int) -> str:
@@ -133,6 +146,7 @@ def document_from(parsed: Json) -> Document:
     for resource, span in _spans_in(parsed):
         try:
             span = _from_jaeger(span) if "spans" in parsed else span
+            span["attributes"] = raw(span.get("attributes"))
             span["events"] = list(map(raw, span.get("events") or ()))
             batches.append(
                 Batch(resource, [Scope([msgspec.convert(span, Span, strict=False)])]),

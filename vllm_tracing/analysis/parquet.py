@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.table import Column, Table
 from vllm_tracing.schema.causes import CAUSES
 from vllm_tracing.schema.request_log import Row
@@ -15,25 +16,27 @@ _WHOLE = ("tokens", "priority", "media", "engine", "preemptions")
 _RESOURCE = {"host": "host.name", "service": "service.name", "version": "service.version"}
 
 
-def parquet_of(table: Table) -> bytes:
+def parquet_of(traces: Traces) -> bytes:
     """Every cause has its columns, so that files can be queried together."""
+    table = traces.table
     causes, sink = list(dict.fromkeys([*CAUSES, *table.ledger])), pa.BufferOutputStream()
-    schema = _arrow(table.rows([]), causes).schema
+    schema = _arrow(table.rows([]), causes, traces).schema
     with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
         for first in range(0, table.size, _ROWS_IN_A_GROUP):
             numbers = np.arange(first, min(first + _ROWS_IN_A_GROUP, table.size))
-            writer.write_table(_arrow(table.rows(numbers), causes))
+            writer.write_table(_arrow(table.rows(numbers), causes, traces))
     return bytes(sink.getvalue())
 
 
-def _arrow(table: Table, causes: list[str]) -> pa.Table:
+def _arrow(table: Table, causes: list[str], traces: Traces) -> pa.Table:
     own, zeros = table.columns, np.zeros(table.size)
-    servers, traces = own["server"].tolist(), own["trace"].tolist()
+    servers, pairs = own["server"].tolist(), zip(own["trace"], own["span_id"], strict=True)
+    named = [trace or traces.briefs.get(span_id) for trace, span_id in pairs]
     texts = {
         "server": [server.name for server in servers],
         **{name: [s.resource.get(key) for s in servers] for name, key in _RESOURCE.items()},
-        "request_id": [trace and trace.id for trace in traces],
-        "trace_id": [trace and trace.trace_id for trace in traces],
+        "request_id": [trace and trace.id for trace in named],
+        "trace_id": [trace and trace.trace_id for trace in named],
     }
     return pa.table(
         {

@@ -12,6 +12,7 @@ from vllm_tracing.analysis.engine_spans import EngineSpans
 from vllm_tracing.analysis.handover import join_halves
 from vllm_tracing.analysis.model import Core, Request, Server, Traces
 from vllm_tracing.analysis.request_log import RequestLog
+from vllm_tracing.analysis.skimming import Skimmer
 from vllm_tracing.analysis.source import Source, UnreadableFile
 from vllm_tracing.analysis.upgrade import Upgrade
 from vllm_tracing.analysis.wording import count, label
@@ -22,6 +23,8 @@ from vllm_tracing.schema.coverage import FORMAT, FORMAT_ATTRIBUTE
 from vllm_tracing.schema.verdict import Verdict
 
 _PHASE_SPANS = {f"vllm.{phase}": phase for phase in names.CORE_PHASES}
+_OF_A_REQUEST = {names.REQUEST_SPAN, names.CORE_SPAN, *_PHASE_SPANS}
+_WAITS = ("queue", "preempted")
 _WAIT_REASON = name_of(Phase, "wait_reason")
 _ORDER = attrgetter("start_ns", "span_id")
 
@@ -35,14 +38,18 @@ def read_traces(
     *,
     by_node: bool = False,
     for_replay: bool = False,
+    skim: bool = False,
 ) -> Traces:
     """Raises UnreadableFile for a file of the wrong kind, or if no file holds a request.
 
     With `by_node`, the halves of a split request stay two requests, each on its own server. With
-    `for_replay`, `requests` has one for each row of the log, whether or not it has a trace.
+    `for_replay`, `requests` has one for each row of the log, whether or not it has a trace. With
+    `skim`, most traces that have a row are only in `briefs`, which takes a fraction of the time.
     """
-    joiner = _Joiner(Traces([source.name_of(path) for path in paths]), RequestLog(for_replay))
     sizes = [source.size_of(path) for path in paths]
+    # Several crashes are set against all other traces, so it must be possible to read again.
+    skim = skim and None not in sizes and "-" not in paths
+    joiner = _Joiner(Traces([source.name_of(path) for path in paths]), RequestLog(for_replay), skim)
     total = 0 if None in sizes else sum(filter(None, sizes))
     done = 0
 
@@ -58,17 +65,21 @@ def read_traces(
     try:
         for path in paths:
             joiner.read(path, on_bytes)
-        return joiner.finish(by_node)
+        traces = joiner.finish(by_node)
     finally:
         if collecting:
             gc.enable()
+    if traces.briefs and sum(event.kind == "crash" for event in traces.events) > 1:
+        return read_traces(paths, on_progress, by_node=by_node)
+    return traces
 
 
 class _Joiner:
     """Spans are kept by their trace id followed by their span id."""
 
-    def __init__(self, traces: Traces, log: RequestLog) -> None:
+    def __init__(self, traces: Traces, log: RequestLog, skim: bool) -> None:
         self.traces, self._log = traces, log
+        self._skimmer = Skimmer(traces, self._add) if skim else None
         self._requests: dict[str, Request] = {}
         self._cores: dict[str, Core] = {}
         self._phases: defaultdict[str, list[Phase]] = defaultdict(list)  # By their core.
@@ -77,18 +88,18 @@ class _Joiner:
         self._server: Server | None = None
         self._engine_spans, self._upgrade = EngineSpans(traces), Upgrade()
         self._foreign_spans = 0
+        self._malformed: Counter[str] = Counter()  # By the file in which their server was last.
+        self._file_of: dict[Server, str] = {}
 
     def read(self, path: Source, on_bytes: Callable[[int], None]) -> None:
-        name, malformed = source.name_of(path), 0
+        name = source.name_of(path)
         try:
             for document in source.documents(path, on_bytes, self.traces.warnings.append):
-                malformed += document.malformed
+                self._malformed[name] += document.malformed
                 for batch in document.resource_spans:
-                    malformed += self._add_batch(batch, name)
+                    self._add_batch(batch, name)
         except MemoryError:
             raise UnreadableFile(f"{name} needs more memory than this process may use.") from None
-        if malformed:
-            self.traces.warnings.append(f"{name}: skipped {count(malformed, 'malformed span')}.")
 
     def _server_of(self, resource: otlp.Attributed | None, file: str) -> Server:
         found = resource.bare_attributes() if resource else {}
@@ -102,24 +113,29 @@ class _Joiner:
         identity = tuple(map(labels.get, ("service.instance.id", "host.name", "service.name")))
         return self._servers.setdefault(identity, Server(labels))
 
-    def _add_batch(self, batch: otlp.Batch, file: str) -> int:
-        """Returns how many of its spans were malformed."""
+    def _add_batch(self, batch: otlp.Batch, file: str) -> None:
         if self._server is None or batch.resource != self._resource:
             self._resource, self._server = batch.resource, self._server_of(batch.resource, file)
-        malformed = 0
+        server, skimmer = self._server, self._skimmer
+        self._file_of[server] = file
         for scope in batch.scope_spans:
             self.traces.spans += len(scope.spans)
             for span in scope.spans:
-                try:
-                    self._add_span(span, self._server)
-                except otlp.MALFORMED:
-                    malformed += 1
-        return malformed
+                if skimmer and span.name in _OF_A_REQUEST and FORMAT_ATTRIBUTE in server.resource:
+                    skimmer.hold(span, server)
+                else:
+                    self._add(span, server)
+
+    def _add(self, span: otlp.Span, server: Server) -> None:
+        try:
+            self._add_span(span, server)
+        except otlp.MALFORMED:
+            self._malformed[self._file_of[server]] += 1
 
     def _add_span(self, span: otlp.Span, server: Server) -> None:
         if name := _PHASE_SPANS.get(span.name or ""):
             phase = Phase(*span.identity(), name)
-            if span.attributes and (reason := span.bare_attributes().get(_WAIT_REASON)):
+            if name in _WAITS and (reason := span.bare_attributes().get(_WAIT_REASON)):
                 phase.wait_reason = str(reason)
             self._phases[phase.trace_id + phase.parent_id].append(phase)
         elif span.name == names.CORE_SPAN:
@@ -127,7 +143,9 @@ class _Joiner:
         elif span.name == names.REQUEST_SPAN:
             self._add_request(span, server)
         elif span.name == names.REQUEST_LOG_SPAN:
-            self._log.add(span, server)
+            rows = self._log.add(span, server)
+            if self._skimmer and "span_id" in rows:
+                self._skimmer.on_rows(rows["span_id"], rows.get("delayed_others", [None]))
         elif not self._engine_spans.add(span, server):
             self.traces.other_spans += 1
 
@@ -174,7 +192,7 @@ class _Joiner:
                 if not parent.cores:
                     parent.cores, parent.main_core = [], core
                 cast(list[Core], parent.cores).append(core)
-            else:
+            elif core.parent_id not in self.traces.briefs:
                 self._requests[key] = joining.request_for(core)
         for request in self._requests.values():
             if len(request.cores) > 1:
@@ -183,6 +201,10 @@ class _Joiner:
 
     def finish(self, by_node: bool) -> Traces:
         traces = self.traces
+        if self._skimmer:
+            self._skimmer.release()
+        for name, spans in (+self._malformed).items():
+            traces.warnings.append(f"{name}: skipped {count(spans, 'malformed span')}.")
         traces.other_spans += self._foreign_spans
         self._join_cores()
         self._engine_spans.finish()

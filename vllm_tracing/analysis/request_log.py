@@ -46,12 +46,12 @@ class RequestLog:
     def servers(self) -> list[Server]:
         return list(self._notes)
 
-    def add(self, span: Span, server: Server) -> None:
-        """Raises ValueError if a column is damaged, or was cut short."""
+    def add(self, span: Span, server: Server) -> dict[str, Sequence[Any]]:
+        """Returns its columns. Raises ValueError if a column is damaged, or was cut short."""
         identity, attributes = span.identity(), span.bare_attributes()
         note, columns = from_attributes(LogNote, attributes, *identity), {}
         if note.span_id in self._seen:
-            return
+            return {}
         for key, text in attributes.items():
             name = key.removeprefix(PREFIX)
             field, dot, _ = name.partition(".")
@@ -73,6 +73,7 @@ class RequestLog:
         self._notes[server].append(note)
         if note.rows_before is None:
             self._of_dumps.append((server, range(first, self._builder.size)))
+        return columns
 
     def finish(self, traces: Traces) -> None:
         """Call it when the requests are whole."""
@@ -182,14 +183,14 @@ def _known(value: float) -> float | None:
 
 
 def requests_from(table: Table) -> Iterator[Request]:
-    """What each row tells of its request, which then has no ids and no cores."""
+    """What each row tells of its request, which then has no cores."""
     columns = {name: column.tolist() for name, column in table.columns.items()}
     ledgers = {cause: column.tolist() for cause, column in table.ledger.items()}
     for number in range(table.size):
         row: dict[str, Any] = {name: each[number] for name, each in columns.items()}
         row |= {name: None for name, value in row.items() if value != value}  # NaN.
         ledger = {cause: s for cause, each in ledgers.items() if (s := each[number])}
-        request = Request("", "", "", row["start_ns"], row["end_ns"], server=row["server"])
+        request = Request("", row["span_id"] or "", "", row["start_ns"], row["end_ns"], server=row["server"])
         for name in COPIED_FROM_REQUEST:
             is_whole = row[name] is not None and name.endswith(("tokens", "priority"))
             setattr(request, name, int(row[name]) if is_whole else row[name])

@@ -67,6 +67,11 @@ def _resource_has(traces: Traces, key: str) -> bool:
     return any(key in server.resource for server in traces.servers)
 
 
+def rows_have(key: str) -> bool:
+    """Whether the traces need not be read for it, as far as can be told beforehand."""
+    return key in SHORT_KEYS or key in _COLUMNS or key.startswith(("service.", "host.", "k8s."))
+
+
 def able_to_label(traces: Traces, key: str) -> Traces:
     """If only traces have that attribute, the table is cut to the sampled ones."""
     is_in_rows = key in SHORT_KEYS or key in _COLUMNS or _resource_has(traces, key)

@@ -13,8 +13,10 @@ from vllm_tracing.analysis.selection import Groups, group_by
 from vllm_tracing.analysis.table import Table, among, table_of
 from vllm_tracing.analysis.wording import clock, count, duration
 from vllm_tracing.schema.causes import ROUTINE
+from vllm_tracing.schema.verdict import Verdict
 
 _NOTABLE_SECONDS = 1.0
+
 SIMULATED_NOTE = "The device was simulated: vLLM and its scheduler ran, but no model did."
 _DERIVED = (
     "no verdict, so the causes are derived from the phases. Own prefill and own decode can then "
@@ -68,7 +70,7 @@ def culprits_of(traces: Traces, top: int) -> list[Offender]:
         )
         for key, tenant, cause, seconds, unusual, length, victim in rows:
             if (culprit := culprits.get(identity := (key, None if key else tenant))) is None:
-                own = by_span_id.get(key)
+                own = by_span_id.get(key) or _skimmed(traces, key)
                 name = own.id if own else key and f"span {key}"
                 culprit = culprits[identity] = Offender(name, tenant, request=own, cause=cause)
             if victim:
@@ -80,6 +82,13 @@ def culprits_of(traces: Traces, top: int) -> list[Offender]:
     return heapq.nlargest(top, culprits.values(), key=lambda culprit: culprit.seconds)
 
 
+def _skimmed(traces: Traces, span_id: str) -> Request | None:
+    if (brief := traces.briefs.get(span_id)) is None:
+        return None
+    verdict = Verdict(delayed_others=brief.delayed_others)
+    return Request(brief.trace_id, span_id, "", 0, 0, id=brief.id, verdict=verdict)
+
+
 def _slowest(traces: Traces, top: int) -> list[Request]:
     traced = heapq.nlargest(top, traces.requests, key=lambda request: request.seconds)
     rows = traces.table.rows(np.argsort(-traces.table.columns["duration"])[:top])
@@ -87,8 +96,11 @@ def _slowest(traces: Traces, top: int) -> list[Request]:
         request
         for request in requests_from(rows.rows(among(rows.columns["trace"], [None])))
         # A culprit's trace can be exported after its row.
-        if all(abs(request.start_ns - other.start_ns) > 2000 for other in traced)
+        if request.span_id or all(abs(request.start_ns - t.start_ns) > 2000 for t in traced)
     ]
+    for request in untraced:
+        if brief := traces.briefs.get(request.span_id):
+            request.trace_id, request.id = brief.trace_id, brief.id
     return heapq.nlargest(top, traced + untraced, key=lambda request: request.seconds)
 
 
@@ -141,8 +153,8 @@ def notes_on(traces: Traces) -> list[str]:
         coverage_note(traces),
     ]
     columns = traces.table.columns
-    if among(columns["trace"], [None]).any():
-        traced = f"{len(traces.requests):,} of them" if traces.requests else "none"
+    if (with_trace := traces.traced) < traces.table.size:
+        traced = f"{with_trace:,} of them" if with_trace else "none"
         notes.append(
             f"The figures cover every request, from the log. There are traces of {traced}."
         )

@@ -16,6 +16,7 @@ from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.side_by_side import comparison_sections, verdict_lines
 from vllm_tracing.cli.terminal import Terminal, error
+from vllm_tracing.cli.trace_files import can_skim
 from vllm_tracing.cli.trace_files import add_where_argument, is_about_nodes, load, typed_time
 
 REGRESSION = 3
@@ -54,7 +55,7 @@ def _matches(pattern: str) -> list[str]:
 
 def _read(patterns: list[str], conditions: list[Condition], key: str | None = None) -> Traces:
     paths = [path for pattern in patterns for path in _matches(pattern)]
-    traces = load(paths, by_node=is_about_nodes(conditions, key))
+    traces = load(paths, by_node=is_about_nodes(conditions, key), skim=can_skim(conditions, key))
     name = patterns[0] + (", ..." if len(patterns) > 1 else "")
     if not traces.table.size:
         raise BadSelection(f"{name} holds no request.")

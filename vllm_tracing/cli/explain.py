@@ -19,6 +19,7 @@ from vllm_tracing.cli.trace_files import (
     add_file_arguments,
     add_period_arguments,
     add_where_argument,
+    can_skim,
     chosen_period,
     is_about_nodes,
     load,
@@ -67,7 +68,8 @@ def run(args: argparse.Namespace) -> int:
         _TOP_GROUPS_IN_JSON if args.json else _TOP_GROUPS if args.by else top
     )
     try:
-        everything = load(sources(args), by_node=is_about_nodes(args.where, args.by))
+        skim = args.request is None and can_skim(args.where, args.by)
+        everything = load(sources(args), by_node=is_about_nodes(args.where, args.by), skim=skim)
         traces, period = where(everything, args.where), chosen_period(args, everything)
         if args.request is not None:
             found = find_requests(during(traces, period).requests, args.request)

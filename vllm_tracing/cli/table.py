@@ -18,6 +18,7 @@ from vllm_tracing.cli.trace_files import (
     add_file_arguments,
     add_period_arguments,
     add_where_argument,
+    can_skim,
     chosen_period,
     is_about_nodes,
     load,
@@ -42,11 +43,11 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         output.check(args.output, output.TABLE)
-        everything = load(sources(args), by_node=is_about_nodes(args.where))
+        everything = load(sources(args), by_node=is_about_nodes(args.where), skim=can_skim(args.where))
         chosen = during(where(everything, args.where), chosen_period(args, everything))
         if note := coverage_note(chosen):
             warn(note)
-        output.write(args.output, output.TABLE, [parquet_of(chosen.table)])
+        output.write(args.output, output.TABLE, [parquet_of(chosen)])
     except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1

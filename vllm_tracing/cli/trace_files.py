@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from vllm_tracing.analysis.clock import EXAMPLES, TypedTime, parse_time, resolve
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.reader import read_traces
-from vllm_tracing.analysis.selection import SHORT_KEYS, Condition
+from vllm_tracing.analysis.selection import SHORT_KEYS, Condition, rows_have
 from vllm_tracing.analysis.source import Lines, Source, UnreadableFile
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, warn
@@ -108,8 +108,12 @@ def is_about_nodes(conditions: Sequence[Condition], by: str | None = None) -> bo
     return not keys.isdisjoint(_NODE_KEYS)
 
 
+def can_skim(conditions: Sequence[Condition], by: str | None = None) -> bool:
+    return all(map(rows_have, (by or "tenant", *(condition.key for condition in conditions))))
+
+
 def load(
-    paths: Sequence[Source | os.PathLike[str]], *, by_node: bool = False, for_replay: bool = False
+    paths: Sequence[Source | os.PathLike[str]], *, by_node: bool = False, for_replay: bool = False, skim: bool = False
 ) -> Traces:
     """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
     with Progress("Reading:") as progress:
@@ -118,6 +122,7 @@ def load(
             lambda share, spans: progress.update(share, f"{spans:,} spans"),
             by_node=by_node,
             for_replay=for_replay,
+            skim=skim,
         )
     # What was read lives until the command ends, so the collector need never walk it.
     gc.freeze()

@@ -1,0 +1,69 @@
+"""Spares the decoding of traces whose rows in the request log say all that a summary needs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from vllm_tracing.analysis.model import Brief, Server, Traces
+from vllm_tracing.analysis.otlp import Span
+from vllm_tracing.schema import names
+from vllm_tracing.schema.attributes import name_of
+from vllm_tracing.schema.request import Request
+
+# A row follows its trace by seconds. Past this many spans, the file seems to have no log.
+_MOST_HELD = 50_000
+# What a summary takes from the traces themselves.
+_NEEDED = re.compile(rb'"vllm\.(?:crash\.|split\.|partial"|core_only")').search
+_ID = re.compile(
+    rb'"%b","value":{"stringValue":("[^"\\]*(?:\\.[^"\\]*)*")}' % name_of(Request, "id").encode()
+).search
+
+
+class Skimmer:
+    """Holds a request's spans until its row comes. The others go to `add` after all."""
+
+    def __init__(self, traces: Traces, add: Callable[[Span, Server], None]) -> None:
+        self._traces, self._add = traces, add
+        self._requests: dict[str, tuple[Span, Server]] = {}
+        self._children: defaultdict[str, list[tuple[Span, Server]]] = defaultdict(list)
+
+    def hold(self, span: Span, server: Server) -> None:
+        if span.name != names.REQUEST_SPAN:
+            self._children[span.parent_span_id or ""].append((span, server))
+        elif (held := self._requests.get(span.span_id)) and held[0].trace_id != span.trace_id:
+            self._add(span, server)
+        elif held or span.span_id in self._traces.briefs:
+            self._traces.duplicate_spans += 1
+        else:
+            self._requests[span.span_id] = span, server
+        if len(self._children) + len(self._requests) > _MOST_HELD:
+            self.release()
+
+    def on_rows(self, span_ids: Sequence[str | None], costs: Sequence[float | None]) -> None:
+        for number, span_id in enumerate(span_ids):
+            if span_id not in self._requests or not (cores := self._children.get(span_id)):
+                continue
+            span, server = self._requests[span_id]
+            is_from_one_server = all([own is server for _, own in cores])
+            if is_from_one_server and not _NEEDED(span.attributes) and (id := _id_of(span)):
+                cost = costs[number % len(costs)]
+                self._traces.briefs[span_id] = Brief(span.trace_id, id, cost)
+                del self._requests[span_id], self._children[span_id]
+                for core, _ in cores:
+                    self._children.pop(core.span_id, None)
+
+    def release(self) -> None:
+        for held in (self._requests.values(), *self._children.values()):
+            for span, server in held:
+                self._add(span, server)
+        self._requests.clear()
+        self._children.clear()
+
+
+def _id_of(span: Span) -> str | None:
+    try:
+        return msgspec.json.decode(found[1], type=str) if (found := _ID(span.attributes)) else None
+    except ValueError:
+        return None
