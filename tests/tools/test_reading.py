@@ -307,7 +307,7 @@ WRITTEN = any_of(
     span_id=ids_of(16),
     parent_id=st.just("") | ids_of(16),
     start_ns=st.integers(1, 2**62),
-    end_ns=st.integers(2**62, 2**63),
+    end_ns=st.integers(2**62, 8 * 10**18),
     id=st.text('a"\\宽😀', min_size=1),
     outcome=st.sampled_from(list(OUTCOMES)),
     verdict=any_of(

@@ -13,6 +13,7 @@ from msgspec import Raw, Struct
 Json = dict[str, Any]
 # What a span raises that has no usable id or time, or is of another shape.
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
+LATEST_NS = 9 * 10**18  # Within 64 bits, also after rounding.
 _is_hex = re.compile("[0-9a-f]+").fullmatch
 
 
@@ -87,7 +88,7 @@ class Span(_Message):
     def identity(self) -> tuple[str, str, str, int, int]:
         """The fields that every `Spanned` begins with."""
         start, end = int(self.start_time_unix_nano), int(self.end_time_unix_nano)
-        if not (0 < start < 2**64 and 0 < end < 2**64):
+        if not (0 < start < LATEST_NS and 0 < end < LATEST_NS):
             raise ValueError("not a time")
         # Grafana gives a root span a parent of zeros.
         parent = self.parent_span_id

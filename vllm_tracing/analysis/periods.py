@@ -89,7 +89,7 @@ def bad_periods(traces: Traces) -> Periods:
             if (timelines and each.kind in _OF_AN_ENGINE) or is_of_node(server, each, table)
         ]
         if found := _join(server, symptoms):
-            _explain(found, table, timelines)
+            _explain(found, table, timelines, traces)
             periods += found
         elif table.size and not can_be_judged(table, timelines):
             unjudged.append(server)
@@ -108,7 +108,9 @@ def _join(server: Server, symptoms: Iterable[Symptom]) -> list[BadPeriod]:
     return periods
 
 
-def _explain(periods: list[BadPeriod], table: Table, timelines: list[Timeline]) -> None:
+def _explain(
+    periods: list[BadPeriod], table: Table, timelines: list[Timeline], traces: Traces
+) -> None:
     starts, ends = table.columns["start_ns"], table.columns["end_ns"]
     inside = [np.flatnonzero((starts <= p.end_ns) & (ends >= p.start_ns)) for p in periods]
     calm = np.setdiff1d(np.arange(table.size), np.concatenate(inside))
@@ -130,7 +132,7 @@ def _explain(periods: list[BadPeriod], table: Table, timelines: list[Timeline]) 
             unseen = _losses_in(seconds) - _ledger(own)
         _name_causes(period, dict(_growth(own, usual) + unseen))
         if period.causes and not is_no_ones_doing(period.causes[0].cause):
-            _name_culprit(period, own, usual, seconds)
+            _name_culprit(period, own, usual, seconds, traces)
 
 
 def _growth(own: Table, usual: Table) -> Counter[str]:
@@ -215,13 +217,16 @@ def _sums(table: Table, by: str, column: str) -> Counter[str]:
     return Counter({key: amounts[rows].sum() for key, rows in table.groups(by).items()})
 
 
-def _name_culprit(period: BadPeriod, own: Table, usual: Table, seconds: list[Second]) -> None:
+def _name_culprit(
+    period: BadPeriod, own: Table, usual: Table, seconds: list[Second], traces: Traces
+) -> None:
     enough = period.causes[0].seconds / 3
     named = _sums(own, "culprit_span_id", "culprit_time")
     for span_id, owed in named.most_common(1):
         if span_id and owed >= max(enough, period.lost / 4):
             victims = own.columns["trace"][own.columns["culprit_span_id"] == span_id]
-            period.culprit_id = next((v.culprit_id for v in victims if v), f"span {span_id}")
+            name = brief.id if (brief := traces.briefs.get(span_id)) else f"span {span_id}"
+            period.culprit_id = next((v.culprit_id for v in victims if v), name)
     # A tenant is named by its victims, or by what it cost others, or by what it holds while they
     # wait. The largest one leads each of these at any time, so it must stand out from its usual.
     holding: Counter[str] = Counter()

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from vllm_tracing.analysis.model import Core, Hole, Request, Server, Traces, stretch
-from vllm_tracing.analysis.otlp import Span
+from vllm_tracing.analysis.otlp import LATEST_NS, Span
 from vllm_tracing.analysis.table import Column, Table, TableBuilder, among, groups_in
 from vllm_tracing.schema.attributes import Count, from_attributes
 from vllm_tracing.schema.request_log import (
@@ -61,7 +61,7 @@ class RequestLog:
         if not 0 < note.rows <= _MOST_ROWS or {*map(len, columns.values())} - {1, note.rows}:
             raise ValueError("a column of the request log does not have one value for each row")
         columns["start_ns"] = [note.start_ns + 1000 * after for after in columns.pop(ARRIVAL)]
-        if max(columns["start_ns"]) + max(columns["duration"]) * 1e9 >= 2**63:
+        if max(columns["start_ns"]) + max(columns["duration"]) * 1e9 >= LATEST_NS:
             raise ValueError("not a time")
         if self._cores is not None:
             cores = columns.pop("cores", [None])
@@ -190,7 +190,9 @@ def requests_from(table: Table) -> Iterator[Request]:
         row: dict[str, Any] = {name: each[number] for name, each in columns.items()}
         row |= {name: None for name, value in row.items() if value != value}  # NaN.
         ledger = {cause: s for cause, each in ledgers.items() if (s := each[number])}
-        request = Request("", row["span_id"] or "", "", row["start_ns"], row["end_ns"], server=row["server"])
+        request = Request(
+            "", row["span_id"] or "", "", row["start_ns"], row["end_ns"], server=row["server"]
+        )
         for name in COPIED_FROM_REQUEST:
             is_whole = row[name] is not None and name.endswith(("tokens", "priority"))
             setattr(request, name, int(row[name]) if is_whole else row[name])

@@ -16,8 +16,13 @@ from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.side_by_side import comparison_sections, verdict_lines
 from vllm_tracing.cli.terminal import Terminal, error
-from vllm_tracing.cli.trace_files import can_skim
-from vllm_tracing.cli.trace_files import add_where_argument, is_about_nodes, load, typed_time
+from vllm_tracing.cli.trace_files import (
+    add_where_argument,
+    can_skim,
+    is_about_nodes,
+    load,
+    typed_time,
+)
 
 REGRESSION = 3
 

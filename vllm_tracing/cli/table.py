@@ -43,7 +43,9 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         output.check(args.output, output.TABLE)
-        everything = load(sources(args), by_node=is_about_nodes(args.where), skim=can_skim(args.where))
+        everything = load(
+            sources(args), by_node=is_about_nodes(args.where), skim=can_skim(args.where)
+        )
         chosen = during(where(everything, args.where), chosen_period(args, everything))
         if note := coverage_note(chosen):
             warn(note)

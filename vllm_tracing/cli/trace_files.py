@@ -113,7 +113,11 @@ def can_skim(conditions: Sequence[Condition], by: str | None = None) -> bool:
 
 
 def load(
-    paths: Sequence[Source | os.PathLike[str]], *, by_node: bool = False, for_replay: bool = False, skim: bool = False
+    paths: Sequence[Source | os.PathLike[str]],
+    *,
+    by_node: bool = False,
+    for_replay: bool = False,
+    skim: bool = False,
 ) -> Traces:
     """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
     with Progress("Reading:") as progress:
