@@ -46,10 +46,10 @@ class Skimmer:
             if span_id not in self._requests or not (cores := self._children.get(span_id)):
                 continue
             span, server = self._requests[span_id]
-            is_from_one_server = all([own is server for _, own in cores])
-            if is_from_one_server and not _NEEDED(span.attributes) and (id := _id_of(span)):
+            is_from_one_server = all(own is server for _, own in cores)
+            if is_from_one_server and not _NEEDED(span.attributes) and (name := _id_of(span)):
                 cost = costs[number % len(costs)]
-                self._traces.briefs[span_id] = Brief(span.trace_id, id, cost)
+                self._traces.briefs[span_id] = Brief(span.trace_id, name, cost)
                 del self._requests[span_id], self._children[span_id]
                 for core, _ in cores:
                     self._children.pop(core.span_id, None)
