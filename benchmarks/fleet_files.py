@@ -103,7 +103,11 @@ def fleet(lines: list[str], least: int, folder: Path) -> list[str]:
 
 def against(path: Path, checkout: Path) -> list[str]:
     """In turns, and the least of each, so that a crowded host costs both alike."""
-    turns = [[run("explain", path, cwd=cwd)[0] for cwd in (None, checkout)] for _ in range(4)]
+    with tempfile.TemporaryDirectory() as cache:
+        # Neither may pay for compiling, as a read-only checkout would.
+        os.environ.update(PYTHONPYCACHEPREFIX=cache, PYTHONDONTWRITEBYTECODE="")
+        turns = [[run("explain", path, cwd=cwd)[0] for cwd in (None, checkout)] for _ in range(6)]
+        del os.environ["PYTHONPYCACHEPREFIX"]
     ours, theirs = (min(cost.cpu_seconds for cost in own) for own in zip(*turns, strict=True))
     print(
         f"explain takes {ours:.2f} s of CPU, and {theirs:.2f} s there: {ours / theirs:.2f} times."

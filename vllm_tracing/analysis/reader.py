@@ -203,8 +203,8 @@ class _Joiner:
         traces = self.traces
         if self._skimmer:
             self._skimmer.release()
-        for name, spans in (+self._malformed).items():
-            traces.warnings.append(f"{name}: skipped {count(spans, 'malformed span')}.")
+        for name, skipped in (+self._malformed).items():
+            traces.warnings.append(f"{name}: skipped {count(skipped, 'malformed span')}.")
         traces.other_spans += self._foreign_spans
         self._join_cores()
         self._engine_spans.finish()

@@ -46,7 +46,7 @@ class RequestLog:
     def servers(self) -> list[Server]:
         return list(self._notes)
 
-    def add(self, span: Span, server: Server) -> dict[str, Sequence[Any]]:
+    def add(self, span: Span, server: Server) -> dict[str, list[Any]]:
         """Returns its columns. Raises ValueError if a column is damaged, or was cut short."""
         identity, attributes = span.identity(), span.bare_attributes()
         note, columns = from_attributes(LogNote, attributes, *identity), {}

@@ -15,7 +15,7 @@ from vllm_tracing.schema.request import Request
 # A row follows its trace by seconds. Past this many spans, the file seems to have no log.
 _MOST_HELD = 50_000
 # What a summary takes from the traces themselves.
-_NEEDED = re.compile(rb'"vllm\.(?:crash\.|split\.|partial"|core_only")').search
+_NEEDED = b"vllm.crash.", b"vllm.split.", b"vllm.partial", b"vllm.core_only"
 _ID = re.compile(
     rb'"%b","value":{"stringValue":("[^"\\]*(?:\\.[^"\\]*)*")}' % name_of(Request, "id").encode()
 ).search
@@ -47,7 +47,7 @@ class Skimmer:
                 continue
             span, server = self._requests[span_id]
             is_from_one_server = all(own is server for _, own in cores)
-            if is_from_one_server and not _NEEDED(span.attributes) and (name := _id_of(span)):
+            if is_from_one_server and (name := _id_if_ordinary(bytes(span.attributes))):
                 cost = costs[number % len(costs)]
                 self._traces.briefs[span_id] = Brief(span.trace_id, name, cost)
                 del self._requests[span_id], self._children[span_id]
@@ -62,8 +62,10 @@ class Skimmer:
         self._children.clear()
 
 
-def _id_of(span: Span) -> str | None:
+def _id_if_ordinary(attributes: bytes) -> str | None:
+    if any(map(attributes.__contains__, _NEEDED)) or not (found := _ID(attributes)):
+        return None
     try:
-        return msgspec.json.decode(found[1], type=str) if (found := _ID(span.attributes)) else None
+        return msgspec.json.decode(found[1], type=str)
     except ValueError:
         return None
