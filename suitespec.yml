@@ -182,6 +182,7 @@ suites:
       - tests/replay/__init__.py
       - tests/replay/conftest.py
       - tests/replay/support.py
+      - tests/replay/test_capacity.py
       - tests/replay/test_whatif.py
       - tests/replay/test_workload.py
     components: [base, commands, readers, replay]

@@ -20,8 +20,9 @@ from benchmarks.whatif import cases, live
 from vllm_tracing.analysis.figures import percentiles
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.analysis.selection import Condition, where
-from vllm_tracing.replay.prediction import Experiment
-from vllm_tracing.replay.process import run_jobs
+from vllm_tracing.replay.experiment import Experiment
+from vllm_tracing.replay.prediction import Prediction, predict
+from vllm_tracing.replay.process import RunJobs, replayer
 
 _COLUMNS = [(m, p) for m in ("duration", "first_token", "token_gap") for p in ("p50", "p99")]
 _TARGETS = {"duration p50": 0.05, "first_token p50": 0.1}
@@ -44,15 +45,18 @@ def truth(directory: Path) -> dict[str, float]:
     return {f"{m} {p}": found[m][p] for m, p in _COLUMNS if m in found}
 
 
-def experiment(suite: cases.Suite, directory: Path, recorded: str, changed: str) -> Experiment:
+def prediction(
+    suite: cases.Suite, directory: Path, recorded: str, changed: str, run: RunJobs
+) -> Prediction:
     """What the command would do. Here, all predictions share one import of vLLM."""
     before, after = suite.runs[recorded], suite.runs[changed]
     flags = suite.flags_of(changed).items() - suite.flags_of(recorded).items()
-    choices = {name.replace("-", "_"): [value] for name, value in flags}
-    traces = read_traces([str(directory / recorded / live.TRACES)])
+    changes = {name.replace("-", "_"): value for name, value in flags}
+    traces = read_traces([str(directory / recorded / live.TRACES)], for_replay=True)
     without = [Condition("tenant", after.without_tenant, True)] if after.without_tenant else []
-    choices["load"] = [after.load / before.load]
-    return Experiment(traces, where(traces, without), period=None, choices=choices)
+    experiment = Experiment(traces, where(traces, without), None)
+    candidate = experiment.candidate(changes | {"load": after.load / before.load})
+    return predict(experiment, run, lambda share: None, [candidate])
 
 
 def report(suite: cases.Suite, directory: Path) -> None:
@@ -63,11 +67,9 @@ def report(suite: cases.Suite, directory: Path) -> None:
     directions = []
     made = {name for name in suite.runs if (directory / name / live.CLIENT_LOG).exists()}
     changes = [change for change in suite.changes if made.issuperset(change)]
-    experiments = [experiment(suite, directory, *change) for change in changes]
-    jobs = {repr(job): job for each in experiments for job in each.jobs}
-    results = dict(zip(jobs, run_jobs(list(jobs.values()), lambda share: None), strict=True))
-    for (recorded, changed), each in zip(changes, experiments, strict=True):
-        answer = each.conclude([results[repr(job)] for job in each.jobs])
+    with replayer() as run:
+        answers = [prediction(suite, directory, *change, run) for change in changes]
+    for (recorded, changed), answer in zip(changes, answers, strict=True):
         (candidate,) = answer.candidates
         before, cells = truth(directory / recorded), []
         for key, true in truth(directory / changed).items():

@@ -17,10 +17,10 @@ from statistics import mean, median
 
 import numpy as np
 
-from vllm_tracing.daemon.causes.step_curve import Observation, Work, attention_of
+from vllm_tracing.daemon.causes.step_curve import Fit, Observation, Work, attention_of
 from vllm_tracing.daemon.causes.step_fit import fit_steps
 from vllm_tracing.replay.jobs import Arrival, Job, Segment
-from vllm_tracing.replay.process import run_jobs
+from vllm_tracing.replay.process import replayer
 
 _BLOCKS = 32  # Of the model.
 _ONCE_A_STEP = {"embedding": 1, "final_layernorm": 1, "layernorm": 2 * _BLOCKS}
@@ -79,7 +79,8 @@ def main() -> None:
     longest = max(row["input_toks"] + row["output_toks"] for row in rows)
     fits = {"the whole table": float("inf"), f"contexts up to the run's {longest:,}": longest}
     curves = [fit_steps(list(_steps(directory, settings, most))).curve for most in fits.values()]
-    results = run_jobs([Job(settings, curve, arrivals) for curve in curves], lambda share: None)
+    with replayer() as run:
+        results = run([Job(settings, Fit(curve), arrivals) for curve in curves], lambda share: None)
     for name, curve, result in zip(fits, curves, results, strict=True):
         print(f"Fitted to {name}: {curve}")
         for measure, key, field in (

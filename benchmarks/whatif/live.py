@@ -14,7 +14,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,20 +38,29 @@ def _words_of(flags: dict[str, Any]) -> list[str]:
     return [spelled.get(str(v), "--{0}={1}").format(name, v) for name, v in flags.items()]
 
 
-def record(suite: cases.Suite, names: Sequence[str], directory: Path, seed: int) -> None:
+def import_vllm(*, real: bool) -> None:
     for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACE_VLLM_"))]:
         del os.environ[name]
-    if suite is cases.REAL:
+    if real:
         os.environ.update(_REAL_CPU)
     else:
         os.environ.update(simulator.environment())
         sys.path.append(str(simulator.PLUGIN_DIRECTORY))
     for module in ("entrypoints.cli.main", "entrypoints.cli.serve", "v1.engine.core"):
         importlib.import_module(f"vllm.{module}")
+
+
+def record(suite: cases.Suite, names: Sequence[str], directory: Path, seed: int) -> None:
+    def serving_run(name: str) -> contextlib.AbstractContextManager[tuple[str, Any]]:
+        flags = suite.flags_of(name) | ({"dtype": "float32"} if suite is cases.REAL else {})
+        device = {**cases.DEVICE, "seed": list(suite.runs).index(name)}
+        return serving(directory / name, flags, device)
+
+    import_vllm(real=suite is cases.REAL)
     for first in range(0, len(names), suite.at_a_time):
         with contextlib.ExitStack() as stack:
             servers = {
-                name: stack.enter_context(_serving(suite, name, directory / name))
+                name: stack.enter_context(serving_run(name))
                 for name in names[first : first + suite.at_a_time]
             }
             print("Running", ", ".join(servers), flush=True)
@@ -61,7 +70,10 @@ def record(suite: cases.Suite, names: Sequence[str], directory: Path, seed: int)
 
 
 @contextlib.contextmanager
-def _serving(suite: cases.Suite, name: str, directory: Path) -> Iterator[tuple[str, Any]]:
+def serving(
+    directory: Path, flags: dict[str, Any], device: dict[str, Any]
+) -> Iterator[tuple[str, Any]]:
+    """Gives the server's URL and its process at once. Call `import_vllm` first."""
     directory.mkdir(parents=True, exist_ok=True)
     for stale in (TRACES, CLIENT_LOG, DEVICE_LOG):
         (directory / stale).unlink(missing_ok=True)
@@ -69,10 +81,10 @@ def _serving(suite: cases.Suite, name: str, directory: Path) -> Iterator[tuple[s
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     words = [*simulator.SERVE_ARGS, f"--port={port}", "--disable-uvicorn-access-log"]
-    words += [*_words_of(suite.flags_of(name)), *["--dtype=float32"] * (suite is cases.REAL)]
+    words += _words_of(flags)
     with tempfile.TemporaryDirectory(prefix="vt-", dir="/tmp") as runtime:
         variables = {
-            **simulator.device(**cases.DEVICE, seed=list(suite.runs).index(name)),
+            **simulator.device(**device),
             simulator.LOG: str(directory.absolute() / DEVICE_LOG),
             "TRACE_VLLM_ENABLED": "true",
             "TRACE_VLLM_FILE": str(directory.absolute() / TRACES),
@@ -105,7 +117,9 @@ def _serve(words: list[str], variables: dict[str, str], log: Path) -> None:
     main()
 
 
-async def _play_all(suite: cases.Suite, servers: dict[str, tuple[str, Any]], seed: int) -> Any:
+@contextlib.asynccontextmanager
+async def connected(servers: dict[str, tuple[str, Any]]) -> AsyncIterator[Any]:
+    """An HTTP session, once every server answers."""
     import aiohttp  # vLLM depends on it.
 
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
@@ -120,6 +134,11 @@ async def _play_all(suite: cases.Suite, servers: dict[str, tuple[str, Any]], see
                 await asyncio.sleep(0.5)
             # A server's first request loads code, which is no part of what is predicted.
             await _send(http, url, cases.Sent("warm", 0, "warm", [7] * 8, 4, None), time.time())
+        yield http
+
+
+async def _play_all(suite: cases.Suite, servers: dict[str, tuple[str, Any]], seed: int) -> Any:
+    async with connected(servers) as http:
         plans = {name: cases.traffic(suite, suite.runs[name], seed) for name in servers}
         # The servers get the same bursts, so they start apart.
         starts = {name: time.time() + 1.3 * index for index, name in enumerate(servers)}

@@ -27,6 +27,7 @@ EITHER = (
     *("scope.request", "scope.raw_request", "Error.parameter", "SamplingParams.extra_args"),
     *("ErrorResponse.error", "ErrorInfo.message", "ErrorInfo.param"),
     *(".manager_config", "ManagerConfig.manager_cls", "ManagerConfig.params", ".sliding_window"),
+    "KVCacheGroup.block_size",
 )
 # Only some releases or requests have these, so that their absence is no news.
 MAY_VANISH = (

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.replay.support import coverage, engine, request, tenant
+from tests.replay.support import coverage, engine, replace_the_replay, request, tenant
 from tests.tools import tracefile
 from vllm_tracing import timeline
 from vllm_tracing.analysis.reader import read_traces
@@ -15,6 +15,7 @@ from vllm_tracing.replay.goals import Goal, parse_goal
 from vllm_tracing.replay.jobs import Result, Segment, Served
 from vllm_tracing.replay.suggestion import whatif_command
 from vllm_tracing.schema import names
+from vllm_tracing.schema.slo import SLO_ATTRIBUTE
 from vllm_tracing.schema.steps import EngineSecond
 
 CALM = [request(t) for t in range(30)]
@@ -23,23 +24,17 @@ CALM = [request(t) for t in range(30)]
 @pytest.fixture
 def jobs(monkeypatch):
     """In place of the replay: first tokens take 40 ms, times 2048 over the token budget."""
-    asked = []
 
     def serve(job):
         budget, served = job.settings["max_num_batched_tokens"], []
         for each in job.arrivals:
             first = each.time + 0.04 * 2048 / budget
             end = first + 0.04 * (each.output_tokens - 1)
-            served.append(Served(each.time, first, end, end, 0.04, each.output_tokens))
+            served.append(Served(each.time, first, end, 0.04, each.output_tokens))
+            served[-1].before = {"own_prefill": 0.04, "others_prefill": first - each.time - 0.04}
         return Result(served, Counter({0.04: 10}), Counter([Work(1, budget, 0, 0, True)]))
 
-    def run_jobs(given, on_progress):
-        asked.extend(given)
-        return [serve(job) for job in given]
-
-    monkeypatch.setattr(process, "run_jobs", run_jobs)
-    monkeypatch.setattr(process, "installed_release", lambda: "0.35.0")
-    return asked
+    return replace_the_replay(monkeypatch, serve)
 
 
 @pytest.fixture
@@ -69,6 +64,89 @@ def test_goals_mark_the_candidates_that_meet_them(whatif):
     assert "No candidate meets" in whatif(spans, budgets, "--goal=ttft=50ms").prose
 
 
+def test_the_figures_of_a_goal_are_columns(whatif):
+    prose = whatif([*engine(), *CALM], "--goal=ttft.p90=1s,tpot.p90=50ms").prose
+    assert "TTFT ITL TPOT duration" in prose and "p50 p90 p99 p50 p99 p90 p50 p99" in prose
+
+
+def test_an_slo_gives_each_rows_attainment_goodput_and_misses_by_cause(whatif):
+    spans = [*engine(), *CALM]
+    words = "--max-num-batched-tokens=512,1024", "--load=2", "--slo=ttft=100ms,tpot=50ms"
+    answer = whatif(spans, *words, "--json").json
+    missed, met = (each["slo"] for each in answer["candidates"])
+    assert missed == {
+        "attainment": 0,
+        "goodput": 0,
+        "misses": {"ttft": {"others_prefill": 30}, "tpot": {}},
+    }
+    assert (met["attainment"], met["goodput"]) == (1, pytest.approx(2))
+    assert [each["meets_goal"] for each in answer["candidates"]] == [False, True]
+    assert (answer["slo"]["attainment"], answer["slo"]["goodput"]) == (1, pytest.approx(1))
+    assert "Most misses are of TTFT, from others' prefill" in whatif(spans, *words).prose
+
+
+def test_the_servers_slo_is_the_default(tool, tmp_path, jobs):
+    path = tracefile.write(tmp_path / "t", [*engine(), *CALM], {SLO_ATTRIBUTE: "ttft=10ms"})
+    assert tool("whatif", path, "--json").json["slo"]["limits"] == {"ttft": 0.01}
+    assert tool("whatif", path, "--slo=ttft=1s", "--json").json["slo"]["attainment"] == 1
+
+
+CHATS = [
+    request(
+        3 * turn + chat,
+        300 + 256 * turn,
+        parts=f"{10 * chat + 1}-{10 * chat + 1 + turn}",
+        cached=256 * turn,
+    )
+    for turn in range(6)
+    for chat in range(3)
+]
+
+
+@pytest.mark.parametrize(("routing", "chats_met"), [("round-robin", [3, 3]), ("prefix", [2, 1])])
+def test_replicas_share_the_requests_in_turn_or_by_prefix(whatif, jobs, routing, chats_met):
+    prose = whatif([*engine(), *CHATS], "--replicas=2", f"--routing={routing}").prose
+    assert sum(len(job.arrivals) for job in jobs[1:]) == len(CHATS)
+    assert [len({each.prompt[0].source for each in job.arrivals}) for job in jobs[1:]] == chats_met
+    assert ("to the replicas in turn" in prose) == (routing == "round-robin")
+
+
+def test_fewer_replicas_each_get_more_load(tool, tmp_path, jobs):
+    paths = [
+        tracefile.write(
+            tmp_path / host, [*engine(), *(request(t) for t in range(30))], {"host.name": host}
+        )
+        for host in "abc"
+    ]
+    assert (
+        tool("whatif", *paths, "--replicas=2", "--json").json["replay"]["settings"]["replicas"] == 3
+    )
+    assert [round(job.arrivals[-1].time) for job in jobs] == [29] * 3 + [round(29 * 2 / 3)] * 3
+
+
+def test_the_replay_is_given_what_the_deployment_uses(whatif, jobs):
+    drafts = {"vllm.spec_decode.drafted_tokens": 12, "vllm.spec_decode.accepted_tokens": 6}
+    loads = {"vllm.cache.external_tokens": 64}
+    groups = "MLAAttention:16,SlidingWindow:16:128"
+    settings = {"num_speculative_tokens": 3, "kv_cache_groups": groups, "max_loras": 1}
+    settings |= {"is_moe": True, "data_parallel_size": 2, "launch": [[512, 0.03]]}
+    requests = [
+        request(0, core=drafts),
+        request(1, engine=1, core=loads, values={"vllm.lora.name": "a"}),
+    ]
+    whatif([*engine(0, **settings), *engine(1, **settings), *requests])
+    [job] = jobs
+    assert job.settings["kv_cache_groups"] == "FullAttention:16,SlidingWindow:16:128"
+    assert job.fit.launch == ((512, 0.03),)
+    found = [(a.rank, a.adapter, a.drafted, a.accepted, a.loaded_tokens) for a in job.arrivals]
+    assert found == [(0, 0, 3, 1.5, 0), (1, 1, 3, 1.5, 64)]
+
+
+def test_a_rare_feature_is_only_noted(whatif):
+    spans = [*engine(), *map(request, range(99)), request(99, values={"vllm.request.images": 1})]
+    assert "Not replayed: images, audio or video, in 1 request." in whatif(spans).prose
+
+
 @pytest.mark.parametrize("text", ["ttft.p90=1.5s", "p90 TTFT < 1500ms", "p90 TTFT under 1.5 s"])
 def test_a_goal_can_be_written_as_it_is_said(text):
     assert parse_goal(text) == Goal("first_token", "p90", 1.5)
@@ -81,12 +159,6 @@ DOUBTFUL = {
     "paused": [*engine(), coverage(5, 6, paused=True), *CALM],
     "dropped": [*engine(), coverage(5, 6, dropped_spans=2), *CALM],
     "poor fit": [*engine(problem="poor_fit"), *CALM],
-    "speculative decoding": [*engine(num_speculative_tokens=3), *CALM],
-    "pipeline parallelism": [*engine(pipeline_parallel_size=2), *CALM],
-    "KV connector": [*engine(kv_connector="NixlConnector"), *CALM],
-    "hybrid": [*engine(kv_cache_kinds="FullAttentionSpec,MambaSpec"), *CALM],
-    "images": [*engine(), *CALM, request(40, values={"vllm.request.images": 1})],
-    "LoRA": [*engine(), *CALM, request(40, values={"vllm.lora.name": "sql"})],
 }
 
 
@@ -138,7 +210,7 @@ def test_a_chats_next_turn_holds_the_last_answer_and_older_hits_are_cached_first
     whatif([*engine(), *turns, request(21, 1000, parts="7-9", cached=800)])
     first, second, third = jobs[0].arrivals
     assert second.prompt[-2] == Segment(first.answer_source, 688)
-    assert jobs[0].cached_prompts == [(Segment(third.answer_source, 800),)]
+    assert (first.cached_before, second.cached_before, third.cached_before) == (0, 0, 800)
 
 
 def test_steps_take_what_they_really_took_apart_from_a_freeze(whatif, jobs):
@@ -152,7 +224,7 @@ def test_steps_take_what_they_really_took_apart_from_a_freeze(whatif, jobs):
         seconds.append(EngineSecond(steps=steps, decode_tokens=steps, busy=busy, prefill=0.1))
     line = tracefile.engine_span(names.TIMELINE_SPAN, 0, 60, timeline.encode(seconds))
     whatif([*engine(), line, *spans])
-    curve = jobs[0].curve
+    curve = jobs[0].fit.curve
     assert curve.seconds(Work(1, 1, 0, 500, False)) == pytest.approx(0.0505, rel=0.01)
     assert curve.seconds(Work(1, 1, 0, 2500, False)) == pytest.approx(0.0525, rel=0.01)
     assert curve.knees == ((100, 0.0005),)
@@ -177,16 +249,26 @@ def test_a_client_that_waits_for_each_answer_is_noted(whatif):
         (CALM, [], "too old"),
         ([engine()[0], *CALM], [], "lacks the step model"),
         ([*engine(runner="pooling"), *CALM], [], "pooling"),
+        ([*engine(kv_cache_kinds="FullAttentionSpec,MambaSpec"), *CALM], [], "Mamba layers"),
+        ([*engine(kv_cache_kinds="SlidingWindowSpec"), *CALM], [], "SlidingWindow layers"),
+        ([*engine(kv_cache_groups="FullAttention:x"), *CALM], [], "damaged"),
+        ([*engine(scheduler_cls="ours.Scheduler"), *CALM], [], "scheduler class"),
+        ([*engine(is_moe=True, data_parallel_size=2), *CALM], [], "several hosts"),
+        ([*engine(num_speculative_tokens=3), *CALM], [], "no record of what was accepted"),
+        ([*engine(), *CALM, request(40, values={"vllm.request.images": 1})], [], "images"),
         ([*engine(enable_prefix_caching=False), *CALM], ["--enable-prefix-caching"], "caching on"),
         ([*engine(), *CALM], ["--load=" + ",".join(map(str, range(1, 99)))], "64 is the most"),
     ],
 )
-def test_what_cannot_be_replayed_is_an_error_that_says_why(whatif, spans, words, message):
+def test_what_cannot_be_replayed_is_refused_before_any_work(whatif, jobs, spans, words, message):
     result = whatif(spans, "--json", *words)
+    assert not jobs
     assert result.code == 1 and message in result.err and message in result.json["error"]
 
 
-@pytest.mark.parametrize("word", ["--load=0", "--load=nan", "--max-num-seqs=0", "--goal=fast"])
+@pytest.mark.parametrize(
+    "word", "--load=0 --load=nan --max-num-seqs=0 --goal=fast --replicas=0 --attainment=95".split()
+)
 def test_a_bad_value_is_a_usage_error(whatif, capsys, word):
     with pytest.raises(SystemExit):
         whatif(CALM, word)
@@ -208,7 +290,7 @@ def test_a_vllm_that_cannot_be_driven_gets_a_message(tool, tmp_path, monkeypatch
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(process, "installed_release", lambda: "9.9.9")
     result = tool("whatif", tracefile.write(tmp_path / "t", [*engine(), *CALM]))
-    assert result.code == 1 and "cannot run on this vLLM, 9.9.9 (ImportError" in result.err
+    assert result.code == 1 and "cannot run on this vLLM, 9.9.9 (Module" in result.err
     [log] = tmp_path.glob("whatif-*.log")
     assert str(log) in result.err and "Traceback" in log.read_text()
 

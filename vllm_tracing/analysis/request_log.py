@@ -186,6 +186,7 @@ def requests_from(table: Table) -> Iterator[Request]:
     """What each row tells of its request, which then has no cores."""
     columns = {name: column.tolist() for name, column in table.columns.items()}
     ledgers = {cause: column.tolist() for cause, column in table.ledger.items()}
+    firsts = {cause: column.tolist() for cause, column in table.ttft_ledger.items()}
     for number in range(table.size):
         row: dict[str, Any] = {name: each[number] for name, each in columns.items()}
         row |= {name: None for name, value in row.items() if value != value}  # NaN.
@@ -201,6 +202,9 @@ def requests_from(table: Table) -> Iterator[Request]:
         times = {"queue": row["queue"], "idle": ledger.get("idle")}
         request.times = {part: s for part, s in times.items() if s is not None}
         verdict = request.verdict = Verdict(ledger, row["cause"], unusual=row["unusual"])
+        verdict.ttft_ledger = {
+            cause: s for cause, each in firsts.items() if (s := each[number]) > 0
+        }
         verdict.device_time, verdict.delayed_others = row["device_time"], row["delayed_others"]
         if row["has_culprit"]:
             verdict.culprit = Culprit(row["culprit_time"] or 0.0, row["culprit_cause"])

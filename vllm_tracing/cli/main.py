@@ -14,6 +14,7 @@ COMMANDS = {
     "report": "turn a trace file into a timeline on one HTML page",
     "compare": "set two trace files side by side: settings, latency and causes",
     "whatif": "predict what other settings or more load would do to the recorded traffic",
+    "capacity": "find the highest load that meets an SLO, and the replicas that you need",
     "workload": "write the recorded traffic in Mooncake's format, for vllm bench serve",
     "table": "write one row for each request as Parquet, for SQL",
     "status": "list the requests in flight on your running servers",
@@ -30,6 +31,7 @@ examples:
   vllm-tracing explain traces.jsonl --by tenant
   vllm-tracing compare before.jsonl after.jsonl
   vllm-tracing whatif traces.jsonl --max-num-batched-tokens 512,2048,8192
+  vllm-tracing capacity traces.jsonl --slo ttft=1s,tpot=50ms
   vllm-tracing report traces.jsonl -o report.html
   vllm-tracing status --watch
   vllm-tracing dump -o latest.jsonl

@@ -4,28 +4,30 @@ The traffic is replayed through the installed vLLM's scheduler, with the step ti
 learned. It needs no GPU and no model. Each combination of the values is a candidate.
 
   vllm-tracing whatif traces.jsonl --max-num-batched-tokens 512,2048,8192
-  vllm-tracing whatif traces.jsonl --max-num-seqs 64 --load 1.5
+  vllm-tracing whatif traces.jsonl --load 3 --replicas 2,3 --slo ttft=1s,tpot=50ms
   vllm-tracing whatif traces.jsonl --where tenant!=batch
   vllm-tracing whatif traces.jsonl --max-num-seqs 0.5x,2x --goal ttft.p99=1s,itl.p99=100ms
 """
 
 import argparse
 import json
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from vllm_tracing.analysis.selection import BadSelection
 from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show, typed
 from vllm_tracing.cli.terminal import Progress, Terminal, error
 from vllm_tracing.cli.whatif_table import prediction_json, prediction_lines
-from vllm_tracing.cli.workload import add_traffic_arguments, read_traffic
 from vllm_tracing.replay import process
+from vllm_tracing.replay.experiment import LOAD, REPLICAS, VARIED, Times
 from vllm_tracing.replay.goals import parse_goal
-from vllm_tracing.replay.jobs import CannotReplay, Job, Result
-from vllm_tracing.replay.prediction import LOAD, VARIED, Experiment, Times
+from vllm_tracing.replay.jobs import CannotReplay
+from vllm_tracing.replay.prediction import predict
+from vllm_tracing.replay.traffic import BY_PREFIX, ROUND_ROBIN
 
+_MOST_REPLICAS = 1000
 _COUNTS = {
     "--max-num-batched-tokens": "the token budget of a step",
     "--max-num-seqs": "the most requests that run at once",
@@ -35,28 +37,18 @@ _COUNTS = {
 
 
 def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def parse_all(text: str) -> list[Any]:
-        try:
-            return [parse(part.strip()) for part in text.split(",")]
-        except ValueError as problem:
-            raise argparse.ArgumentTypeError(str(problem)) from None
-
-    return parse_all
+    return typed(lambda text: [parse(part.strip()) for part in text.split(",")])
 
 
-def _factor(text: str) -> float:
-    try:
-        factor = float(text.removesuffix("x"))
-    except ValueError:
-        factor = math.nan
-    if not 0.001 <= factor <= 1000:
-        raise ValueError(f"expected a factor from 0.001 to 1000, such as 1.5, not {text!r}")
-    return factor
+def _replicas(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_REPLICAS:
+        raise ValueError(f"expected a number of replicas from 1 to {_MOST_REPLICAS}, not {text!r}")
+    return int(text)
 
 
 def _count(text: str, least: int) -> int | Times:
     if text.endswith("x"):
-        return Times(_factor(text))
+        return Times(factor(text))
     if not text.isdecimal() or int(text) < least:
         raise ValueError(
             f"expected a whole number from {least} up or a factor like 2x, not {text!r}"
@@ -65,7 +57,7 @@ def _count(text: str, least: int) -> int | Times:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_traffic_arguments(parser)
+    add_replay_arguments(parser)
     group = parser.add_argument_group(
         "what to vary", "N is a list such as 512,2048. 2x is twice the recorded value."
     )
@@ -83,9 +75,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     add_list(
         f"--{LOAD}",
-        type=_list_of(_factor),
+        type=_list_of(factor),
         metavar="FACTOR",
         help="the same requests, arriving this many times as fast",
+    )
+    add_list(
+        f"--{REPLICAS}",
+        type=_list_of(_replicas),
+        metavar="N",
+        help="the servers that share the load",
+    )
+    parser.add_argument(
+        "--routing",
+        choices=(ROUND_ROBIN, BY_PREFIX),
+        default=ROUND_ROBIN,
+        help="with --replicas: to each in turn (the default), or to the one that has the prefix",
     )
     parser.add_argument(
         "--goal",
@@ -95,34 +99,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="mark the candidates that meet limits such as ttft.p99=1s,itl.p99=100ms. Also tpot, "
         "duration and queue, and p50, p90 and max",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-
-
-def _run_with_progress(jobs: Sequence[Job]) -> list[Result]:
-    with Progress("Replaying:") as progress:
-        return process.run_jobs(
-            jobs, lambda share: progress.update(share, "importing vLLM" if share is None else "")
-        )
 
 
 def run(args: argparse.Namespace) -> int:
     terminal = Terminal()
     try:
-        everything, chosen, period = read_traffic(args)
+        experiment = read_experiment(args, args.routing)
         choices = {name: values for name in VARIED if (values := getattr(args, name))}
-        experiment = Experiment(everything, chosen, period=period, choices=choices)
-        found = experiment.conclude(_run_with_progress(experiment.jobs), args.goal)
+        candidates = experiment.combinations(choices)
+        with process.replayer() as run_jobs, Progress("Replaying:") as progress:
+            found = predict(
+                experiment,
+                run_jobs,
+                partial(show, progress),
+                candidates,
+                goals=args.goal,
+                attainment=args.attainment,
+            )
     except (UnreadableFile, BadSelection, CannotReplay) as problem:
         error(str(problem))
         if args.json:
             terminal.print(json.dumps({"error": str(problem), "candidates": []}, indent=2))
         return 1
-    release = process.installed_release()
-    if others := {server.version for server in found.traffic.servers} - {release, None}:
-        made_by = " and ".join(sorted(map(str, others)))
-        found.notes.append(f"The file is from vLLM {made_by}, and the replay ran on {release}.")
     if args.json:
-        terminal.print(json.dumps(prediction_json(found, everything, release), indent=2))
+        terminal.print(json.dumps(prediction_json(found), indent=2))
     else:
-        terminal.print(*prediction_lines(found, everything, terminal))
+        terminal.print(*prediction_lines(found, terminal))
     return 0

@@ -25,7 +25,7 @@ from vllm_tracing.cli.trace_files import (
     sources,
 )
 from vllm_tracing.replay.recording import missing_traffic
-from vllm_tracing.replay.traffic import Traffic
+from vllm_tracing.replay.traffic import traffic_in
 
 
 def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         output.check(args.output, output.WORKLOAD)
         everything, chosen, period = read_traffic(args)
-        traffic = Traffic(everything, chosen, period)
+        traffic = traffic_in(everything, chosen, period)
         for sentence in dict.fromkeys(missing_traffic(traffic, everything)):
             warn(sentence)
         lines = [f"{json.dumps(line)}\n" for line in traffic.mooncake_lines(args.block_tokens)]

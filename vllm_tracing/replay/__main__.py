@@ -3,49 +3,51 @@
 import gc
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor, wait
 from functools import partial
+from multiprocessing.connection import Connection
 
 from vllm_tracing.replay.jobs import Job, Result
 
-_MOST_WORKERS = 4
+# Half of the cores, as this host may be serving, but two if it has two.
+_CORES = os.cpu_count() or 1
+_WORKERS = min(max(_CORES // 2, 2), _CORES, 8)
+_FORK = multiprocessing.get_context("fork")
+_progress = _FORK.RawArray("d", 1 << 16)  # For each job, the share of it that is done.
 
 
-def _run(index: int) -> Result:
-    result = engine.replay(_jobs[index], partial(_progress.__setitem__, index))
+def _run(index: int, job: Job) -> Result:
+    gc.disable()  # Each full collection would walk all of the KV cache's blocks.
+    result = device.replay(job, partial(_progress.__setitem__, index))
     _progress[index] = 1.0
     gc.unfreeze()  # vLLM froze the heap with this job's engine in it.
     gc.collect()
     return result
 
 
-def _send(message: float | str | list[Result]) -> None:
-    try:
-        pickle.dump(message, _replies)
-        _replies.flush()
-    except BrokenPipeError:  # The command was killed. This process leads a group of its own.
-        os.killpg(os.getpid(), signal.SIGKILL)
+def _serve(command: Connection) -> None:
+    pool = ProcessPoolExecutor(_WORKERS, mp_context=_FORK)
+    while True:
+        jobs: list[Job] = command.recv()
+        _progress[: len(jobs)] = [0.0] * len(jobs)
+        futures = [pool.submit(_run, index, job) for index, job in enumerate(jobs)]
+        while wait(futures, timeout=0.2).not_done:
+            command.send(sum(_progress[: len(jobs)]) / len(jobs))
+        command.send([future.result() for future in futures])
 
 
 if __name__ == "__main__":
-    _replies = os.fdopen(int(sys.argv[1]), "wb")
-    _jobs: list[Job] = pickle.load(sys.stdin.buffer)
-    _fork = multiprocessing.get_context("fork")
-    _progress = _fork.RawArray("d", len(_jobs))
+    _command = Connection(int(sys.argv[1]))
     try:
-        from vllm_tracing.replay import engine
+        from vllm_tracing.replay import device
 
-        # Half of the cores at most, as this host may be serving.
-        workers = max(min(len(_jobs), (os.cpu_count() or 1) // 2, _MOST_WORKERS), 1)
-        pool = ProcessPoolExecutor(workers, mp_context=_fork)
-        futures = [pool.submit(_run, index) for index in range(len(_jobs))]
-        while wait(futures, timeout=0.2).not_done:
-            _send(sum(_progress) / len(_jobs))
-        _send([future.result() for future in futures])
+        _command.send(0.0)
+        _serve(_command)
+    except (EOFError, ConnectionError):  # The command was killed. This process leads its own group.
+        os.killpg(os.getpid(), signal.SIGKILL)
     except Exception as problem:
         traceback.print_exc()
-        _send(f"{type(problem).__name__}: {problem}")
+        _command.send(f"{type(problem).__name__}: {problem}")

@@ -1,97 +1,156 @@
-"""The simulated device on a virtual clock: a step takes what the recorded step model says."""
+"""Runs a job on a virtual clock: the core's loop, and a device that the step model times."""
 
-from collections import Counter
-from collections.abc import Mapping
-from concurrent.futures import Future
-from types import SimpleNamespace
-from typing import Any
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from vllm.v1.executor.uniproc_executor import UniProcExecutor
+from vllm_tracing.daemon.causes.step_curve import Work, sum_past
+from vllm_tracing.replay.jobs import Arrival, CannotReplay, Job, Result, Served, head_of
+from vllm_tracing.replay.rank import History, Planned, Rank
+from vllm_tracing.schema.kv_groups import parse_groups
 
-from vllm_tracing.daemon.causes.step_curve import StepCurve, Work, attention_of
-from vllm_tracing.simulator.clock import DeviceClock
-from vllm_tracing.simulator.model import BatchResult
-from vllm_tracing.simulator.worker import SimulatedWorker
-
-
-class VirtualDevice:
-    """It keeps the clock, which moves only when the core waits for a step or for a request."""
-
-    def __init__(self, curve: StepCurve, requests: Mapping[str, Any]) -> None:
-        """`requests` is the scheduler's own table."""
-        self.now = 0.0
-        self.answer_tokens: dict[str, int] = {}  # Each request repeats one token.
-        self.scheduled_at: dict[str, float] = {}
-        self.steps: Counter[Work] = Counter()
-        self._curve, self._requests = curve, requests
-        self._free_at = 0.0
-
-    def run(self, batch: Any) -> tuple[BatchResult, float]:
-        """Returns the batch's tokens, and the time at which they are ready."""
-        cached = batch.scheduled_cached_reqs
-        answer = BatchResult(list(cached.req_ids), list(cached.num_computed_tokens))
-        for new in batch.scheduled_new_reqs:
-            answer.ids.append(new.req_id)
-            answer.computed.append(new.num_computed_tokens)
-            self.scheduled_at.setdefault(new.req_id, self.now)
-        if not answer.ids:
-            return answer, self.now
-        scheduled, attention, context = batch.num_scheduled_tokens, 0.0, 0
-        for request_id, position in zip(answer.ids, answer.computed, strict=True):
-            if (tokens := scheduled[request_id]) > 1:
-                attention += attention_of(position, tokens)
-            else:
-                context += position + 1
-            is_whole = position + tokens >= self._requests[request_id].num_tokens
-            answer.tokens.append([self.answer_tokens[request_id]] if is_whole else [])
-        size = len(answer.ids), batch.total_num_scheduled_tokens
-        self.steps[Work(*size, _rounded(attention), _rounded(context), attention > 0)] += 1
-        seconds = self._curve.seconds(Work(*size, attention, context, attention > 0))
-        self._free_at = max(self.now, self._free_at) + seconds
-        return answer, self._free_at
+# A scheduler may plan nothing a few times in a row, as when it preempts or defers.
+_MOST_EMPTY_PLANS = 64
 
 
-def _rounded(amount: float) -> float:
-    return float(f"{amount:.2g}")
+def replay(job: Job, on_progress: Callable[[float], None]) -> Result:
+    groups = parse_groups(job.settings.get("kv_cache_groups", "FullAttention"))
+    sizes = [
+        g.block_size or job.settings["block_size"] for g in groups if g.kind == "FullAttention"
+    ]
+    room = (job.settings["num_gpu_blocks_override"] - 1) * max(sizes, default=math.inf)
+    longest = max((each.prompt_tokens + each.output_tokens - 1 for each in job.arrivals), default=0)
+    if longest > room:
+        # vLLM would preempt that request forever.
+        return Result(refusal=f"The KV cache holds {room:,} tokens, and a request has {longest:,}.")
+    try:
+        return _Run(job).to_the_end(on_progress)
+    except CannotReplay as problem:
+        return Result(refusal=str(problem))
 
 
-class _Step(Future[Any]):
-    def __init__(self, device: VirtualDevice, output: Any, ready_at: float) -> None:
-        super().__init__()
-        self._device, self._output, self._ready_at = device, output, ready_at
-
-    def done(self) -> bool:
-        return self._device.now >= self._ready_at
-
-    def result(self, timeout: float | None = None) -> Any:
-        self._device.now = max(self._device.now, self._ready_at)
-        return self._output
+class _Step(NamedTuple):
+    parts: Sequence[tuple[Rank, Planned]]
+    ready_at: float
+    prefill: float  # The seconds that prompts added to it.
 
 
-class ReplayExecutor(UniProcExecutor):
-    device: VirtualDevice
+class _Run:
+    """Ranks in lock step share each step, which is as long as the slowest one's."""
 
-    def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
-        answer, ready_at = self.device.run(scheduler_output)
-        self._step = _Step(self.device, self.driver_worker.worker.output_of(answer), ready_at)
-        return self._step if non_block else self._step.result()
+    def __init__(self, job: Job) -> None:
+        self._job, self._result = job, Result(served=[Served() for _ in job.arrivals])
+        self._history = History([], [], self._result.token_gaps)
+        ranks = sorted({arrival.rank for arrival in job.arrivals})
+        self._ranks = {rank: Rank(job, self._history, self._judge) for rank in ranks}
+        self._depth = max((rank.depth for rank in self._ranks.values()), default=1)
+        self._under_way: deque[_Step] = deque()
+        self._stage_free_at = [-math.inf] * job.settings.get("pipeline_parallel_size", 1)
+        self._now, self._planned, self._had_prefill = 0.0, 0, False
+        self._misses = 0
+        self._unfinished = sum(arrival.is_counted for arrival in job.arrivals)
 
-    def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
-        return self._step if non_block else self._step.result()
+    def to_the_end(self, on_progress: Callable[[float], None]) -> Result:
+        """What arrives after the last counted request has ended is left out."""
+        arrivals, result = self._job.arrivals, self._result
+        if self._job.settings.get("enable_prefix_caching"):
+            self._warm_the_cache()
+        coming, empty_plans = deque(enumerate(arrivals)), 0
+        hang_ups: list[tuple[float, str, int]] = []
+        while self._unfinished and not result.gave_up:
+            while coming and coming[0][1].time <= self._now:
+                index, arrival = coming.popleft()
+                self._ranks[arrival.rank].add(str(index), arrival, result.served[index], self._now)
+                if arrival.hang_up_after is not None:
+                    at = arrival.time + arrival.hang_up_after
+                    heapq.heappush(hang_ups, (at, str(index), arrival.rank))
+                on_progress(index / len(arrivals))
+            while hang_ups and hang_ups[0][0] <= self._now:
+                _, request_id, rank = heapq.heappop(hang_ups)
+                self._ranks[rank].hang_up(request_id, self._planned)
+            next_arrival = coming[0][1].time if coming else math.inf
+            empty_plans = 0 if self._turn(next_arrival) else empty_plans + 1
+            is_idle = not any(rank.flights for rank in self._ranks.values())
+            if empty_plans > _MOST_EMPTY_PLANS or (empty_plans and is_idle and self._unfinished):
+                self._now = min(next_arrival, hang_ups[0][0] if hang_ups else math.inf)
+                if self._now == math.inf:
+                    raise CannotReplay("With these settings, vLLM never runs some of the requests.")
+        return result
+
+    def _warm_the_cache(self) -> None:
+        # What is needed first goes in last, so that it is the last to be evicted.
+        for index, arrival in enumerate(reversed(self._job.arrivals)):
+            if arrival.cached_before:
+                head = head_of(arrival.prompt, arrival.cached_before)
+                filler = Arrival(0.0, head, 1, 0, is_counted=False, adapter=arrival.adapter)
+                self._ranks[arrival.rank].add(f"cached-{index}", filler, Served(), 0.0)
+                while self._turn(math.inf):
+                    pass
+        self._now, self._stage_free_at = 0.0, [-math.inf] * len(self._stage_free_at)
+        self._result.steps.clear()
+
+    def _turn(self, next_arrival: float) -> bool:
+        """Plans a step, and waits for the oldest unless another can be planned ahead.
+
+        False if there was nothing to plan and nothing to wait for.
+        """
+        has_planned, under_way = self._plan(), self._under_way
+        if not under_way or (has_planned and len(under_way) < self._depth):
+            return has_planned
+        is_pipeline = len(self._stage_free_at) > 1
+        if is_pipeline and len(under_way) < self._depth and next_arrival < under_way[0].ready_at:
+            self._now = next_arrival  # A free lane takes a new request at once.
+            return True
+        step, (ends, lengths, _) = under_way.popleft(), self._history
+        self._now = max(self._now, step.ready_at)
+        lengths.append(self._now - ends[-1] if ends else 0.0)
+        ends.append(self._now)
+        for rank, planned in step.parts:
+            rank.report(planned, len(ends) - 1, self._now, step.prefill)
+        return True
+
+    def _plan(self) -> bool:
+        now, fit = self._now, self._job.fit
+        parts = [(rank, rank.plan(self._planned, now)) for rank in self._ranks.values()]
+        works = [planned.work for _, planned in parts if planned.work.tokens]
+        if not works:
+            for rank, planned in parts:
+                rank.report(planned, self._planned, now, 0.0)
+            return False
+        work = max(works, key=fit.curve.seconds) if len(works) > 1 else works[0]
+        seconds, prefill, free_at = fit.curve.seconds(work), 0.0, self._stage_free_at
+        if work.has_prefill:
+            seconds += fit.continued * (self._had_prefill and now <= free_at[-1])
+            decoding = [fit.curve.seconds(p.decoding) for _, p in parts if p.decoding.tokens]
+            prefill = (seconds - max(decoding, default=0.0)) / len(free_at)
+            # The core's own thread launches the batch, so the step before it is reported late.
+            self._now += sum_past(fit.launch, work.tokens) if self._under_way else 0.0
+        # A step needs the tokens of the one that is as many before it as there are stages.
+        end = now
+        if len(self._under_way) >= len(free_at):
+            end = max(now, self._under_way[-len(free_at)].ready_at)
+        for stage, since in enumerate(free_at):
+            end = free_at[stage] = max(end, since) + seconds / len(free_at)
+        self._under_way.append(_Step(parts, end, prefill))
+        self._planned, self._had_prefill = self._planned + 1, work.has_prefill
+        sequences, tokens, attention, context, has_prefill = work
+        rounded = Work(sequences, tokens, _rounded(attention), _rounded(context), has_prefill)
+        self._result.steps[rounded] += 1
+        return True
+
+    def _judge(self, arrival: Arrival, served: Served) -> None:
+        """Without the time in the API server, so a miss here is a miss for certain."""
+        self._unfinished -= arrival.is_counted
+        if arrival.is_counted and served.end is not None and served.first_token is not None:
+            per_token = (served.end - served.first_token) / max(served.output_tokens - 1, 1)
+            times = served.first_token - arrival.time, per_token, served.end - arrival.time
+            self._misses += any(self._job.slo.exceeded(*times).values())
+            self._result.gave_up = self._misses > self._job.most_misses
 
 
-class ReplayWorker(SimulatedWorker):
-    """It answers vLLM's questions at start-up, with no tokenizer. The executor runs the steps."""
-
-    def init_device(self) -> None:
-        self._clock = DeviceClock(0, stages=1, keeps_log=False)
-        self._model: Any = SimpleNamespace(pooling=False, logprobs=lambda answer: None)
-
-    def determine_available_memory(self) -> int:
-        return 1 << 40  # The number of blocks is always given.
-
-    def output_of(self, answer: BatchResult) -> Any:
-        return self._output(answer)
-
-    def _finished_loads(self) -> None:
-        return None
+def _rounded(amount: float) -> int:
+    """To its first five bits."""
+    shift = max(int(amount).bit_length() - 5, 0)
+    return int(amount) >> shift << shift

@@ -1,25 +1,33 @@
-"""Builds vLLM's own EngineCore around a made-up model, and steps it through a job."""
+"""Builds vLLM's own EngineCore around a made-up model. The replay drives its scheduler."""
 
-import contextlib
 import dataclasses
-import heapq
 import inspect
 import json
+import math
 import re
 import tempfile
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from vllm import ModelRegistry, SamplingParams
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.v1 import kv_cache_interface
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+from vllm.v1.request import Request
 
-from vllm_tracing.replay.device import ReplayExecutor, ReplayWorker, VirtualDevice
-from vllm_tracing.replay.jobs import Arrival, Job, Result, Segment, Served
+from vllm_tracing.replay.jobs import Arrival, CannotReplay
+from vllm_tracing.schema.kv_groups import MAMBA, WINDOW_FIELDS, KvGroup, parse_groups
+from vllm_tracing.simulator.clock import DeviceClock
+from vllm_tracing.simulator.model import BatchResult
+from vllm_tracing.simulator.pipeline import PipelineExecutor
+from vllm_tracing.simulator.worker import SimulatedWorker
 
 # The scheduler reads none of these, but vLLM checks them.
 _MODEL = {
@@ -28,49 +36,123 @@ _MODEL = {
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_attention_heads": 1,
-    "num_hidden_layers": 1,
+    "num_hidden_layers": 64,
     "vocab_size": 2**30,
 }
-_PARAMETERS = inspect.signature(Request).parameters
-# A scheduler with nothing to run takes a few empty steps to clean up after finished requests.
-_MOST_EMPTY_STEPS = 16
+_REQUIRED = [
+    name for name, p in inspect.signature(Request).parameters.items() if p.default is p.empty
+]
 
 # Otherwise vLLM imports itself again in a subprocess, to inspect the class.
 ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
 
 
-def replay(job: Job, on_progress: Callable[[float], None]) -> Result:
-    room = (job.settings["num_gpu_blocks_override"] - 1) * job.settings["block_size"]
-    longest = max((each.prompt_tokens + each.output_tokens - 1 for each in job.arrivals), default=0)
-    if longest > room:
-        # vLLM would preempt that request forever.
-        return Result(refusal=f"The KV cache holds {room:,} tokens, and a request has {longest:,}.")
-    try:
-        core = _build(job.settings)
-    except ValueError as problem:
-        why = _first_sentence(problem)
-        if "max seq len" in why:  # It goes on with the made-up model's gigabytes.
-            why = f"the KV cache holds {room:,} tokens, which is less than --max-model-len."
-        return Result(refusal=f"vLLM refuses these settings: {why}")
-    job = dataclasses.replace(
-        job, cached_prompts=[p for p in job.cached_prompts if p[-1].end < room]
-    )
-    try:
-        return _Run(core, job).to_the_end(on_progress)
-    finally:
-        # Some builds end by emptying the cache of an accelerator, and raise if there is none.
-        with contextlib.suppress(RuntimeError):
-            core.shutdown()
+class ReplayWorker(SimulatedWorker):
+    """It answers vLLM's questions at start-up, with one layer for each group of the KV cache."""
+
+    groups: tuple[KvGroup, ...] = ()
+
+    def init_device(self) -> None:
+        self._clock = DeviceClock(0, stages=1, keeps_log=False)
+        self._model: Any = SimpleNamespace(pooling=False, logprobs=lambda answer: None)
+
+    def determine_available_memory(self) -> int:
+        return 1 << 50  # The number of blocks is always given.
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        if any(group.kind == MAMBA for group in self.groups):
+            raise ValueError("Mamba layers are replayed from vLLM 0.36 on.")
+        return {
+            f"layers.{index}": self._layout(group, f"{group.kind}Spec", **_window_of(group))
+            for index, group in enumerate(self.groups)
+        }
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        """Takes the place of `get_kv_cache_spec` in newer releases."""
+        return {f"layers.{n}": self._layer_config(group) for n, group in enumerate(self.groups)}
+
+    def _layer_config(self, group: KvGroup) -> Any:
+        manager = getattr(managers, f"{group.kind}Manager")
+        if group.kind != MAMBA:
+            return manager.layer_config(self._layout(group, "AttentionSpec"), **_window_of(group))
+        page = self._layout(KvGroup("FullAttention"), "AttentionSpec").page_size_bytes
+        state = {"shapes": ((page,),), "dtypes": (torch.uint8,), "block_size": group.block_size}
+        return manager.layer_config(
+            kv_cache_interface.MambaSpec(**state),
+            enable_prefix_caching=self.cache_config.enable_prefix_caching,
+            num_speculative_blocks=self.vllm_config.num_speculative_tokens,
+        )
+
+    def _layout(self, group: KvGroup, spec: str, **more: int) -> Any:
+        """Every group's blocks take the same bytes, as they come from one pool."""
+        usual = self.cache_config.block_size
+        sizes = [each.block_size or usual for each in self.groups if each.kind != MAMBA]
+        size = group.block_size or usual
+        more |= {"block_size": size, "head_size": 8 * math.lcm(usual, *sizes) // size}
+        return self._attention(getattr(kv_cache_interface, spec), **more)
+
+    def _finished_loads(self) -> None:
+        return None
 
 
-def _first_sentence(problem: ValueError) -> str:
+def _window_of(group: KvGroup) -> dict[str, int]:
+    return {WINDOW_FIELDS[group.kind]: group.window} if group.window else {}
+
+
+class Engine:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        """Raises CannotReplay if vLLM would not start with these settings."""
+        try:
+            core = _build(settings)
+        except ValueError as problem:
+            raise CannotReplay(f"vLLM refuses these settings: {_why(problem, settings)}") from None
+        self.scheduler, self.depth = core.scheduler, core.batch_queue_size
+        self._hasher = core.request_block_hasher
+        self._worker = core.model_executor.driver_worker.worker
+
+    def add(self, request_id: str, arrival: Arrival) -> Any:
+        tokens: list[int] = []
+        for source, end in arrival.prompt:
+            tokens += [source] * (end - len(tokens))
+        number = arrival.adapter
+        values = {
+            "request_id": request_id,
+            "prompt_token_ids": tokens,
+            "sampling_params": SamplingParams(max_tokens=arrival.output_tokens, ignore_eos=True),
+            "arrival_time": arrival.time,
+            "priority": arrival.priority,
+            "lora_request": LoRARequest(str(number), number, "none") if number else None,
+            "block_hasher": self._hasher,
+        }
+        request = Request(**{**dict.fromkeys(_REQUIRED), **values})
+        request.num_computed_tokens = arrival.loaded_tokens  # As when a connector's load has ended.
+        self.scheduler.add_request(request)
+        return request
+
+    def update(self, batch: Any, answer: BatchResult) -> list[Any]:
+        """Gives the scheduler a step's tokens, and returns what it sends to the API server."""
+        by_client = self.scheduler.update_from_output(batch, self._worker._output(answer))
+        return [output for own in by_client.values() for output in own.outputs]
+
+
+def _why(problem: ValueError, settings: Mapping[str, Any]) -> str:
     # pydantic puts a heading above the message, and its input after it.
     text = str(problem).partition("Value error, ")[2] or str(problem)
-    return re.split(r"(?<=\.) |\s\[type=", " ".join(text.split()))[0]
+    sentence = re.split(r"(?<=\.) |\s\[type=", " ".join(text.split()))[0]
+    if "max seq len" in sentence:  # It goes on with the made-up model's gigabytes.
+        return f"{settings['num_gpu_blocks_override']:,} KV blocks cannot hold --max-model-len."
+    return sentence
 
 
 def _build(settings: Mapping[str, Any]) -> Any:
     known = {field.name for field in dataclasses.fields(EngineArgs)}
+    flags = {name: value for name, value in settings.items() if name in known}
+    flags["enable_lora"] = "max_loras" in settings
+    if drafts := settings.get("num_speculative_tokens"):
+        # The drafter is never run, and this one needs no model.
+        method = "ngram_gpu" if settings.get("async_scheduling") else "ngram"
+        flags["speculative_config"] = {"method": method, "num_speculative_tokens": drafts}
+    ReplayWorker.groups = parse_groups(settings.get("kv_cache_groups", "FullAttention"))
     with tempfile.TemporaryDirectory() as model:
         made_up = {**_MODEL, "max_position_embeddings": settings["max_model_len"]}
         Path(model, "config.json").write_text(json.dumps(made_up))
@@ -81,113 +163,7 @@ def _build(settings: Mapping[str, Any]) -> Any:
             enforce_eager=True,
             generation_config="vllm",
             worker_cls=f"{ReplayWorker.__module__}.{ReplayWorker.__name__}",
-            **{name: value for name, value in settings.items() if name in known},
+            **flags,
         ).create_engine_config()
-        return EngineCore(config, ReplayExecutor, False)
-
-
-class _Run:
-    """Does what the core's busy loop does: take in what has arrived, step, send the outputs."""
-
-    def __init__(self, core: Any, job: Job) -> None:
-        self._core, self._job = core, job
-        self._result = Result(served=[Served() for _ in job.arrivals])
-        self._in_flight: dict[str, tuple[Any, Served, bool]] = {}
-        self._hang_ups: list[tuple[float, str]] = []
-        if job.settings.get("enable_prefix_caching"):
-            self._plug_in_a_device()
-            self._warm_the_cache()
-        self._plug_in_a_device()
-
-    def _plug_in_a_device(self) -> None:
-        self._device = VirtualDevice(self._job.curve, self._core.scheduler.requests)
-        self._core.model_executor.device = self._device
-
-    def _warm_the_cache(self) -> None:
-        # What is needed first goes in last, so that it is the last to be evicted.
-        for index, prompt in enumerate(reversed(self._job.cached_prompts)):
-            self._add(f"cached-{index}", Arrival(0.0, prompt, output_tokens=1, answer_source=0))
-            while self._has_work():
-                self._core.step_fn()
-
-    def to_the_end(self, on_progress: Callable[[float], None]) -> Result:
-        device, arrivals = self._device, self._job.arrivals
-        coming, empty_steps = deque(enumerate(arrivals)), 0
-        while coming or self._in_flight:
-            while coming and coming[0][1].time <= device.now:
-                self._take_in(*coming.popleft())
-            while self._hang_ups and self._hang_ups[0][0] <= device.now:
-                if (request_id := heapq.heappop(self._hang_ups)[1]) in self._in_flight:
-                    self._core.abort_requests([request_id])
-                    self._finish(request_id)
-            if self._has_work() and empty_steps < _MOST_EMPTY_STEPS:
-                outputs, has_run = self._core.step_fn()
-                empty_steps = 0 if has_run else empty_steps + 1
-                for batch in outputs.values() if outputs else ():
-                    self._deliver(batch.outputs)
-                on_progress(1 - (len(coming) + len(self._in_flight)) / len(arrivals))
-            elif coming or self._hang_ups:
-                next_times = [time for time, _ in self._hang_ups[:1]]
-                next_times += [coming[0][1].time] if coming else []
-                device.now, empty_steps = min(next_times), 0
-            elif self._in_flight:
-                return Result(refusal="With these settings, vLLM never runs some of the requests.")
-        self._result.steps = device.steps
-        return self._result
-
-    def _has_work(self) -> bool:
-        return bool(self._core.scheduler.has_requests() or self._core.batch_queue)
-
-    def _take_in(self, index: int, arrival: Arrival) -> None:
-        request_id = str(index)
-        request = self._add(request_id, arrival)
-        self._in_flight[request_id] = request, self._result.served[index], arrival.is_chosen
-        if arrival.hang_up_after is not None:
-            heapq.heappush(self._hang_ups, (arrival.time + arrival.hang_up_after, request_id))
-
-    def _add(self, request_id: str, arrival: Arrival) -> Any:
-        values = {
-            "request_id": request_id,
-            "prompt_token_ids": _token_ids(arrival.prompt),
-            "sampling_params": SamplingParams(max_tokens=arrival.output_tokens, ignore_eos=True),
-            "arrival_time": arrival.time,
-            "priority": arrival.priority,
-            "block_hasher": self._core.request_block_hasher,
-        }
-        required = [name for name, it in _PARAMETERS.items() if it.default is it.empty]
-        request = Request(**{**dict.fromkeys(required), **values})
-        self._device.answer_tokens[request_id] = arrival.answer_source
-        self._core.add_request(request)
-        return request
-
-    def _deliver(self, outputs: Sequence[Any]) -> None:
-        now, gaps = self._device.now, self._result.token_gaps
-        is_in_period = self._job.period[0] <= now <= self._job.period[1]
-        for output in outputs:
-            request, served, is_chosen = self._in_flight[output.request_id]
-            if output.new_token_ids:
-                if served.first_token is None:
-                    served.first_token = now
-                else:
-                    if (gap := now - served.last_token) > served.longest_gap:
-                        served.longest_gap = gap
-                    gaps[round(gap, 4)] += is_chosen and is_in_period
-                served.last_token = now
-            if output.finish_reason is not None:
-                if request.status != RequestStatus.FINISHED_LENGTH_CAPPED:
-                    raise RuntimeError(f"a request ended as {request.status.name}")
-                served.end = now
-                self._finish(output.request_id)
-
-    def _finish(self, request_id: str) -> None:
-        request, served, _ = self._in_flight.pop(request_id)
-        served.scheduled = self._device.scheduled_at.pop(request_id, None)
-        served.output_tokens = request.num_output_tokens
-        served.preemptions = request.num_preemptions
-
-
-def _token_ids(prompt: Sequence[Segment]) -> list[int]:
-    tokens: list[int] = []
-    for source, end in prompt:
-        tokens += [source] * (end - len(tokens))
-    return tokens
+        has_stages = settings.get("pipeline_parallel_size", 1) > 1
+        return EngineCore(config, PipelineExecutor if has_stages else UniProcExecutor, False)

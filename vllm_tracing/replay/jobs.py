@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
+from vllm_tracing.daemon.causes.step_curve import Fit, Work
+from vllm_tracing.schema.slo import Slo
 
 
 class CannotReplay(Exception):
@@ -20,6 +21,11 @@ class Segment(NamedTuple):
     end: int
 
 
+def head_of(segments: Sequence[Segment], tokens: int) -> tuple[Segment, ...]:
+    whole = [segment for segment in segments if segment.end < tokens]
+    return (*whole, Segment(segments[len(whole)].source, tokens)) if tokens else ()
+
+
 class Arrival(NamedTuple):
     """One engine request."""
 
@@ -29,7 +35,14 @@ class Arrival(NamedTuple):
     answer_source: int  # The next turn of a chat holds this answer, under the same source.
     priority: int = 0
     hang_up_after: float | None = None
-    is_chosen: bool = True  # The others only keep the engine as busy as it was.
+    is_counted: bool = True  # The others only keep the engine as busy as it was.
+    rank: int = 0
+    adapter: int = 0  # 0 is the base model.
+    # With speculation, the mean number of tokens in each of its decode steps.
+    drafted: float = 0.0
+    accepted: float = 0.0
+    cached_before: int = 0  # So many tokens of its prompt are in the prefix cache from the start.
+    loaded_tokens: int = 0  # A KV connector has brought it this far when it arrives.
 
     @property
     def prompt_tokens(self) -> int:
@@ -38,13 +51,24 @@ class Arrival(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """One engine's traffic under one set of settings."""
+    """The traffic of one engine, or of several ranks in lock step, under one set of settings."""
 
     settings: Mapping[str, Any]
-    curve: StepCurve
+    fit: Fit
     arrivals: Sequence[Arrival]  # In order of time.
-    cached_prompts: Sequence[Sequence[Segment]] = ()  # In the prefix cache from the start.
-    period: tuple[float, float] = (0.0, math.inf)  # When the gaps between tokens are counted.
+    slo: Slo = field(default_factory=Slo)
+    most_misses: float = math.inf  # With more, the job is given up.
+    coasts: bool = True  # See `rank`.
+
+
+def can_coast(settings: Mapping[str, Any]) -> bool:
+    """Whether a decoder gets one token in each step, as a matter of course."""
+    return not (
+        settings.get("num_speculative_tokens")
+        or settings.get("pipeline_parallel_size", 1) > 1
+        or settings.get("prefill_schedule_interval", 1) > 1
+        or settings.get("long_prefill_token_threshold_adaptive")
+    )
 
 
 @dataclass(slots=True)
@@ -53,16 +77,20 @@ class Served:
 
     scheduled: float | None = None
     first_token: float | None = None
-    last_token: float = 0.0
     end: float | None = None
     longest_gap: float = 0.0
     output_tokens: int = 0
+    cached_tokens: int = 0
     preemptions: int = 0
+    # Its ledger up to the first token, and from there on.
+    before: dict[str, float] = field(default_factory=dict)
+    after: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
 class Result:
     served: list[Served] = field(default_factory=list)  # Parallel to the job's arrivals.
-    token_gaps: Counter[float] = field(default_factory=Counter)  # Of the chosen arrivals.
+    token_gaps: Counter[float] = field(default_factory=Counter)  # Of the counted arrivals.
     steps: Counter[Work] = field(default_factory=Counter)  # Their work is rounded.
     refusal: str | None = None  # Why the settings cannot serve this traffic.
+    gave_up: bool = False

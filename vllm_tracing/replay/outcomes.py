@@ -1,83 +1,204 @@
 """The figures of one row of the table, from the file or from a replay, by the same definitions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from vllm_tracing.analysis.figures import (
-    Percentiles,
-    figures_of,
-    percentiles,
-    percentiles_of_counts,
-)
-from vllm_tracing.analysis.model import Core, Request, Timeline
-from vllm_tracing.analysis.table import table_of
-from vllm_tracing.replay.jobs import Arrival, Served
-from vllm_tracing.replay.prompts import Recorded
+import numpy as np
 
-_MEASURES = ("duration", "first_token", "per_token", "token_gap", "longest_gap", "queue")
+from vllm_tracing.analysis.figures import Percentiles, percentiles, percentiles_of_counts
+from vllm_tracing.analysis.model import Core, Request
+from vllm_tracing.replay.jobs import Served
+from vllm_tracing.replay.traffic import Sent, has_succeeded, time_before_the_scheduler
+from vllm_tracing.schema.causes import NO_LOSS, time_lost
+from vllm_tracing.schema.slo import FAILED, FAILED_OUTCOMES, Slo
+
+_MEASURES = ("duration", "first_token", "per_token", "longest_gap", "queue")
+MEASURE_OF = {"ttft": "first_token", "tpot": "per_token", "duration": "duration"}
+
+
+class Row(NamedTuple):
+    """One request, in seconds and tokens. None is a time that it does not have."""
+
+    has_succeeded: bool
+    has_failed: bool
+    start: float
+    duration: float
+    first_token: float | None
+    per_token: float | None
+    longest_gap: float | None
+    queue: float | None
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    preemptions: int
+    ledger: Mapping[str, float]
+    ttft_ledger: Mapping[str, float]
+
+
+class Part(NamedTuple):
+    """What became of one stretch."""
+
+    rows: Sequence[Row]
+    token_gaps: Counter[float]
+    weight: int
+
+
+class Judgement(NamedTuple):
+    attainment: float
+    goodput: float
+    misses: dict[str, dict[str, int]]  # For each limit, by cause.
+    strain: np.ndarray  # Each request's worst time over its limit, in rising order.
+
+    def strain_at(self, attainment: float) -> float:
+        """Up to 1 if that share of the requests met the SLO."""
+        return float(np.quantile(self.strain, attainment, method="inverted_cdf"))
 
 
 class Outcome(NamedTuple):
     latency: dict[str, Percentiles]  # Of the requests that succeeded in the file.
-    tokens_a_second: float  # Output tokens, from the first arrival to the last end.
+    tokens_a_second: float  # Output tokens.
     preemptions: int
+    cache_hit_rate: float
+    slo: Judgement | None
 
 
-class Replayed(NamedTuple):
-    recorded: Recorded
-    arrival: Arrival
-    served: Served
-
-
-def measured(requests: Sequence[Request], timelines: Sequence[Timeline]) -> Outcome:
-    latency = figures_of(
-        table_of([r for r in requests if r.outcome == "success"]), timelines
-    ).latency
-    cores = [core for request in requests for core in request.cores]
-    seconds = (max(core.end_ns for core in cores) - min(core.start_ns for core in cores)) / 1e9
-    return Outcome(
-        latency={name: latency[name] for name in _MEASURES if name in latency},
-        tokens_a_second=sum(core.output_tokens or 0 for core in cores) / (seconds or 1),
-        preemptions=sum(core.preemptions or 0 for core in cores),
+def measured_row(request: Request) -> Row:
+    cores = request.cores
+    return Row(
+        has_succeeded=has_succeeded(request),
+        has_failed=request.outcome in FAILED_OUTCOMES,
+        start=request.start_ns / 1e9,
+        duration=request.seconds,
+        first_token=request.first_token,
+        per_token=request.per_token,
+        longest_gap=request.longest_gap,
+        queue=request.times.get("queue"),
+        prompt_tokens=sum(core.prompt_tokens or 0 for core in cores),
+        cached_tokens=sum(
+            (core.local_cached_tokens or 0) + (core.external_cached_tokens or 0) for core in cores
+        ),
+        output_tokens=sum(core.output_tokens or 0 for core in cores),
+        preemptions=request.preemptions,
+        ledger=request.verdict.ledger,
+        ttft_ledger=request.verdict.ttft_ledger,
     )
 
 
-def predicted(replayed: Sequence[Replayed], token_gaps: Counter[float]) -> Outcome:
-    families: defaultdict[Request, list[Replayed]] = defaultdict(list)
-    for each in replayed:
-        if each.recorded.request.outcome == "success":
-            families[each.recorded.request].append(each)
-    rows = [_latency_of(request, members) for request, members in families.items()]
-    latency = {name: percentiles([row.get(name) for row in rows]) for name in _MEASURES}
-    latency["token_gap"] = percentiles_of_counts(token_gaps)
-    start = min(each.arrival.time for each in replayed)
-    end = max(s.end or a.time + (a.hang_up_after or 0) for _, a, s in replayed)
-    return Outcome(
-        latency={name: figures for name, figures in latency.items() if figures},
-        tokens_a_second=sum(each.served.output_tokens for each in replayed) / (end - start or 1),
-        preemptions=sum(each.served.preemptions for each in replayed),
-    )
+def replayed_rows(replayed: Sequence[tuple[Sent, Served]]) -> list[Row]:
+    families = defaultdict(list)
+    for sent, served in replayed:
+        if sent.arrival.is_counted:
+            families[sent.recorded.request, sent.lap].append((sent, served))
+    return [_replayed_row(request, members) for (request, _), members in families.items()]
 
 
-def _latency_of(request: Request, members: list[Replayed]) -> dict[str, float | None]:
+def _replayed_row(request: Request, members: list[tuple[Sent, Served]]) -> Row:
     """The API server is not replayed, so each request keeps the time that it spent there."""
-    cores = [each.recorded.core for each in members]
-    _, arrival, slowest = max(members, key=lambda each: each.served.end or 0)
-    start = members[0].arrival.time - (cores[0].start_ns - request.start_ns) / 1e9
-    end, first = slowest.end or 0, min(each.served.first_token or 0 for each in members)
-    respond = (request.end_ns - max(core.end_ns for core in cores)) / 1e9
+    cores, everyone = [sent.recorded.core for sent, _ in members], [s for _, s in members]
+    (recorded, arrival, _), slowest = max(members, key=lambda pair: pair[1].end or 0)
+    before = time_before_the_scheduler(recorded)
+    start, end = arrival.time - before, slowest.end or arrival.time + (arrival.hang_up_after or 0)
+    respond = max((request.end_ns - max(core.end_ns for core in cores)) / 1e9, 0)
     in_the_core = (min(map(_first_token_ns, cores)) - request.start_ns) / 1e9
     delivery = max(request.first_token - in_the_core, 0) if request.first_token else 0
-    later_tokens = slowest.output_tokens - 1
-    return {
-        "duration": end - start + max(respond, 0),
-        "first_token": first - start + delivery,
-        "per_token": (end - (slowest.first_token or 0)) / later_tokens if later_tokens else None,
-        "longest_gap": max(each.served.longest_gap for each in members) or None,
-        "queue": (slowest.scheduled or 0) - arrival.time,
-    }
+    firsts = [each.first_token for each in everyone if each.first_token is not None]
+    gaps = slowest.output_tokens - 1
+    ttft_ledger = slowest.before | {"preprocess": before}
+    return Row(
+        has_succeeded=has_succeeded(request),
+        has_failed=False,
+        start=start,
+        duration=end - start + respond,
+        first_token=min(firsts) - start + delivery if firsts else None,
+        per_token=(end - (slowest.first_token or 0)) / gaps if gaps > 0 else None,
+        longest_gap=max(each.longest_gap for each in everyone) or None,
+        queue=(slowest.scheduled or end) - arrival.time,
+        prompt_tokens=sum(core.prompt_tokens or 0 for core in cores),
+        cached_tokens=sum(each.cached_tokens for each in everyone),
+        output_tokens=sum(each.output_tokens for each in everyone),
+        preemptions=sum(each.preemptions for each in everyone),
+        ledger={c: ttft_ledger.get(c, 0) + s for c, s in slowest.after.items()}
+        | {c: s for c, s in ttft_ledger.items() if c not in slowest.after},
+        ttft_ledger=ttft_ledger,
+    )
 
 
 def _first_token_ns(core: Core) -> int:
     return next((phase.start_ns for phase in core.phases if phase.name == "decode"), core.end_ns)
+
+
+def outcome_of(parts: Sequence[Part], slo: Slo | None, arrivals_a_second: float) -> Outcome:
+    rows = [row for part in parts for row in part.rows]
+    weights = np.array([part.weight for part in parts for _ in part.rows])
+    names = (*_MEASURES, "has_succeeded", "prompt_tokens", "cached_tokens", "output_tokens")
+    columns = {name: np.array([getattr(row, name) for row in rows], float) for name in names}
+    # Whole weights let every figure be that of a longer list.
+    of_successes = weights * (columns["has_succeeded"] > 0)
+    latency = {name: percentiles(columns[name].repeat(of_successes)) for name in _MEASURES}
+    gaps: Counter[float] = Counter()
+    for part in parts:
+        gaps.update({gap: times * part.weight for gap, times in part.token_gaps.items()})
+    latency["token_gap"] = percentiles_of_counts(gaps)
+    # The work takes from the first arrival to the last end, which stretches do not show.
+    lasts = sum(part.weight * _lasts(part.rows, is_whole=len(parts) == 1) for part in parts)
+    arrives = sum(part.weight * _arrives(part.rows) for part in parts)
+    served_a_second = arrivals_a_second * arrives / lasts if arrives else len(rows) / (lasts or 1)
+    return Outcome(
+        latency={name: figures for name, figures in latency.items() if figures},
+        tokens_a_second=float(weights @ columns["output_tokens"] / weights.sum()) * served_a_second,
+        preemptions=int(weights @ [row.preemptions for row in rows]),
+        cache_hit_rate=float(
+            weights @ columns["cached_tokens"] / (weights @ columns["prompt_tokens"])
+        ),
+        slo=slo and _judge(rows, weights, columns, slo, arrivals_a_second),
+    )
+
+
+def _arrives(rows: Sequence[Row]) -> float:
+    starts = [row.start for row in rows]
+    return (max(starts) - min(starts)) * len(rows) / max(len(rows) - 1, 1)
+
+
+def _lasts(rows: Sequence[Row], *, is_whole: bool) -> float:
+    starts, ends = [row.start for row in rows], [row.start + row.duration for row in rows]
+    if is_whole:
+        return max(ends) - min(starts)
+    # A stretch is longer than its arrivals by as much as its requests fell behind.
+    (early, late), (sooner, later) = np.quantile([starts, ends], [0.1, 0.9], axis=1).T
+    return _arrives(rows) + max(float(later - sooner - late + early), 0.0) / 0.8
+
+
+def _judge(
+    rows: Sequence[Row],
+    weights: np.ndarray,
+    columns: Mapping[str, np.ndarray],
+    slo: Slo,
+    arrivals_a_second: float,
+) -> Judgement:
+    times = {limit: columns[measure] for limit, measure in MEASURE_OF.items()}
+    has_failed = np.array([row.has_failed for row in rows])
+    is_missed, misses = has_failed.copy(), {}
+    for limit, is_over in slo.exceeded(**times).items():
+        causes: Counter[str] = Counter()
+        for index in np.flatnonzero(is_over & ~has_failed).tolist():
+            excess = 1 - slo.limits[limit] / np.nan_to_num(times[limit][index], nan=np.inf)
+            causes[_cause(rows[index], limit, excess)] += int(weights[index])
+        misses[limit], is_missed = dict(causes.most_common()), is_missed | is_over
+    if has_failed.any():
+        misses[FAILED] = {FAILED: int(weights @ has_failed)}
+    times["ttft"] = np.where(np.isnan(times["ttft"]), times["duration"], times["ttft"])
+    strain = np.nan_to_num([times[limit] / most for limit, most in slo.limits.items()]).max(axis=0)
+    attainment = 1 - float(weights @ is_missed / weights.sum())
+    strain = np.sort(np.where(has_failed, np.inf, strain).repeat(weights))
+    return Judgement(attainment, attainment * arrivals_a_second, misses, strain)
+
+
+def _cause(row: Row, limit: str, excess: float) -> str:
+    """Its largest loss, unless it would have missed without any. `excess` is a share of it."""
+    ledger = row.ttft_ledger if limit == "ttft" else row.ledger
+    if limit == "tpot":
+        ledger = {cause: s - row.ttft_ledger.get(cause, 0) for cause, s in ledger.items()}
+    if time_lost(ledger) >= excess * sum(ledger.values()):
+        ledger = {cause: seconds for cause, seconds in ledger.items() if cause not in NO_LOSS}
+    return max(ledger, key=ledger.__getitem__, default="unknown")

@@ -24,10 +24,12 @@ def at_recorded_pace(
     contexts, rows = _mean_contexts(cores), []
     for second in seconds:
         if second.steps and (context := contexts.get(second.start_ns // 10**9)):
-            batch = round(second.decode_tokens / second.steps)
-            by_size = curve.seconds(Work(batch, batch, 0, 0, False)) - curve.constant
+            # With speculation a decoder has several tokens in a step, and one gap.
+            decoders = min(sum(second.gaps.values()) or second.decode_tokens, second.decode_tokens)
+            batch = round(decoders / second.steps), round(second.decode_tokens / second.steps)
+            by_size = curve.seconds(Work(*batch, 0, 0, False)) - curve.constant
             spent = second.busy - second.prefill - second.steps * by_size
-            rows.append((second.steps, second.decode_tokens * context, spent))
+            rows.append((second.steps, decoders * context, spent))
     ratios = [spent / (curve.constant * n + curve.per_context * k or 1) for n, k, spent in rows]
     usual = sorted(ratios)[len(ratios) // 2] if ratios else 0
     rows = [row for row, ratio in zip(rows, ratios, strict=True) if ratio < _FROZEN * usual]
@@ -48,9 +50,12 @@ def _mean_contexts(cores: Sequence[Core]) -> dict[int, float]:
     """For each Unix second, the mean length of the requests that were decoding in its middle."""
     lengths = defaultdict(list)
     for core in cores:
+        get = core.server.settings.get
         for phase in core.phases:
             start, end, name = phase.start_ns, phase.end_ns, phase.name
             for at in range(round(start / 1e9), round(end / 1e9)) if name == "decode" else ():
                 done = ((at + 0.5) * 1e9 - core.start_ns) / (core.end_ns - core.start_ns or 1)
-                lengths[at].append((core.prompt_tokens or 0) + done * (core.output_tokens or 0))
+                length = (core.prompt_tokens or 0) + done * (core.output_tokens or 0)
+                unseen = get("windowed_share", 0) * max(length - get("sliding_window", 0), 0)
+                lengths[at].append(length - unseen)
     return {at: sum(own) / len(own) for at, own in lengths.items()}

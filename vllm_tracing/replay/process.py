@@ -2,20 +2,23 @@
 
 import contextlib
 import importlib.metadata
+import multiprocessing
 import os
-import pickle
-import select
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from vllm_tracing import simulator
 from vllm_tracing.replay.jobs import CannotReplay, Job, Result
 from vllm_tracing.schema import settings
 
-TESTED_RELEASES = "0.19.1 and 0.35.0"
+TESTED_RELEASES = "0.19.1 and 0.36.0"
+# It gets the share that is done, or None while vLLM is imported.
+OnProgress = Callable[[float | None], None]
+RunJobs = Callable[[Sequence[Job], OnProgress], list[Result]]
 
 
 def installed_release() -> str:
@@ -28,49 +31,62 @@ def installed_release() -> str:
     )
 
 
-def run_jobs(jobs: Sequence[Job], on_progress: Callable[[float | None], None]) -> list[Result]:
-    """`on_progress` gets the share that is done, or None while vLLM is imported."""
+@contextlib.contextmanager
+def replayer() -> Iterator[RunJobs]:
+    """Starts the process once, for any number of calls. They raise CannotReplay."""
     release = installed_release()
+    (ours, theirs), is_ready = multiprocessing.Pipe(), False
+
+    def reply(on_progress: OnProgress, share: float | None) -> Any:
+        try:
+            while not ours.poll(0.1):
+                on_progress(share)
+            if not isinstance(message := ours.recv(), str):
+                return message
+        except (EOFError, ConnectionError):
+            message = f"its process ended with status {process.wait()}"
+        log.seek(0)
+        with tempfile.NamedTemporaryFile(prefix="whatif-", suffix=".log", delete=False) as kept:
+            kept.write(log.read())
+        raise CannotReplay(
+            f"The replay cannot run on this vLLM, {release} ({message}). It is tested on "
+            f"{TESTED_RELEASES}: run it where one of those is installed. The log is {kept.name}."
+        )
+
+    def run(jobs: Sequence[Job], on_progress: OnProgress) -> list[Result]:
+        nonlocal is_ready
+        if not is_ready:
+            reply(on_progress, None)
+            is_ready = True
+        with contextlib.suppress(ConnectionError):  # The reply then says why.
+            ours.send(list(jobs))
+        answer: Any = 0.0
+        while isinstance(answer := reply(on_progress, answer), float):
+            on_progress(answer)
+        return list(answer)
+
     with (
         tempfile.TemporaryDirectory(prefix="vllm-tracing-") as directory,
-        tempfile.TemporaryFile() as given,
         tempfile.TemporaryFile() as log,
+        ours,
     ):
-        pickle.dump(list(jobs), given)
-        given.seek(0)
-        reading, writing = os.pipe()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "vllm_tracing.replay", str(writing)],
-            env=_environment(directory),
-            cwd=directory,
-            stdin=given,
-            stdout=log,
-            stderr=log,
-            pass_fds=[writing],
-            start_new_session=True,
-        )
-        os.close(writing)
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "vllm_tracing.replay", str(theirs.fileno())],
+                env=_environment(directory),
+                cwd=directory,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
         try:
-            with os.fdopen(reading, "rb") as replies:
-                while not select.select([replies], [], [], 0.1)[0]:
-                    on_progress(None)
-                while isinstance(reply := pickle.load(replies), float):
-                    on_progress(reply)
-        except (EOFError, pickle.UnpicklingError):
-            reply = f"its process ended with status {process.wait()}"
+            yield run
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        if isinstance(reply, list):
-            return reply
-        log.seek(0)
-        with tempfile.NamedTemporaryFile(prefix="whatif-", suffix=".log", delete=False) as kept:
-            kept.write(log.read())
-    raise CannotReplay(
-        f"The replay cannot run on this vLLM, {release} ({reply}). It is tested on "
-        f"{TESTED_RELEASES}: run it in an environment with one of those. The log is {kept.name}."
-    )
 
 
 def _environment(directory: str) -> dict[str, str]:
@@ -87,4 +103,5 @@ def _environment(directory: str) -> dict[str, str]:
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
     }
-    return base | simulator.environment(base=base)
+    # With a window, the simulated platform allows a hybrid cache. The job says what it holds.
+    return base | simulator.environment(base=base) | simulator.device(sliding_window=1)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from vllm_tracing.analysis.model import Core, Request, Server
-from vllm_tracing.replay.jobs import Segment
+from vllm_tracing.replay.jobs import Segment, head_of
 
 _REMEMBERED = 64  # Of the requests that branch off at one place.
 
@@ -25,18 +25,12 @@ class Recorded(NamedTuple):
     cached_before: int  # Its cache hit, if that came from a request that is not in this traffic.
 
     @property
-    def engine(self) -> tuple[Server, int]:
-        return self.core.server, self.core.engine or 0
-
-    @property
     def length(self) -> int:
         return self.prompt[-1].end + (self.core.output_tokens or 0)
 
     def head(self, tokens: int) -> tuple[Segment, ...]:
         """The first tokens of its prompt and answer."""
-        whole = [segment for segment in self.prompt if segment.end < tokens]
-        source = self.prompt[len(whole)].source if len(whole) < len(self.prompt) else self.source
-        return (*whole, Segment(source, tokens)) if tokens else ()
+        return head_of((*self.prompt, Segment(self.source, tokens)), tokens)
 
 
 def with_prompts(requests: Iterable[Request]) -> list[Recorded]:

@@ -1,71 +1,110 @@
-"""What a file says of its engines, and every reason not to trust a replay of it."""
+"""What a file says of its engines, and what it shows that cannot be replayed."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.model import Request, Server, Traces
 from vllm_tracing.analysis.wording import count, percent
-from vllm_tracing.daemon.causes.step_curve import StepCurve
+from vllm_tracing.daemon.causes.lock_step import ranks_in_lock_step
+from vllm_tracing.daemon.causes.step_curve import Fit, StepCurve
 from vllm_tracing.replay.jobs import CannotReplay
 from vllm_tracing.replay.pace import at_recorded_pace
-from vllm_tracing.replay.traffic import Engine, Traffic
+from vllm_tracing.replay.traffic import Engine, Traffic, cores_of, engine_of
+from vllm_tracing.schema.kv_groups import (
+    MAMBA,
+    WINDOW_FIELDS,
+    KvGroup,
+    parse_groups,
+    text_of_groups,
+)
 from vllm_tracing.schema.request import MEDIA
 
-# The settings that the replay's scheduler is given, by the names of vLLM's flags.
+# The settings that the replay is given, by the names of vLLM's flags.
 _NEEDED = ("max_num_batched_tokens", "max_num_seqs", "max_model_len", "block_size")
 _REPLAYED = (
     *_NEEDED,
     *"""long_prefill_token_threshold long_prefill_token_threshold_adaptive enable_chunked_prefill
     enable_prefix_caching scheduling_policy async_scheduling async_scheduling_depth watermark
     scheduler_reserve_full_isl prefill_schedule_interval cache_aware_admission_window
-    cache_aware_admission_threshold""".split(),
+    cache_aware_admission_threshold prefix_cache_retention_interval sliding_window windowed_share
+    num_speculative_tokens max_loras pipeline_parallel_size pp_microbatch_min_tokens""".split(),
 )
 # vLLM fills the narrower limit in from the wider one, unless it is set.
 _NARROWER = {
     "max_num_scheduled_tokens": "max_num_batched_tokens",
     "max_num_active_seqs": "max_num_seqs",
 }
-_HOW_TO_RECORD = "Record one with TRACE_VLLM_FILE or `vllm-tracing dump`."
+_FULL = "FullAttention"
+_LIKE_FULL = ("Attention", "MLAAttention", "SinkFullAttention")
+# What is not replayed is refused if more than this share of the requests met it.
+_RARE = 0.02
 
 
 class RecordedEngine(NamedTuple):
     settings: dict[str, Any]
-    curve: StepCurve
+    fit: Fit
     seen: Mapping[str, tuple[float, float]]  # The least and most of each field of `Work`.
     problem: str | None
 
 
-def engine_of(engine: Engine, traffic: Traffic, everything: Traces) -> RecordedEngine:
+def recorded_engine(engine: Engine, traffic: Traffic, everything: Traces) -> RecordedEngine:
     """With the first step model that had seen all of this traffic, or else the last."""
     server, index = engine
-    found = server.settings
+    found, is_shared = server.settings, ranks_in_lock_step(server.settings) > 1
     if found.get("runner", "generate") != "generate":
         raise CannotReplay("This server runs a pooling model, and only generation is replayed.")
-    models = sorted(
-        (m for m in server.step_models if (m.engine or 0) == index), key=lambda m: m.end_ns
-    )
+    models = [each for each in server.step_models if is_shared or (each.engine or 0) == index]
     is_known = all(isinstance(found.get(name), int) for name in (*_NEEDED, "num_gpu_blocks"))
     if not is_known or not models:
         raise CannotReplay(
             f"The file lacks the {'step model' if is_known else 'settings'} of its engine, so "
-            "nothing can be predicted or recommended. It is too old "
-            f"or too short, or from a back end. {_HOW_TO_RECORD}"
+            "nothing can be predicted or recommended. It is too old or too short, or from a back "
+            "end. Use the file of TRACE_VLLM_FILE or `vllm-tracing dump`, or a Collector's with "
+            "TRACE_VLLM_EXPORT_TIMELINE."
         )
     settings = {name: found[name] for name in _REPLAYED if name in found}
-    settings["num_gpu_blocks_override"] = found["num_gpu_blocks"]
+    settings |= {"num_gpu_blocks_override": found["num_gpu_blocks"]}
+    settings |= {"kv_cache_groups": text_of_groups(_kv_groups(server))}
     for narrower, wider in _NARROWER.items():
         if found.get(narrower, found[wider]) != found[wider]:
             settings[narrower] = found[narrower]
+    models.sort(key=lambda each: each.end_ns)
     model = next((each for each in models if each.end_ns >= traffic.end_ns), models[-1])
     try:
         curve = StepCurve.from_dict(json.loads(model.curve or ""))
+        launch = tuple((int(tokens), float(s)) for tokens, s in json.loads(model.launch or "[]"))
         seen = {k: (float(a), float(b)) for k, (a, b) in json.loads(model.seen or "{}").items()}
     except (ValueError, TypeError, AttributeError):
         raise CannotReplay("The file's step model is damaged, or from a later release.") from None
-    seconds = [s for t in everything.timelines if (t.server, t.engine) == engine for s in t.seconds]
-    curve = at_recorded_pace(curve, seconds, [each.core for each in traffic.by_engine[engine]])
-    return RecordedEngine(settings, curve, seen, model.problem)
+    # Elsewhere a second's busy time is not that of the engine's own steps, one after another.
+    if not is_shared and settings.get("pipeline_parallel_size", 1) == 1:
+        seconds = [
+            s for t in everything.timelines if (t.server, t.engine) == engine for s in t.seconds
+        ]
+        cores = [core for core in cores_of(traffic.around) if engine_of(core) == engine]
+        curve = at_recorded_pace(curve, seconds, cores)
+    return RecordedEngine(settings, Fit(curve, launch, model.continued or 0.0), seen, model.problem)
+
+
+def _kv_groups(server: Server) -> tuple[KvGroup, ...]:
+    """Raises CannotReplay. Older files have only the kinds."""
+    settings = server.settings
+    kinds = settings.get("kv_cache_kinds", _FULL).replace("Spec", "")
+    try:
+        groups = parse_groups(settings.get("kv_cache_groups", kinds))
+    except (ValueError, AttributeError):
+        raise CannotReplay("The file's settings are damaged, or from a later release.") from None
+    groups = tuple(
+        each._replace(kind=_FULL) if each.kind in _LIKE_FULL else each for each in groups
+    )
+    for kind, block_size, window in groups:
+        if not (
+            kind == _FULL or (kind == MAMBA and block_size) or (kind in WINDOW_FIELDS and window)
+        ):
+            raise CannotReplay(f"The file does not say enough of its {kind} layers to replay them.")
+    return groups
 
 
 def missing_traffic(traffic: Traffic, everything: Traces) -> Iterator[str]:
@@ -97,32 +136,46 @@ def missing_traffic(traffic: Traffic, everything: Traces) -> Iterator[str]:
             yield "The tracer dropped data in this time, so requests are missing or partial."
 
 
-def not_modelled(traffic: Traffic, everything: Traces) -> list[str]:
-    """The features in use that the replay leaves out."""
-    requests = {each.request for each in traffic.recorded}
-    found: dict[str, object] = {
-        "LoRA adapters": any(r.lora for r in requests),
-        "images, audio or video": any(getattr(r, kind) for r in requests for kind in MEDIA),
-        "streaming input": any(r.times.get("idle") for r in requests),
-        "beam search or tool loops": any(len(r.followed_cores) > 1 for r in requests),
-        "calls with more prompts than a trace holds": any(r.cores_omitted for r in requests),
-        "a limit on the queue": any(
-            r.outcome == "overloaded" and traffic.start_ns <= r.start_ns <= traffic.end_ns
-            for r in everything.requests
-            if r.server in traffic.servers
-        ),
-    }
-    features = [name for name, is_used in found.items() if is_used]
-    for get in (server.settings.get for server in traffic.servers):
-        kinds = set(get("kv_cache_kinds", "FullAttentionSpec").split(","))
-        found = {
-            "speculative decoding": get("num_speculative_tokens") or get("speculative_method"),
-            "pipeline parallelism": get("pipeline_parallel_size", 1) > 1,
-            "engines that step together": get("is_moe") and get("data_parallel_size", 1) > 1,
-            "a KV connector": get("kv_connector"),
-            "a scheduler class of its own": get("scheduler_cls"),
-            "a hybrid or windowed KV cache": len(kinds) > 1
-            or any(word in kind for kind in kinds for word in ("Window", "Mamba", "Local")),
+def not_replayed(traffic: Traffic, everything: Traces) -> list[str]:
+    """Notes on what the replay leaves out. Raises CannotReplay if that would change the answer."""
+    met = Counter(
+        feature
+        for request in everything.requests
+        if request.server in traffic.servers
+        and traffic.start_ns <= request.start_ns <= traffic.end_ns
+        for feature in _features_of(request)
+    )
+    total = len(traffic.around)
+    refused = [f"{name} ({count(n, 'request')})" for name, n in met.items() if n > _RARE * total]
+    for server in traffic.servers:
+        ranks = {event.span.engine for event in everything.events if event.server is server}
+        ranks |= {each.engine for each in server.step_models}
+        uses = {
+            "a scheduler class of its own": server.settings.get("scheduler_cls"),
+            "ranks in lock step on several hosts": len(ranks - {None} or {0})
+            < ranks_in_lock_step(server.settings),
+            "speculation with no record of what was accepted": (
+                server.settings.get("num_speculative_tokens")
+                and all(core.accepted_tokens is None for core in cores_of(traffic.around))
+            ),
         }
-        features += [name for name, is_used in found.items() if is_used]
-    return list(dict.fromkeys(features))
+        refused += [name for name, is_used in uses.items() if is_used]
+    if refused:
+        raise CannotReplay(
+            f"The server uses what cannot be replayed: {'; '.join(dict.fromkeys(refused))}. "
+            "So nothing is recommended."
+        )
+    return [f"Not replayed: {name}, in {count(n, 'request')}." for name, n in met.items()]
+
+
+def _features_of(request: Request) -> Iterator[str]:
+    ledger = request.verdict.ledger
+    features = {
+        "images, audio or video": any(getattr(request, kind) for kind in MEDIA),
+        "streaming input": request.times.get("idle"),
+        "beam search or tool loops": len(request.followed_cores) > 1,
+        "calls with more prompts than a trace holds": request.cores_omitted,
+        "a limit on the queue": request.outcome == "overloaded",
+        "a hold on prefills": ledger.get("queue_prefill_hold"),
+    }
+    return (name for name, is_used in features.items() if is_used)

@@ -101,6 +101,10 @@ class StepModelNote(EngineSpan):
 
     curve: str | None = attribute("vllm.step_model.curve")
     """Its coefficients in seconds, as JSON."""
+    launch: str | None = attribute("vllm.step_model.launch")
+    """Pairs of tokens and seconds, as JSON: launching a larger batch delays the step before it."""
+    continued: Seconds | None = attribute("vllm.step_model.continued")
+    """What a step with a prefill takes longer right after another."""
     steps: Count | None = attribute("vllm.step_model.steps")
     """The steps that it has learned from."""
     error: Amount | None = attribute("vllm.step_model.error")

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm_tracing.probe.extractors.fields import read
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.kv_groups import WINDOW_FIELDS, KvGroup, text_of_groups
 from vllm_tracing.schema.records import MAX_ID_LENGTH
 
 # The name is the command-line flag's, where there is one. The path is from `VllmConfig`.
@@ -93,23 +94,29 @@ def of_scheduler(scheduler: Any) -> dict[str, Any]:
     groups = read(scheduler, "Scheduler", "kv_cache_config.kv_cache_groups", list, required=False)
     caches = [cache for group in groups or () if (cache := _cache_of(group))]
     if caches:
-        found["kv_cache_kinds"] = ",".join(sorted({kind for kind, _ in caches}))
+        found["kv_cache_kinds"] = ",".join(sorted({f"{cache.kind}Spec" for cache in caches}))
+        found["kv_cache_groups"] = text_of_groups(caches)
     # vLLM gives its groups about as many layers each.
-    if windows := [size for kind, size in caches if "Window" in kind and isinstance(size, int)]:
+    if windows := [cache.window for cache in caches if "Window" in cache.kind and cache.window]:
         found.update(sliding_window=max(windows), windowed_share=len(windows) / len(caches))
     return found
 
 
-def _cache_of(group: Any) -> tuple[str, Any] | None:
-    """A group's kind and its window. Newer releases have these in a manager, and not in a spec."""
+def _cache_of(group: Any) -> KvGroup | None:
+    """Newer releases have a group's kind and its window in a manager, and not in a spec."""
     spec = read(group, "KVCacheGroup", "kv_cache_spec", required=False)
     manager = read(group, "KVCacheGroup", "manager_config.manager_cls", required=False)
     kind = manager if spec is None else type(spec)
     if not isinstance(kind, type):
         return None
+    name = kind.__name__.removesuffix("Manager").removesuffix("Spec")
     policy = "manager_config.params" if spec is None else "kv_cache_spec"
-    window = read(group, "KVCacheGroup", f"{policy}.sliding_window", required=False)
-    return kind.__name__.replace("Manager", "Spec"), window
+    window_field = WINDOW_FIELDS.get(name, "sliding_window")
+    sizes = (
+        read(spec or group, "KVCacheGroup", "block_size", required=False),
+        read(group, "KVCacheGroup", f"{policy}.{window_field}", required=False),
+    )
+    return KvGroup(name, *(size if isinstance(size, int) else 0 for size in sizes))
 
 
 def _plain(value: Any) -> bool | int | float | str:

@@ -160,6 +160,8 @@ def step_model_span(engine: EngineLog, unix_time: int) -> Span:
         end_ns=unix_time,
         engine=engine.rank,
         curve=json.dumps(model.curve.as_dict(), separators=(",", ":")),
+        launch=json.dumps(model.fit.launch, separators=(",", ":")),
+        continued=model.fit.continued,
         steps=model.steps,
         error=round(model.error, 4),
         prefill_error=round(model.prefill_error, 4),

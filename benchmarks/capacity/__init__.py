@@ -1,0 +1,1 @@
+"""Judges `vllm-tracing capacity` against live servers, and times it on an hour of traffic."""

@@ -1,0 +1,219 @@
+"""Find the highest load at which the recorded servers meet an SLO, and the replicas that you need.
+
+The traffic of a trace file is replayed faster and faster through the installed vLLM's scheduler,
+with the step times that the tracer learned. It needs no GPU and no model.
+
+  vllm-tracing capacity traces.jsonl --slo ttft=1s,tpot=50ms
+  vllm-tracing capacity traces.jsonl --slo ttft=1s,tpot=50ms --attainment 0.99 --load 5
+  vllm-tracing capacity traces.jsonl --slo ttft=1s,tpot=50ms --tune
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from vllm_tracing.analysis.selection import BadSelection
+from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.wording import count, duration
+from vllm_tracing.cli import whatif_table
+from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show, typed
+from vllm_tracing.cli.terminal import Progress, Terminal, error
+from vllm_tracing.cli.whatif_table import flags, outcome_json, paragraph, share_met
+from vllm_tracing.replay import process
+from vllm_tracing.replay.capacity import Capacity, Sizing, find_capacity, refuse_early
+from vllm_tracing.replay.experiment import REPLICAS, Candidate
+from vllm_tracing.replay.goals import NAMES
+from vllm_tracing.replay.jobs import CannotReplay
+from vllm_tracing.replay.search import LEAST_LOAD, Limit
+from vllm_tracing.schema.causes import advice_for, cause_named
+from vllm_tracing.schema.slo import LIMITS
+
+_NO_ANSWER = dict.fromkeys(("max_load", "requests_a_second", "replicas", "limited_by"))
+_COSTS = [(m, rank) for m in ("first_token", "token_gap", "per_token") for rank in ("p50", "p99")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_replay_arguments(parser)
+    parser.add_argument(
+        "--load",
+        type=typed(factor),
+        default=1.0,
+        metavar="FACTOR",
+        help="count the replicas for this many times the recorded traffic",
+    )
+    parser.add_argument(
+        "--tune",
+        action="store_true",
+        help="also search the token budget, the number of sequences and the long-prefill threshold",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    terminal = Terminal()
+    try:
+        experiment = read_experiment(args)
+        refuse_early(experiment)
+        with process.replayer() as run_jobs, Progress("Searching:") as progress:
+            options = {"attainment": args.attainment, "load": args.load, "tune": args.tune}
+            found = find_capacity(experiment, run_jobs, partial(show, progress), **options)
+    except (UnreadableFile, BadSelection, CannotReplay) as problem:
+        error(str(problem))
+        if args.json:
+            terminal.print(json.dumps(_NO_ANSWER | {"error": str(problem)}, indent=2))
+        return 1
+    if args.json:
+        terminal.print(json.dumps(_json(found), indent=2))
+    else:
+        terminal.print(*_lines(found, terminal, was_tuned=args.tune))
+    return 0 if found.recorded else 1
+
+
+def _lines(found: Capacity, terminal: Terminal, *, was_tuned: bool) -> list[str]:
+    check = found.check
+    lines = whatif_table.heading(check, terminal)
+    checked = {"The replay against the recording": whatif_table.table(check, terminal)}
+    if found.recorded is None:
+        doubts = paragraph([*check.doubts, "So nothing is recommended."], terminal, "yellow")
+        return [*lines, *terminal.sections(checked), *doubts]
+    slo = check.experiment.slo
+    aim = f"{slo.in_words() if slo else ''}, for {share_met(check.attainment)} of the requests"
+    sections = checked | {"Attainment against load": _curve(found, found.recorded.limit, terminal)}
+    sections[f"Capacity with {aim}"] = _answer(found, found.recorded, terminal)
+    if found.tuned:
+        sections[f"With {flags(found.tuned_flags)}"] = _tuned(found, found.tuned, terminal)
+    elif was_tuned:
+        sections["Tuning"] = terminal.wrap("No setting that was tried carries 5% more load.")
+    return [*lines, *terminal.sections(sections)]
+
+
+def _curve(found: Capacity, limit: Limit, terminal: Terminal) -> list[str]:
+    figures, rows, last = found.check.figures, [], 0.0
+    for point in limit.points:
+        # The search's last steps are too close together to be worth a row each.
+        if point not in (limit.best, limit.beyond) and point.load < 1.1 * last:
+            continue
+        last, slo = point.load, point.outcome and point.outcome.slo
+        colour = "green" if point.meets(found.check.attainment) else "red"
+        met = share_met(slo.attainment) if slo else f"<{share_met(found.lowest_shown)}"
+        rows.append(
+            [
+                f"{point.load:g}x" + (" *" if point.extrapolation else "  "),
+                f"{found.requests_a_second(point.load):.3g}",
+                *whatif_table.latency_cells(point.outcome, figures),
+                met,
+                terminal.bar(slo.attainment if slo else 0, 16, colour),
+            ]
+        )
+    titles, ranks = whatif_table.latency_columns(figures)
+    units = [terminal.paint(text, "dim") for text in ("", "a second", *ranks, "met", "")]
+    header = ["load  ", "requests", *titles, "SLO", ""]
+    lines = terminal.table(header, [units, *rows], ">" * (len(header) - 1) + "<")
+    is_marked = any(point.extrapolation for point in limit.points)
+    return lines + terminal.wrap(whatif_table.EXTRAPOLATED * is_marked, "dim")
+
+
+def _answer(found: Capacity, sizing: Sizing, terminal: Terminal) -> list[str]:
+    return [line for text in _sentences(found, sizing) for line in terminal.wrap(text)]
+
+
+def _sentences(found: Capacity, sizing: Sizing) -> Iterator[str]:
+    limit, peak = sizing
+    if limit.best is None:
+        yield f"Not even {LEAST_LOAD:g}x the recorded load meets it, so more replicas do not help."
+    else:
+        yield (
+            f"One replica takes {'' if limit.beyond else 'over '}"
+            f"{found.requests_a_second(limit.max_load):.3g} requests a second: {limit.max_load:g}x "
+            f"the recorded load, likely {limit.low:.3g}x to {limit.high:.3g}x."
+        )
+        headroom = f"The headroom is {limit.max_load - 1:.0%}"
+        if limit.max_load < 1:
+            headroom = f"There is no headroom: the load must fall by {1 - limit.max_load:.0%}"
+        at_peak = f", and the busiest stretch takes {peak.max_load:g}x" * (peak is not limit)
+        yield f"{headroom}{at_peak}."
+        if limit.best.extrapolation:
+            yield f"That load is an extrapolation. {limit.best.extrapolation}"
+    if limited_by := _limited_by(found, limit):
+        yield " ".join(filter(None, [limited_by["text"], limited_by["advice"]]))
+    if replicas := found.replicas(peak.max_load):
+        what = "The recorded peak" if found.load == 1 else f"{found.load:g}x the recorded peak"
+        safe, had = found.replicas(peak.low), found.check.experiment.recorded[REPLICAS]
+        yield (
+            f"{what} needs {count(replicas, 'replica')}"
+            + f", or {safe} at the low end of the range" * (safe not in (replicas, None))
+            + "."
+            + " That takes an even split which keeps the prefix cache's hits." * (replicas > had)
+        )
+
+
+def _limited_by(found: Capacity, limit: Limit) -> dict[str, Any] | None:
+    if (gives_way := limit.gives_way()) is None or limit.beyond is None:
+        return None
+    name, cause = gives_way
+    settings = found.check.experiment.traffic.servers[0].settings | limit.beyond.changes
+    advice = advice_for(cause, settings)
+    why = cause_named(cause).clause.format("most of the time")
+    return {
+        "limit": name,
+        "cause": cause,
+        "text": f"{LIMITS[name]} gives way first. A request that missed it {why}.",
+        "advice": advice and advice.text,
+    }
+
+
+def _tuned(found: Capacity, tuned: Sizing, terminal: Terminal) -> list[str]:
+    before = found.recorded.limit.max_load if found.recorded else 0
+    gain = f"They carry {tuned.limit.max_load / before - 1:.0%} more load. " if before else ""
+    costs = "; ".join(_costs(*found.both)) or "no latency is over 10% longer"
+    texts = [f"{gain}At {found.both[0].load:g}x, {costs}."]
+    recorded = found.check.experiment.recorded
+    if any(value > recorded[name] > 0 for name, value in found.tuned_flags.items()):
+        texts.append("Larger batches take memory from the KV cache, which is not replayed.")
+    return _answer(found, tuned, terminal) + paragraph(texts, terminal)[1:]
+
+
+def _costs(recorded: Candidate, tuned: Candidate) -> Iterator[str]:
+    for measure, rank in _COSTS:
+        before, after = (
+            getattr(each.outcome and each.outcome.latency.get(measure), rank, None)
+            for each in (recorded, tuned)
+        )
+        if before and after and after > 1.1 * before:
+            yield f"{rank} {NAMES[measure]} rises from {duration(before)} to {duration(after)}"
+
+
+def _sizing_json(found: Capacity, sizing: Sizing) -> dict[str, Any]:
+    limit, peak = sizing
+    return {
+        "max_load": limit.max_load,
+        "max_load_range": [limit.low, limit.high],
+        "requests_a_second": found.requests_a_second(limit.max_load),
+        "headroom": limit.max_load - 1,
+        "peak_max_load": peak.max_load,
+        "replicas": found.replicas(peak.max_load),
+        "replicas_range": [found.replicas(peak.high), found.replicas(peak.low)],
+        "limited_by": _limited_by(found, limit),
+        "extrapolated": bool(limit.best and limit.best.extrapolation),
+        "curve": [
+            {
+                "load": point.load,
+                "requests_a_second": found.requests_a_second(point.load),
+                **outcome_json(point.outcome),
+                "extrapolated": point.extrapolation is not None,
+            }
+            for point in limit.points
+        ],
+    }
+
+
+def _json(found: Capacity) -> dict[str, Any]:
+    tuned = found.tuned and {
+        "changes": found.tuned_flags,
+        "flags": flags(found.tuned_flags),
+        **_sizing_json(found, found.tuned),
+        "costs": list(_costs(*found.both)),
+    }
+    answer = _sizing_json(found, found.recorded) if found.recorded else _NO_ANSWER
+    return answer | {"load": found.load, "tuned": tuned} | whatif_table.check_json(found.check)

@@ -1,0 +1,83 @@
+"""The arguments and first steps that `whatif` and `capacity` share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from vllm_tracing.cli.terminal import Progress
+from vllm_tracing.cli.workload import add_traffic_arguments, read_traffic
+from vllm_tracing.replay.experiment import Experiment
+from vllm_tracing.replay.jobs import CannotReplay
+from vllm_tracing.replay.traffic import ROUND_ROBIN
+from vllm_tracing.schema.slo import SLO_ATTRIBUTE, parse_slo
+
+T = TypeVar("T")
+
+
+def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """So that argparse prints the reason."""
+
+    def checked(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as problem:
+            raise argparse.ArgumentTypeError(str(problem)) from None
+
+    return checked
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def factor(text: str) -> float:
+    if not 0.001 <= (number := _number(text.removesuffix("x"))) <= 1000:
+        raise ValueError(f"expected a factor from 0.001 to 1000, such as 1.5, not {text!r}")
+    return number
+
+
+def _share(text: str) -> float:
+    if not 0 < (share := _number(text.removesuffix("%")) / (100 if "%" in text else 1)) <= 1:
+        raise ValueError(f"expected a share such as 0.95 or 95%, not {text!r}")
+    return share
+
+
+def add_replay_arguments(parser: argparse.ArgumentParser) -> None:
+    add_traffic_arguments(parser)
+    parser.add_argument(
+        "--slo",
+        type=typed(parse_slo),
+        metavar="LIMITS",
+        help="what each request must meet, such as ttft=1s,tpot=50ms,duration=30s "
+        "(default: the server's TRACE_VLLM_SLO)",
+    )
+    parser.add_argument(
+        "--attainment",
+        type=typed(_share),
+        default=0.95,
+        metavar="SHARE",
+        help="the share of the requests that must meet the SLO (default: 0.95)",
+    )
+    parser.add_argument(
+        "--whole", action="store_true", help="replay all of a long file, and not stretches of it"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def read_experiment(args: argparse.Namespace, routing: str = ROUND_ROBIN) -> Experiment:
+    """Raises UnreadableFile, BadSelection or CannotReplay."""
+    everything, chosen, period = read_traffic(args)
+    limits = {request.server.resource.get(SLO_ATTRIBUTE, "") for request in chosen.requests} - {""}
+    try:
+        slo = args.slo or (parse_slo(*limits) if len(limits) == 1 else None)
+    except ValueError as problem:
+        raise CannotReplay(f"The file's SLO is damaged: {problem}.") from None
+    return Experiment(everything, chosen, period, slo=slo, routing=routing, whole=args.whole)
+
+
+def show(progress: Progress, share: float | None) -> None:
+    progress.update(share, "importing vLLM" if share is None else "")

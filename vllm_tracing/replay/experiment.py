@@ -1,0 +1,249 @@
+"""Replays a file's traffic under any candidates. Both `whatif` and `capacity` ask it."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.replay import outcomes, recording, stretches
+from vllm_tracing.replay.jobs import CannotReplay, Job, Result
+from vllm_tracing.replay.outcomes import Outcome, Part
+from vllm_tracing.replay.process import OnProgress, RunJobs
+from vllm_tracing.replay.recording import RecordedEngine
+from vllm_tracing.replay.traffic import ROUND_ROBIN, Sent, Traffic, traffic_in
+from vllm_tracing.schema.slo import Slo
+from vllm_tracing.timeline import seconds_of
+
+LOAD, REPLICAS = "load", "replicas"
+FLAGS = (
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "long_prefill_token_threshold",
+    "num_gpu_blocks_override",
+    "enable_prefix_caching",
+)
+VARIED = (*FLAGS, LOAD, REPLICAS)
+MOST_CANDIDATES = 64
+# A candidate is marked if this share of its time is in steps this far outside those seen.
+_OUTSIDE_SHARE, _OUTSIDE_FACTOR = 0.02, 1.25
+_WORK = {
+    "tokens": "tokens",
+    "sequences": "requests",
+    "context": "tokens of context",
+    "attention": "query-key pairs",
+}
+
+
+class Times(NamedTuple):
+    """A value as a multiple of the recorded one."""
+
+    factor: float
+
+
+@dataclass
+class Candidate:
+    changes: dict[str, Any]
+    settings: dict[str, Any]  # All that can be varied.
+    is_alone: bool = True  # The requests that `--where` leaves out do not come.
+    hold: float = 0.0  # The traffic is repeated until it has lasted this many seconds.
+    outcome: Outcome | None = None  # None if it was refused, or given up.
+    refusal: str | None = None
+    extrapolation: str | None = None
+    most_sequences: int = 0  # In one step.
+    meets_goals: bool | None = None  # None without a goal or an SLO, or with a doubt.
+
+    @property
+    def load(self) -> float:
+        return float(self.settings[LOAD])
+
+    def meets(self, attainment: float) -> bool:
+        slo = self.outcome and self.outcome.slo
+        return bool(slo and slo.attainment >= attainment - 1e-9)
+
+
+class _Plan(NamedTuple):
+    """One stretch under one candidate. Candidates that would run the same jobs share it."""
+
+    stretch: Traffic
+    flags: frozenset[tuple[str, Any]]
+    load: float
+    laps: float
+    copies: int
+    only_chosen: bool
+
+
+class _Replayed(NamedTuple):
+    part: Part | None
+    refusal: str | None = None
+    extrapolation: str | None = None
+    most_sequences: int = 0
+
+
+class Experiment:
+    def __init__(
+        self,
+        everything: Traces,
+        chosen: Traces,
+        period: tuple[int, int] | None,
+        *,
+        slo: Slo | None = None,
+        routing: str = ROUND_ROBIN,
+        whole: bool = False,
+    ) -> None:
+        """Raises BadSelection, or CannotReplay for all that can be known without a replay."""
+        self.everything, self.slo, self.routing = everything, slo, routing
+        self._timelines = chosen.timelines
+        traffic = self.traffic = traffic_in(everything, chosen, period)
+        self.engines = {
+            e: recording.recorded_engine(e, traffic, everything) for e in traffic.engines
+        }
+        self.left_out = recording.not_replayed(traffic, everything)
+        self.stretches = [traffic] if whole else stretches.choose(traffic, self.engines)
+        first = next(iter(self.engines.values())).settings
+        self.recorded = {name: first.get(name, 0) for name in FLAGS}
+        self.recorded |= {LOAD: 1.0, REPLICAS: len(traffic.servers)}
+        self._most_laps = max(stretches.affordable_requests(traffic) / len(traffic.requests), 1)
+        self._done: dict[_Plan, _Replayed] = {}
+
+    def candidate(self, changes: Mapping[str, Any], **options: Any) -> Candidate:
+        return Candidate(dict(changes), self.recorded | dict(changes), **options)
+
+    def combinations(self, choices: Mapping[str, Sequence[Any]]) -> list[Candidate]:
+        """Raises CannotReplay."""
+        recorded = self.recorded
+        if (
+            True in choices.get("enable_prefix_caching", ())
+            and not recorded["enable_prefix_caching"]
+        ):
+            raise CannotReplay(
+                "This server ran without prefix caching, so the file does not say which prompts "
+                "share a prefix. Record with caching on; turning it off can then be predicted."
+            )
+        lists = [
+            dict.fromkeys(
+                round(v.factor * recorded[name]) if isinstance(v, Times) else v for v in own
+            )
+            for name, own in choices.items()
+        ]
+        if (total := math.prod(map(len, lists))) > MOST_CANDIDATES:
+            raise CannotReplay(f"That makes {total} candidates, and {MOST_CANDIDATES} is the most.")
+        changes = [dict(zip(choices, each, strict=True)) for each in itertools.product(*lists)]
+        # Leaving requests out is a change in itself.
+        return [self.candidate(each) for each in changes if each or self.traffic.left_out]
+
+    def measured(self) -> Outcome:
+        """Of the same stretches that are replayed."""
+        parts = []
+        for stretch in self.stretches:
+            gaps: Counter[float] = Counter()
+            for timeline in self._timelines:
+                for second in timeline.seconds if timeline.server in stretch.servers else ():
+                    if stretch.start_ns - 10**9 < second.start_ns <= stretch.end_ns:
+                        gaps.update({seconds_of(bucket): n for bucket, n in second.gaps.items()})
+            parts.append(
+                Part(list(map(outcomes.measured_row, stretch.requests)), gaps, stretch.weight)
+            )
+        return outcomes.outcome_of(parts, self.slo, self.traffic.rate)
+
+    def evaluate(
+        self,
+        run: RunJobs,
+        candidates: Sequence[Candidate],
+        on_progress: OnProgress,
+        *,
+        give_up_at: float = math.inf,
+        only: Traffic | None = None,
+    ) -> None:
+        """Fills the candidates in. One is given up once the share `give_up_at` has missed the SLO.
+
+        With `only`, that stretch stands for itself. Raises CannotReplay.
+        """
+        chosen = [only] if only else self.stretches
+        plans = [[self._plan(stretch, each) for stretch in chosen] for each in candidates]
+        counted = sum(stretch.weight * len(stretch.requests) for stretch in chosen)
+        due = {
+            plan: self._jobs(plan, give_up_at * counted * plan.laps / plan.stretch.weight)
+            for plan in dict.fromkeys(itertools.chain(*plans))
+            if plan not in self._done or self._done[plan].part is None
+        }
+        jobs = [job for own in due.values() for job, _, _ in own]
+        results = iter(run(jobs, on_progress) if jobs else ())
+        for plan, own in due.items():
+            self._done[plan] = _take(plan, [(*each[1:], next(results)) for each in own])
+        rate = only.rate if only else self.traffic.rate
+        for candidate, replayed in zip(candidates, plans, strict=True):
+            parts, refusals, marks, sequences = zip(*map(self._done.get, replayed), strict=True)
+            candidate.refusal = next(filter(None, refusals), None)
+            candidate.extrapolation = next(filter(None, marks), None)
+            candidate.most_sequences = max(sequences)
+            if all(parts):
+                candidate.outcome = outcomes.outcome_of(parts, self.slo, rate * candidate.load)
+
+    def _plan(self, stretch: Traffic, candidate: Candidate) -> _Plan:
+        # Each server's traffic goes to whole copies of it, and its pace makes up for the rest.
+        per_server = candidate.settings[REPLICAS] / self.recorded[REPLICAS]
+        copies = math.ceil(per_server)
+        load = candidate.load * copies / per_server
+        laps = min(max(candidate.hold * load / stretch.seconds, 1), self._most_laps)
+        flags = {name: value for name, value in candidate.changes.items() if name in FLAGS}
+        is_same = all(flags.items() <= each.settings.items() for each in self.engines.values())
+        only_chosen = candidate.is_alone and stretch.left_out > 0
+        return _Plan(
+            stretch, frozenset(() if is_same else flags.items()), load, laps, copies, only_chosen
+        )
+
+    def _jobs(
+        self, plan: _Plan, most_misses: float
+    ) -> list[tuple[Job, RecordedEngine, list[Sent]]]:
+        by_copy = plan.stretch.send(
+            load=plan.load,
+            laps=plan.laps,
+            only_chosen=plan.only_chosen,
+            copies=plan.copies,
+            routing=self.routing,
+        )
+        found = []
+        for (key, _), sent in by_copy.items():
+            engine, arrivals = self.engines[key], [each.arrival for each in sent]
+            settings = engine.settings | dict(plan.flags)
+            if settings.get("num_speculative_tokens") and "max_num_scheduled_tokens" in settings:
+                # vLLM had set it, a fixed amount below the budget.
+                raised = settings[FLAGS[0]] - engine.settings[FLAGS[0]]
+                settings["max_num_scheduled_tokens"] += raised
+            # The misses of a call's several prompts would be counted several times.
+            allowed = most_misses * max(Counter((e.recorded.request, e.lap) for e in sent).values())
+            found.append(
+                (Job(settings, engine.fit, arrivals, self.slo or Slo(), allowed), engine, sent)
+            )
+        return found
+
+
+def _take(plan: _Plan, ran: Sequence[tuple[RecordedEngine, list[Sent], Result]]) -> _Replayed:
+    results = [result for _, _, result in ran]
+    if any(result.refusal or result.gave_up for result in results):
+        return _Replayed(None, next(filter(None, (result.refusal for result in results)), None))
+    pairs = [pair for _, sent, result in ran for pair in zip(sent, result.served, strict=True)]
+    gaps = sum((result.token_gaps for result in results), Counter())
+    marks = (_extrapolation(engine, result) for engine, _, result in ran)
+    return _Replayed(
+        part=Part(outcomes.replayed_rows(pairs), gaps, plan.stretch.weight),
+        extrapolation=next(filter(None, marks), None),
+        most_sequences=max(work.sequences for result in results for work in result.steps),
+    )
+
+
+def _extrapolation(engine: RecordedEngine, result: Result) -> str | None:
+    seconds = {work: engine.fit.curve.seconds(work) * steps for work, steps in result.steps.items()}
+    for name, noun in _WORK.items():
+        least, most = engine.seen.get(name, (0, math.inf))
+        low, high = least / _OUTSIDE_FACTOR**3, most * _OUTSIDE_FACTOR
+        outside = [work for work in seconds if not low <= getattr(work, name) <= high]
+        if sum(map(seconds.__getitem__, outside)) > _OUTSIDE_SHARE * sum(seconds.values()):
+            sizes = [getattr(work, name) for work in outside]
+            if max(sizes) > high:
+                return f"It has steps of {max(sizes):,.0f} {noun}; the most seen is {most:,.0f}."
+            return f"It has steps of {min(sizes):,.0f} {noun}; the least seen is {least:,.0f}."
+    return None
