@@ -35,7 +35,7 @@ class Unzstd(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         try:
-            return self._reader.readinto(buffer)
+            return int(self._reader.readinto(buffer))
         except self._error as problem:
             raise BadZstd from problem
 
