@@ -4,8 +4,11 @@ A span holds some consecutive Unix seconds of one engine. A second can come in s
 when a step is found to be slow only later: `EngineSecond.add` puts the parts together.
 """
 
+import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from itertools import chain
 from math import log
 from typing import Any
 
@@ -25,8 +28,37 @@ def bucket_of(nanoseconds: int) -> int:
     return round(log(max(nanoseconds / 1000, 1)) / _LOG_RATIO)
 
 
+@functools.cache
 def seconds_of(bucket: int) -> float:
     return _BUCKET_RATIO**bucket / 1e6
+
+
+class PackedGaps(Mapping[int, int]):
+    """A second's histogram for the readers, in a fifth of a dictionary's room."""
+
+    __slots__ = ("packed",)
+
+    def __init__(self, gaps: Mapping[int, int]) -> None:
+        self.packed = array("I", chain.from_iterable(gaps.items())).tobytes()
+
+    def _unpacked(self) -> dict[int, int]:
+        numbers = array("I", self.packed)
+        return dict(zip(numbers[::2], numbers[1::2], strict=True))
+
+    def __getitem__(self, bucket: int) -> int:
+        return self._unpacked()[bucket]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._unpacked())
+
+    def __len__(self) -> int:
+        return len(self.packed) // 8
+
+    def items(self) -> ItemsView[int, int]:
+        return self._unpacked().items()
+
+    def values(self) -> ValuesView[int]:
+        return self._unpacked().values()
 
 
 def gap_percentile(gaps: Mapping[int, int], share: float) -> float | None:
@@ -94,6 +126,6 @@ def _decode_gaps(text: str) -> dict[int, int]:
         bucket += int(distance)
         gaps[bucket] = int(count)
         # The last bucket that fits is a gap of days.
-        if not (0 <= bucket < 700 and 0 < gaps[bucket] < 2**40):
+        if not (0 <= bucket < 700 and 0 < gaps[bucket] < 2**32):
             raise ValueError("not a histogram")
     return gaps

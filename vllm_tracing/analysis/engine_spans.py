@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from vllm_tracing import timeline
 from vllm_tracing.analysis.model import Coverage, Event, Second, Server, Timeline, Traces
@@ -10,7 +10,7 @@ from vllm_tracing.analysis.otlp import Span
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import from_attributes
 from vllm_tracing.schema.engine import Crash, EngineSpan, Freeze, Startup
-from vllm_tracing.schema.steps import EngineSecond, StepModelNote
+from vllm_tracing.schema.steps import StepModelNote
 
 _KINDS = {kind.span_name: kind for kind in (Coverage, StepModelNote, Startup, Freeze, Crash)}
 
@@ -19,7 +19,7 @@ class EngineSpans:
     def __init__(self, traces: Traces) -> None:
         self._traces = traces
         self._seen: set[str] = set()
-        self._seconds: defaultdict[tuple[Server, int], dict[int, EngineSecond]] = defaultdict(dict)
+        self._seconds: defaultdict[tuple[Server, int], dict[int, Second]] = defaultdict(dict)
         self._events: dict[tuple[str, str], Event] = {}
         self._stages: defaultdict[str, list[tuple[str, EngineSpan]]] = defaultdict(list)
 
@@ -45,11 +45,12 @@ class EngineSpans:
         elif isinstance(item, Startup | Freeze | Crash):
             self._add_event(item, server)
         elif isinstance(item, EngineSpan):
+            seconds = self._seconds[server, item.engine or 0]
             for at, part in timeline.decode(item.start_ns, item.end_ns, attributes):
-                if (
-                    first := self._seconds[server, item.engine or 0].setdefault(at, part)
-                ) is not part:
-                    first.add(part)
+                if at in seconds:
+                    part, later = seconds[at].as_written(), part
+                    part.add(later)
+                seconds[at] = Second.of(part, at)
         self._seen.add(key)
         return True
 
@@ -73,7 +74,7 @@ class EngineSpans:
         traces = self._traces
         traces.coverage.sort(key=lambda each: each.start_ns)
         for (server, engine), parts in self._seconds.items():
-            seconds = [Second(**asdict(parts[at]), start_ns=at * 10**9) for at in sorted(parts)]
+            seconds = [parts[at] for at in sorted(parts)]
             traces.timelines.append(Timeline(server, engine, seconds))
         traces.events = sorted(self._events.values(), key=lambda event: event.start_ns)
         for event in traces.events:

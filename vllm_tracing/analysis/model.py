@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import mul
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
+from msgspec.structs import astuple
 
 from vllm_tracing.analysis.table import TURNED_AWAY, Table, table_of
 from vllm_tracing.schema import core, coverage, names, request, steps
@@ -13,7 +15,7 @@ from vllm_tracing.schema.causes import HANDOVER
 from vllm_tracing.schema.core import Phase
 from vllm_tracing.schema.engine import Batch, Crash, Freeze, Startup
 from vllm_tracing.schema.verdict import Culprit, Verdict
-from vllm_tracing.timeline import seconds_of
+from vllm_tracing.timeline import PackedGaps, seconds_of
 
 # The fields for what a client asked for, besides the usual sampling parameters.
 _SHAPE = {
@@ -212,11 +214,21 @@ class Second(steps.EngineSecond):
     """It covers all traffic, whatever the sampling."""
 
     start_ns: int = 0
+    mean_gap: float | None = None
 
-    @property
-    def mean_gap(self) -> float | None:
-        gaps = sum(self.gaps.values())
-        return sum([seconds_of(b) * n for b, n in self.gaps.items()]) / gaps if gaps else None
+    @classmethod
+    def of(cls, written: steps.EngineSecond, unix_second: int) -> "Second":
+        second, gaps = cls(*astuple(written)), written.gaps
+        second.start_ns, second.gaps = unix_second * 10**9, cast(Any, PackedGaps(gaps))
+        if gaps:
+            total = sum(map(mul, map(seconds_of, gaps), gaps.values()))
+            second.mean_gap = total / sum(gaps.values())
+        return second
+
+    def as_written(self) -> steps.EngineSecond:
+        written = steps.EngineSecond(*astuple(self)[: len(steps.EngineSecond.__struct_fields__)])
+        written.gaps = dict(self.gaps.items())
+        return written
 
 
 @dataclass(slots=True, eq=False)

@@ -88,8 +88,7 @@ class RequestLog:
         for server, rows in self._of_dumps:
             if any(note.rows_before is not None for note in self._notes[server]):
                 is_kept[rows.start : rows.stop] = False  # The whole log has these too.
-        matched = np.fromiter(map(by_id.get, span_ids.tolist()), object, builder.size)
-        builder.replace("trace", matched)
+        builder.replace("trace", list(map(by_id.get, span_ids.tolist())))
         unlogged = self._unlogged(traces.requests, set(span_ids[is_kept]), span_ids)
         weights = _weights(traces, unlogged)
         builder.add_traces(unlogged, [weights.get(request.server, 1) for request in unlogged])

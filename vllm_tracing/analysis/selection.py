@@ -26,10 +26,9 @@ _COLUMNS = {
 }
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Engine:
+class _Engine(NamedTuple):
     server: Server
-    index: int
+    rank: int
 
 
 class BadSelection(Exception):
@@ -88,7 +87,7 @@ def labels_of(traces: Traces, table: Table, key: str) -> Column:
     if key == "engine":
         engines = _engines_of(table).tolist()
         prefix = "{}/" if len(traces.servers) > 1 else ""
-        names = {e: e and prefix.format(e.server.name) + str(e.index) for e in set(engines)}
+        names = {e: e and prefix.format(e.server.name) + str(e.rank) for e in set(engines)}
         return _objects(map(names.get, engines))
     if key == "server":
         return _objects(server.name for server in table.columns["server"])
@@ -141,7 +140,7 @@ def _engines_of(table: Table) -> Column:
     for server, rows in table.groups("engine_server").items():
         for index in np.unique(indexes[rows]):
             if not np.isnan(index):
-                engines[rows[indexes[rows] == index]] = _Engine(server, int(index))
+                engines[rows[indexes[rows] == index]] = _objects([_Engine(server, int(index))])
     return engines
 
 

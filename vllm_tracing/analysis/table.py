@@ -94,8 +94,8 @@ class TableBuilder:
     def __init__(self) -> None:
         self.size = self._packed = 0
         self._pending: defaultdict[str, list[Any]] = defaultdict(list)
-        # Each column's pieces, by the number of their first row.
-        self._chunks: defaultdict[str, dict[int, Column]] = defaultdict(dict)
+        # Each column in one piece, so that its room can be used again when it is sorted.
+        self._columns: dict[str, Any] = {}
 
     def add(self, size: int, columns: Mapping[str, Sequence[Any]]) -> None:
         """Columns may be missing. One with a single value has that in every row."""
@@ -128,27 +128,27 @@ class TableBuilder:
     def column(self, name: str) -> Column:
         """The rows so far, in the order in which they were added."""
         self._pack()
-        kind, absent = _KINDS.get(name, float), _absent(name)
-        if not (chunks := self._chunks.get(name)):
-            return np.broadcast_to(np.array(absent, kind), self.size)  # It takes no room.
-        column = np.full(self.size, np.array(absent, kind))
-        for first, chunk in chunks.items():
-            column[first : first + len(chunk)] = chunk
-        return column
+        kind = _KINDS.get(name, float)
+        if name not in self._columns:
+            return np.broadcast_to(np.array(_absent(name), kind), self.size)  # It takes no room.
+        self._extend(name, self.size, [])
+        if kind is object:
+            return np.fromiter(self._columns[name], object, self.size)
+        return np.frombuffer(self._columns[name], kind).copy()
 
-    def replace(self, name: str, column: Column) -> None:
+    def replace(self, name: str, objects: list[Any]) -> None:
         self._pack()
-        self._chunks[name] = {0: column}
+        self._columns[name] = objects
 
     def finish(self, order: Column) -> Table:
         """With these of its rows."""
         self._pack()
         parts: dict[str, dict[str, Column]] = {name: {} for name in ("", *FAMILIES)}
-        for name in sorted(_KINDS.keys() | self._chunks.keys()):
+        for name in sorted(_KINDS.keys() | self._columns.keys()):
             family, _, key = name.partition(".") if "." in name else ("", "", name)
             column = self.column(name)
             parts[family][key] = (
-                column[order] if self._chunks.pop(name, 0) else column[: len(order)]
+                column[order] if self._columns.pop(name, 0) else column[: len(order)]
             )
         own = parts[""]
         own["end_ns"] = own["start_ns"] + (own["duration"] * 1e9).round().astype(np.int64)
@@ -159,14 +159,21 @@ class TableBuilder:
 
     def _pack(self) -> None:
         for name, values in self._pending.items():
-            if _KINDS.get(name) is object:  # Rows share most of their texts.
-                shared: dict[Any, Any] = {}
-                chunk = np.fromiter(map(shared.setdefault, values, values), object, len(values))
-            else:
-                chunk = np.array(values, _KINDS.get(name, float))
-            self._chunks[name][self._packed] = chunk
+            self._extend(name, self._packed, values)
         self._pending.clear()
         self._packed = self.size
+
+    def _extend(self, name: str, first: int, values: list[Any]) -> None:
+        """With these values from the row `first` on."""
+        if (kind := _KINDS.get(name, float)) is object:
+            objects, shared = self._columns.setdefault(name, []), dict[Any, Any]()
+            objects += [None] * (first - len(objects))
+            objects += map(shared.setdefault, values, values)  # Rows share most of their texts.
+        else:
+            packed = self._columns.setdefault(name, bytearray())
+            absent = np.array(_absent(name), kind)
+            packed += absent.tobytes() * (first - len(packed) // absent.itemsize)
+            packed += np.array(values, kind).tobytes()
 
 
 def _absent(name: str) -> int | None:
