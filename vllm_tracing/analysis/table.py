@@ -171,7 +171,7 @@ class TableBuilder:
             objects += map(shared.setdefault, values, values)  # Rows share most of their texts.
         else:
             packed = self._columns.setdefault(name, bytearray())
-            absent = np.array(_absent(name), kind)
+            absent: Column = np.array(_absent(name), kind)
             packed += absent.tobytes() * (first - len(packed) // absent.itemsize)
             packed += np.array(values, kind).tobytes()
 
