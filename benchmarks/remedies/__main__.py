@@ -32,7 +32,6 @@ SETUPS = {
     "small budget": "--max-num-seqs=64 --max-num-batched-tokens=128",
     "no chunks": "--no-enable-chunked-prefill --max-num-batched-tokens=32000",
     "interval": "--prefill-schedule-interval=40",
-    "pipeline": "--max-num-seqs=64 --pipeline-parallel-size=2 --pp-microbatch-min-tokens=64",
     "window": "--num-gpu-blocks-override=8000",
 }
 
@@ -57,11 +56,9 @@ TRIALS = (
     Trial(scenes.behind_another_adapter),
     Trial(scenes.behind_a_load),
     Trial(scenes.behind_a_long_text),
-    Trial(scenes.beside_many_prompts, "longest_gap", "many slots"),
     Trial(scenes.behind_many_prompts, setup="many slots"),
     Trial(scenes.behind_many_prompts, setup="small budget"),
     Trial(scenes.beside_a_long_prompt, "longest_gap", "no chunks"),
-    Trial(scenes.behind_many_prompts, setup="pipeline"),
     Trial(scenes.between_prefill_steps, setup="interval"),
     Trial(scenes.second_use_of_a_prefix, setup="window"),
 )

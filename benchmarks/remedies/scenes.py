@@ -68,14 +68,6 @@ async def beside_a_long_prompt(client: Client) -> Timed:
     return await stream
 
 
-async def beside_many_prompts(client: Client) -> Timed:
-    stream = client.send(30, 40, stream=True)
-    await asyncio.sleep(0.15)
-    for _ in range(40):
-        client.send(700, 1)
-    return await stream
-
-
 async def behind_many_prompts(client: Client) -> Timed:
     for _ in range(40):
         client.send(700, 1)

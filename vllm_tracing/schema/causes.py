@@ -143,7 +143,6 @@ _CAUSES = (
         "microbatch_cap",
         "Pipeline parallelism capped the step's tokens.",
         "waited {} because the pipeline's micro-batches were full",
-        advise=advice.higher("pp_microbatch_min_tokens", "makes micro-batches larger"),
     ),
     _wait(
         "draft_slots",
