@@ -14,13 +14,13 @@ SMALL_ENGINE = (
 BAGGAGE_KEYS = ("user.id", "session.id")
 
 
-def _serve(server):
+def _serve(server, expected=("credential",)):
     with server:
         yield server
         server.stop()
         server.wait_until_gone()
     check_spans(server.receiver.spans, BAGGAGE_KEYS)
-    assert [line for line in server.warnings() if "credential" not in line] == []
+    assert [line for line in server.warnings() if not any(map(line.count, expected))] == []
 
 
 def _leave_no_state(server):
@@ -57,7 +57,9 @@ def _opted_in_server(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def _gateway_server(tmp_path_factory):
-    yield from _serve(GatewayServer(tmp_path_factory.mktemp("gateway")))
+    # On a crowded host, a block that a test stages can last long enough to be a freeze.
+    expected = ("credential", "The event loop of API server")
+    yield from _serve(GatewayServer(tmp_path_factory.mktemp("gateway")), expected)
 
 
 @pytest.fixture
