@@ -1,4 +1,4 @@
-"""The ledger on engines whose steps are not plain: a launch, lock step, drafts and windows."""
+"""The ledger on engines whose steps are not plain: a launch, lock step, a pipeline, and more."""
 
 import itertools
 import random
@@ -12,6 +12,7 @@ from tests.unit.scenario import MS, World
 from vllm_tracing.daemon.journeys.source import Source
 from vllm_tracing.schema import records as r
 from vllm_tracing.simulator.curves import NAMED, HalfWindowed, Member
+from vllm_tracing.simulator.timing import Device, DeviceSettings
 
 STAIRS = NAMED["stairs"]
 
@@ -19,6 +20,13 @@ STAIRS = NAMED["stairs"]
 def members(decoding, chunks):
     prefills = [Member(request.computed, tokens, True) for request, tokens in chunks.items()]
     return [*(Member(request.computed, 1, False) for request in decoding), *prefills]
+
+
+def error_at_p90(verdicts, cause, truth):
+    errors = [
+        abs(v.time(cause) - truth[name]) / max(truth[name], 0.05) for name, v in verdicts.items()
+    ]
+    return sorted(errors)[len(errors) * 9 // 10]
 
 
 def slow_time(verdict):
@@ -102,12 +110,8 @@ def test_in_lock_step_a_request_loses_what_the_slowest_rank_adds():
     server = LockStep()
     server.chat(400)
     verdicts = server.verdicts()
-    for cause, truth in (("prefill", server.lost_to_prefill), ("decode", server.lost_to_decode)):
-        errors = sorted(
-            abs(verdict.time(f"others_{cause}") - truth[name]) / max(truth[name], 0.05)
-            for name, verdict in verdicts.items()
-        )
-        assert errors[len(errors) * 9 // 10] < 0.15
+    assert error_at_p90(verdicts, "others_prefill", server.lost_to_prefill) < 0.15
+    assert error_at_p90(verdicts, "others_decode", server.lost_to_decode) < 0.15
 
 
 def test_in_lock_step_a_long_prompt_on_the_other_rank_is_the_culprit():
@@ -139,6 +143,49 @@ def test_in_lock_step_a_stall_is_a_slow_step_on_every_rank(cause):
         verdict = verdicts[victim.name]
         assert (verdict["vllm.cause.name"], verdict.culprit) == (cause, None)
         assert verdict.time(cause) == pytest.approx(2, rel=0.02)
+
+
+def in_a_pipeline(steps):
+    """Two stages, and two batches in turn. Returns the verdicts, and each decoder's truth."""
+    busy, rng = Busy("stairs", pipeline_parallel_size=2), random.Random(1)
+    script, device = busy.script, Device(DeviceSettings("stairs", noise=0.02), stages=2)
+    lanes, free_at, bases = [[], []], [script.now] * 2, [0.0, 0.0]
+    notes, own, beside_decoders, whole = [], Counter(), Counter(), Counter()
+
+    def note_down(lane):
+        for side, note in script.notes:
+            is_plan = isinstance(note, r.Plan)
+            time = note.time if is_plan else script.now
+            notes.append((time, side, replace(note, lane=lane) if is_plan else note))
+        script.notes.clear()
+
+    for number in range(steps):
+        lane = number % 2
+        script.now, busy.running = free_at[lane], lanes[lane]
+        if number < 2 or (number < steps - 700 and rng.random() < 0.15):
+            answer = steps // 2 if number < 2 else rng.randint(50, 300)
+            busy.arrive(min(int(rng.lognormvariate(6.7, 0.8)), 1900), answer)
+        note_down(lane)
+        decoding, chunks = plan = busy.plan()
+        seconds = device.book(script.now / 1e9, members(*plan)).end - script.now / 1e9
+        bases[lane] = STAIRS.seconds(members(decoding, {}))
+        for request in decoding:
+            own[request.name] += STAIRS.seconds(members([request], {}))
+            beside_decoders[request.name] += max(bases)
+            whole[request.name] += seconds
+        busy.step(plan, seconds)
+        note_down(lane)
+        free_at[lane], lanes[lane] = script.now, busy.running
+    script.notes = [note[1:] for note in sorted(notes, key=lambda note: note[0])]
+    truth = {"others_prefill": whole - beside_decoders, "others_decode": beside_decoders - own}
+    return busy.verdicts(), truth
+
+
+def test_in_a_pipeline_a_request_also_loses_what_holds_up_the_batch_before_its_own():
+    verdicts, truths = in_a_pipeline(3000)
+    for cause, truth in truths.items():
+        assert error_at_p90(verdicts, cause, truth) < 0.15
+    assert sum(map(slow_time, verdicts.values())) < 0.01 * truths["others_prefill"].total()
 
 
 def test_a_context_grows_by_the_drafts_that_were_accepted():

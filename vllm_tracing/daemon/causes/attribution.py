@@ -221,14 +221,14 @@ class _Split:
         others = [other.work for other in self._batches if other is not batch]
         return max(map(self._curve.seconds, [rest, *others]))
 
-    def _own_part(self, prefill: Prefill, share: float) -> tuple[float, float, float]:
-        """What it took alone, what others' prefill added to that, and what the decoders added."""
+    def _own_part(self, prefill: Prefill, share: float) -> tuple[float, float]:
+        """What others' prefill added to its time alone, and what the decoders added."""
         curve, decoding = self._curve, self._step.batch.decoding
         alone = curve.seconds(prefill.added_to(_NO_WORK))
         with_decoders = max(curve.seconds(prefill.added_to(decoding)), self._base, alone)
         part = (self._expected - with_decoders) / (self._expected - self._base) if self.added else 0
         prefill_loss = self.added * max(part, 0.0) if share < self.added else 0.0
-        return self._scale * alone, prefill_loss, self._scale * (with_decoders - alone)
+        return prefill_loss, self._scale * (with_decoders - alone)
 
     def prefill_costs(self, start: int, waited_for_prefills: float) -> list[PrefillCost]:
         step, added, shares = self._step, self.added, self._shares()
@@ -237,7 +237,7 @@ class _Split:
         # A decoder loses all of each share. A request in prefill loses this much of the others'.
         exposures = [
             loss / (added - share) if prefill.state == RUNNING and loss else 0.0
-            for prefill, share, (_, loss, _) in zip(own, shares, parts, strict=False)
+            for prefill, share, (loss, _) in zip(own, shares, parts, strict=False)
         ]
         in_prefill = sum([prefill.state == RUNNING for prefill in own])
         victims = max(step.batch.running - in_prefill, 0) + sum(exposures)
@@ -250,7 +250,7 @@ class _Split:
             if index < len(own):
                 # No request delays itself.
                 running, waiting = victims - exposures[index], waiting - (prefill.state == WAITING)
-                cost.alone, cost.prefill_loss, cost.decode_loss = parts[index]
+                cost.prefill_loss, cost.decode_loss = parts[index]
                 cost.prefills_added, cost.decoders_added = added, self.decoders_added
                 usage.device += self._device_per_token * prefill.tokens
                 usage.device += self._device_per_attention * prefill.attention

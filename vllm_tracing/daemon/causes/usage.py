@@ -72,8 +72,7 @@ class PrefillCost:
     share: float  # What it cost each request that was decoding.
     wait_share: float  # What it cost each request that waited for room in a step.
     # The rest is known only on its own rank.
-    alone: float = 0.0  # What the step would have taken with nothing else in it.
-    prefill_loss: float = 0.0  # What the other prefills added to that,
+    prefill_loss: float = 0.0  # What the other prefills added to its own time in the step,
     decode_loss: float = 0.0  # and what the decoders added.
     prefills_added: float = 0.0  # The step's `Totals`, which these two take the place of.
     decoders_added: float = 0.0
