@@ -31,7 +31,9 @@ def _warm(score: Score, cause: str) -> Result:
     error = percentile((abs(case.error(cause)) for case in score.warm), 0.9)
     bias = statistics.median(case.error(cause) for case in score.warm)
     misses = [case for case in score.warm if abs(case.error(cause)) > 0.15]
-    return Result(f"{error:.1%} (median {bias:+.1%})", error <= 0.15, misses)
+    later = [abs(case.error(cause)) for case in score.warm if incidents.RUSH not in case.during]
+    text = f"{error:.1%} (median {bias:+.1%}; after the rush {percentile(later, 0.9):.1%})"
+    return Result(text, error <= 0.15, misses)
 
 
 def _cold_prefill(score: Score) -> Result:

@@ -32,6 +32,10 @@ class Step(NamedTuple):
     def prefilling(self) -> set[str]:
         return {name_in(id_) for id_, member in self.members.items() if member.is_prefill}
 
+    @property
+    def decoders(self) -> set[str]:
+        return {id_ for id_, member in self.members.items() if not member.is_prefill}
+
 
 def read(recording: Recording) -> list[Step]:
     """In lock step, every rank logs every step: with a dummy batch if it has nothing to do."""

@@ -200,7 +200,8 @@ class Truths:
         if stages == 1:
             return 1.0, base, 1.0
         rotation = self.steps[max(index - stages + 1, 0) : index + 1]
-        lanes = [one for one in rotation[:-1] if one.members.keys().isdisjoint(step.members)]
+        # A prompt's chunks can be in every batch, and a decoder only in one.
+        lanes = [one for one in rotation[:-1] if one.decoders and not one.decoders & step.decoders]
         turn = 1 / (1 + len(lanes))
         without = turn * max([base, *map(self._prices.without_prefill, lanes)])
         length = step.end - step.since - sum(step.excess.values())

@@ -142,7 +142,9 @@ class _Split:
                 self._base = curve.seconds(decoding)
                 self.added = added_by_prefills(curve, self.seconds, work, decoding)
                 if step.lanes > 1:
-                    turn = self._base / step.lanes if decoding.sequences else 0.0
+                    # Without prefills, the batches would go round at the pace of the slowest.
+                    lanes = [one for one in (decoding, *step.rotation) if one.sequences]
+                    turn = max(map(curve.seconds, lanes), default=0.0) / step.lanes
                     self.added = max(self._scale * expected - turn, 0.0)
             self._split_decoding(decoding)
         self._split_device_time()

@@ -65,6 +65,7 @@ class FinishedStep:
     next_prefill_batch: int  # See `ObservedStep`.
     lanes: int  # With decoders in them. In a pipeline, a decoder is in one step of that many.
     peers: Sequence[Batch] = ()  # Of the other ranks, in lock step.
+    rotation: Sequence[Work] = ()  # The decoders of the batches before it in a pipeline.
 
     @property
     def overlaps(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from vllm_tracing.daemon.causes.attribution import slowest
 from vllm_tracing.daemon.causes.finished_step import FinishedStep
 from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
+from vllm_tracing.daemon.causes.step_timing import LOCK_STEP
 
 # A core sends its records four times a second, so its latest steps may not be known yet.
 UNKNOWN_YET = 500_000_000
@@ -36,9 +37,14 @@ def join(pending: Sequence[Sequence[FinishedStep]], until: int) -> list[int]:
     joined = [0] * len(pending)
     rounds = _rounds(pending)
     for members, following in zip(rounds, [*rounds[1:], {}], strict=False):
-        if min([step.end for step in members.values()]) > until:
+        if (ended := min([step.end for step in members.values()])) > until:
             break
         hidden_work = next((s.hidden_work for s in members.values() if s.hidden_work), None)
+        # A core that was held up reports its part in this round late, in a round of its own.
+        absent = [rank for rank in range(len(pending)) if rank not in members]
+        coming = [step for r in absent for step in pending[r][joined[r] : joined[r] + 1]]
+        if any(_follows_on(step) and step.start < ended for step in coming):
+            hidden_work = hidden_work or LOCK_STEP
         for rank, step in members.items():
             step.peers = [peer.batch for peer in members.values() if peer is not step]
             step.hidden_work = hidden_work
@@ -49,11 +55,15 @@ def join(pending: Sequence[Sequence[FinishedStep]], until: int) -> list[int]:
                 step.next_prefill_batch = max(large, default=0)
         # A rank that had run dummy batches planned its step while the round before was under way.
         for rank, step in following.items():
-            if rank not in members:
-                began = min([peer.end for peer in members.values()])
-                began = min(max(step.start, began), step.end - 1)
+            if rank not in members and not _follows_on(step):
+                began = min(max(step.start, ended), step.end - 1)
                 step.start = step.submitted = step.planned = began
     return joined
+
+
+def _follows_on(step: FinishedStep) -> bool:
+    """Its rank ran no dummy batch since its last step."""
+    return step.start < step.planned or step.overlaps
 
 
 def _rounds(pending: Sequence[Sequence[FinishedStep]]) -> list[Round]:
@@ -67,13 +77,8 @@ def _rounds(pending: Sequence[Sequence[FinishedStep]]) -> list[Round]:
     opened = next_opens = 0
     for end, rank, index in sorted(ends):
         step, steps = pending[rank][index], pending[rank]
-        if not rounds or rank in rounds[-1]:
-            belongs = False
-        elif step.start < step.planned or step.overlaps:
-            belongs = step.start + end < 2 * opened  # It followed on, so its start is a step's end.
-        else:
-            belongs = step.start < opened and end - opened < next_opens - end
-        if not belongs:
+        is_near = step.start < opened and end - opened < next_opens - end
+        if not rounds or rank in rounds[-1] or not is_near:
             rounds.append({})
             opened = end
             next_opens = steps[index + 1].end if index + 1 < len(steps) else 2 * end - step.start

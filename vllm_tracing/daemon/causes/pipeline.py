@@ -6,11 +6,12 @@ The ledger needs the time from one end to the next, which is what the running re
 
 from collections import deque
 
-from vllm_tracing.daemon.causes.finished_step import FinishedStep
+from vllm_tracing.daemon.causes.finished_step import Batch, FinishedStep
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 
-# With less than this share of a stage's time since the last end, a step had queued behind that one.
-_QUEUED = 0.6
+# A step had queued behind the one before if it ended less than a stage's time after it. As ends are
+# seen late, it must be this share of that time, unless that batch was larger by this factor.
+_QUEUED, _LARGER = 0.6, 1.2
 
 
 class Pipeline:
@@ -23,15 +24,20 @@ class Pipeline:
     def __init__(self, stages: int) -> None:
         self._stages, self._first_stage_free = stages, 0
         self._ends = deque([0] * stages, maxlen=stages)
+        self._batches: deque[Batch] = deque(maxlen=stages - 1)
 
     def latency(self, step: FinishedStep) -> int:
-        """S x, in nanoseconds. Call it for each step in turn."""
+        """S x, in nanoseconds. Call it for each step in turn, which also gets its `rotation`."""
         start = step.start
         if step.overlaps:
             start = min(max(step.submitted, self._first_stage_free, self._ends[0]), start)
         in_a_stage, gap = (step.end - start) // self._stages, step.end - step.start
-        if gap < _QUEUED * in_a_stage:
+        tokens = step.batch.work.tokens
+        follows_larger = any(batch.work.tokens > _LARGER * tokens for batch in self._batches)
+        if gap < (in_a_stage if follows_larger else _QUEUED * in_a_stage):
             in_a_stage = gap
+        step.rotation = [batch.decoding for batch in self._batches]
+        self._batches.append(step.batch)
         self._first_stage_free = start + in_a_stage
         self._ends.append(step.end)
         return max(self._stages * in_a_stage, gap)
