@@ -71,7 +71,9 @@ def _excess(
     staged = max(line.get("frozen", 0.0) for line in lines)
     if any("slowed" in line for line in lines):
         slowest = max(line["price"] + line.get("slowed", 0.0) for line in lines)
-        staged += (slowest - max(line["price"] for line in lines)) / stages
+        # In a pipeline only a part of a step falls after the end of the one before it.
+        length = slowest if stages == 1 else first["end"] - max(since, first["start"]) - staged
+        staged += length * (1 - max(line["price"] for line in lines) / slowest)
     if staged:
         excess["slow_step_unexplained"] = staged
     if (idle := first["start"] - since - CORE_WORK) > 0:

@@ -37,6 +37,13 @@ class WithoutCpu(NamedTuple):
     core: int  # In the order in which they connected.
 
 
+class Connected(NamedTuple):
+    """A worker finds its core by this."""
+
+    peer: int
+    pid: int
+
+
 def serve() -> None:
     from vllm.entrypoints.cli.main import main
 
@@ -76,21 +83,25 @@ def record() -> None:
 
     def read_and_save(listener: Any, timeout: float) -> Iterator[Any]:
         for peer, data in read(listener, timeout):
+            if peer not in numbers:
+                file.write(pickle.dumps((numbers[peer], peer.pid)))
             file.write(pickle.dumps((time.monotonic_ns(), numbers[peer], data)))
             yield peer, data
 
-    cores = itertools.count()
+    cores, start_watching = itertools.count(), cpu_watch.CpuWatch.__init__
 
-    class SavedTotals(cpu_watch.RunningTotals):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)
-            self.core = next(cores)
+    def watch_and_save(watch: Any, pid: int) -> None:
+        start_watching(watch, pid)
+        totals, core = watch._lost[None], next(cores)
+        add = totals.add
 
-        def add(self, *period: Any) -> None:
-            file.write(pickle.dumps((*period, self.core)))
-            super().add(*period)
+        def add_and_save(*period: Any) -> None:
+            file.write(pickle.dumps((*period, core)))
+            add(*period)
 
-    Listener.read, cpu_watch.RunningTotals = read_and_save, SavedTotals
+        totals.add = add_and_save
+
+    Listener.read, cpu_watch.CpuWatch.__init__ = read_and_save, watch_and_save
 
 
 def replay(records: Path, spans: Path, directory: Path) -> None:
@@ -111,7 +122,7 @@ def replay(records: Path, spans: Path, directory: Path) -> None:
     time.sleep = lambda seconds: real_sleep(0)
     from vllm_tracing.daemon import cpu_watch
     from vllm_tracing.daemon.process import main
-    from vllm_tracing.transport import protocol
+    from vllm_tracing.transport import address, protocol
     from vllm_tracing.transport.listener import Listener
 
     path = os.path.join(directory, "replay.sock")
@@ -132,6 +143,8 @@ def replay(records: Path, spans: Path, directory: Path) -> None:
     cpu_watch.CpuWatch.time_without_cpu = lambda watch, a, b, _: watch.saved.between(a, b)[0]
     saved, read = (entry for entry in entries if isinstance(entry, Received)), Listener.read
     due = next(saved, None)
+    pids = {entry.peer: entry.pid for entry in entries if isinstance(entry, Connected)}
+    address.peer_of = lambda connection: pids.get(due.peer if due else -1, os.getpid())
 
     def read_what_is_due(listener: Any, timeout: float) -> Iterator[Any]:
         nonlocal now, due
@@ -159,10 +172,11 @@ def replay(records: Path, spans: Path, directory: Path) -> None:
     main()
 
 
-def _entries(file: Any) -> Iterator[Received | WithoutCpu]:
+def _entries(file: Any) -> Iterator[Connected | Received | WithoutCpu]:
+    kinds = {len(kind._fields): kind for kind in (Connected, Received, WithoutCpu)}
     while file.peek(1):
         fields = pickle.load(file)
-        yield Received(*fields) if isinstance(fields[-1], bytes) else WithoutCpu(*fields)
+        yield kinds[len(fields)](*fields)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,7 @@ class LockStep:
                     self.lost_to_prefill[request.name] += price - without
                     alone = STAIRS.seconds(members([request], {}))
                     self.lost_to_decode[request.name] += without - alone
+                rank.script.now += MS // 100  # Planning.
                 if any(plan):
                     rank.step(plan, seconds)
                 else:
@@ -143,6 +144,23 @@ def test_in_lock_step_a_stall_is_a_slow_step_on_every_rank(cause):
         verdict = verdicts[victim.name]
         assert (verdict["vllm.cause.name"], verdict.culprit) == (cause, None)
         assert verdict.time(cause) == pytest.approx(2, rel=0.02)
+
+
+def test_in_lock_step_a_rank_that_waits_for_a_late_core_loses_that_time_to_a_slow_step():
+    """The late core reports its step only as the other rank's next one is about to end."""
+    server = LockStep()
+    server.chat(30)
+    victims = [rank.arrive(20, 60) for rank in server.ranks]
+    server.run(20)
+    first = len(server.notes)
+    server.run(1)
+    server.run(1, stall=2)
+    own = [(i, n) for i, (side, n) in enumerate(server.notes) if i >= first and side == "peer"]
+    (at, done), (then, plan) = [(i, n) for i, n in own if isinstance(n, r.StepDone | r.Plan)][1:3]
+    server.notes[at] = "peer", replace(done, time=done.time + 2000 * MS)
+    server.notes[then] = "peer", replace(plan, time=plan.time + 2000 * MS)
+    verdicts = server.verdicts()
+    assert [slow_time(verdicts[one.name]) for one in victims] == pytest.approx([2, 2], rel=0.02)
 
 
 def in_a_pipeline(steps):

@@ -187,6 +187,22 @@ def test_noise_without_evidence_does_not_ratchet_the_curve_down():
     assert model.curve.seconds(decoding(2)) == pytest.approx(2 * cpu_seconds(decoding(2)), rel=0.2)
 
 
+@pytest.mark.parametrize(("is_stopped", "cause"), [(False, "unexplained"), (True, "cpu")])
+def test_a_core_that_always_waits_for_a_cpu_is_no_evidence_for_a_slow_card(is_stopped, cause):
+    """It polls on a busy host, so it waits 60% of the time while the device works ahead."""
+    late = 20 * SECOND
+
+    def waited(start, end):
+        return (end - start) / SECOND * (1 if is_stopped and start >= late else 0.6)
+
+    timer, timings, now = StepTimer(Evidence(waited)), [], SECOND
+    while now < late + 2 * SECOND:
+        length = SECOND // 50 * (3 if now >= late else 1)
+        steps = [ObservedStep(now, now := now + length, decoding(8), True) for _ in range(10)]
+        timings += timer.judge(steps)
+    assert timings[-1].excess.by_cause() == {f"slow_step_{cause}": pytest.approx(0.04, rel=0.01)}
+
+
 @pytest.mark.parametrize(
     ("core", "worker", "lost"),
     [((2, 98), (70, 30), 30), ((2, 98), (100, 0), 0), ((20, 80), (5, 0), 75), ((20, 80), None, 80)],

@@ -13,6 +13,7 @@ CpuProbe = Callable[[int, int], float]
 NO_CPU, LATE, UNEXPLAINED = "slow_step_cpu", "slow_step_rank", "slow_step_unexplained"
 _MOST_STALLS, _MOST_MARKS = 8192, 256
 _NOTICEABLY_LATE = 10_000_000  # Nanoseconds.
+_MOST_HARMLESS, _HARMLESS_SECONDS = 0.8, 3.0  # It is a mean over about so long.
 
 
 class Stall(NamedTuple):
@@ -64,7 +65,8 @@ class Evidence:
     """What is known of the stoppages of one core's process and of its workers."""
 
     def __init__(self, time_without_cpu: CpuProbe | None = None) -> None:
-        self._without_cpu = time_without_cpu or (lambda start, end: 0.0)  # Of any of them.
+        self._waited = time_without_cpu or (lambda start, end: 0.0)  # Of any of them.
+        self._harmless = 0.0  # The share of the time that they wait while steps are on time.
         self.workers: dict[int, Worker] = {}  # By rank.
         self.peers: Mapping[int, Evidence] = {}  # Of the engines that it runs in lock step with.
         self._stalls: list[Stall] = []  # In the order of their ends.
@@ -105,6 +107,17 @@ class Evidence:
             for stall in self._stalls[first:last]
             if stall.start < end
         ]
+
+    def was_on_time(self, start: int, end: int) -> None:
+        """The device was kept busy. A process that polls for it can lack a CPU all the while."""
+        seconds = max(end - start, 1) / 1e9
+        share = min(self._waited(start, end) / seconds, _MOST_HARMLESS)
+        self._harmless += (share - self._harmless) * min(seconds / _HARMLESS_SECONDS, 1.0)
+
+    def _without_cpu(self, start: int, end: int) -> float:
+        """waited = lost + harmless * (the window - lost)"""
+        usual = self._harmless * (end - start) / 1e9
+        return max(self._waited(start, end) - usual, 0.0) / (1 - self._harmless)
 
     def stoppage(self, start: int, end: int) -> float:
         """The time that was surely no part of a step's work."""

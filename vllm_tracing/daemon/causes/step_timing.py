@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from vllm_tracing.daemon.causes.slow_step_log import SlowStepLog
-from vllm_tracing.daemon.causes.slow_steps import NO_CPU, UNEXPLAINED, Evidence, Excess
+from vllm_tracing.daemon.causes.slow_steps import Evidence, Excess
 from vllm_tracing.daemon.causes.step_curve import Observation, StepCurve, Work, sum_past
 from vllm_tracing.daemon.causes.step_model import (
     POOR_FIT,
@@ -22,7 +22,6 @@ _SECOND = 1_000_000_000
 _DISTURBED_SHARE = 0.1
 # No launch is taken to last longer than this, until several have.
 _LONGEST_LAUNCH = 0.1
-_HARMLESS_SECONDS = 3.0  # Over about so long, the stoppages that cost nothing are averaged.
 
 
 class _Margin(NamedTuple):
@@ -105,7 +104,6 @@ class StepTimer:
         self._learned, self._timed = _Previous(), _Previous()
         self._launches: deque[float] = deque(maxlen=16)  # The latest that were measured.
         self._launches_in_core = self._was_held_up = False
-        self._harmless = 0.0  # A share of the time.
         self._last_excess: Excess | None = None  # Of the last step that was timed.
         self._slowdown = 0, 0, 1.0  # The latest: its start, its end and its factor.
 
@@ -122,8 +120,7 @@ class StepTimer:
         model.graph_tokens = setting("max_cudagraph_capture_size") or None
         cards = setting("tensor_parallel_size", 1) * setting("pipeline_parallel_size", 1)
         self._launches_in_core = cards == 1
-        held_up = self.evidence.stoppage(steps[0].start, steps[-1].end)
-        self._was_held_up = held_up > 0
+        self._was_held_up = self.evidence.stoppage(steps[0].start, steps[-1].end) > 0
         timings: list[StepTiming] = []
         for index, step in enumerate(steps):
             # The steps before a change of speed are timed by the old curve.
@@ -135,27 +132,14 @@ class StepTimer:
                 model.fit = after
         model.catch_up()
         timings += [self._time(step, None) for step in steps[len(timings) :]]
-        self._follow_harmless(steps, timings, held_up)
+        if all(step.overlaps for step in steps) and not any(one.excess for one in timings):
+            self.evidence.was_on_time(steps[0].start, steps[-1].end)
         return timings
 
     def slowed_by(self, start: int, end: int) -> float | None:
         """If all steps were slow for a while in this time, by what factor."""
         began, until, factor = self._slowdown
         return factor if began < end and until > start else None
-
-    def _follow_harmless(
-        self, steps: Sequence[ObservedStep], timings: Sequence[StepTiming], held_up: float
-    ) -> None:
-        """A core that polls for the device is often without a CPU while its steps are on time."""
-        seconds = (steps[-1].end - steps[0].start) / _SECOND
-        if all(step.overlaps and not t.excess for step, t in zip(steps, timings, strict=True)):
-            weight = min(seconds / _HARMLESS_SECONDS, 1.0)
-            self._harmless += weight * (min(held_up / seconds, 1.0) - self._harmless)
-
-    def _held_up(self, step: ObservedStep, start: int, end: int) -> float:
-        """For how much longer than steps have been without coming late."""
-        harmless = self._harmless * step.overlaps * (end - start) / _SECOND
-        return max(self.evidence.stoppage(start, end) - harmless, 0.0)
 
     def _assess(self, step: ObservedStep, previous: _Previous) -> _Assessment:
         """Moves the launches, and compares what is left with the model."""
@@ -219,7 +203,7 @@ class StepTimer:
         start, end, seconds, _, _, expectation, seen = self._assess(step, self._learned)
         if seen is None or step.hidden_work not in (None, LOCK_STEP):
             return None
-        held_up = self._held_up(step, start, end) if self._was_held_up else 0.0
+        held_up = self.evidence.stoppage(start, end) if self._was_held_up else 0.0
         # Unless steps overlap, nothing runs on the device while the engine is held up.
         if held_up and not step.overlaps:
             held_up = min(held_up, 0.95 * seen.seconds)
@@ -276,9 +260,6 @@ class StepTimer:
         if not _STOPPAGE.is_exceeded(seconds, expected):
             return None
         excess = self.evidence.explain(start, end, seconds - expected)
-        is_starved = excess.clue is not None and excess.clue.cause == NO_CPU
-        if is_starved and self._harmless and self._held_up(step, start, end) < sum(excess) / 2:
-            excess = Excess.of({UNEXPLAINED: sum(excess)})
         # A stoppage that overlaps the device's work may have cost nothing.
         if not excess.unexplained and (is_slow or not step.overlaps):
             return excess

@@ -182,6 +182,9 @@ def _find_unusual(
             break
         if baseline is None or cause in ("unknown", "queue_unknown"):
             continue
+        # Any server's batches grow and shrink, and its decoding slows down a little with them.
+        if cause == "others_decode" and losses[cause] < verdict.own_work / 2:
+            continue
         is_unusual = baseline.is_unusual(cause, losses[cause], verdict.seconds, start)
         # Only sharing steps is normal on any server.
         if is_unusual or (is_unusual is None and cause not in SHARED_STEPS):
