@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from tests.support.waiting import eventually
 from vllm_tracing import timeline
 from vllm_tracing.schema import names
@@ -45,7 +47,7 @@ def seconds_of(spans, engine=0):
 def total_of(seconds):
     total = EngineSecond()
     for second in seconds:
-        total.add(second)
+        total.add(replace(second, busy=0.0))  # Past 1, it would be taken for a repeated second.
     return total
 
 

@@ -35,7 +35,8 @@ _MAX_RUNNING_CULPRITS = 4096
 
 def wall_offset() -> int:
     """What turns a monotonic time into Unix time right now. One trace uses one reading."""
-    return time.time_ns() - time.monotonic_ns()
+    # A pause between the two clocks lowers a reading, and would look like the clock stepping back.
+    return max(time.time_ns() - time.monotonic_ns(), time.time_ns() - time.monotonic_ns())
 
 
 class Publisher(Part):
