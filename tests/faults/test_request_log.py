@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.faults.rig import request_lines, running_rig
+from tests.support import example_plugins
 from tests.tools import processes
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.schema import records as r
@@ -55,6 +56,19 @@ def test_a_row_says_what_its_trace_says(file, tmp_path):
             assert list(ours[name]) == pytest.approx(
                 list(theirs[name]), abs=3000 if name.endswith("_ns") else 3e-6, nan_ok=True
             ), name
+
+
+def test_what_a_span_processor_hides_is_hidden_in_the_log(file, tmp_path):
+    variables = {
+        "PYTHONPATH": example_plugins.install_examples(tmp_path / "site"),
+        "TRACE_VLLM_SPAN_PROCESSOR": example_plugins.REDACTOR,
+    }
+    with running_rig(TRACE_VLLM_FILE=file, **variables) as rig:
+        rig.serve(3, decision=r.REFUSED_BY_CALLER)
+        assert rig.flush()
+        (dump := tmp_path / "dump.jsonl").write_bytes(b"".join(rig.recorded()))
+    for path in (file, dump):
+        assert read_traces([str(path)]).table.columns["model"].tolist() == ["hidden"] * 3
 
 
 @pytest.mark.parametrize("decision", [r.SAMPLED, r.OUTSIDE_RATIO])

@@ -1,8 +1,13 @@
 """A back end may route a trace to the caller who began it, so it holds no other tenant."""
 
+from unittest import mock
+
 import pytest
 
 from tests.unit.busy import Busy
+from vllm_tracing.daemon.export.spans.builder import SpanBuilder
+from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.daemon.request_log import RequestLog
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema.records import Parent
 
@@ -65,3 +70,23 @@ def test_with_culprits_off_not_even_the_file_has_their_size(monkeypatch):
     span, _ = stalled()
     assert "12,000" not in str(span) and "12000" not in str(span)
     assert "vllm.culprit.span_id" not in span.attributes
+
+
+@pytest.mark.parametrize("setting", ["auto", "false"])
+def test_the_log_is_in_no_callers_trace_and_has_no_id_that_was_not_exported(monkeypatch, setting):
+    monkeypatch.setenv("TRACE_VLLM_NAME_CULPRITS", setting)
+    busy, exporter = Busy(), mock.Mock()
+    victim = busy.arrive(20, 40, tenant="mine", parent=CALLER)
+    for _ in range(20):
+        busy.step()
+    long = busy.arrive(12_000, 1, tenant="theirs")
+    busy.verdicts()
+    log = RequestLog(exporter, Recorder(0))
+    [summary] = [each for each in busy.world.summaries if each.request.tenant == "mine"]
+    log.add(SpanBuilder().facts(summary, 0), 0, exported=False, recorded=True)
+    log.publish()
+    [span], options = exporter.export.call_args.args[0], exporter.export.call_args.kwargs
+    assert options["file_only"] and not span.parent_id
+    for secret in (victim.join_key[r.TRACE_ID], victim.join_key[r.REQUEST_SPAN_ID], victim.name):
+        assert secret not in str(span)
+    assert long.name not in str(span) and ("theirs" in str(span)) == (setting == "auto")

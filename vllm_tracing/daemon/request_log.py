@@ -1,9 +1,11 @@
 """Writes the request log, from which the tools take their figures at any sampling ratio."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from vllm_tracing.daemon.export.otlp.encoding import exportable
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
@@ -15,6 +17,7 @@ from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.core import Core
 from vllm_tracing.schema.request import Request
 from vllm_tracing.schema.request_log import (
@@ -27,10 +30,14 @@ from vllm_tracing.schema.request_log import (
     columns_of,
     row_of,
 )
+from vllm_tracing.schema.verdict import Culprit
 
 _WRITE_EVERY = 10 * SECOND
 # Of rows and their cores. This keeps a span far below the size of a batch.
 _MOST_ENTRIES = 1000
+_TEXTS = {field: name_of(Request, field) for field in ("tenant", "model", "lora", "route")}
+_TEXTS["culprit_tenant"] = name_of(Culprit, "tenant")
+_texts_of = attrgetter(*_TEXTS)
 
 
 class RequestLog(Part):
@@ -39,6 +46,7 @@ class RequestLog(Part):
     def __init__(self, exporter: Exporter, recorder: Recorder) -> None:
         self._exporter, self._recorder = exporter, recorder
         self._file_only = not settings.EXPORT_TIMELINE.get()
+        self._has_processor = bool(settings.SPAN_PROCESSOR.get())
         self._rows: list[Row] = []
         self._unrecorded: list[Row] = []
         self._count = self._entries = self._due = 0
@@ -72,11 +80,29 @@ class RequestLog(Part):
     def publish(self) -> None:
         rows, unrecorded = self._rows, self._unrecorded
         self._rows, self._unrecorded, self._entries = [], [], 0
+        if self._has_processor:
+            rows, unrecorded = self._redacted(rows), self._redacted(unrecorded)
         if rows:
             span = log_span(rows, self._count - len(rows))
             self._exporter.export([span], important=True, file_only=self._file_only)
         if unrecorded:
             self._recorder.add([log_span(unrecorded, None)])
+
+    def _redacted(self, rows: list[Row]) -> list[Row]:
+        """A span processor knows these texts by their usual attributes, and may hide them."""
+        texts = list(dict.fromkeys(map(_texts_of, rows)))
+        spans = [span_of(LogNote(*new_trace(), rows[0].start_ns, rows[0].start_ns)) for _ in texts]
+        for span, own in zip(spans, texts, strict=True):
+            span.attributes.update({k: v for k, v in zip(_TEXTS.values(), own, strict=True) if v})
+        edited = {
+            own: {
+                field: str(span.attributes.get(name) or "") or None
+                for field, name in _TEXTS.items()
+            }
+            for own, span in zip(texts, spans and self._exporter.process(spans) or (), strict=False)
+        }
+        hidden = dict.fromkeys(_TEXTS)  # If the processor has failed.
+        return [replace(row, **edited.get(_texts_of(row), hidden)) for row in rows]
 
 
 def _row(request: Request, cores: list[tuple[CoreSummary, Core]], wall: int) -> Row:
