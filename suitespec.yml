@@ -142,6 +142,7 @@ suites:
       - tests/deployments/test_other_tracers.py
       - tests/deployments/test_ray.py
       - tests/deployments/test_reasoning.py
+      - tests/deployments/test_replicas.py
       - tests/deployments/test_rust_frontend.py
       - tests/deployments/test_split.py
     components: [base, probe, daemon, commands, readers, simulator, staging]
@@ -211,7 +212,7 @@ suites:
     pythons: [py3.10-lowest]
   tools:
     tests: [tests/tools]
-    components: [base, commands, readers, daemon]
+    components: [base, commands, readers, daemon, simulator, benchmarks]
     pythons: [py3.13]
     requirements: [pyarrow, duckdb]
   browser:

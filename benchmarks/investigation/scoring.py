@@ -6,12 +6,17 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.blame import recording
 from benchmarks.blame.recording import Period, Recording
 from benchmarks.investigation.scenes import played_in
+from vllm_tracing.analysis.as_json import period_json
+from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.periods import bad_periods
+from vllm_tracing.analysis.reader import read_traces
 
 _END = re.compile(rb'"endTimeUnixNano":"(\d+)"')
 # A period of these causes is the host's doing, and true, though no one staged it.
@@ -38,7 +43,7 @@ TRUTHS = {
 class Score(NamedTuple):
     scene: str
     kind: str
-    is_cut: bool
+    view: str  # "whole", or after three quarters of the incident: "live" or "cut file".
     found: str  # The cause and the culprit.
     is_right: bool
     seconds_off: tuple[float, float] | None = None  # At its start and its end.
@@ -62,22 +67,34 @@ def _periods(spans: Path, start: float, end: float) -> list[Any]:
         return explain(Path(part.name))["bad_periods"] or []
 
 
+def _periods_so_far(traces: Traces, start: float, now: float) -> list[Any]:
+    """Of what the server knew then, as `explain --live` reads it: a file can be 10 s behind."""
+    first_ns, last_ns, columns = start * 1e9, now * 1e9, traces.table.columns
+    ended = traces.table.rows((columns["start_ns"] >= first_ns) & (columns["end_ns"] <= last_ns))
+    timelines = [
+        replace(each, seconds=[s for s in each.seconds if first_ns <= s.start_ns < last_ns - 2e9])
+        for each in traces.timelines
+    ]
+    found = bad_periods(replace(traces, table=ended, timelines=timelines, events=[])).found
+    return list(map(period_json, found or ()))
+
+
 def _during(periods: list[Any], start: float, end: float) -> list[Any]:
     return [
         p for p in periods if p["start_unix_nano"] < end * 1e9 and p["end_unix_nano"] > start * 1e9
     ]
 
 
-def _score(scene: str, staged: Period, end: float, periods: list[Any], *, is_cut: bool) -> Score:
+def _score(scene: str, staged: Period, end: float, periods: list[Any], view: str) -> Score:
     own, truth = _during(periods, staged.start, end), TRUTHS[staged.kind]
     if len(own) != 1:
-        return Score(scene, staged.kind, is_cut, f"{len(own)} periods", is_right=False)
+        return Score(scene, staged.kind, view, f"{len(own)} periods", is_right=False)
     [period] = own
     culprit = period["culprit_tenant"] or period["culprit_id"]
     is_right = period["cause"] in truth.causes and culprit == truth.tenant
     off = period["start_unix_nano"] / 1e9 - staged.start, period["end_unix_nano"] / 1e9 - end
     found = f"`{period['cause']}`, {culprit or 'no one'}"
-    return Score(scene, staged.kind, is_cut, found, is_right, None if is_cut else off)
+    return Score(scene, staged.kind, view, found, is_right, off if view == "whole" else None)
 
 
 def _recoveries(run: Recording) -> list[float]:
@@ -90,29 +107,34 @@ def _recoveries(run: Recording) -> list[float]:
 
 
 def scores(run: Recording, spans: Path) -> Iterator[Score]:
-    """Each incident in the whole scene, and in the file as it was after three quarters of it."""
-    recoveries = _recoveries(run)
+    recoveries, traces = _recoveries(run), read_traces([str(spans)])
     for name, start, end, incidents in played_in(run):
         others = periods = _periods(spans, start, end)
         for staged in incidents:
             over = min(next((time for time in recoveries if time >= staged.end), end), end)
-            yield _score(name, staged, over, periods, is_cut=False)
+            yield _score(name, staged, over, periods, "whole")
             others = [each for each in others if each not in _during(periods, staged.start, over)]
             cut = staged.start + 0.75 * (staged.end - staged.start)
-            yield _score(name, staged, cut, _periods(spans, start, cut), is_cut=True)
+            yield _score(name, staged, cut, _periods_so_far(traces, start, cut), "live")
+            yield _score(name, staged, cut, _periods(spans, start, cut), "cut file")
         for each in others:
-            yield Score(name, "not staged", False, each["explanation"], each["cause"] in _HOST)
+            yield Score(name, "not staged", "whole", each["explanation"], each["cause"] in _HOST)
 
 
 def report(found: list[Score]) -> list[str]:
     """Prints them, and returns what was missed."""
-    print("| Scene | Incident | Found | Start and end off by |\n|---|---|---|--:|")
+    print("| Scene | Incident | View | Found | Start and end off by |\n|---|---|---|---|--:|")
     for each in found:
         off = "{:+.1f} s, {:+.1f} s".format(*each.seconds_off) if each.seconds_off else ""
-        kind = each.kind + ", cut" * each.is_cut
-        print(f"| {each.scene} | {kind} | {each.found}{' (wrong)' * (not each.is_right)} | {off} |")
-    for title, is_cut in (("Whole", False), ("Cut", True)):
-        own = [s.is_right for s in found if s.is_cut == is_cut and s.kind in TRUTHS]
-        print(f"\n{title}: {sum(own)} of {len(own)} right", end="")
+        mark = "" if each.is_right else " (missed)"
+        print(f"| {each.scene} | {each.kind} | {each.view} | {each.found}{mark} | {off} |")
     print()
-    return [f"{s.scene}: {s.kind}{', cut' * s.is_cut}" for s in found if not s.is_right]
+    for view in ("whole", "live", "cut file"):
+        own = [each.is_right for each in found if each.view == view and each.kind in TRUTHS]
+        print(f"{view}: {sum(own)} of {len(own)} right")
+    # A cut file may hold next to nothing of a short incident. It must only not be wrong about it.
+    return [
+        f"{each.scene}: {each.kind}, {each.view}"
+        for each in found
+        if not each.is_right and (each.view, each.found) != ("cut file", "0 periods")
+    ]

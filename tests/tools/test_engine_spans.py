@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from tests.tools.test_investigating import offsets, on, traffic
+from tests.tools.busy import on
+from tests.tools.test_investigating import offsets, traffic
 from tests.tools.tracefile import decided, engine_span, span
 from vllm_tracing import timeline
 from vllm_tracing.schema import names

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.tools import tracefile
+from tests.tools.busy import on
 from tests.tools.tracefile import EPOCH_NS, Journey, decided, journey
 from vllm_tracing.analysis.clock import parse_time, resolve
 from vllm_tracing.analysis.selection import BadSelection
@@ -58,7 +59,8 @@ def test_a_bad_period_comes_first_with_its_cause_and_culprit(explain):
 
 
 def test_the_largest_tenant_is_not_the_culprit_for_being_the_largest(explain):
-    costly = {"vllm.delayed_others.time": 4.0}
+    costly = {"vllm.delayed_others.time": 4.0, "vllm.culprit.time": 3.2}
+    costly["vllm.culprit.tenant"] = "chat"
     journeys = traffic(
         trouble=lambda t: 100 < t < 140 and {"lost": {"queue_kv_cache": 4}, "values": costly}
     )
@@ -189,10 +191,6 @@ def test_where(explain, conditions, names):
 def test_a_selection_of_nothing_says_what_there_is(explain, words, message):
     result = explain([journey("r")], *words)
     assert (result.code, result.out) == (1, "") and message in result.err
-
-
-def on(tmp_path, host, journeys):
-    return tracefile.write(tmp_path / host, journeys, {"host.name": host})
 
 
 def test_several_servers_are_said_so_and_judged_apart(tool, tmp_path):

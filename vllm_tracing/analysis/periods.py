@@ -20,6 +20,7 @@ from vllm_tracing.analysis.table import Table
 
 _JOIN_NS, _START = 10 * SECOND, attrgetter("start_ns")
 _OF_AN_ENGINE = ("slow_steps", "queue", "per_token", "speed")
+_OWN = ("own_prefill", "own_decode", "idle")  # Longer prompts and answers are no trouble.
 # The symptoms that make a request's own work take longer: each one's cause, and what it grows.
 FALLS = {
     "cache": ("cache_hit_rate", ("own_prefill", "cache_miss")),
@@ -52,10 +53,6 @@ class BadPeriod:
     @property
     def seconds(self) -> float:
         return (self.end_ns - self.start_ns) / 1e9
-
-    @property
-    def edges(self) -> tuple[int, int]:
-        return self.start_ns, self.end_ns
 
     @property
     def severity(self) -> float:
@@ -115,12 +112,12 @@ def _explain(
     inside = [np.flatnonzero((starts <= p.end_ns) & (ends >= p.start_ns)) for p in periods]
     calm = np.setdiff1d(np.arange(table.size), np.concatenate(inside))
     # A few thousand give the usual well enough.
-    usual = table.rows(calm[:: calm.size // 5000 + 1])
+    usual = _totals(table.rows(calm[:: calm.size // 5000 + 1]))
     has_all = (table.columns["weight"] == 1).all()
     for period, rows in zip(periods, inside, strict=True):
-        own, seconds, unseen = table.rows(rows), [], Counter[str]()
+        own, seconds, edges = table.rows(rows), [], (period.start_ns, period.end_ns)
         for timeline in (each for each in timelines if each.seconds and has_all):
-            first, last = (bisect_left(timeline.seconds, t, key=_START) for t in period.edges)
+            first, last = (bisect_left(timeline.seconds, t, key=_START) for t in edges)
             seconds += timeline.seconds[first:last]
             if last + 5 > len(timeline.seconds):
                 period.unfinished += _left_in_flight(timeline, table)
@@ -128,33 +125,48 @@ def _explain(
         # Failures and crashes make no one slower, so what their ledgers differ by is chance.
         if len(period.of_kind("failures", "shed", "crash")) == len(period.symptoms):
             continue
+        totals = _totals(own)
+        expected = {c: s * totals.work(c) / (usual.work(c) or 1) for c, s in usual.ledger.items()}
+        grown = totals.ledger - Counter(expected)
         if period.unfinished:  # The ledgers of those are not written yet, but the engine saw them.
-            unseen = _losses_in(seconds) - _ledger(own)
-        _name_causes(period, dict(_growth(own, usual) + unseen))
+            waits = [cause for cause, _ in grown.most_common() if cause.startswith("queue_")]
+            grown |= _growth_in(seconds, usual, [*waits, "queue_unknown"][0])
+        _name_causes(period, dict(grown))
         if period.causes and not is_no_ones_doing(period.causes[0].cause):
-            _name_culprit(period, own, usual, seconds, traces)
+            period.culprit_id = _request_to_blame(period, own, traces)
+            period.culprit_tenant = _tenant_to_blame(period, totals, usual, seconds)
 
 
-def _growth(own: Table, usual: Table) -> Counter[str]:
-    usually = _ledger(usual)
-    return _ledger(own) - Counter(
-        {cause: s * _work(own, cause) / (_work(usual, cause) or 1) for cause, s in usually.items()}
-    )
+class _Totals(NamedTuple):
+    ledger: Counter[str]
+    served: int
+    input_tokens: float
+    output_tokens: float
+    # Seconds by tenant: that victims named it for, that it cost others, and that it was in flight.
+    named: Counter[str]
+    cost: Counter[str]
+    in_flight: Counter[str]
+
+    def work(self, cause: str) -> float:
+        """What the cause grows with. Long requests are the likeliest to be in a period."""
+        if cause.startswith(("own_decode", "others_", "slow_step", "unknown")):
+            return self.output_tokens
+        return self.input_tokens if cause == "own_prefill" else self.served
 
 
-def _ledger(table: Table) -> Counter[str]:
+def _totals(table: Table) -> _Totals:
+    columns = table.columns
     ledger = Counter({cause: column.sum() for cause, column in table.ledger.items()})
-    # The ledger has a blocked loop only before and after the engine's work.
-    return ledger + Counter(api_blocked=np.nansum(table.columns["held_by_api"]))
-
-
-def _work(table: Table, cause: str) -> float:
-    """What the cause grows with. Long requests are the likeliest to be in flight in a period."""
-    if cause.startswith(("own_", "others_", "slow_step", "unknown")):
-        return float(
-            np.nansum(table.columns[f"{'in' if cause == 'own_prefill' else 'out'}put_tokens"])
-        )
-    return float((~table.columns["turned_away"]).sum())
+    return _Totals(
+        # The ledger has a blocked loop only before and after the engine's work.
+        ledger=ledger + Counter(api_blocked=np.nansum(columns["held_by_api"])),
+        served=int((~columns["turned_away"]).sum()),
+        input_tokens=np.nansum(columns["input_tokens"]),
+        output_tokens=np.nansum(columns["output_tokens"]),
+        named=_sums(table, "culprit_tenant", "culprit_time"),
+        cost=_sums(table, "tenant", "delayed_others"),
+        in_flight=_sums(table, "tenant", "duration"),
+    )
 
 
 def _left_in_flight(timeline: Timeline, table: Table) -> int:
@@ -167,13 +179,15 @@ def _left_in_flight(timeline: Timeline, table: Table) -> int:
     return max(round(last.running + last.waiting) - int((ended & is_its_own).sum()), 0)
 
 
-def _losses_in(seconds: list[Second]) -> Counter[str]:
+def _growth_in(seconds: list[Second], usual: _Totals, likely_wait: str) -> Counter[str]:
     losses: Counter[str] = Counter()
     for second in seconds:
-        losses.update({f"queue_{second.wait_reason or 'unknown'}": second.waiting})
+        wait = f"queue_{second.wait_reason}" if second.wait_reason else likely_wait
+        losses.update({wait: second.waiting})
         losses.update({c: lost * second.running for c, lost in second.slow_step_times.items()})
         losses.update({"others_prefill": second.prefill * max(second.running - 1, 0)})
-    return losses
+    scale = sum(second.running for second in seconds) / (usual.ledger.total() or 1)
+    return losses - Counter({cause: lost * scale for cause, lost in usual.ledger.items()})
 
 
 def _name_causes(period: BadPeriod, grown: dict[str, float]) -> None:
@@ -185,15 +199,12 @@ def _name_causes(period: BadPeriod, grown: dict[str, float]) -> None:
         )
         return seconds > period.seconds / 4 and own[0].start_ns <= period.start_ns + _JOIN_NS
 
-    slow = [cause for cause in grown if cause.startswith("slow_step") and grown[cause] > 0]
+    slow = [cause for cause in grown if cause.startswith("slow_step")]
     root = max(slow, key=grown.__getitem__) if slow and is_root("slow_steps") else None
     if root is None and (kind := next(filter(is_root, FALLS), None)):
         root, parts = FALLS[kind]
-        grown[root] = sum(max(grown.pop(part, 0.0), 0.0) for part in parts)
-    # Longer prompts and answers are no trouble.
-    losses = {
-        c: float(s) for c, s in grown.items() if c not in ("own_prefill", "own_decode", "idle")
-    }
+        grown[root] = sum(grown.pop(part, 0.0) for part in parts)
+    losses = {cause: float(seconds) for cause, seconds in grown.items() if cause not in _OWN}
     period.lost = sum(losses.values())
     shares = {cause: seconds / (period.lost or 1) for cause, seconds in losses.items()}
 
@@ -217,30 +228,33 @@ def _sums(table: Table, by: str, column: str) -> Counter[str]:
     return Counter({key: amounts[rows].sum() for key, rows in table.groups(by).items()})
 
 
-def _name_culprit(
-    period: BadPeriod, own: Table, usual: Table, seconds: list[Second], traces: Traces
-) -> None:
-    enough = period.causes[0].seconds / 3
-    named = _sums(own, "culprit_span_id", "culprit_time")
-    for span_id, owed in named.most_common(1):
-        if span_id and owed >= max(enough, period.lost / 4):
+def _request_to_blame(period: BadPeriod, own: Table, traces: Traces) -> str | None:
+    for span_id, owed in _sums(own, "culprit_span_id", "culprit_time").most_common(2):
+        if span_id and owed >= max(period.causes[0].seconds / 3, period.lost / 4):
             victims = own.columns["trace"][own.columns["culprit_span_id"] == span_id]
             name = brief.id if (brief := traces.briefs.get(span_id)) else f"span {span_id}"
-            period.culprit_id = next((v.culprit_id for v in victims if v), name)
-    # A tenant is named by its victims, or by what it cost others, or by what it holds while they
-    # wait. The largest one leads each of these at any time, so it must stand out from its usual.
-    holding: Counter[str] = Counter()
+            return next((each.culprit_id for each in victims if each), name)
+    return None
+
+
+def _tenant_to_blame(
+    period: BadPeriod, own: _Totals, usual: _Totals, seconds: list[Second]
+) -> str | None:
+    """By what each held while others waited, or by whom victims name, or by what each cost."""
+    lost, held = period.causes[0].seconds, Counter[str]()
     for second in seconds:
         share = second.holder_share
-        holding.update({second.holder: second.waiting * share, "": second.waiting * (1 - share)})
-    costs = _sums(usual, "tenant", "delayed_others")
-    for owed_by, usually in (
-        (_sums(own, "culprit_tenant", "culprit_time"), costs),
-        (_sums(own, "tenant", "delayed_others"), costs),
-        (holding, _sums(usual, "tenant", "duration")),
+        held.update({second.holder: second.waiting * share, "": second.waiting * (1 - share)})
+    # What the unfinished have cost is not known yet, so each is taken to cost the usual.
+    unseen = period.unfinished * usual.cost.total() / (usual.served or 1)
+    for debts, whole, usually in (
+        (held, held.total(), usual.in_flight),
+        (own.named, own.named.total(), usual.cost),
+        (own.cost, own.cost.total() + unseen, usual.cost),
     ):
-        for tenant, owed in owed_by.most_common(2):
-            rise = owed / (owed_by.total() or 1) - usually[tenant] / (usually.total() or 1)
-            if tenant and owed >= enough and rise >= 0.25:
-                period.culprit_tenant = tenant
-                return
+        for tenant, owed in debts.most_common(2):
+            # The largest tenant leads at any time, so it must stand out from its usual share.
+            rise = owed / max(whole, lost) - usually[tenant] / (usually.total() or 1)
+            if tenant and owed >= lost / 3 and rise >= 0.25:
+                return tenant
+    return None

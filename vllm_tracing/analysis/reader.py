@@ -270,10 +270,10 @@ def _name_servers(servers: Sequence[Server]) -> None:
 
     def labels(server: Server) -> list[str | None]:
         instance = server.resource.get("service.instance.id", "")
-        # The export process adds eight digits to an id that it was given, or makes up a UUID.
+        # The export process adds eight digits to the id that it was given, or to the host's name.
         given = re.fullmatch(r"(.+)-[0-9a-f]{8}", instance)
         known = map(server.resource.get, ("service.name", "k8s.pod.name"))
-        return [*known, given and given[1], instance[-8:]]
+        return [*known, given[1] if given and given[1] != server.host else None, instance[-8:]]
 
     hosts = Counter(server.host for server in servers)
     uses = Counter((server.host, *pair) for server in servers for pair in enumerate(labels(server)))

@@ -27,8 +27,9 @@ class Symptom(NamedTuple):
     tenant: str | None = None  # The only one to have it.
 
 
-def _runs(times: Column, scores: Column, enough: float) -> Iterator[slice]:
+def _runs(times: Column, scores: Column, enough: float, so_far: float = np.inf) -> Iterator[slice]:
     """The runs of points whose scores add up to `enough`: a cumulative sum test."""
+    so_far = min(so_far, enough)
     before, rising = np.concatenate([[0], np.cumsum(scores)]), np.flatnonzero(scores > 0).tolist()
     first = peak = rising[0] if rising else 0
     for at in rising[1:]:
@@ -40,7 +41,8 @@ def _runs(times: Column, scores: Column, enough: float) -> Iterator[slice]:
             first = peak = at
         elif before[at + 1] > before[peak + 1]:
             peak = at
-    if rising and before[peak + 1] - before[first] >= enough:
+    # One that still goes on has had no time to gather as much.
+    if rising and before[peak + 1] - before[first] >= (enough if peak + 1 < times.size else so_far):
         yield slice(first, peak + 1)
 
 
@@ -49,8 +51,9 @@ def _quantile(values: Column | Sequence[float], share: float) -> float:
 
 
 def _windows(times: Column, values: Column) -> Iterator[Column]:
-    """Of ten seconds and ten values or more; less of each where there are few."""
-    length = min(10 * SECOND, (times[-1] - times[0]) // 10)
+    """Of ten seconds and ten values or more, but less where there are few. At most a thousand."""
+    whole = int(times[-1] - times[0])
+    length = max(min(10 * SECOND, whole // 10), whole // 1000)
     least, start = min(max(values.size // 10, 2), 10), 0
     while start < values.size:
         end = max(int(times.searchsorted(times[start] + length)), start + least)
@@ -68,15 +71,15 @@ def _late_first_tokens(served: Table) -> Iterator[Symptom]:
     ttft = np.where(np.isnan(ttft), np.nan_to_num(served.columns["queue"]), ttft)
     # Without its own prefill, as a long prompt's wait is no incident.
     waits = np.maximum(ttft - served.ledger.get("own_prefill", 0.0), 0)
-    usual = _usual_p90(starts, waits)
+    usual, usual_ttft = _usual_p90(starts, waits), _usual_p90(starts, ttft)
     is_bad = waits > max(4 * usual, usual + 0.5)
     for run in _runs(starts, np.where(is_bad, _BAD, -1), enough=3 * _BAD):
         # The last few, since a request that starves for minutes should not stretch the period.
         start_ns, end_ns = starts[run.start], (starts[run] + waits[run] * SECOND)[-5:].max()
         is_many = is_bad[run].sum() >= 10 and is_bad[run].mean() > 0.3
         if (is_many or _quantile(waits[run], 0.5) > 8) and end_ns - start_ns >= 5 * SECOND:
-            levels = _quantile(ttft[run], 0.9), _usual_p90(starts, ttft)
-            yield Symptom("first_token", int(start_ns), int(end_ns), *levels)
+            level = _quantile(ttft[run], 0.9)
+            yield Symptom("first_token", int(start_ns), int(end_ns), level, usual_ttft)
 
 
 def _slow_answers(served: Table) -> Iterator[Symptom]:
@@ -146,21 +149,21 @@ def _of_an_engine(timeline: Timeline, arrivals_a_second: float) -> Iterator[Symp
     def edges(times: Column) -> tuple[int, int]:
         return int(times[0]), int(times[-1]) + SECOND
 
-    for run in _runs(times, slow - 0.15, enough=2):
+    for run in _runs(times, slow - 0.15, enough=2, so_far=1.2):
         yield Symptom("slow_steps", *edges(times[run]), float(slow[run].sum()))
     if times.size < _ENOUGH_SECONDS:
         return
     # This sees those that are still waiting. Its limit is that for a first token, by Little's law.
     usual = _usual_p90(times, waiting)
     is_long = waiting > max(4 * usual, usual + 0.5 * arrivals_a_second, 0.9)
-    for run in _runs(times, np.where(is_long, 1, -1), enough=8):
+    for run in _runs(times, np.where(is_long, 1, -1), enough=8, so_far=4):
         yield Symptom("queue", *edges(times[run]), float(waiting[run].max()), usual)
     times, gaps = times[gaps > 0], gaps[gaps > 0]
     if gaps.size >= _ENOUGH_SECONDS:
         # Tokens come more slowly at the day's peak, which widens the spread and so the limit.
         usual = _quantile(gaps, 0.5)
         limit = max(2 * usual, usual + 5 * _quantile(abs(gaps - usual), 0.5), usual + 0.005)
-        for run in _runs(times, np.where(gaps > limit, 1, -1), enough=8):
+        for run in _runs(times, np.where(gaps > limit, 1, -1), enough=8, so_far=4):
             yield Symptom("per_token", *edges(times[run]), _quantile(gaps[run], 0.5), usual)
     work = work_of([timeline])
     factors, doubts = against_its_past(work)

@@ -58,7 +58,7 @@ def verdict_lines(comparison: Comparison, terminal: Terminal) -> list[str]:
         shown = ", ".join(f"{_factor(row.margin or 1)} in {row.label}" for row in limits)
         lines = terminal.wrap(f"No regression beyond noise. It would take {shown}.")
     else:
-        lines = terminal.wrap("Too little like traffic to tell a regression from noise.", "yellow")
+        lines = terminal.wrap("Too little traffic to tell a regression from noise.", "yellow")
     if comparison.has_more_work:
         lines += terminal.wrap("Latency does not count, as each server had more work afterwards.")
     elif checked and not any("." in row.key for row in checked):
