@@ -25,7 +25,7 @@ _OWN = ("own_prefill", "own_decode", "idle")  # Longer prompts and answers are n
 FALLS = {
     "cache": ("cache_hit_rate", ("own_prefill", "cache_miss")),
     "drafts": ("draft_acceptance", ("own_decode",)),
-    "speed": ("device_speed", ("own_prefill", "own_decode", "slow_step_unexplained")),
+    "speed": ("device_speed", ("own_prefill", "own_decode", "slow_step_unexplained", "unknown")),
 }
 
 
