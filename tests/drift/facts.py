@@ -12,7 +12,7 @@ _TIMES = (
 )
 # Whether these are there depends on how fast the run happened to be.
 _BY_CHANCE = (
-    *("vllm.cause.", "vllm.culprit.", "vllm.api."),
+    *("vllm.cause.", "vllm.culprit.", "vllm.slowdown", "vllm.slow_step.", "vllm.api."),
     "vllm.crash.",
     *("vllm.delayed_others.", "vllm.device.", "vllm.stream.held.", "vllm.preprocess.wait"),
 )

@@ -27,7 +27,7 @@ EITHER = (
     *("scope.request", "scope.raw_request", "Error.parameter", "SamplingParams.extra_args"),
     *("ErrorResponse.error", "ErrorInfo.message", "ErrorInfo.param"),
     *(".manager_config", "ManagerConfig.manager_cls", "ManagerConfig.params", ".sliding_window"),
-    "KVCacheGroup.block_size",
+    *("KVCacheGroup.block_size", "VllmConfig.compilation_config"),
 )
 # Only some releases or requests have these, so that their absence is no news.
 MAY_VANISH = (
@@ -58,7 +58,7 @@ ANY_TYPE = (
     *("Scheduler.connector", "Request.structured_output_request", "._grammar"),
     *("FastAPI.state", "State.engine_client", "State.vllm_config", "State.openai_serving_models"),
     *("SchedulerOutput.scheduled_encoder_inputs", "ParallelConfig.distributed_executor_backend"),
-    *("BatchRequestInput.body", "BatchRequestOutput.error"),
+    *("BatchRequestInput.body", "BatchRequestOutput.error", "StructuredOutputsParams.grammar"),
     *EITHER,
 )
 TAKE_ANY_ARGUMENT = ("JSONResponse.render", "LLMEngine.add_request")
@@ -77,7 +77,8 @@ HEAR_OF_A_CRASH = ("LLMEngine.step", "LLMEngine.output_processor", "Scheduler.sh
 SEEN_FROM_THE_ENGINE = {
     "LLM.chat": ("gen_ai.operation.name", "gen_ai.input.messages"),  # A rendered prompt.
     **dict.fromkeys(("run_request", "BatchRequestInput.url"), ("gen_ai.operation.name",)),
-    "AsyncLLM.shutdown": ("vllm.outcome", "reason"),  # A caller that cancels.
+    # vLLM fails the requests in flight, as it does when its engine dies.
+    "AsyncLLM.shutdown": ("vllm.outcome", "reason", "reasons", "status", "error.type"),
     **dict.fromkeys(
         ("FastAPI.__call__", "FastAPI.state", "State.engine_client + State.vllm_config"),
         ("gen_ai.operation.name", ".messages", "gen_ai.request.id", "gen_ai.response.id"),

@@ -57,7 +57,7 @@ def of_engine_request(request: Any, request_id: str) -> dict[str, Any] | None:
         shape["conversation_id"] = session[:MAX_ID_LENGTH]
     structure = structure or guided
     for kind in _STRUCTURES if structure else ():
-        if optional(structure, "StructuredOutputsParams", kind) not in (None, False):
+        if read(structure, "StructuredOutputsParams", kind) not in (None, False):
             shape["structured_output"] = kind
     for item in media or ():
         if counter := _MEDIA.get(optional(item, "MultiModalFeatureSpec", "modality", str)):
