@@ -1,5 +1,6 @@
 """What `explain --json` and `compare --json` print. Lengths are seconds; null is unknown."""
 
+from vllm_tracing.analysis.attainment import Attainment
 from vllm_tracing.analysis.comparison import Comparison
 from vllm_tracing.analysis.crashes import describe
 from vllm_tracing.analysis.figures import Figures
@@ -90,6 +91,23 @@ def _groups_json(groups: Groups) -> list[Json]:
     return [{"value": group.value, **figures_json(group.figures)} for group in groups.first]
 
 
+def slo_json(found: Attainment, by: str | None = None) -> Json:
+    def groups(key: str) -> list[Json]:
+        return [{"value": value, **each._asdict()} for value, each in found.groups[key].items()]
+
+    return {
+        "limits": found.slo.limits,
+        **found.whole._asdict(),
+        "tenants": groups("tenant") if any(found.groups["tenant"]) else [],
+        "servers": groups("server"),
+        "groups": groups(by) if by else None,
+        "over_time": [
+            _times_json(start_ns, start_ns + found.slice_ns) | each._asdict()
+            for start_ns, each in found.over_time.items()
+        ],
+    }
+
+
 def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", "after")) -> Json:
     def pair(before: object, after: object) -> Json:
         return dict(zip(names, (before, after), strict=True))
@@ -139,6 +157,7 @@ def summary_json(found: Investigation) -> Json:
             {name: getattr(server, name) for name in ("name", "version", "resource", "settings")}
             for server in traces.servers
         ],
+        "slo": found.attainment and slo_json(found.attainment, found.group_key),
         "bad_periods": periods and [period_json(period) for period in periods],
         "too_little_traffic": [server.name for server in found.unjudged],
         "replicas": [_replica_json(replica) for replica in found.replicas],

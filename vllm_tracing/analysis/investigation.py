@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from vllm_tracing.analysis.attainment import Attainment, attainment_of
 from vllm_tracing.analysis.comparison import Comparison, against_the_rest
 from vllm_tracing.analysis.crashes import Trait, common_traits
 from vllm_tracing.analysis.model import Server, Traces
@@ -16,6 +17,7 @@ from vllm_tracing.analysis.selection import (
 )
 from vllm_tracing.analysis.summary import Summary, summarize
 from vllm_tracing.analysis.wording import moment
+from vllm_tracing.schema.slo import Slo
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class Investigation:
     against_the_rest: Comparison | None = None
     group_key: str | None = None
     groups: Groups | None = None
+    attainment: Attainment | None = None
 
     @property
     def causes_to_act_on(self) -> list[str]:
@@ -60,6 +63,7 @@ def investigate(
     by: str | None = None,
     top: int = 5,
     most_groups: int = 5,
+    slo: Slo | None = None,
 ) -> Investigation:
     chosen = able_to_label(during(traces, period), by or "tenant")
     # What is usual comes from all of the traces, also when only a period is asked about.
@@ -84,4 +88,5 @@ def investigate(
         against_the_rest=against_the_rest(traces, *period) if period else None,
         group_key=by,
         groups=group_by(chosen, by, most_groups) if by else None,
+        attainment=slo and attainment_of(chosen, slo, period=period, by=by, top=most_groups),
     )

@@ -1,5 +1,6 @@
 """How times and client text are written, the same in the terminal and on the page."""
 
+import math
 import unicodedata
 from datetime import datetime, timezone
 
@@ -28,6 +29,11 @@ def label(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)[:256]
+
+
+def share_met(share: float) -> str:
+    """Rounded down, so that a miss never looks like the target."""
+    return f"{math.floor(share * 1000 + 1e-6) / 10:g}%"
 
 
 def _local(time_ns: int) -> datetime:

@@ -16,11 +16,12 @@ from typing import Any
 
 from vllm_tracing.analysis.selection import BadSelection
 from vllm_tracing.analysis.source import UnreadableFile
-from vllm_tracing.analysis.wording import count, duration
+from vllm_tracing.analysis.wording import count, duration, share_met
 from vllm_tracing.cli import whatif_table
-from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show, typed
+from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show
 from vllm_tracing.cli.terminal import Progress, Terminal, error
-from vllm_tracing.cli.whatif_table import flags, outcome_json, paragraph, share_met
+from vllm_tracing.cli.trace_files import typed
+from vllm_tracing.cli.whatif_table import flags, outcome_json, paragraph
 from vllm_tracing.replay import process
 from vllm_tracing.replay.capacity import Capacity, Sizing, find_capacity, refuse_early
 from vllm_tracing.replay.experiment import REPLICAS, Candidate

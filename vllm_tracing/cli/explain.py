@@ -14,6 +14,7 @@ from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import notes_on_request
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli.overview import candidates, overview
+from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Terminal, error
 from vllm_tracing.cli.trace_files import (
     add_file_arguments,
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_period_arguments(parser)
     add_where_argument(parser)
+    add_slo_argument(parser)
     parser.add_argument(
         "--top",
         type=_positive,
@@ -74,7 +76,10 @@ def run(args: argparse.Namespace) -> int:
         if args.request is not None:
             found = find_requests(during(traces, period).requests, args.request)
             return _explain_request(found, everything, args)
-        answer = investigate(traces, period=period, by=args.by, top=top, most_groups=most_groups)
+        slo = chosen_slo(args, during(traces, period))
+        answer = investigate(
+            traces, period=period, by=args.by, top=top, most_groups=most_groups, slo=slo
+        )
     except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1

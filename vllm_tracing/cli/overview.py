@@ -12,6 +12,7 @@ from vllm_tracing.analysis.wording import clock, count, duration, moment, percen
 from vllm_tracing.cli.engine_events import event_lines
 from vllm_tracing.cli.replica_table import replica_lines
 from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
+from vllm_tracing.cli.slo import slo_lines
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
 from vllm_tracing.cli.waterfall import outcome_text
 from vllm_tracing.schema.causes import NO_LOSS, cause_named
@@ -39,6 +40,9 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
             _, sections["Tenants"] = group_tables("Tenant", summary.tenants, terminal)
         sections["Slowest requests"] = _slowest(summary, terminal)
         sections["Worst culprits"] = _culprits(summary, terminal)
+    if found.attainment:
+        slo = slo_lines(found.attainment, terminal, found.group_key, found.spans_days)
+        sections = {"SLO": slo} | sections
     return [
         *_header(found, terminal),
         *terminal.sections(sections),

@@ -2,29 +2,13 @@
 
 import argparse
 import math
-from collections.abc import Callable
-from typing import TypeVar
 
+from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Progress
+from vllm_tracing.cli.trace_files import typed
 from vllm_tracing.cli.workload import add_traffic_arguments, read_traffic
 from vllm_tracing.replay.experiment import Experiment
-from vllm_tracing.replay.jobs import CannotReplay
 from vllm_tracing.replay.traffic import ROUND_ROBIN
-from vllm_tracing.schema.slo import SLO_ATTRIBUTE, parse_slo
-
-T = TypeVar("T")
-
-
-def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """So that argparse prints the reason."""
-
-    def checked(text: str) -> T:
-        try:
-            return parse(text)
-        except ValueError as problem:
-            raise argparse.ArgumentTypeError(str(problem)) from None
-
-    return checked
 
 
 def _number(text: str) -> float:
@@ -48,13 +32,7 @@ def _share(text: str) -> float:
 
 def add_replay_arguments(parser: argparse.ArgumentParser) -> None:
     add_traffic_arguments(parser)
-    parser.add_argument(
-        "--slo",
-        type=typed(parse_slo),
-        metavar="LIMITS",
-        help="what each request must meet, such as ttft=1s,tpot=50ms,duration=30s "
-        "(default: the server's TRACE_VLLM_SLO)",
-    )
+    add_slo_argument(parser)
     parser.add_argument(
         "--attainment",
         type=typed(_share),
@@ -71,11 +49,7 @@ def add_replay_arguments(parser: argparse.ArgumentParser) -> None:
 def read_experiment(args: argparse.Namespace, routing: str = ROUND_ROBIN) -> Experiment:
     """Raises UnreadableFile, BadSelection or CannotReplay."""
     everything, chosen, period = read_traffic(args)
-    limits = {request.server.resource.get(SLO_ATTRIBUTE, "") for request in chosen.requests} - {""}
-    try:
-        slo = args.slo or (parse_slo(*limits) if len(limits) == 1 else None)
-    except ValueError as problem:
-        raise CannotReplay(f"The file's SLO is damaged: {problem}.") from None
+    slo = chosen_slo(args, chosen)
     return Experiment(everything, chosen, period, slo=slo, routing=routing, whole=args.whole)
 
 

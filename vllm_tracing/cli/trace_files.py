@@ -3,9 +3,10 @@
 import argparse
 import gc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
-from vllm_tracing.analysis.clock import EXAMPLES, TypedTime, parse_time, resolve
+from vllm_tracing.analysis.clock import EXAMPLES, parse_time, resolve
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.analysis.selection import SHORT_KEYS, Condition, rows_have
@@ -14,6 +15,19 @@ from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, warn
 
 _NODE_KEYS = ("server", "engine", "host.name", "service.name", "vllm.split.role")
+T = TypeVar("T")
+
+
+def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """So that argparse prints the reason."""
+
+    def checked(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as problem:
+            raise argparse.ArgumentTypeError(str(problem)) from None
+
+    return checked
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,11 +74,7 @@ def sources(args: argparse.Namespace) -> list[Source]:
     return [Lines(f"The recorder of server {server.name}", lines())]
 
 
-def typed_time(text: str) -> TypedTime:
-    try:
-        return parse_time(text)
-    except ValueError as problem:
-        raise argparse.ArgumentTypeError(str(problem)) from None
+typed_time = typed(parse_time)
 
 
 def add_period_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,8 +17,9 @@ from typing import Any
 
 from vllm_tracing.analysis.selection import BadSelection
 from vllm_tracing.analysis.source import UnreadableFile
-from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show, typed
+from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show
 from vllm_tracing.cli.terminal import Progress, Terminal, error
+from vllm_tracing.cli.trace_files import typed
 from vllm_tracing.cli.whatif_table import prediction_json, prediction_lines
 from vllm_tracing.replay import process
 from vllm_tracing.replay.experiment import LOAD, REPLICAS, VARIED, Times

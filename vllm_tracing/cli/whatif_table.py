@@ -1,10 +1,9 @@
 """What `whatif` prints: its table, or the same as JSON. `capacity` prints parts of it."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from vllm_tracing.analysis.wording import count, duration, moment, percent
+from vllm_tracing.analysis.wording import count, duration, moment, percent, share_met
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.replay import process
 from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Candidate
@@ -25,11 +24,6 @@ def flags(settings: Mapping[str, Any]) -> str:
         spelled.get(str(value), "--{0} {1}").format(name.replace("_", "-"), value)
         for name, value in settings.items()
     )
-
-
-def share_met(share: float) -> str:
-    """Rounded down, so that a miss never looks like the target."""
-    return f"{math.floor(share * 1000 + 1e-6) / 10:g}%"
 
 
 def _label(candidate: Candidate) -> str:
