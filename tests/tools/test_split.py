@@ -97,3 +97,29 @@ def test_a_bad_period_is_told_once_and_where_it_arose(tool, nodes, slow, server,
         decodes.append(half("decode", link, arrives, lost={"queue_remote_kv": late["decode"]}))
     (period,) = tool("explain", *nodes(prefills, decodes), "--json").json["bad_periods"]
     assert (period["server"], period["causes"][0]["cause"]) == (server, cause)
+
+
+@pytest.fixture
+def sampled(tmp_path, nodes):
+    """Of 12 requests, the first has both traces, the next two have one each, and the rest none."""
+    prefills = [half("prefill", f"{n}", n) for n in range(12)]
+    decodes = [half("decode", f"{n}", n + 2.01) for n in range(12)]
+    return nodes(
+        tracefile.logged(tmp_path, prefills, prefills[:2]),
+        tracefile.logged(tmp_path, decodes, [decodes[0], decodes[2]]),
+    )
+
+
+def test_sampling_changes_no_figure(tool, sampled):
+    summary = tool("explain", *sampled, "--json").json
+    assert summary["requests"] == summary["latency"]["first_token"]["samples"] == 12
+    assert summary["latency"]["first_token"]["p90"] == pytest.approx(2.315)
+
+
+@pytest.mark.parametrize("query", ["prefill-0", "prefill-1", "decode-2"])
+def test_a_half_that_was_not_sampled_is_drawn_from_its_row(tool, sampled, query):
+    found = tool("explain", *sampled, "-r", query, "--json").json
+    assert (found["first_token"], found["duration"]) == pytest.approx((2.315, 4.32))
+    parts = {"preprocess": 0.01, "queue": 0.2, "prefill": 0.6, "decode": 2, "respond": 0.01}
+    assert found["times"] == pytest.approx(parts | {"handover": 1.5}, abs=1e-5)
+    assert found["per_token"] == pytest.approx(2 / 49, abs=1e-5)

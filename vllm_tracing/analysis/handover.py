@@ -134,6 +134,8 @@ def _join_traces(traces: Traces, wholes: Table, prefills: Table, decodes: Table)
     early = {cause: column[rows].tolist() for cause, column in wholes.ttft_ledger.items()}
     for number, (row, whole) in enumerate(zip(rows.tolist(), joined, strict=True)):
         wholes.columns["trace"][row], wholes.columns["span_id"][row] = whole, whole.span_id
+        if not np.isnan(per_token := wholes.columns["per_token"][row]):
+            whole.tpot = whole.tpot or float(per_token)
         whole.verdict.ttft_cause = wholes.columns["ttft_cause"][row]
         whole.verdict.ttft_ledger = {cause: s[number] for cause, s in early.items() if s[number]}
     replaced = {half for whole in joined for half in whole.handover or ()}

@@ -113,8 +113,9 @@ class Request(request.Request, eq=False):
     @property
     def per_token(self) -> float | None:
         """TPOT: the mean time for each token after the first."""
-        core = self.main_core
-        if core is None or (tokens := core.output_tokens or 0) < 2 or self.times.get("idle"):
+        if (core := self.main_core) is None:
+            return self.tpot
+        if (tokens := core.output_tokens or 0) < 2 or self.times.get("idle"):
             return None
         for phase in core.phases:
             if phase.name == "decode":

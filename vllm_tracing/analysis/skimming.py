@@ -46,6 +46,8 @@ class Skimmer:
             if span_id not in self._requests or not (cores := self._children.get(span_id)):
                 continue
             span, server = self._requests[span_id]
+            if server.settings.get("kv_role") in ("kv_producer", "kv_consumer"):
+                continue  # Its id may be all that links it to its other half.
             is_from_one_server = all(own is server for _, own in cores)
             if is_from_one_server and (name := _id_if_ordinary(bytes(span.attributes))):
                 cost = costs[number % len(costs)]
