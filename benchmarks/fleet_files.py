@@ -22,11 +22,14 @@ from pathlib import Path
 from benchmarks.readers import run
 from vllm_tracing.daemon.export.otlp.rotation import BUDGET
 from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.attributes import name_of
+from vllm_tracing.schema.verdict import Verdict
 
 REPLICAS, RATIO = 40, 0.05
 MOST_SECONDS, MOST_MEGABYTES, MOST_OF_THE_OTHER = 30, 1000, 0.5
 A_DAY = 7 * 86_400
 _REQUEST = f'"name":"{names.REQUEST_SPAN}"'
+_UNUSUAL = f'"{name_of(Verdict, "unusual")}"'
 _SPAN_IDS = re.compile(r'"vllm\.log\.span_id","value":{"stringValue":"\[(.*?)\]')
 # What differs between copies: times, the first digits of ids, the server and the log's count.
 _VARIABLE = re.compile(
@@ -55,9 +58,11 @@ def sizes(lines: list[str]) -> list[str]:
 
 
 def sampled(lines: list[str]) -> list[str]:
-    """As the server would have written it at the ratio, with nothing kept beyond that."""
+    """As the server would have written it at the ratio, keeping unusual losses beyond that."""
     rng = random.Random(0)
-    kept = [line for line in lines if _REQUEST not in line or rng.random() < RATIO]
+    kept = [
+        line for line in lines if _REQUEST not in line or rng.random() < RATIO or _UNUSUAL in line
+    ]
     ids = {re.findall(r'"spanId":"(\w+)', line)[0] for line in kept if _REQUEST in line}
 
     def thin(match: re.Match[str]) -> str:

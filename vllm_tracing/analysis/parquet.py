@@ -12,7 +12,7 @@ from vllm_tracing.schema.request_log import Row
 _ROWS_IN_A_GROUP = 1 << 17
 _NOT_PLAIN = ("start_ns", "ledger", "ttft_ledger", "missed_tokens", "cores")
 _OWN = [name for name in Row.__struct_fields__ if name not in _NOT_PLAIN]
-_WHOLE = ("tokens", "priority", "media", "engine", "preemptions")
+_WHOLE = ("tokens", "priority", "omitted", "media", "engine", "preemptions")
 _RESOURCE = {"host": "host.name", "service": "service.name", "version": "service.version"}
 
 

@@ -194,9 +194,10 @@ def requests_from(table: Table) -> Iterator[Request]:
             "", row["span_id"] or "", "", row["start_ns"], row["end_ns"], server=row["server"]
         )
         for name in COPIED_FROM_REQUEST:
-            is_whole = row[name] is not None and name.endswith(("tokens", "priority"))
+            is_whole = row[name] is not None and name.endswith(("tokens", "priority", "omitted"))
             setattr(request, name, int(row[name]) if is_whole else row[name])
         request.id, request.is_derived = NOT_SAMPLED, row["derived"]
+        request.cores_omitted = request.cores_omitted or 0
         request.images = row["media"] and int(row["media"])
         times = {"queue": row["queue"], "idle": ledger.get("idle")}
         request.times = {part: s for part, s in times.items() if s is not None}

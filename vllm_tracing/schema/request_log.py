@@ -78,6 +78,7 @@ class Row(Attributed, gc=False):
     split_role: str | None = attribute("vllm.log.split_role")
     split_id: str | None = attribute("vllm.log.split_id")
     priority: int | None = attribute("vllm.log.priority")
+    cores_omitted: Count | None = attribute("vllm.log.cores_omitted")
     max_tokens: Tokens | None = attribute("vllm.log.max_tokens")
     input_tokens: Tokens | None = attribute("vllm.log.input_tokens")
     output_tokens: Tokens | None = attribute("vllm.log.output_tokens")
