@@ -88,6 +88,8 @@ def serving(
             simulator.LOG: str(directory.absolute() / DEVICE_LOG),
             "TRACE_VLLM_ENABLED": "true",
             "TRACE_VLLM_FILE": str(directory.absolute() / TRACES),
+            "OTEL_TRACES_SAMPLER": "traceidratio",  # As a fleet would run it.
+            "OTEL_TRACES_SAMPLER_ARG": "0.05",
             "TRACE_VLLM_TENANT": "header:x-tenant",
             "TRACE_VLLM_RUNTIME_DIR": runtime,
             "VLLM_WORKER_MULTIPROC_METHOD": "fork",

@@ -66,7 +66,7 @@ def test_the_text_has_the_curve_and_the_answer(capacity):
     for words in (
         "Attainment against load",
         "<75%",
-        "TTFT gives way first. A request that missed it waited most of the time because every",
+        "TTFT gives way first. A typical miss waited too long because every",
         "A higher --max-num-seqs (now 16)",
         "20x the recorded peak needs 3 replicas",
         "With only 30 requests",
@@ -82,6 +82,20 @@ def test_a_fleets_figures_are_for_one_replica_and_its_count_for_all(tool, tmp_pa
     answer = tool("capacity", *paths, SLO, "--load=20", "--json").json
     assert answer["requests_a_second"] == pytest.approx(FULL, rel=0.035)
     assert answer["replicas"] == 7
+
+
+def test_a_server_that_was_restarted_is_one_replica(tool, tmp_path, jobs):
+    paths = [
+        tracefile.write(
+            tmp_path / str(start),
+            [*engine(), *map(request, range(start, start + 30))],
+            {"service.instance.id": str(start)},
+        )
+        for start in (0, 200)
+    ]
+    answer = tool("capacity", *paths, SLO, "--json").json
+    assert answer["replay"]["settings"]["replicas"] == 1
+    assert answer["requests_a_second"] == pytest.approx(answer["max_load"], rel=0.1)
 
 
 def test_a_limit_on_tpot_alone_does_not_let_the_queue_grow_for_ever(capacity):

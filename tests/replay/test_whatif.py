@@ -1,5 +1,6 @@
 """What `whatif` asks of the replay, and what it says of the answer. No vLLM runs here."""
 
+import copy
 import importlib.metadata
 from collections import Counter
 
@@ -109,6 +110,21 @@ def test_replicas_share_the_requests_in_turn_or_by_prefix(whatif, jobs, routing,
     assert sum(len(job.arrivals) for job in jobs[1:]) == len(CHATS)
     assert [len({each.prompt[0].source for each in job.arrivals}) for job in jobs[1:]] == chats_met
     assert ("to the replicas in turn" in prose) == (routing == "round-robin")
+
+
+@pytest.mark.parametrize("every", [1, 7])
+def test_a_collectors_file_gives_the_same_replay_at_any_sampling(whatif, jobs, tmp_path, every):
+    """Its traces lack their prefixes."""
+    words = "--slo=ttft=100ms", "--json"
+    whole = whatif([*engine(), *CHATS], *words).json
+    spans = copy.deepcopy(tracefile.logged(tmp_path, CHATS, CHATS[::every]))
+    for span in (span for each in spans for span in each.spans):
+        span["attributes"] = [
+            a for a in span.get("attributes", ()) if ".cache.prefix." not in a["key"]
+        ]
+    sampled = whatif([*engine(), coverage(-9, -9, ratio=1 / every), *spans], *words).json
+    assert [each.prompt for each in jobs[1].arrivals] == [each.prompt for each in jobs[0].arrivals]
+    assert (sampled["slo"], sampled["doubts"]) == (whole["slo"], whole["doubts"])
 
 
 def test_fewer_replicas_each_get_more_load(tool, tmp_path, jobs):

@@ -21,7 +21,7 @@ from vllm_tracing.schema.causes import NO_LOSS, advice_for, threshold
 from vllm_tracing.schema.core import Core
 from vllm_tracing.schema.coverage import FORMAT, FORMAT_ATTRIBUTE
 from vllm_tracing.schema.request import Request
-from vllm_tracing.schema.request_log import row_of
+from vllm_tracing.schema.request_log import COPIED_FROM_CORE, CoreRow, row_of
 from vllm_tracing.schema.verdict import Culprit, Verdict
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -236,12 +236,20 @@ def engine_span(name, start, end, values):
     return Journey(name, [span(name, f"{_ids.getrandbits(128):032x}", None, start, end, values)])
 
 
+def _core_row(core, origin):
+    starts = {phase.name: phase.start_ns for phase in reversed(core.phases)}
+    times = core.start_ns, starts.get("prefill"), starts.get("decode"), core.end_ns
+    names = "prompt_tokens", "output_tokens", "finish_status", *COPIED_FROM_CORE
+    return CoreRow(*(t and (t - origin) / 1e9 for t in times), *(getattr(core, n) for n in names))
+
+
 def logged(directory, journeys, exported, resource=None):
     """The same traffic as a sampled file has it: the request log, and the `exported` traces."""
     rows, ids = [], {each.span_id for each in exported}
     for request in read_traces([write(directory / "whole.jsonl", journeys, resource)]).requests:
         rows.append(row := row_of(request, request.cores, request.main_core))
         row.span_id, row.per_token = row.span_id if row.span_id in ids else None, request.per_token
+        row.cores = [_core_row(core, request.start_ns) for core in request.cores]
     rows.sort(key=lambda row: row.start_ns / 1e9 + row.duration)
     spans = [log_span(rows[first : first + 100], first) for first in range(0, len(rows), 100)]
     return [*exported, *(Journey("log", [json.loads(ENCODER.span(each))]) for each in spans)]

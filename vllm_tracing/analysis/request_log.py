@@ -165,6 +165,12 @@ def _weights(traces: Traces, counted: list[Request]) -> dict[Server, float]:
 def _rebuild_requests(traces: Traces, cores: list[list[Sequence[CoreRow] | None]]) -> None:
     """A logged server's traces give way to one request for each row."""
     own = traces.table.columns["trace"].copy()
+    for trace, row in zip(own, cores, strict=True):
+        # A trace that went to a back end lacks its prefixes, which its row has.
+        logged = {(each.prompt_tokens, each.engine): each for each in (row and row[0]) or ()}
+        for core in trace.cores if trace and logged else ():
+            if same := not core.prefix_parts and logged.get((core.prompt_tokens, core.engine)):
+                core.prefix_parts, core.prefix_stride = same.prefix_parts, same.prefix_stride
     numbers = np.flatnonzero(among(own, [None]))
     for number, request in zip(numbers, requests_from(traces.table.rows(numbers)), strict=True):
         request.id = request.span_id = f"{number:016x}"

@@ -155,11 +155,12 @@ def _limited_by(found: Capacity, limit: Limit) -> dict[str, Any] | None:
     name, cause = gives_way
     settings = found.check.experiment.traffic.servers[0].settings | limit.beyond.changes
     advice = advice_for(cause, settings)
-    why = cause_named(cause).clause.format("most of the time")
+    clause = cause_named(cause).clause
+    why = clause.format("too much time" if clause.startswith("lost") else "too long")
     return {
         "limit": name,
         "cause": cause,
-        "text": f"{LIMITS[name]} gives way first. A request that missed it {why}.",
+        "text": f"{LIMITS[name]} gives way first. A typical miss {why}.",
         "advice": advice and advice.text,
     }
 

@@ -23,7 +23,6 @@ def _run(index: int, job: Job) -> Result:
     gc.disable()  # Each full collection would walk all of the KV cache's blocks.
     result = device.replay(job, partial(_progress.__setitem__, index))
     _progress[index] = 1.0
-    gc.unfreeze()  # vLLM froze the heap with this job's engine in it.
     gc.collect()
     return result
 
@@ -44,6 +43,7 @@ if __name__ == "__main__":
     try:
         from vllm_tracing.replay import device
 
+        gc.freeze()
         _command.send(0.0)
         _serve(_command)
     except (EOFError, ConnectionError):  # The command was killed. This process leads its own group.

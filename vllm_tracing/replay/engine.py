@@ -18,7 +18,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine import core as engine_core
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.request import Request
 
@@ -45,6 +45,8 @@ _REQUIRED = [
 
 # Otherwise vLLM imports itself again in a subprocess, to inspect the class.
 ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+# It would walk the whole heap for each job, and then keep that job's engine for ever.
+engine_core.freeze_gc_heap = lambda: None
 
 
 class ReplayWorker(SimulatedWorker):
@@ -166,4 +168,6 @@ def _build(settings: Mapping[str, Any]) -> Any:
             **flags,
         ).create_engine_config()
         has_stages = settings.get("pipeline_parallel_size", 1) > 1
-        return EngineCore(config, PipelineExecutor if has_stages else UniProcExecutor, False)
+        return engine_core.EngineCore(
+            config, PipelineExecutor if has_stages else UniProcExecutor, False
+        )

@@ -102,9 +102,11 @@ class Experiment:
         }
         self.left_out = recording.not_replayed(traffic, everything)
         self.stretches = [traffic] if whole else stretches.choose(traffic, self.engines)
+        for key in {key for stretch in self.stretches for key in stretch.engines}:
+            self.engines[key] = recording.at_its_pace(self.engines[key], key, traffic, everything)
         first = next(iter(self.engines.values())).settings
         self.recorded = {name: first.get(name, 0) for name in FLAGS}
-        self.recorded |= {LOAD: 1.0, REPLICAS: len(traffic.servers)}
+        self.recorded |= {LOAD: 1.0, REPLICAS: traffic.replicas}
         self._most_laps = max(stretches.affordable_requests(traffic) / len(traffic.requests), 1)
         self._done: dict[_Plan, _Replayed] = {}
 

@@ -78,14 +78,19 @@ def recorded_engine(engine: Engine, traffic: Traffic, everything: Traces) -> Rec
         seen = {k: (float(a), float(b)) for k, (a, b) in json.loads(model.seen or "{}").items()}
     except (ValueError, TypeError, AttributeError):
         raise CannotReplay("The file's step model is damaged, or from a later release.") from None
-    # Elsewhere a second's busy time is not that of the engine's own steps, one after another.
-    if not is_shared and settings.get("pipeline_parallel_size", 1) == 1:
-        seconds = [
-            s for t in everything.timelines if (t.server, t.engine) == engine for s in t.seconds
-        ]
-        cores = [core for core in cores_of(traffic.around) if engine_of(core) == engine]
-        curve = at_recorded_pace(curve, seconds, cores)
     return RecordedEngine(settings, Fit(curve, launch, model.continued or 0.0), seen, model.problem)
+
+
+def at_its_pace(
+    recorded: RecordedEngine, engine: Engine, traffic: Traffic, everything: Traces
+) -> RecordedEngine:
+    settings = engine[0].settings
+    if ranks_in_lock_step(settings) > 1 or settings.get("pipeline_parallel_size", 1) > 1:
+        return recorded  # Its busy time is not that of its own steps, one after another.
+    seconds = [s for t in everything.timelines if (t.server, t.engine) == engine for s in t.seconds]
+    cores = [core for core in cores_of(traffic.around) if engine_of(core) == engine]
+    curve = at_recorded_pace(recorded.fit.curve, seconds, cores)
+    return recorded._replace(fit=recorded.fit._replace(curve=curve))
 
 
 def _kv_groups(server: Server) -> tuple[KvGroup, ...]:
@@ -109,6 +114,7 @@ def _kv_groups(server: Server) -> tuple[KvGroup, ...]:
 
 def missing_traffic(traffic: Traffic, everything: Traces) -> Iterator[str]:
     """Sentences on the requests that the engines served, and that the file lacks."""
+    few = _RARE / 2 * len(traffic.requests) / len(traffic.servers)
     for server in traffic.servers:
         # A note with no length holds until the next one.
         notes = [note for note in everything.coverage if note.server is server]
@@ -128,11 +134,11 @@ def missing_traffic(traffic: Traffic, everything: Traces) -> Iterator[str]:
             )
         if any(note.paused for note in notes):
             yield "Tracing was paused for a part of this time, so requests are missing."
-        holes = [hole for hole in everything.holes if hole.server is server and hole.requests]
-        if any(h.start_ns < traffic.end_ns and h.end_ns > traffic.start_ns for h in holes):
+        holes = [h for h in everything.holes if h.server is server and h.end_ns > traffic.start_ns]
+        if sum(hole.requests or 0 for hole in holes if hole.start_ns < traffic.end_ns) > few:
             yield "The files lack a part of this time, so requests are missing."
-        is_shed = not server.is_logged and any(note.shed_requests for note in notes)
-        if is_shed or any(note.dropped_records or note.dropped_spans for note in notes):
+        shed = 0 if server.is_logged else sum(note.shed_requests for note in notes)
+        if shed + sum(note.dropped_records + note.dropped_spans for note in notes) > few:
             yield "The tracer dropped data in this time, so requests are missing or partial."
 
 

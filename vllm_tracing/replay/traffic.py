@@ -79,9 +79,31 @@ class Traffic:
         self.around = [r for r in others if since <= r.start_ns <= until]
         self.left_out = sum(request not in chosen for request in self.around)
 
+    @functools.cached_property
+    def _server_times(self) -> list[tuple[int, int]]:
+        """Each run of a server, from its first arrival to its last."""
+        times: dict[Server, tuple[int, int]] = {}
+        for core in cores_of(self.requests):
+            times[core.server] = times.get(core.server, (core.start_ns,))[0], core.start_ns
+        return sorted(times.values())
+
+    @functools.cached_property
+    def _idle_seconds(self) -> float:
+        """Between one run and the next, nothing was recorded."""
+        ends = itertools.accumulate((last for _, last in self._server_times), max)
+        pairs = zip(ends, self._server_times[1:], strict=False)
+        return sum(max(first - end, 0) for end, (first, _) in pairs) / 1e9
+
     @property
     def rate(self) -> float:
-        return len(self.requests) / self.seconds
+        return len(self.requests) / (self.seconds - self._idle_seconds)
+
+    @property
+    def replicas(self) -> int:
+        """How many servers ran at a time. One that was restarted is in the files twice."""
+        seconds = sum(last - first for first, last in self._server_times) / 1e9
+        at_once = math.ceil(seconds / (self.seconds - self._idle_seconds) - 0.2)
+        return min(max(at_once, 1), len(self.servers))
 
     @functools.cached_property
     def recorded(self) -> list[Recorded]:
