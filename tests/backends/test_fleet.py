@@ -142,6 +142,11 @@ def explained(period):
     return json.loads(tool("explain", period.file, "--json"))
 
 
+def server_name(explained, replica):
+    names = {s["resource"]["service.instance.id"][:-9]: s["name"] for s in explained["servers"]}
+    return names[replica]
+
+
 def test_counts_and_tenants_are_the_clients(period, explained):
     assert explained["requests"] == len(period.seen)
     tenants = {tenant["value"]: tenant for tenant in explained["tenants"]}
@@ -168,7 +173,8 @@ def test_attainment_by_the_servers_own_limits_is_the_clients(period, explained):
 
 def test_explain_names_the_slow_replica_and_not_the_busy_one(explained):
     (slow,) = explained["slow_servers"]
-    assert "slow" in slow["server"] and slow["factor"] == approx(1.3, rel=0.07)
+    assert slow["server"] == server_name(explained, "slow")
+    assert slow["factor"] == approx(1.3, rel=0.07)
 
 
 def test_every_command_takes_a_later_part_of_the_files(run, tmp_path):
@@ -176,8 +182,7 @@ def test_every_command_takes_a_later_part_of_the_files(run, tmp_path):
     sent = [seen for seen in run.periods["0%"].seen if seen.replica == "usual"]
     tool("report", after, "-o", tmp_path / "report.html")
     assert json.loads(tool("compare", before, after, "--json"))["settings"] == []
-    servers = json.loads(tool("explain", after, "--json"))["servers"]
-    (name,) = [server["name"] for server in servers if "usual" in server["name"]]
+    name = server_name(json.loads(tool("explain", after, "--json")), "usual")
     one = after, "--where", f"server={name}"
     assert len(tool("workload", *one).splitlines()) == len(sent)
     tool("whatif", *one, "--json", "--max-num-seqs", "4")
