@@ -13,7 +13,7 @@ DASHBOARD = json.loads((DIRECTORY / "vllm-tracing.json").read_text(encoding="utf
 VARIABLES = {variable["name"]: variable for variable in DASHBOARD["templating"]["list"]}
 PANELS = [panel for top in DASHBOARD["panels"] for panel in (top, *top.get("panels", ()))]
 # The spans that only the commands read.
-TABLES = ("vllm.request_log", names.TIMELINE_SPAN, names.STEP_MODEL_SPAN, names.COVERAGE_SPAN)
+TABLES = (names.REQUEST_LOG_SPAN, names.TIMELINE_SPAN, names.STEP_MODEL_SPAN, names.COVERAGE_SPAN)
 # These panels have a series only once there is something to count, which is up to the host's load
 # and to sampling. The promtool suite gives them figures.
 MAY_BE_EMPTY = ("Streams held", "Unusual losses", "Slow steps", "Traces over the keep rate")
