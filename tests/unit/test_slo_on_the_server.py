@@ -2,11 +2,13 @@
 
 import pytest
 
-from tests.unit.scenario import START, Script
+from tests.unit.scenario import MS, START, Script
 from vllm_tracing.daemon.export.metrics.measure import measure
 from vllm_tracing.daemon.export.metrics.tenant_labels import MAX_TENANT_LABELS, TenantLabels
 from vllm_tracing.daemon.export.otlp import resource
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
+from vllm_tracing.daemon.export.spans.builder import SpanBuilder
+from vllm_tracing.daemon.request_log import _row
 from vllm_tracing.daemon.sampling import Keeper
 from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.slo import SLO_ATTRIBUTE, Slo, parse_slo
@@ -63,13 +65,18 @@ def test_nothing_is_judged_without_limits_or_after_the_callers_own_mistake(slo, 
     assert names.SLO_REQUESTS not in measured(world)
 
 
-def test_the_span_and_the_histogram_have_the_same_tpot():
+def test_the_span_the_histogram_and_the_log_have_the_same_tpot():
     script = Script()
-    served(script, token_ms=30, tokens=5)
+    request = script.streaming(tokens=5)
+    script.core_ends(request)
+    script.now += 80 * MS  # The API server is late with the last token.
+    script.api_ends(request)
     world = script.world().wait()
     (series,) = measured(world)[names.TIME_PER_OUTPUT_TOKEN].values()
     tpot = world.one("llm_request").attributes["vllm.time_per_output_token"]
-    assert tpot == series.total == pytest.approx(0.03)
+    facts = SpanBuilder().facts(world.summaries[0], 0)
+    assert tpot == series.total == _row(facts.request, facts.cores, 0).per_token
+    assert tpot == pytest.approx(0.03)
 
 
 def test_latencies_and_tokens_are_by_tenant_within_the_bound():

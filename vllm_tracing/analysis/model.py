@@ -112,8 +112,8 @@ class Request(request.Request, eq=False):
 
     @property
     def per_token(self) -> float | None:
-        """TPOT: the mean time for each token after the first."""
-        if (core := self.main_core) is None:
+        """TPOT, as the server judged it. Older files have only the core's times."""
+        if self.tpot is not None or (core := self.main_core) is None:
             return self.tpot
         if (tokens := core.output_tokens or 0) < 2 or self.times.get("idle"):
             return None

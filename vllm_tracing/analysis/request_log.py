@@ -204,6 +204,7 @@ def requests_from(table: Table) -> Iterator[Request]:
             setattr(request, name, int(row[name]) if is_whole else row[name])
         request.id, request.is_derived = NOT_SAMPLED, row["derived"]
         request.cores_omitted = request.cores_omitted or 0
+        request.tpot = row["per_token"]
         request.images = row["media"] and int(row["media"])
         times = {"queue": row["queue"], "idle": ledger.get("idle")}
         request.times = {part: s for part, s in times.items() if s is not None}

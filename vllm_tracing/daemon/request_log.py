@@ -110,14 +110,7 @@ def _row(request: Request, cores: list[tuple[CoreSummary, Core]], wall: int) -> 
     followed = [n for n, core in enumerate(written) if core.followed or len(cores) == 1]
     row = row_of(request, written, written[followed[-1]] if followed else None)
     row.cores = [_core_row(*pair, origin=request.start_ns - wall) for pair in cores]
-    # Where the cores are on another host, the API side's times are the nearest.
-    first, last, tokens = request.first_token, request.last_token, request.output_tokens
-    if followed:
-        main = row.cores[followed[-1]]
-        first, last, tokens = main.first_token, main.end, main.output_tokens
-    is_one_answer = followed or (not cores and (request.choices or 1) == 1)
-    if is_one_answer and first and last and tokens and tokens > 1 and "idle" not in request.times:
-        row.per_token = max(last - first, 0) / (tokens - 1)
+    row.per_token = request.tpot
     return row
 
 
