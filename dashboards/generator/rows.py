@@ -316,7 +316,8 @@ CACHE = [
         {
             "{{vllm_cache_miss_reason}}": each_over(
                 recent(names.CACHE_MISSED_TOKENS, by="vllm_cache_miss_reason"),
-                recent(names.INPUT_TOKENS),
+                # Not the input tokens, which count the prompt of several choices once.
+                f"({recent(names.CACHE_MISSED_TOKENS)} + {recent(names.CACHED_TOKENS)})",
             )
         },
     ),

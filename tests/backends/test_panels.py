@@ -211,7 +211,12 @@ def test_tokens_and_the_cache(shown, demo):
     assert 0 < told <= cached <= told + untold
     assert shown("Tokens per second", "prompt") == prompt
     assert shown("Cache hit rate") == approx(cached / prompt)
-    assert sum(shown("Cache misses, by reason").values()) == approx(1 - cached / prompt)
+    # Each further choice computes the end of its prompt again.
+    again = sum(
+        r["usage"]["prompt_tokens"] * (len(r["finish_reasons"]) - 1) for r in demo.completed
+    )
+    missed = sum(shown("Cache misses, by reason").values())
+    assert 1 - cached / prompt <= missed <= 1 - cached / (prompt + again)
     # The client that hung up did not read its last few tokens.
     made = demo.vllm_counter("generation_tokens_total")
     assert received <= shown("Tokens per second", "generated") <= made

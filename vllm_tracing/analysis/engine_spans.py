@@ -41,6 +41,7 @@ class EngineSpans:
             self._traces.coverage.append(item)
         elif isinstance(item, StepModelNote):
             server.step_models += [item] if item.curve else []
+            server.version = server.version or item.version
             server.settings = item.config | server.settings
         elif isinstance(item, Startup | Freeze | Crash):
             self._add_event(item, server)

@@ -118,6 +118,8 @@ class StepModelNote(EngineSpan):
     seen: str | None = attribute("vllm.step_model.seen")
     """The least and most `sequences`, `tokens`, `attention` and `context` in the batches that it
     has learned from, as JSON."""
+    version: str | None = attribute("vllm.version")
+    """vLLM's version."""
     config: dict[str, Any] = family("vllm.config.<setting>")
     """The engine's settings again, as a Collector's later files do not hold its start."""
 

@@ -49,7 +49,7 @@ def startup_spans(startup: ObservedStartup, wall: int) -> list[Span]:
         end_ns=startup.end + wall,
         engine=startup.rank,
         error_type=startup.error_type,
-        version=_vllm_version(),
+        version=vllm_version(),
         config={"model": startup.model, **startup.settings},
         failed_stage=startup.failed_stage,
         stack=startup.stack,
@@ -70,7 +70,7 @@ def startup_spans(startup: ObservedStartup, wall: int) -> list[Span]:
 
 
 @functools.cache
-def _vllm_version() -> str | None:
+def vllm_version() -> str | None:
     try:
         return importlib.metadata.version("vllm")
     except importlib.metadata.PackageNotFoundError:

@@ -8,6 +8,7 @@ from vllm_tracing import timeline
 from vllm_tracing.daemon.causes.step_curve import Observation, Work
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.spans.startup_spans import vllm_version
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import SECOND
@@ -168,6 +169,7 @@ def step_model_span(engine: EngineLog, unix_time: int) -> Span:
         balance=round(model.balance, 4),
         problem=model.problem,
         seen=json.dumps(seen, separators=(",", ":")),
+        version=vllm_version(),
         config={"model": engine.about and engine.about.model, **engine.history.settings},
     )
     return span_of(note)
