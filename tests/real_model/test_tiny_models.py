@@ -1,4 +1,4 @@
-"""A tiny mixture of experts with random weights on two ranks, and real adapters."""
+"""Tiny models with random weights on two ranks: a mixture of experts, and one with adapters."""
 
 import json
 
@@ -10,28 +10,31 @@ from tests.real_model.ranks import OnTwoRanks, assert_held_up, running, slow_dis
 from vllm_tracing import simulator
 
 WIDTH, LORA_RANK = 256, 8
-MIXTRAL = {
-    "architectures": ["MixtralForCausalLM"],
-    "model_type": "mixtral",
+DENSE = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
     "vocab_size": 49152,
     "hidden_size": WIDTH,
     "intermediate_size": 2 * WIDTH,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "num_local_experts": 4,
-    "num_experts_per_tok": 2,
 }
+EXPERTS = DENSE | {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+EXPERTS |= {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    model = tmp_path_factory.mktemp("mixtral")
-    (model / "config.json").write_text(json.dumps(MIXTRAL))
-    args = ("--load-format=dummy", f"--tokenizer={simulator.MODEL}", "--enable-lora")
-    args += ("--max-loras=1", "--max-cpu-loras=1", "--lora-target-modules=o_proj")
-    with two_ranks(tmp_path_factory.mktemp("experts"), *args, model=str(model)) as server:
-        yield server
+def tiny(directory, config, *args):
+    (directory / "config.json").write_text(json.dumps(config))
+    args += ("--load-format=dummy", f"--tokenizer={simulator.MODEL}")
+    return two_ranks(directory, *args, model=str(directory))
+
+
+class TestExperts(OnTwoRanks):
+    @pytest.fixture(scope="class")
+    def server(self, tmp_path_factory):
+        with tiny(tmp_path_factory.mktemp("experts"), EXPERTS) as server:
+            yield server
 
 
 def make_adapter(directory):
@@ -51,9 +54,10 @@ def load(server, config):
     return server.post("/v1/load_lora_adapter", body, wait=False)
 
 
-class TestExperts(OnTwoRanks):
-    def test_an_adapters_load_and_its_next_use_after_an_eviction(self, server, tmp_path):
-        first, second = make_adapter(tmp_path / "first"), make_adapter(tmp_path / "second")
+def test_an_adapters_load_and_its_next_use_after_an_eviction(tmp_path):
+    """The model is dense, as vLLM has no CPU kernel for experts with adapters."""
+    first, second = make_adapter(tmp_path / "first"), make_adapter(tmp_path / "second")
+    with tiny(tmp_path, DENSE, "--enable-lora", "--max-loras=1", "--max-cpu-loras=1") as server:
         with slow_disk(first):
             stream, reply = running(server), load(server, first)
         assert reply.status == 200, reply.text
