@@ -186,7 +186,9 @@ def test_every_command_takes_a_later_part_of_the_files(run, tmp_path):
     one = after, "--where", f"server={name}"
     assert len(tool("workload", *one).splitlines()) == len(sent)
     tool("whatif", *one, "--json", "--max-num-seqs", "4")
-    assert json.loads(tool("capacity", *one, "--json"))["max_load"] > 0
+    loose = "--slo", "ttft=3s,tpot=200ms"
+    assert all(seen.first_token < 3 and seen.per_token < 0.2 for seen in sent)
+    assert json.loads(tool("capacity", *one, *loose, "--json"))["max_load"] > 1
 
 
 def test_the_trace_store_gets_traces_and_no_tables(run):
