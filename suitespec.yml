@@ -71,7 +71,7 @@ components:
 suites:
   journeys:
     tests: [tests/journeys]
-    components: [base, probe, daemon, commands, simulator]
+    components: [base, probe, daemon, commands, readers, simulator]
     vllm: [newest]
     every_release: true
   older-release:  # The heart of `journeys`. All of it would take a sixth of the default run.

@@ -146,11 +146,10 @@ def test_a_request_is_found_by_any_of_its_names(explain):
 
 def test_an_ambiguous_id_lists_span_ids_that_settle_it(explain):
     twins = [journey("retry", start, trace_id="ab" * 16) for start in (0, 1)]
-    for query in ("retry", "ab" * 16):
-        result = explain(twins, "-r", query)
-        assert (result.code, result.out) == (1, "")
-        assert "matches 2 requests" in result.err
-        assert all(twin.span_id in result.err for twin in twins)
+    result = explain(twins, "-r", "retry")
+    assert (result.code, result.out) == (1, "")
+    assert "matches 2 requests" in result.err
+    assert all(twin.span_id in result.err for twin in twins)
     matches = explain(twins, "-r", "retry", "--json").json["matches"]
     assert [match["span_id"] for match in matches] == [twin.span_id for twin in twins]
     assert explain(twins, "-r", twins[1].span_id).code == 0

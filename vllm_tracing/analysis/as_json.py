@@ -117,6 +117,7 @@ def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", 
             "files": side.traces.files,
             "simulated": side.traces.simulated,
             "arrivals_a_second": side.arrivals_a_second,
+            "slo": side.attainment and slo_json(side.attainment),
             **figures_json(side.figures),
         }
         for side in (comparison.before, comparison.after)

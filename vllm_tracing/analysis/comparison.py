@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from vllm_tracing.analysis.attainment import Attainment, attainment_of, judge
 from vllm_tracing.analysis.figures import MEASURES, Figures, figures_of
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.noise import Sides
@@ -16,6 +17,7 @@ from vllm_tracing.analysis.speed import factor_of, work_of
 from vllm_tracing.analysis.summary import coverage_note, models_of
 from vllm_tracing.analysis.wording import count, label
 from vllm_tracing.schema.causes import cause_named
+from vllm_tracing.schema.slo import LIMITS, Slo
 
 _ENOUGH_REQUESTS = 100
 _SAME_TRAFFIC = 1.2  # The ratio up to which two loads count as alike.
@@ -23,15 +25,15 @@ _SAME_TRAFFIC = 1.2  # The ratio up to which two loads count as alike.
 _CHECKED, _RANKS = ("duration", "first_token", "per_token"), {50: 5, 90: 10, 99: 100}
 # Two runs of one server differ by about this much, which no run shows in itself.
 _LEAST_MARGIN, _LEAST_SPEED_MARGIN, _LEAST_SECONDS = 1.1, 1.07, 0.001
-_LEAST_LOAD_MARGIN = 1.05
+_LEAST_LOAD_MARGIN, _LEAST_POINTS = 1.05, 0.005
 _FAILURES = ("engine_error", "overloaded")
-SPEED = "step_time"
+SPEED, _ATTAINMENT = "step_time", "attainment"
 
 Unit = Literal["seconds", "share", "number"]
 
 
 class Row(NamedTuple):
-    section: str  # "load", "tenants", "latency", "causes" or "engine".
+    section: str  # "slo", "load", "tenants", "latency", "causes" or "engine".
     key: str
     label: str
     unit: Unit
@@ -53,6 +55,10 @@ class Row(NamedTuple):
     def has_risen(self) -> bool:
         return bool(self.beyond_noise) and (self.after or 0) > (self.before or 0)
 
+    @property
+    def is_worse(self) -> bool:
+        return bool(self.beyond_noise) and self.has_risen != (self.key == _ATTAINMENT)
+
 
 class Setting(NamedTuple):
     name: str
@@ -64,6 +70,7 @@ class Side(NamedTuple):
     traces: Traces
     figures: Figures
     arrivals_a_second: float | None
+    attainment: Attainment | None = None
 
 
 @dataclass(slots=True)
@@ -81,13 +88,15 @@ class Comparison:
 
     @property
     def checked(self) -> list[Row]:
-        """The rows in which a rise beyond noise is a regression."""
-        keys = (SPEED, "engine_error") if self.has_more_work else (SPEED, *_FAILURES, *_CHECKED)
+        """The rows in which a change for the worse beyond noise is a regression."""
+        keys = {SPEED, "engine_error"}
+        if not self.has_more_work:
+            keys |= {_ATTAINMENT, *_FAILURES, *_CHECKED}
         return [row for row in self.rows if row.margin and row.key.partition(".")[0] in keys]
 
     @property
     def regressions(self) -> list[Row]:
-        return [row for row in self.checked if row.has_risen]
+        return [row for row in self.checked if row.is_worse]
 
 
 def _work(rows: list[Row]) -> list[Row]:
@@ -103,6 +112,10 @@ def _servers_at_once(traces: Traces) -> float:
 
 def _at_least(margin: float | None, least: float) -> float | None:
     return margin and max(margin, least)
+
+
+def _margin_of_shares(shares: tuple[float, float], chance: float) -> float | None:
+    return 1 + chance / min(shares) if min(shares) else 2 if max(shares) > chance else None
 
 
 def _load_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
@@ -128,12 +141,34 @@ def _load_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
         # Failures come in bursts, so the limit is four standard errors of their joint share.
         joint = sum(counts) / (old.requests + new.requests)
         chance = 4 * (joint * (1 - joint) * (1 / old.requests + 1 / new.requests)) ** 0.5
-        margin = 1 + chance / min(shares) if min(shares) else 2 if max(shares) > chance else None
-        yield Row("load", outcome, outcome, "share", *shares, margin)
+        yield Row("load", outcome, outcome, "share", *shares, _margin_of_shares(shares, chance))
     tenants = [Counter(side.traces.table.columns["tenant"].tolist()) for side in sides]
     for tenant, _ in (tenants[0] + tenants[1]).most_common(50):
         if tenant is not None:
             yield Row("tenants", tenant, tenant, "share", *(t[tenant] / t.total() for t in tenants))
+
+
+def _slo_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
+    old, new = (side.attainment for side in sides)
+    if old is None or new is None:
+        return
+    judged = [judge(side.traces.table, old.slo) for side in sides]
+    chance = noise.chance_of_a_share([(j.table.columns["start_ns"], j.is_missed) for j in judged])
+    shares, margin = (old.whole.attainment, new.whole.attainment), None
+    if chance is not None:
+        # The requests that only just met a limit can miss it in any other run.
+        tighter = Slo(*(limit and limit / _LEAST_SPEED_MARGIN for limit in old.slo))
+        better = judged[shares[1] > shares[0]]
+        narrow = judge(better.table, tighter).is_missed.mean() - better.is_missed.mean()
+        margin = _margin_of_shares(shares, max(chance, float(narrow), _LEAST_POINTS))
+    yield Row("slo", _ATTAINMENT, "met the SLO", "share", *shares, margin)
+    yield Row("slo", "goodput", "goodput, a second", "number", old.whole.goodput, new.whole.goodput)
+    for limit in old.whole.misses | new.whole.misses:
+        missed = (
+            sum(e.whole.misses.get(limit, {}).values()) / e.whole.requests for e in (old, new)
+        )
+        name = f"missed {LIMITS[limit]}" if limit in LIMITS else "failed or shed"
+        yield Row("slo", f"missed_{limit}", name, "share", *missed)
 
 
 def _latency_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
@@ -166,7 +201,7 @@ _ENGINE_ROWS: dict[str, tuple[str, Unit]] = {
 
 def _rows(sides: list[Side]) -> list[Row]:
     noise = Sides([side.traces.table for side in sides])
-    rows = [*_load_rows(sides, noise), *_latency_rows(sides, noise)]
+    rows = [*_slo_rows(sides, noise), *_load_rows(sides, noise), *_latency_rows(sides, noise)]
     old, new = ({t.cause: t.seconds / s.figures.requests for t in s.figures.causes} for s in sides)
     for cause in sorted(old | new, key=lambda each: -abs(new.get(each, 0) - old.get(each, 0))):
         seconds = old.get(cause, 0.0), new.get(cause, 0.0)
@@ -174,7 +209,7 @@ def _rows(sides: list[Side]) -> list[Row]:
     for key, (name, unit) in _ENGINE_ROWS.items():
         values = (getattr(side.figures.engine, key, None) for side in sides)
         rows.append(Row("engine", key, name, unit, *values))
-    return [row for row in rows if row.before or row.after]
+    return [row for row in rows if row.before or row.after or row.key == _ATTAINMENT]
 
 
 def _settings_of(traces: Traces) -> dict[str, object]:
@@ -223,8 +258,9 @@ def _unlike(before: Traces, after: Traces, rows: list[Row]) -> Iterator[str]:
         yield "Only one side has verdicts, so the causes cannot be matched up."
 
 
-def _side(traces: Traces, arrivals_a_second: float | None) -> Side:
-    return Side(traces, figures_of(traces.table, traces.timelines), arrivals_a_second)
+def _side(traces: Traces, arrivals_a_second: float | None, slo: Slo | None = None) -> Side:
+    figures = figures_of(traces.table, traces.timelines)
+    return Side(traces, figures, arrivals_a_second, slo and attainment_of(traces, slo))
 
 
 def _side_by_side(sides: list[Side], names: tuple[str, str]) -> Comparison:
@@ -238,9 +274,9 @@ def _side_by_side(sides: list[Side], names: tuple[str, str]) -> Comparison:
     return Comparison(old, new, _rows(sides), _changed_settings(old.traces, new.traces), warnings)
 
 
-def compare(before: Traces, after: Traces) -> Comparison:
+def compare(before: Traces, after: Traces, slo: Slo | None = None) -> Comparison:
     """Both must hold a request."""
-    sides = [_side(each, each.arrivals_a_second) for each in (before, after)]
+    sides = [_side(each, each.arrivals_a_second, slo) for each in (before, after)]
     found = _side_by_side(sides, ("BEFORE", "AFTER"))
     found.warnings += _unlike(before, after, found.rows)
     return found

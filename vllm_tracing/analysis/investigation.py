@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from vllm_tracing.analysis.attainment import Attainment, attainment_of
 from vllm_tracing.analysis.comparison import Comparison, against_the_rest
+from vllm_tracing.analysis.cost import Costs
 from vllm_tracing.analysis.crashes import Trait, common_traits
 from vllm_tracing.analysis.model import Server, Traces
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
@@ -34,6 +35,7 @@ class Investigation:
     group_key: str | None = None
     groups: Groups | None = None
     attainment: Attainment | None = None
+    costs: Costs | None = None
 
     @property
     def causes_to_act_on(self) -> list[str]:

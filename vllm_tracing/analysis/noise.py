@@ -4,6 +4,7 @@ Requests that are in flight together fare alike, so they are no independent samp
 time nearly are, and the noise is taken from how a figure varies from block to block.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -34,6 +35,15 @@ class Sides:
             [self._by_block(c["start_ns"], c[name], figure, least) for c in self._columns]
         )
 
+    def chance_of_a_share(self, sides: Sequence[tuple[Column, Column]]) -> float | None:
+        """By how much a share could differ. Each side has its arrivals, and a flag for each."""
+        blocks = [self._by_block(starts, flags, np.mean, 5) for starts, flags in sides]
+        if min(each.size for each in blocks) < FEWEST_BLOCKS:
+            return None
+        # Blocks can agree by luck, so it is never less than that of independent requests.
+        joint = float(np.concatenate([flags for _, flags in sides]).var())
+        return max(_chance(blocks), 3.3 * math.sqrt(joint * sum(1 / len(f) for _, f in sides)))
+
     def _by_block(
         self, starts: Column, values: Column, figure: Callable[[Column], float], least: int
     ) -> Column:
@@ -49,9 +59,14 @@ def _margin(sides: list[Column]) -> float | None:
     logs = [np.log(figures[figures > 0]) for figures in sides]
     if min(each.size for each in logs) < FEWEST_BLOCKS:
         return None
-    freedom = sum(each.size - 1 for each in logs)
-    variance = sum(each.var() * each.size for each in logs) / freedom
-    return float(np.exp(_t(freedom) * np.sqrt(variance * sum(1 / each.size for each in logs))))
+    return float(np.exp(_chance(logs)))
+
+
+def _chance(sides: list[Column]) -> float:
+    """The difference between two means of blocks that is still noise."""
+    freedom = sum(each.size - 1 for each in sides)
+    variance = sum(each.var() * each.size for each in sides) / freedom
+    return float(_t(freedom) * np.sqrt(variance * sum(1 / each.size for each in sides)))
 
 
 def of_a_ratio(own: Column, others: Column) -> float:

@@ -33,6 +33,7 @@ def whole_rows(prefill: Table, decode: Table) -> Table:
     is_worse = np.nan_to_num(first["culprit_time"]) > np.nan_to_num(second["culprit_time"])
     whole |= {name: np.where(is_worse, first[name], second[name]) for name in _OF_CULPRIT}
     whole["prefill_server"], whole["prefill_time"] = first["server"], first["duration"]
+    whole["prefill_device_time"] = first["device_time"]
     whole["cached_tokens"] = first["cached_tokens"]
     whole["split_role"] = np.full(decode.size, None)
 

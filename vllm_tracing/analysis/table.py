@@ -21,6 +21,7 @@ _KINDS: dict[str, type] = {
     for field in msgspec.structs.fields(Row)
     if field.name not in (*FAMILIES, "cores")
 } | {"start_ns": np.int64, "weight": float, "prefill_time": float}
+_KINDS["prefill_device_time"] = float
 _KINDS |= dict.fromkeys(("server", "engine_server", "prefill_server", "trace"), object)
 # Python's own values take four times the room, so they are packed after so many rows.
 _ROWS_IN_A_CHUNK = 1 << 14
@@ -51,9 +52,10 @@ class Table(NamedTuple):
     """NaN or None is unknown. The columns are read-only.
 
     They are the fields of the log's `Row`, and: `end_ns`, `turned_away`, `has_culprit`, `server`,
-    `engine_server` (another, if its core ran on another host), `prefill_server` and `prefill_time`
-    (if it was split; `server` is then its decode node), `trace` (its `Request`, if the files hold
-    that) and `weight` (the requests that it stands for: 1, unless a sampled file lacks the log).
+    `engine_server` (another, if its core ran on another host), `prefill_server`, `prefill_time` and
+    `prefill_device_time` (if it was split; `server` is then its decode node), `trace` (its
+    `Request`, if the files hold that) and `weight` (the requests that it stands for: 1, unless a
+    sampled file lacks the log).
     """
 
     columns: Mapping[str, Column]

@@ -15,6 +15,7 @@ from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.side_by_side import comparison_sections, verdict_lines
+from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Terminal, error
 from vllm_tracing.cli.trace_files import (
     add_where_argument,
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "the value OLD against all others",
     )
     add_where_argument(parser)
+    add_slo_argument(parser)
     parser.add_argument(
         "--check", action="store_true", help=f"exit with {REGRESSION} on a regression beyond noise"
     )
@@ -91,7 +93,8 @@ def run(args: argparse.Namespace) -> int:
     except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1
-    comparison, terminal = compare(*(half.traces for half in halves)), Terminal()
+    before, after = (half.traces for half in halves)
+    comparison, terminal = compare(before, after, chosen_slo(args, before, after)), Terminal()
     code = REGRESSION if args.check and comparison.regressions else 0
     if args.json:
         found = comparison_json(comparison)

@@ -5,17 +5,20 @@ import json
 import sys
 
 from vllm_tracing.analysis.as_json import summary_json
+from vllm_tracing.analysis.cost import costs_of, parse_price
 from vllm_tracing.analysis.investigation import during, investigate
 from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.request_json import brief_json, handover_json, request_json
 from vllm_tracing.analysis.search import find_requests
 from vllm_tracing.analysis.selection import BadSelection, where
+from vllm_tracing.analysis.session import find_session, is_named, session_of
 from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import notes_on_request
 from vllm_tracing.analysis.wording import count
+from vllm_tracing.cli.bill import cost_json
 from vllm_tracing.cli.overview import candidates, overview
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
-from vllm_tracing.cli.terminal import Terminal, error
+from vllm_tracing.cli.terminal import Terminal, error, warn
 from vllm_tracing.cli.trace_files import (
     add_file_arguments,
     add_period_arguments,
@@ -25,11 +28,13 @@ from vllm_tracing.cli.trace_files import (
     is_about_nodes,
     load,
     sources,
+    typed,
 )
+from vllm_tracing.cli.turns import session_json, session_lines
 from vllm_tracing.cli.waterfall import waterfall
 from vllm_tracing.replay.suggestion import KV_ROOM_FLAG, whatif_command
 
-_MOST_CANDIDATES = 20
+_MOST_CANDIDATES, _MOST_TURNS = 20, 50
 _TOP, _TOP_GROUPS, _TOP_GROUPS_IN_JSON = 5, 20, 100
 
 
@@ -49,11 +54,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show one request: its id or a part of it, a trace id, a span id or a traceparent",
     )
     view.add_argument(
+        "--session",
+        metavar="ID",
+        help="show a conversation's turns: its gen_ai.conversation.id, session.id or trace id",
+    )
+    view.add_argument(
         "--by", metavar="KEY", help="a row for each tenant, model, server, engine or any attribute"
     )
     add_period_arguments(parser)
     add_where_argument(parser)
     add_slo_argument(parser)
+    parser.add_argument(
+        "--price",
+        type=typed(parse_price),
+        metavar="MONEY",
+        help="what a GPU costs for an hour, such as 2.50: shows the cost by tenant, or by --by",
+    )
     parser.add_argument(
         "--top",
         type=_positive,
@@ -69,13 +85,15 @@ def run(args: argparse.Namespace) -> int:
     most_groups = args.top or (
         _TOP_GROUPS_IN_JSON if args.json else _TOP_GROUPS if args.by else top
     )
+    is_summary = args.request is None and args.session is None
+    if (args.slo or args.price) and not is_summary:
+        args.usage_error("--slo and --price do not go with --request or --session")
     try:
-        skim = args.request is None and can_skim(args.where, args.by)
+        skim = is_summary and can_skim(args.where, args.by)
         everything = load(sources(args), by_node=is_about_nodes(args.where, args.by), skim=skim)
         traces, period = where(everything, args.where), chosen_period(args, everything)
-        if args.request is not None:
-            found = find_requests(during(traces, period).requests, args.request)
-            return _explain_request(found, everything, args)
+        if not is_summary:
+            return _explain_by_id(during(traces, period).requests, everything, args)
         slo = chosen_slo(args, during(traces, period))
         answer = investigate(
             traces, period=period, by=args.by, top=top, most_groups=most_groups, slo=slo
@@ -83,11 +101,23 @@ def run(args: argparse.Namespace) -> int:
     except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1
+    if args.price:
+        answer.costs = costs_of(
+            everything,
+            answer.traces,
+            args.price,
+            period=period,
+            by=args.by,
+            top=args.top or max(most_groups, _TOP_GROUPS),
+        )
+        if answer.costs is None:
+            warn("No cost can be told: none of these requests has a device time.")
     whatif = None
     if answer.traces.table.size and len(answer.traces.servers) == 1 and not (args.live or args.by):
         whatif = whatif_command(answer.causes_to_act_on, traces.servers[0], traces.files)
     if args.json:
-        terminal.print(json.dumps(summary_json(answer) | {"whatif": whatif}, indent=2))
+        more = {"cost": answer.costs and cost_json(answer.costs, args.by), "whatif": whatif}
+        terminal.print(json.dumps(summary_json(answer) | more, indent=2))
     else:
         lines = overview(answer, terminal, top=top)
         terminal.print(*lines, *_whatif_lines(whatif, terminal))
@@ -102,11 +132,25 @@ def _whatif_lines(command: str | None, terminal: Terminal) -> list[str]:
     return ["", f"To see what a change would bring{unit}:", f"  {terminal.text(command)}"]
 
 
-def _explain_request(found: list[Request], traces: Traces, args: argparse.Namespace) -> int:
-    terminal = Terminal()
-    if len(found) != 1:
-        return _refuse(found, traces, args)
-    [request], whatif = found, None
+def _explain_by_id(requests: list[Request], traces: Traces, args: argparse.Namespace) -> int:
+    query = args.request if args.session is None else args.session
+    found = find_requests(requests, query)
+    if args.session is None and len(found) == 1:
+        return _explain_request(found[0], traces, args)
+    session_id, turns = find_session(requests, query)
+    # A piece of a request's id that fits several is no question about their session.
+    if not turns or (args.session is None and not is_named(session_id, query)):
+        return _refuse(query, found, traces, args)
+    session, terminal = session_of(session_id, turns, traces), Terminal()
+    if args.json:
+        terminal.print(json.dumps(session_json(session), indent=2))
+    else:
+        terminal.print(*session_lines(session, terminal, args.top or _MOST_TURNS))
+    return 0
+
+
+def _explain_request(request: Request, traces: Traces, args: argparse.Namespace) -> int:
+    terminal, whatif = Terminal(), None
     if request.verdict.advice and not args.live and not request.handover:
         subject = request.verdict.advice_for or request.verdict.cause
         whatif = whatif_command([subject], request.server, traces.files)
@@ -122,8 +166,7 @@ def _explain_request(found: list[Request], traces: Traces, args: argparse.Namesp
     return 0
 
 
-def _refuse(found: list[Request], traces: Traces, args: argparse.Namespace) -> int:
-    query = args.request
+def _refuse(query: str, found: list[Request], traces: Traces, args: argparse.Namespace) -> int:
     if found:
         problem = f"'{query}' matches {len(found):,} requests. Give more of the id, or a span id."
     elif args.where or args.since or args.until:
@@ -133,6 +176,8 @@ def _refuse(found: list[Request], traces: Traces, args: argparse.Namespace) -> i
             f"'{query}' matches none of the {count(len(traces.requests), 'request')} read. It may "
             "be in flight still (see vllm-tracing status), in a rotated file, or not sampled."
         )
+    if args.session is not None and not found:
+        problem += " A session is known by vLLM's session_id, the baggage session.id or a trace id."
     error(problem)
     if args.json:
         matches = [brief_json(request) for request in found]

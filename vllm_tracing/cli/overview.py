@@ -9,6 +9,7 @@ from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod
 from vllm_tracing.analysis.summary import Summary
 from vllm_tracing.analysis.wording import clock, count, duration, moment, percent
+from vllm_tracing.cli.bill import cost_lines
 from vllm_tracing.cli.engine_events import event_lines
 from vllm_tracing.cli.replica_table import replica_lines
 from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
@@ -33,13 +34,15 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
             sections |= comparison_sections(found.against_the_rest, terminal, period=True)
         else:
             sections["Latency"] = _latency(figures, terminal)
-            sections["Where the time went"] = _causes(figures, terminal)
+            sections["Where the time went"] = cause_lines(figures, terminal)
             sections["Engine"] = _engine(figures, terminal)
         sections["Prefix cache"] = _cache(figures, terminal)
         if summary.tenants and len(summary.tenants.first) + summary.tenants.omitted > 1:
             _, sections["Tenants"] = group_tables("Tenant", summary.tenants, terminal)
         sections["Slowest requests"] = _slowest(summary, terminal)
         sections["Worst culprits"] = _culprits(summary, terminal)
+    if found.costs:
+        sections = {"Cost": cost_lines(found.costs, found.group_key, terminal)} | sections
     if found.attainment:
         slo = slo_lines(found.attainment, terminal, found.group_key, found.spans_days)
         sections = {"SLO": slo} | sections
@@ -119,7 +122,7 @@ def _latency(figures: Figures, terminal: Terminal) -> list[str]:
     return lines
 
 
-def _causes(figures: Figures, terminal: Terminal) -> list[str]:
+def cause_lines(figures: Figures, terminal: Terminal) -> list[str]:
     width = min(max(terminal.width - 70, 6), 30)
     rows = [
         [

@@ -9,14 +9,17 @@ from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
+from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Progress, Terminal, error
 from vllm_tracing.cli.trace_files import add_file_arguments, load, sources
 from vllm_tracing.report.page import page
 from vllm_tracing.report.perfetto import perfetto
+from vllm_tracing.schema.slo import Slo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file_arguments(parser)
+    add_slo_argument(parser)
     parser.add_argument(
         "-o",
         "--output",
@@ -30,11 +33,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def write_report(
-    traces: Traces, path: str | os.PathLike[str], *, for_perfetto: bool = False
+    traces: Traces,
+    path: str | os.PathLike[str],
+    *,
+    for_perfetto: bool = False,
+    slo: Slo | None = None,
 ) -> None:
     """Raises OSError."""
     with Progress("Writing the report") as progress:
-        chunks = (perfetto if for_perfetto else page)(traces, progress.update)
+        chunks = (
+            perfetto(traces, progress.update)
+            if for_perfetto
+            else page(traces, progress.update, slo)
+        )
         output.write(os.fspath(path), output.REPORT, map(str.encode, chunks))
 
 
@@ -43,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         output.check(path, output.REPORT)
         traces = load(sources(args))
-        write_report(traces, path, for_perfetto=args.perfetto)
+        write_report(traces, path, for_perfetto=args.perfetto, slo=chosen_slo(args, traces))
     except UnreadableFile as problem:
         error(str(problem))
         return 1

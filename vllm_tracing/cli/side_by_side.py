@@ -3,11 +3,12 @@
 from vllm_tracing.analysis.comparison import SPEED, Comparison, Row
 from vllm_tracing.analysis.figures import Figures
 from vllm_tracing.analysis.selection import Groups
-from vllm_tracing.analysis.wording import duration, label, percent
+from vllm_tracing.analysis.wording import duration, label, percent, share_met
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.schema.causes import NO_LOSS, cause_named
 
 _SECTIONS = {
+    "slo": "SLO",
     "load": "Load",
     "tenants": "Tenants' share of the requests",
     "latency": "Latency",
@@ -22,6 +23,8 @@ def _value(row: Row, value: float | None) -> str:
         return "-"
     if row.unit == "number":
         return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.1f}"
+    if row.key == "attainment":
+        return share_met(value)
     return duration(value) if row.unit == "seconds" else percent(value)
 
 
@@ -60,7 +63,8 @@ def verdict_lines(comparison: Comparison, terminal: Terminal) -> list[str]:
     else:
         lines = terminal.wrap("Too little traffic to tell a regression from noise.", "yellow")
     if comparison.has_more_work:
-        lines += terminal.wrap("Latency does not count, as each server had more work afterwards.")
+        what = "Latency and the SLO do" if comparison.after.attainment else "Latency does"
+        lines += terminal.wrap(f"{what} not count, as each server had more work afterwards.")
     elif checked and not any("." in row.key for row in checked):
         lines += terminal.wrap("Latency does not count: a side must outlast three long requests.")
     return lines
@@ -83,6 +87,8 @@ def comparison_sections(
             rows = rows if rows and _change(rows[0], terminal) else []
         elif section == "latency":
             rows = [row for row in rows if not _repeats_the_engine(row, comparison)]
+        elif section == "slo" and (judged := comparison.before.attainment):
+            heading += f": {judged.slo.in_words()}"
         tables[heading] = [
             [terminal.text(row.label, 32), _value(row, row.before), _value(row, row.after)]
             + [_change(row, terminal), _noise(row)]

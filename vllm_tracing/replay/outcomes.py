@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm_tracing.analysis.attainment import MEASURE_OF, judge
 from vllm_tracing.analysis.figures import Percentiles, percentiles, percentiles_of_counts
 from vllm_tracing.analysis.model import Core, Request
+from vllm_tracing.analysis.table import Table, TableBuilder
 from vllm_tracing.replay.jobs import Served
 from vllm_tracing.replay.traffic import Sent, has_succeeded, time_before_the_scheduler
-from vllm_tracing.schema.causes import NO_LOSS, time_lost
-from vllm_tracing.schema.slo import FAILED, FAILED_OUTCOMES, Slo
+from vllm_tracing.schema.slo import FAILED_OUTCOMES, Slo
 
 _MEASURES = ("duration", "first_token", "per_token", "longest_gap", "queue")
-MEASURE_OF = {"ttft": "first_token", "tpot": "per_token", "duration": "duration"}
 
 
 class Row(NamedTuple):
     """One request, in seconds and tokens. None is a time that it does not have."""
 
     has_succeeded: bool
-    has_failed: bool
+    failure: str | None  # Its outcome, if the server failed or shed it.
     start: float
     duration: float
     first_token: float | None
@@ -67,7 +67,7 @@ def measured_row(request: Request) -> Row:
     cores = request.cores
     return Row(
         has_succeeded=has_succeeded(request),
-        has_failed=request.outcome in FAILED_OUTCOMES,
+        failure=request.outcome if request.outcome in FAILED_OUTCOMES else None,
         start=request.start_ns / 1e9,
         duration=request.seconds,
         first_token=request.first_token,
@@ -107,7 +107,7 @@ def _replayed_row(request: Request, members: list[tuple[Sent, Served]]) -> Row:
     ttft_ledger = slowest.before | {"preprocess": before}
     return Row(
         has_succeeded=has_succeeded(request),
-        has_failed=False,
+        failure=None,
         start=start,
         duration=end - start + respond,
         first_token=min(firsts) - start + delivery if firsts else None,
@@ -177,16 +177,12 @@ def _judge(
     arrivals_a_second: float,
 ) -> Judgement:
     times = {limit: columns[measure] for limit, measure in MEASURE_OF.items()}
-    has_failed = np.array([row.has_failed for row in rows])
-    is_missed, misses = has_failed.copy(), {}
-    for limit, is_over in slo.exceeded(**times).items():
-        causes: Counter[str] = Counter()
-        for index in np.flatnonzero(is_over & ~has_failed).tolist():
-            excess = 1 - slo.limits[limit] / np.nan_to_num(times[limit][index], nan=np.inf)
-            causes[_cause(rows[index], limit, excess)] += int(weights[index])
-        misses[limit], is_missed = dict(causes.most_common()), is_missed | is_over
-    if has_failed.any():
-        misses[FAILED] = {FAILED: int(weights @ has_failed)}
+    judged = judge(_table(rows, columns), slo)
+    has_failed, is_missed = np.array([row.failure is not None for row in rows]), judged.is_missed
+    misses = {
+        limit: dict(Counter(filter(None, causes.repeat(weights).tolist())).most_common())
+        for limit, causes in judged.causes.items()
+    }
     times["ttft"] = np.where(np.isnan(times["ttft"]), times["duration"], times["ttft"])
     strain = np.nan_to_num([times[limit] / most for limit, most in slo.limits.items()]).max(axis=0)
     attainment = 1 - float(weights @ is_missed / weights.sum())
@@ -194,11 +190,14 @@ def _judge(
     return Judgement(attainment, attainment * arrivals_a_second, misses, strain)
 
 
-def _cause(row: Row, limit: str, excess: float) -> str:
-    """Its largest loss, unless it would have missed without any. `excess` is a share of it."""
-    ledger = row.ttft_ledger if limit == "ttft" else row.ledger
-    if limit == "tpot":
-        ledger = {cause: s - row.ttft_ledger.get(cause, 0) for cause, s in ledger.items()}
-    if time_lost(ledger) >= excess * sum(ledger.values()):
-        ledger = {cause: seconds for cause, seconds in ledger.items() if cause not in NO_LOSS}
-    return max(ledger, key=ledger.__getitem__, default="unknown")
+def _table(rows: Sequence[Row], columns: Mapping[str, np.ndarray]) -> Table:
+    """With as much as the SLO is judged by."""
+    builder, ledgers = TableBuilder(), {}
+    for name in ("ledger", "ttft_ledger"):
+        own = [getattr(row, name) for row in rows]
+        for cause in set().union(*own):
+            ledgers[f"{name}.{cause}"] = [each.get(cause, 0.0) for each in own]
+    outcomes = [row.failure for row in rows]
+    times = {name: columns[name].tolist() for name in _MEASURES}
+    builder.add(len(rows), times | ledgers | {"outcome": outcomes})
+    return builder.finish(np.arange(len(rows)))

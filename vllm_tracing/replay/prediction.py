@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from vllm_tracing.analysis.attainment import MEASURE_OF
 from vllm_tracing.analysis.model import Request
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import clock, count, duration
@@ -12,7 +13,7 @@ from vllm_tracing.replay import process, recording
 from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Candidate, Experiment
 from vllm_tracing.replay.goals import NAMES, Goal
 from vllm_tracing.replay.jobs import CannotReplay
-from vllm_tracing.replay.outcomes import MEASURE_OF, Outcome
+from vllm_tracing.replay.outcomes import Outcome
 from vllm_tracing.replay.process import OnProgress, RunJobs
 from vllm_tracing.replay.traffic import BY_PREFIX, cores_of, has_succeeded
 

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from vllm_tracing.analysis.as_json import slo_json
+from vllm_tracing.analysis.attainment import attainment_of
 from vllm_tracing.analysis.crashes import common_traits, describe, describe_traits
 from vllm_tracing.analysis.model import Event, Timeline, Traces
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
@@ -11,6 +13,7 @@ from vllm_tracing.analysis.summary import SIMULATED_NOTE, models_of, notes_on
 from vllm_tracing.analysis.wording import count, duration, escape
 from vllm_tracing.report.rows import MOST_TRAFFIC, Rows, microseconds
 from vllm_tracing.schema.causes import NO_LOSS, cause_named
+from vllm_tracing.schema.slo import Slo
 from vllm_tracing.timeline import seconds_of
 
 _NO_TIMELINE = (
@@ -100,7 +103,20 @@ def _notes(traces: Traces, scale: float) -> list[str]:
     return notes
 
 
-def overview_of(traces: Traces, rows: Rows, scale: float) -> dict[str, Any]:
+def _slo(traces: Traces, slo: Slo | None, rows: Rows) -> dict[str, Any] | None:
+    """As in `explain --json`, with the page's times and with names that are safe to show."""
+    if slo is None or (found := attainment_of(traces, slo)) is None:
+        return None
+    data = slo_json(found)
+    data["words"] = slo.in_words()
+    for part in data["over_time"]:
+        part |= {edge: rows.time(part.pop(f"{edge}_unix_nano")) for edge in ("start", "end")}
+    for group in (*data["tenants"], *data["servers"]):
+        group["value"] = group["value"] and escape(group["value"])
+    return data
+
+
+def overview_of(traces: Traces, rows: Rows, scale: float, slo: Slo | None = None) -> dict[str, Any]:
     """Call it after the rows are made, since it describes the causes that they named."""
     # Only base names: the page gets passed on, and a path says who and where its author is.
     names = [os.path.basename(path) for path in traces.files]
@@ -125,6 +141,7 @@ def overview_of(traces: Traces, rows: Rows, scale: float) -> dict[str, Any]:
             ]
             for cause in sorted(rows.causes)
         ],
+        "slo": _slo(traces, slo, rows),
         "periods": None if periods is None else [_period(period, rows) for period in periods],
         "events": [_event(event, rows) for event in events],
         "crashTraits": [] if traits is None else list(map(escape, describe_traits(traits, traces))),

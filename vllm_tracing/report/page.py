@@ -9,6 +9,7 @@ from importlib import resources
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.report.overview import extent_of, overview_of
 from vllm_tracing.report.rows import Rows
+from vllm_tracing.schema.slo import Slo
 
 # They share one scope, and the last one starts the page.
 _SCRIPTS = (
@@ -45,7 +46,9 @@ def _embedded(value: object) -> str:
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def page(traces: Traces, on_progress: Callable[[float], None] | None = None) -> Iterator[str]:
+def page(
+    traces: Traces, on_progress: Callable[[float], None] | None = None, slo: Slo | None = None
+) -> Iterator[str]:
     style = _asset("uplot", "uPlot.min.css") + _asset("style.css")
     # The licence asks to be included with every copy, and each page is one.
     library = f"/* uPlot\n{_asset('uplot', 'LICENSE')}*/\n{_asset('uplot', 'uPlot.iife.min.js')}"
@@ -63,6 +66,6 @@ def page(traces: Traces, on_progress: Callable[[float], None] | None = None) -> 
     traffic = rows.traffic(traces.table)
     scale = traces.table.size / len(traffic) if traffic else 1
     yield f'],"traffic":{_embedded(traffic)},"scale":{scale},'
-    yield f'"overview":{_embedded(overview_of(traces, rows, scale))},'
+    yield f'"overview":{_embedded(overview_of(traces, rows, scale, slo))},'
     yield f'"words":{_embedded(list(rows.words))}}}'
     yield after.replace("@SCRIPT@", script)

@@ -52,6 +52,7 @@ _PATHS = {
     "is_moe": "model_config.is_moe",
     "tensor_parallel_size": "parallel_config.tensor_parallel_size",
     "pipeline_parallel_size": "parallel_config.pipeline_parallel_size",
+    "prefill_context_parallel_size": "parallel_config.prefill_context_parallel_size",
     "data_parallel_size": "parallel_config.data_parallel_size",
     "enable_expert_parallel": "parallel_config.enable_expert_parallel",
     "max_loras": "lora_config.max_loras",

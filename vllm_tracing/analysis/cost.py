@@ -1,0 +1,166 @@
+"""What requests cost in money, from their device time, and what the idle GPUs did."""
+
+import math
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_tracing.analysis.model import Server, Traces
+from vllm_tracing.analysis.selection import labels_of
+from vllm_tracing.analysis.table import Column, Table, groups_in
+
+Period = tuple[int, int]
+_ALWAYS = 0, 2**62
+# Three digits after a comma could be thousands. An unquoted $2.50 arrives as .50.
+_PRICE = re.compile(r"[$€£¥]?\s*([0-9]{1,9}(?:\.[0-9]+|,[0-9]{1,2})?)\s*[$€£¥]?")
+# Data parallelism is not among these: each of its ranks is an engine.
+_SPLITS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
+
+
+class Bill(NamedTuple):
+    cost: float
+    gpu_hours: float
+    input_tokens: int
+    output_tokens: int
+    per_million_tokens: float | None
+    per_million_output_tokens: float | None
+
+
+class Costs(NamedTuple):
+    price: float
+    gpus: int
+    requests: Bill
+    idle: float | None  # None if it cannot be told from time that no request accounts for.
+    other: float  # Slow steps, and requests that were not chosen or had not ended.
+    groups: dict[str | None, Bill]  # The dearest first.
+    omitted: int
+    notes: list[str]
+
+    @property
+    def total(self) -> float:
+        return self.requests.cost + (self.idle or 0.0) + self.other
+
+
+def parse_price(text: str) -> float:
+    """Raises ValueError, with the right form."""
+    match = _PRICE.fullmatch(text.strip())
+    if not match or not (price := float(match[1].replace(",", "."))):
+        raise ValueError(f"expected the price of a GPU-hour, such as 2.50 or 0.80, not {text!r}")
+    return price
+
+
+def _gpus_of_an_engine(server: Server) -> int:
+    sizes = (server.settings.get(name) for name in _SPLITS)
+    return math.prod(size for size in sizes if isinstance(size, int) and size > 0)
+
+
+def _weights(table: Table, period: Period) -> Column:
+    """A request at the edge of the period counts for the part of its time that lies inside."""
+    starts, ends = table.columns["start_ns"], table.columns["end_ns"]
+    inside = (np.minimum(ends, period[1]) - np.maximum(starts, period[0])).clip(min=0)
+    shares: Column = inside / np.maximum(ends - starts, 1)
+    shares *= np.nan_to_num(table.columns["weight"], nan=1)
+    return shares
+
+
+def _gpu_seconds(table: Table, period: Period) -> dict[Server, tuple[Column, Column]]:
+    """For each server, its rows and what each used there. A split request is on two."""
+    weights = _weights(table, period)
+    whole, early = (np.nan_to_num(table.columns[n]) for n in ("device_time", "prefill_device_time"))
+    parts = defaultdict(list)
+    for name, seconds in (("engine_server", whole - early), ("prefill_server", early)):
+        for server, rows in table.groups(name).items():
+            if server:
+                used = seconds[rows] * weights[rows] * _gpus_of_an_engine(server)
+                parts[server].append((rows, used))
+    return {
+        server: (np.concatenate([p[0] for p in own]), np.concatenate([p[1] for p in own]))
+        for server, own in parts.items()
+    }
+
+
+def _capacity(
+    traces: Traces, server: Server, own: Table, period: Period
+) -> tuple[int, float, float]:
+    """Its GPUs, and the GPU-seconds that it had and that it spent in steps."""
+    timelines = [each for each in traces.timelines if each.server is server and each.seconds]
+    engines: set[int | None] = {each.engine for each in timelines}
+    engines |= {event.span.engine for event in traces.events if event.server is server}
+    indexes = own.columns["engine"][own.columns["engine_server"] == server]
+    engines |= set(np.unique(indexes[~np.isnan(indexes)]).tolist())
+    seconds = [second for timeline in timelines for second in timeline.seconds]
+    ticks = np.array([second.start_ns for second in seconds], np.int64)
+    starts, ends = (own.columns["start_ns"], own.columns["end_ns"]) if own.size else (ticks, ticks)
+    if not starts.size:
+        return 0, 0.0, 0.0
+    since, until = max(int(starts.min()), period[0]), min(int(ends.max()), period[1])
+    length_ns = max(until - since, 0) - sum(
+        max(min(until, hole.end_ns) - max(since, hole.start_ns), 0)
+        for hole in traces.holes
+        if hole.server is server
+    )
+    inside = (np.minimum(ticks + 10**9, until) - np.maximum(ticks, since)).clip(min=0) / 1e9
+    each = _gpus_of_an_engine(server)
+    gpus = each * len(engines - {None}) * (length_ns > 0)
+    return gpus, gpus * length_ns / 1e9, each * float(inside @ [s.busy for s in seconds])
+
+
+def costs_of(
+    everything: Traces,
+    chosen: Traces,
+    price: float,
+    *,
+    period: Period | None = None,
+    by: str | None = None,
+    top: int = 100,
+) -> Costs | None:
+    """None if no request has a device time. Idle time is that of whole servers."""
+    table, period = chosen.table, period or _ALWAYS
+    is_known = ~np.isnan(table.columns["device_time"])
+    if not is_known.any():
+        return None
+    own, every = _gpu_seconds(table, period), _gpu_seconds(everything.table, period)
+    used, weights = np.zeros(table.size), _weights(table, period) * is_known
+    for rows, seconds in own.values():
+        np.add.at(used, rows, seconds)
+    inputs, outputs = (
+        np.nan_to_num(table.columns[name]) * weights for name in ("input_tokens", "output_tokens")
+    )
+
+    def bill(rows: Column | slice) -> Bill:
+        hours = float(used[rows].sum()) / 3600
+        read, written = round(inputs[rows].sum()), round(outputs[rows].sum())
+        rates = (1e6 * hours * price / n if n else None for n in (read + written, written))
+        return Bill(hours * price, hours, read, written, *rates)
+
+    gpus, idle, busy, is_idle_known = 0, 0.0, 0.0, True
+    for server in {*own, *(timeline.server for timeline in chosen.timelines)}:
+        rows, seconds = every.get(server, (np.zeros(0, int), np.zeros(0)))
+        served = everything.table.rows(rows)
+        its_gpus, had, in_steps = _capacity(everything, server, served, period)
+        if its_gpus and not in_steps:  # Without a timeline, the requests must account for all.
+            lacking = np.isnan(served.columns["device_time"] * served.columns["weight"])
+            is_idle_known &= (lacking & (served.columns["output_tokens"] > 0)).mean() < 0.01
+        in_steps = max(in_steps, float(seconds.sum()))
+        gpus, idle, busy = gpus + its_gpus, idle + max(had - in_steps, 0), busy + in_steps
+    members = groups_in(labels_of(chosen, table, by or "tenant"))
+    ranked = sorted(members, key=lambda value: -used[members[value]].sum())
+    notes = []
+    if not all(_SPLITS[0] in server.settings for server in own):
+        notes.append("An engine whose settings are not in the files counts as one GPU.")
+    if (table.columns["weight"] > 1).any():
+        notes.append("These are estimates from the sampled traces, as the request log is missing.")
+    if np.isnan(table.columns["weight"]).any():
+        notes.append("Only the sampled requests are billed, so take the shares and not the sums.")
+    return Costs(
+        price=price,
+        gpus=gpus,
+        requests=bill(slice(None)),
+        idle=idle * price / 3600 if is_idle_known else None,
+        other=max(busy - float(used.sum()), 0) * price / 3600,
+        groups={value: bill(members[value]) for value in ranked[:top]},
+        omitted=len(ranked[top:]),
+        notes=notes,
+    )

@@ -1,0 +1,55 @@
+"""What `explain --price` prints."""
+
+import math
+
+from vllm_tracing.analysis.cost import Costs
+from vllm_tracing.analysis.otlp import Json
+from vllm_tracing.analysis.wording import count, duration, percent
+from vllm_tracing.cli.terminal import Terminal
+
+
+def _money(amount: float | None, whole: float | None = None) -> str:
+    """With three digits of the whole, as a few seconds of traffic cost less than a cent."""
+    if not amount:
+        return "-" if amount is None else "0"
+    return f"{amount:,.{min(max(2, 2 - math.floor(math.log10(whole or amount))), 7)}f}"
+
+
+def cost_lines(costs: Costs, by: str | None, terminal: Terminal) -> list[str]:
+    whole, total = costs.requests, costs.total
+    parts = {"these requests": whole.cost, "idle time": costs.idle}
+    if costs.other > 0.005 * total:
+        parts["slow steps and other requests"] = costs.other
+    shares = ", ".join(
+        f"{_money(cost, total)} ({percent(cost / total if total else 0)}) for {name}"
+        for name, cost in parts.items()
+        if cost is not None
+    )
+    text = (
+        f"At {_money(costs.price)} an hour, {duration(3600 * total / costs.price)} of GPU time on "
+        f"{count(costs.gpus, 'GPU')} cost {_money(total)}: {shares}."
+    )
+    lines = terminal.wrap(text + " Idle time is unknown." * (costs.idle is None))
+    bills = [("(none)" if value is None else value, bill) for value, bill in costs.groups.items()]
+    rows = [
+        [terminal.text(name, max(terminal.width - 76, 18)), _money(bill.cost, whole.cost)]
+        + [percent(bill.cost / whole.cost if whole.cost else 0)]
+        + [f"{bill.input_tokens:,}", f"{bill.output_tokens:,}"]
+        + [_money(bill.per_million_tokens), _money(bill.per_million_output_tokens)]
+        for name, bill in [*(bills if any(costs.groups) else ()), ("(all)", whole)]
+    ]
+    header = ("Cost", "Share", "Tokens in", "Tokens out", "A million", "A million out")
+    lines += terminal.table((terminal.text(by or "tenant", 18), *header), rows, "<>>>>>>")
+    if costs.omitted:
+        lines.insert(-1, f"  and {costs.omitted:,} more (--top)")
+    return lines + [line for note in costs.notes for line in terminal.wrap(note, "yellow")]
+
+
+def cost_json(costs: Costs, by: str | None) -> Json:
+    groups = [{"value": value, **bill._asdict()} for value, bill in costs.groups.items()]
+    return costs._asdict() | {
+        "total": costs.total,
+        "requests": costs.requests._asdict(),
+        "tenants": None if by else groups,
+        "groups": groups if by else None,
+    }
