@@ -23,11 +23,12 @@ SETTINGS = {
 SEEN = {"sequences": [1, 16], "tokens": [1, 2048], "attention": [0, 1e7], "context": [0, 1e5]}
 
 
-def engine(index=0, *, problem=None, curve=CURVE, launch=None, **settings):
+def engine(index=0, *, problem=None, curve=CURVE, launch=None, balance=None, **settings):
     config = {names.CONFIG_PREFIX + name: value for name, value in (SETTINGS | settings).items()}
     model = {
         "vllm.step_model.curve": json.dumps(curve.as_dict()),
         "vllm.step_model.launch": launch and json.dumps(launch),
+        "vllm.step_model.balance": balance,
         "vllm.step_model.seen": json.dumps(SEEN),
         "vllm.step_model.problem": problem,
     }

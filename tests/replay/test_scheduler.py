@@ -91,6 +91,7 @@ JOBS = {
 }
 MAMBA = {"kv_cache_groups": "FullAttention:528,Mamba:528,Mamba:528", "block_size": 528}
 JOBS["mamba"] = job(*SHARING, **MAMBA, async_scheduling=True)
+JOBS["slower"] = dataclasses.replace(JOBS["alone"], pace=2)
 JOBS["hopeless"] = dataclasses.replace(JOBS["busy"], slo=Slo(ttft=0.1), most_misses=3)
 for _name, _settings in COASTING.items():
     JOBS[_name] = job(*MIXED, fit=BY_CONTEXT, **_settings)
@@ -116,6 +117,7 @@ def results():
         ("not cached", [0.54, 5.59]),
         ("warm", [0.04]),
         ("loaded", [0.04]),
+        ("slower", [4.08]),
         ("jump", [0.246, 5.3465]),
         ("launch", [0.3, 0.54]),  # The first ended at 0.25, while the second was being launched.
         ("continued", [0.14]),

@@ -230,20 +230,12 @@ def test_a_chats_next_turn_holds_the_last_answer_and_older_hits_are_cached_first
 
 
 def test_steps_take_what_they_really_took_apart_from_a_freeze(whatif, jobs):
-    """The model says 40 ms. They took 50 ms, and 1 ms more for each 1,000 tokens of context."""
-    spans = [request(10 * n, 100 + 500 * n, 251) for n in range(6)]
-    seconds = []
-    for at in range(60):
-        step = 0.05 + (100 + 500 * (at // 10) + 25 * (at % 10)) / 1e6
-        steps = 2 if at == 33 else 15
-        busy = 1.0 if at == 33 else steps * step + 0.1
-        seconds.append(EngineSecond(steps=steps, decode_tokens=steps, busy=busy, prefill=0.1))
-    line = tracefile.engine_span(names.TIMELINE_SPAN, 0, 60, timeline.encode(seconds))
-    whatif([*engine(), line, *spans])
-    curve = jobs[0].fit.curve
-    assert curve.seconds(Work(1, 1, 0, 500, False)) == pytest.approx(0.0505, rel=0.01)
-    assert curve.seconds(Work(1, 1, 0, 2500, False)) == pytest.approx(0.0525, rel=0.01)
-    assert curve.knees == ((100, 0.0005),)
+    """A fifth of the time was lost without a CPU, and the model was 10% short of the rest."""
+    lost = [1.0 if at == 13 else 0.2 for at in range(29)]
+    seconds = [EngineSecond(steps=20, busy=1.0, slow_step_times={"slow_step_cpu": s}) for s in lost]
+    line = tracefile.engine_span(names.TIMELINE_SPAN, 0, 29, timeline.encode(seconds))
+    whatif([*engine(balance=0.9), line, *CALM])
+    assert jobs[0].pace == pytest.approx(1 / 0.8 / 0.9)
 
 
 def test_each_engine_gets_its_own_requests(whatif, jobs):

@@ -121,10 +121,11 @@ class _Run:
             return False
         work = max(works, key=fit.curve.seconds) if len(works) > 1 else works[0]
         seconds, prefill, free_at = fit.curve.seconds(work), 0.0, self._stage_free_at
+        per_stage = self._job.pace / len(free_at)
         if work.has_prefill:
             seconds += fit.continued * (self._had_prefill and now <= free_at[-1])
             decoding = [fit.curve.seconds(p.decoding) for _, p in parts if p.decoding.tokens]
-            prefill = (seconds - max(decoding, default=0.0)) / len(free_at)
+            prefill = (seconds - max(decoding, default=0.0)) * per_stage
             # The core's own thread launches the batch, so the step before it is reported late.
             self._now += sum_past(fit.launch, work.tokens) if self._under_way else 0.0
         # A step needs the tokens of the one that is as many before it as there are stages.
@@ -132,7 +133,7 @@ class _Run:
         if len(self._under_way) >= len(free_at):
             end = max(now, self._under_way[-len(free_at)].ready_at)
         for stage, since in enumerate(free_at):
-            end = free_at[stage] = max(end, since) + seconds / len(free_at)
+            end = free_at[stage] = max(end, since) + seconds * per_stage
         self._under_way.append(_Step(parts, end, prefill))
         self._planned, self._had_prefill = self._planned + 1, work.has_prefill
         sequences, tokens, attention, context, has_prefill = work

@@ -102,8 +102,6 @@ class Experiment:
         }
         self.left_out = recording.not_replayed(traffic, everything)
         self.stretches = [traffic] if whole else stretches.choose(traffic, self.engines)
-        for key in {key for stretch in self.stretches for key in stretch.engines}:
-            self.engines[key] = recording.at_its_pace(self.engines[key], key, traffic, everything)
         first = next(iter(self.engines.values())).settings
         self.recorded = {name: first.get(name, 0) for name in FLAGS}
         self.recorded |= {LOAD: 1.0, REPLICAS: traffic.replicas}
@@ -217,9 +215,8 @@ class Experiment:
                 settings["max_num_scheduled_tokens"] += raised
             # The misses of a call's several prompts would be counted several times.
             allowed = most_misses * max(Counter((e.recorded.request, e.lap) for e in sent).values())
-            found.append(
-                (Job(settings, engine.fit, arrivals, self.slo or Slo(), allowed), engine, sent)
-            )
+            job = Job(settings, engine.fit, arrivals, engine.pace, self.slo or Slo(), allowed)
+            found.append((job, engine, sent))
         return found
 
 

@@ -56,6 +56,7 @@ class Job:
     settings: Mapping[str, Any]
     fit: Fit
     arrivals: Sequence[Arrival]  # In order of time.
+    pace: float = 1.0  # Every step takes this many times what `fit` says.
     slo: Slo = field(default_factory=Slo)
     most_misses: float = math.inf  # With more, the job is given up.
     coasts: bool = True  # See `rank`.

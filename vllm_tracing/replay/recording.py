@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
 from typing import Any, NamedTuple
 
 from vllm_tracing.analysis.model import Request, Server, Traces
@@ -10,8 +11,7 @@ from vllm_tracing.analysis.wording import count, percent
 from vllm_tracing.daemon.causes.lock_step import ranks_in_lock_step
 from vllm_tracing.daemon.causes.step_curve import Fit, StepCurve
 from vllm_tracing.replay.jobs import CannotReplay
-from vllm_tracing.replay.pace import at_recorded_pace
-from vllm_tracing.replay.traffic import Engine, Traffic, cores_of, engine_of
+from vllm_tracing.replay.traffic import Engine, Traffic, cores_of
 from vllm_tracing.schema.kv_groups import (
     MAMBA,
     WINDOW_FIELDS,
@@ -20,6 +20,7 @@ from vllm_tracing.schema.kv_groups import (
     text_of_groups,
 )
 from vllm_tracing.schema.request import MEDIA
+from vllm_tracing.schema.steps import StepModelNote
 
 # The settings that the replay is given, by the names of vLLM's flags.
 _NEEDED = ("max_num_batched_tokens", "max_num_seqs", "max_model_len", "block_size")
@@ -40,11 +41,13 @@ _FULL = "FullAttention"
 _LIKE_FULL = ("Attention", "MLAAttention", "SinkFullAttention")
 # What is not replayed is refused if more than this share of the requests met it.
 _RARE = 0.02
+_FROZEN = 0.5  # A second that lost this much holds a freeze, which is not replayed.
 
 
 class RecordedEngine(NamedTuple):
     settings: dict[str, Any]
     fit: Fit
+    pace: float
     seen: Mapping[str, tuple[float, float]]  # The least and most of each field of `Work`.
     problem: str | None
 
@@ -78,19 +81,27 @@ def recorded_engine(engine: Engine, traffic: Traffic, everything: Traces) -> Rec
         seen = {k: (float(a), float(b)) for k, (a, b) in json.loads(model.seen or "{}").items()}
     except (ValueError, TypeError, AttributeError):
         raise CannotReplay("The file's step model is damaged, or from a later release.") from None
-    return RecordedEngine(settings, Fit(curve, launch, model.continued or 0.0), seen, model.problem)
+    fit = Fit(curve, launch, model.continued or 0.0)
+    meanwhile = [each for each in models if traffic.start_ns <= each.end_ns <= model.end_ns]
+    pace = _pace(engine, meanwhile, traffic, everything)
+    return RecordedEngine(settings, fit, pace, seen, model.problem)
 
 
-def at_its_pace(
-    recorded: RecordedEngine, engine: Engine, traffic: Traffic, everything: Traces
-) -> RecordedEngine:
-    settings = engine[0].settings
-    if ranks_in_lock_step(settings) > 1 or settings.get("pipeline_parallel_size", 1) > 1:
-        return recorded  # Its busy time is not that of its own steps, one after another.
-    seconds = [s for t in everything.timelines if (t.server, t.engine) == engine for s in t.seconds]
-    cores = [core for core in cores_of(traffic.around) if engine_of(core) == engine]
-    curve = at_recorded_pace(recorded.fit.curve, seconds, cores)
-    return recorded._replace(fit=recorded.fit._replace(curve=curve))
+def _pace(
+    engine: Engine, models: Sequence[StepModelNote], traffic: Traffic, everything: Traces
+) -> float:
+    """How many times the model's time the steps took. It leaves out what held the host up."""
+    seconds = [
+        second
+        for timeline in everything.timelines
+        if (timeline.server, timeline.engine) == engine
+        for second in timeline.seconds
+        if traffic.start_ns <= second.start_ns <= traffic.end_ns and second.slow_time < _FROZEN
+    ]
+    # What has no known cause is in the balance already.
+    lost = sum(s.slow_time - s.slow_step_times.get("slow_step_unexplained", 0) for s in seconds)
+    share = min(lost / (sum(second.busy for second in seconds) or 1), _FROZEN)
+    return 1 / (1 - share) / median([each.balance or 1.0 for each in models] or [1.0])
 
 
 def _kv_groups(server: Server) -> tuple[KvGroup, ...]:
