@@ -1,6 +1,6 @@
 """How often a stall in one of four ranks gets its rank and cause, and what a worker's hooks cost.
 
-    python -m benchmarks.workers [--trials N]
+    python -m benchmarks.workers [--trials N] [--kinds KIND...]
 
 A real server on the simulated device, with three streams beside the request that is judged. The
 stalls are those of `tests/workers/stalling_worker.py`. Exits with 1 if a target is missed.
@@ -79,13 +79,15 @@ def cost(server: StallingServer) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--trials", type=int, default=20, help="of each kind (default: 20)")
-    trials = parser.parse_args().trials
+    parser.add_argument("--kinds", nargs="*", choices=KINDS, default=list(KINDS))
+    args = parser.parse_args()
+    trials, kinds = args.trials, args.kinds
     timer = "--worker-extension-cls=benchmarks.cost.worker.HookTimer"
     with tempfile.TemporaryDirectory() as directory:
         env = {"VLLM_SERVER_DEV_MODE": "1"}
         with StallingServer(Path(directory), RANKS, timer, env=env) as server:
             server.warm_up()
-            met = [calm(server, trials), *(staged(server, kind, trials) for kind in KINDS)]
+            met = [calm(server, trials), *(staged(server, kind, trials) for kind in kinds)]
             met.append(cost(server))
             print(f"Load: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
     sys.exit(0 if all(met) else 1)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from vllm_tracing.probe.hooks.patching import patcher
 from vllm_tracing.simulator.connector import SimulatedConnector
 
 ROUNDS = 30
@@ -57,6 +58,7 @@ class HookTimer:
     def time_hooks(self):
         if self.rank != 0:
             return None
+        patcher.follow_overrides(SimulatedConnector)  # As when one is built.
         return {
             "plain": added_microseconds(has_extras=False, steps=2000, pause=0),
             "with adapters and a connector": added_microseconds(

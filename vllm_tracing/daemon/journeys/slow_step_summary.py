@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from vllm_tracing.daemon.causes.slow_step_log import SlowStepLog, Trait, Visit
-from vllm_tracing.daemon.causes.slow_steps import UNEXPLAINED, Clue
+from vllm_tracing.daemon.causes.slow_steps import LATE, NO_CPU, UNEXPLAINED, Clue
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary
 from vllm_tracing.daemon.journeys.request_summary import RequestSummary
 from vllm_tracing.schema.causes import SLOW_STEPS
 
-# Any worker of a busy host is a little late now and then.
-_LEAST_FOR_A_RANK = 0.05  # Seconds.
+# Seconds. Any worker of a busy host is a little late now and then, so that needs more.
+_LEAST_FOR_A_RANK, _LEAST_IF_ONLY_LATE = 0.025, 0.05
 # Parameters that add work to a step which its tokens do not show, by the fields of `Request`.
 _KINDS = {
     "logprobs": "logprobs",
@@ -45,8 +45,10 @@ def rank_of(clues: Mapping[Clue, float], causes: Causes) -> int | None:
     for clue, lost in clues.items():
         if clue.rank is not None and clue.engine is None:
             seconds[clue.rank] += min(lost, causes.times[clue.cause])
+    half = sum([causes.times.get(cause, 0.0) for cause in SLOW_STEPS]) / 2
     for rank, lost in seconds.items():
-        if lost > max(sum([causes.times.get(c, 0.0) for c in SLOW_STEPS]) / 2, _LEAST_FOR_A_RANK):
+        is_only_late = all(clue.cause in (LATE, NO_CPU) for clue in clues if clue.rank == rank)
+        if lost > max(half, _LEAST_IF_ONLY_LATE if is_only_late else _LEAST_FOR_A_RANK):
             return rank
     return None
 
