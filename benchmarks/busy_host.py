@@ -4,8 +4,9 @@
 
 Run it with the Python of a CPU build of vLLM, such as the `real-model` suite's. The server and the
 loops share one CPU. The client sends the same pair of requests over and over, first with no loops.
-The truth is what a pair took then, by the client's clock. A DIRECTORY that holds a recording is
-replayed through this checkout. Exits with 1 if a target is missed.
+The truth is what a pair took then by the client's clock, less the worker's wait for a CPU, which
+is next to none on a quiet host. A DIRECTORY that holds a recording is replayed through this
+checkout. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -47,9 +48,16 @@ _VARIABLES = {
 class Pair(NamedTuple):
     minute: int  # Of the loops, from 1. It is 0 before them.
     seconds: float
+    worker_waited: float
 
 
-async def _send_pairs(url: str, pairs: list[Pair], seconds: float, *, is_busy: bool) -> None:
+def _waited(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+
+
+async def _send_pairs(
+    url: str, worker: int, pairs: list[Pair], seconds: float, *, is_busy: bool
+) -> None:
     import aiohttp  # vLLM depends on it.
 
     async def post(name: str, prompt: int, answer: int) -> None:
@@ -61,8 +69,9 @@ async def _send_pairs(url: str, pairs: list[Pair], seconds: float, *, is_busy: b
     began = time.monotonic()
     async with aiohttp.ClientSession(url, raise_for_status=True) as session:
         while (start := time.monotonic()) < began + seconds:
+            minute, before = is_busy * (1 + int(start - began) // 60), _waited(worker)
             await asyncio.gather(*(post(f"{len(pairs)}x{one[0]}", *one) for one in PAIR))
-            pairs.append(Pair(is_busy * (1 + int(start - began) // 60), time.monotonic() - start))
+            pairs.append(Pair(minute, time.monotonic() - start, _waited(worker) - before))
 
 
 def record(directory: Path, quiet_seconds: float, minutes: float) -> None:
@@ -72,14 +81,15 @@ def record(directory: Path, quiet_seconds: float, minutes: float) -> None:
     pairs: list[Pair] = []
     arguments = [simulator.MODEL, *simulator.SERVE_ARGS, *_ARGUMENTS]
     with server.started(directory, arguments, _VARIABLES) as running:
-        asyncio.run(_send_pairs(running.url, pairs, quiet_seconds, is_busy=False))
+        core, cpu = psutil.Process(running.core_pid), {max(os.sched_getaffinity(0))}
+        worker = max([core, *core.children()], key=lambda one: "Worker" in one.name()).pid
+        asyncio.run(_send_pairs(running.url, worker, pairs, quiet_seconds, is_busy=False))
         loops = [subprocess.Popen([sys.executable, "-c", "while 1: pass"]) for _ in range(LOOPS)]
         try:
-            core, cpu = psutil.Process(running.core_pid), {max(os.sched_getaffinity(0))}
             engine = [thread.id for one in (core, *core.children()) for thread in one.threads()]
             for task in (*engine, *(loop.pid for loop in loops)):
                 os.sched_setaffinity(task, cpu)
-            asyncio.run(_send_pairs(running.url, pairs, 60 * minutes, is_busy=True))
+            asyncio.run(_send_pairs(running.url, worker, pairs, 60 * minutes, is_busy=True))
         finally:
             for loop in loops:
                 loop.kill()
@@ -93,8 +103,10 @@ def show(pairs: list[Pair], spans: Path) -> bool:
     for span in recording.request_spans(spans):
         number = int(recording.name_in(span["gen_ai.request.id"]).partition("x")[0])
         requests[pairs[number].minute].append(span)
-    quiet = statistics.median(pair.seconds for pair in pairs if not pair.minute)
-    print(f"With no loops, a pair took {quiet:.2f} s.\n")
+    before = [pair for pair in pairs if not pair.minute]
+    quiet = statistics.median(pair.seconds - pair.worker_waited for pair in before)
+    waited = statistics.median(pair.worker_waited for pair in before)
+    print(f"With no loops, a pair took {quiet:.2f} s, and {waited:.2f} s without a CPU.\n")
     print("| Minute | A pair took | Its steps' expected time | Excess named as CPU |")
     print("|---|---|---|---|")
     met = True

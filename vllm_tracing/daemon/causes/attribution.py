@@ -191,7 +191,12 @@ class _Split:
         own = curve.seconds(batch.work) if self._step.peers else self._expected
         # For as long as this rank waited for another's prefill, that prefill took its device.
         self._peer_device = self._scale * (self._expected - max(own, self._base))
-        seconds = self._timing.seconds - self._peer_device
+        seconds = self._timing.seconds
+        if self._expected and not self._step.rotation:
+            # The time between two reports also holds the host's delays.
+            seconds = self._timing.expected or seconds
+            self._peer_device *= seconds / (self._scale * self._expected or 1.0)
+        seconds -= self._peer_device
         for_attention = for_context = 0.0
         if own:
             no_context = curve.seconds(Work(sequences, tokens, attention, 0.0, has_prefill))

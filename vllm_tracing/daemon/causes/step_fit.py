@@ -109,7 +109,8 @@ def _curve_terms(table: Floats, graph_sizes: Sequence[int]) -> list[_Term]:
             penalty = _LIKELY if knee in (0, _USUAL_KNEE) else _POSSIBLE
             terms.append(_Term("knees", np.maximum(tokens - knee, 0), penalty, knee))
     for size in sorted({*_PLATEAUS, *graph_sizes}):
-        if fewest <= size < most:
+        # A slope seen only just below a plateau would be a guess at what a lone request takes.
+        if fewest <= (size if size in graph_sizes else size / 2) and size < most:
             penalty = _graph_penalty(size, graph_sizes) if size in graph_sizes else _UNLIKELY
             terms.append(_Term("plateaus", np.minimum(tokens, size), max(penalty, _UNLIKELY), size))
             if size in graph_sizes:
