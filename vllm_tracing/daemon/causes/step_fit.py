@@ -68,7 +68,7 @@ def fit_steps(
         noise = max(2 * _median(errors), _LEAST_NOISE)
         trust = noise / np.maximum(errors, noise)
     assert found is not None
-    return _as_fit(terms, found.tolist())
+    return _as_fit(terms, found.tolist(), fewest=int(table[1].min()))
 
 
 def _median(values: Floats) -> float:
@@ -109,24 +109,25 @@ def _curve_terms(table: Floats, graph_sizes: Sequence[int]) -> list[_Term]:
             penalty = _LIKELY if knee in (0, _USUAL_KNEE) else _POSSIBLE
             terms.append(_Term("knees", np.maximum(tokens - knee, 0), penalty, knee))
     for size in sorted({*_PLATEAUS, *graph_sizes}):
-        # A slope seen only just below a plateau would be a guess at what a lone request takes.
-        if fewest <= (size if size in graph_sizes else size / 2) and size < most:
+        if fewest <= size < most:
             penalty = _graph_penalty(size, graph_sizes) if size in graph_sizes else _UNLIKELY
-            terms.append(_Term("plateaus", np.minimum(tokens, size), max(penalty, _UNLIKELY), size))
+            # Below the smallest batch, this rise would be a guess at what a lone request takes.
+            rise = np.minimum(tokens, size) - fewest
+            terms.append(_Term("plateaus", rise, max(penalty, _UNLIKELY), size))
             if size in graph_sizes:
                 terms.append(_Term("jumps", (tokens > size) * 1.0, penalty, size))
     return terms
 
 
-def _as_fit(terms: Sequence[_Term], coefficients: Sequence[float]) -> Fit:
+def _as_fit(terms: Sequence[_Term], coefficients: Sequence[float], fewest: int) -> Fit:
     plain: dict[str, float] = {}
     past = {name: defaultdict[int, float](float) for name in ("knees", "jumps", "launch")}
     for (name, _, _, threshold), coefficient in zip(terms, coefficients, strict=True):
         if threshold is None:
             plain[name] = coefficient
         elif name == "plateaus":
-            # min(n, k) = n - max(n - k, 0)
-            past["knees"][0] += coefficient
+            # min(n, k) - fewest = max(n - fewest, 0) - max(n - k, 0)
+            past["knees"][fewest] += coefficient
             past["knees"][threshold] -= coefficient
         else:
             past[name][threshold] += coefficient
