@@ -206,6 +206,20 @@ def test_in_a_pipeline_a_request_also_loses_what_holds_up_the_batch_before_its_o
     assert sum(map(slow_time, verdicts.values())) < 0.01 * truths["others_prefill"].total()
 
 
+@pytest.mark.parametrize("curve", ["stairs", "fitted"])
+def test_a_short_prompt_owes_what_leaving_it_out_would_have_saved(curve):
+    """On a device that pads its batches, that is next to nothing."""
+    busy = Busy(curve)
+    busy.chat(30, rate=9)
+    short, long = busy.arrive(60, 1), busy.arrive(6000, 1)
+    decoding, chunks = plan = busy.plan()
+    busy.step(plan)
+    assert chunks.keys() == {short, long}
+    linear = 60 * 36.8e-6 * len(decoding)
+    owes = busy.verdicts()[short.name].owes
+    assert owes == pytest.approx(linear * (curve == "fitted"), abs=0.3 * linear)
+
+
 def test_a_context_grows_by_the_drafts_that_were_accepted():
     """By one token a step, the long answer's context would seem a third as large."""
     busy = Busy(noise=0.005, num_speculative_tokens=2)

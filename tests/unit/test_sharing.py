@@ -83,6 +83,15 @@ def test_long_contexts_are_blamed_on_their_tenant():
     assert verdict["vllm.slowdown"] == pytest.approx(1 + beside / alone(victim), rel=0.1)
 
 
+def test_a_long_prompt_on_a_calm_server_is_its_own_cause():
+    busy = Busy()
+    busy.chat(20, rate=7)
+    long = busy.arrive(12_000, 5)
+    busy.chat(2, rate=7)
+    verdict = busy.verdicts()[long.name]
+    assert verdict["vllm.cause.name"] == verdict["vllm.cause.ttft_name"] == "own_prefill"
+
+
 def test_a_requests_own_choices_are_its_own_work():
     busy = Busy()
     first = busy.arrive(8000, 200, http=False, choices=4)

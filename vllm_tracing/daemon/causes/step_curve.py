@@ -38,9 +38,12 @@ class StepCurve:
     with_prefill: float = 0.0  # Such a step runs in many small CUDA graphs instead of one.
     knees: Thresholds = ()  # Further seconds, or fewer, for each token past these.
     jumps: Thresholds = ()  # Past the largest graph, the host launches each kernel by itself.
+    tile: int = 1  # A batch of over two tiles costs as much as whole ones.
 
     def seconds(self, work: Work) -> float:
         tokens, context = work.tokens, work.context
+        if tokens > 2 * self.tile:
+            tokens += -tokens % self.tile
         total = self.constant + self.per_sequence * work.sequences + self.per_token * tokens
         total += self.per_attention * work.attention + self.per_context * context
         if work.has_prefill:
@@ -49,7 +52,7 @@ class StepCurve:
             if tokens > knee:
                 total += slope * (tokens - knee)
         for size, jump in self.jumps:
-            if tokens > size:
+            if work.tokens > size:
                 total += jump
         return total
 
@@ -65,7 +68,7 @@ class StepCurve:
             else float(value)
             for name, value in terms.items()
         }
-        return cls(**fields)
+        return cls(**{**fields, "tile": max(int(terms.get("tile", 1)), 1)})
 
 
 class Observation(NamedTuple):

@@ -22,6 +22,9 @@ _USUAL_GRAPH_SIZE = 512
 _SHORT_CONTEXT = 1024  # What so little costs would be noise, and then be multiplied by thousands.
 # Where the steps cannot tell two terms apart, the one with the lower penalty is taken.
 _LIKELY, _POSSIBLE, _UNLIKELY = 1e-5, 1e-4, 1e-3
+# A GPU's matrix kernels work in tiles, whose padding takes a short prompt for free. Once enough
+# steps are large, that is assumed unless it raises their error by more than this factor.
+_TILE, _ENOUGH_FOR_TILES, _ERROR_WITH_TILES = 128, 32, 1.02
 _ROUNDS, _NEIGHBOURS = 4, 4
 # Errors below this count by their squares, so that the expected times add up to the real ones.
 _LEAST_NOISE = 0.08
@@ -37,12 +40,24 @@ class _Term(NamedTuple):
 def fit_steps(
     observations: Sequence[Observation], weights: ArrayLike = 1.0, graph_tokens: int | None = None
 ) -> Fit:
-    """Minimises Huber's loss of the relative errors, so short steps count as much as long ones."""
     table = np.array([(*seen.work, *seen[1:]) for seen in observations], dtype=float).T
+    fit, errors = _fit(table, weights, graph_tokens, tile=1)
+    is_large = table[1] > 2 * _TILE
+    if is_large.sum() < _ENOUGH_FOR_TILES:
+        return fit
+    tiled, tiled_errors = _fit(table, weights, graph_tokens, _TILE)
+    is_tiled = tiled_errors[is_large].sum() < _ERROR_WITH_TILES * errors[is_large].sum()
+    return tiled if is_tiled else fit
+
+
+def _fit(
+    table: Floats, weights: ArrayLike, graph_tokens: int | None, tile: int
+) -> tuple[Fit, Floats]:
+    """Minimises Huber's loss of the relative errors, so short steps count as much as long ones."""
     has_prefill, (seconds, lacks, holds, continues, disturbed) = table[4] > 0, table[-5:]
     importance = np.asarray(weights) * (1 - disturbed / 2)
     graph_sizes = (graph_tokens,) if graph_tokens else _GRAPH_SIZES
-    terms = _curve_terms(table, graph_sizes)
+    terms = _curve_terms(table, graph_sizes, tile)
     if not has_prefill.all():
         terms.append(_Term("continued", continues, 10 * _UNLIKELY))
     of_curve = len(terms)
@@ -68,7 +83,12 @@ def fit_steps(
         noise = max(2 * _median(errors), _LEAST_NOISE)
         trust = noise / np.maximum(errors, noise)
     assert found is not None
-    return _as_fit(terms, found.tolist(), fewest=int(table[1].min()))
+    fit = _as_fit(terms, found.tolist(), tile, fewest=int(_padded(table[1], tile).min()))
+    return fit, np.minimum(errors, noise)
+
+
+def _padded(tokens: Floats, tile: int) -> Floats:
+    return np.where(tokens > 2 * tile, tokens + -tokens % tile, tokens)
 
 
 def _median(values: Floats) -> float:
@@ -87,8 +107,9 @@ def _graph_penalty(size: int, sizes: Sequence[int]) -> float:
     return _POSSIBLE if len(sizes) == 1 or size in (0, _USUAL_GRAPH_SIZE) else 10 * _UNLIKELY
 
 
-def _curve_terms(table: Floats, graph_sizes: Sequence[int]) -> list[_Term]:
-    sequences, tokens, attention, context, has_prefill = table[:5]
+def _curve_terms(table: Floats, graph_sizes: Sequence[int], tile: int) -> list[_Term]:
+    sequences, unpadded, attention, context, has_prefill = table[:5]
+    tokens = _padded(unpadded, tile)
     terms = [
         _Term("constant", np.ones(len(tokens)), 0),
         _Term("per_sequence", sequences, _POSSIBLE),
@@ -115,11 +136,11 @@ def _curve_terms(table: Floats, graph_sizes: Sequence[int]) -> list[_Term]:
             rise = np.minimum(tokens, size) - fewest
             terms.append(_Term("plateaus", rise, max(penalty, _UNLIKELY), size))
             if size in graph_sizes:
-                terms.append(_Term("jumps", (tokens > size) * 1.0, penalty, size))
+                terms.append(_Term("jumps", (unpadded > size) * 1.0, penalty, size))
     return terms
 
 
-def _as_fit(terms: Sequence[_Term], coefficients: Sequence[float], fewest: int) -> Fit:
+def _as_fit(terms: Sequence[_Term], coefficients: Sequence[float], tile: int, fewest: int) -> Fit:
     plain: dict[str, float] = {}
     past = {name: defaultdict[int, float](float) for name in ("knees", "jumps", "launch")}
     for (name, _, _, threshold), coefficient in zip(terms, coefficients, strict=True):
@@ -136,4 +157,4 @@ def _as_fit(terms: Sequence[_Term], coefficients: Sequence[float], fewest: int) 
         tuple(sorted(pair for pair in amounts.items() if pair[1])) for amounts in past.values()
     )
     continued = plain.pop("continued", 0.0)
-    return Fit(StepCurve(**plain, knees=knees, jumps=jumps), launch, continued)
+    return Fit(StepCurve(**plain, knees=knees, jumps=jumps, tile=tile), launch, continued)

@@ -182,8 +182,8 @@ def _find_unusual(
             break
         if baseline is None or cause in ("unknown", "queue_unknown"):
             continue
-        # Any server's batches grow and shrink, and its decoding slows down a little with them.
-        if cause == "others_decode" and losses[cause] < verdict.own_work / 2:
+        # Any server's batches grow and shrink, so this is news only once it doubles the time.
+        if cause == "others_decode" and losses[cause] < verdict.own_work:
             continue
         is_unusual = baseline.is_unusual(cause, losses[cause], verdict.seconds, start)
         # Only sharing steps is normal on any server.
