@@ -17,7 +17,7 @@ Recordings that DIRECTORY already holds are only scored. It exits with 1 if a ta
 
 import argparse
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.accuracy import replayed
@@ -41,7 +41,7 @@ def recorded(runs: dict[str, scenes.Run], args: argparse.Namespace) -> list[tupl
     """Each with its trace file. Those that are missing are made side by side."""
     directories = {args.directory / name: run for name, run in runs.items()}
     missing = {d: run for d, run in directories.items() if not is_recorded(d, recording.RUN)}
-    with ProcessPoolExecutor(max(len(missing), 1)) as pool:
+    with ThreadPoolExecutor(max(len(missing), 1)) as pool:
         list(pool.map(scenes.record, missing, missing.values()))
     return [(Recording.load(d), spans_of(d, args)) for d in directories]
 
