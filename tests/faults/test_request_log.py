@@ -71,6 +71,27 @@ def test_what_a_span_processor_hides_is_hidden_in_the_log(file, tmp_path):
         assert read_traces([str(path)]).table.columns["model"].tolist() == ["hidden"] * 3
 
 
+@pytest.mark.parametrize(("tenant", "shown"), [("batch", "batch"), (example_plugins.PROMPT, "")])
+def test_the_timeline_names_who_holds_the_slots_unless_that_is_hidden(
+    file, tmp_path, tenant, shown
+):
+    variables = {
+        "PYTHONPATH": example_plugins.install_examples(tmp_path / "site"),
+        "TRACE_VLLM_SPAN_PROCESSOR": example_plugins.REDACTOR,
+    }
+    with running_rig(TRACE_VLLM_FILE=file, **variables) as rig:
+        requests = [rig.script.arrive(tenant=name) for name in (tenant, tenant, tenant, "chat")]
+        rig.script.step(prefill={each: each.prompt for each in requests}, reason="max_num_seqs")
+        rig.script.finish(*requests)
+        rig.send()
+        assert rig.flush()
+        (dump := tmp_path / "dump.jsonl").write_bytes(b"".join(rig.recorded()))
+    [timeline] = read_traces([str(dump)]).timelines
+    held = [(s.wait_reason, s.holder, s.holder_share) for s in timeline.seconds if s.wait_reason]
+    assert held == [("max_num_seqs", shown, 0.75)]
+    assert example_plugins.PROMPT not in file.read_text()
+
+
 @pytest.mark.parametrize("decision", [r.SAMPLED, r.OUTSIDE_RATIO])
 def test_time_spent_on_another_file_is_named_and_left_out_of_the_rate(file, tmp_path, decision):
     with running_rig(TRACE_VLLM_FILE=file) as rig:

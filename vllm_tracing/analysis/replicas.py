@@ -91,7 +91,8 @@ def _compare_loads(peers: list[Replica]) -> None:
     edges = np.linspace(first.min(), last.max() + 1000, _BLOCKS + 1)
     # Only the blocks in which it was up beside another count, as the fleet's load and size vary.
     middles = (edges[:-1] + edges[1:]) / 2
-    is_up = (first[:, None] < middles) & (middles < last[:, None])
+    slack = 3 * (last - first) / [replica.table.size for replica in peers]  # Arrivals have gaps.
+    is_up = ((first - slack)[:, None] < middles) & (middles < (last + slack)[:, None])
     for unit in ("requests", "tokens"):
         loads = is_up * np.array(
             [np.histogram(t["start_ns"], edges, weights=_amounts(t, unit))[0] for t in tables]

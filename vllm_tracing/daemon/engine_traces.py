@@ -2,13 +2,18 @@
 
 import threading
 
+from msgspec.structs import replace
+
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.attributes import name_of
+from vllm_tracing.schema.request import Request
 
 _DELIVERY_TIMEOUT = 5.0
+_TENANT = name_of(Request, "tenant")
 
 
 class EngineTraces:
@@ -40,6 +45,17 @@ class EngineTraces:
             self._recorder.add(spans)
         else:
             self._recorder.pin(repeat_as, spans)
+
+    def hide_tenants(self, span: Span, attribute: str) -> None:
+        """A span processor knows a tenant by its usual attribute, and may hide the names listed."""
+        listed = span.attributes.get(attribute)
+        if not isinstance(listed, list) or not settings.SPAN_PROCESSOR.get():
+            return
+        tenants = list(dict.fromkeys(filter(None, listed)))
+        asked = [replace(span, attributes={_TENANT: tenant}) for tenant in tenants]
+        answers = zip(tenants, self._exporter.process(asked) or (), strict=False)
+        shown = {tenant: str(answer.attributes.get(_TENANT) or "") for tenant, answer in answers}
+        span.attributes[attribute] = [shown.get(tenant, "") for tenant in listed]
 
     def deliver_now(self) -> None:
         """Send the queued traces and the metrics ahead of their timers, without waiting."""

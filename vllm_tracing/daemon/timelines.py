@@ -13,7 +13,9 @@ from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.publisher import wall_offset
 from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.records import EngineInfo, StepDone
+from vllm_tracing.schema.steps import EngineSecond
 
 _WRITE_EVERY = 10 * SECOND
 _MODEL_EVERY = 60 * SECOND
@@ -74,6 +76,7 @@ class Timelines(Part):
         for engine, followed in list(self._engines.items()):
             is_gone = engine not in self._table.engines
             for span in followed.timeline.take(clock, wall, everything=everything or is_gone):
+                self._traces.hide_tenants(span, name_of(EngineSecond, "holder"))
                 self._traces.publish([span], file_only=self._file_only)
             steps = engine.history.model.steps
             is_due = (
