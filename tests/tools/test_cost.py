@@ -62,6 +62,8 @@ def test_each_half_of_a_split_request_is_priced_by_its_node(tool, tmp_path):
     assert whole["requests"]["input_tokens"] == 100
     nodes = tool("explain", *paths, "--price", "3600", "--json", "--by", "server").json["cost"]
     assert {g["value"]: g["cost"] for g in nodes["groups"]} == approx({"prefill": 4, "decode": 0.2})
+    assert nodes["requests"] == approx(whole["requests"])
+    assert "judged by itself" in tool("explain", *paths, "--slo=ttft=1s", "--by=server").prose
 
 
 @pytest.mark.parametrize("price", ["2.50", "$2.50", "2,50 €", " 2.5"])

@@ -59,7 +59,7 @@ def test_the_text_leads_with_it(explain):
     assert "85% met it (TTFT within 1.00 s, TPOT within 300 ms): 60 of 400 requests missed" in text
     assert "TTFT 40 queue: kv_cache 75%, own prefill 25% TPOT 20 slow steps: GC 100%" in text
     assert "batch 30 30 0% 0.00 TTFT, queue: kv_cache" in text
-    assert "Most did from 08:00:30" in text
+    assert "That at 08:00:30 has the most misses: 20 of 20" in text
 
 
 def test_it_follows_the_selection(explain):

@@ -98,6 +98,7 @@ def slo_json(found: Attainment, by: str | None = None) -> Json:
     return {
         "limits": found.slo.limits,
         **found.whole._asdict(),
+        "halves": found.halves,
         "tenants": groups("tenant") if any(found.groups["tenant"]) else [],
         "servers": groups("server"),
         "groups": groups(by) if by else None,

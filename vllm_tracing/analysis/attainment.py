@@ -45,6 +45,7 @@ class Attainment(NamedTuple):
     omitted: dict[str, int]
     slice_ns: int
     over_time: dict[int, Tally]  # By the start of a slice in which requests arrived.
+    halves: int  # The rows that are only one node's half of a split request.
 
 
 def _ledger_to_first_token(table: Table) -> Ledger:
@@ -150,4 +151,5 @@ def attainment_of(
     own_rate = rate and float(judged.weights.sum()) / (slice_ns / 1e9)
     slices = groups_in(starts // slice_ns * slice_ns)
     over_time = {start_ns: tally(judged, own_rate, rows) for start_ns, rows in slices.items()}
-    return Attainment(slo, tally(judged, rate), groups, omitted, slice_ns, over_time)
+    halves = int(np.count_nonzero(judged.table.columns["split_role"]))
+    return Attainment(slo, tally(judged, rate), groups, omitted, slice_ns, over_time, halves)

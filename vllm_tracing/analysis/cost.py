@@ -128,6 +128,9 @@ def costs_of(
     inputs, outputs = (
         np.nan_to_num(table.columns[name]) * weights for name in ("input_tokens", "output_tokens")
     )
+    as_prefill, as_decode = (table.columns["split_role"] == role for role in ("prefill", "decode"))
+    if as_prefill.any() and as_decode.any():  # Both halves report the prompt and the first token.
+        inputs[as_decode], outputs[as_prefill] = 0, 0
 
     def bill(rows: Column | slice) -> Bill:
         hours = float(used[rows].sum()) / 3600

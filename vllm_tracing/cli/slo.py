@@ -85,8 +85,9 @@ def _over_time(found: Attainment, terminal: Terminal, with_date: bool) -> list[s
         for time_ns in (min(slices), max(slices) + length, worst)
     )
     words = (
-        f"Each mark is the share that missed in {duration(length / 1e9)}. Most did from {at}, "
-        f"when {share_met(slices[worst].attainment)} met it ({_main_miss(slices[worst])})."
+        f"Each mark is the share that missed in {duration(length / 1e9)}. That at {at} has the "
+        f"most misses: {slices[worst].missed:,} of {slices[worst].requests:,} "
+        f"({_main_miss(slices[worst])})."
     )
     return ["", f"  {first} {terminal.paint(strip, 'red')} {last}", *terminal.wrap(words, "dim")]
 
@@ -110,6 +111,9 @@ def slo_lines(found: Attainment, terminal: Terminal, by: str | None, with_date: 
         f"{share_met(whole.attainment)} met it ({found.slo.in_words()}): {whole.missed:,} of "
         f"{count(whole.requests, 'request')} missed.{goodput}"
     )
+    if found.halves:
+        note = "Each node's half is judged by itself here. Clients wait for both, and miss more."
+        lines += terminal.wrap(note, "yellow")
     rows = [
         [LIMITS.get(limit, limit), f"{sum(causes.values()):,}", terminal.text(_causes(causes))]
         for limit, causes in whole.misses.items()
