@@ -1,14 +1,16 @@
 """vLLM's own scheduler on the virtual clock, in cases small enough to work out by hand."""
 
+import contextlib
 import dataclasses
 import random
 
 import pytest
 
-from tests.replay.support import CURVE, SETTINGS
+from tests.replay.support import CURVE, SETTINGS, engine, request
+from tests.tools import tracefile
 from vllm_tracing.daemon.causes.step_curve import Fit
+from vllm_tracing.replay import process
 from vllm_tracing.replay.jobs import Arrival, Job, Segment
-from vllm_tracing.replay.process import replayer
 from vllm_tracing.schema.slo import Slo
 
 FIT = Fit(CURVE)
@@ -99,9 +101,14 @@ for _name, _settings in COASTING.items():
 
 
 @pytest.fixture(scope="module")
-def results():
-    with replayer() as run:
-        return dict(zip(JOBS, run(list(JOBS.values()), lambda share: None), strict=True))
+def run():
+    with process.replayer() as run_jobs:
+        yield run_jobs
+
+
+@pytest.fixture(scope="module")
+def results(run):
+    return dict(zip(JOBS, run(list(JOBS.values()), lambda share: None), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -200,6 +207,16 @@ def test_a_full_cache_preempts_the_later_request(results):
 def test_settings_that_cannot_serve_the_traffic_are_refused(results):
     assert results["no room"].refusal == "The KV cache holds 304 tokens, and a request has 399."
     assert "max_num_batched_tokens (8) must be" in results["contradictory"].refusal
+
+
+def test_capacity_is_what_the_slots_can_turn_over(run, tool, tmp_path, monkeypatch):
+    """Two slots each serve a request in 11 steps of 40 ms, and prompts this short are free."""
+    monkeypatch.setattr(process, "replayer", lambda: contextlib.nullcontext(run))
+    spans = [*engine(max_num_seqs=2), *(request(t, prompt=40) for t in range(30))]
+    path = tracefile.write(tmp_path / "t", spans)
+    answer = tool("capacity", path, "--slo=ttft=1s", "--json").json
+    assert answer["requests_a_second"] == pytest.approx(2 / 0.44, rel=0.04)
+    assert answer["limited_by"]["cause"] == "queue_max_num_seqs"
 
 
 def test_a_replay_is_repeatable(results):

@@ -63,12 +63,13 @@ class Job:
 
 
 def can_coast(settings: Mapping[str, Any]) -> bool:
-    """Whether a decoder gets one token in each step, as a matter of course."""
+    """Whether a decoder gets one token in each step, and the scheduler need not know more."""
     return not (
         settings.get("num_speculative_tokens")
         or settings.get("pipeline_parallel_size", 1) > 1
         or settings.get("prefill_schedule_interval", 1) > 1
         or settings.get("long_prefill_token_threshold_adaptive")
+        or settings.get("max_loras")  # Some releases count only the scheduled requests' adapters.
     )
 
 
