@@ -87,12 +87,12 @@ def write(path: Path, journeys: Iterable[Any], spans: int) -> tuple[int, int]:
 def run(*words: object, cwd: Path | None = None) -> tuple[Cost, bytes]:
     command = [sys.executable, "-m", "vllm_tracing", *map(str, words)]
     with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(command, cwd=cwd, stdout=output, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(command, cwd=cwd, stdout=output)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
         if process.returncode:
-            sys.exit(output.read().decode())
+            sys.exit(process.returncode)
         return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6), output.read()
 
 

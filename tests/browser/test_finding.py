@@ -215,7 +215,6 @@ def test_a_busy_page_fits_a_phone(open_page, recorded_report):
     ("link", "message"),
     [
         ("#request=00000000000000ff", "Request 00000000000000ff is not in this report"),
-        ("#00000000000000ff", "Request 00000000000000ff is not in this report"),
         ("#tenant=nobody", "has no tenant “nobody”"),
         ("#from=2001-01-01T00:00Z&to=2001-01-02T00:00Z", "period in the address is not in"),
         ("#from=noon&slower=x", "a time that cannot be read"),
@@ -228,7 +227,7 @@ def test_a_link_to_something_missing_says_so(open_report, link, message):
     assert len(lanes(page)) == 7
 
 
-def test_a_link_of_the_first_release_opens_its_request(open_report):
+def test_a_link_opens_its_request(open_report):
     journeys = incidents()
     page = open_report(journeys.values(), address=f"#request={journeys['queued'].span_id}")
     expect(title(page)).to_have_text("queued")

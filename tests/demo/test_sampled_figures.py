@@ -14,7 +14,7 @@ from tests.support.server import Server
 from tests.support.traces import Caller
 from tests.support.waiting import eventually
 
-REQUESTS, A_SECOND = 100, 25
+REQUESTS, A_SECOND = 80, 40
 
 
 class Call(NamedTuple):
@@ -31,8 +31,8 @@ def server(tmp_path_factory):
         "TRACE_VLLM_TENANT": "header:x-tenant",
         "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
     }
-    # Few slots, so that a queue forms, and sampling keeps the slow requests.
-    with Server(tmp_path_factory.mktemp("server"), "--max-num-seqs", "8", env=env) as server:
+    # Few slots, so that a queue of seconds forms, and sampling keeps the slow requests.
+    with Server(tmp_path_factory.mktemp("server"), "--max-num-seqs", "3", env=env) as server:
         server.complete("Hello")
         yield server
 

@@ -213,6 +213,10 @@ def test_cut_off_gzip_gives_what_came_before(read):
     assert "the compressed data is cut off" in traces.warnings[0]
 
 
+def test_half_of_a_surrogate_pair_from_a_back_end_costs_only_itself(read):
+    assert ids(read(text_of([journey("a-HALF")]).replace("HALF", "\\ud800"))) == ["a-?"]
+
+
 def test_a_line_too_long_to_hold_is_skipped(read, monkeypatch):
     monkeypatch.setattr(scanner, "MAX_LINE", 20_000)
     long = journey("long", values={"gen_ai.input.messages": "x" * 50_000})

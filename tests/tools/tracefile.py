@@ -36,7 +36,7 @@ HOSTILE_IDS = [
     '"><img src=x onerror="window.pwned=1"><!--<script>',
     "esc\x1b[2J\x1b]0;title\x07\r\nforged\x9b31m",
     "bidi\u202egnp.exe\u2066\u200b\u2028",
-    "@SCRIPT@ @DATA@ ${x} \\u003c lone\ud800",
+    "@SCRIPT@ @DATA@ ${x} \\u003c",
     "宽字符-😀-" + "x" * 240,
 ]
 
