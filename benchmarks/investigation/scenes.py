@@ -129,13 +129,11 @@ def scene_runs(seed: int) -> dict[str, Run]:
 
 
 def stretch_runs(seed: int) -> dict[str, Run]:
-    unequal = stretches("slower", 10, slow=1.15) + stretches("slow", 2, slow=1.3)
-    unequal += stretches("loaded", 2, load=1.5)
-    first = 1000 * (seed - 1)
+    every = stretches("equal", 28) + stretches("slower", 10, slow=1.15)
+    every += stretches("slow", 2, slow=1.3) + stretches("loaded", 2, load=1.5)
     return {
-        f"fleet-{seed}/equal-a": Run(HALF, stretches("equal", 14), first + 500),
-        f"fleet-{seed}/equal-b": Run(HALF, stretches("equal", 14), first + 600),
-        f"fleet-{seed}/unequal": Run(HALF, unequal, first + 700),
+        f"fleet-{seed}/{n}": Run(HALF, every[7 * n : 7 * n + 7], 1000 * seed - 500 + 10 * n)
+        for n in range(6)
     }
 
 

@@ -171,7 +171,10 @@ def _slo_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
         yield Row("slo", f"missed_{limit}", name, "share", *missed)
 
 
-def _latency_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
+def _latency_rows(sides: list[Side], noise: Sides, load: list[Row]) -> Iterator[Row]:
+    # A side that happened to get more tokens a second is slower by about as much.
+    arrivals, *lengths = (row.ratio or 1.0 for row in _work(load))
+    extra = max(arrivals * max(lengths, default=1.0), 1.0)
     known, work = (work_of(side.traces.timelines) for side in sides)
     if factor := factor_of(work, known):
         step, margin = float(np.median(work.time)), max(factor.margin, _LEAST_SPEED_MARGIN)
@@ -184,7 +187,7 @@ def _latency_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
             if measure in _CHECKED and old:
                 found = noise.margin(measure, partial(np.percentile, q=rank), _RANKS[rank])
                 least = max(_LEAST_MARGIN, 1 + _LEAST_SECONDS / old * (measure != "per_token"))
-                row = row._replace(margin=_at_least(found, least))
+                row = row._replace(margin=_at_least(found and found * extra, least))
             yield row
 
 
@@ -201,7 +204,8 @@ _ENGINE_ROWS: dict[str, tuple[str, Unit]] = {
 
 def _rows(sides: list[Side]) -> list[Row]:
     noise = Sides([side.traces.table for side in sides])
-    rows = [*_slo_rows(sides, noise), *_load_rows(sides, noise), *_latency_rows(sides, noise)]
+    load = list(_load_rows(sides, noise))
+    rows = [*_slo_rows(sides, noise), *load, *_latency_rows(sides, noise, load)]
     old, new = ({t.cause: t.seconds / s.figures.requests for t in s.figures.causes} for s in sides)
     for cause in sorted(old | new, key=lambda each: -abs(new.get(each, 0) - old.get(each, 0))):
         seconds = old.get(cause, 0.0), new.get(cause, 0.0)
