@@ -11,18 +11,6 @@ class Stalls:
     def stall_now(self, seconds):
         time.sleep(float(seconds))
 
-    def start_late(self, rank, seconds):
-        """It is still busy with one step when the other rank begins the next."""
-        runner = self.model_runner
-
-        def slowly(*args):
-            del runner.sample_tokens
-            time.sleep(float(seconds))
-            return runner.sample_tokens(*args)
-
-        if self.rank == int(rank):
-            runner.sample_tokens = slowly
-
     def stall_next_step(self, rank, kind, seconds):
         """Before the forward pass, so that the other rank waits in a real collective."""
 

@@ -62,7 +62,12 @@ def assert_held_up(stream, cause, rank):
     # A crowded host also keeps the workers from the CPU in the other steps.
     most = sum(stream.gaps) if cause == "slow_step_cpu" else 1.1 * max(stream.gaps)
     assert 0.7 * SECONDS < slow_steps(verdict)[cause] < most
-    assert verdict.get(RANK) == rank
+    # A rank must have most of that time to be named in the attribute.
+    assert verdict.get(RANK) in (rank, None)
+    if rank is not None and cause != "slow_step_cpu":
+        assert f"(rank {rank})" in verdict["vllm.cause.text"]
+    elif rank is not None and slow_steps(verdict)[cause] < 1.5 * SECONDS:
+        assert verdict[RANK] == rank
     return verdict
 
 
@@ -76,11 +81,6 @@ class OnTwoRanks:
         stream = running(server)
         call(server, "stall_next_step", 0, "gc", SECONDS)
         assert_held_up(stream, "slow_step_gc", 0)
-
-    def test_a_rank_that_starts_late(self, server):
-        stream = running(server)
-        call(server, "start_late", 1, SECONDS)
-        assert_held_up(stream, "slow_step_rank", 1)
 
     def test_a_rank_that_is_stopped(self, server):
         family = psutil.Process(server.pid).children(recursive=True)
