@@ -107,6 +107,7 @@ suites:
     components: [base, probe, daemon]
     vllm: [cpu]
     default: false  # It needs a third party's build. CI runs this one too.
+    alone: true  # Two ranks that spin need both of a small host's cores.
   real-model:
     tests: [tests/real_model]
     components: [base, probe, daemon]
