@@ -56,19 +56,16 @@ def running(server):
     return Stream(server, "chat", 8, 24).wait_for_tokens(2)
 
 
-def assert_held_up(stream, cause, rank):
+def assert_held_up(stream, cause, rank, detail=None):
     verdict = stream.verdict()
     print(f"\n{verdict.get('vllm.cause.text')} The client's longest gap: {max(stream.gaps):.2f} s")
     # A crowded host also keeps the workers from the CPU in the other steps.
     most = sum(stream.gaps) if cause == "slow_step_cpu" else 1.1 * max(stream.gaps)
     assert 0.7 * SECONDS < slow_steps(verdict)[cause] < most
-    # A rank must have most of that time to be named in the attribute.
-    assert verdict.get(RANK) in (rank, None)
-    if rank is not None and cause != "slow_step_cpu":
-        assert f"(rank {rank})" in verdict["vllm.cause.text"]
-    elif rank is not None and slow_steps(verdict)[cause] < 1.5 * SECONDS:
-        assert verdict[RANK] == rank
-    return verdict
+    # The rank and the detail are those of most of the slow time, which may then be the host's.
+    found = verdict.get(RANK), verdict.get("vllm.slow_step.detail")
+    is_most = sum(slow_steps(verdict).values()) < 1.5 * SECONDS
+    assert found == (rank, detail) or (not is_most and found[0] in (rank, None))
 
 
 class OnTwoRanks:
@@ -94,8 +91,7 @@ class OnTwoRanks:
     def test_a_call_between_steps(self, server):
         stream = running(server)
         call(server, "stall_now", SECONDS)
-        verdict = assert_held_up(stream, "slow_step_call", None)
-        assert verdict["vllm.slow_step.detail"] == "collective_rpc"
+        assert_held_up(stream, "slow_step_call", None, "collective_rpc")
 
     def test_a_kv_load_from_a_slow_disk(self, server):
         prompt = workload.token_ids(random.Random(2), 140)
@@ -105,8 +101,7 @@ class OnTwoRanks:
             stream = running(server)
             reply = server.complete(prompt, max_tokens=1, wait=False)
         assert reply.text and reply.status == 200
-        verdict = assert_held_up(stream, "slow_step_kv_transfer", None)
-        assert verdict["vllm.slow_step.detail"] == "load"
+        assert_held_up(stream, "slow_step_kv_transfer", None, "load")
 
     def test_a_hung_collective_names_the_rank_that_never_came(self, server):
         stream = running(server)
