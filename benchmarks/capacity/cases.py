@@ -91,6 +91,7 @@ SIMULATED = {
     "chat-drafts": Case(chat, 1.6, "ttft=2s,tpot=120ms", _STAIRS, _FLAGS | _DRAFTS, is_tuned=True),
 }
 _RANKS = {"data-parallel-size": 2, "hf-overrides": json.dumps(simulator.EXPERTS)}
+_RANKS |= {"api-server-count": 1}
 # These run only by name.
 MORE = {
     "chat-ranks": Case(chat, 2.4, "ttft=2s,tpot=200ms", _STAIRS, _FLAGS | _RANKS),

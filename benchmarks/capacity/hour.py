@@ -7,12 +7,16 @@ Azure's CSV files, so it shows the command's time, and with --whole what stretch
 """
 
 import argparse
+import contextlib
 import itertools
 import json
-import subprocess
+import os
 import sys
+import tempfile
 import time
 from pathlib import Path
+
+import psutil  # vLLM depends on it.
 
 from benchmarks import workload
 from tests.replay import support
@@ -52,10 +56,19 @@ def main() -> None:
     if not args.file.exists():
         write(args.file, args.workload)
     words = ["capacity", str(args.file), "--slo=ttft=1s,tpot=50ms", "--json", *more]
-    start = time.monotonic()
-    output = subprocess.check_output([sys.executable, "-m", "vllm_tracing", *words])
-    answer = json.loads(output)
-    print(f"{answer['requests']:,} requests in {time.monotonic() - start:.0f} s")
+    start, cpu = time.monotonic(), {}
+    with tempfile.TemporaryFile() as output:
+        command = psutil.Popen([sys.executable, "-m", "vllm_tracing", *words], stdout=output)
+        while command.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for each in (command, *command.children(recursive=True)):
+                    cpu[each.pid] = sum(each.cpu_times()[:2])
+            time.sleep(0.5)
+        output.seek(0)
+        answer = json.load(output)
+    seconds, load = time.monotonic() - start, os.getloadavg()[0]
+    print(f"{answer['requests']:,} requests in {seconds:.0f} s, at a load of {load:.1f}.")
+    print(f"Its processes took {sum(cpu.values()):.0f} s of CPU time.")
     print({name: answer[name] for name in ("max_load", "max_load_range", "peak_max_load")})
 
 

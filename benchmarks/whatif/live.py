@@ -116,6 +116,9 @@ def _serve(words: list[str], variables: dict[str, str], log: Path) -> None:
         os.dup2(file.fileno(), 2)
     os.environ.update(variables)
     sys.argv = ["vllm", "serve", simulator.MODEL, *words]
+    if any(word.startswith("--data-parallel-size") for word in words):
+        # The ranks of a forked server never meet.
+        os.execv(sys.executable, [sys.executable, "-m", main.__module__, *sys.argv[1:]])
     main()
 
 
@@ -124,11 +127,12 @@ async def connected(servers: dict[str, tuple[str, Any]]) -> AsyncIterator[Any]:
     """An HTTP session, once every server answers."""
     import aiohttp  # vLLM depends on it.
 
+    deadline = time.time() + 240
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http:
         for name, (url, process) in servers.items():
             while True:
-                if not process.is_alive():
+                if not process.is_alive() or time.time() > deadline:
                     raise RuntimeError(f"The server of {name} did not start. See its server.log.")
                 with contextlib.suppress(aiohttp.ClientError):
                     async with http.get(f"{url}/health"):

@@ -137,6 +137,16 @@ def test_a_long_file_is_replayed_in_stretches_and_its_peak_sets_the_replicas(
     assert "08:16:40 to 08:17:29, the busiest" in " ".join(answer["notes"])
 
 
+def test_a_loose_limit_is_not_met_by_a_stretch_that_ends_before_its_queue_shows(
+    capacity, monkeypatch
+):
+    monkeypatch.setattr(stretches, "_BUDGET", 0.1)
+    monkeypatch.setattr(stretches, "_FEWEST_REQUESTS", 100)
+    answer = capacity(map(request, range(1000)), "--slo=ttft=30s", "--json").json
+    assert len(answer["stretches"]) == 1
+    assert "may be too high" in " ".join(answer["notes"])
+
+
 def test_a_replay_that_is_off_ends_the_search_with_no_answer(capacity, jobs):
     slower = [request(t, slower=1.4) for t in range(30)]
     result = capacity(slower, SLO, "--tune", "--json")

@@ -11,9 +11,8 @@ from vllm_tracing.replay.jobs import CannotReplay
 from vllm_tracing.replay.prediction import Prediction, early_doubts, predict
 from vllm_tracing.replay.process import OnProgress, RunJobs
 from vllm_tracing.replay.search import Limit, Search
+from vllm_tracing.replay.stretches import WAIT_WITHOUT_LIMIT
 
-# TPOT alone is met at any load by a server that lets its queue grow, so the wait gets a limit too.
-_LONGEST_WAIT = 10.0
 _PEAK_REPLAYS = 2.0
 _FEW_MISSES = 5
 
@@ -83,7 +82,7 @@ def find_capacity(
     slo, notes = experiment.slo, []
     if slo and slo.ttft is None and slo.duration is None:
         waits = experiment.measured().latency.get("first_token")
-        wait = max(_LONGEST_WAIT, 2 * waits.p50 if waits else 0)
+        wait = max(WAIT_WITHOUT_LIMIT, 2 * waits.p50 if waits else 0)
         experiment.slo = slo._replace(ttft=wait)
         notes.append(f"TTFT gets a limit of {duration(wait)}, or the queue could grow without end.")
     is_long = len(experiment.stretches) > 1
@@ -124,15 +123,13 @@ def find_capacity(
 
 
 def _notes(check: Prediction, limit: Limit, hold: float) -> list[str]:
-    traffic, notes = check.experiment.traffic, []
-    if (
-        limit.best
-        and len(check.experiment.stretches) == 1
-        and hold * limit.max_load > traffic.seconds
-    ):
-        notes.append(
-            "The traffic is repeated with new prompts, so that each load has time to tell."
-        )
+    traffic, most_laps, notes = check.experiment.traffic, check.experiment.most_laps, []
+    laps = hold * limit.max_load / traffic.seconds
+    if min(laps, most_laps) > 1:
+        notes.append("The traffic is repeated with new prompts, so that each load lasts.")
+    if laps > 2 * most_laps:
+        held = duration(hold * most_laps / laps)
+        notes.append(f"The highest load was held for only {held}. Over longer, it may be too high.")
     if len(traffic.requests) * max(1 - check.attainment, 0.001) < _FEW_MISSES:
         notes.append(
             f"With only {count(len(traffic.requests), 'request')}, a few decide the answer. "

@@ -27,6 +27,7 @@ FLAGS = (
 )
 VARIED = (*FLAGS, LOAD, REPLICAS)
 MOST_CANDIDATES = 64
+_MOST_REPEATED = 3  # Times the requests that a replay should take.
 # A candidate is marked if this share of its time is in steps this far outside those seen.
 _OUTSIDE_SHARE, _OUTSIDE_FACTOR = 0.02, 1.25
 _WORK = {
@@ -101,11 +102,12 @@ class Experiment:
             e: recording.recorded_engine(e, traffic, everything) for e in traffic.engines
         }
         self.left_out = recording.not_replayed(traffic, everything)
-        self.stretches = [traffic] if whole else stretches.choose(traffic, self.engines)
+        self.stretches = [traffic] if whole else stretches.choose(traffic, self.engines, slo)
         first = next(iter(self.engines.values())).settings
         self.recorded = {name: first.get(name, 0) for name in FLAGS}
         self.recorded |= {LOAD: 1.0, REPLICAS: traffic.replicas}
-        self._most_laps = max(stretches.affordable_requests(traffic) / len(traffic.requests), 1)
+        laps = _MOST_REPEATED * stretches.affordable_requests(traffic) / len(traffic.requests)
+        self.most_laps = max(laps, 1) if len(self.stretches) == 1 else 1
         self._done: dict[_Plan, _Replayed] = {}
 
     def candidate(self, changes: Mapping[str, Any], **options: Any) -> Candidate:
@@ -187,7 +189,7 @@ class Experiment:
         per_server = candidate.settings[REPLICAS] / self.recorded[REPLICAS]
         copies = math.ceil(per_server)
         load = candidate.load * copies / per_server
-        laps = min(max(candidate.hold * load / stretch.seconds, 1), self._most_laps)
+        laps = min(max(candidate.hold * load / stretch.seconds, 1), self.most_laps)
         flags = {name: value for name, value in candidate.changes.items() if name in FLAGS}
         is_same = all(flags.items() <= each.settings.items() for each in self.engines.values())
         only_chosen = candidate.is_alone and stretch.left_out > 0

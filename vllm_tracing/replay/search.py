@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from vllm_tracing.replay.experiment import LOAD, Candidate
 from vllm_tracing.replay.prediction import Prediction
 from vllm_tracing.replay.process import OnProgress, RunJobs
+from vllm_tracing.replay.stretches import longest_wait
 from vllm_tracing.replay.traffic import Traffic
 
 LEAST_LOAD, MOST_LOAD = 0.01, 1000.0
@@ -60,10 +61,9 @@ class Search:
         """`replays` is how many are expected in all."""
         self._check, self._experiment, self._run = check, check.experiment, run
         self._on_progress, self._expected, self._replays = on_progress, replays, CHECK_REPLAYS
-        self._attainment, slo = check.attainment, check.experiment.slo
-        waits = [limit for name, limit in (slo.limits if slo else {}).items() if name != "tpot"]
+        self._attainment, wait = check.attainment, longest_wait(check.experiment.slo)
         mean = fmean(request.seconds for request in self._experiment.traffic.requests)
-        self.hold = max(_HOLD_SECONDS, _HOLD_DURATIONS * mean, _HOLD_LIMITS * min(waits, default=0))
+        self.hold = max(_HOLD_SECONDS, _HOLD_DURATIONS * mean, _HOLD_LIMITS * wait)
         # The curve goes a little past the target.
         self.lowest_shown = max(min(0.75, 1 - 3 * (1 - self._attainment)), 0.0)
 

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
 from vllm_tracing.replay.jobs import can_coast
 from vllm_tracing.replay.recording import RecordedEngine
 from vllm_tracing.replay.traffic import Engine, Traffic, cores_of, engine_of
+from vllm_tracing.schema.slo import Slo
 
 # The CPU seconds that one replay of all stretches should take, and what a request costs of them.
 _BUDGET, _PER_REQUEST, _PER_PROMPT_TOKEN = 12.0, 3e-4, 6e-7
@@ -18,7 +20,9 @@ _PER_COASTED_TOKEN, _PER_SCHEDULED_TOKEN = 4e-6, 2e-5
 # The busiest stretches decide whether an SLO is met, so their strata are the narrowest.
 _STRATA = (0.05, 0.15, 0.4, 1.0)
 _WITH_MARGINS = 1.7  # The requests that are replayed, for each one that counts.
-_FEWEST_REQUESTS, _GENERATIONS, _MOST_IN_FLIGHT = 200, 3, 400
+_FEWEST_REQUESTS, _GENERATIONS, _MOST_IN_FLIGHT, _WAITS = 200, 3, 400, 8
+# TPOT alone is met at any load by a server that lets its queue grow, so the wait gets a limit too.
+WAIT_WITHOUT_LIMIT = 10.0
 _BURST_SECONDS = 20.0
 
 
@@ -34,11 +38,14 @@ def affordable_requests(traffic: Traffic) -> float:
     return len(traffic.requests) * _BUDGET / seconds
 
 
-def choose(traffic: Traffic, engines: Mapping[Engine, RecordedEngine]) -> list[Traffic]:
+def choose(
+    traffic: Traffic, engines: Mapping[Engine, RecordedEngine], slo: Slo | None
+) -> list[Traffic]:
     """The busiest comes first. A short file is its own only stretch."""
     replayed = _WITH_MARGINS * len(_STRATA)
-    size = round(affordable_requests(traffic) / replayed)
-    size = max(size, _FEWEST_REQUESTS, _GENERATIONS * _most_in_flight(traffic, engines))
+    size = round(
+        max(affordable_requests(traffic) / replayed, _fewest_requests(traffic, engines, slo))
+    )
     if len(traffic.requests) <= size * replayed:
         return [traffic]
     by_server: dict[Server, list[Request]] = defaultdict(list)
@@ -59,15 +66,22 @@ def choose(traffic: Traffic, engines: Mapping[Engine, RecordedEngine]) -> list[T
     return found
 
 
-def _most_in_flight(traffic: Traffic, engines: Mapping[Engine, RecordedEngine]) -> int:
-    """On one server. A stretch must outlast several such generations of requests."""
-    cores, settings = cores_of(traffic.requests), next(iter(engines.values())).settings
-    length = sum((core.prompt_tokens or 0) + (core.output_tokens or 0) for core in cores) / len(
-        cores
-    )
-    room = settings["num_gpu_blocks_override"] * settings["block_size"] / length
+def longest_wait(slo: Slo | None) -> float:
+    """For how long a request may queue and still meet it."""
+    return min(filter(None, (slo.ttft, slo.duration)), default=WAIT_WITHOUT_LIMIT) if slo else 0.0
+
+
+def _fewest_requests(
+    traffic: Traffic, engines: Mapping[Engine, RecordedEngine], slo: Slo | None
+) -> float:
+    """At full load, a stretch must outlast several generations of requests, and several waits."""
+    cores, engine = cores_of(traffic.requests), next(iter(engines.values()))
+    length = fmean((core.prompt_tokens or 0) + (core.output_tokens or 0) for core in cores)
+    room = engine.settings["num_gpu_blocks_override"] * engine.settings["block_size"] / length
+    in_flight = min(engine.settings["max_num_seqs"], room, _MOST_IN_FLIGHT)
+    queued = longest_wait(slo) / (fmean(_work(core, engine.fit.curve) for core in cores) or 1)
     ranks = len({core.engine for core in cores})
-    return round(min(settings["max_num_seqs"], room, _MOST_IN_FLIGHT) * ranks)
+    return float(max(_FEWEST_REQUESTS, ranks * _GENERATIONS * in_flight, ranks * _WAITS * queued))
 
 
 def _pressure(requests: Sequence[Request], engines: Mapping[Engine, RecordedEngine]) -> np.ndarray:
