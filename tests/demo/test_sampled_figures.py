@@ -78,7 +78,6 @@ def test_counts_percentiles_and_the_workload(server, tmp_path, ratio, callers_sa
                 np.percentile(seen, rank, method="inverted_cdf"),
                 summary["latency"][measure],
             )
-            print(ratio, measure, rank, truth, ours[f"p{rank}"], summary["traces"])
             # On a crowded host, the client's threads are late by up to the absolute part.
             assert ours[f"p{rank}"] == pytest.approx(truth, rel=0.05, abs=0.1)
     lines = map(json.loads, server.tool("workload", file).splitlines())
