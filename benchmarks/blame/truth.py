@@ -132,6 +132,7 @@ class Truths:
         for id_, course in self._courses.items():
             arriving[bisect.bisect(ends, course.request.sent)].append(id_)
         present: dict[str, Course] = {}
+        ahead = self._setup.overlapped + self._setup.stages - 1  # Batches that are planned early.
         for index, step in enumerate(self.steps):
             present.update({id_: self._courses[id_] for id_ in arriving[index]})
             self._latest.update(step.members)
@@ -139,7 +140,7 @@ class Truths:
             holding = {
                 id_: course
                 for id_, course in present.items()
-                if course.first <= index <= course.last + self._setup.overlapped
+                if course.first <= index <= course.last + ahead
                 and index not in course.preempted
             }
             present = {id_: course for id_, course in present.items() if index <= course.last}
