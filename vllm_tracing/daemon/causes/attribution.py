@@ -123,6 +123,7 @@ class _Split:
     added = 0.0  # By all prefills.
     decoders_added = 0.0
     decode = Rate()
+    _turn = 0.0  # In a pipeline: the time between two ends, if no batch held a prefill.
     _scale = _base = 0.0  # T(batch) = scale * curve(batch); base = curve(only the decoders).
 
     def __init__(self, step: FinishedStep, timing: StepTiming) -> None:
@@ -138,14 +139,15 @@ class _Split:
                 self.seconds = self._scale * expected  # The rest is the doing of an unseen rank.
             decoding = slowest(curve, [batch.decoding for batch in batches])
             self._base = expected
+            if step.lanes > 1:
+                # Without prefills, the batches would go round at the pace of the slowest.
+                lanes = [one for one in (decoding, *step.rotation) if one.sequences]
+                self._turn = max(map(curve.seconds, lanes), default=0.0) / step.lanes
             if self.prefills:
                 self._base = curve.seconds(decoding)
                 self.added = added_by_prefills(curve, self.seconds, work, decoding)
                 if step.lanes > 1:
-                    # Without prefills, the batches would go round at the pace of the slowest.
-                    lanes = [one for one in (decoding, *step.rotation) if one.sequences]
-                    turn = max(map(curve.seconds, lanes), default=0.0) / step.lanes
-                    self.added = max(self._scale * expected - turn, 0.0)
+                    self.added = max(self._scale * expected - self._turn, 0.0)
             self._split_decoding(decoding)
         self._split_device_time()
 
@@ -170,8 +172,9 @@ class _Split:
         per_token = max(self._base - without_context, 0.0) / context if context else 0.0
         # The mean decoder loses what the step takes without its prefills, less its own turn.
         own = alone + per_token * held.decoder_tokens / (held.decoders or 1)
-        own *= self._scale if step.lanes == 1 else 1 / step.lanes
-        lost = max(self._scale * self._expected - self.added - own, 0.0)
+        lost = max(self._scale * (self._expected - own) - self.added, 0.0)
+        if step.lanes > 1:
+            lost = max(self._turn - own / step.lanes, 0.0)
         self.decoders_added = lost
         if decoding is step.batch.decoding and held.decoders:  # Else a slower rank's are to blame.
             whole = held.decoders * each + held.decoder_tokens * per_token

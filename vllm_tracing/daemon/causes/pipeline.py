@@ -11,7 +11,9 @@ from vllm_tracing.daemon.causes.step_timing import StepTiming
 
 # A step had queued behind the one before if it ended less than a stage's time after it. As ends are
 # seen late, it must be this share of that time, unless that batch was larger by this factor.
-_QUEUED, _LARGER = 0.6, 1.2
+_QUEUED, _LARGER = 0.2, 1.1
+# Roughly, and in tokens: what an empty step costs, and one token of context.
+_EMPTY_STEP, _CONTEXT = 256, 1 / 400
 
 
 class Pipeline:
@@ -32,8 +34,7 @@ class Pipeline:
         if step.overlaps:
             start = min(max(step.submitted, self._first_stage_free, self._ends[0]), start)
         in_a_stage, gap = (step.end - start) // self._stages, step.end - step.start
-        tokens = step.batch.work.tokens
-        follows_larger = any(batch.work.tokens > _LARGER * tokens for batch in self._batches)
+        follows_larger = any(_size(one) > _LARGER * _size(step.batch) for one in self._batches)
         if gap < (in_a_stage if follows_larger else _QUEUED * in_a_stage):
             in_a_stage = gap
         step.rotation = [batch.decoding for batch in self._batches]
@@ -41,6 +42,10 @@ class Pipeline:
         self._first_stage_free = start + in_a_stage
         self._ends.append(step.end)
         return max(self._stages * in_a_stage, gap)
+
+
+def _size(batch: Batch) -> float:
+    return _EMPTY_STEP + batch.work.tokens + _CONTEXT * batch.work.context
 
 
 def between_ends(timing: StepTiming, step: FinishedStep) -> StepTiming:

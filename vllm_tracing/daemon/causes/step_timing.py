@@ -103,7 +103,7 @@ class StepTimer:
         self.evidence, self.slow_steps = evidence, SlowStepLog()
         self._learned, self._timed = _Previous(), _Previous()
         self._launches: deque[float] = deque(maxlen=16)  # The latest that were measured.
-        self._launches_in_core = self._was_held_up = False
+        self._launches_in_core = self._was_held_up = self._works_ahead = False
         self._last_excess: Excess | None = None  # Of the last step that was timed.
         self._slowdown = 0, 0, 1.0  # The latest: its start, its end and its factor.
 
@@ -120,6 +120,7 @@ class StepTimer:
         model.graph_tokens = setting("max_cudagraph_capture_size") or None
         cards = setting("tensor_parallel_size", 1) * setting("pipeline_parallel_size", 1)
         self._launches_in_core = cards == 1
+        self._works_ahead = self._works_ahead or any(step.overlaps for step in steps)
         self._was_held_up = self.evidence.stoppage(steps[0].start, steps[-1].end) > 0
         timings: list[StepTiming] = []
         for index, step in enumerate(steps):
@@ -205,7 +206,7 @@ class StepTimer:
             return None
         held_up = self.evidence.stoppage(start, end) if self._was_held_up else 0.0
         # Unless steps overlap, nothing runs on the device while the engine is held up.
-        if held_up and not step.overlaps:
+        if held_up and not self._works_ahead:
             held_up = min(held_up, 0.95 * seen.seconds)
             seen = seen._replace(seconds=seen.seconds - held_up)
             if expectation.is_slow:
@@ -261,7 +262,7 @@ class StepTimer:
             return None
         excess = self.evidence.explain(start, end, seconds - expected)
         # A stoppage that overlaps the device's work may have cost nothing.
-        if not excess.unexplained and (is_slow or not step.overlaps):
+        if not excess.unexplained and (is_slow or not self._works_ahead):
             return excess
         if problem is not None:
             margin = _STALL if step.hidden_work == LOCK_STEP else _FREEZE
