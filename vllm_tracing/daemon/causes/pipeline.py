@@ -31,10 +31,14 @@ class Pipeline:
     def latency(self, step: FinishedStep) -> int:
         """S x, in nanoseconds. Call it for each step in turn, which also gets its `rotation`."""
         start = step.start
-        if step.overlaps:
-            start = min(max(step.submitted, self._first_stage_free, self._ends[0]), start)
-        in_a_stage, gap = (step.end - start) // self._stages, step.end - step.start
         follows_larger = any(_size(one) > _LARGER * _size(step.batch) for one in self._batches)
+        if step.overlaps:
+            free = self._ends[0]
+            # Behind decoding both are the same moment, and the later of two guesses would be late.
+            if follows_larger or any(one.prefills for one in self._batches):
+                free = max(free, self._first_stage_free)
+            start = min(max(step.submitted, free), start)
+        in_a_stage, gap = (step.end - start) // self._stages, step.end - step.start
         if gap < (in_a_stage if follows_larger else _QUEUED * in_a_stage):
             in_a_stage = gap
         step.rotation = [batch.decoding for batch in self._batches]
