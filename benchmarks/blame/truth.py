@@ -140,8 +140,7 @@ class Truths:
             holding = {
                 id_: course
                 for id_, course in present.items()
-                if course.first <= index <= course.last + ahead
-                and index not in course.preempted
+                if course.first <= index <= course.last + ahead and index not in course.preempted
             }
             present = {id_: course for id_, course in present.items() if index <= course.last}
             running = [id_ for id_ in present if id_ in holding]

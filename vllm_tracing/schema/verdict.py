@@ -54,7 +54,7 @@ class Verdict(Attributed):
     delayed_others: Seconds | None = attribute("vllm.delayed_others.time")
     """The time that it cost all other requests."""
     device_time: Seconds | None = attribute("vllm.device.time")
-    """Its share of the time that its steps' work takes, without slow steps and the host's delays."""
+    """Its share of its steps' expected time, without slow steps and the host's delays."""
     culprit: Culprit | None = None
 
     @property
