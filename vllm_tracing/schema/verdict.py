@@ -34,7 +34,7 @@ class Verdict(Attributed):
     ttft_cause: str | None = attribute("vllm.cause.ttft_name")
     """The main cause of its time to first token."""
     text: str | None = attribute("vllm.cause.text")
-    """The verdict in words, for a culprit, an unusual loss or a held stream."""
+    """The verdict in words, for a culprit, an unusual loss, a stall or a held stream."""
     unusual: bool = attribute("vllm.cause.unusual", False)
     """`true` if it lost far more than its engine's requests have lately."""
     advice: str | None = attribute("vllm.cause.advice")

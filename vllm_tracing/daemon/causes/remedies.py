@@ -30,7 +30,7 @@ class Remedy(NamedTuple):
 def remedy(
     causes: Causes, details: Details, history: StepHistory | None, start: int, end: int
 ) -> Remedy:
-    if causes.culprit is None and causes.unusual is None:
+    if not causes.is_notable:
         cause = "api_blocked" if details.hold and details.hold.by == "api_busy" else ""
     else:
         cause = notable_losses(causes)[0][0]

@@ -24,6 +24,8 @@ _LEAST_BLAME = 0.01
 _TENANT_SHARE = 2 / 3
 # Decoding makes a culprit only if it took this much of the victim's time.
 _DECODER_SHARE = 0.2
+# Seconds. A busy host's jitter takes less.
+_LEAST_STALL = 0.25
 
 PRIORITY = "queue_priority"
 _FILLING_STEPS = ("others_prefill", *queue_causes(FOR_STEPS))
@@ -77,6 +79,16 @@ class Causes:
     @property
     def is_unusual(self) -> bool:
         return self.unusual is not None
+
+    @property
+    def stall(self) -> str | None:
+        """Its main cause, if that is slow steps. They are a fault however often they come."""
+        name = self.name or ""
+        return name if name in SLOW_STEPS and self.times[name] >= _LEAST_STALL else None
+
+    @property
+    def is_notable(self) -> bool:
+        return bool(self.culprit or self.unusual or self.stall)
 
 
 class _Interference(NamedTuple):

@@ -62,7 +62,7 @@ class Details:
 
 
 def notable_losses(causes: Causes) -> list[list[str]]:
-    """Those that the culprit had a part in, and the unusual one. The largest come first."""
+    """Those that the culprit had a part in, the unusual one and a stall. The largest first."""
     times, culprit, unusual = causes.times, causes.culprit, causes.unusual
     groups = []
     if culprit is not None:
@@ -76,6 +76,8 @@ def notable_losses(causes: Causes) -> list[list[str]]:
         groups.append(blamed)
     if unusual is not None and not (culprit and unusual in culprit.causes):
         groups.append([unusual])
+    if causes.stall is not None and causes.stall != unusual:
+        groups.append([causes.stall])
     return sorted(groups, key=lambda group: -_total(causes, group))
 
 
@@ -87,7 +89,8 @@ def _groups(causes: Causes) -> list[list[str]]:
     """
     times, groups = causes.times, notable_losses(causes)
     largest = _total(causes, groups[0])
-    said = {*OWN_WORK, *(causes.culprit.causes if causes.culprit else ()), causes.unusual}
+    said = {*OWN_WORK, causes.unusual, causes.stall}
+    said.update(causes.culprit.causes if causes.culprit else ())
     least = max(threshold(causes.seconds), largest / 2)
     others = [cause for cause in times if cause not in said and times[cause] >= least]
     others.sort(key=times.__getitem__, reverse=True)
@@ -109,7 +112,7 @@ def describe(causes: Causes, details: Details) -> str:
 
     Whatever says more of a loss follows that loss at once.
     """
-    groups = _groups(causes) if causes.culprit or causes.unusual else []
+    groups = _groups(causes) if causes.is_notable else []
     waits = [group for group in groups if group[0].removeprefix("queue_") in WAIT_REASONS]
     stalls = [group for group in groups if group[0] in ("others_prefill", *SLOW_STEPS)]
     sentences: list[str] = []

@@ -43,7 +43,7 @@ def verdict_of(request: RequestSummary, causes: Causes, may_see: MaySee) -> Verd
     clues = slow_step_summary.clues_of(request, causes)
     verdict.slow_step_rank = slow_step_summary.rank_of(clues, causes)
     hold = _hold(request, causes, may_see)
-    if causes.culprit is None and causes.unusual is None and hold is None:
+    if not causes.is_notable and hold is None:
         return verdict
     is_named = causes.culprit is not None and may_see(causes.culprit.tenant)
     details = _details(request, hold, is_named)
