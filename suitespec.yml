@@ -170,7 +170,7 @@ suites:
     vllm: [newest]
   backends:
     tests: [tests/backends]
-    components: [base, daemon, dashboards]
+    components: [base, daemon, readers, dashboards]
     vllm: [newest]
     default: false
     alone: true
