@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="PAIR")
     args = parser.parse_args()
     suite = cases.REAL if args.real else cases.SIMULATED
-    suite = {name: (suite | cases.MORE)[name] for name in args.only or suite}
+    suite = {name: suite[name] for name in args.only or suite}
     if args.step == "record":
         plans = {
             args.directory / name / "recorded": Plan(case, case.flags, [cases.recorded(case)])

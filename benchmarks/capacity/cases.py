@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from benchmarks import workload
-from vllm_tracing import simulator
 
 
 class Sent(NamedTuple):
@@ -64,9 +63,10 @@ class Case(NamedTuple):
     device: dict[str, Any]
     flags: dict[str, Any]
     is_tuned: bool = False
+    seconds: float = 90.0  # Of the recording.
 
 
-RECORDED_SECONDS, HELD_SECONDS = 90.0, 60.0
+HELD_SECONDS = 60.0
 # The device takes four times the card's time, so that a busy host's delays count for less.
 _STAIRS = {"curve": "stairs", "scale": 4.0}
 _LAUNCH = _STAIRS | {"eager_ms": 160, "launch_ms": 120}
@@ -90,22 +90,13 @@ SIMULATED = {
     ),
     "chat-drafts": Case(chat, 1.6, "ttft=2s,tpot=120ms", _STAIRS, _FLAGS | _DRAFTS, is_tuned=True),
 }
-_RANKS = {"data-parallel-size": 2, "hf-overrides": json.dumps(simulator.EXPERTS)}
-_RANKS |= {"api-server-count": 1}
-# These run only by name.
-MORE = {
-    "chat-ranks": Case(chat, 2.4, "ttft=2s,tpot=200ms", _STAIRS, _FLAGS | _RANKS),
-    "chat-stages": Case(
-        chat, 2.4, "ttft=2s,tpot=200ms", _STAIRS, _FLAGS | {"pipeline-parallel-size": 2}
-    ),
-}
 _CPU = {"max-num-batched-tokens": 256, "max-num-seqs": 16, "block-size": 32, "dtype": "float32"}
-REAL = {"cpu": Case(short, 0.9, "ttft=2s,tpot=400ms", {}, _CPU)}
+REAL = {"cpu": Case(short, 1.5, "ttft=2s,tpot=400ms", {}, _CPU, seconds=40)}
 
 
 def recorded(case: Case, text: str = "recorded") -> list[Sent]:
     arrivals = case.traffic(random.Random(1), random.Random(text), case.rate)
-    return list(itertools.takewhile(lambda each: each.time < RECORDED_SECONDS, arrivals))
+    return list(itertools.takewhile(lambda each: each.time < case.seconds, arrivals))
 
 
 def at_load(case: Case, load: float) -> list[Sent]:

@@ -116,9 +116,6 @@ def _serve(words: list[str], variables: dict[str, str], log: Path) -> None:
         os.dup2(file.fileno(), 2)
     os.environ.update(variables)
     sys.argv = ["vllm", "serve", simulator.MODEL, *words]
-    if any(word.startswith("--data-parallel-size") for word in words):
-        # The ranks of a forked server never meet.
-        os.execv(sys.executable, [sys.executable, "-m", main.__module__, *sys.argv[1:]])
     main()
 
 

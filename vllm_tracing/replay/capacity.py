@@ -130,6 +130,13 @@ def _notes(check: Prediction, limit: Limit, hold: float) -> list[str]:
     if laps > 2 * most_laps:
         held = duration(hold * most_laps / laps)
         notes.append(f"The highest load was held for only {held}. Over longer, it may be too high.")
+    least = limit.points[0]
+    missed = 1 - least.outcome.slo.attainment if least.outcome and least.outcome.slo else 0
+    if least.load < limit.max_load / 1.5 and missed > (1 - check.attainment) / 2:
+        notes.append(
+            f"Even at {least.load:g}x, {percent(missed)} of the requests miss. "
+            "So a slightly looser SLO would change the answer a lot."
+        )
     if len(traffic.requests) * max(1 - check.attainment, 0.001) < _FEW_MISSES:
         notes.append(
             f"With only {count(len(traffic.requests), 'request')}, a few decide the answer. "

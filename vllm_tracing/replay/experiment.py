@@ -240,7 +240,8 @@ def _extrapolation(engine: RecordedEngine, result: Result) -> str | None:
     seconds = {work: engine.fit.curve.seconds(work) * steps for work, steps in result.steps.items()}
     for name, noun in _WORK.items():
         least, most = engine.seen.get(name, (0, math.inf))
-        low, high = least / _OUTSIDE_FACTOR**3, most * _OUTSIDE_FACTOR
+        # A lone prompt has no context, and that is no news to the model.
+        low, high = least / _OUTSIDE_FACTOR**3 * (name != "context"), most * _OUTSIDE_FACTOR
         outside = [work for work in seconds if not low <= getattr(work, name) <= high]
         if sum(map(seconds.__getitem__, outside)) > _OUTSIDE_SHARE * sum(seconds.values()):
             sizes = [getattr(work, name) for work in outside]
