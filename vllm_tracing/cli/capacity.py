@@ -137,7 +137,8 @@ def _sentences(found: Capacity, sizing: Sizing) -> Iterator[str]:
         if limit.best.extrapolation:
             yield f"That load is an extrapolation. {limit.best.extrapolation}"
     if limited_by := _limited_by(found, limit):
-        yield " ".join(filter(None, [limited_by["text"], limited_by["advice"]]))
+        advice = sizing is found.recorded and not found.tuned and limited_by["advice"]
+        yield " ".join(filter(None, [limited_by["text"], advice]))
     if replicas := found.replicas(peak.max_load):
         what = "The recorded peak" if found.load == 1 else f"{found.load:g}x the recorded peak"
         safe, had = found.replicas(peak.low), found.check.experiment.recorded[REPLICAS]
@@ -167,13 +168,13 @@ def _limited_by(found: Capacity, limit: Limit) -> dict[str, Any] | None:
 
 def _tuned(found: Capacity, tuned: Sizing, terminal: Terminal) -> list[str]:
     before = found.recorded.limit.max_load if found.recorded else 0
-    gain = f"They carry {tuned.limit.max_load / before - 1:.0%} more load. " if before else ""
+    gain = f"That carries {tuned.limit.max_load / before - 1:.0%} more load. " if before else ""
     costs = "; ".join(_costs(*found.both)) or "no latency is over 10% longer"
     texts = [f"{gain}At {found.both[0].load:g}x, {costs}."]
     recorded = found.check.experiment.recorded
     if any(value > recorded[name] > 0 for name, value in found.tuned_flags.items()):
         texts.append("Larger batches take memory from the KV cache, which is not replayed.")
-    return _answer(found, tuned, terminal) + paragraph(texts, terminal)[1:]
+    return paragraph(texts, terminal, "bold")[1:] + _answer(found, tuned, terminal)
 
 
 def _costs(recorded: Candidate, tuned: Candidate) -> Iterator[str]:
