@@ -137,7 +137,7 @@ def _sentences(found: Capacity, sizing: Sizing) -> Iterator[str]:
         if limit.best.extrapolation:
             yield f"That load is an extrapolation. {limit.best.extrapolation}"
     if limited_by := _limited_by(found, limit):
-        advice = sizing is found.recorded and not found.tuned and limited_by["advice"]
+        advice = None if found.tuned else limited_by["advice"]  # The tuned flags say more.
         yield " ".join(filter(None, [limited_by["text"], advice]))
     if replicas := found.replicas(peak.max_load):
         what = "The recorded peak" if found.load == 1 else f"{found.load:g}x the recorded peak"
