@@ -111,3 +111,20 @@ def test_a_wait_names_the_first_token_however_long_the_answer():
     waited = (victim.scheduled[1] - victim.queued.time) / 1e9
     assert until_first_token(verdict)["queue_max_num_seqs"] == pytest.approx(waited)
     assert "own_decode" not in until_first_token(verdict)
+
+
+@pytest.mark.parametrize("factor", [3, 0.5])
+def test_the_ledger_follows_a_gradual_change_of_speed(factor):
+    busy = Busy()
+    busy.chat(40, 3)
+    during = []
+    for part in range(1, 15):
+        busy.factor = 1 + (factor - 1) * part / 14
+        during += busy.chat(5, 3 / busy.factor)
+    busy.drain()
+    after = busy.chat(30, 3 / factor)
+    verdicts = busy.verdicts()
+    assert sum(verdicts[request.name].time("unknown") for request in during + after) == 0
+    truth = factor * sum(busy.lost_to_prefill[request.name] for request in after)
+    found = sum(verdicts[request.name].time("others_prefill") for request in after)
+    assert found == pytest.approx(truth, rel=0.1)

@@ -5,6 +5,7 @@ decode steps do not drown out the one long prompt of an hour ago.
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Collection
 from math import exp, log2
 from statistics import median, median_low
 from typing import NamedTuple
@@ -29,6 +30,8 @@ _ALWAYS_SLOW = 4
 SLOWDOWN_STEPS = 3
 # They become the new normal after this long. Fast ones need only be this many.
 _LASTING_SECONDS, _LASTING_STEPS = 30.0, 24
+# The speed has drifted if this many prefills in a row differ from their kinds by about this factor.
+_DRIFT_STEPS, _DRIFT = 9, 1.1
 # No model's attention or context costs more, in tokens, than these say.
 _ATTENTION_FOR_A_TOKEN, _CONTEXT_FOR_A_TOKEN = 2048, 64
 # A prefill, or a batch that is too large for the CUDA graphs, can take this much longer to launch.
@@ -66,6 +69,7 @@ class StepModel:
         self._recent_prefills: deque[Observation] = deque(maxlen=48)
         self._run: deque[float] = deque(maxlen=256)  # Ratios of the slow or fast steps in a row.
         self._slow_for = 0.0  # Their seconds.
+        self._drift: deque[float] = deque(maxlen=_DRIFT_STEPS)  # Prefills over their kinds' times.
         self._expected_sum = self._real_sum = 0.0
         self._fitted_at = 0
         self._is_surprised = self._has_slowed = False
@@ -143,6 +147,8 @@ class StepModel:
             change = self._follow_speed(seconds, expected, is_slow=is_slow, is_fast=is_fast)
             if change or (len(self._run) > SLOWDOWN_STEPS and (is_slow or is_fast)):
                 return change
+            if seen.work.has_prefill and samples is not None and samples.recent:
+                self._follow_drift(seen, samples)
         if samples is None:
             most = _KEPT_OF_A_KIND if seen.work.has_prefill else _KEPT_OF_DECODING
             samples = self._kinds[kind] = _Samples(most)
@@ -231,15 +237,33 @@ class StepModel:
         if len(run) < _LASTING_STEPS or (is_slow and self._slow_for < _LASTING_SECONDS):
             return None
         factor = median(run)
+        self._has_slowed, self._slow_for = is_slow, 0.0
+        run.clear()
+        self._rescale(factor)
+        return factor
+
+    def _follow_drift(self, seen: Observation, samples: _Samples) -> None:
+        """No step of a gradual change is slow, and it would leave the rarer kinds behind."""
+        drift = self._drift
+        drift.append(self._ratio(seen) / max(median(map(self._ratio, samples.recent)), 1e-9))
+        if len(drift) == _DRIFT_STEPS and self.is_settled:
+            factor = median(drift)
+            if (factor > _DRIFT and min(drift) > 1) or (factor < 1 / _DRIFT and max(drift) < 1):
+                current = {*self._recent, *list(self._recent_prefills)[1 - _DRIFT_STEPS :]}
+                self._rescale(factor, current)
+
+    def _rescale(self, factor: float, current: Collection[Observation] = ()) -> None:
+        """Brings the earlier steps to the present speed, which the `current` ones have already."""
         for samples in self._kinds.values():
-            rescaled = [seen._replace(seconds=seen.seconds * factor) for seen in samples.recent]
+            rescaled = [
+                seen if seen in current else seen._replace(seconds=seen.seconds * factor)
+                for seen in samples.recent
+            ]
             samples.recent.clear()
             samples.recent.extend(rescaled)
-        self._has_slowed, self._slow_for = is_slow, 0.0
-        for outdated in (run, self._recent, self._recent_prefills):
+        for outdated in (self._drift, self._recent, self._recent_prefills):
             outdated.clear()
         self._refit()
-        return factor
 
     def _refit(self) -> None:
         # Late, so that an export process with no engine never loads numpy.

@@ -112,7 +112,7 @@ class StepTimer:
         """For how long steps should wait to be judged, so that the model sees what follows them."""
         return _SECOND if self.model.is_settled else 10 * _SECOND
 
-    def judge(self, steps: Sequence[ObservedStep], *, final: bool = True) -> list[StepTiming]:
+    def judge(self, steps: Sequence[ObservedStep]) -> list[StepTiming]:
         """Learns from all of the steps before it times any, and gives their timings in order."""
         if not steps:
             return []
