@@ -311,10 +311,6 @@ class Traces:
     duplicate_spans: int = 0
     other_spans: int = 0
 
-    @property
-    def sampling_ratios(self) -> list[float]:
-        return sorted({each.ratio for each in self.coverage if each.ratio is not None})
-
     def arrival_rate(self, chosen: Table, periods: Sequence[tuple[int, int]]) -> float | None:
         """The requests a second, if these rows arrived in those periods. Holes are left out."""
         rate, weights = 0.0, chosen.columns["weight"]

@@ -16,7 +16,8 @@ PROBE = "probe"  # It prepares the real request, as Whisper's language detection
 # Values of `LoopBlocked.by`.
 BY_REQUEST, BY_GC, BY_LOAD, BY_UNKNOWN = "request", "gc", "load", "unknown"
 # The parts of preprocess in which a call waits for one of the renderer's two pools of threads.
-THREAD_WAITS = FOR_TOKENIZER, FOR_MEDIA = "tokenizer_wait", "media_wait"
+FOR_MEDIA = "media_wait"
+THREAD_WAITS = "tokenizer_wait", FOR_MEDIA
 
 
 class Parent(NamedTuple):
