@@ -71,11 +71,19 @@ def test_what_a_span_processor_hides_is_hidden_in_the_log(file, tmp_path):
         assert read_traces([str(path)]).table.columns["model"].tolist() == ["hidden"] * 3
 
 
-@pytest.mark.parametrize(("tenant", "shown"), [("batch", "batch"), (example_plugins.PROMPT, "")])
+@pytest.mark.parametrize(
+    ("tenant", "culprits", "shown"),
+    [
+        ("batch", "auto", ("batch", 0.75)),
+        (example_plugins.PROMPT, "auto", ("", 0.75)),
+        ("batch", "false", ("", 0)),
+    ],
+)
 def test_the_timeline_names_who_holds_the_slots_unless_that_is_hidden(
-    file, tmp_path, tenant, shown
+    file, tmp_path, tenant, culprits, shown
 ):
     variables = {
+        "TRACE_VLLM_NAME_CULPRITS": culprits,
         "PYTHONPATH": example_plugins.install_examples(tmp_path / "site"),
         "TRACE_VLLM_SPAN_PROCESSOR": example_plugins.REDACTOR,
     }
@@ -88,7 +96,7 @@ def test_the_timeline_names_who_holds_the_slots_unless_that_is_hidden(
         (dump := tmp_path / "dump.jsonl").write_bytes(b"".join(rig.recorded()))
     [timeline] = read_traces([str(dump)]).timelines
     held = [(s.wait_reason, s.holder, s.holder_share) for s in timeline.seconds if s.wait_reason]
-    assert held == [("max_num_seqs", shown, 0.75)]
+    assert held == [("max_num_seqs", *shown)]
     assert example_plugins.PROMPT not in file.read_text()
 
 

@@ -5,6 +5,8 @@ from unittest import mock
 import pytest
 
 from tests.unit.busy import Busy
+from tests.unit.scenario import Script
+from vllm_tracing.daemon.export.plugins.sdk_spans import Converter, with_edits
 from vllm_tracing.daemon.export.spans.builder import SpanBuilder
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.daemon.request_log import RequestLog
@@ -70,6 +72,47 @@ def test_with_culprits_off_not_even_the_file_has_their_size(monkeypatch):
     span, _ = stalled()
     assert "12,000" not in str(span) and "12000" not in str(span)
     assert "vllm.culprit.span_id" not in span.attributes
+
+
+def after_an_eviction(first, second, parent):
+    """The `llm_core` of the second of two requests with one prompt, of which nothing is cached."""
+    script = Script(enable_prefix_caching=True)
+    for tenant, its_parent in (first, None), (second, parent):
+        request = script.arrive(1000, tenant=tenant, parent=its_parent)
+        script.core(r.Prefix(request.serial, 256, [11, 22, 33]))
+        script.step(prefill={request: 1000}, ms=500)
+        script.finish(request)
+    world = script.world().wait()
+    assert world.core_of(request).attributes["vllm.cache.prefix.parts"] == "1-3"
+    return world.core_of(request).attributes, world.request_of(request).attributes
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "parent", "reason"),
+    [
+        ("theirs", "mine", CALLER, "new"),
+        ("theirs", None, CALLER, None),
+        ("mine", "mine", CALLER, "evicted"),
+        ("theirs", "mine", None, "evicted"),
+    ],
+)
+def test_a_caller_cannot_test_a_guess_at_another_tenants_prompt(first, second, parent, reason):
+    core, request = after_an_eviction(first, second, parent)
+    assert core.get("vllm.cache.miss.reason") == reason
+    was_seen = reason == "evicted"
+    assert core.get("vllm.cache.miss.tokens") == (768 if was_seen else None)
+    assert ("vllm.cache.miss.age" in core) == ("vllm.cause.time.cache_miss" in request) == was_seen
+
+
+def test_a_sentence_that_a_span_processor_hides_is_hidden_in_both_forms():
+    span, _ = stalled()
+    converter = Converter({})
+    editable = converter.editable(span)
+    assert "One other" in with_edits(span, editable).for_back_ends().attributes["vllm.cause.text"]
+    editable.set_attribute("vllm.cause.text", "hidden")
+    edited = with_edits(span, editable)
+    assert edited.attributes["vllm.cause.text"] == "hidden"
+    assert edited.for_back_ends().attributes["vllm.cause.text"] is None
 
 
 @pytest.mark.parametrize("setting", ["auto", "false"])

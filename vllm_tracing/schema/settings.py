@@ -113,6 +113,11 @@ def names_culprits() -> bool:
     return NAME_CULPRITS.get() != "false"
 
 
+def shields_tenants() -> bool:
+    """Whether a caller's trace may say less than the operator's. With no source, all are one."""
+    return NAME_CULPRITS.get() == "auto" and bool(TENANT.get())
+
+
 def _quantity(text: str, units: dict[str, float], expected: str, most: float = math.inf) -> float:
     match = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?|\d+\.)\s*([a-zµ%]*)", text.lower())
     if not match or match[2] not in units:

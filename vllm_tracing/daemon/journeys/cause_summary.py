@@ -27,6 +27,10 @@ def find_causes(journey: Journey, request: RequestSummary | None) -> Causes | No
     try:
         for engine, _ in journey.usages:
             engine.history.flush(journey.last_core_end)
+        if request is None or request.parent:  # Only its API side knows whether it has a caller.
+            for child in journey.children.values():
+                if child.core is not None:
+                    child.core.miss = child.core.miss_for_caller
         return None if request is None else _of_request(journey, request)
     finally:
         journey.close()

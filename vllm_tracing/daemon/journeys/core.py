@@ -40,6 +40,7 @@ class CoreRequest:
     recomputed: int | None = 0
     decode_done: int | None = 0
     miss: CacheMiss | None = None
+    miss_for_caller: CacheMiss | None = None  # It tells nothing of other tenants' prompts.
     prefix_serials: Sequence[int] = ()  # Opaque numbers for its prompt's parts.
     prefix_stride = 0
     partial = False
@@ -49,8 +50,9 @@ class CoreRequest:
     _use: Use | None = None
     _last_preempted_for = NO_ROOM
     _loading_tokens = 0
-    _prefix: Prefix | None = None  # Until its admission, as is:
+    _prefix: Prefix | None = None  # Until its admission, as are:
     _earlier_uses: Sequence[tuple[Use, ...]] | None = None
+    _uses_for_caller: Sequence[tuple[Use, ...]] | None = None
     _prefill_is_planned = _waits = False
 
     def __init__(self, queued: Queued, engine: EngineLog, usage: RequestUsage) -> None:
@@ -131,12 +133,12 @@ class CoreRequest:
         limit = tokens if self.prefill_total is None else self.prefill_total
         self.prefill_done = max(self.prefill_done, min(tokens, limit))
 
-    def prefix_known(self, prefix: Prefix, prefixes: Prefixes) -> None:
+    def prefix_known(self, prefix: Prefix, prefixes: Prefixes, by_tenant: Prefixes | None) -> None:
         self._use = Use(id(self.engine), self.engine.cache_resets)
         self._prefix, self.prefix_stride = prefix, prefix.stride
-        self.prefix_serials, self._earlier_uses = prefixes.admit(
-            self._use, prefix.fingerprints, self.queued.tenant
-        )
+        facts = self._use, prefix.fingerprints, self.queued.tenant
+        self.prefix_serials, self._earlier_uses = prefixes.admit(*facts)
+        self._uses_for_caller = by_tenant.admit(*facts)[1] if by_tenant else self._earlier_uses
 
     def chunk_planned(self, chunk: Chunk, at: Moment) -> bool:
         """Tells whether the chunk computes again what was thrown away for lack of room."""
@@ -181,13 +183,22 @@ class CoreRequest:
         self.scheduled = self.scheduled or at
 
     def _explain_miss(self, hit: int, length: int, now: int) -> None:
-        use, prefix, earlier = self._use, self._prefix, self._earlier_uses
-        self._prefix = self._earlier_uses = None
+        use, prefix, earlier, own = (
+            self._use,
+            self._prefix,
+            self._earlier_uses,
+            self._uses_for_caller,
+        )
+        self._prefix = self._earlier_uses = self._uses_for_caller = None
         if use is not None and prefix is not None:
             use.length, use.junction = length, max(hit, prefix.partly_cached)
+            settings = self.engine.history.settings
             if earlier is not None:
-                settings = self.engine.history.settings
                 self.miss = explain_miss(use, earlier, prefix, settings, hit=hit, now=now)
+            if own is earlier:
+                self.miss_for_caller = self.miss
+            elif own is not None:
+                self.miss_for_caller = explain_miss(use, own, prefix, settings, hit=hit, now=now)
 
     def chunk_done(self, chunk: Chunk, lane: Lane, preemptions_then: int) -> None:
         _, first, count, known = chunk

@@ -47,6 +47,7 @@ class JourneyTable:
         self._on_step, self._on_timed = on_step, on_timed
         self._completed = CompletedSpans()
         self._prefixes = Prefixes(by_tenant=not settings.names_culprits())
+        self._tenants_prefixes = Prefixes(by_tenant=True) if settings.shields_tenants() else None
         self._stops: deque[int] = deque(maxlen=16)
         self._crashed_at: int | None = None
         self._lost_a_core: dict[Source, int] = {}  # API processes, until their orphans are closed.
@@ -273,7 +274,7 @@ class JourneyTable:
 
     def _prefix_known(self, source: Source, record: r.Prefix) -> None:
         if (core_request := source.request(record.serial)) and not core_request.scheduled:
-            core_request.prefix_known(record, self._prefixes)
+            core_request.prefix_known(record, self._prefixes, self._tenants_prefixes)
 
     def _core_ended(self, source: Source, record: r.CoreEnd) -> None:
         serial = record.start.serial

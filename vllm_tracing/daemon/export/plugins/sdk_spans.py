@@ -176,10 +176,18 @@ class Converter:
 
 def with_edits(span: Span, edited: sdk.ReadableSpan) -> Span:
     """Ids, times and the resource stay as they were."""
+    attributes, withheld = _copy(edited.attributes), span.withheld
+    if withheld is not None:
+        # The processor has not seen what back ends get in place of a value that it changed.
+        changed = [
+            key for key in withheld.attributes if attributes.get(key) != span.attributes.get(key)
+        ]
+        withheld = replace(withheld, attributes=withheld.attributes | dict.fromkeys(changed))
     return replace(
         span,
         name=edited.name,
-        attributes=_copy(edited.attributes),
+        attributes=attributes,
+        withheld=withheld,
         events=[Event(e.name, e.timestamp, _copy(e.attributes)) for e in edited.events],
         links=[
             Link(f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}")

@@ -31,8 +31,7 @@ class Facts(NamedTuple):
 class SpanBuilder:
     def __init__(self) -> None:
         self._names_culprits = settings.names_culprits()
-        # With no source of tenants, there is only one.
-        self._shields_tenants = settings.NAME_CULPRITS.get() == "auto" and settings.TENANT.get()
+        self._shields_tenants = settings.shields_tenants()
         self._content_limit = settings.content_limit()
 
     def facts(self, summary: Summary, wall: int) -> Facts:

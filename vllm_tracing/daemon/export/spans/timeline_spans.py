@@ -12,7 +12,7 @@ from vllm_tracing.daemon.export.spans.startup_spans import vllm_version
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import SECOND
-from vllm_tracing.schema import names
+from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.engine import EngineSpan
 from vllm_tracing.schema.steps import EngineSecond, StepModelNote
 
@@ -53,7 +53,7 @@ class EngineTimeline:
             self._prefill_ends.append(step.end)
         if plan.wait_reason and not second.wait_reason:
             second.wait_reason = plan.wait_reason
-            if plan.wait_reason in ("max_num_seqs", "kv_cache"):
+            if plan.wait_reason in ("max_num_seqs", "kv_cache") and settings.names_culprits():
                 second.holder, second.holder_share = self._engine.history.holders.largest_tenant(
                     by_length=plan.wait_reason == "kv_cache"
                 )
