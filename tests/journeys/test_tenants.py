@@ -6,7 +6,7 @@ import pytest
 
 from vllm_tracing import guard
 from vllm_tracing.probe.hooks.headers import AllowList, decoded
-from vllm_tracing.probe.hooks.tenants import MAX_TENANT_LENGTH, Tenants
+from vllm_tracing.probe.hooks.tenants import MAX_TENANT_LENGTH, TenantSource
 
 HEADERS = {
     "x-team": "search",
@@ -23,7 +23,7 @@ def tenants(monkeypatch):
 
     def make(source, keys=("a", "b")):
         monkeypatch.setenv("TRACE_VLLM_TENANT", source)
-        return Tenants(keys)
+        return TenantSource(keys)
 
     return make
 

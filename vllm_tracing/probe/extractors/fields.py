@@ -89,12 +89,12 @@ class Fields:
         self,
         owner: str,
         kinds: dict[str, Any],
-        telling: tuple[str, ...] = (),
+        none_is_an_answer: tuple[str, ...] = (),
         only_some_have: tuple[str, ...] = (),
     ) -> None:
-        """The fields in `telling` become UNREADABLE, not None."""
+        """The fields in `none_is_an_answer` become UNREADABLE, not None."""
         self._owner, self._kinds = owner, kinds
-        self._telling, self._only_some_have = telling, only_some_have
+        self._none_is_an_answer, self._only_some_have = none_is_an_answer, only_some_have
         reads = [
             f"{name} = "
             + (f"getattr(source, {name!r}, None)" if name in only_some_have else f"source.{name}")
@@ -117,7 +117,7 @@ class Fields:
                 self._owner,
                 name,
                 kind,
-                UNREADABLE if name in self._telling else None,
+                UNREADABLE if name in self._none_is_an_answer else None,
                 required=name not in self._only_some_have,
             )
             for name, kind in self._kinds.items()

@@ -14,7 +14,7 @@ from vllm_tracing.schema.endings import Ending
 REQUEST = Fields(
     "EngineCoreRequest",
     {"request_id": str, "trace_headers": Mapping, "arrival_time": float, "pooling_params": object},
-    telling=("trace_headers", "pooling_params"),
+    none_is_an_answer=("trace_headers", "pooling_params"),
 )
 STATE = Fields(
     "RequestState",
@@ -29,7 +29,7 @@ STATE = Fields(
         "top_p": float,
         "lora_name": str,
     },
-    telling=("parent_req",),
+    none_is_an_answer=("parent_req",),
     only_some_have=("external_req_id",),
 )
 # A disaggregated decode node reports its prefill node's cached tokens.

@@ -19,7 +19,7 @@ NEW_REQUEST = Fields(
         "resumable": bool,
         "structured_output_request": object,
     },
-    telling=("trace_headers",),
+    none_is_an_answer=("trace_headers",),
     only_some_have=("resumable", "structured_output_request"),
 )
 PROGRESS = Fields("Request", {"num_computed_tokens": int, "num_tokens": int})

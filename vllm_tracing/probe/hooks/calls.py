@@ -13,7 +13,7 @@ from vllm_tracing.probe.extractors import request_ids, routes, shape
 from vllm_tracing.probe.extractors.refusals import Refusal
 from vllm_tracing.probe.extractors.responses import Answer
 from vllm_tracing.probe.hooks.part_timer import PartTimer
-from vllm_tracing.probe.hooks.tenants import Tenants
+from vllm_tracing.probe.hooks.tenants import TenantSource
 from vllm_tracing.schema.records import (
     MAX_ID_LENGTH,
     REQUEST_SPAN_ID,
@@ -35,7 +35,7 @@ class Call:
     Tasks that it started keep this object, so it lets go of everything large at its end.
     """
 
-    def __init__(self, start: CallStart, scope: Mapping[str, Any], tenants: Tenants) -> None:
+    def __init__(self, start: CallStart, scope: Mapping[str, Any], tenants: TenantSource) -> None:
         self.start = start
         self.scope: Mapping[str, Any] | None = scope  # None once it has ended.
         self.attributes: dict[str, Any] = {}

@@ -22,7 +22,7 @@ from vllm_tracing.probe.hooks.calls import (
 )
 from vllm_tracing.probe.hooks.headers import lower_cased
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE, Owned
-from vllm_tracing.probe.hooks.tenants import Tenants
+from vllm_tracing.probe.hooks.tenants import TenantSource
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import (
@@ -49,7 +49,7 @@ Place = tuple[str, Parent | None, str | None, Any]
 _UNTRACED: Any = ()
 
 
-class OpenRequest:
+class FrontendRequest:
     def __init__(self, start: Handoff, detokenizer: Any, call: Call | None) -> None:
         self.start, self.call = start, call
         self.first_output: int | None = None
@@ -64,15 +64,15 @@ class OpenRequest:
 
 class FrontendState(Owned):
     def __init__(self, processor: Any) -> None:
-        self.open: dict[str, OpenRequest] = {}
-        self.without_output: dict[str, OpenRequest] = {}
+        self.open: dict[str, FrontendRequest] = {}
+        self.without_output: dict[str, FrontendRequest] = {}
         self.stranded: set[str] = set()  # Requests that are over, and that vLLM still holds.
         self.model: str | None = None
         self.stopping = self.failed = self.has_news = False
         self.last_failure = 0
         self._joins: bool | None = None  # Whether the join key can travel to the core.
         self._content_limit = settings.content_limit()
-        self._tenants = Tenants()
+        self._tenants = TenantSource()
         sender.start(self)
         self.policy = context.Policy(sender.origin)
         super().__init__(processor)
@@ -113,7 +113,7 @@ class FrontendState(Owned):
         return None if headers is UNREADABLE else headers
 
     def _next_chunk(
-        self, request_id: str, known: OpenRequest, tokens: int | None, states: Any
+        self, request_id: str, known: FrontendRequest, tokens: int | None, states: Any
     ) -> None:
         so_far = known.later_prompt_tokens
         known.later_prompt_tokens = None if so_far is None or tokens is None else so_far + tokens
@@ -208,14 +208,14 @@ class FrontendState(Owned):
             role=role,
             shape=parameters,
         )
-        opened = OpenRequest(start, detokenizer, call)
+        opened = FrontendRequest(start, detokenizer, call)
         self.open[request_id] = self.without_output[request_id] = opened
         _note(start)
         if self._content_limit:
             self._capture(opened, state, call, chat)
         return start
 
-    def _capture(self, opened: OpenRequest, state: Any, call: Call | None, chat: Any) -> None:
+    def _capture(self, opened: FrontendRequest, state: Any, call: Call | None, chat: Any) -> None:
         opened.captures = call is None or not call.has_bodies
         if not opened.captures or opened.start.choice:
             return

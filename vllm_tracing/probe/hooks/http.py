@@ -16,7 +16,7 @@ from vllm_tracing.probe.hooks.calls import Call, call_is_untraced, current_call
 from vllm_tracing.probe.hooks.loop_watch import loop_watch
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE, Owned
 from vllm_tracing.probe.hooks.renderer_threads import TimedSubmit
-from vllm_tracing.probe.hooks.tenants import Tenants
+from vllm_tracing.probe.hooks.tenants import TenantSource
 from vllm_tracing.probe.hooks.wire import StreamTimer
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.endings import Ending
@@ -38,7 +38,7 @@ class AppState(Owned):
         self.open: set[Call] = set()
         self.model = config.model_of_app(app)
         self.allowed = request_headers.AllowList()
-        self.tenants = Tenants(config.api_keys(app))
+        self.tenants = TenantSource(config.api_keys(app))
         self.traceresponse = settings.TRACERESPONSE.get()
         self.content_limit = settings.content_limit()
         self._submits: list[TimedSubmit] = []

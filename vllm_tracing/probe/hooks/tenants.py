@@ -12,7 +12,7 @@ MAX_TENANT_LENGTH = 64
 _LONGEST_COMPARED = 1024  # So that the work does not grow with the body.
 
 
-class Tenants:
+class TenantSource:
     def __init__(self, api_keys: Sequence[str] | None = None) -> None:
         """`api_keys` is None outside an HTTP server."""
         self._kind, _, self._name = (settings.TENANT.get() or "").partition(":")

@@ -8,7 +8,7 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.1, 4.0
 _LONGEST_RETRY_AFTER = 300.0
 
 
-class Failure(NamedTuple):
+class SendFailure(NamedTuple):
     """`cause` is logged, so it holds no secret. No exception is kept: it would pin its frames."""
 
     cause: str
@@ -28,7 +28,7 @@ class Failure(NamedTuple):
 class Client(Protocol):
     """Used by one thread at a time. `send` returns None if all was accepted."""
 
-    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None: ...
+    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None: ...
 
     def close(self) -> None: ...
 

@@ -1,6 +1,6 @@
 """Standard error as a destination."""
 
-from vllm_tracing.daemon.export.otlp.attempts import Failure
+from vllm_tracing.daemon.export.otlp.attempts import SendFailure
 from vllm_tracing.daemon.export.otlp.trace_file import write_all
 
 _STDERR = 2
@@ -9,11 +9,11 @@ _STDERR = 2
 class Console:
     """Bypasses `sys.stderr`, whose lock a write to a full pipe would hold against other threads."""
 
-    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
         try:
             write_all(_STDERR, payload.removesuffix(b"\n") + b"\n")
         except OSError as error:
-            return Failure(f"standard error cannot be written ({error.strerror})")
+            return SendFailure(f"standard error cannot be written ({error.strerror})")
         return None
 
     def close(self) -> None:

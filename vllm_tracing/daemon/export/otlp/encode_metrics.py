@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 
 from vllm_tracing import __version__
 from vllm_tracing.daemon.export.otlp.encoding import Plain, plain, utf8
-from vllm_tracing.daemon.export.otlp.instruments import OVERFLOW, Labels, Series, Table
+from vllm_tracing.daemon.export.otlp.instruments import OVERFLOW, Labels, Series, SeriesTable
 from vllm_tracing.daemon.export.otlp.model import Attributes
 from vllm_tracing.daemon.export.otlp.resource import SCOPE_NAME
 from vllm_tracing.schema.names import Metric
@@ -26,7 +26,7 @@ class Period(NamedTuple):
 
 
 def build(
-    resource: Attributes, tables: Iterable[Table], period: Period, known: Container[Series]
+    resource: Attributes, tables: Iterable[SeriesTable], period: Period, known: Container[Series]
 ) -> Any:
     """`known` holds the series that the back end has seen."""
     request = ExportMetricsServiceRequest()

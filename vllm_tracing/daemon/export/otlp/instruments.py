@@ -34,7 +34,7 @@ class Series:
         self.exemplars |= newer.exemplars
 
 
-class Table(dict[Labels, Series]):
+class SeriesTable(dict[Labels, Series]):
     """The series of one metric, made on first use."""
 
     def __init__(self, metric: Metric) -> None:
@@ -46,9 +46,9 @@ class Table(dict[Labels, Series]):
         return self.setdefault(labels, Series(self.metric))
 
 
-class _Tables(dict[Metric, Table]):
-    def __missing__(self, metric: Metric) -> Table:
-        return self.setdefault(metric, Table(metric))
+class _Tables(dict[Metric, SeriesTable]):
+    def __missing__(self, metric: Metric) -> SeriesTable:
+        return self.setdefault(metric, SeriesTable(metric))
 
 
 class Instruments:
@@ -101,7 +101,7 @@ class Instruments:
         """End the series with this label after their next export, which frees their places."""
         self.retired.append((label, value))
 
-    def take(self) -> list[Table]:
+    def take(self) -> list[SeriesTable]:
         with self._lock:
             tables, self._tables = self._tables, _Tables()
         return list(tables.values())

@@ -7,7 +7,7 @@ import time
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import Client, Failure, backoff
+from vllm_tracing.daemon.export.otlp.attempts import Client, SendFailure, backoff
 from vllm_tracing.daemon.export.otlp.console import Console
 from vllm_tracing.daemon.export.otlp.destinations import METRICS, Destination, resolve
 from vllm_tracing.daemon.export.otlp.instruments import (
@@ -15,7 +15,7 @@ from vllm_tracing.daemon.export.otlp.instruments import (
     OVERFLOW,
     Instruments,
     Series,
-    Table,
+    SeriesTable,
 )
 from vllm_tracing.daemon.export.otlp.model import Attributes
 from vllm_tracing.daemon.export.otlp.otlp_client import OtlpClient
@@ -66,7 +66,7 @@ class MetricReporter:
         self._as_json, self._console = as_json, console
         self._interval = otel.METRIC_INTERVAL.get() / 1000
         self._delta = otel.TEMPORALITY.get() != "cumulative"
-        self._tables: dict[str, Table] = {}
+        self._tables: dict[str, SeriesTable] = {}
         self._known: set[Series] = set()
         self._retired: set[tuple[str, str]] = set()
         self._start_ns = time.time_ns()
@@ -114,7 +114,7 @@ class MetricReporter:
             self._retired.add(self._instruments.retired.popleft())
         for newer in self._instruments.take():
             metric = newer.metric
-            table = self._tables.setdefault(metric.name, Table(metric))
+            table = self._tables.setdefault(metric.name, SeriesTable(metric))
             for labels, series in newer.items():
                 if metric.kind == "gauge":
                     table[labels].total = series.total
@@ -124,7 +124,7 @@ class MetricReporter:
                 message = f"{metric.name} has {MAX_SERIES} series; further ones share one."
                 guard.warn_once(metric.name, message)
 
-    def _export(self) -> Failure | None:
+    def _export(self) -> SendFailure | None:
         if not self._tables:
             return None
         from vllm_tracing.daemon.export.otlp import encode_metrics
@@ -164,7 +164,7 @@ class MetricReporter:
                 else:
                     self._known.discard(table.pop(labels))
 
-    def _report(self, failure: Failure) -> None:
+    def _report(self, failure: SendFailure) -> None:
         self._paused_until = time.monotonic() + (_RARELY if failure.unsupported else failure.pause)
         if failure.unsupported:
             guard.warn_once(

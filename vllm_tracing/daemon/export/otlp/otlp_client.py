@@ -4,7 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import Client, Failure
+from vllm_tracing.daemon.export.otlp.attempts import Client, SendFailure
 from vllm_tracing.daemon.export.otlp.destinations import TRACES, Destination
 
 if TYPE_CHECKING:
@@ -28,15 +28,15 @@ class OtlpClient:
         self._destination = destination
         self._connection: Client | None = None
 
-    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
         if self._destination.problem:
-            return Failure(self._destination.problem)
+            return SendFailure(self._destination.problem)
         try:
             self._connection = self._connection or self._connect()
         except UnusableSetting as error:
-            return Failure(str(error), retry=True)  # The file may yet be mounted.
+            return SendFailure(str(error), retry=True)  # The file may yet be mounted.
         except ImportError as error:
-            return Failure(f"the {self._destination.protocol} client cannot be loaded: {error}")
+            return SendFailure(f"the {self._destination.protocol} client cannot be loaded: {error}")
         failure = self._connection.send(payload, timeout)
         if failure and failure.retry and not failure.retry_after:
             self.close()
@@ -79,7 +79,7 @@ def tls_context(signal: str) -> "ssl.SSLContext":
     return context
 
 
-def partial_success(destination: Destination, body: bytes, *, as_json: bool) -> Failure | None:
+def partial_success(destination: Destination, body: bytes, *, as_json: bool) -> SendFailure | None:
     """What a successful answer says was refused. An answer that we cannot read refuses nothing."""
     if body in (b"", b"\x0a\x00"):
         return None
@@ -91,7 +91,7 @@ def partial_success(destination: Destination, body: bytes, *, as_json: bool) -> 
         return None
     unit = "spans" if destination.signal == TRACES else "points"
     cause = f"the receiver rejected {rejected} {unit}" if rejected > 0 else "the receiver warns"
-    return Failure(with_words(cause, destination, message), rejected=max(rejected, 0))
+    return SendFailure(with_words(cause, destination, message), rejected=max(rejected, 0))
 
 
 def with_words(cause: str, destination: Destination, words: str) -> str:

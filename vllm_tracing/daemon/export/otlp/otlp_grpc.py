@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_tracing import __version__
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import Failure
+from vllm_tracing.daemon.export.otlp.attempts import SendFailure
 from vllm_tracing.daemon.export.otlp.destinations import Destination
 from vllm_tracing.daemon.export.otlp.otlp_client import (
     NO_TLS,
@@ -62,7 +62,7 @@ class GrpcConnection:
             for name, value in destination.headers.items()
         ]
 
-    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
         destination = self._destination
         timeout = timeout or destination.timeout
         try:
@@ -79,14 +79,14 @@ class GrpcConnection:
     def close(self) -> None:
         self._channel.close()
 
-    def _failure(self, error: Any, timeout: float) -> Failure:
+    def _failure(self, error: Any, timeout: float) -> SendFailure:
         code, details = error.code().name, error.details() or ""
         cause = with_words(f"gRPC {code}", self._destination, details)
         if hint := self._hint(code, details.lower(), timeout):
             cause = f"{cause}. {hint}"
         delay = _retry_delay(error)
         retry = code in _RETRYABLE or (code == "RESOURCE_EXHAUSTED" and delay is not None)
-        return Failure(cause, retry, delay or 0, unsupported=code == "UNIMPLEMENTED")
+        return SendFailure(cause, retry, delay or 0, unsupported=code == "UNIMPLEMENTED")
 
     def _hint(self, code: str, details: str, timeout: float) -> str:
         signal = self._destination.signal

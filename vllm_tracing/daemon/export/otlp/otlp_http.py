@@ -18,7 +18,7 @@ import urllib3
 from vllm_tracing import __version__
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.addresses import Endpoint
-from vllm_tracing.daemon.export.otlp.attempts import Failure
+from vllm_tracing.daemon.export.otlp.attempts import SendFailure
 from vllm_tracing.daemon.export.otlp.destinations import Destination
 from vllm_tracing.daemon.export.otlp.otlp_client import (
     NO_TLS,
@@ -47,7 +47,7 @@ class HttpConnection:
         }
         self._pool = _pool(destination, scheme)
 
-    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
         timeout = timeout or self._destination.timeout
         try:
             response = self._pool.urlopen(
@@ -65,7 +65,7 @@ class HttpConnection:
                 response.close()
             response.release_conn()
         except (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError) as error:
-            return Failure(self._network_cause(error, timeout), retry=True)
+            return SendFailure(self._network_cause(error, timeout), retry=True)
         return self._judge(response.status, response.headers, body)
 
     def close(self) -> None:
@@ -74,20 +74,22 @@ class HttpConnection:
             self._pool.pools[key].close()
         self._pool.clear()
 
-    def _judge(self, status: int, headers: Any, body: bytes) -> Failure | None:
+    def _judge(self, status: int, headers: Any, body: bytes) -> SendFailure | None:
         destination, kind = self._destination, headers.get("content-type", "")
         if 200 <= status < 300:
             if "html" in kind and body.lstrip().startswith(b"<"):
                 cause = "the answer is a web page, so this is not an OTLP address"
-                return Failure(cause, unsupported=True)
+                return SendFailure(cause, unsupported=True)
             if len(body) > _LONGEST_ANSWER:
-                return Failure(f"its answer is over {_LONGEST_ANSWER >> 20} MB, and was not read")
+                return SendFailure(
+                    f"its answer is over {_LONGEST_ANSWER >> 20} MB, and was not read"
+                )
             return partial_success(destination, body, as_json="json" in kind)
         cause = f"HTTP {status} {http.client.responses.get(status, '')}".rstrip()
         cause = with_words(cause, destination, _message(body, kind))
         if hint := self._hint(status):
             cause = f"{cause}. {hint}"
-        return Failure(
+        return SendFailure(
             cause,
             retry=status in _RETRYABLE,
             retry_after=_retry_after(headers.get("retry-after", "").strip()),

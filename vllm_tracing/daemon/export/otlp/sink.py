@@ -10,7 +10,7 @@ from typing import Any
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import drops
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import Failure, backoff
+from vllm_tracing.daemon.export.otlp.attempts import SendFailure, backoff
 from vllm_tracing.daemon.export.otlp.backlog import Backlog, Entry
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
 from vllm_tracing.daemon.export.otlp.routes import Route
@@ -198,7 +198,7 @@ class Sink:
 
     def _run(self) -> None:
         while batch := self._next_batch():
-            failure: Failure | None = Failure("a fault in the exporter")
+            failure: SendFailure | None = SendFailure("a fault in the exporter")
             with guard.guarded("delivery"):
                 failure = self._client.send(self.route.payload_of([e.data for e in batch]))
             with self._changed:
@@ -234,7 +234,7 @@ class Sink:
                 return self._in_flight
         return []
 
-    def _settle(self, batch: list[Entry], failure: Failure | None) -> None:
+    def _settle(self, batch: list[Entry], failure: SendFailure | None) -> None:
         spans = sum(entry.spans for entry in batch)
         if failure and failure.retry:
             self._failures_in_a_row += 1

@@ -7,7 +7,7 @@ import stat
 import time
 from contextlib import suppress
 
-from vllm_tracing.daemon.export.otlp.attempts import Failure
+from vllm_tracing.daemon.export.otlp.attempts import SendFailure
 from vllm_tracing.daemon.export.otlp.rotation import Rotation
 
 _PATIENCE = 1.0  # Seconds to wait for another writer's lock.
@@ -37,7 +37,7 @@ class TraceFile:
         self._inode = 0
         self._repeated_in_this_file: tuple[bytes, ...] = ()
 
-    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
         try:
             if self._stream is not None or is_stream(self._path):
                 self._write_to_stream(payload)
@@ -48,7 +48,7 @@ class TraceFile:
                         raise OSError(errno.EAGAIN, "another process keeps it locked")
         except OSError as error:
             self.close()
-            return Failure(error.strerror or type(error).__name__, retry=True)
+            return SendFailure(error.strerror or type(error).__name__, retry=True)
         return None
 
     def close(self) -> None:

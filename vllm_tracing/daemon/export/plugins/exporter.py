@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 
 from vllm_tracing.daemon.export.otlp import destinations
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import Failure
+from vllm_tracing.daemon.export.otlp.attempts import SendFailure
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.otlp.routes import Route
 from vllm_tracing.daemon.export.otlp.sink_log import SinkLog
@@ -38,7 +38,7 @@ class _Client:
     def __init__(self, plugin: "ExporterPlugin") -> None:
         self._plugin = plugin
 
-    def send(self, payload: bytes, timeout: float | None = None) -> Failure | None:
+    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
         return self._plugin.send(payload)
 
     def close(self) -> None:
@@ -57,14 +57,14 @@ class ExporterPlugin(Plugin):
         """Decode one batch and hand it to the exporter. Runs on the plug-in's thread."""
         raise NotImplementedError
 
-    def send(self, payload: bytes) -> Failure | None:
+    def send(self, payload: bytes) -> SendFailure | None:
         """A failed batch is not tried again: by the SDK's contract, the exporter has done that."""
         self.wait_until_loaded(threading.TIMEOUT_MAX)
         try:
             self.call(lambda exporter: self.export(exporter, payload), timeout=None)
         except PluginError as error:
             self.failed(str(error), log=False)  # The caller logs it, with what was lost.
-            return Failure(str(error))
+            return SendFailure(str(error))
         return None
 
     def start_shutdown(self) -> threading.Event:
