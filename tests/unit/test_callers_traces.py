@@ -3,9 +3,12 @@
 from unittest import mock
 
 import pytest
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from tests.unit.busy import Busy
 from tests.unit.scenario import Script
+from vllm_tracing.daemon.export.plugins.processor import ProcessorPlugin
 from vllm_tracing.daemon.export.plugins.sdk_spans import Converter, with_edits
 from vllm_tracing.daemon.export.spans.builder import SpanBuilder
 from vllm_tracing.daemon.recorder import Recorder
@@ -133,3 +136,28 @@ def test_the_log_is_in_no_callers_trace_and_has_no_id_that_was_not_exported(monk
     for secret in (victim.join_key[r.TRACE_ID], victim.join_key[r.REQUEST_SPAN_ID], victim.name):
         assert secret not in str(span)
     assert long.name not in str(span) and ("theirs" in str(span)) == (setting == "auto")
+
+
+class HidesTenantsOfRequests(SimpleSpanProcessor):
+    """It goes by the span's name, and also exports what it is given."""
+
+    exported, seen = InMemorySpanExporter(), []
+
+    def __init__(self):
+        super().__init__(self.exported)
+
+    def on_end(self, span):
+        self.seen.append(span)
+        if span.name == "llm_request":
+            span.set_attribute("vllm.tenant", span.attributes["vllm.tenant"][0])
+        super().on_end(span)
+
+
+def test_a_processor_of_requests_redacts_the_tables_and_exports_nothing_for_that():
+    plugin = ProcessorPlugin((f"{__name__}:HidesTenantsOfRequests",), Converter({}))
+    for tenant in ["alice", "bob"] * 50:
+        assert plugin.redact({"vllm.tenant": tenant}) == {"vllm.tenant": tenant[0]}
+    assert len(HidesTenantsOfRequests.seen) == 2
+    assert not HidesTenantsOfRequests.exported.get_finished_spans()
+    assert plugin.redact({"gen_ai.request.model": "on which it raises"}) == {}
+    assert plugin.start_shutdown().wait(10)

@@ -2,8 +2,6 @@
 
 import threading
 
-from msgspec.structs import replace
-
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
@@ -49,13 +47,12 @@ class EngineTraces:
     def hide_tenants(self, span: Span, attribute: str) -> None:
         """A span processor knows a tenant by its usual attribute, and may hide the names listed."""
         listed = span.attributes.get(attribute)
-        if not isinstance(listed, list) or not settings.SPAN_PROCESSOR.get():
-            return
-        tenants = list(dict.fromkeys(filter(None, listed)))
-        asked = [replace(span, attributes={_TENANT: tenant}) for tenant in tenants]
-        answers = zip(tenants, self._exporter.process(asked) or (), strict=False)
-        shown = {tenant: str(answer.attributes.get(_TENANT) or "") for tenant, answer in answers}
-        span.attributes[attribute] = [shown.get(tenant, "") for tenant in listed]
+        if isinstance(listed, list):
+            shown = [
+                tenant and self._exporter.redact({_TENANT: tenant}).get(_TENANT)
+                for tenant in listed
+            ]
+            span.attributes[attribute] = [str(tenant or "") for tenant in shown]
 
     def deliver_now(self) -> None:
         """Send the queued traces and the metrics ahead of their timers, without waiting."""

@@ -1,11 +1,9 @@
 """Writes the request log, from which the tools take their figures at any sampling ratio."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from vllm_tracing.daemon.export.otlp.encoding import exportable
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
@@ -37,7 +35,6 @@ _WRITE_EVERY = 10 * SECOND
 _MOST_ENTRIES = 1000
 _TEXTS = {field: name_of(Request, field) for field in ("tenant", "model", "lora", "route")}
 _TEXTS["culprit_tenant"] = name_of(Culprit, "tenant")
-_texts_of = attrgetter(*_TEXTS)
 
 
 class RequestLog(Part):
@@ -60,6 +57,8 @@ class RequestLog(Part):
         if is_wanted or for_recorder:
             row = _row(facts.request, facts.cores, wall)
             row.span_id = row.span_id if exported else None
+            if self._has_processor:
+                self._redact(row)
             self._rows += [row] * is_wanted
             self._unrecorded += [row] * for_recorder
             self._entries += 1 + len(facts.cores)
@@ -80,29 +79,17 @@ class RequestLog(Part):
     def publish(self) -> None:
         rows, unrecorded = self._rows, self._unrecorded
         self._rows, self._unrecorded, self._entries = [], [], 0
-        if self._has_processor:
-            rows, unrecorded = self._redacted(rows), self._redacted(unrecorded)
         if rows:
             span = log_span(rows, self._count - len(rows))
             self._exporter.export([span], important=True, file_only=self._file_only)
         if unrecorded:
             self._recorder.add([log_span(unrecorded, None)])
 
-    def _redacted(self, rows: list[Row]) -> list[Row]:
+    def _redact(self, row: Row) -> None:
         """A span processor knows these texts by their usual attributes, and may hide them."""
-        texts = list(dict.fromkeys(map(_texts_of, rows)))
-        spans = [span_of(LogNote(*new_trace(), rows[0].start_ns, rows[0].start_ns)) for _ in texts]
-        for span, own in zip(spans, texts, strict=True):
-            span.attributes.update({k: v for k, v in zip(_TEXTS.values(), own, strict=True) if v})
-        edited = {
-            own: {
-                field: str(span.attributes.get(name) or "") or None
-                for field, name in _TEXTS.items()
-            }
-            for own, span in zip(texts, spans and self._exporter.process(spans) or (), strict=False)
-        }
-        hidden = dict.fromkeys(_TEXTS)  # If the processor has failed.
-        return [replace(row, **edited.get(_texts_of(row), hidden)) for row in rows]
+        shown = self._exporter.redact({name: getattr(row, field) for field, name in _TEXTS.items()})
+        for field, name in _TEXTS.items():
+            setattr(row, field, str(shown.get(name) or "") or None)
 
 
 def _row(request: Request, cores: list[tuple[CoreSummary, Core]], wall: int) -> Row:

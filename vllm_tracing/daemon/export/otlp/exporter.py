@@ -36,6 +36,8 @@ class Extensions(Protocol):
 
     def process(self, spans: list[Span]) -> list[Span] | None: ...
 
+    def redact(self, texts: Attributes) -> Attributes: ...
+
     def health(self) -> list[dict[str, Any]]: ...
 
     def shutdown(self, timeout: float) -> None: ...
@@ -104,6 +106,10 @@ class Exporter:
     def process(self, spans: list[Span]) -> list[Span] | None:
         """The spans as the user's span processor leaves them, or None if they must be dropped."""
         return self._plugins.process(spans) if self._plugins else spans
+
+    def redact(self, texts: Attributes) -> Attributes:
+        """A request's attributes as the span processor leaves them, for a table of them."""
+        return self._plugins.redact(texts) if self._plugins else texts
 
     def encode_line(self, spans: list[Span], *, processed: bool = False) -> bytes:
         """One trace as a line of a trace file. Empty if the span processor failed on it."""

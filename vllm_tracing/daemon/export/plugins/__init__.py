@@ -11,7 +11,7 @@ from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import destinations, resource
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.attempts import Client
-from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 from vllm_tracing.daemon.export.otlp.routes import Route
 from vllm_tracing.daemon.export.plugins.loading import Plugin
 from vllm_tracing.schema import settings
@@ -80,6 +80,9 @@ class Plugins:
         if self.sampler:
             spans = self.sampler.annotate(spans)
         return self.processor.process(spans) if self.processor else spans
+
+    def redact(self, texts: Attributes) -> Attributes:
+        return self.processor.redact(texts) if self.processor else texts
 
     def health(self) -> list[dict[str, Any]]:
         return [plugin.health() for plugin in self._all()]

@@ -1,18 +1,24 @@
 """The user's `SpanProcessor`s. They may be there to redact, so no trace gets past a failed one."""
 
+import functools
+import time
 from typing import Any
 
-from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 from vllm_tracing.daemon.export.plugins.loading import Plugin, PluginError, find
 from vllm_tracing.daemon.export.plugins.sdk_spans import Converter, parent_context, with_edits
+from vllm_tracing.daemon.export.spans.values import new_trace
+from vllm_tracing.schema import names
 
 GROUP = "opentelemetry_span_processor"
 TIMEOUT = 2.0  # Seconds for one trace.
+_REMEMBERED_REDACTIONS = 4096
 
 
 class ProcessorPlugin(Plugin):
     def __init__(self, names: tuple[str, ...], converter: Converter) -> None:
         self._names, self._converter = names, converter
+        self._redacted = functools.lru_cache(_REMEMBERED_REDACTIONS)(self._ask)
         fallback = "Traces that it has not processed are dropped and counted"
         super().__init__("span processor", ",".join(names), fallback)
         self.wait_until_loaded()
@@ -38,9 +44,26 @@ class ProcessorPlugin(Plugin):
             self.failed(str(error))
             return None
 
-    def _process(self, processors: list[Any], spans: list[Span]) -> list[Span]:
+    def redact(self, texts: Attributes) -> Attributes:
+        """What it leaves of these attributes of a request. Nothing, if it fails."""
+        try:
+            return self._redacted(tuple(texts.items()))
+        except PluginError as error:
+            self.failed(str(error))
+            return {}
+
+    def _ask(self, texts: tuple[tuple[str, Any], ...]) -> Attributes:
+        """A processor may go by a span's name. One that exports leaves an unsampled span alone."""
+        now = time.time_ns()
+        spans = [Span(*new_trace(), names.REQUEST_SPAN, now, now, dict(texts))]
+        [edited] = self.call(lambda loaded: self._process(loaded, spans, sampled=False), TIMEOUT)
+        return edited.attributes
+
+    def _process(
+        self, processors: list[Any], spans: list[Span], *, sampled: bool = True
+    ) -> list[Span]:
         """As in a live trace, parents start before their children and end after them."""
-        pairs = [(span, self._converter.editable(span)) for span in spans]
+        pairs = [(span, self._converter.editable(span, sampled=sampled)) for span in spans]
         for span, editable in pairs:
             for processor in processors:
                 processor.on_start(editable, parent_context=parent_context(span))

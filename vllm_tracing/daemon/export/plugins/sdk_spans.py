@@ -42,12 +42,14 @@ def parent_context(span: Span) -> Context:
     return trace.set_span_in_context(trace.NonRecordingSpan(parent), empty) if parent else empty
 
 
-def _span_context(span: Span, span_id: str, *, is_remote: bool = False) -> trace.SpanContext:
+def _span_context(
+    span: Span, span_id: str, *, is_remote: bool = False, sampled: bool = True
+) -> trace.SpanContext:
     return trace.SpanContext(
         int(span.trace_id, 16),
         int(span_id, 16),
         is_remote,
-        trace.TraceFlags(trace.TraceFlags.SAMPLED | (RANDOM_FLAG if span.random_trace_id else 0)),
+        trace.TraceFlags(trace.TraceFlags.SAMPLED * sampled | RANDOM_FLAG * span.random_trace_id),
         trace.TraceState.from_header([span.trace_state]) if span.trace_state else None,
     )
 
@@ -152,12 +154,12 @@ class Converter:
         result.dropped_links = len(span.links) - len(links)
         return result
 
-    def editable(self, span: Span) -> EditableSpan:
+    def editable(self, span: Span, *, sampled: bool = True) -> EditableSpan:
         """For a span processor: started, and with all that the finished span holds."""
         events = [sdk.Event(event.name, None, event.time_ns) for event in span.events]
         result = EditableSpan(
             span.name,
-            _span_context(span, span.span_id),
+            _span_context(span, span.span_id, sampled=sampled),
             parent=_parent(span),
             resource=self._resource,
             attributes=known(span.attributes),
