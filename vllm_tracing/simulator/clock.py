@@ -69,6 +69,15 @@ class DeviceClock:
     def _write(
         self, batch: Any, answer: BatchResult, booking: Booking, notes: dict[str, Any]
     ) -> None:
+        """One line of the device log. Its moments are seconds since the epoch.
+
+        `submitted` is when the core handed the batch over, `launched` when the worker's thread was
+        free again, and `start` and `end` are the device's. `price` is what the work costs with no
+        noise and nothing staged. `requests` has each one's tokens computed before and scheduled
+        now, and `drafts` its tokens drafted and accepted. `answered` lists those that got a result.
+        `frozen` and `slowed` are staged seconds, and `gc` a staged collection's start and end.
+        `dummy` marks an idle rank's part in a step, and `crashed` the step that raised.
+        """
         if self._log is None:
             return
         results: list[Any] = answer.tokens or [vector is not None for vector in answer.vectors]
