@@ -1,1 +1,1 @@
-"""The Grafana dashboard, alert rules and a stack to try them in. See docs/dashboards.md."""
+"""The Grafana dashboard, alert rules and a stack to try them in. See docs/deploy.md."""

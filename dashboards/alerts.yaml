@@ -1,4 +1,4 @@
-# Alert rules for Prometheus or vmalert. docs/dashboards.md says what to do about each.
+# Alert rules for Prometheus or vmalert. docs/runbook.md says what to do about each.
 # Prometheus names the service `job` and the replica `instance`; VictoriaMetrics names them
 # `service_name` and `service_instance_id`. Each rule groups by both, so it works on either.
 groups:

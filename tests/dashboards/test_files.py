@@ -82,7 +82,7 @@ def test_a_query_uses_only_exported_metrics_labels_and_values(name):
 
 
 def test_every_alert_has_a_runbook_entry():
-    manual = (shipped.DIRECTORY.parent / "docs/dashboards.md").read_text(encoding="utf-8")
+    manual = (shipped.DIRECTORY.parent / "docs/runbook.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `(Vllm\w+)`", manual, re.MULTILINE)) == set(shipped.ALERTS)
 
 
