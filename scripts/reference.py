@@ -129,8 +129,8 @@ def settings_page() -> str:
     return f"""{NOTICE}
 # Settings
 
-Settings are environment variables, read when an engine starts. [Some](live.md#changing-settings) can
-change on a running server. A bad value gets one warning, and the default is used.
+Settings are environment variables, read when an engine starts. [Some](live.md#changing-settings)
+can change on a running server. A bad value gets one warning, and the default is used.
 `vllm-tracing-run --info` prints the values in force.
 
 ## Ours
