@@ -165,7 +165,8 @@ def reference_page() -> str:
     ledger["queue_<reason>"] = "Waiting, for one of the [wait reasons](#phases)."
     misses = {name: reason.meaning for name, reason in causes.MISS_REASONS.items()}
     aliases = ", ".join(f"`{alias}` is `{name}`" for alias, name in Request.aliases.items())
-    as_on_spans = [name for name in names_in(Row) if name not in meanings_in(Row)]
+    explained = meanings_in(Row)
+    as_on_spans = [n.removeprefix("vllm.log.") for n in names_in(Row) if n not in explained]
     return f"""{NOTICE}
 # Spans and metrics
 
@@ -280,7 +281,7 @@ Each other attribute is a column: a JSON array in a text, with one value if all 
 {_attributes(Row, "Column")}
 
 The other `vllm.log.*` are as on the spans:
- {_listed(name.removeprefix('vllm.log.') for name in as_on_spans)}.
+{_listed(as_on_spans)}.
 
 ### {names.COVERAGE_SPAN}
 
