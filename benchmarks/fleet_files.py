@@ -57,11 +57,13 @@ def sizes(lines: list[str]) -> list[str]:
     return [] if days >= 1 else ["a day does not fit the rotation"]
 
 
-def sampled(lines: list[str]) -> list[str]:
-    """As the server would have written it at the ratio, keeping unusual losses beyond that."""
+def sampled(lines: list[str], keeps: bool = True) -> list[str]:
+    """As the server would have written it at the ratio. It `keeps` unusual losses beyond that."""
     rng = random.Random(0)
     kept = [
-        line for line in lines if _REQUEST not in line or rng.random() < RATIO or _UNUSUAL in line
+        line
+        for line in lines
+        if _REQUEST not in line or rng.random() < RATIO or (keeps and _UNUSUAL in line)
     ]
     ids = {re.findall(r'"spanId":"(\w+)', line)[0] for line in kept if _REQUEST in line}
 
@@ -86,11 +88,11 @@ def copies(lines: list[str], requests: int, rounds: int) -> Iterator[str]:
         yield template % tuple(texts.get(kind) or int(old) + shifts[kind] for kind, old in fields)
 
 
-def fleet(lines: list[str], least: int, folder: Path) -> list[str]:
+def fleet(lines: list[str], least: int, folder: Path, keeps: bool) -> list[str]:
     requests = sum(_REQUEST in line for line in lines)
     rounds, path = math.ceil(least / requests / REPLICAS), folder / "fleet.jsonl"
     with path.open("w") as file:
-        file.writelines(copies(sampled(lines), requests, rounds))
+        file.writelines(copies(sampled(lines, keeps), requests, rounds))
     cost, output = run("explain", path, "--json")
     summary = json.loads(output)
     print(
@@ -125,6 +127,7 @@ def main() -> int:
     parser.add_argument("traces", type=Path)
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="such as one of 0.2.0")
     parser.add_argument("--requests", type=int, default=1_000_000, help="0 leaves the fleet out")
+    parser.add_argument("--only-sampled", action="store_true", help="keep no trace beyond the 5%%")
     args = parser.parse_args()
     lines = args.traces.read_text().splitlines(True)
     missed = sizes(lines)
@@ -132,7 +135,7 @@ def main() -> int:
         missed += against(args.traces.resolve(), args.against)
     if args.requests:
         with tempfile.TemporaryDirectory() as folder:
-            missed += fleet(lines, args.requests, Path(folder))
+            missed += fleet(lines, args.requests, Path(folder), keeps=not args.only_sampled)
     print(f"\nLoad average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")
     for target in missed:
         print(f"Missed: {target}.")

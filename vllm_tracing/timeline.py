@@ -8,9 +8,11 @@ import functools
 import json
 from array import array
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
-from itertools import chain
+from itertools import accumulate, chain
 from math import log
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from vllm_tracing.schema.attributes import from_attributes, layout_of, name_of, to_attributes
 from vllm_tracing.schema.steps import EngineSecond
@@ -22,6 +24,8 @@ _SLOW_STEPS = "vllm.timeline.slow_step_"  # A later release may know more causes
 # A gap is within 2% of its bucket's value.
 _BUCKET_RATIO = 1.04
 _LOG_RATIO = log(_BUCKET_RATIO)
+_LAST_BUCKET = 699  # A gap of days.
+_decode_counts = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]).decode
 
 
 def bucket_of(nanoseconds: int) -> int:
@@ -120,12 +124,11 @@ def _encode_gaps(gaps: Mapping[int, int]) -> str:
 
 
 def _decode_gaps(text: str) -> dict[int, int]:
-    gaps, bucket = {}, 0
-    for pair in text.split():
-        distance, count = pair.split(":")
-        bucket += int(distance)
-        gaps[bucket] = int(count)
-        # The last bucket that fits is a gap of days.
-        if not (0 <= bucket < 700 and 0 < gaps[bucket] < 2**32):
-            raise ValueError("not a histogram")
+    try:
+        numbers = _decode_counts(f"[{text.replace(':', ',').replace(' ', ',')}]")
+    except msgspec.DecodeError:
+        raise ValueError("not a histogram") from None
+    gaps = dict(zip(accumulate(numbers[::2]), numbers[1::2], strict=True))
+    if gaps and (max(gaps) > _LAST_BUCKET or not all(gaps.values())):
+        raise ValueError("not a histogram")
     return gaps

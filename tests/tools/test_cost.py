@@ -84,3 +84,9 @@ def test_a_file_without_device_time_has_no_cost(tool):
         "explain", tracefile.FIXTURES / "format-1-demo.jsonl.gz", "--price", "2", "--json"
     )
     assert result.json["cost"] is None and "device time" in result.err
+
+
+def test_the_bill_is_never_above_what_the_gpus_cost(explain):
+    made = [decided(f"r{n}", n / 2, own=(0.9, 2.0)) for n in range(40)]
+    found = cost(explain, made, "--since", "08:00:05", "--until", "08:00:15")
+    assert (found["gpus"], found["total"], found["requests"]["cost"]) == approx((1, 10, 10))

@@ -32,7 +32,7 @@ def test_the_summary_as_text(tool, incident_file):
     result = tool("explain", incident_file, "--top", 2)
     assert (result.code, result.err) == (0, "")
     assert "queue: max_num_seqs 2.50 s 29%" in result.prose
-    assert "victim 2.00 s 1.11 s others' prefill success Worst culprits" in result.prose
+    assert "victim 08:00:00 2.00 s 1.11 s others' prefill success Worst culprits" in result.prose
     assert "big-prompt 1 1.10 s others' prefill" in result.prose
     assert "simulated" not in result.out
 
@@ -176,3 +176,19 @@ def test_the_finish_and_a_callers_trace_are_named(explain):
     assert f"caller's trace {child.trace_id}" in explain([child, root], "-r", "child").prose
     alone = explain([child, root], "-r", "root").prose
     assert "finish length" in alone and "caller" not in alone
+
+
+def test_an_unknown_outcome_is_no_failure_and_routine_sharing_no_own_work(explain):
+    verdict = {"vllm.cause.name": "own_decode"}
+    shared = tracefile.decided("a", lost={"others_decode": 5}, values=verdict, outcome="unknown")
+    assert "5.00 s routine sharing of steps" in explain([shared]).prose
+    assert "tiny-model 1 105 ms" in explain([shared], "--by", "model").prose
+
+
+def test_too_little_memory_is_an_error_and_no_traceback(explain, monkeypatch):
+    def exhaust(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("vllm_tracing.cli.explain.investigate", exhaust)
+    result = explain([tracefile.decided("a")])
+    assert result.code == 1 and "more memory" in result.err

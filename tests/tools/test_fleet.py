@@ -4,6 +4,9 @@ import pytest
 
 from tests.tools.busy import on, serve
 from tests.tools.test_investigating import traffic
+from tests.tools.tracefile import decided, engine_span, logged, write
+from vllm_tracing.schema import names
+from vllm_tracing.schema.coverage import FORMAT_ATTRIBUTE
 
 
 def by(factor):
@@ -121,3 +124,25 @@ def test_an_unclear_split_is_refused(tool, tmp_path, key, message):
     files = [on(tmp_path, name, traffic(20), service_version=name) for name in "ab"]
     result = tool("compare", *files, "--by", key)
     assert result.code == 1 and message in result.err
+
+
+def test_a_hole_in_the_files_of_others_is_no_extra_load(tool, tmp_path):
+    files = []
+    for number in range(3):
+        made = [decided(f"r{n}", n / 10) for n in range(1000)]
+        log = logged(tmp_path, made, [])
+        files.append(on(tmp_path, f"gpu-{number}", log[:3] + log[7:] if number else log))
+    assert findings(tool, files) == [{}, {}]
+
+
+def test_what_a_side_could_not_record_is_no_changed_setting(tool, tmp_path):
+    def side(name, version, settings, **resource):
+        values = {f"vllm.config.{key}": value for key, value in settings.items()}
+        start = engine_span(names.STARTUP_SPAN, -9, -1, values | {"vllm.version": version})
+        return write(tmp_path / name, [start, decided("a")], resource)
+
+    old = side("old", "0.35.0", {"max_num_seqs": 4}, **{FORMAT_ATTRIBUTE: None})
+    new = side("new", None, {"max_num_seqs": 4, "renderer_num_workers": 1, "max_loras": 2})
+    assert tool("compare", old, new, "--json").json["settings"] == [
+        {"name": "max_loras", "before": None, "after": 2}
+    ]

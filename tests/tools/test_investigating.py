@@ -9,7 +9,7 @@ from tests.tools import tracefile
 from tests.tools.busy import on
 from tests.tools.tracefile import EPOCH_NS, Journey, decided, journey
 from vllm_tracing.analysis.clock import parse_time, resolve
-from vllm_tracing.analysis.selection import BadSelection
+from vllm_tracing.analysis.errors import BadSelection
 
 EIGHT = EPOCH_NS  # 2027-01-15 08:00:00 UTC
 

@@ -19,10 +19,10 @@ from tests.tools import tracefile
 from tests.tools.tracefile import journey, line, text_of
 from vllm_tracing.analysis import scanner
 from vllm_tracing.analysis.as_json import summary_json
+from vllm_tracing.analysis.errors import UnreadableFile
 from vllm_tracing.analysis.investigation import investigate
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.analysis.request_json import request_json
-from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.cli.overview import overview
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.waterfall import waterfall
@@ -157,7 +157,7 @@ def test_order_retries_neighbours_and_rotation_change_nothing(read, incidents, s
     lines = [line(spans[start : start + 4]) for start in range(0, len(spans), 4)]
     traces = read("".join(lines[:5]), "", gzip.compress("".join(lines[5:]).encode()))
     assert explanations(traces) == explanations(read(text_of(incidents.values())))
-    assert (traces.spans, traces.duplicate_spans, traces.other_spans) == (len(spans), 15, 2)
+    assert (traces.spans, traces.table.size, traces.other_spans) == (len(spans), len(incidents), 2)
 
 
 @pytest.mark.parametrize("kept", [1, 9, 300, -2])

@@ -157,3 +157,8 @@ def test_the_page_gets_the_same_figures(tool, tmp_path):
     page = tool("report", path, "-o", "-").out
     slo, _ = json.JSONDecoder().raw_decode(page.partition('"slo":')[2])
     assert (slo["limits"], slo["misses"]) == ({"ttft": 1, "tpot": 0.3}, MISSES)
+
+
+def test_a_period_has_its_attainment_beside_the_comparison_with_the_rest(explain):
+    prose = explain(traffic(), "--slo", LIMITS, "--since", "08:00:25").prose
+    assert "50 of " in prose and "requests missed" in prose and "The rest The period" in prose

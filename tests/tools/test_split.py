@@ -123,3 +123,17 @@ def test_a_half_that_was_not_sampled_is_drawn_from_its_row(tool, sampled, query)
     parts = {"preprocess": 0.01, "queue": 0.2, "prefill": 0.6, "decode": 2, "respond": 0.01}
     assert found["times"] == pytest.approx(parts | {"handover": 1.5}, abs=1e-5)
     assert found["per_token"] == pytest.approx(2 / 49, abs=1e-5)
+
+
+def test_a_request_is_sampled_if_either_half_is_and_has_the_attributes_of_both(
+    tool, nodes, tmp_path
+):
+    prefills = [half("prefill", f"{n}", n) for n in range(4)]
+    decodes = [half("decode", f"{n}", n + 1) for n in range(4)]
+    decodes[0].spans[0]["attributes"] += tracefile.attributes({"vllm.kept_for": "slow"})
+    files = nodes(
+        tracefile.logged(tmp_path, prefills, prefills[:2]),
+        tracefile.logged(tmp_path, decodes, decodes[:1]),
+    )
+    groups = tool("explain", *files, "--by", "gen_ai.request.top_p", "--json").json["groups"]
+    assert [(group["value"], group["requests"]) for group in groups] == [("1", 2)]

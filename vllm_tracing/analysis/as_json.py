@@ -142,11 +142,7 @@ def summary_json(found: Investigation) -> Json:
     return {
         "files": traces.files,
         "simulated": traces.simulated,
-        "spans": {
-            "read": traces.spans,
-            "duplicate": traces.duplicate_spans,
-            "other": traces.other_spans,
-        },
+        "spans": {"read": traces.spans, "other": traces.other_spans},
         **_times_json(summary.start_ns, summary.end_ns),
         "models": summary.models,
         "traces": traces.traced,

@@ -7,7 +7,7 @@ from datetime import date, datetime, timedelta, timezone, tzinfo
 from datetime import time as clock_time
 from typing import NamedTuple
 
-from vllm_tracing.analysis.selection import BadSelection
+from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.wording import clock, moment
 
 EXAMPLES = "14:05, 14:05:30 UTC, 2:05pm, 2026-12-25 14:05, yesterday 14:05, 10m or a Unix time"

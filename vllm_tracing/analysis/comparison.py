@@ -4,17 +4,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from vllm_tracing.analysis.attainment import Attainment, attainment_of, judge
 from vllm_tracing.analysis.figures import MEASURES, Figures, figures_of
-from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.model import Server, Traces
 from vllm_tracing.analysis.noise import Sides
 from vllm_tracing.analysis.selection import split_by_time
 from vllm_tracing.analysis.speed import factor_of, work_of
 from vllm_tracing.analysis.summary import coverage_note, models_of
+from vllm_tracing.analysis.upgrade import unrecorded_settings
 from vllm_tracing.analysis.wording import count, label
 from vllm_tracing.schema.causes import cause_named
 from vllm_tracing.schema.slo import LIMITS, Slo
@@ -27,7 +29,7 @@ _CHECKED, _RANKS = ("duration", "first_token", "per_token"), {50: 5, 90: 10, 99:
 _LEAST_MARGIN, _LEAST_SPEED_MARGIN, _LEAST_SECONDS = 1.1, 1.07, 0.001
 _LEAST_LOAD_MARGIN, _LEAST_POINTS = 1.05, 0.005
 _FAILURES = ("engine_error", "overloaded")
-SPEED, _ATTAINMENT = "step_time", "attainment"
+SPEED, _ATTAINMENT, _VERSION = "step_time", "attainment", "vLLM"
 
 Unit = Literal["seconds", "share", "number"]
 
@@ -216,13 +218,16 @@ def _rows(sides: list[Side]) -> list[Row]:
     return [row for row in rows if row.before or row.after or row.key == _ATTAINMENT]
 
 
-def _settings_of(traces: Traces) -> dict[str, object]:
-    """Where the servers of one side disagree, all their values."""
-    used = set(traces.table.columns["server"])
+def _servers_of(traces: Traces) -> list[Server]:
+    return list(dict.fromkeys(traces.table.columns["server"].tolist()))
+
+
+def _settings_of(servers: list[Server]) -> dict[str, object]:
+    """Where they disagree, all their values."""
     values: dict[str, dict[str, object]] = {}
-    for server in traces.servers:
-        version = {"vLLM": server.version} if server.version else {}
-        for name, value in (version | server.settings).items() if server in used else ():
+    for server in servers:
+        version = {_VERSION: server.version} if server.version else {}
+        for name, value in (version | server.settings).items():
             values.setdefault(name, {})[label(value)] = value
     return {
         name: " and ".join(sorted(each)) if len(each) > 1 else each.popitem()[1]
@@ -231,10 +236,13 @@ def _settings_of(traces: Traces) -> dict[str, object]:
 
 
 def _changed_settings(before: Traces, after: Traces) -> list[Setting] | None:
-    old, new = _settings_of(before), _settings_of(after)
-    if not old or not new:
+    """One that a side lacks is off there, unless that side could not have recorded it."""
+    sides = _servers_of(before), _servers_of(after)
+    if not all(any(server.settings for server in side) for side in sides):
         return None
-    names = sorted(name for name in old | new if old.get(name) != new.get(name))
+    old, new = map(_settings_of, sides)
+    unknown = {_VERSION}.union(*map(unrecorded_settings, chain(*sides))) - (old.keys() & new.keys())
+    names = sorted(name for name in (old | new).keys() - unknown if old.get(name) != new.get(name))
     return [Setting(name, before=old.get(name), after=new.get(name)) for name in names]
 
 
@@ -269,12 +277,13 @@ def _side(traces: Traces, arrivals_a_second: float | None, slo: Slo | None = Non
 
 def _side_by_side(sides: list[Side], names: tuple[str, str]) -> Comparison:
     old, new = sides
-    warnings = [
-        f"{name} has only {count(side.figures.requests, 'request')}: with fewer than "
-        f"{_ENOUGH_REQUESTS}, p99 is just the slowest one, and differences may be chance."
+    few = [
+        f"{name} has only {count(side.figures.requests, 'request')}."
         for name, side in zip(names, sides, strict=True)
         if side.figures.requests < _ENOUGH_REQUESTS
     ]
+    why = f"With under {_ENOUGH_REQUESTS}, p99 is just the slowest, and differences may be chance."
+    warnings = [" ".join([*few, why])] if few else []
     return Comparison(old, new, _rows(sides), _changed_settings(old.traces, new.traces), warnings)
 
 

@@ -13,6 +13,7 @@ from vllm_tracing.analysis.table import Column, Table, groups_in
 
 Period = tuple[int, int]
 _ALWAYS = 0, 2**62
+_NONE: tuple[Column, Column] = np.zeros(0, int), np.zeros(0)
 # Three digits after a comma could be thousands. An unquoted $2.50 arrives as .50.
 _PRICE = re.compile(r"[$€£¥]?\s*([0-9]{1,9}(?:\.[0-9]+|,[0-9]{1,2})?)\s*[$€£¥]?")
 # Data parallelism is not among these: each of its ranks is an engine.
@@ -123,8 +124,21 @@ def costs_of(
         return None
     own, every = _gpu_seconds(table, period), _gpu_seconds(everything.table, period)
     used, weights = np.zeros(table.size), _weights(table, period) * is_known
-    for rows, seconds in own.values():
-        np.add.at(used, rows, seconds)
+    gpus, idle, busy, is_idle_known = 0, 0.0, 0.0, True
+    for server in {*own, *(timeline.server for timeline in chosen.timelines)}:
+        rows, seconds = every.get(server, _NONE)
+        served = everything.table.rows(rows)
+        its_gpus, had, in_steps = _capacity(everything, server, served, period)
+        if its_gpus and not in_steps:  # Without a timeline, the requests must account for all.
+            lacking = np.isnan(served.columns["device_time"] * served.columns["weight"])
+            is_idle_known &= (lacking & (served.columns["output_tokens"] > 0)).mean() < 0.01
+        # Estimates, from a sample or at a period's edge, can add up to more than the GPUs had.
+        claimed = float(seconds.sum())
+        scale = had / claimed if claimed > had > 0 else 1.0
+        rows, seconds = own.get(server, _NONE)
+        np.add.at(used, rows, scale * seconds)
+        in_steps = max(in_steps, scale * claimed)
+        gpus, idle, busy = gpus + its_gpus, idle + max(had - in_steps, 0), busy + in_steps
     inputs, outputs = (
         np.nan_to_num(table.columns[name]) * weights for name in ("input_tokens", "output_tokens")
     )
@@ -138,16 +152,6 @@ def costs_of(
         rates = (1e6 * hours * price / n if n else None for n in (read + written, written))
         return Bill(hours * price, hours, read, written, *rates)
 
-    gpus, idle, busy, is_idle_known = 0, 0.0, 0.0, True
-    for server in {*own, *(timeline.server for timeline in chosen.timelines)}:
-        rows, seconds = every.get(server, (np.zeros(0, int), np.zeros(0)))
-        served = everything.table.rows(rows)
-        its_gpus, had, in_steps = _capacity(everything, server, served, period)
-        if its_gpus and not in_steps:  # Without a timeline, the requests must account for all.
-            lacking = np.isnan(served.columns["device_time"] * served.columns["weight"])
-            is_idle_known &= (lacking & (served.columns["output_tokens"] > 0)).mean() < 0.01
-        in_steps = max(in_steps, float(seconds.sum()))
-        gpus, idle, busy = gpus + its_gpus, idle + max(had - in_steps, 0), busy + in_steps
     members = groups_in(labels_of(chosen, table, by or "tenant"))
     ranked = sorted(members, key=lambda value: -used[members[value]].sum())
     notes = []

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_tracing.analysis.model import Event, Request, Traces
-from vllm_tracing.analysis.wording import count, duration, percent
+from vllm_tracing.analysis.wording import count, duration, listed, percent
 
 # A trait is worth naming if chance alone would put it in those steps less often than this.
 _CHANCE = 0.02
-_MOST_IDS = 4
 _STAGE_MATTERS = 0.03  # As a share of the start.
 _WORKER = re.compile(r"rank (\d+): ")  # How `vllm.freeze.stacks` names its thread.
 
@@ -29,9 +28,7 @@ class Trait(NamedTuple):
 
 
 def _listed(ids: Sequence[str], total: int) -> str:
-    shown = list(dict.fromkeys(ids))[:_MOST_IDS]
-    more = max(total - len(shown), 0)
-    return ", ".join(shown) + (f" and {more:,} more" if more else "")
+    return listed(list(dict.fromkeys(ids)), total=total)
 
 
 def _batch(event: Event) -> str:

@@ -115,6 +115,15 @@ def _work(request: Request, cause: str, seconds: float) -> str:
     return text + "."
 
 
+def _shared(request: Request) -> float:
+    return sum([request.verdict.ledger.get(each, 0.0) for each in ROUTINE])
+
+
+def is_mostly_shared(request: Request) -> bool:
+    """Its verdict names no loss, since sharing steps cost it no more than is usual."""
+    return request.verdict.cause in NO_LOSS and _shared(request) > request.seconds / 2
+
+
 def _verdict(request: Request) -> list[str]:
     """The span has a sentence only if something stood out. Otherwise say that nothing did."""
     verdict = request.verdict
@@ -125,14 +134,13 @@ def _verdict(request: Request) -> list[str]:
         work = max(NO_LOSS.intersection(ledger), key=ledger.__getitem__, default=None)
         is_plain = work in ("own_prefill", "own_decode", "idle") and not _api_side(request)
         is_plain = is_plain and request.outcome != "engine_error" and not request.is_derived
-        shared = sum([ledger.get(each, 0.0) for each in ROUTINE])
-        is_mostly_shared = cause in NO_LOSS and shared > request.seconds / 2
-        is_plain = is_plain and cause in NO_LOSS and not is_mostly_shared
+        is_plain = is_plain and cause in NO_LOSS and not is_mostly_shared(request)
         sentences = ["Nothing unusual held it up."] if is_plain else []
         if work and (cause in NO_LOSS or ledger[work] >= ledger.get(cause, 0.0)):
             sentences.append(_work(request, work, ledger[work]))
-        if is_mostly_shared:
-            sentences.append(f"Routine sharing of steps took {share_of(shared, request.seconds)}.")
+        if is_mostly_shared(request):
+            shared = share_of(_shared(request), request.seconds)
+            sentences.append(f"Routine sharing of steps took {shared}.")
         if cause not in NO_LOSS:
             sentences.append(f"It {clause(cause, ledger.get(cause, 0.0), request.seconds)}.")
         if request.blame and request.culprit_id:

@@ -4,9 +4,9 @@ import dataclasses
 import re
 from typing import NamedTuple
 
+from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.selection import (
-    BadSelection,
     Condition,
     able_to_label,
     labels_of,
@@ -14,7 +14,7 @@ from vllm_tracing.analysis.selection import (
     where,
 )
 from vllm_tracing.analysis.table import groups_in
-from vllm_tracing.analysis.wording import clock, moment
+from vllm_tracing.analysis.wording import clock, listed, moment
 
 _VERSION = re.compile(r"v?\d+(\.\d+)*")
 
@@ -54,13 +54,13 @@ def _older_value(traces: Traces, key: str) -> str:
     """That which came first; of two that ran side by side, the lower version."""
     groups = groups_in(labels_of(traces, traces.table, key))
     values, starts = [value or "" for value in groups], traces.table.columns["start_ns"]
-    listed = ", ".join(value or "none" for value in values[:8]) + ", ..." * (len(values) > 8)
+    shown = listed([value or "none" for value in values], 8)
     if len(values) < 2:
-        raise BadSelection(f"There is nothing to compare: {key} is {listed or 'none'} throughout.")
+        raise BadSelection(f"There is nothing to compare: {key} is {shown or 'none'} throughout.")
     if len(values) == 2:
         first, second = groups.values()
         if (starts[first] < starts[second[0]]).mean() > 0.2 and len(first) > 5:
             return values[0]
         if all(map(_VERSION.fullmatch, values)):
             return min(values, key=lambda value: list(map(int, re.findall(r"\d+", value))))
-    raise BadSelection(f"{key} has the values {listed}. Say which is before: --by {key}=VALUE.")
+    raise BadSelection(f"{key} has the values {shown}. Say which is before: --by {key}=VALUE.")

@@ -173,7 +173,7 @@ def _whole(halves: Handover, row: Request) -> Request:
         handover=halves,
         last_token=decode.last_token and decode.last_token + (decode.start_ns - row.start_ns) / 1e9,
         partial=decode.partial or prefill.partial,
-        kept_for=min(filter(None, (prefill.kept_for, decode.kept_for)), default=None),
+        kept_for=min([half.kept_for or "" for half in halves if half.trace_id], default="") or None,
         cores=(*prefill.cores, *decode.cores),
         times={},
     )

@@ -6,16 +6,11 @@ from vllm_tracing.analysis.attainment import Attainment, attainment_of
 from vllm_tracing.analysis.comparison import Comparison, against_the_rest
 from vllm_tracing.analysis.cost import Costs
 from vllm_tracing.analysis.crashes import Trait, common_traits
+from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.model import Server, Traces
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
 from vllm_tracing.analysis.replicas import Replica, replicas_of
-from vllm_tracing.analysis.selection import (
-    BadSelection,
-    Groups,
-    able_to_label,
-    group_by,
-    split_by_time,
-)
+from vllm_tracing.analysis.selection import Groups, able_to_label, group_by, split_by_time
 from vllm_tracing.analysis.summary import Summary, summarize
 from vllm_tracing.analysis.wording import moment
 from vllm_tracing.schema.slo import Slo

@@ -308,7 +308,6 @@ class Traces:
     warnings: list[str] = field(default_factory=list)
     simulated: bool = False
     spans: int = 0
-    duplicate_spans: int = 0
     other_spans: int = 0
 
     def arrival_rate(self, chosen: Table, periods: Sequence[tuple[int, int]]) -> float | None:

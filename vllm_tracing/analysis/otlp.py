@@ -12,7 +12,16 @@ from msgspec import Raw, Struct
 
 Json = dict[str, Any]
 # What a span raises that has no usable id or time, or is of another shape.
-MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
+# msgspec's errors are no ValueErrors in its older releases.
+MALFORMED = (
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    OverflowError,
+    RecursionError,
+    msgspec.DecodeError,
+)
 LATEST_NS = 9 * 10**18  # Within 64 bits, also after rounding.
 _is_hex = re.compile("[0-9a-f]+").fullmatch
 

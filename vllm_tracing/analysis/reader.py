@@ -9,11 +9,12 @@ from typing import cast
 
 from vllm_tracing.analysis import joining, otlp, source
 from vllm_tracing.analysis.engine_spans import EngineSpans
+from vllm_tracing.analysis.errors import UnreadableFile
 from vllm_tracing.analysis.handover import join_halves
 from vllm_tracing.analysis.model import Core, Request, Server, Traces
 from vllm_tracing.analysis.request_log import RequestLog
 from vllm_tracing.analysis.skimming import Skimmer
-from vllm_tracing.analysis.source import Source, UnreadableFile
+from vllm_tracing.analysis.source import Source
 from vllm_tracing.analysis.upgrade import Upgrade
 from vllm_tracing.analysis.wording import count, label
 from vllm_tracing.schema import names
@@ -27,6 +28,8 @@ _OF_A_REQUEST = {names.REQUEST_SPAN, names.CORE_SPAN, *_PHASE_SPANS}
 _WAITS = ("queue", "preempted")
 _WAIT_REASON = name_of(Phase, "wait_reason")
 _ORDER = attrgetter("start_ns", "span_id")
+# Rows come every few hundred requests, so after this many spans none is worth waiting for.
+_MOST_UNLOGGED = 10_000
 
 # Called with the share of the input that is read (None for a pipe), and the spans so far.
 OnProgress = Callable[[float | None, int], None]
@@ -88,18 +91,16 @@ class _Joiner:
         self._server: Server | None = None
         self._engine_spans, self._upgrade = EngineSpans(traces), Upgrade()
         self._foreign_spans = 0
+        self._unlogged: Counter[Server] = Counter()  # The spans since its last rows.
         self._malformed: Counter[str] = Counter()  # By the file in which their server was last.
         self._file_of: dict[Server, str] = {}
 
     def read(self, path: Source, on_bytes: Callable[[int], None]) -> None:
         name = source.name_of(path)
-        try:
-            for document in source.documents(path, on_bytes, self.traces.warnings.append):
-                self._malformed[name] += document.malformed
-                for batch in document.resource_spans:
-                    self._add_batch(batch, name)
-        except MemoryError:
-            raise UnreadableFile(f"{name} needs more memory than this process may use.") from None
+        for document in source.documents(path, on_bytes, self.traces.warnings.append):
+            self._malformed[name] += document.malformed
+            for batch in document.resource_spans:
+                self._add_batch(batch, name)
 
     def _server_of(self, resource: otlp.Attributed | None, file: str) -> Server:
         found = resource.bare_attributes() if resource else {}
@@ -116,12 +117,15 @@ class _Joiner:
     def _add_batch(self, batch: otlp.Batch, file: str) -> None:
         if self._server is None or batch.resource != self._resource:
             self._resource, self._server = batch.resource, self._server_of(batch.resource, file)
-        server, skimmer = self._server, self._skimmer
+        server = self._server
         self._file_of[server] = file
+        may_log = FORMAT_ATTRIBUTE in server.resource and self._unlogged[server] < _MOST_UNLOGGED
+        skimmer = self._skimmer if may_log else None
         for scope in batch.scope_spans:
             self.traces.spans += len(scope.spans)
+            self._unlogged[server] += len(scope.spans)
             for span in scope.spans:
-                if skimmer and span.name in _OF_A_REQUEST and FORMAT_ATTRIBUTE in server.resource:
+                if skimmer and span.name in _OF_A_REQUEST:
                     skimmer.hold(span, server)
                 else:
                     self._add(span, server)
@@ -143,6 +147,7 @@ class _Joiner:
         elif span.name == names.REQUEST_SPAN:
             self._add_request(span, server)
         elif span.name == names.REQUEST_LOG_SPAN:
+            self._unlogged[server] = 0
             rows = self._log.add(span, server)
             if self._skimmer and "span_id" in rows:
                 self._skimmer.on_rows(rows["span_id"], rows.get("delayed_others", [None]))
@@ -161,9 +166,8 @@ class _Joiner:
         request.input_messages = request.output_messages = None
         if span.links and request.culprit_id and (link := span.first_link()):
             request.linked_trace_id = link.trace_id
-        if self._requests.setdefault(request.trace_id + request.span_id, request) is not request:
-            self.traces.duplicate_spans += 1
-        elif FORMAT_ATTRIBUTE not in server.resource:
+        is_new = self._requests.setdefault(request.trace_id + request.span_id, request) is request
+        if is_new and FORMAT_ATTRIBUTE not in server.resource:
             self._upgrade.request(request, span)
 
     def _add_core(self, span: otlp.Span, server: Server) -> None:
@@ -177,16 +181,13 @@ class _Joiner:
         core.prompt_tokens, core.output_tokens = last.prefill_total, last.decode_done
         if core.preemptions is None:
             core.preemptions = last.preemptions or 0
-        if self._cores.setdefault(core.trace_id + core.span_id, core) is not core:
-            self.traces.duplicate_spans += 1
-        elif FORMAT_ATTRIBUTE not in server.resource:
+        is_new = self._cores.setdefault(core.trace_id + core.span_id, core) is core
+        if is_new and FORMAT_ATTRIBUTE not in server.resource:
             self._upgrade.core(core, span, attributes)
 
     def _join_cores(self) -> None:
         for key, core in self._cores.items():
-            found = self._phases.pop(key, [])
-            phases = {phase.span_id: phase for phase in found}.values()
-            self.traces.duplicate_spans += len(found) - len(phases)
+            phases = {phase.span_id: phase for phase in self._phases.pop(key, ())}.values()
             core.phases = tuple(sorted(phases, key=attrgetter("start_ns", "end_ns", "name")))
             if parent := self._requests.get(core.trace_id + core.parent_id):
                 if not parent.cores:

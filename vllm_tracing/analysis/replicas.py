@@ -8,7 +8,7 @@ from statistics import median_low
 import numpy as np
 
 from vllm_tracing.analysis import noise
-from vllm_tracing.analysis.model import Server, Timeline, Traces
+from vllm_tracing.analysis.model import Hole, Server, Timeline, Traces
 from vllm_tracing.analysis.speed import Factor, Work, factor_of, pooled, work_of
 from vllm_tracing.analysis.summary import models_of
 from vllm_tracing.analysis.table import Column, Table
@@ -58,7 +58,7 @@ def replicas_of(traces: Traces) -> list[Replica]:
     for peers in (group for group in groups.values() if len(group) > 1):
         _compare_speeds(peers, traces.timelines)
         if peers[0].table.size:
-            _compare_loads(peers)
+            _compare_loads(peers, traces.holes)
         replicas += peers
     replicas.sort(key=lambda each: -(each.speed.value if each.speed else 0))
     return sorted(replicas, key=lambda each: (not each.is_slow, not each.more_load))
@@ -85,7 +85,7 @@ def _compare_speeds(peers: list[Replica], timelines: list[Timeline]) -> None:
             replica.speed, replica.engine = factor, timeline.engine if is_one_of_several else None
 
 
-def _compare_loads(peers: list[Replica]) -> None:
+def _compare_loads(peers: list[Replica], holes: list[Hole]) -> None:
     tables = [replica.table.columns for replica in peers]
     first, last = np.array([table["start_ns"][[0, -1]] for table in tables]).T
     edges = np.linspace(first.min(), last.max() + 1000, _BLOCKS + 1)
@@ -93,6 +93,11 @@ def _compare_loads(peers: list[Replica]) -> None:
     middles = (edges[:-1] + edges[1:]) / 2
     slack = 3 * (last - first) / [replica.table.size for replica in peers]  # Arrivals have gaps.
     is_up = ((first - slack)[:, None] < middles) & (middles < (last + slack)[:, None])
+    for at, replica in enumerate(peers):
+        for hole in (each for each in holes if each.server is replica.server):
+            # It lacks the requests that ended then, which had arrived a little earlier.
+            since = hole.start_ns - 1e9 * np.median(tables[at]["duration"])
+            is_up[at] &= (edges[1:] < since) | (edges[:-1] > hole.end_ns)
     for unit in ("requests", "tokens"):
         loads = is_up * np.array(
             [np.histogram(t["start_ns"], edges, weights=_amounts(t, unit))[0] for t in tables]

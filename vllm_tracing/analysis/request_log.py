@@ -90,8 +90,7 @@ class RequestLog:
                 is_kept[rows.start : rows.stop] = False  # The whole log has these too.
         builder.replace("trace", list(map(by_id.get, span_ids.tolist())))
         unlogged = self._unlogged(traces.requests, set(span_ids[is_kept]), span_ids)
-        weights = _weights(traces, unlogged)
-        builder.add_traces(unlogged, [weights.get(request.server, 1) for request in unlogged])
+        builder.add_traces(unlogged, _weights(traces, unlogged))
         numbers = np.flatnonzero(np.concatenate([is_kept, np.ones(len(unlogged), bool)]))
         order = numbers[np.argsort(builder.column("start_ns")[numbers], kind="stable")]
         traces.table = builder.finish(order)

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.figures import Figures, figures_of, total
 from vllm_tracing.analysis.model import Request, Server, Timeline, Traces
 from vllm_tracing.analysis.table import Column, Table, among, groups_in, table_of
 from vllm_tracing.analysis.wording import label as as_typed
+from vllm_tracing.analysis.wording import listed
 from vllm_tracing.schema.attributes import as_written, name_of, to_attributes
 from vllm_tracing.schema.request_log import COPIED_FROM_REQUEST
 from vllm_tracing.schema.verdict import Culprit, Verdict
@@ -29,10 +31,6 @@ _COLUMNS = {
 class _Engine(NamedTuple):
     server: Server
     rank: int
-
-
-class BadSelection(Exception):
-    """The message says what was asked for, and what the files have instead."""
 
 
 class Condition(NamedTuple):
@@ -79,7 +77,7 @@ def able_to_label(traces: Traces, key: str) -> Traces:
     is_sampled = [bool(each and not each.kept_for) for each in traces.table.columns["trace"]]
     table = traces.table.rows(np.array(is_sampled))
     table = table._replace(columns={**table.columns, "weight": np.full(table.size, np.nan)})
-    return dataclasses.replace(traces, table=table, only_traced_for=key)
+    return dataclasses.replace(traces, table=table, timelines=[], only_traced_for=key)
 
 
 def labels_of(traces: Traces, table: Table, key: str) -> Column:
@@ -110,8 +108,12 @@ def _objects(values: Iterable[Any]) -> Column:
 
 
 def _attributes_of(request: Request) -> dict[str, Any]:
-    core = to_attributes(as_written(request.main_core)) if request.main_core else {}
-    return core | to_attributes(as_written(request))
+    if request.handover:  # A half that was not sampled has only what its row has.
+        prefill, decode = map(_attributes_of, request.handover)
+        below = {key: value for key, value in (prefill | decode).items() if key not in _COLUMNS}
+    else:
+        below = to_attributes(as_written(request.main_core)) if request.main_core else {}
+    return below | to_attributes(as_written(request))
 
 
 def _check_known(traces: Traces, key: str) -> None:
@@ -165,8 +167,7 @@ def where(traces: Traces, conditions: Sequence[Condition]) -> Traces:
         }
         if not passing:
             values = sorted(seen - {None})
-            more = f" and {len(values) - 8:,} more" if len(values) > 8 else ""
-            has = f"They have {', '.join(values[:8])}{more}." if values else _why_none(key)
+            has = f"They have {listed(values, 8)}." if values else _why_none(key)
             raise BadSelection(f"No request has {' and '.join(map(str, own))}. {has}")
         tables = [t.rows(among(each, passing)) for t, each in zip(tables, labels, strict=True)]
     # A timeline covers all of an engine's traffic, so it stays only if all of that was chosen.

@@ -34,9 +34,7 @@ class Skimmer:
             self._children[span.parent_span_id or ""].append((span, server))
         elif (held := self._requests.get(span.span_id)) and held[0].trace_id != span.trace_id:
             self._add(span, server)
-        elif held or span.span_id in self._traces.briefs:
-            self._traces.duplicate_spans += 1
-        else:
+        elif not held and span.span_id not in self._traces.briefs:
             self._requests[span.span_id] = span, server
         if len(self._children) + len(self._requests) > _MOST_HELD:
             self.release()
@@ -69,5 +67,5 @@ def _id_if_ordinary(attributes: bytes) -> str | None:
         return None
     try:
         return msgspec.json.decode(found[1], type=str)
-    except ValueError:
+    except (ValueError, msgspec.DecodeError):
         return None

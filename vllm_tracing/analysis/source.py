@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from vllm_tracing.analysis import frames
+from vllm_tracing.analysis.errors import UnreadableFile
 from vllm_tracing.analysis.otlp import Document
 from vllm_tracing.analysis.scanner import Scanner
 
@@ -41,10 +42,6 @@ _OTHER_CONTENT = {
     '"traceID"': "looks like Jaeger's JSON, but holds no spans.",
 }
 _BROKEN = EOFError, zlib.error, gzip.BadGzipFile, frames.BadZstd
-
-
-class UnreadableFile(Exception):
-    """The message names the file and says what is wrong with it."""
 
 
 class Lines(NamedTuple):

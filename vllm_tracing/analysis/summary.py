@@ -11,7 +11,7 @@ from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.request_log import requests_from
 from vllm_tracing.analysis.selection import Groups, group_by
 from vllm_tracing.analysis.table import Table, among, table_of
-from vllm_tracing.analysis.wording import clock, count, duration
+from vllm_tracing.analysis.wording import clock, count, duration, listed
 from vllm_tracing.schema.causes import ROUTINE
 from vllm_tracing.schema.verdict import Verdict
 
@@ -110,10 +110,10 @@ def _servers_note(traces: Traces) -> str | None:
         return None
     runs = sorted((starts[rows[0]], starts[rows[-1]]) for rows in servers.values())
     in_turn = all(earlier[1] < later[0] for earlier, later in zip(runs, runs[1:], strict=False))
-    what = "runs of a server" if in_turn and len({s.host for s in servers}) == 1 else "servers"
-    names = sorted(server.name for server in servers)
-    listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
-    return f"These are {len(names):,} {what} ({listed}), read as one. --by server compares them."
+    kinds = {(server.host, server.resource.get("service.name")) for server in servers}
+    what = "runs of a server" if in_turn and len(kinds) == 1 else "servers"
+    names = listed(sorted(server.name for server in servers))
+    return f"These are {len(servers):,} {what} ({names}), read as one. --by server compares them."
 
 
 def coverage_note(traces: Traces) -> str | None:
@@ -154,17 +154,15 @@ def notes_on(traces: Traces) -> list[str]:
     ]
     columns = traces.table.columns
     if (with_trace := traces.traced) < traces.table.size:
-        traced = f"{with_trace:,} of them" if with_trace else "none"
-        notes.append(
-            f"The figures cover every request, from the log. There are traces of {traced}."
-        )
+        traced = f"{with_trace:,} of these requests" if with_trace else "none of these requests"
+        notes.append(f"Sampling thins no figure, but the files have a trace of {traced}.")
     if kept := len(traces.uncounted):
         notes.append(
             f"Sampling kept {kept:,} more for being slow, unsuccessful or a culprit. They are "
             "listed, but stay out of the figures, as the file has no request log."
         )
     if core_only := sum([request.core_only for request in traces.requests]):
-        notes.append(f"Only the engine core's side is known for {core_only:,} of these.")
+        notes.append(f"Only the engine core's side is known in {count(core_only, 'trace')}.")
     if wholes := np.count_nonzero(columns["prefill_server"]):
         notes.append(
             f"{wholes:,} of these ran on a prefill node and a decode node, and count once. "
@@ -173,7 +171,7 @@ def notes_on(traces: Traces) -> list[str]:
     if halves := np.count_nonzero(columns["split_role"]):
         notes.append(f"{halves:,} of these are one half of a request that was split between nodes.")
     if partial := sum([request.partial for request in traces.requests]):
-        notes.append(f"Only part of the trace is here for {partial:,} of these.")
+        notes.append(f"Some records were missing for {count(partial, 'trace')}.")
     if derived := int((columns["derived"] & ~columns["turned_away"]).sum()):
         subject = "This trace has" if columns["derived"].all() else f"{derived:,} of these have"
         notes.append(f"{subject} {_DERIVED}")

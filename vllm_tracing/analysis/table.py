@@ -1,7 +1,8 @@
 """One row for each request, in columns. Every figure about requests is computed from these."""
 
-from collections import defaultdict
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
+from math import nan
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import msgspec
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from vllm_tracing.schema.request_log import FAMILIES, Row, columns_of, row_of
 
 if TYPE_CHECKING:
-    from vllm_tracing.analysis.model import Request
+    from vllm_tracing.analysis.model import Request, Server
 
 Column = NDArray[Any]
 TURNED_AWAY = ("validation_error", "unauthorized", "overloaded")
@@ -23,8 +24,8 @@ _KINDS: dict[str, type] = {
 } | {"start_ns": np.int64, "weight": float, "prefill_time": float}
 _KINDS["prefill_device_time"] = float
 _KINDS |= dict.fromkeys(("server", "engine_server", "prefill_server", "trace"), object)
-# Python's own values take four times the room, so they are packed after so many rows.
-_ROWS_IN_A_CHUNK = 1 << 14
+_TYPE_CODES: dict[type, str] = {float: "d", bool: "B", np.int64: "q"}
+_TRACES_AT_ONCE = 1000
 
 
 class _Chosen(Mapping[str, Column]):
@@ -93,58 +94,53 @@ def among(column: Column, values: Any) -> Column:
 
 
 class TableBuilder:
+    """Numbers are packed at once, as Python's own values take four times the room."""
+
     def __init__(self) -> None:
-        self.size = self._packed = 0
-        self._pending: defaultdict[str, list[Any]] = defaultdict(list)
+        self.size = 0
         # Each column in one piece, so that its room can be used again when it is sorted.
         self._columns: dict[str, Any] = {}
+        self._shared: dict[str | None, str | None] = {}  # Rows share most of their texts.
 
     def add(self, size: int, columns: Mapping[str, Sequence[Any]]) -> None:
         """Columns may be missing. One with a single value has that in every row."""
-        before = self.size - self._packed
         for name, values in columns.items():
-            pending = self._pending[name]
-            if len(pending) < before:
-                pending += [_absent(name)] * (before - len(pending))
-            pending += values if len(values) == size else [values[0]] * size
+            column = self._filled(name)
+            if isinstance(column, array):
+                try:
+                    part: Any = array(column.typecode, values)
+                except TypeError:
+                    part = array("d", [nan if value is None else value for value in values])
+            else:
+                is_text = name != "trace" and not name.endswith("_id")
+                part = list(map(self._shared.setdefault, values, values) if is_text else values)
+            column += part if len(part) == size else part * size
         self.size += size
-        if self.size - self._packed >= _ROWS_IN_A_CHUNK:
-            self._pack()
 
-    def add_traces(self, requests: Sequence["Request"], weights: Sequence[float] = (1,)) -> None:
-        rows = []
-        for request in requests:
-            rows.append(row := row_of(request, request.cores, request.main_core))
-            row.per_token, row.derived = request.per_token, request.is_derived
-            if blame := request.blame:  # Any name will do where a file has no span id.
-                known = request.culprit.span_id if request.culprit else blame.span_id
-                row.culprit_span_id = known or blame.request_id
-        if rows:
-            columns = columns_of(rows)
+    def add_traces(self, requests: Sequence["Request"], weights: Mapping["Server", float]) -> None:
+        for first in range(0, len(requests), _TRACES_AT_ONCE):
+            some = requests[first : first + _TRACES_AT_ONCE]
+            columns = columns_of(list(map(_row_of, some)))
             del columns["cores"]
-            servers = [request.server for request in requests]
-            columns |= {"server": servers, "trace": requests, "weight": weights}
-            columns["engine_server"] = [(each.main_core or each).server for each in requests]
-            self.add(len(rows), columns)
+            columns["trace"], columns["server"] = some, [each.server for each in some]
+            columns["weight"] = [weights.get(each.server, 1) for each in some]
+            columns["engine_server"] = [(each.main_core or each).server for each in some]
+            self.add(len(some), columns)
 
     def column(self, name: str) -> Column:
         """The rows so far, in the order in which they were added."""
-        self._pack()
         kind = _KINDS.get(name, float)
         if name not in self._columns:
             return np.broadcast_to(np.array(_absent(name), kind), self.size)  # It takes no room.
-        self._extend(name, self.size, [])
         if kind is object:
-            return np.fromiter(self._columns[name], object, self.size)
-        return np.frombuffer(self._columns[name], kind).copy()
+            return np.fromiter(self._filled(name), object, self.size)
+        return np.frombuffer(self._filled(name), kind).copy()
 
     def replace(self, name: str, objects: list[Any]) -> None:
-        self._pack()
         self._columns[name] = objects
 
     def finish(self, order: Column) -> Table:
         """With these of its rows."""
-        self._pack()
         parts: dict[str, dict[str, Column]] = {name: {} for name in ("", *FAMILIES)}
         for name in sorted(_KINDS.keys() | self._columns.keys()):
             family, _, key = name.partition(".") if "." in name else ("", "", name)
@@ -159,32 +155,36 @@ class TableBuilder:
         own["has_culprit"] = ~is_nameless
         return Table(*parts.values())
 
-    def _pack(self) -> None:
-        for name, values in self._pending.items():
-            self._extend(name, self._packed, values)
-        self._pending.clear()
-        self._packed = self.size
-
-    def _extend(self, name: str, first: int, values: list[Any]) -> None:
-        """With these values from the row `first` on."""
-        if (kind := _KINDS.get(name, float)) is object:
-            objects, shared = self._columns.setdefault(name, []), dict[Any, Any]()
-            objects += [None] * (first - len(objects))
-            objects += map(shared.setdefault, values, values)  # Rows share most of their texts.
-        else:
-            packed = self._columns.setdefault(name, bytearray())
-            absent: Column = np.array(_absent(name), kind)
-            packed += absent.tobytes() * (first - len(packed) // absent.itemsize)
-            packed += np.array(values, kind).tobytes()
+    def _filled(self, name: str) -> Any:
+        """The column, with the rows that came without it."""
+        code = _TYPE_CODES.get(_KINDS.get(name, float))
+        if name not in self._columns:
+            self._columns[name] = array(code) if code else []
+        column = self._columns[name]
+        if lacking := self.size - len(column):
+            column += (array(code, [_absent(name)]) if code else [None]) * lacking
+        return column
 
 
-def _absent(name: str) -> int | None:
+def _absent(name: str) -> Any:
     if name == "weight":
         return 1
-    return 0 if name in ("start_ns", "duration") or "ledger." in name else None
+    if name in ("start_ns", "duration") or "ledger." in name:
+        return 0
+    kind = _KINDS.get(name, float)
+    return nan if kind is float else False if kind is bool else None
+
+
+def _row_of(request: "Request") -> Row:
+    row = row_of(request, request.cores, request.main_core)
+    row.per_token, row.derived = request.per_token, request.is_derived
+    if blame := request.blame:  # Any name will do where a file has no span id.
+        known = request.culprit.span_id if request.culprit else blame.span_id
+        row.culprit_span_id = known or blame.request_id
+    return row
 
 
 def table_of(requests: Sequence["Request"]) -> Table:
     builder = TableBuilder()
-    builder.add_traces(requests)
+    builder.add_traces(requests, weights={})
     return builder.finish(np.arange(len(requests)))

@@ -15,11 +15,22 @@ from vllm_tracing.analysis.model import Core, Request, Server
 from vllm_tracing.analysis.otlp import Json, Span
 from vllm_tracing.schema.attributes import from_attributes
 from vllm_tracing.schema.causes import NO_LOSS, threshold
+from vllm_tracing.schema.coverage import FORMAT_ATTRIBUTE
 from vllm_tracing.schema.verdict import Culprit
 
 _ENOUGH_PREFILLS = 8
 # How much slower than the median prefill, token for token, a culprit's own work may plausibly be.
 _SLOWEST_PREFILL = 2
+_LATER_SETTINGS = frozenset(
+    "kv_cache_groups kv_cache_kinds sliding_window windowed_share prefix_cache_retention_interval "
+    "max_cudagraph_capture_size prefill_context_parallel_size prefill_hold_ttft_weight "
+    "renderer_num_workers".split()
+)
+
+
+def unrecorded_settings(server: Server) -> frozenset[str]:
+    """Those whose absence from its files does not mean that they were off."""
+    return frozenset() if FORMAT_ATTRIBUTE in server.resource else _LATER_SETTINGS
 
 
 class Upgrade:

@@ -2,11 +2,12 @@
 
 import math
 import unicodedata
+from collections.abc import Sequence
 from datetime import datetime, timezone
 
 from vllm_tracing.schema.formatting import count, duration, percent, share_of
 
-__all__ = ["clock", "count", "duration", "escape", "label", "moment", "percent", "share_of"]
+__all__ = ["count", "duration", "percent", "share_of"]  # Passed on, beside those defined here.
 
 # Controls, format marks (bidi, zero width), surrogates, private and unassigned, line breaks.
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Co", "Cn", "Zl", "Zp"})
@@ -29,6 +30,12 @@ def label(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)[:256]
+
+
+def listed(names: Sequence[str], most: int = 4, total: int | None = None) -> str:
+    """Such as "a, b and 3 more". `total` counts those too that are not among the names."""
+    more = (total or len(names)) - len(names[:most])
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def share_met(share: float) -> str:

@@ -30,18 +30,17 @@ def cost_lines(costs: Costs, by: str | None, terminal: Terminal) -> list[str]:
         f"{count(costs.gpus, 'GPU')} cost {_money(total)}: {shares}."
     )
     lines = terminal.wrap(text + " Idle time is unknown." * (costs.idle is None))
-    bills = [("(none)" if value is None else value, bill) for value, bill in costs.groups.items()]
+    bills = list(costs.groups.items()) if any(costs.groups) else []
     rows = [
-        [terminal.text(name, max(terminal.width - 76, 18)), _money(bill.cost, whole.cost)]
+        [terminal.group(value), _money(bill.cost, whole.cost)]
         + [percent(bill.cost / whole.cost if whole.cost else 0)]
         + [f"{bill.input_tokens:,}", f"{bill.output_tokens:,}"]
         + [_money(bill.per_million_tokens), _money(bill.per_million_output_tokens)]
-        for name, bill in [*(bills if any(costs.groups) else ()), ("(all)", whole)]
+        for value, bill in [*bills, ("(all)", whole)]
     ]
     header = ("Cost", "Share", "Tokens in", "Tokens out", "A million", "A million out")
     lines += terminal.table((terminal.text(by or "tenant", 18), *header), rows, "<>>>>>>")
-    if costs.omitted:
-        lines.insert(-1, f"  and {costs.omitted:,} more (--top)")
+    lines[-1:-1] = terminal.more(costs.omitted)
     return lines + [line for note in costs.notes for line in terminal.wrap(note, "yellow")]
 
 

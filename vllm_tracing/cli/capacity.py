@@ -9,13 +9,11 @@ with the step times that the tracer learned. It needs no GPU and no model.
 """
 
 import argparse
-import json
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from vllm_tracing.analysis.selection import BadSelection
-from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.analysis.wording import count, duration, share_met
 from vllm_tracing.cli import whatif_table
 from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show
@@ -59,13 +57,13 @@ def run(args: argparse.Namespace) -> int:
         with process.replayer() as run_jobs, Progress("Searching:") as progress:
             options = {"attainment": args.attainment, "load": args.load, "tune": args.tune}
             found = find_capacity(experiment, run_jobs, partial(show, progress), **options)
-    except (UnreadableFile, BadSelection, CannotReplay) as problem:
+    except (Refused, CannotReplay) as problem:
         error(str(problem))
         if args.json:
-            terminal.print(json.dumps(_NO_ANSWER | {"error": str(problem)}, indent=2))
+            terminal.print_json(_NO_ANSWER | {"error": str(problem)})
         return 1
     if args.json:
-        terminal.print(json.dumps(_json(found), indent=2))
+        terminal.print_json(_json(found))
     else:
         terminal.print(*_lines(found, terminal, was_tuned=args.tune))
     return 0 if found.recorded else 1

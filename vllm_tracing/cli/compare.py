@@ -2,21 +2,20 @@
 
 import argparse
 import glob
-import json
 import os
 
 from vllm_tracing.analysis.as_json import comparison_json
 from vllm_tracing.analysis.clock import resolve
 from vllm_tracing.analysis.comparison import compare
+from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.halves import Half, halves_at, halves_by
 from vllm_tracing.analysis.model import Traces
-from vllm_tracing.analysis.selection import BadSelection, Condition, where
-from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.selection import Condition, where
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.side_by_side import comparison_sections, verdict_lines
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
-from vllm_tracing.cli.terminal import Terminal, error
+from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.trace_files import (
     add_where_argument,
     can_skim,
@@ -65,7 +64,8 @@ def _read(patterns: list[str], conditions: list[Condition], key: str | None = No
     traces = load(paths, by_node=is_about_nodes(conditions, key), skim=can_skim(conditions, key))
     name = patterns[0] + (", ..." if len(patterns) > 1 else "")
     if not traces.table.size:
-        raise BadSelection(f"{name} holds no request.")
+        kept = ", only traces that were kept for being bad" if traces.requests else ""
+        raise BadSelection(f"{name} holds no request that counts in the figures{kept}.")
     try:
         chosen = where(traces, conditions)
     except BadSelection as problem:
@@ -88,11 +88,7 @@ def _halves(args: argparse.Namespace) -> list[Half]:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        halves = _halves(args)
-    except (UnreadableFile, BadSelection) as problem:
-        error(str(problem))
-        return 1
+    halves = _halves(args)
     before, after = (half.traces for half in halves)
     comparison, terminal = compare(before, after, chosen_slo(args, before, after)), Terminal()
     code = REGRESSION if args.check and comparison.regressions else 0
@@ -101,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
         for side, half in zip(("before", "after"), halves, strict=True):
             found[side]["name"] = half.name
         found["regressions"] = [row.key for row in comparison.regressions]
-        terminal.print(json.dumps(found, indent=2))
+        terminal.print_json(found)
         return code
     lines = []
     for title, (name, traces) in zip(("Before", "After"), halves, strict=True):

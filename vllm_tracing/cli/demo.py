@@ -16,9 +16,9 @@ from pathlib import Path
 
 from vllm_tracing import simulator
 from vllm_tracing.analysis.crashes import describe
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.model import Request, Traces
-from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.wording import duration
 from vllm_tracing.cli.report import write_report
 from vllm_tracing.cli.terminal import Progress, Terminal, error, warn
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
         return 128 + signalled.number
     except BrokenPipeError:
         raise
-    except (DemoError, UnreadableFile, OSError) as problem:
+    except (DemoError, Refused, OSError) as problem:
         first, *details = str(problem).split("\n")
         error(first)
         errors = Terminal(sys.stderr)

@@ -48,11 +48,6 @@ def run(args: argparse.Namespace) -> int:
     except QueryError as problem:
         error(f"Cannot dump server {server.name}: {problem}.")
         return 1
-    except BrokenPipeError:
-        raise
-    except OSError as problem:
-        error(output.refusal(path, problem))
-        return 1
     if path != output.STDOUT:
         terminal = Terminal(sys.stderr)
         terminal.print(f"Saved {count(requests, 'request')} to {terminal.text(path)}")

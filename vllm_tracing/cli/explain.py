@@ -1,7 +1,6 @@
 """Say what went wrong in a trace file and where the time went, or why one request was slow."""
 
 import argparse
-import json
 import sys
 
 from vllm_tracing.analysis.as_json import summary_json
@@ -10,9 +9,8 @@ from vllm_tracing.analysis.investigation import during, investigate
 from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.request_json import brief_json, handover_json, request_json
 from vllm_tracing.analysis.search import find_requests
-from vllm_tracing.analysis.selection import BadSelection, where
+from vllm_tracing.analysis.selection import where
 from vllm_tracing.analysis.session import find_session, is_named, session_of
-from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import notes_on_request
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli.bill import cost_json
@@ -27,6 +25,7 @@ from vllm_tracing.cli.trace_files import (
     chosen_period,
     is_about_nodes,
     load,
+    positive,
     sources,
     typed,
 )
@@ -36,12 +35,6 @@ from vllm_tracing.replay.suggestion import KV_ROOM_FLAG, whatif_command
 
 _MOST_CANDIDATES, _MOST_TURNS = 20, 50
 _TOP, _TOP_GROUPS, _TOP_GROUPS_IN_JSON = 5, 20, 100
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--top",
-        type=_positive,
+        type=positive,
         metavar="N",
         help=f"how many rows each list has (default: {_TOP}, and {_TOP_GROUPS} for --by; with "
         f"--json, {_TOP_GROUPS_IN_JSON} tenants or groups)",
@@ -88,19 +81,15 @@ def run(args: argparse.Namespace) -> int:
     is_summary = args.request is None and args.session is None
     if (args.slo or args.price) and not is_summary:
         args.usage_error("--slo and --price do not go with --request or --session")
-    try:
-        skim = is_summary and can_skim(args.where, args.by)
-        everything = load(sources(args), by_node=is_about_nodes(args.where, args.by), skim=skim)
-        traces, period = where(everything, args.where), chosen_period(args, everything)
-        if not is_summary:
-            return _explain_by_id(during(traces, period).requests, everything, args)
-        slo = chosen_slo(args, during(traces, period))
-        answer = investigate(
-            traces, period=period, by=args.by, top=top, most_groups=most_groups, slo=slo
-        )
-    except (UnreadableFile, BadSelection) as problem:
-        error(str(problem))
-        return 1
+    skim = is_summary and can_skim(args.where, args.by)
+    everything = load(sources(args), by_node=is_about_nodes(args.where, args.by), skim=skim)
+    traces, period = where(everything, args.where), chosen_period(args, everything)
+    if not is_summary:
+        return _explain_by_id(during(traces, period).requests, everything, args)
+    slo = chosen_slo(args, during(traces, period))
+    answer = investigate(
+        traces, period=period, by=args.by, top=top, most_groups=most_groups, slo=slo
+    )
     if args.price:
         answer.costs = costs_of(
             everything,
@@ -117,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
         whatif = whatif_command(answer.causes_to_act_on, traces.servers[0], traces.files)
     if args.json:
         more = {"cost": answer.costs and cost_json(answer.costs, args.by), "whatif": whatif}
-        terminal.print(json.dumps(summary_json(answer) | more, indent=2))
+        terminal.print_json(summary_json(answer) | more)
     else:
         lines = overview(answer, terminal, top=top)
         terminal.print(*lines, *_whatif_lines(whatif, terminal))
@@ -143,7 +132,7 @@ def _explain_by_id(requests: list[Request], traces: Traces, args: argparse.Names
         return _refuse(query, found, traces, args)
     session, terminal = session_of(session_id, turns, traces), Terminal()
     if args.json:
-        terminal.print(json.dumps(session_json(session), indent=2))
+        terminal.print_json(session_json(session))
     else:
         terminal.print(*session_lines(session, terminal, args.top or _MOST_TURNS))
     return 0
@@ -156,7 +145,7 @@ def _explain_request(request: Request, traces: Traces, args: argparse.Namespace)
         whatif = whatif_command([subject], request.server, traces.files)
     if args.json:
         more = {"handover": handover_json(request, traces), "whatif": whatif}
-        terminal.print(json.dumps(request_json(request, traces) | more, indent=2))
+        terminal.print_json(request_json(request, traces) | more)
         return 0
     lines = waterfall(request, terminal)
     lines += _whatif_lines(whatif, terminal)
@@ -181,7 +170,7 @@ def _refuse(query: str, found: list[Request], traces: Traces, args: argparse.Nam
     error(problem)
     if args.json:
         matches = [brief_json(request) for request in found]
-        Terminal().print(json.dumps({"error": problem, "matches": matches}, indent=2))
+        Terminal().print_json({"error": problem, "matches": matches})
     elif found:
         errors = Terminal(sys.stderr)
         errors.print(*candidates(found[:_MOST_CANDIDATES], errors))

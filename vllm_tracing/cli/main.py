@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 
 from vllm_tracing import __version__
@@ -67,6 +68,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 @quiet_exits
 def main(argv: list[str] | None = None) -> int:
+    # numpy would else reserve memory for a thread on each core, and has no use for them here.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     words = sys.argv[1:] if argv is None else argv
     chosen = next((word for word in words if not word.startswith("-")), None)
     parser = _parser(chosen)

@@ -10,9 +10,10 @@ import re
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.daemon.export.otlp.trace_file import LINE_START, is_stream
 
 STDOUT = "-"
@@ -60,8 +61,30 @@ TABLE = Kind("table", _is_table)
 WORKLOAD = Kind("workload", _begins_with(rb'{"timestamp": ?\d+, ?"input_length"'))
 
 
+@contextlib.contextmanager
+def _refusing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as problem:
+        raise Refused(refusal(path, problem)) from None
+
+
 def check(path: str, kind: Kind) -> None:
-    """Raises OSError now for what would otherwise fail, or do harm, after a long read."""
+    """Refuses now what would otherwise fail, or do harm, after a long read."""
+    with _refusing(path):
+        _check(path, kind)
+
+
+def write(path: str, kind: Kind, chunks: Iterable[bytes]) -> None:
+    """If it fails, an earlier file of that name is as it was. `.gz` compresses."""
+    with _refusing(path):
+        _check(path, kind)
+        _write(path, chunks)
+
+
+def _check(path: str, kind: Kind) -> None:
     if os.path.isdir(path) or path.endswith(os.sep):
         raise IsADirectoryError("it is a directory")
     if path == STDOUT or is_stream(path):
@@ -76,9 +99,7 @@ def check(path: str, kind: Kind) -> None:
         raise FileExistsError(f"it exists, and is not an earlier {kind.name}")
 
 
-def write(path: str, kind: Kind, chunks: Iterable[bytes]) -> None:
-    """Raises OSError, and then an earlier file of that name is as it was. `.gz` compresses."""
-    check(path, kind)
+def _write(path: str, chunks: Iterable[bytes]) -> None:
     if path == STDOUT:
         sys.stdout.buffer.writelines(chunks)
     elif is_stream(path):

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from vllm_tracing.analysis.diagnosis import is_mostly_shared
 from vllm_tracing.analysis.figures import MEASURES, Figures
 from vllm_tracing.analysis.investigation import Investigation
 from vllm_tracing.analysis.model import Request
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod
 from vllm_tracing.analysis.summary import Summary
-from vllm_tracing.analysis.wording import clock, count, duration, moment, percent
+from vllm_tracing.analysis.wording import clock, count, duration, listed, moment, percent
 from vllm_tracing.cli.bill import cost_lines
 from vllm_tracing.cli.engine_events import event_lines
 from vllm_tracing.cli.replica_table import replica_lines
@@ -22,12 +23,17 @@ from vllm_tracing.schema.causes import NO_LOSS, cause_named
 def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str]:
     summary, figures = found.summary, found.summary.figures
     hint = "For one request, add --request and part of its id."
+    sections = {}
+    if found.attainment:
+        sections["SLO"] = slo_lines(found.attainment, terminal, found.group_key, found.spans_days)
+    if found.costs:
+        sections["Cost"] = cost_lines(found.costs, found.group_key, terminal)
     if found.group_key and found.groups:
         latency, time = group_tables(found.group_key, found.groups, terminal)
-        sections = {"Latency": latency, "Time used, cost to others and lost": time}
+        sections |= {"Latency": latency, "Time used, cost to others and lost": time}
         hint = f"For one of them, add --where {terminal.text(found.group_key)}=VALUE."
     else:
-        sections = {"Bad periods": _bad_periods(found, terminal, top)}
+        sections["Bad periods"] = _bad_periods(found, terminal, top)
         sections["Replicas"] = replica_lines(found.replicas, terminal, top)
         sections["Freezes, crashes and starts"] = event_lines(found, terminal, top)
         if found.against_the_rest:
@@ -41,11 +47,6 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
             _, sections["Tenants"] = group_tables("Tenant", summary.tenants, terminal)
         sections["Slowest requests"] = _slowest(summary, terminal)
         sections["Worst culprits"] = _culprits(summary, terminal)
-    if found.costs:
-        sections = {"Cost": cost_lines(found.costs, found.group_key, terminal)} | sections
-    if found.attainment:
-        slo = slo_lines(found.attainment, terminal, found.group_key, found.spans_days)
-        sections = {"SLO": slo} | sections
     return [
         *_header(found, terminal),
         *terminal.sections(sections),
@@ -65,14 +66,14 @@ def _header(found: Investigation, terminal: Terminal) -> list[str]:
     counts = [f"{n:,} {outcome_text(name, terminal)}" for name, n in figures.outcomes.items()]
     counts += [f"{figures.preempted:,} preempted"] if figures.preempted else []
     lines += terminal.flow(counts)
-    if summary.models:
-        more = f" and {len(summary.models) - 3:,} more" if len(summary.models) > 3 else ""
-        lines += terminal.wrap(", ".join(summary.models[:3]) + more, "dim")
-    rest = found.against_the_rest
-    for note in (*summary.notes, *(rest.warnings if rest else ())):
+    lines += terminal.wrap(listed(summary.models, 3), "dim")
+    notes, rest = list(summary.notes), found.against_the_rest
+    if found.period and not found.group_key:
+        notes += (
+            rest.warnings if rest else ["No request lies outside this period to compare it with."]
+        )
+    for note in notes:
         lines += terminal.wrap(note, "yellow")
-    if found.period and not rest:
-        lines += terminal.wrap("No request lies outside this period to compare it with.", "yellow")
     return lines
 
 
@@ -80,9 +81,8 @@ def _bad_periods(found: Investigation, terminal: Terminal, top: int) -> list[str
     periods, with_date = found.bad_periods, found.spans_days
     if periods is None:
         return terminal.wrap("Too little traffic to tell: it takes half a minute's worth.", "dim")
-    names = [server.name for server in found.unjudged]
-    listed = ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
-    untold = terminal.wrap(f"Too little traffic to tell on {listed}.", "dim") if names else []
+    names = listed([server.name for server in found.unjudged])
+    untold = terminal.wrap(f"Too little traffic to tell on {names}.", "dim") if names else []
     if not periods:
         where = " on the others" if names else ""
         return [*untold, f"  None{where}: nothing stayed far from its usual level."]
@@ -114,9 +114,7 @@ def _latency(figures: Figures, terminal: Terminal) -> list[str]:
         for name, each in figures.latency.items()
         if figures.shows(name)
     ]
-    lines = (
-        terminal.table(("", "p50", "p90", "p99", "max", "Count"), rows, "<>>>>>") if rows else []
-    )
+    lines = terminal.table(("", "p50", "p90", "p99", "max", "Count"), rows, "<>>>>>")
     if figures.shows("token_gap") and figures.shows("stream_gap"):
         lines += terminal.wrap("ITL is the engine's. Clients were sent longer gaps.", "yellow")
     return lines
@@ -135,8 +133,8 @@ def cause_lines(figures: Figures, terminal: Terminal) -> list[str]:
         for cause, seconds, share, requests in figures.causes
         if share >= 0.001 or requests
     ]
-    header = ("Cause", "Time", "Share", "", "Largest loss of")
-    lines = terminal.table(header, rows, "<>><>") if rows else []
+    header = ("Cause", "Time", "Share", "", "Main cause of")
+    lines = terminal.table(header, rows, "<>><>")
     if figures.unusual is not None and any(t.cause == "others_prefill" for t in figures.causes):
         unusual = f"{figures.unusual:,} of {count(figures.requests, 'request')}"
         note = f"Sharing steps is how a busy server works. {unusual} had an unusual loss."
@@ -161,8 +159,6 @@ def _cache(figures: Figures, terminal: Terminal) -> list[str]:
     if not figures.cache_hit_rate and not misses:
         return []
     text = f"It held {percent(figures.cache_hit_rate or 0)} of the prompt tokens."
-    if not figures.cache_misses:
-        return terminal.wrap(text)
     rows = [
         [terminal.text(reason, 26), f"{requests:,}", f"{tokens:,}" if tokens else "-"]
         for reason, requests, tokens in figures.cache_misses
@@ -174,19 +170,25 @@ def _cache(figures: Figures, terminal: Terminal) -> list[str]:
 def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
     rows = [
         [
-            terminal.text(request.id, max(terminal.width - 66, 18)),
+            terminal.text(request.id, max(terminal.width - 76, 18)),
+            clock(request.start_ns),
             duration(request.seconds),
             duration(request.verdict.lost),
-            terminal.text(cause_named(request.verdict.cause or "").label, 26),
+            terminal.text(_main_cause(request), 26),
             outcome_text(request.outcome, terminal),
         ]
         for request in summary.slowest
     ]
-    return (
-        terminal.table(("Request", "Time", "Lost", "Main cause", "Outcome"), rows, "<>><<")
-        if rows
-        else []
+    return terminal.table(
+        ("Request", "Arrived", "Time", "Lost", "Main cause", "Outcome"), rows, "<<>><<"
     )
+
+
+def _main_cause(request: Request) -> str:
+    """Beside a loss of most of its time, "own decode" would read as a contradiction."""
+    if is_mostly_shared(request):
+        return "routine sharing of steps"
+    return cause_named(request.verdict.cause or "").label
 
 
 def _culprits(summary: Summary, terminal: Terminal) -> list[str]:

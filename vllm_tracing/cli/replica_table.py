@@ -34,7 +34,7 @@ def replica_lines(replicas: list[Replica], terminal: Terminal, top: int) -> list
     if untold := sum(replica.speed is None for replica in replicas):
         lines += terminal.wrap(
             f"The speed of {count(untold, 'replica')} is unknown: it takes ten busy seconds of "
-            "timeline, from 0.3.0 or later.",
+            "timeline, from 0.3.0 or later, and all of an engine's requests.",
             "dim",
         )
     elif not named:
@@ -49,5 +49,6 @@ def replica_lines(replicas: list[Replica], terminal: Terminal, top: int) -> list
             + [duration(ttft and ttft.p90), duration(tpot and tpot.p50)]
         )
     header = ("Replica", "Requests", "Load", "Step time", "TTFT p90", "TPOT p50")
-    more = [f"  and {len(replicas) - len(shown):,} more (--top)"] * (len(replicas) > len(shown))
-    return lines + terminal.table(header, rows, "<>>>>>") + more
+    return (
+        lines + terminal.table(header, rows, "<>>>>>") + terminal.more(len(replicas) - len(shown))
+    )

@@ -4,8 +4,8 @@ import argparse
 import os
 import sys
 
+from vllm_tracing.analysis.errors import UnreadableFile
 from vllm_tracing.analysis.model import Traces
-from vllm_tracing.analysis.source import UnreadableFile
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output

@@ -35,7 +35,8 @@ def _change(row: Row, terminal: Terminal) -> str:
         points = round(100 * (row.after - row.before))
         return f"{points:+} points" if abs(points) > 1 else ""
     if row.section == "causes":
-        text = ("+" if row.after > row.before else "-") + duration(abs(row.after - row.before))
+        change = row.after - row.before
+        text = ("+" if change > 0 else "-") + duration(abs(change)) if abs(change) > 5e-6 else ""
     elif row.ratio is None:
         text = ""
     else:
@@ -45,7 +46,9 @@ def _change(row: Row, terminal: Terminal) -> str:
 
 
 def _factor(ratio: float) -> str:
-    return f"x{ratio:,.1f}" if ratio >= 2 else f"{ratio - 1:+.0%}"
+    if 0 < ratio < 0.01:
+        return f"x{ratio:.1g}"
+    return f"x{ratio:,.1f}" if ratio >= 2 else f"{round(100 * (ratio - 1)):+}%"
 
 
 def _noise(row: Row) -> str:
@@ -97,7 +100,8 @@ def comparison_sections(
     # One table for all, so that the sections' columns line up.
     header, *lines = terminal.table(("", *titles, "Change", ""), sum(tables.values(), []), "<>>><")
     for heading, cells in tables.items():
-        sections[heading] = [header, *lines[: len(cells)]] if cells else []
+        if cells:
+            sections[heading] = [header, *lines[: len(cells)]]
         del lines[: len(cells)]
     return sections
 
@@ -138,9 +142,10 @@ def group_tables(key: str, groups: Groups, terminal: Terminal) -> tuple[list[str
 
     latency, time = [], []
     for value, figures in groups.first:
-        name = terminal.text("(none)" if value is None else value, max(terminal.width - 76, 18))
-        ttft, failed = figures.latency.get("first_token"), figures.requests
-        failed -= figures.outcomes.get("success", 0)
+        name = terminal.group(value)
+        ttft = figures.latency.get("first_token")
+        # Behind the Rust frontend, a request that met a stop string has no known outcome.
+        failed = sum(n for how, n in figures.outcomes.items() if how not in ("success", "unknown"))
         latency.append(
             [name, f"{figures.requests:,}", f"{failed:,}" if failed else ""]
             + [duration(ttft and ttft.p50), _p99(figures, "first_token")]
@@ -152,7 +157,7 @@ def group_tables(key: str, groups: Groups, terminal: Terminal) -> tuple[list[str
             + [duration(figures.time_lost), terminal.text(cause_named(worst).label, 24)]
         )
     title = terminal.text(key, 18)
-    more = [f"  and {groups.omitted:,} more (--top)"] if groups.omitted else []
+    more = terminal.more(groups.omitted)
     measures = ("TTFT p50", "TTFT p99", "ITL p99" if has_gaps else "TPOT p99", "E2E p99")
     return (
         terminal.table((title, "Requests", "Not OK", *measures), latency, "<>>>>>>") + more,

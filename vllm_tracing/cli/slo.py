@@ -94,14 +94,13 @@ def _over_time(found: Attainment, terminal: Terminal, with_date: bool) -> list[s
 
 def _groups(found: Attainment, key: str, terminal: Terminal) -> list[str]:
     rows = [
-        [terminal.text("(none)" if value is None else value, max(terminal.width - 76, 18))]
+        [terminal.group(value)]
         + [f"{each.requests:,}", f"{each.missed:,}", share_met(each.attainment)]
         + [_rate(each.goodput), terminal.text(_main_miss(each), 36)]
         for value, each in found.groups[key].items()
     ]
     header = (terminal.text(key, 18), "Requests", "Missed", "Met", "Goodput", "Most often")
-    more = [f"  and {found.omitted[key]:,} more (--top)"] if found.omitted[key] else []
-    return ["", *terminal.table(header, rows, "<>>>><"), *more]
+    return ["", *terminal.table(header, rows, "<>>>><"), *terminal.more(found.omitted[key])]
 
 
 def slo_lines(found: Attainment, terminal: Terminal, by: str | None, with_date: bool) -> list[str]:

@@ -8,8 +8,7 @@ import importlib.util
 import sys
 
 from vllm_tracing.analysis.investigation import during
-from vllm_tracing.analysis.selection import BadSelection, where
-from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.selection import where
 from vllm_tracing.analysis.summary import coverage_note
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
@@ -41,23 +40,12 @@ def run(args: argparse.Namespace) -> int:
         return 1
     from vllm_tracing.analysis.parquet import parquet_of
 
-    try:
-        output.check(args.output, output.TABLE)
-        everything = load(
-            sources(args), by_node=is_about_nodes(args.where), skim=can_skim(args.where)
-        )
-        chosen = during(where(everything, args.where), chosen_period(args, everything))
-        if note := coverage_note(chosen):
-            warn(note)
-        output.write(args.output, output.TABLE, [parquet_of(chosen)])
-    except (UnreadableFile, BadSelection) as problem:
-        error(str(problem))
-        return 1
-    except BrokenPipeError:
-        raise
-    except OSError as problem:
-        error(output.refusal(args.output, problem))
-        return 1
+    output.check(args.output, output.TABLE)
+    everything = load(sources(args), by_node=is_about_nodes(args.where), skim=can_skim(args.where))
+    chosen = during(where(everything, args.where), chosen_period(args, everything))
+    if note := coverage_note(chosen):
+        warn(note)
+    output.write(args.output, output.TABLE, [parquet_of(chosen)])
     if args.output != output.STDOUT:
         terminal = Terminal(sys.stderr)
         rows = count(chosen.table.size, "request")

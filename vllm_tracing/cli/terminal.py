@@ -6,6 +6,7 @@ in them. It is imported on first use, since `--help` and `--json` must start qui
 
 import contextlib
 import functools
+import json
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, ParamSpec, TextIO
 
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.analysis.wording import duration, escape
 
 if TYPE_CHECKING:
@@ -116,13 +118,14 @@ class Terminal:
         return self._lines(Text.from_ansi(painted), max(width, *widths)) if widths else []
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> list[str]:
-        """`align` has a `<` or `>` for each column. An empty header gives no header line."""
+        """`align` has a `<` or `>` for each column. Without rows there is no header either."""
         from rich.table import Column, Table
         from rich.text import Text
 
         columns = (Column(justify="right" if side == ">" else "left") for side in align)
         table = Table(*columns, box=None, show_header=False, padding=(0, 0, 0, 2))
-        if header:
+        rows = list(rows)
+        if header and rows:
             table.add_row(*(Text.assemble((title, "dim")) for title in header))
         for row in rows:
             table.add_row(*map(Text.from_ansi, row))
@@ -172,6 +175,17 @@ class Terminal:
     def print(self, *lines: str) -> None:
         self.stream.write(self._encodable("\n".join(lines)) + "\n")
         self.stream.flush()
+
+    def print_json(self, value: object) -> None:
+        self.print(json.dumps(value, indent=2))
+
+    def more(self, number: int) -> list[str]:
+        """The last line of a table that `--top` has cut."""
+        return [f"  and {number:,} more (--top)"] if number > 0 else []
+
+    def group(self, value: str | None) -> str:
+        """A tenant, or another label, for the first column of a wide table."""
+        return self.text("(none)" if value is None else value, max(self.width - 76, 18))
 
 
 def _complain(label: str, style: str, message: str) -> None:
@@ -254,7 +268,7 @@ def _roughly(seconds: float) -> str:
 
 
 def quiet_exits(run: Callable[P, int]) -> Callable[P, int]:
-    """Ends a command as shell tools end on a closed pipe, a full disk or Ctrl-C: no traceback."""
+    """No traceback for bad input, too little memory, a closed pipe, a full disk or Ctrl-C."""
 
     @functools.wraps(run)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> int:
@@ -270,9 +284,14 @@ def quiet_exits(run: Callable[P, int]) -> Callable[P, int]:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             if isinstance(problem, BrokenPipeError):
                 return 141
-            error(str(problem))
-            return 1
+            message = str(problem)
+        except Refused as problem:
+            message = str(problem)
+        except MemoryError:
+            message = "This needs more memory than the process may use. Give it fewer files."
         except KeyboardInterrupt:
             return 130
+        error(message)  # Only here has the traceback let go of what filled the memory.
+        return 1
 
     return wrapper

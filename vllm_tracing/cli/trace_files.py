@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from vllm_tracing.analysis.clock import EXAMPLES, parse_time, resolve
+from vllm_tracing.analysis.errors import UnreadableFile
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.analysis.selection import SHORT_KEYS, Condition, rows_have
-from vllm_tracing.analysis.source import Lines, Source, UnreadableFile
+from vllm_tracing.analysis.source import Lines, Source
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, warn
 
@@ -28,6 +29,12 @@ def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
             raise argparse.ArgumentTypeError(str(problem)) from None
 
     return checked
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,13 +10,11 @@ learned. It needs no GPU and no model. Each combination of the values is a candi
 """
 
 import argparse
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from vllm_tracing.analysis.selection import BadSelection
-from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show
 from vllm_tracing.cli.terminal import Progress, Terminal, error
 from vllm_tracing.cli.trace_files import typed
@@ -117,13 +115,13 @@ def run(args: argparse.Namespace) -> int:
                 goals=args.goal,
                 attainment=args.attainment,
             )
-    except (UnreadableFile, BadSelection, CannotReplay) as problem:
+    except (Refused, CannotReplay) as problem:
         error(str(problem))
         if args.json:
-            terminal.print(json.dumps({"error": str(problem), "candidates": []}, indent=2))
+            terminal.print_json({"error": str(problem), "candidates": []})
         return 1
     if args.json:
-        terminal.print(json.dumps(prediction_json(found), indent=2))
+        terminal.print_json(prediction_json(found))
     else:
         terminal.print(*prediction_lines(found, terminal))
     return 0

@@ -10,18 +10,19 @@ import json
 import shlex
 import sys
 
+from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.model import Traces
-from vllm_tracing.analysis.selection import BadSelection, where
-from vllm_tracing.analysis.source import UnreadableFile
+from vllm_tracing.analysis.selection import where
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
-from vllm_tracing.cli.terminal import Terminal, error, warn
+from vllm_tracing.cli.terminal import Terminal, warn
 from vllm_tracing.cli.trace_files import (
     add_file_arguments,
     add_period_arguments,
     add_where_argument,
     chosen_period,
     load,
+    positive,
     sources,
 )
 from vllm_tracing.replay.recording import missing_traffic
@@ -42,12 +43,6 @@ def read_traffic(args: argparse.Namespace) -> tuple[Traces, Traces, tuple[int, i
     return everything, where(everything, args.where), chosen_period(args, everything)
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_traffic_arguments(parser)
     parser.add_argument(
@@ -55,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--block-tokens",
-        type=_positive,
+        type=positive,
         default=512,
         metavar="N",
         help="the tokens for each id (default: 512, as Mooncake has it). A shared prefix is cut "
@@ -64,22 +59,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        output.check(args.output, output.WORKLOAD)
-        everything, chosen, period = read_traffic(args)
-        traffic = traffic_in(everything, chosen, period)
-        for sentence in dict.fromkeys(missing_traffic(traffic, everything)):
-            warn(sentence)
-        lines = [f"{json.dumps(line)}\n" for line in traffic.mooncake_lines(args.block_tokens)]
-        output.write(args.output, output.WORKLOAD, map(str.encode, lines))
-    except (UnreadableFile, BadSelection) as problem:
-        error(str(problem))
-        return 1
-    except BrokenPipeError:
-        raise
-    except OSError as problem:
-        error(output.refusal(args.output, problem))
-        return 1
+    output.check(args.output, output.WORKLOAD)
+    everything, chosen, period = read_traffic(args)
+    traffic = traffic_in(everything, chosen, period)
+    for sentence in dict.fromkeys(missing_traffic(traffic, everything)):
+        warn(sentence)
+    lines = [f"{json.dumps(line)}\n" for line in traffic.mooncake_lines(args.block_tokens)]
+    output.write(args.output, output.WORKLOAD, map(str.encode, lines))
     if args.output == output.STDOUT:
         return 0
     Terminal(sys.stderr).print(

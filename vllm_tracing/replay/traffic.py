@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.model import Core, Request, Server, Traces
-from vllm_tracing.analysis.selection import BadSelection
 from vllm_tracing.daemon.causes.lock_step import ranks_in_lock_step
 from vllm_tracing.replay import prompts
 from vllm_tracing.replay.jobs import Arrival, Segment

@@ -138,7 +138,7 @@ def from_attributes(kind: type[A], attributes: Mapping[str, Any], *parts: Any, *
     except msgspec.ValidationError:
         valid = {}
         for name, value in attributes.items():
-            with contextlib.suppress(ValueError, TypeError, RecursionError):
+            with contextlib.suppress(ValueError, TypeError, RecursionError, msgspec.DecodeError):
                 try:
                     _convert(kind, {name: value}, own)
                 except msgspec.ValidationError:
