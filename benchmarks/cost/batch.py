@@ -1,18 +1,16 @@
-"""An offline engine with its core in this process, for any of the modes."""
+"""An offline engine with its core in this process, in one of the modes."""
 
 import os
-from collections import Counter
 
-import vllm_tracing
 from benchmarks.cost import common, modes
 from benchmarks.cost.sink import Sink
 from vllm_tracing import simulator
 
 
 class Batches:
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, mode: str, sink: Sink) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        modes.prepare(sink.otlp, sink.agent)
+        self.tracer, self._sink, self.sent = modes.Tracer(mode, sink), sink, 0
         from vllm import LLM
 
         self._llm = LLM(
@@ -21,16 +19,10 @@ class Batches:
             block_size=16,
             enable_prefix_caching=False,
             disable_log_stats=False,
-            otlp_traces_endpoint=sink.otlp,
-            **modes.ENGINE,
+            **self.tracer.engine_options,
         )
-        self._switch = modes.Switch(self._llm.llm_engine.output_processor)
-        self._sink, self._sent, self._mode = sink, Counter[str](), modes.OFF
-
-    def switch_to(self, mode: str) -> None:
-        self._mode = mode
-        self._switch.to(mode)
-        self.generate(16, 4)  # Switching modes empties Python's method caches.
+        self.generate(1, modes.WARM_STEPS)
+        self.generate(modes.BATCH, 4)
 
     def generate(self, count: int, tokens: int) -> None:
         from vllm import SamplingParams
@@ -38,14 +30,12 @@ class Batches:
         # As text, because ddtrace would decode a prompt of token ids again in every step.
         prompts = [" one" * modes.PROMPT] * count
         self._llm.generate(prompts, SamplingParams(max_tokens=tokens), use_tqdm=False)
-        self._switch.flush()
-        self._sent[self._mode] += count
+        self.tracer.flush()
+        self.sent += count
 
     def check_delivery(self) -> None:
-        vllm_tracing.flush(60)
-        for mode in modes.TRACERS:
-            self._sink.expect(mode, self._sent[mode])
-        self._sink.expect("our cores", self._sent[modes.OURS])
-        common.require(not vllm_tracing.guard.failures, "the error guard fired")
-        print(f"Every span arrived: {dict(self._sink.counts())}")
-        vllm_tracing.unpatch()
+        common.require(self.tracer.stop(), "the error guard fired")
+        if self.tracer.mode in modes.TRACERS:
+            self._sink.expect(self.tracer.mode, self.sent)
+        if self.tracer.mode == modes.OURS:
+            self._sink.expect("our cores", self.sent)

@@ -3,7 +3,6 @@
 Counting starts only after vLLM is imported, as callgrind would take most of an hour over that.
 """
 
-import contextlib
 import ctypes
 import gc
 import os
@@ -12,11 +11,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.cost import common
 
+KEEP = "CALLGRIND_KEEP"  # A directory that gets each profile, for callgrind_annotate.
 _DIRECTORY = "CALLGRIND_DIRECTORY"
 _CONTROLS = """
 #include <valgrind/callgrind.h>
@@ -27,25 +26,19 @@ void dump(void) { CALLGRIND_DUMP_STATS; }
 """
 
 
-def is_running() -> bool:
-    return _DIRECTORY in os.environ
-
-
-@contextlib.contextmanager
-def running(module: str, *arguments: str) -> Iterator["subprocess.Popen[bytes]"]:
+def enter() -> None:
+    """Runs the main module again under callgrind, which follows its forks, and exits with it."""
+    if _DIRECTORY in os.environ:
+        return
     missing = [program for program in ("valgrind", "cc") if not shutil.which(program)]
     common.require(not missing, f"counting instructions needs {' and '.join(missing)} on PATH")
     with tempfile.TemporaryDirectory() as directory:
         build = ["cc", "-shared", "-fPIC", "-o", f"{directory}/controls.so", "-x", "c", "-"]
         subprocess.run(build, input=_CONTROLS, text=True, check=True)
         command = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--fair-sched=yes"]
-        command += [f"--callgrind-out-file={directory}/out.%p", sys.executable, "-m", module]
+        command += [f"--callgrind-out-file={directory}/out.%p", sys.executable, *sys.orig_argv[1:]]
         variables = {**os.environ, "PYTHONHASHSEED": "0", _DIRECTORY: directory}
-        with subprocess.Popen([*command, *arguments], env=variables) as process:
-            try:
-                yield process
-            finally:
-                process.terminate()
+        sys.exit(subprocess.run(command, env=variables).returncode)
 
 
 class Counter:
@@ -71,6 +64,8 @@ class Counter:
         self._controls.dump()
         (dump,) = self._directory.glob(f"out.{os.getpid()}.*")
         total = re.search(rb"^(?:summary|totals): (\d+)", dump.read_bytes(), re.MULTILINE)
+        if kept := os.environ.get(KEEP):
+            shutil.copy(dump, kept)
         dump.unlink()
         assert total, "callgrind wrote no total"
         return int(total[1])

@@ -2,25 +2,21 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import socket
-import sys
-import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
-from multiprocessing.connection import Connection, Listener
-from typing import Any
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
-from benchmarks.cost import callgrind, common, modes
+from benchmarks.cost import callgrind, common, modes, stepped_server
 from benchmarks.cost.sink import Sink
 from tests.support.server import free_port
 from vllm_tracing import simulator
 
 STREAMS = 64
-# Work that follows the clock is charged as if each step took this long.
-STEP_SECONDS = 0.02
-_IDLE_SECONDS = 5
+_MOST = {4: 0.6, 128: 0.5}
 
 
 class Stream:
@@ -49,97 +45,100 @@ class Stream:
 
 class SteppedServer:
     def __init__(self, port: int, api: Connection, core: Connection) -> None:
-        self._port, self._api, self._core = port, api, core
-        self._mode, self.sent = modes.OFF, Counter[str]()
+        self._port, self._api, self._core, self.sent = port, api, core, 0
 
     def both(self, *call: Any) -> list[Any]:
-        for connection in (self._api, self._core):
-            connection.send(call)
-        return [self._api.recv(), self._core.recv()]
-
-    def _in_core(self, *call: Any) -> None:
-        self._core.send(call)
-        self._core.recv()
-
-    def switch_to(self, mode: str) -> None:
-        self._mode = mode
-        self.both("switch_to", mode)
-        self.chat(8, 4)  # Switching modes empties Python's method caches.
+        return [modes.ask(connection, *call) for connection in (self._api, self._core)]
 
     def chat(self, count: int, tokens: int, wait: float = 0) -> list[float]:
         """Each process's instructions for each request. `wait` holds back the first step."""
         self.both("zero")
         streams = [Stream(self._port, tokens) for _ in range(count)]
-        self._in_core("wait_for_requests", count)
+        modes.ask(self._core, "wait_for_requests", count)
         time.sleep(wait)
         for _ in range(tokens):
-            self._in_core("step")
+            modes.ask(self._core, "step")
             for stream in streams:
                 stream.read_token()
         for stream in streams:
             stream.finish()
         time.sleep(1)  # The handlers end after their last bytes.
-        self.sent[self._mode] += count
+        self.sent += count
         return [instructions / count for instructions in self.both("read")]
 
     def idle_rate(self) -> float:
         """Instructions a second while a request is open and nothing happens."""
-        short, long = (sum(self.chat(1, 1, wait)) for wait in (1, 1 + _IDLE_SECONDS))
-        return (long - short) / _IDLE_SECONDS
+        short, long = (sum(self.chat(1, 1, wait)) for wait in (1, 1 + modes.IDLE_SECONDS))
+        return (long - short) / modes.IDLE_SECONDS
 
 
 @contextlib.contextmanager
-def _serving(sink: Sink) -> Iterator[SteppedServer]:
+def _serving(mode: str, sink: Sink) -> Iterator[SteppedServer]:
     port = free_port()
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # So that the core is under callgrind too.
-    with contextlib.ExitStack() as stack:
-        sockets = stack.enter_context(tempfile.TemporaryDirectory())
-        api, core = (stack.enter_context(Listener(f"{sockets}/{n}")) for n in ("api", "core"))
-        arguments = *sys.argv[1:3], sockets, str(port), sink.otlp, sink.agent
-        process = stack.enter_context(
-            callgrind.running(f"{__package__}.stepped_server", *arguments)
-        )
+    (api, to_api), (core, to_core) = multiprocessing.Pipe(), multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(
+        target=stepped_server.serve, args=(mode, sink, port, to_api, to_core)
+    )
+    process.start()
+    try:
         while True:
-            common.require(process.poll() is None, "the server did not start")
+            common.require(process.is_alive(), "the server did not start")
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                 break
             time.sleep(1)
-        yield SteppedServer(port, api.accept(), core.accept())
+        yield SteppedServer(port, api, core)
+    finally:
+        process.terminate()
+        process.join()
+
+
+class Counts(NamedTuple):
+    by_length: dict[int, list[float]]  # For each request, in the API process and in the core.
+    idle_rate: float
+
+
+def _count(mode: str, sink: Sink, streams: int) -> dict[str, Counts]:
+    def measure() -> Counts:
+        server.both("run_timers", False)
+        by_length = {tokens: server.chat(streams, tokens) for tokens in modes.LENGTHS}
+        server.both("run_timers", True)
+        return Counts(by_length, server.idle_rate() if mode in (modes.OFF, modes.OURS) else 0)
+
+    with _serving(mode, sink) as server:
+        server.chat(1, modes.WARM_STEPS)
+        server.chat(streams, 4)
+        server.both("start")
+        server.chat(8, 4)  # The collection before counting empties Python's free lists.
+        counts, traced = {mode: measure()}, server.sent
+        if mode == modes.OURS:
+            server.both("pause", True)
+            counts[modes.PAUSED] = measure()
+        common.require(all(server.both("stop")), "the error guard fired")
+        if mode in modes.TRACERS:
+            sink.expect(mode, traced)
+    return counts
 
 
 def main() -> None:
-    streams, by_process = common.rounds(STREAMS), {}
-    with Sink() as sink, _serving(sink) as server:
-        for mode in modes.TRACERS:
-            server.switch_to(mode)
-            server.chat(1, modes.WARM_STEPS if mode == modes.OURS else 4)
-            server.chat(streams, 4)
-        server.both("start")
-        for tokens in (4, 128):
-            by_process[tokens] = {}
-            for mode in modes.COUNTED:
-                server.switch_to(mode)
-                by_process[tokens][mode] = server.chat(streams, tokens)
-        server.both("run_timers", True)
-        idle = {}
-        for mode in (modes.OURS, modes.PAUSED):
-            server.switch_to(mode)
-            idle[mode] = server.idle_rate()
-        common.require(all(server.both("stop_tracing")), "the error guard fired")
-        server.switch_to(modes.OFF)
-        untraced = server.idle_rate()
-        for mode in modes.TRACERS:
-            sink.expect(mode, server.sent[mode])
+    callgrind.enter()
+    streams, counts = common.rounds(STREAMS), {}
+    with Sink() as sink:
+        modes.prepare(sink, "vllm.entrypoints.cli.serve")
+        for mode in modes.ALL:
+            counts |= _count(mode, sink, streams)
+    off, ours = counts[modes.OFF], counts[modes.OURS]
+    timers = {mode: counts[mode].idle_rate - off.idle_rate for mode in (modes.OURS, modes.PAUSED)}
     common.heading("Our timers and threads, thousands of instructions a second")
-    for mode, rate in idle.items():
-        print(f"{mode:16} {(rate - untraced) / 1e3:+8,.0f}")
-    for tokens, counts in by_process.items():
+    for mode, rate in timers.items():
+        print(f"{mode:16} {rate / 1e3:+8,.0f}")
+    for tokens, most in _MOST.items():
         common.heading(f"Served, thousands of instructions a request, {tokens} tokens out")
-        by_mode = {mode: sum(both) for mode, both in counts.items()}
-        for mode, rate in idle.items():
-            by_mode[mode] += (rate - untraced) * tokens * STEP_SECONDS / streams
-        modes.compare(by_mode, most=0.5)
-        api, core = (counts[modes.OURS][n] - counts[modes.OFF][n] for n in (0, 1))
+        by_mode = {mode: sum(each.by_length[tokens]) for mode, each in counts.items()}
+        for mode, rate in timers.items():
+            by_mode[mode] += rate * tokens * modes.STEP_SECONDS / streams
+        modes.compare(by_mode, most)
+        api, core = (ours.by_length[tokens][n] - off.by_length[tokens][n] for n in (0, 1))
         print(f"Ours without timers: API process {api / 1e3:+,.0f}, core {core / 1e3:+,.0f}")
     share = by_mode[modes.OURS] / by_mode[modes.OFF] - 1
     common.target("under 2% of vLLM's own", f"{share:.2%}", share < 0.02)

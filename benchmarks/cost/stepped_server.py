@@ -7,58 +7,25 @@ import asyncio
 import sys
 import threading
 import time
-from multiprocessing.connection import Client
+from multiprocessing.connection import Connection
 from typing import Any
 
-import vllm_tracing
 from benchmarks.cost import callgrind, modes
+from benchmarks.cost.sink import Sink
 from vllm_tracing import simulator
-
-_NEVER = 10**15
-_SOCKETS, _PORT, _OTLP, _AGENT = sys.argv[3:7]
 
 
 class Controls:
-    """Its methods are called over a socket. There is one in each of the two processes."""
+    """Its methods are called over a pipe. There is one in each of the two processes."""
 
-    def __init__(self, name: str, engine: Any) -> None:
-        from vllm_tracing.probe.hooks import loop_watch
-        from vllm_tracing.transport.link import Link
-
-        self._timers_run, listen = threading.Event(), Link.listen
-        Link.listen = lambda link: self._timers_run.wait() and listen(link)
-        self._engine, self._loop_watch, self._period = engine, loop_watch, loop_watch.PERIOD
-        self._switch = modes.Switch(getattr(engine, "output_processor", None))
-        self._counter = callgrind.Counter()
-        self.start, self.zero, self.switch_to = (
-            self._counter.start,
-            self._counter.zero,
-            self._switch.to,
-        )
+    def __init__(self, tracer: modes.Tracer, engine: Any, connection: Connection) -> None:
+        self._tracer, self._engine, self._counter = tracer, engine, callgrind.Counter()
+        self.start, self.zero = self._counter.start, self._counter.zero
+        self.pause, self.stop = tracer.pause, tracer.stop
+        self.run_timers = modes.Timers().run if tracer.mode == modes.OURS else bool
         self.permits = threading.Semaphore(0)
         self.step = self.permits.release
-        # Callgrind makes everything so slow that the loop would always seem to be blocked.
-        loop_watch.SHORTEST_BLOCK = _NEVER
-        self.run_timers(False)
-        threading.Thread(target=self._obey, args=(name,), daemon=True).start()
-
-    def _obey(self, name: str) -> None:
-        with Client(f"{_SOCKETS}/{name}") as connection:
-            while True:
-                try:
-                    method, *arguments = connection.recv()
-                except EOFError:
-                    return
-                connection.send(getattr(self, method)(*arguments))
-
-    def run_timers(self, on: bool) -> None:
-        """Work that follows the clock is counted apart, as callgrind stretches the time.
-
-        Meanwhile our sender answers no probe, so the export process logs a freeze.
-        """
-        self._loop_watch.loop_watch.stop()
-        self._loop_watch.PERIOD = self._period if on else _NEVER
-        (self._timers_run.set if on else self._timers_run.clear)()
+        threading.Thread(target=modes.obey, args=(self, connection), daemon=True).start()
 
     def wait_for_requests(self, count: int) -> None:
         core = self._engine
@@ -66,18 +33,12 @@ class Controls:
             time.sleep(0.25)
 
     def read(self) -> int:
-        self._switch.flush()
+        if hasattr(self._engine, "output_processor") or self._tracer.mode == modes.OURS:
+            self._tracer.flush()  # Neither peer does anything in the core.
         return self._counter.read()
 
-    def stop_tracing(self) -> bool:
-        """Returns whether all went well."""
-        self._switch.to(modes.OFF)
-        vllm_tracing.flush(60)
-        vllm_tracing.unpatch()
-        return not vllm_tracing.guard.failures
 
-
-def _take_control() -> None:
+def _take_control(tracer: modes.Tracer, to_api: Connection, to_core: Connection) -> None:
     from uvicorn import Server
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.core import EngineCoreProc
@@ -88,18 +49,21 @@ def _take_control() -> None:
         EngineCoreProc._process_input_queue,
     )
 
+    permits = None
+
     def built(*args: Any, **kwargs: Any) -> Any:
-        Controls("api", engine := build(*args, **kwargs))
+        Controls(tracer, engine := build(*args, **kwargs), to_api)
         return engine
 
     def running(core: Any) -> None:
-        core.controls = Controls("core", core)
+        nonlocal permits
+        permits = Controls(tracer, core, to_core).permits
         run(core)
 
     def taking_in(core: Any) -> None:
         take_in(core)
         if core.scheduler.has_unfinished_requests():
-            core.controls.permits.acquire()
+            permits.acquire()
             take_in(core)
 
     async def on_tick(server: Any, _: int) -> bool:
@@ -110,17 +74,13 @@ def _take_control() -> None:
     EngineCoreProc.run_busy_loop, EngineCoreProc._process_input_queue = running, taking_in
 
 
-def main() -> None:
-    modes.prepare(_OTLP, _AGENT)
+def serve(mode: str, sink: Sink, port: int, api: Connection, core: Connection) -> None:
     from vllm.entrypoints.cli.main import main
 
-    _take_control()
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in modes.ENGINE.items()]
-    flags += [f"--port={_PORT}", f"--otlp-traces-endpoint={_OTLP}", "--uvicorn-log-level=error"]
-    flags += ["--no-enable-prefix-caching", "--no-async-scheduling", "--disable-uvicorn-access-log"]
+    tracer = modes.Tracer(mode, sink)
+    _take_control(tracer, api, core)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in tracer.engine_options.items()]
+    flags += [f"--port={port}", "--uvicorn-log-level=error", "--disable-uvicorn-access-log"]
+    flags += ["--no-enable-prefix-caching", "--no-async-scheduling"]
     sys.argv = ["vllm", "serve", simulator.MODEL, *simulator.SERVE_ARGS, *flags]
-    main()
-
-
-if __name__ == "__main__":
     main()
