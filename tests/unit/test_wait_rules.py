@@ -1,4 +1,4 @@
-"""The two admission rules that need a model which the simulated device cannot stand in for."""
+"""The admission rules that the simulated device cannot show, and what watching leaves behind."""
 
 from types import SimpleNamespace
 
@@ -44,3 +44,34 @@ def test_only_the_admission_loops_refusals_count_and_no_wrapper_stays():
         assert obstacles.shared(scheduler, 1, running=1, batch=1, tokens=1) == reason
         assert waiting.PEEK not in vars(scheduler.waiting)
         assert "_try_schedule_encoder_inputs" not in vars(scheduler)
+
+
+class Manager:
+    """Touching its dictionary would slow vLLM's own look-ups on it, for each token from then on."""
+
+    touched = []
+
+    def __getattribute__(self, name):
+        if name == "__dict__":
+            Manager.touched.append(name)
+        return super().__getattribute__(name)
+
+    def __setattr__(self, name, value):
+        Manager.touched.append(name)
+
+    def allocate_slots(self, request):
+        return None
+
+
+def test_a_full_cache_is_seen_and_its_manager_is_left_untouched():
+    scheduler = scheduler_with(kv_cache_manager=(manager := Manager()))
+    admission = Obstacles(scheduler, {}).admission
+    admission.begin(scheduler)
+    scheduler.kv_cache_manager.allocate_slots("running")
+    assert admission.reason is None
+    scheduler.kv_cache_manager.allocate_slots(scheduler.waiting.peek_request())
+    assert isinstance(scheduler.kv_cache_manager, Manager)
+    admission.end()
+    assert admission.reason == "kv_cache"
+    assert scheduler.kv_cache_manager is manager
+    assert not Manager.touched

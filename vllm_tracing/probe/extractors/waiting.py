@@ -6,7 +6,7 @@ seen to be reached.
 
 import enum
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from itertools import islice
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class Check(NamedTuple):
     reason: str
 
 
-_CHECKS = (
+CHECKS = (
     # vLLM's own answer, so it holds for sliding windows, hybrid caches and cached prefixes too.
     Check("kv_cache_manager", "allocate_slots", lambda blocks: blocks is None, "kv_cache"),
     Check(None, "_try_schedule_encoder_inputs", lambda fit: fit[1] == 0, "encoder_budget"),
@@ -102,11 +102,6 @@ def deferral(scheduler: Any, limits: Limits, throttled: Any) -> str | None:
 def queues(scheduler: Any) -> list[Any]:
     """Those of the scheduler's queues that hold a request."""
     return [queue for name in _QUEUES if (queue := optional(scheduler, "Scheduler", name))]
-
-
-def admission_checks(scheduler: Any) -> Iterator[tuple[Any, Check]]:
-    for check in _CHECKS:
-        yield optional(scheduler, "Scheduler", check.owner) if check.owner else scheduler, check
 
 
 def method_of(owner: Any, name: str) -> Any:

@@ -2,8 +2,11 @@
 
 Some of those methods also run for every running request, where a wrapper would cost too much.
 So they are wrapped only from the moment that a `schedule()` call first looks at its queue until
-that call ends, on the instance, and only in steps where no plain limit is likely to explain the
-wait.
+that call ends, and only in steps where no plain limit is likely to explain the wait.
+
+The KV cache manager and the connector are left as they are, and the scheduler holds a proxy
+meanwhile. Once an object's `__dict__` has been touched, or a method of it shadowed, CPython looks
+up its attributes the slow way for good, and vLLM reads some twenty of these for each token.
 """
 
 from collections.abc import Callable
@@ -13,51 +16,82 @@ import wrapt
 
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import waiting
+from vllm_tracing.probe.extractors.fields import optional
+
+_After = Callable[[Any, Any], None]  # Gets a call's result and its keyword arguments.
+
+
+class _WithOneMethod(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    def __init__(self, wrapped: Any, name: str, method: Any) -> None:
+        super().__init__(wrapped)
+        self._self_name, self._self_method = name, method
+
+    def __getattr__(self, name: str) -> Any:
+        return self._self_method if name == self._self_name else getattr(self.__wrapped__, name)
 
 
 class AdmissionWatch:
     def __init__(self) -> None:
         self.reason: str | None = None  # Of the last refusal in this step.
         self.loads_started = 0
-        self._wrapped: list[tuple[Any, str]] = []
+        self._placed: list[tuple[dict[str, Any], str, Any]] = []  # Where, and what of ours.
 
     def begin(self, scheduler: Any) -> None:
         def on_first_look(_: Any, __: Any) -> None:
             self.end()
-            for owner, check in waiting.admission_checks(scheduler):
-                self._wrap(owner, check.method, self._judge(check))
+            for check in waiting.CHECKS:
+                self._watch(scheduler, check)
 
         for queue in waiting.queues(scheduler):
-            self._wrap(queue, waiting.PEEK, on_first_look)
+            self._shadow(queue, waiting.PEEK, on_first_look)
 
     def end(self) -> None:
         """Takes the wrappers off, which also drops our references to vLLM's objects."""
-        while self._wrapped:
-            owner, method = self._wrapped.pop()
-            vars(owner).pop(method, None)
+        while self._placed:
+            fields, name, ours = self._placed.pop()
+            if fields.get(name) is not ours:
+                continue
+            if type(ours) is _WithOneMethod:
+                fields[name] = ours.__wrapped__
+            else:
+                del fields[name]
 
-    def _judge(self, check: waiting.Check) -> Callable[[Any, Any], None]:
+    def _watch(self, scheduler: Any, check: waiting.Check) -> None:
         def judge(result: Any, options: Any) -> None:
             if check.refuses(result):
                 self.reason = check.reason
             elif waiting.starts_a_load(options):
                 self.loads_started += 1
 
-        return judge
-
-    def _wrap(self, owner: Any, method: str, after: Callable[[Any, Any], None]) -> None:
-        own = getattr(owner, "__dict__", None)
-        original = waiting.method_of(owner, method)
-        if own is None or original is None or method in own:
+        if check.owner is None:
+            self._shadow(scheduler, check.method, judge)
             return
+        # A scheduler has too many fields for the fast way, so it has nothing to lose.
+        fields, part = vars(scheduler), optional(scheduler, "Scheduler", check.owner)
+        if (method := _observed(part, check.method, judge)) and fields.get(check.owner) is part:
+            self._place(fields, check.owner, _WithOneMethod(part, check.method, method))
 
-        def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            result = wrapped(*args, **kwargs)
-            try:
-                after(result, kwargs)
-            except Exception as error:
-                guard.failed(f"{type(owner).__name__}.{method}", error)
-            return result
+    def _shadow(self, owner: Any, name: str, after: _After) -> None:
+        if method := _observed(owner, name, after):
+            fields = getattr(owner, "__dict__", None)
+            if fields is not None and name not in fields:
+                self._place(fields, name, method)
 
-        wrapt.apply_patch(owner, method, wrapt.FunctionWrapper(original, wrapper))
-        self._wrapped.append((owner, method))
+    def _place(self, fields: dict[str, Any], name: str, ours: Any) -> None:
+        self._placed.append((fields, name, ours))
+        fields[name] = ours
+
+
+def _observed(owner: Any, name: str, after: _After) -> Any:
+    """None if this release lacks the method."""
+
+    def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        try:
+            after(result, kwargs)
+        except Exception as error:
+            guard.failed(f"{type(owner).__name__}.{name}", error)
+        return result
+
+    original = waiting.method_of(owner, name)
+    return original and wrapt.FunctionWrapper(original, wrapper)
