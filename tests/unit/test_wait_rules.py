@@ -69,7 +69,8 @@ def test_a_full_cache_is_seen_and_its_manager_is_left_untouched():
     admission.begin(scheduler)
     scheduler.kv_cache_manager.allocate_slots("running")
     assert admission.reason is None
-    scheduler.kv_cache_manager.allocate_slots(scheduler.waiting.peek_request())
+    waiting_request = scheduler.waiting.peek_request()
+    scheduler.kv_cache_manager.allocate_slots(waiting_request)
     assert isinstance(scheduler.kv_cache_manager, Manager)
     admission.end()
     assert admission.reason == "kv_cache"

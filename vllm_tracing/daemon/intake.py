@@ -157,7 +157,8 @@ class Intake:
             if not data:
                 yield sender, None
             for record in sender.decoder.decode(data):
-                sender.ended += frames.count_ends((record,))
+                if type(record) in frames.ENDS:
+                    sender.ended += frames.count_ends((record,))
                 yield sender, record
 
     def _arrived(self, peer: Peer, data: bytes, now: int) -> None:

@@ -38,14 +38,14 @@ from vllm_tracing.daemon.status import Status
 from vllm_tracing.daemon.tenants import Tenants
 from vllm_tracing.daemon.timelines import Timelines
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.records import EngineRecord, Flush, LiveSettings, Query, Record
+from vllm_tracing.schema.records import EngineRecord, Flush, LiveSettings, Query, Record, StepDone
 from vllm_tracing.transport.commands import Goodbye
 from vllm_tracing.transport.listener import Listener, Peer
 
 # Sleeping between reads, rather than blocking on the socket, spares the engine our wake-up.
 _NAP, _IDLE_WAIT = 0.02, 0.25
 _ATTEND_EVERY = SECOND // 50
-_NOT_FOR_THE_JOIN = (Flush, LiveSettings, *EngineRecord.__args__)
+_NOT_FOR_THE_JOIN = {Flush, LiveSettings, *EngineRecord.__args__}
 
 
 def main() -> None:
@@ -87,7 +87,7 @@ class ExportProcess:
         self._table = table = JourneyTable(origin, self._on_journey, self._on_step, self._on_timed)
         recorder = Recorder(settings.RECORDER_SIZE.get())
         log = RequestLog(exporter, recorder)
-        publisher = Publisher(exporter, plugins, recorder, table, intake, log)
+        self._publisher = publisher = Publisher(exporter, plugins, recorder, table, intake, log)
         losses = Losses(exporter, table, intake, publisher)
         steps = Steps(exporter, intake)
         control = Control(exporter, intake)
@@ -153,6 +153,7 @@ class ExportProcess:
                     self._attend()
             with guard.guarded("the join's timers"):
                 self._table.tick(intake.clock, hurry_before=self._flushes.hurry_before)
+            self._publisher.publish()
             if not intake.spool:
                 self._rest()
             elif monotonic_ns() >= self._attend_at:
@@ -161,6 +162,7 @@ class ExportProcess:
     def finish(self) -> None:
         clock = self._intake.clock
         self._table.tick(clock, hurry_before=clock + 1)
+        self._publisher.publish()
         # The last deliveries block, and the senders wait for them only while they hear from us.
         delivery = threading.Thread(target=self._deliver_the_rest, daemon=True)
         delivery.start()
@@ -187,6 +189,7 @@ class ExportProcess:
 
     def _attend(self, wait: float = 0) -> None:
         """What cannot wait for the join: emptying the sockets, timers, and answers to commands."""
+        self._publisher.publish()  # The parts take all that has left the join for published.
         with guard.guarded("the export loop"):
             self._intake.receive(wait)
         now = monotonic_ns()
@@ -195,19 +198,25 @@ class ExportProcess:
 
     def _feed(self, sender: Sender, record: Record | None) -> None:
         if record is None:
+            self._publisher.publish()
             self._each(self.parts, lambda part: part.on_sender_gone(sender))
             self._table.source_gone(sender.source, self._intake.clock)
             return
-        if type(record) not in _NOT_FOR_THE_JOIN:
+        kind = type(record)
+        if kind not in _NOT_FOR_THE_JOIN:
             self._table.feed(sender.source, record, self._intake.clock)
-        for part in self._record_takers.get(type(record), ()):
+        for part in self._record_takers.get(kind, ()):
+            if kind is not StepDone:
+                self._publisher.publish()
             part.on_record(sender, record)
 
     def _on_journey(self, journey: Journey) -> None:
         """Waiting here keeps memory flat when one record ends a whole batch, as a stop does."""
-        with guard.guarded("the analysis of a request"):
+        try:
             summary = summarize(journey, self._slo)
             self._each(self._summary_takers, lambda part: part.on_summary(summary))
+        except Exception as error:
+            guard.failed("the analysis of a request", error)
         while not (has_room := self._exporter.has_room()) and self._waits_for_room:
             time.sleep(_NAP)
             self._attend()

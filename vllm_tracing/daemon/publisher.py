@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from vllm_tracing import guard
@@ -12,6 +13,7 @@ from vllm_tracing.daemon import sampling
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.metrics.measure import measure, measure_step
 from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
+from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.plugins import Plugins
@@ -31,12 +33,22 @@ from vllm_tracing.schema.records import DECISION, OUTSIDE_RATIO, REFUSED_BY_CALL
 from vllm_tracing.schema.request import Request
 
 _MAX_RUNNING_CULPRITS = 4096
+_EVENTS_IN_A_BATCH = 250  # Those of some 50 ordinary requests.
 
 
 def wall_offset() -> int:
     """What turns a monotonic time into Unix time right now. One trace uses one reading."""
     # A pause between the two clocks lowers a reading, and would look like the clock stepping back.
     return max(time.time_ns() - time.monotonic_ns(), time.time_ns() - time.monotonic_ns())
+
+
+class _Ended(Struct):
+    summary: Summary
+    wall: int
+    facts: Facts
+    outgoing: list[tuple[list[Span], bool]] = []  # Traces, and whether each is important.
+    is_kept: bool = False
+    is_recorded: bool = True
 
 
 class Publisher(Part):
@@ -62,6 +74,13 @@ class Publisher(Part):
         self.annotators: list[Callable[[Summary, list[Span]], list[Span]]] = []
         # Culprits that a kept trace links to, and that will be exported when they end.
         self._running_culprits: OrderedDict[str, None] = OrderedDict()
+        self._batch: list[_Ended] = []
+        self._undecided: set[str] = set()  # The batch's span ids, until each one's turn.
+        self._outgoing: list[tuple[list[Span], bool]] = []
+        # A batch is queued with no wait for room, so it must fit half of a queue.
+        is_tight = otel.MAX_QUEUE_SPANS.get() or otel.QUEUE_SIZE.get() < otel.QUEUE_SIZE.default
+        self._events = 0
+        self._most_events = 1 if is_tight or settings.content_limit() else _EVENTS_IN_A_BATCH
         settings.follow(self._read_settings)
 
     def _read_settings(self) -> None:
@@ -69,16 +88,47 @@ class Publisher(Part):
         self._sampler = None if replaced else self._plugins.sampler
 
     def on_summary(self, summary: Summary) -> None:
-        wall, kept, unrecorded = wall_offset(), False, self.unrecorded + self.shed
-        facts = self._builder.facts(summary, wall)
-        try:
-            kept = self._publish(summary, wall, facts)
-        finally:
-            with guard.guarded("the request log"):
-                recorded = self.unrecorded + self.shed == unrecorded
-                self._log.add(facts, wall, exported=kept, recorded=recorded)
-            if self._exporter.metrics.enabled:
-                measure(self._exporter.metrics, self._tenant_labels, summary, wall, kept=kept)
+        # The verdict's words are read from the engine's history, which moves on.
+        wall = wall_offset()
+        self._batch.append(_Ended(summary, wall, self._builder.facts(summary, wall)))
+        self._undecided.add(sampling.request_span_id(summary))
+        self._events += 1 + sum([len(core.milestones) for core in summary.cores])
+        if self._events >= self._most_events:
+            self.publish()
+
+    def publish(self) -> None:
+        """Takes the journeys so far through one stage at a time.
+
+        A stage's code then stays in the CPU's caches and branch predictors, which saves more
+        than any tuning of the stages does.
+        """
+        if not self._batch:
+            return
+        batch, self._batch, self._events = self._batch, [], 0
+        for stage in (self._decide, self._send, self._add_to_log, self._measure):
+            for ended in batch:
+                try:
+                    stage(ended)
+                except Exception as error:
+                    guard.failed("the publishing of a request", error)
+        self._undecided.clear()
+
+    def _decide(self, ended: _Ended) -> None:
+        self._undecided.discard(sampling.request_span_id(ended.summary))
+        self._outgoing, unrecorded = ended.outgoing, self.unrecorded + self.shed
+        ended.is_kept = self._publish(ended.summary, ended.wall, ended.facts)
+        ended.is_recorded = self.unrecorded + self.shed == unrecorded
+
+    def _send(self, ended: _Ended) -> None:
+        for spans, important in ended.outgoing:
+            self._exporter.export(spans, important=important)
+
+    def _add_to_log(self, ended: _Ended) -> None:
+        self._log.add(ended.facts, ended.wall, exported=ended.is_kept, recorded=ended.is_recorded)
+
+    def _measure(self, ended: _Ended) -> None:
+        if (metrics := self._exporter.metrics).enabled:
+            measure(metrics, self._tenant_labels, ended.summary, ended.wall, kept=ended.is_kept)
 
     def status(self) -> dict[str, Any]:
         return {"traces_shed": self.shed, "sampling": self.keeper.status()}
@@ -148,7 +198,7 @@ class Publisher(Part):
     def _keep_culprit(self, span_id: str, key: str) -> bool:
         if self._is_exported(span_id, key):
             return True
-        running = span_id in self._table.open
+        running = span_id in self._table.open or span_id in self._undecided
         if not (running or self._recorder.can_export(span_id)):
             return False
         if not self._admit(sampling.CULPRIT):
@@ -175,7 +225,7 @@ class Publisher(Part):
         if spans and kept_for is not None:
             attributes = {**spans[0].attributes, name_of(Request, "kept_for"): kept_for}
             spans = [replace(spans[0], attributes=attributes), *spans[1:]]
-        self._exporter.export(spans, important=important)
+        self._outgoing.append((spans, important))
 
     def _shed(self, summary: Summary) -> None:
         spans = sum(1 + len(core.phases) for core in summary.cores[:MAX_CORES])

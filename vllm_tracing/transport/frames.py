@@ -24,6 +24,7 @@ URGENT = frozenset(
     {r.Flush, r.Health, r.LiveSettings, r.Query, r.Snapshot, r.Stopping, r.ApiInfo, r.EngineInfo}
     | {r.CoresEnding, r.Pulse, r.WorkerInfo}
 )
+ENDS = frozenset({r.ApiEnd, r.CallEnd})  # Those that can end an `llm_request`.
 _URGENT_MARK = b"!"
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 

@@ -70,6 +70,8 @@ class OpenJourneys:
 
     def trim(self) -> None:
         """Packs the oldest idle journeys. Called after each record, so it looks at only a few."""
+        if len(self._unpacked) <= MAX_UNPACKED:
+            return
         for _ in range(min(len(self._unpacked) - MAX_UNPACKED, 4)):
             key, journey = self._unpacked.popitem(last=False)
             if len(journey.children) <= _MOST_CHILDREN_TO_PACK and journey.is_idle:
