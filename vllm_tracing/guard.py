@@ -13,13 +13,16 @@ import threading
 import time
 import traceback
 from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from types import TracebackType
+from typing import Any, TypeVar
 
 REPEAT_AFTER_SECONDS = 60.0
 DEBUG_VARIABLE = "TRACE_VLLM_DEBUG"
 # Every guard warning contains this, so that operators and tests can search logs for it.
 FAILURE_MARK = "tracing fault in"
 _MAX_WAITING_LINES = 256
+_T = TypeVar("_T")
 
 failures: Counter[str] = Counter()
 _last_logged: dict[str, float] = {}
@@ -141,6 +144,17 @@ def describe(error: BaseException) -> str:
         return f"{type(error).__name__} at {place} ({DEBUG_VARIABLE}=true shows more)"
     except Exception:
         return type(error).__name__
+
+
+def each(site: str, function: Callable[[Any], _T], items: Iterable[Any]) -> list[_T]:
+    """The results for all items, but for those on which `function` fails."""
+    results = []
+    for item in items:
+        try:
+            results.append(function(item))
+        except Exception as error:
+            failed(site, error)
+    return results
 
 
 class guarded:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 
 from vllm_tracing import guard
+from vllm_tracing.daemon.batch import Batch
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.coverage import Coverage
 from vllm_tracing.daemon.crashes import Crashes
@@ -26,7 +27,6 @@ from vllm_tracing.daemon.health import ExitNotice, Losses, Reconciler
 from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import SECOND, Journey
-from vllm_tracing.daemon.journeys.summary import summarize
 from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.live_settings import Control
 from vllm_tracing.daemon.part import Part
@@ -38,7 +38,7 @@ from vllm_tracing.daemon.status import Status
 from vllm_tracing.daemon.tenants import Tenants
 from vllm_tracing.daemon.timelines import Timelines
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.records import EngineRecord, Flush, LiveSettings, Query, Record, StepDone
+from vllm_tracing.schema.records import ApiEnd, CallEnd, CallStart, CoreEnd, EngineRecord, Flush, LiveSettings, Query, Record, StepDone
 from vllm_tracing.transport.commands import Goodbye
 from vllm_tracing.transport.listener import Listener, Peer
 
@@ -46,6 +46,8 @@ from vllm_tracing.transport.listener import Listener, Peer
 _NAP, _IDLE_WAIT = 0.02, 0.25
 _ATTEND_EVERY = SECOND // 50
 _NOT_FOR_THE_JOIN = {Flush, LiveSettings, *EngineRecord.__args__}
+# After any other record, the analysis of a request that ended before it could differ.
+_KEEPS_THE_HISTORY = {CoreEnd, ApiEnd, CallEnd, CallStart}
 
 
 def main() -> None:
@@ -79,7 +81,6 @@ class ExportProcess:
 
     def __init__(self, listener: Listener, origin: str) -> None:
         plugins = Plugins()
-        self._slo = settings.SLO.get()
         self._exporter = exporter = Exporter(plugins)
         self._intake = intake = Intake(
             listener, self._on_arrival, self._on_query, exporter.is_worth_waiting_for
@@ -87,7 +88,7 @@ class ExportProcess:
         self._table = table = JourneyTable(origin, self._on_journey, self._on_step, self._on_timed)
         recorder = Recorder(settings.RECORDER_SIZE.get())
         log = RequestLog(exporter, recorder)
-        self._publisher = publisher = Publisher(exporter, plugins, recorder, table, intake, log)
+        publisher = Publisher(exporter, plugins, recorder, table, intake, log)
         losses = Losses(exporter, table, intake, publisher)
         steps = Steps(exporter, intake)
         control = Control(exporter, intake)
@@ -136,7 +137,7 @@ class ExportProcess:
                 self._record_takers.setdefault(kind, []).append(part)
         self._step_takers = self._parts_with("on_step")
         self._timing_takers = self._parts_with("on_timed")
-        self._summary_takers = self._parts_with("on_summary")
+        self._batch = Batch(self._parts_with("on_summary"), publisher)
         self._attend_at = 0
         self._waits_for_room = True
 
@@ -151,9 +152,10 @@ class ExportProcess:
                     guard.failed(f"a {type(record).__name__} record", error)
                 if monotonic_ns() >= self._attend_at:
                     self._attend()
+            self._batch.analyse()
             with guard.guarded("the join's timers"):
                 self._table.tick(intake.clock, hurry_before=self._flushes.hurry_before)
-            self._publisher.publish()
+            self._batch.publish()
             if not intake.spool:
                 self._rest()
             elif monotonic_ns() >= self._attend_at:
@@ -162,7 +164,7 @@ class ExportProcess:
     def finish(self) -> None:
         clock = self._intake.clock
         self._table.tick(clock, hurry_before=clock + 1)
-        self._publisher.publish()
+        self._batch.publish()
         # The last deliveries block, and the senders wait for them only while they hear from us.
         delivery = threading.Thread(target=self._deliver_the_rest, daemon=True)
         delivery.start()
@@ -189,7 +191,7 @@ class ExportProcess:
 
     def _attend(self, wait: float = 0) -> None:
         """What cannot wait for the join: emptying the sockets, timers, and answers to commands."""
-        self._publisher.publish()  # The parts take all that has left the join for published.
+        self._batch.publish()  # The parts take all that has left the join for published.
         with guard.guarded("the export loop"):
             self._intake.receive(wait)
         now = monotonic_ns()
@@ -197,26 +199,24 @@ class ExportProcess:
         self._attend_at = monotonic_ns() + _ATTEND_EVERY
 
     def _feed(self, sender: Sender, record: Record | None) -> None:
+        kind = type(record)
+        if kind not in _KEEPS_THE_HISTORY:
+            self._batch.analyse()
         if record is None:
-            self._publisher.publish()
+            self._batch.publish()
             self._each(self.parts, lambda part: part.on_sender_gone(sender))
             self._table.source_gone(sender.source, self._intake.clock)
             return
-        kind = type(record)
         if kind not in _NOT_FOR_THE_JOIN:
             self._table.feed(sender.source, record, self._intake.clock)
         for part in self._record_takers.get(kind, ()):
             if kind is not StepDone:
-                self._publisher.publish()
+                self._batch.publish()
             part.on_record(sender, record)
 
     def _on_journey(self, journey: Journey) -> None:
         """Waiting here keeps memory flat when one record ends a whole batch, as a stop does."""
-        try:
-            summary = summarize(journey, self._slo)
-            self._each(self._summary_takers, lambda part: part.on_summary(summary))
-        except Exception as error:
-            guard.failed("the analysis of a request", error)
+        self._batch.add(journey)
         while not (has_room := self._exporter.has_room()) and self._waits_for_room:
             time.sleep(_NAP)
             self._attend()

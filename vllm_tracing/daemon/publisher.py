@@ -13,7 +13,6 @@ from vllm_tracing.daemon import sampling
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.metrics.measure import measure, measure_step
 from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
-from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.plugins import Plugins
@@ -33,7 +32,6 @@ from vllm_tracing.schema.records import DECISION, OUTSIDE_RATIO, REFUSED_BY_CALL
 from vllm_tracing.schema.request import Request
 
 _MAX_RUNNING_CULPRITS = 4096
-_EVENTS_IN_A_BATCH = 250  # Those of some 50 ordinary requests.
 
 
 def wall_offset() -> int:
@@ -46,6 +44,7 @@ class _Ended(Struct):
     summary: Summary
     wall: int
     facts: Facts
+    spans: list[Span] = []
     outgoing: list[tuple[list[Span], bool]] = []  # Traces, and whether each is important.
     is_kept: bool = False
     is_recorded: bool = True
@@ -77,10 +76,6 @@ class Publisher(Part):
         self._batch: list[_Ended] = []
         self._undecided: set[str] = set()  # The batch's span ids, until each one's turn.
         self._outgoing: list[tuple[list[Span], bool]] = []
-        # A batch is queued with no wait for room, so it must fit half of a queue.
-        is_tight = otel.MAX_QUEUE_SPANS.get() or otel.QUEUE_SIZE.get() < otel.QUEUE_SIZE.default
-        self._events = 0
-        self._most_events = 1 if is_tight or settings.content_limit() else _EVENTS_IN_A_BATCH
         settings.follow(self._read_settings)
 
     def _read_settings(self) -> None:
@@ -92,31 +87,24 @@ class Publisher(Part):
         wall = wall_offset()
         self._batch.append(_Ended(summary, wall, self._builder.facts(summary, wall)))
         self._undecided.add(sampling.request_span_id(summary))
-        self._events += 1 + sum([len(core.milestones) for core in summary.cores])
-        if self._events >= self._most_events:
-            self.publish()
 
     def publish(self) -> None:
-        """Takes the journeys so far through one stage at a time.
-
-        A stage's code then stays in the CPU's caches and branch predictors, which saves more
-        than any tuning of the stages does.
-        """
-        if not self._batch:
-            return
-        batch, self._batch, self._events = self._batch, [], 0
-        for stage in (self._decide, self._send, self._add_to_log, self._measure):
-            for ended in batch:
-                try:
-                    stage(ended)
-                except Exception as error:
-                    guard.failed("the publishing of a request", error)
+        """Takes the journeys so far through one stage at a time."""
+        batch, self._batch = self._batch, []
+        for stage in (self._draft, self._decide, self._send, self._add_to_log, self._measure):
+            guard.each("the publishing of a request", stage, batch)
         self._undecided.clear()
+
+    def _draft(self, ended: _Ended) -> None:
+        """The spans of one that is sampled, unless it must be shed."""
+        if sampling.head_decision(summary := ended.summary) == SAMPLED:
+            if not self._intake.is_overloaded or _failed(summary):
+                ended.spans = self._build(summary, ended.wall, ended.facts)
 
     def _decide(self, ended: _Ended) -> None:
         self._undecided.discard(sampling.request_span_id(ended.summary))
         self._outgoing, unrecorded = ended.outgoing, self.unrecorded + self.shed
-        ended.is_kept = self._publish(ended.summary, ended.wall, ended.facts)
+        ended.is_kept = self._publish(ended.summary, ended.wall, ended.facts, ended.spans)
         ended.is_recorded = self.unrecorded + self.shed == unrecorded
 
     def _send(self, ended: _Ended) -> None:
@@ -133,7 +121,7 @@ class Publisher(Part):
     def status(self) -> dict[str, Any]:
         return {"traces_shed": self.shed, "sampling": self.keeper.status()}
 
-    def _publish(self, summary: Summary, wall: int, facts: Facts) -> bool:
+    def _publish(self, summary: Summary, wall: int, facts: Facts, spans: list[Span]) -> bool:
         """Returns whether the trace was exported."""
         decision = sampling.head_decision(summary)
         if decision == REFUSED_BY_CALLER:
@@ -141,16 +129,14 @@ class Publisher(Part):
             self.unsampled += 1
             return False
         failed = _failed(summary)
-        if self._intake.is_overloaded and not failed:
+        if not (spans or failed) and self._intake.is_overloaded:
             if decision == SAMPLED:
                 self._shed(summary)
             else:
                 self.unrecorded += 1
                 self.unsampled += 1
             return False
-        spans: list[Span] = []
         if decision == SAMPLED and self._sampler is not None:
-            spans = self._build(summary, wall, facts)
             decision = SAMPLED if self._sampler.keeps(spans) else OUTSIDE_RATIO
         span_id = sampling.request_span_id(summary)
         kept_for = self._kept_for(summary, span_id) if decision == OUTSIDE_RATIO else None

@@ -1,6 +1,6 @@
 """A journey whose records are in, worked out into what its spans and metrics will say."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.journeys.cause_summary import culprits_of, find_causes
@@ -19,7 +19,7 @@ from vllm_tracing.schema.records import REQUEST_SPAN_ID
 from vllm_tracing.schema.slo import Slo
 
 
-class Summary(NamedTuple):
+class Summary(Struct):
     journey: Journey
     request: RequestSummary | None
     cores: list[CoreSummary]
@@ -35,6 +35,16 @@ class Summary(NamedTuple):
 
 
 def summarize(journey: Journey, slo: Slo | None = None) -> Summary:
+    return add_causes(outline(journey, slo))
+
+
+def add_causes(summary: Summary) -> Summary:
+    summary.causes = find_causes(summary.journey, summary.request)
+    return summary
+
+
+def outline(journey: Journey, slo: Slo | None) -> Summary:
+    """All but its causes."""
     children = list(journey.children.values())
     results = [judge_child(child, journey.stopped) for child in children]
     overall = judge(journey, results)
@@ -49,6 +59,4 @@ def summarize(journey: Journey, slo: Slo | None = None) -> Summary:
             cores.append(unrecorded_core(child, result, journey.cores_in_step_since))
     has_request = not journey.only_cores and (journey.call or journey.first)
     request = summarize_request(journey, overall, cores) if has_request else None
-    return Summary(
-        journey, request, cores, find_causes(journey, request), missed_limits(slo, request)
-    )
+    return Summary(journey, request, cores, None, missed_limits(slo, request))
