@@ -15,7 +15,9 @@ class CountedBatches(Batches):
         """By mode, and by the length of the answers."""
         self._counter = callgrind.Counter()
         self._counter.start()
-        counts = self._ours() if self.tracer.mode == modes.OURS else {self.tracer.mode: self._each()}
+        counts = (
+            self._ours() if self.tracer.mode == modes.OURS else {self.tracer.mode: self._each()}
+        )
         self._counter.stop()
         return counts
 

@@ -42,7 +42,9 @@ class Batch:
             summaries = guard.each(site, lambda journey: outline(journey, self._slo), journeys)
             summaries = guard.each(site, add_causes, summaries)
             for part in self._takers:
-                guard.each(f"the export process's {type(part).__name__}", part.on_summary, summaries)
+                guard.each(
+                    f"the export process's {type(part).__name__}", part.on_summary, summaries
+                )
 
     def publish(self) -> None:
         if self._events:

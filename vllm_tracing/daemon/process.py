@@ -38,7 +38,18 @@ from vllm_tracing.daemon.status import Status
 from vllm_tracing.daemon.tenants import Tenants
 from vllm_tracing.daemon.timelines import Timelines
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.records import ApiEnd, CallEnd, CallStart, CoreEnd, EngineRecord, Flush, LiveSettings, Query, Record, StepDone
+from vllm_tracing.schema.records import (
+    ApiEnd,
+    CallEnd,
+    CallStart,
+    CoreEnd,
+    EngineRecord,
+    Flush,
+    LiveSettings,
+    Query,
+    Record,
+    StepDone,
+)
 from vllm_tracing.transport.commands import Goodbye
 from vllm_tracing.transport.listener import Listener, Peer
 

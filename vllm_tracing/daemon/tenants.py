@@ -1,8 +1,10 @@
 """Each tenant's use of the server in the last minutes, for `status`."""
 
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
+
+from msgspec import Struct
 
 from vllm_tracing.daemon.export.metrics.tenant_labels import OTHER_TENANTS, label_of
 from vllm_tracing.daemon.intake import Intake
@@ -17,8 +19,7 @@ WINDOW, _SLOT = 300 * SECOND, 15 * SECOND
 _MAX_IN_A_SLOT, _MAX_LISTED = 500, 50
 
 
-@dataclass(slots=True)
-class _Use:
+class _Use(Struct):
     requests: int = 0
     running: int = 0  # The slots that it holds now.
     device_time: float = 0.0

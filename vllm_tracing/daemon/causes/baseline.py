@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec import Struct
+
 _REQUESTS, _ENOUGH = 400, 20
 # Sharing steps grows as a server fills up, so its first requests say little about that.
 _ENOUGH_FOR_SHARING = 100
@@ -23,7 +25,7 @@ class Usual(NamedTuple):
     share: float = 0.0
 
 
-class _Ended(NamedTuple):
+class _Ended(Struct, frozen=True):
     seconds: float
     losses: Mapping[str, float]
     tenant: str | None

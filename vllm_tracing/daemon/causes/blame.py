@@ -4,7 +4,9 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from vllm_tracing.daemon.causes.step_history import StepHistory
 from vllm_tracing.daemon.causes.usage import Allocation, PrefillCost, RequestUsage
@@ -15,7 +17,7 @@ CULPRIT_SHARE = 1 / 3
 _MOST_LOOKED_AT = 2048
 
 
-class Window(NamedTuple):
+class Window(Struct, frozen=True):
     """An interval of the victim's time on one engine."""
 
     history: StepHistory
@@ -140,7 +142,7 @@ def _allocations_in(window: Window) -> list[Allocation] | None:
 
 
 def _on_every_rank(windows: Sequence[Window]) -> list[Window]:
-    return [window._replace(history=rank) for window in windows for rank in window.history.ranks]
+    return [replace(window, history=rank) for window in windows for rank in window.history.ranks]
 
 
 def most_for_decoding(windows: Sequence[Window]) -> float:

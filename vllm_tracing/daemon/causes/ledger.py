@@ -1,7 +1,10 @@
 """Cuts a request's time by cause, so that every second belongs to exactly one."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from itertools import repeat
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from vllm_tracing.daemon.causes import blame
 from vllm_tracing.daemon.causes.attribution import (
@@ -26,7 +29,7 @@ _LONG_HANDOVER = 30_000_000  # Nanoseconds.
 _ROUNDING = 1e-6  # Seconds, in the running totals.
 
 
-class LedgerSegment(NamedTuple):
+class LedgerSegment(Struct, frozen=True):
     """A part of a request's time. Outside an engine, its `name` is its cause."""
 
     name: str
@@ -54,8 +57,8 @@ class Ledger:
         for segment in segments:
             if is_early and first_token is not None and segment.end > first_token:
                 if segment.start < first_token:
-                    self._cut(segment._replace(end=first_token))
-                    segment = segment._replace(start=first_token)
+                    self._cut(replace(segment, end=first_token))
+                    segment = replace(segment, start=first_token)
                 self.until_first_token, is_early = dict(self.times), False
             self._cut(segment)
         if is_early:
@@ -75,7 +78,7 @@ class Ledger:
             self.times[cause] = self.times.get(cause, 0.0) + seconds
 
     def total(self, causes: Iterable[str]) -> float:
-        return sum([self.times.get(cause, 0.0) for cause in causes])
+        return total_of(self.times, causes)
 
     def caused_by_others(self, causes: Sequence[str]) -> float:
         """Their total, less the part of these waits that slow steps took: that is no one's."""
@@ -128,8 +131,8 @@ class Ledger:
             ("others_decode", decode),
         ):
             if seconds > _ROUNDING:
-                self.add(cause, min(seconds, left))
-                left -= min(seconds, left)
+                self.add(cause, seconds := min(seconds, left))
+                left -= seconds
         for cause, share in (LOAD_FAILED, segment.failed_to_load), ("cache_miss", segment.missed):
             if share:
                 self.add(cause, left * share)
@@ -190,6 +193,10 @@ class Ledger:
             for cause, seconds in by_cause(stalls, (wait.end - wait.start) / 1e9).items():
                 self.move(seconds, ["queue_unknown"], cause)
         self.slow_while_waiting += max(slow - moved, 0.0)
+
+
+def total_of(times: Mapping[str, float], causes: Iterable[str]) -> float:
+    return sum(map(times.get, causes, repeat(0.0)))
 
 
 def _slow_steps(excess: Excess) -> Iterable[tuple[str, float]]:

@@ -7,7 +7,9 @@ passed, so that the model has seen what came after them too.
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from vllm_tracing.daemon.causes import lock_step
 from vllm_tracing.daemon.causes.attribution import Totals, attribute, for_room
@@ -35,14 +37,14 @@ _MOST_PENDING = 512
 _FOREVER = 1 << 62
 
 
-class Costs(NamedTuple):
+class Costs(Struct, frozen=True):
     """Seconds."""
 
     device: float
     delayed_others: float
 
 
-class Occupancy(NamedTuple):
+class Occupancy(Struct, frozen=True):
     """Request-nanoseconds so far."""
 
     time: int
@@ -92,12 +94,12 @@ class StepHistory:
         return self.timer.model
 
     def occupancy(self, now: int) -> Occupancy:
-        time, running, waiting = self._occupancy
-        if now > time:
+        then = self._occupancy
+        if now > then.time:
             queued = max(self.waiting - self.waiting_for_own_reason, 0)
-            passed = now - time
+            passed = now - then.time
             self._occupancy = Occupancy(
-                now, running + self.running * passed, waiting + queued * passed
+                now, then.running + self.running * passed, then.waiting + queued * passed
             )
         return self._occupancy
 

@@ -3,12 +3,16 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID
 
 RUNNING, WAITING = "running", "waiting"
 # Why a request that does not run holds KV blocks. An idle session holds its slot too.
 LOADING, KEPT, IDLE = "loading", "kept", "idle"
+
+
+_START, _END = attrgetter("start"), attrgetter("end")
 
 
 class RequestUsage:
@@ -41,7 +45,7 @@ class RequestUsage:
 
     def prefills_within(self, start: int, end: int) -> Iterator[tuple["PrefillCost", float]]:
         """Each with the part of its step that falls in the window."""
-        first = bisect_right(self.prefill_costs, start, key=lambda cost: cost.end)
+        first = bisect_right(self.prefill_costs, start, key=_END)
         for index in range(first, len(self.prefill_costs)):
             cost = self.prefill_costs[index]
             if cost.start >= end:
@@ -50,9 +54,8 @@ class RequestUsage:
 
     def allocations_within(self, start: int, end: int) -> Sequence["Allocation"]:
         """At least those that overlap the window. A session's are many, and follow each other."""
-        first, last = (
-            bisect_right(self.allocations, t, key=lambda a: a.start) for t in (start, end)
-        )
+        first = bisect_right(self.allocations, start, key=_START)
+        last = bisect_right(self.allocations, end, key=_START)
         return self.allocations[max(first - 1, 0) if self.members == 1 else 0 : last]
 
     @property

@@ -1,13 +1,15 @@
 """From a request's ledger to its verdict: the cause that matters, and its culprit if it has one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from vllm_tracing.daemon.causes import blame
 from vllm_tracing.daemon.causes.baseline import Baseline
 from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Shares, Window
-from vllm_tracing.daemon.causes.ledger import FOR_ROOM, FOR_STEPS, Ledger, queue_causes
+from vllm_tracing.daemon.causes.ledger import FOR_ROOM, FOR_STEPS, Ledger, queue_causes, total_of
 from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.schema.causes import (
     OWN_WORK,
@@ -45,8 +47,7 @@ class Blame(NamedTuple):
     parked: str | None = None  # Why it held room without running, if that was most of its share.
 
 
-@dataclass(slots=True)
-class Causes:
+class Causes(Struct):
     """Why a request took as long as it did. Amounts are seconds."""
 
     seconds: float
@@ -71,7 +72,7 @@ class Causes:
 
     @property
     def own_work(self) -> float:
-        return sum([self.times.get(cause, 0.0) for cause in OWN_WORK])
+        return total_of(self.times, OWN_WORK)
 
     def is_tripled_by(self, lost: float) -> bool:
         return lost >= 2 * self.own_work
@@ -154,21 +155,21 @@ def decide(
         baseline.add(
             end, seconds=seconds, losses=losses, tenant=tenant, delayed_others=delayed_others or 0.0
         )
-    _name(verdict, routine)
-    unknown = ledger.total(["unknown"]) + ledger.unsplit
-    if (own := verdict.own_work) and unknown <= _MOST_UNKNOWN * seconds:
+    _name(verdict, routine, own := verdict.own_work)
+    unknown = ledger.times.get("unknown", 0.0) + ledger.unsplit
+    if own and unknown <= _MOST_UNKNOWN * seconds:
         verdict.slowdown = max(seconds / own, 1.0)
     return verdict
 
 
-def _name(verdict: Causes, routine: Sequence[str]) -> None:
+def _name(verdict: Causes, routine: Sequence[str], own_work: float) -> None:
     notable = {verdict.unusual, *(verdict.culprit.causes if verdict.culprit else ())}
-    notable.update([cause for cause, time in verdict.times.items() if verdict.is_tripled_by(time)])
-    quiet = [cause for cause in routine if cause not in notable]
-    verdict.name = _main_cause(verdict.times, quiet)
+    times, tripling = verdict.times, 2 * own_work
+    quiet = [c for c in routine if c not in notable and times.get(c, 0.0) < tripling]
+    verdict.name = _main_cause(times, quiet)
     # Before the first token, sharing is the main cause only if it took longer than its own work.
     early = verdict.until_first_token
-    own, shared = (sum([early.get(c, 0.0) for c in causes]) for causes in (OWN_WORK, routine))
+    own, shared = total_of(early, OWN_WORK), total_of(early, routine)
     verdict.first_token_name = _main_cause(early, routine if shared <= own else ())
 
 
@@ -177,7 +178,7 @@ def _main_cause(times: Mapping[str, float], quiet: Sequence[str]) -> str | None:
     matters = threshold(sum(times.values()))
     losses = [c for c in times if c not in OWN_WORK and c not in quiet and times[c] >= matters]
     candidates = losses or [cause for cause in times if cause in OWN_WORK] or times
-    return max(candidates, key=times.__getitem__, default=None)
+    return max(candidates, key=times.__getitem__) if candidates else None
 
 
 def _losses(ledger: Ledger) -> dict[str, float]:

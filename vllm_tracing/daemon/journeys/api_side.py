@@ -1,6 +1,5 @@
 """Where a call's time went outside the engine: before it, and between it and the wire."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,7 +36,7 @@ def longest_hold(
         # A slow reader causes many short gaps, and each of them alone looks harmless.
         time = stream.client_wait - stream.client_wait_before_content
         holds.append(HeldStream("client", "gap", time, stream.gap_start, stream.gap_end))
-    longest = max(holds, key=lambda hold: hold.time, default=None)
+    longest = max(holds, key=lambda hold: hold.time) if holds else None
     return longest if longest and longest.time >= SHORTEST_HOLD else None
 
 
@@ -115,11 +114,6 @@ def _outside_decode(stages: list[Stage]) -> list[Stage]:
     return [stage for stage in stages if stage.name not in ("decode", "respond")]
 
 
-def thread_waits(recorded: Sequence[PreprocessPart], stages: list[Stage]) -> list[PreprocessPart]:
-    """Its waits for the renderer's threads, as far as nothing of it was in an engine meanwhile."""
-    return [part for part in _in_preprocess(recorded, stages) if part.name in THREAD_WAITS]
-
-
 def outside(blocks: list[Block], waits: Sequence[PreprocessPart]) -> list[Block]:
     """A call that waits for a thread has no need of the loop, and loses nothing to its blocks."""
     for wait in waits if blocks else ():
@@ -130,23 +124,26 @@ def outside(blocks: list[Block], waits: Sequence[PreprocessPart]) -> list[Block]
 
 
 def preprocess_parts(
-    recorded: Sequence[PreprocessPart], stages: list[Stage], blocks: list[Block]
+    parts: Sequence[PreprocessPart], waits: Sequence[PreprocessPart], blocks: list[Block]
 ) -> dict[str, int]:
     """The time of each part, less its waits and others' blocks. `fetch` is a part of `render`."""
-    parts: Counter[str] = Counter()
-    waits = thread_waits(recorded, stages)
-    for part in _in_preprocess(recorded, stages):
-        if part.name in THREAD_WAITS:
-            parts["wait"] += part.end - part.start
-        else:
-            lost = time_within([*blocks, *waits], part.start, part.end) if blocks or waits else 0
-            parts[part.name] += part.end - part.start - lost
-    return parts
+    times: dict[str, int] = {}
+    for part in parts:
+        name, time = part.name, part.end - part.start
+        if name in THREAD_WAITS:
+            name = "wait"
+        elif blocks or waits:
+            time -= time_within([*blocks, *waits], part.start, part.end)
+        times[name] = times.get(name, 0) + time
+    return times
 
 
-def _in_preprocess(parts: Sequence[PreprocessPart], stages: list[Stage]) -> list[PreprocessPart]:
+def in_preprocess(parts: Sequence[PreprocessPart], stages: list[Stage]) -> list[PreprocessPart]:
+    """As far as nothing of the call was in an engine meanwhile."""
     return [
-        PreprocessPart(part.name, max(part.start, stage.start), min(part.end, stage.end))
+        part
+        if stage.start <= part.start and part.end <= stage.end
+        else PreprocessPart(part.name, max(part.start, stage.start), min(part.end, stage.end))
         for stage in stages
         if stage.name == "preprocess"
         for part in parts

@@ -2,6 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from operator import attrgetter
+
+from msgspec.structs import astuple
 
 from vllm_tracing.daemon.causes import verdict
 from vllm_tracing.daemon.causes.attribution import FOR_TOKENS
@@ -20,6 +23,7 @@ from vllm_tracing.schema.causes import TOKENIZER, threshold
 from vllm_tracing.schema.records import LOAD_FAILED, Blocker
 
 _LIMITS = (*FOR_TOKENS, *FOR_ROOM)
+_START = attrgetter("start")
 
 
 def find_causes(journey: Journey, request: RequestSummary | None) -> Causes | None:
@@ -74,11 +78,11 @@ def _of_request(journey: Journey, request: RequestSummary) -> Causes:
 def _segments(request: RequestSummary) -> Iterator[LedgerSegment]:
     if not request.stages:
         yield LedgerSegment("unknown", request.start, request.end)
-    for name, start, end, core in request.stages:
+    for name, start, end, core in map(astuple, request.stages):
         if core is None or name == "idle":
             yield LedgerSegment(name, start, end)
         else:
-            at = bisect_right(core.phases, start, key=lambda phase: phase.start) - 1
+            at = bisect_right(core.phases, start, key=_START) - 1
             yield from _segments_of(core, max(at, 0), start, end)
 
 

@@ -69,14 +69,15 @@ class CoreRequest:
 
     @property
     def phase(self) -> str:
-        return self.phases.current
+        return self.phases.all[-1].name
 
     def _mark(self, name: str, at: Moment, schedule_kind: str | None = None) -> None:
         if len(self.milestones) >= MAX_MILESTONES:
             self.milestones_omitted += 1
             return
         step, time = at
-        time = max(time, self.milestones[-1].time) if self.milestones else time
+        if self.milestones and time < self.milestones[-1].time:
+            time = self.milestones[-1].time
         milestone = Milestone(
             name,
             time,

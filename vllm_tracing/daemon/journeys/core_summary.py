@@ -1,8 +1,6 @@
 """An engine request whose records are in, worked out into what `llm_core` will say."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
+from msgspec import Struct
 from msgspec.structs import replace
 
 from vllm_tracing.daemon.journeys.core import CoreRequest
@@ -12,7 +10,7 @@ from vllm_tracing.schema.core import Milestone
 from vllm_tracing.schema.endings import Ending
 
 
-class TimedPhase(NamedTuple):
+class TimedPhase(Struct, frozen=True):
     name: str
     start: int
     end: int
@@ -21,8 +19,7 @@ class TimedPhase(NamedTuple):
     first_step: int | None = None  # Until then it was planned, and waited for the step before.
 
 
-@dataclass(slots=True)
-class CoreSummary:
+class CoreSummary(Struct):
     child: EngineRequest
     start: int
     end: int

@@ -1,6 +1,6 @@
 """How a journey ended, from what the HTTP layer, the API side and the core each saw."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from vllm_tracing.daemon.journeys.journey import DIED, EngineRequest, Journey
 from vllm_tracing.schema.endings import Ending
@@ -17,7 +17,7 @@ _GRAVEST_FIRST = (
 )
 
 
-class Conclusion(NamedTuple):
+class Conclusion(Struct, frozen=True):
     """`ending` is None if unknown, and never ERROR or CORE_ABORT, which only one side can see."""
 
     ending: Ending | None

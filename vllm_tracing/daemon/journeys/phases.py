@@ -1,6 +1,6 @@
 """The phases of one engine request, and the reasons for those in which it waited."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from vllm_tracing.daemon.journeys.engine import EngineLog
 
@@ -9,8 +9,7 @@ WAITING = ("queue", "preempted")
 MAX_PHASES = 8192
 
 
-@dataclass(slots=True)
-class OpenPhase:
+class OpenPhase(Struct):
     """It lasts until the next begins. `waits` is nanoseconds by reason."""
 
     name: str
@@ -29,10 +28,6 @@ class Phases:
         self._engine = engine
         self.all = [OpenPhase("queue", queued_at, {})]
         self._wait_since, self._wait_clock = queued_at, engine.wait_clock(queued_at)
-
-    @property
-    def current(self) -> str:
-        return self.all[-1].name
 
     def enter(self, name: str, time: int) -> None:
         time = max(time, self.all[-1].start)

@@ -1,16 +1,16 @@
 """A request whose records are in, worked out into what `llm_request` will say."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import astuple
 
 from vllm_tracing.daemon.journeys.api_side import (
     HeldStream,
+    in_preprocess,
     longest_hold,
     outside,
     preprocess_parts,
-    thread_waits,
 )
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary, never_ran
 from vllm_tracing.daemon.journeys.event_loop import Block, LoopLog
@@ -20,6 +20,7 @@ from vllm_tracing.daemon.journeys.stages import Stage, followed_cores, stages_al
 from vllm_tracing.schema.records import (
     BEAM,
     PROBE,
+    THREAD_WAITS,
     ApiEnd,
     Blocker,
     CallEnd,
@@ -33,8 +34,7 @@ from vllm_tracing.schema.request import MEDIA
 SESSION_OPERATION = "realtime"
 
 
-@dataclass(slots=True)
-class RequestSummary:
+class RequestSummary(Struct):
     request_key: str
     parent: Parent | None
     start: int
@@ -58,7 +58,7 @@ class RequestSummary:
     # The rest is known only for a call.
     stream: Stream | None = None
     held: HeldStream | None = None
-    preprocess: dict[str, int] = field(default_factory=dict)
+    preprocess: dict[str, int] = {}
     media_fetch: int | None = None  # A part of `preprocess["render"]`.
     blocks: Sequence[Block] = ()  # When something else blocked the event loop.
     thread_waits: Sequence[PreprocessPart] = ()
@@ -133,25 +133,27 @@ def summarize_request(
 
 
 def _add_api_side(request: RequestSummary, call: CallEnd, loop: LoopLog) -> None:
-    key, waits = request.request_key, thread_waits(call.preprocess, request.stages)
+    key, parts = request.request_key, in_preprocess(call.preprocess, request.stages)
+    waits = [part for part in parts if part.name in THREAD_WAITS]
     blocks = request.blocks = outside(loop.blocks_during(request.start, request.end, key), waits)
     request.thread_waits = waits
     request.thread_holders = [holder for wait in waits for holder in loop.thread_holders(wait, key)]
-    # Time up to the first hand-off was attributed then, as this call may long outlive its blocker.
-    attributed_until = min((child.start.time for child in request.children), default=request.start)
-    for stage in request.stages if blocks else ():
-        if stage.name in ("preprocess", "respond") and stage.end > attributed_until:
-            loop.attribute_wait(max(stage.start, attributed_until), stage.end, request.request_key)
+    if blocks:
+        # Time up to the first hand-off was attributed then, as a call may long outlive its blocker.
+        until = min((child.start.time for child in request.children), default=request.start)
+        for stage in request.stages:
+            if stage.name in ("preprocess", "respond") and stage.end > until:
+                loop.attribute_wait(max(stage.start, until), stage.end, key)
     if blocking := loop.blocking_by(request.request_key):
         # A job that keeps the GIL blocks the loop too, for the same calls that wait for its thread.
         request.blocked_others = max(blocking.others_time, blocking.others_queued)
         request.blocking = blocking.time
-    request.preprocess = preprocess_parts(call.preprocess, request.stages, blocks)
+    request.preprocess = preprocess_parts(parts, waits, blocks)
     request.media_fetch = request.preprocess.pop("fetch", None)
     if request.media_fetch is not None:
         request.media_fetch = min(request.media_fetch, request.preprocess.get("render", 0))
-    elif not _has_media(request):
-        request.preprocess.pop("media", None)
+    elif "media" in request.preprocess and not _has_media(request):
+        del request.preprocess["media"]
     if call.stream is not None:
         request.stream = call.stream
         if not request.is_beam_search:  # Its tokens are not the client's until the search ends.

@@ -1,12 +1,12 @@
 """A request's time from arrival to its last byte, as stages with no gap or overlap."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary
 from vllm_tracing.schema.records import ApiEnd
 
 
-class Stage(NamedTuple):
+class Stage(Struct, frozen=True):
     """`name` is `preprocess`, `respond`, or a phase of `core`. Without a core, `idle` too."""
 
     name: str
@@ -59,6 +59,6 @@ def stages_along(
 
 def time_by_stage(stages: list[Stage]) -> dict[str, int]:
     parts: dict[str, int] = {}
-    for name, start, end, _ in stages:
-        parts[name] = parts.get(name, 0) + end - start
+    for stage in stages:
+        parts[stage.name] = parts.get(stage.name, 0) + stage.end - stage.start
     return parts

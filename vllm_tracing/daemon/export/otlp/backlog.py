@@ -2,10 +2,11 @@
 
 import math
 from collections import deque
-from typing import NamedTuple
+
+from msgspec import Struct
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True):
     number: int  # Counts up in the order of arrival.
     data: bytes
     spans: int

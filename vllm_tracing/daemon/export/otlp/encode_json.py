@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from json.encoder import encode_basestring_ascii
 
 import msgspec
@@ -72,11 +72,13 @@ class JsonEncoder(SpanEncoder):
     def pair(self, key: str, value: Plain) -> bytes:
         return b'{"key":%b,"value":%b}' % (self._strings[key], _any_value(value))
 
-    def float_pair(self, item: tuple[str, float]) -> bytes:
-        key, value = item
-        if math.isfinite(value):
-            return b'{"key":%b,"value":{"doubleValue":%b}}' % (self._strings[key], _number(value))
-        return self.pair(key, value)
+    def float_encoder(self, key: str) -> Callable[[float], bytes]:
+        head = b'{"key":%b,"value":{"doubleValue":' % self._strings[key]
+
+        def encode(value: float) -> bytes:
+            return head + _number(value) + b"}}" if math.isfinite(value) else self.pair(key, value)
+
+        return encode
 
     def span(self, span: Span) -> bytes:
         parts = [_ids(span)]

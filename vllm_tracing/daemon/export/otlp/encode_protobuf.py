@@ -4,7 +4,8 @@ Each tag byte is `field_number << 3 | wire_type`, from OTLP's trace.proto and co
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from vllm_tracing import __version__
 from vllm_tracing.daemon.export.otlp.encoding import (
@@ -81,7 +82,6 @@ class ProtobufEncoder(SpanEncoder):
     def __init__(self, resource: Attributes, limits: Limits) -> None:
         super().__init__(limits)
         self._keys = Cache[str](lambda key: _field(_FIELD_1, utf8(key)))
-        self._float_heads = Cache[str](lambda key: self.pair(key, 0.0)[:-8])
         self._span_names = Cache[str](lambda name: _field(_NAME, utf8(name)))
         self._event_names = Cache[str](lambda name: _field(_FIELD_2, utf8(name)))
         pairs, _ = AttributeEncoder(self, len(resource))(resource)
@@ -92,8 +92,9 @@ class ProtobufEncoder(SpanEncoder):
     def pair(self, key: str, value: Plain) -> bytes:
         return _field(b"", self._keys[key] + _field(_FIELD_2, _any_value(value)))
 
-    def float_pair(self, item: tuple[str, float]) -> bytes:
-        return self._float_heads[item[0]] + _double(item[1])
+    def float_encoder(self, key: str) -> Callable[[float], bytes]:
+        head = self.pair(key, 0.0)[:-8]
+        return partial(struct.Struct(f"<{len(head)}sd").pack, head)
 
     def span(self, span: Span) -> bytes:
         flags = REMOTE_FLAGS if span.parent_is_remote else LOCAL_FLAGS
@@ -117,9 +118,9 @@ class ProtobufEncoder(SpanEncoder):
             if dropped:
                 parts += _DROPPED_ATTRIBUTES, _varint(dropped)
         if span.events:
-            events = kept_events(span.events, self._limits.events)
+            events, names = kept_events(span.events, self._limits.events), self._event_names
             for event in events:
-                body = _tagged_time(0x09, event.time_ns) + self._event_names[event.name]
+                body = _tagged_time(0x09, event.time_ns) + names[event.name]
                 if event.attributes:
                     pairs, dropped = self._event_attributes(event.attributes)
                     body = _EVENT_ATTRIBUTE.join([body, *pairs])

@@ -6,8 +6,9 @@ from request to request, so these encoders keep the finished bytes and join them
 
 import numbers
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import NoneType
 from typing import Any, TypeVar
 
 from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Span
@@ -19,7 +20,10 @@ from vllm_tracing.schema.request_log import PREFIX as LOG_PREFIX
 K = TypeVar("K")
 Plain = str | bool | int | float | list["Plain"]
 
-CACHE_ENTRIES = 4096
+_Encode = Callable[[Any], bytes]
+
+CACHE_ENTRIES = 512  # For each attribute.
+_MOST_PLANS = 1024
 _LONGEST_CACHED = 256
 # Cut short, these would no longer be JSON. They are made to fit where they are captured.
 JSON_VALUED = name_of(Request, "input_messages"), name_of(Request, "output_messages")
@@ -92,31 +96,48 @@ class AttributeEncoder:
     ) -> None:
         self._pair = encoder.pair
         self._count_limit, self._length_limit = count_limit, length_limit
-        self._one_word = Cache[tuple[str, str]](lambda item: self._encode((item[0], [item[1]])))
-        self._by_type: dict[type, Callable[[tuple[str, Any]], bytes]] = defaultdict(
-            lambda: self._encode,
-            # True == 1, so each type has its own cache.
-            {kind: Cache(self._encode).__getitem__ for kind in (str, int, bool)}
-            | {float: encoder.float_pair, list: self._encode_list},
-        )
+        self._one_word = Cache[tuple[str, str]](lambda item: self._encode(item[0], [item[1]]))
+        self._float_for = encoder.float_encoder
+        self._plans: dict[tuple[Any, ...], list[_Encode]] = {}
+        self._encoders: dict[tuple[str, type], _Encode] = {}
 
     def __call__(self, attributes: Attributes) -> tuple[list[bytes], int]:
         """The encoded attributes, and how many were dropped."""
-        encode = self._by_type
-        pairs = [encode[type(item[1])](item) for item in attributes.items() if item[1] is not None]
+        values = attributes.values()
+        shape = (*attributes, *map(type, values))  # Spans share a few of these.
+        if (plan := self._plans.get(shape)) is None:
+            if len(self._plans) >= _MOST_PLANS or len(self._encoders) >= _MOST_PLANS:
+                self._plans, self._encoders = {}, {}
+            plan = self._plans[shape] = list(map(self._encoder, attributes, map(type, values)))
+        pairs = [encode(value) for encode, value in zip(plan, values)]  # noqa: B905
         if len(pairs) <= self._count_limit and all(pairs):
             return pairs, 0
         kept = list(filter(None, pairs))[: self._count_limit]
-        return kept, len(pairs) - len(kept)
+        return kept, sum([value is not None for value in values]) - len(kept)
 
-    def _encode_list(self, item: tuple[str, list[Any]]) -> bytes:
-        key, value = item
+    def _encoder(self, key: str, kind: type) -> _Encode:
+        """True == 1, so each type has its own."""
+        if (key, kind) not in self._encoders:
+            encode: _Encode = partial(self._encode, key)
+            if kind is float:
+                encode = self._float_for(key)
+            elif kind in (str, int, bool, NoneType):
+                encode = Cache(encode).__getitem__
+            elif kind is list:
+                encode = partial(self._encode_list, key)
+            self._encoders[key, kind] = encode
+        return self._encoders[key, kind]
+
+    def _encode_list(self, key: str, value: list[Any]) -> bytes:
         is_one_word = len(value) == 1 and type(value[0]) is str
-        return self._one_word[key, value[0]] if is_one_word else self._encode(item)
+        return self._one_word[key, value[0]] if is_one_word else self._encode(key, value)
 
-    def _encode(self, item: tuple[str, Any]) -> bytes:
-        """Empty if it must be dropped."""
-        key, value = item
+    def _encode(self, key: str, value: Any) -> bytes:
+        """Empty if it is unknown, or must be dropped."""
+        if value is None:
+            return b""
+        if type(value) is str and self._length_limit is None:
+            return self._pair(key, value)
         # The request log is no text for a person, and would be useless if cut.
         limited = plain(value, None if key.startswith(LOG_PREFIX) else self._length_limit)
         if key in JSON_VALUED and isinstance(value, str) and limited != value:
@@ -143,7 +164,7 @@ class SpanEncoder(ABC):
     def pair(self, key: str, value: Plain) -> bytes: ...
 
     @abstractmethod
-    def float_pair(self, item: tuple[str, float]) -> bytes: ...
+    def float_encoder(self, key: str) -> Callable[[float], bytes]: ...
 
     @abstractmethod
     def span(self, span: Span) -> bytes: ...

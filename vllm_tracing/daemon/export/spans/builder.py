@@ -1,7 +1,6 @@
 """A finished journey's spans."""
 
-from typing import NamedTuple
-
+from msgspec import Struct
 from msgspec.structs import replace
 
 from vllm_tracing import guard
@@ -21,7 +20,7 @@ from vllm_tracing.schema.request import Request
 from vllm_tracing.schema.verdict import Verdict
 
 
-class Facts(NamedTuple):
+class Facts(Struct, frozen=True):
     """What a journey's spans and its row in the request log are both made from."""
 
     request: Request | None
@@ -58,12 +57,13 @@ class SpanBuilder:
 
     def build(self, summary: Summary, wall: int, facts: Facts | None = None) -> list[Span]:
         spans: list[Span] = []
-        request, (written, cores) = summary.request, facts or self.facts(summary, wall)
+        facts = facts or self.facts(summary, wall)
+        request, written = summary.request, facts.request
         if request is not None and written is not None:
             with guard.guarded("the llm_request span"):
                 spans.append(self._request(written, request, summary.causes, wall))
         state = request.parent.trace_state if request and request.parent else ""
-        for each, core in cores:
+        for each, core in facts.cores:
             with guard.guarded("the llm_core span"):
                 spans += core_spans(core, each, wall, state, is_foreign=summary.journey.foreign)
         if request and request.parent and request.parent.has_random_trace_id:

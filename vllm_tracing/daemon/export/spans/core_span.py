@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from vllm_tracing.daemon.export.otlp.model import Event, Span, Withheld
+from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Span, Withheld
 from vllm_tracing.daemon.export.spans.values import new_id, seconds, span_of
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.core_summary import CoreSummary
@@ -13,6 +13,7 @@ from vllm_tracing.schema.core import Core, Phase
 from vllm_tracing.schema.records import CORE_SPAN_ID, REQUEST_SPAN_ID, TRACE_ID
 
 MAX_PHASE_SPANS = 1024
+_WAIT_REASON = name_of(Phase, "wait_reason")
 # Only a replay needs these.
 _PREFIX = Withheld({name_of(Core, "prefix_parts"): None, name_of(Core, "prefix_stride"): None})
 
@@ -59,20 +60,25 @@ def core_spans(
         parent_is_remote=is_foreign and bool(core.parent_id),
         withheld=_PREFIX if core.prefix_parts else None,
     )
-    phases = _phases(core, summary, wall)
-    return [span, *(span_of(p, f"vllm.{p.name}", trace_state=trace_state) for p in phases)]
-
-
-def _phases(core: Core, summary: CoreSummary, wall: int) -> list[Phase]:
-    phases = []
-    for timed in summary.phases[:MAX_PHASE_SPANS]:
-        times = timed.start + wall, timed.end + wall
-        phase = Phase(core.trace_id, new_id(), core.span_id, *times, timed.name)
-        if timed.name in WAITING:
-            waits = timed.waits or {"unknown": 0}
-            phase.wait_reason = max(waits, key=waits.__getitem__)
-        phases.append(phase)
-    return phases
+    spans = [span]
+    for phase in summary.phases[:MAX_PHASE_SPANS]:
+        attributes: Attributes = {}
+        if phase.name in WAITING:
+            waits = phase.waits or {"unknown": 0}
+            attributes[_WAIT_REASON] = max(waits, key=waits.__getitem__)
+        spans.append(
+            Span(
+                core.trace_id,
+                new_id(),
+                core.span_id,
+                f"vllm.{phase.name}",
+                phase.start + wall,
+                phase.end + wall,
+                attributes,
+                trace_state=trace_state,
+            )
+        )
+    return spans
 
 
 def _add_work(core: Core, summary: CoreSummary) -> None:

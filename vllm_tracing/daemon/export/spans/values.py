@@ -12,7 +12,7 @@ MAX_CORES = 128
 
 
 def new_id(size: int = 8) -> str:
-    return random.randbytes(size).hex()
+    return random.getrandbits(8 * size).to_bytes(size, "big").hex()
 
 
 def new_trace() -> tuple[str, str, str]:
@@ -34,7 +34,9 @@ def span_of(item: Spanned, name: str | None = None, **more: Any) -> Span:
 
 
 def seconds(end: int | None, start: int | None = 0) -> float | None:
-    return None if end is None or start is None else max(end - start, 0) / 1e9
+    if end is None or start is None:
+        return None
+    return (end - start) / 1e9 if end > start else 0.0
 
 
 def links_to(keys: Iterable[str]) -> list[Link]:
