@@ -82,8 +82,8 @@ class Tenants(Part):
         totals: dict[str | None, _Use] = {}
         for journey in self._table.open.unpacked():
             for number, (engine, usage) in enumerate(journey.usages):
-                device, delayed_others = engine.history.costs_of(usage)
-                use = _Use(int(number == 0), usage.running, device, 0.0, delayed_others)
+                costs = engine.history.costs_of(usage)
+                use = _Use(int(number == 0), usage.running, costs.device, 0.0, costs.delayed_others)
                 totals.setdefault(usage.tenant and label_of(usage.tenant), _Use()).add(use)
         return totals
 

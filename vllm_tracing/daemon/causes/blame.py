@@ -123,7 +123,8 @@ def waited_for(cost: PrefillCost, window: Window) -> float:
 
 def most_for_taking_room(windows: Sequence[Window]) -> float:
     most = 0.0
-    for history, _, start, end, *_ in windows:
+    for window in windows:
+        history, start, end = window.history, window.start, window.end
         each, per_token = history.room.between(start, end)
         one = (
             each + history.longest_request * per_token + history.lora_slot.between(start, end).each

@@ -69,9 +69,11 @@ class Observing(NamedTuple):
             return result
 
         async def around_coroutine(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-            noted = None
-            with guard.guarded(name):
+            try:
                 noted = before(instance, *pick(args, kwargs)) if before else pick(args, kwargs)
+            except Exception as error:
+                noted = None
+                guard.failed(name, error)
             try:
                 result = await wrapped(*args, **kwargs)
             except BaseException as error:
@@ -80,8 +82,10 @@ class Observing(NamedTuple):
                         on_error(instance, noted, type(error))
                 raise
             if after:
-                with guard.guarded(name):
+                try:
                     after(instance, noted, result)
+                except Exception as error:
+                    guard.failed(name, error)
             return result
 
         return around_coroutine if is_coroutine else around_function
