@@ -50,6 +50,7 @@ class Link:
         self._failed_starts = self._silent_ticks = self._confirmed = 0
         self._incompatible = self._hung_up = False
         self._reassembler = frames.Reassembler()
+        self._decoder = frames.Decoder[commands.Command](commands.Command)
         self._delivering_until = 0.0
 
     @property
@@ -121,7 +122,7 @@ class Link:
             self._greeted(protocol.parse_greeting(greeting))
         if self._incompatible:
             return
-        for command in frames.Decoder[commands.Command](commands.Command).decode(whole):
+        for command in self._decoder.decode(whole):
             if isinstance(command, commands.Heartbeat):
                 self._outbox.refused = command.spool_is_full
                 self._heard(is_delivering=command.is_delivering)

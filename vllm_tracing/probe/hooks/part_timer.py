@@ -28,7 +28,8 @@ class PartTimer:
     def switch(self, name: str, now: int = 0) -> None:
         """End the current part, and begin this one."""
         now = now or monotonic_ns()
-        self._add(self.current, self._since, now)
+        if self.current:
+            self._add(self.current, self._since, now)
         self.current, self._since = name, now
 
     def fetch_began(self) -> None:

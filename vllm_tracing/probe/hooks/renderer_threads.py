@@ -14,6 +14,7 @@ from vllm_tracing.transport.sender import sender
 
 # A shorter job is an ordinary request's, and is not recorded.
 _LONG_JOB = 10_000_000
+_SITE = "a renderer's job"
 
 
 class TimedSubmit:
@@ -21,7 +22,7 @@ class TimedSubmit:
 
     def __init__(self, pool: Any, wait: str, threads: int) -> None:
         self._wait, self._threads = wait, threads
-        self._queued: weakref.WeakSet[Call] = weakref.WeakSet()  # Those with a job to begin.
+        self._queued: set[int] = set()  # The ids of the calls with a job to begin.
         self._last_job_end = 0
         # The class's function is wrapped, as the bound method would keep the pool alive.
         self._pool = weakref.ref(pool)
@@ -38,38 +39,48 @@ class TimedSubmit:
         # Up to 0.19 one task tokenizes for everyone, in the context of the call that began it.
         if call is None or call.scope is None or (call.handed_off and not call.timer.current):
             return submit(self._pool(), self._run, None, *args, **kwargs)
-        with guard.guarded("a renderer's job"):
+        self._queued.add(key := id(call))
+        try:
             call.timer.job_submitted(self._wait)
-            self._queued.add(call)
-        future = submit(self._pool(), self._run, call, *args, **kwargs)
-        with guard.guarded("a renderer's job"):  # A job that is cancelled never begins.
+        except Exception as error:
+            guard.failed(_SITE, error)
+        try:
+            future = submit(self._pool(), self._run, call, *args, **kwargs)
+        except BaseException:
+            self._queued.discard(key)
+            raise
+        try:  # A job that is cancelled never begins.
             future.add_done_callback(
-                lambda job: self._queued.discard(call) if job.cancelled() else 0
+                lambda job: self._queued.discard(key) if job.cancelled() else 0
             )
+        except Exception as error:
+            guard.failed(_SITE, error)
         return future
 
     def _run(self, call: Call | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        start, queued = monotonic_ns(), 0
+        self._queued.discard(id(call))
+        start, queued = monotonic_ns(), len(self._queued)
         if call is not None:
-            with guard.guarded("a renderer's job"):
-                self._queued.discard(call)
-                queued = len(self._queued)
+            try:
                 # Once a thread is free, the time that it takes to wake is no wait for others.
                 call.timer.job_started(self._last_job_end)
                 loop_watch.job_started(call)
+            except Exception as error:
+                guard.failed(_SITE, error)
         try:
             return function(*args, **kwargs)
         finally:
-            self._last_job_end = monotonic_ns()
+            self._last_job_end = end = monotonic_ns()
             if call is not None:
-                with guard.guarded("a renderer's job"):
-                    self._ended(call, start, monotonic_ns(), queued)
+                try:
+                    self._ended(call, start, end, queued)
+                except Exception as error:
+                    guard.failed(_SITE, error)
 
     def _ended(self, call: Call, start: int, end: int, queued_at_start: int) -> None:
         loop_watch.job_ended(end)
         call.timer.job_ended()
-        others = len(self._queued) - (call in self._queued)
-        if others and end - start >= _LONG_JOB:
+        if end - start >= _LONG_JOB and (others := len(self._queued) - (id(call) in self._queued)):
             call.name_as_blocker()
             key, queued = call.start.request_key, (queued_at_start + others) / 2
             sender.note(RendererJob(start, end, self._wait, self._threads, key, queued))
