@@ -15,7 +15,7 @@ from scripts import suitespec  # noqa: E402
 from scripts.tools import CACHE, ROOT, SetupError, run, uv  # noqa: E402
 
 DDTRACE = "ddtrace==4.16.1"
-PARTS = ("offline", "served", "timed", "gaps", "export", "startup")
+PARTS = ("offline", "served", "timed", "gaps", "export", "growth", "startup")
 
 
 def main() -> int:

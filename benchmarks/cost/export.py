@@ -85,7 +85,7 @@ class Traffic:
         )
 
 
-def _status() -> dict:
+def own_status() -> dict:
     return next(s for s in running_servers(10) if s["server"] == address.server_name())
 
 
@@ -100,7 +100,7 @@ def _run(rate: int, seconds: int) -> None:
         sender.start()
         vllm_tracing.flush(20)
         os.sched_setaffinity(0, cores[:-1] or cores)
-        pid, traffic = _status()["export_pid"], Traffic()
+        pid, traffic = own_status()["export_pid"], Traffic()
         cpu, began = common.cpu_seconds(pid), time.monotonic()
         steps = int(seconds / STEP)
         for number in range(steps + TOKENS):
@@ -112,7 +112,7 @@ def _run(rate: int, seconds: int) -> None:
         common.require(caught_up, "the export process did not catch up")
         cpu = (common.cpu_seconds(pid) - cpu) / traffic.made * 1e6
         peak = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-        status, counts = _status(), sink.counts()
+        status, counts = own_status(), sink.counts()
         sender.stop()
         os.sched_setaffinity(0, cores)
     shed, dropped = status["traces_shed"], status["records_dropped"]
