@@ -41,7 +41,8 @@ def verdict_of(request: RequestSummary, causes: Causes, may_see: MaySee) -> Verd
         delayed_others=causes.delayed_others,
     )
     clues = slow_step_summary.clues_of(request, causes)
-    verdict.slow_step_rank = slow_step_summary.rank_of(clues, causes)
+    if clues:
+        verdict.slow_step_rank = slow_step_summary.rank_of(clues, causes)
     hold = _hold(request, causes, may_see)
     if not causes.is_notable and hold is None:
         return verdict
