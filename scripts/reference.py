@@ -23,6 +23,7 @@ from vllm_tracing.daemon.export.metrics.tenant_labels import (  # noqa: E402
 from vllm_tracing.daemon.export.otlp import otel_settings  # noqa: E402, F401
 from vllm_tracing.schema import causes, core, coverage, engine, names, settings, steps  # noqa: E402
 from vllm_tracing.schema.attributes import Attributed, layout_of, name_of, names_in  # noqa: E402
+from vllm_tracing.schema.cache_misses import MISS_REASONS  # noqa: E402
 from vllm_tracing.schema.request import Request  # noqa: E402
 from vllm_tracing.schema.request_log import LogNote, Row  # noqa: E402
 from vllm_tracing.schema.slo import SLO_ATTRIBUTE  # noqa: E402
@@ -163,7 +164,7 @@ def reference_page() -> str:
     waits = {reason: cause.meaning for reason, cause in causes.WAIT_REASONS.items()}
     ledger = {name: c.meaning for name, c in causes.CAUSES.items() if c.phase != "queue"}
     ledger["queue_<reason>"] = "Waiting, for one of the [wait reasons](#phases)."
-    misses = {name: reason.meaning for name, reason in causes.MISS_REASONS.items()}
+    misses = {name: reason.meaning for name, reason in MISS_REASONS.items()}
     aliases = ", ".join(f"`{alias}` is `{name}`" for alias, name in Request.aliases.items())
     explained = meanings_in(Row)
     as_on_spans = [n.removeprefix("vllm.log.") for n in names_in(Row) if n not in explained]

@@ -18,7 +18,8 @@ from dashboards.generator.promql import (
 )
 from dashboards.generator.replicas import REPLICAS
 from vllm_tracing.schema import names
-from vllm_tracing.schema.causes import CAUSES, MISS_REASONS, NO_LOSS
+from vllm_tracing.schema.cache_misses import MISS_REASONS
+from vllm_tracing.schema.causes import CAUSES, NO_LOSS
 
 _CAUSE = "vllm_cause_name"
 _BY_CAUSE = "{{vllm_cause_name}}"

@@ -159,7 +159,7 @@ def test_an_ambiguous_id_lists_span_ids_that_settle_it(explain):
 def test_an_unknown_id_is_an_error(tool, incident_file, query):
     result = tool("explain", incident_file, "-r", query)
     assert (result.code, result.out) == (1, "")
-    assert "matches none of the 7 requests" in result.err
+    assert "matches none of the 7 traces" in result.err
 
 
 def test_warnings_go_to_stderr_and_leave_the_json_whole(tool, incident_file):

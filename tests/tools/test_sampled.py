@@ -76,7 +76,7 @@ def test_skimming_the_traces_changes_no_answer(tool, files, monkeypatch, words, 
 
     assert len(read_traces([files["100%"]], skim=True).briefs) == 600
     skimmed = answer()
-    monkeypatch.setattr("vllm_tracing.cli.explain.can_skim", lambda *_: False)
+    monkeypatch.setattr("vllm_tracing.cli.trace_files.rows_have", lambda *_: False)
     assert skimmed == pytest.approx(answer(), rel=1e-3, abs=1e-5)
 
 
@@ -147,3 +147,12 @@ def test_a_table_keeps_client_text_and_replaces_no_other_file(tool, tmp_path):
     assert rows == [(name, name) for name in names]
     assert "not an earlier table" in tool("table", path, "-o", path).err
     assert json.loads(Path(path).read_text().splitlines()[0])
+
+
+def test_an_attribute_that_only_traces_have(tool, files, tmp_path):
+    refusal = tool("explain", files["0%"], "--by", "gen_ai.request.top_p")
+    assert refusal.code == 1 and "no trace was sampled" in refusal.err
+    # By its name it would be on the resource, for which no trace is decoded.
+    made = [decided(f"r{n}", n, values={"service.tier": "gold"}) for n in range(9)]
+    path = write(tmp_path / "tiers", logged(tmp_path, made, made))
+    assert tool("explain", path, "--where", "service.tier=gold", "--json").json["requests"] == 9

@@ -137,3 +137,15 @@ def test_a_request_is_sampled_if_either_half_is_and_has_the_attributes_of_both(
     )
     groups = tool("explain", *files, "--by", "gen_ai.request.top_p", "--json").json["groups"]
     assert [(group["value"], group["requests"]) for group in groups] == [("1", 2)]
+
+
+def test_the_bill_is_the_same_by_node(tool, nodes):
+    files = nodes(
+        [half("prefill", f"{n}", n) for n in range(8)],
+        [half("decode", f"{n}", n + 2.01) for n in range(8)],
+    )
+    whole, by_node = (
+        tool("explain", *files, "--price", "2", "--json", *by).json["cost"]["total"]
+        for by in ((), ("--by", "server"))
+    )
+    assert whole == pytest.approx(by_node)

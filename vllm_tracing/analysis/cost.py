@@ -10,6 +10,7 @@ import numpy as np
 from vllm_tracing.analysis.model import Server, Traces
 from vllm_tracing.analysis.selection import labels_of
 from vllm_tracing.analysis.table import Column, Table, groups_in
+from vllm_tracing.schema.causes import HANDOVER
 
 Period = tuple[int, int]
 _ALWAYS = 0, 2**62
@@ -82,6 +83,15 @@ def _gpu_seconds(table: Table, period: Period) -> dict[Server, tuple[Column, Col
     }
 
 
+def _stays(table: Table, server: Server) -> tuple[Column, Column]:
+    """When each request was on it. A split one was for only a part of its time."""
+    starts, ends = table.columns["start_ns"], table.columns["end_ns"]
+    prefilled = starts + (1e9 * np.nan_to_num(table.columns["prefill_time"])).astype(np.int64)
+    handed = prefilled + (1e9 * table.ledger.get(HANDOVER, np.zeros(1))).astype(np.int64)
+    is_prefill = table.columns["prefill_server"] == server
+    return np.where(is_prefill, starts, handed), np.where(is_prefill, prefilled, ends)
+
+
 def _capacity(
     traces: Traces, server: Server, own: Table, period: Period
 ) -> tuple[int, float, float]:
@@ -93,7 +103,7 @@ def _capacity(
     engines |= set(np.unique(indexes[~np.isnan(indexes)]).tolist())
     seconds = [second for timeline in timelines for second in timeline.seconds]
     ticks = np.array([second.start_ns for second in seconds], np.int64)
-    starts, ends = (own.columns["start_ns"], own.columns["end_ns"]) if own.size else (ticks, ticks)
+    starts, ends = _stays(own, server) if own.size else (ticks, ticks)
     if not starts.size:
         return 0, 0.0, 0.0
     since, until = max(int(starts.min()), period[0]), min(int(ends.max()), period[1])
@@ -103,8 +113,10 @@ def _capacity(
         if hole.server is server
     )
     inside = (np.minimum(ticks + 10**9, until) - np.maximum(ticks, since)).clip(min=0) / 1e9
+    # A split request's row names only the decode node's engine.
+    least = int((own.columns["prefill_server"] == server).any())
     each = _gpus_of_an_engine(server)
-    gpus = each * len(engines - {None}) * (length_ns > 0)
+    gpus = each * max(len(engines - {None}), least) * (length_ns > 0)
     return gpus, gpus * length_ns / 1e9, each * float(inside @ [s.busy for s in seconds])
 
 

@@ -38,6 +38,8 @@ class Investigation:
         periods = sorted(self.bad_periods or (), key=lambda period: -period.severity)
         waits = [total for total in self.summary.figures.causes if total.cause.startswith("queue_")]
         causes = [period.causes[0].cause for period in periods if period.causes]
+        if causes and self.period:  # Its waits then follow from those.
+            return causes
         return causes + [total.cause for total in waits if total.share >= 0.05]
 
 

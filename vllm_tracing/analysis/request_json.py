@@ -9,14 +9,9 @@ from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.handover import describe
 from vllm_tracing.analysis.model import Core, Request, Traces
 from vllm_tracing.analysis.otlp import Json
-from vllm_tracing.analysis.wording import label
 from vllm_tracing.schema.attributes import Attributed, Spanned, as_written
 
 _LEFT_OUT = {"start_ns", "end_ns", "input_messages", "output_messages"}
-_API_FIELDS = (
-    "custom_id held blocked_time blocked_by blocking_time media_fetch_time refusal_kind "
-    "refusal_parameter"
-).split()
 
 
 def fields_json(item: Attributed) -> Json:
@@ -75,16 +70,14 @@ def _verdict_json(request: Request) -> Json:
 
 
 def request_json(request: Request, traces: Traces) -> Json:
-    diagnosis, fields = diagnose(request), fields_json(request)
+    diagnosis = diagnose(request)
     computed = ("per_token", "longest_gap", "preemptions", "shape")
     return {
         **brief_json(request),
-        **fields,
+        **fields_json(request),
         **{name: getattr(request, name) for name in computed},
         "server": request.server.name,
-        "client_finish": label(request.client_finish_reasons or []) or None,
         "preprocess": request.preprocess or None,
-        "api": {name: fields[name] for name in _API_FIELDS},
         "explanation": diagnosis.sentence,
         "settings": [advice._asdict() for advice in diagnosis.advice],
         "verdict": _verdict_json(request),

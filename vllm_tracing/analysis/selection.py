@@ -56,25 +56,27 @@ class Groups(NamedTuple):
     delayed_others: float
 
 
-def _is_traced(table: Table) -> Column:
-    return ~among(table.columns["trace"], [None])
-
-
 def _resource_has(traces: Traces, key: str) -> bool:
     return any(key in server.resource for server in traces.servers)
 
 
-def rows_have(key: str) -> bool:
-    """Whether the traces need not be read for it, as far as can be told beforehand."""
-    return key in SHORT_KEYS or key in _COLUMNS or key.startswith(("service.", "host.", "k8s."))
+def rows_have(key: str, traces: Traces | None = None) -> bool:
+    """Whether the traces need not be read for it. Before the files are read, it is a guess."""
+    if key in SHORT_KEYS or key in _COLUMNS:
+        return True
+    return _resource_has(traces, key) if traces else key.startswith(("service.", "host.", "k8s."))
 
 
 def able_to_label(traces: Traces, key: str) -> Traces:
     """If only traces have that attribute, the table is cut to the sampled ones."""
-    is_in_rows = key in SHORT_KEYS or key in _COLUMNS or _resource_has(traces, key)
-    if is_in_rows or _is_traced(traces.table).all():
+    if rows_have(key, traces) or not among(traces.table.columns["trace"], [None]).any():
         return traces
     is_sampled = [bool(each and not each.kept_for) for each in traces.table.columns["trace"]]
+    if not any(is_sampled):
+        if traces.requests:
+            _check_known(traces, key)
+        hint = f"Try {', '.join(SHORT_KEYS)}."
+        raise BadSelection(f"The request log has no '{key}', and no trace was sampled. {hint}")
     table = traces.table.rows(np.array(is_sampled))
     table = table._replace(columns={**table.columns, "weight": np.full(table.size, np.nan)})
     return dataclasses.replace(traces, table=table, timelines=[], only_traced_for=key)

@@ -154,8 +154,8 @@ def notes_on(traces: Traces) -> list[str]:
     ]
     columns = traces.table.columns
     if (with_trace := traces.traced) < traces.table.size:
-        traced = f"{with_trace:,} of these requests" if with_trace else "none of these requests"
-        notes.append(f"Sampling thins no figure, but the files have a trace of {traced}.")
+        traced = f"{with_trace:,} of these" if with_trace else "none"
+        notes.append(f"The figures are from the request log. The files have traces of {traced}.")
     if kept := len(traces.uncounted):
         notes.append(
             f"Sampling kept {kept:,} more for being slow, unsuccessful or a culprit. They are "

@@ -18,9 +18,7 @@ from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.trace_files import (
     add_where_argument,
-    can_skim,
-    is_about_nodes,
-    load,
+    load_for,
     typed_time,
 )
 
@@ -61,7 +59,7 @@ def _matches(pattern: str) -> list[str]:
 
 def _read(patterns: list[str], conditions: list[Condition], key: str | None = None) -> Traces:
     paths = [path for pattern in patterns for path in _matches(pattern)]
-    traces = load(paths, by_node=is_about_nodes(conditions, key), skim=can_skim(conditions, key))
+    traces = load_for(paths, conditions, key)
     name = patterns[0] + (", ..." if len(patterns) > 1 else "")
     if not traces.table.size:
         kept = ", only traces that were kept for being bad" if traces.requests else ""

@@ -28,7 +28,7 @@ from vllm_tracing.demo import output as demo_output
 from vllm_tracing.demo import run as demo
 from vllm_tracing.demo.client import DemoError
 from vllm_tracing.demo.traffic import STEP_MS, TOKEN_US
-from vllm_tracing.schema import settings
+from vllm_tracing.schema import parsers, settings
 
 _SIMULATED = (
     "The forward pass is simulated: no model runs, every answer counts to ten, and a step takes "
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--start-timeout",
-        type=settings.seconds,
+        type=parsers.seconds,
         default=600.0,
         metavar="SECONDS",
         help="how long vLLM may take to start (default: 600)",

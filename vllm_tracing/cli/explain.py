@@ -21,10 +21,10 @@ from vllm_tracing.cli.trace_files import (
     add_file_arguments,
     add_period_arguments,
     add_where_argument,
-    can_skim,
     chosen_period,
     is_about_nodes,
     load,
+    load_for,
     positive,
     sources,
     typed,
@@ -81,8 +81,10 @@ def run(args: argparse.Namespace) -> int:
     is_summary = args.request is None and args.session is None
     if (args.slo or args.price) and not is_summary:
         args.usage_error("--slo and --price do not go with --request or --session")
-    skim = is_summary and can_skim(args.where, args.by)
-    everything = load(sources(args), by_node=is_about_nodes(args.where, args.by), skim=skim)
+    if is_summary:
+        everything = load_for(sources(args), args.where, args.by)
+    else:
+        everything = load(sources(args), by_node=is_about_nodes(args.where))
     traces, period = where(everything, args.where), chosen_period(args, everything)
     if not is_summary:
         return _explain_by_id(during(traces, period).requests, everything, args)
@@ -162,7 +164,7 @@ def _refuse(query: str, found: list[Request], traces: Traces, args: argparse.Nam
         problem = f"'{query}' matches none of the requests that --where, --since and --until leave."
     else:
         problem = (
-            f"'{query}' matches none of the {count(len(traces.requests), 'request')} read. It may "
+            f"'{query}' matches none of the {count(len(traces.requests), 'trace')} read. It may "
             "be in flight still (see vllm-tracing status), in a rotated file, or not sampled."
         )
     if args.session is not None and not found:

@@ -29,6 +29,8 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
     if found.costs:
         sections["Cost"] = cost_lines(found.costs, found.group_key, terminal)
     if found.group_key and found.groups:
+        if found.group_key == "server":
+            sections["Replicas"] = replica_lines(found.replicas, terminal, top)
         latency, time = group_tables(found.group_key, found.groups, terminal)
         sections |= {"Latency": latency, "Time used, cost to others and lost": time}
         hint = f"For one of them, add --where {terminal.text(found.group_key)}=VALUE."

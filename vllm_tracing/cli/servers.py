@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_tracing.schema import settings
+from vllm_tracing.schema import parsers
 
 
 def add_server_option(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_server_option(parser: argparse.ArgumentParser) -> None:
 def period(text: str) -> float:
     """An argparse type for a length of time."""
     try:
-        seconds = settings.seconds(text)
+        seconds = parsers.seconds(text)
     except ValueError:
         seconds = 0
     if not 0 < seconds <= 366 * 86400:

@@ -14,7 +14,7 @@ import argparse
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.status_rows import setting_text
 from vllm_tracing.cli.terminal import Terminal, error, warn
-from vllm_tracing.schema import settings
+from vllm_tracing.schema import parsers, settings
 from vllm_tracing.transport.query import QueryError, choose_server
 
 
@@ -23,7 +23,7 @@ def _assignment(text: str) -> tuple[str, str]:
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text[:80]!r}")
     if name == settings.FILE.variable and value.strip():
-        value = settings.path(value.strip())  # The server has another working directory.
+        value = parsers.path(value.strip())  # The server has another working directory.
     return settings.ENABLED.variable if name == settings.ENABLED.alias else name, value
 
 

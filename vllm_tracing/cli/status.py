@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from vllm_tracing.analysis.wording import count, duration, percent
 from vllm_tracing.cli.status_rows import Status, tracer_rows
 from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, error, width_of
-from vllm_tracing.schema import settings
+from vllm_tracing.schema import parsers
 from vllm_tracing.transport.query import NO_SERVER, running_servers
 
 _MOST_REQUESTS, _MOST_TENANTS = 30, 5
@@ -21,7 +21,7 @@ _STUCK_AFTER = 10.0
 
 def _interval(text: str) -> float:
     try:
-        seconds = settings.seconds(text)
+        seconds = parsers.seconds(text)
     except ValueError as expected:
         raise argparse.ArgumentTypeError(f"expected {expected}") from None
     if not 0.1 <= seconds <= 3600:

@@ -17,10 +17,8 @@ from vllm_tracing.cli.trace_files import (
     add_file_arguments,
     add_period_arguments,
     add_where_argument,
-    can_skim,
     chosen_period,
-    is_about_nodes,
-    load,
+    load_for,
     sources,
 )
 
@@ -41,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from vllm_tracing.analysis.parquet import parquet_of
 
     output.check(args.output, output.TABLE)
-    everything = load(sources(args), by_node=is_about_nodes(args.where), skim=can_skim(args.where))
+    everything = load_for(sources(args), args.where)
     chosen = during(where(everything, args.where), chosen_period(args, everything))
     if note := coverage_note(chosen):
         warn(note)

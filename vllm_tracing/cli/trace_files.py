@@ -125,8 +125,16 @@ def is_about_nodes(conditions: Sequence[Condition], by: str | None = None) -> bo
     return not keys.isdisjoint(_NODE_KEYS)
 
 
-def can_skim(conditions: Sequence[Condition], by: str | None = None) -> bool:
-    return all(map(rows_have, (by or "tenant", *(condition.key for condition in conditions))))
+def load_for(
+    paths: Sequence[Source], conditions: Sequence[Condition], by: str | None = None
+) -> Traces:
+    """For figures, so only the traces that they need are decoded."""
+    keys = {by or "tenant", *(condition.key for condition in conditions)}
+    by_node = is_about_nodes(conditions, by)
+    traces = load(paths, by_node=by_node, skim=all(map(rows_have, keys)))
+    if traces.briefs and not all(rows_have(key, traces) for key in keys):
+        return load(paths, by_node=by_node)
+    return traces
 
 
 def load(

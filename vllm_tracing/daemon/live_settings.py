@@ -9,7 +9,7 @@ from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.part import Answerer, Part
-from vllm_tracing.schema import settings
+from vllm_tracing.schema import parsers, settings
 from vllm_tracing.schema.records import Change, LiveSettings, Record
 from vllm_tracing.transport.listener import Peer
 
@@ -26,8 +26,8 @@ SETTABLE: dict[str, settings.Setting[Any]] = {
 }
 # A plug-in sampler, which may take any argument, can be loaded only at the start.
 _STRICTER: dict[str, Callable[[str], Any]] = {
-    settings.SAMPLER.variable: settings.one_of(*settings.STANDARD_SAMPLERS),
-    settings.SAMPLER_ARG.variable: settings.share,
+    settings.SAMPLER.variable: parsers.one_of(*settings.STANDARD_SAMPLERS),
+    settings.SAMPLER_ARG.variable: parsers.share,
 }
 _CONFIRM_WITHIN = 2 * SECOND
 _MAX_CHANGES = 256

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from vllm_tracing.schema import advice
 from vllm_tracing.schema.advice import Advice, Advise, EngineSettings
+from vllm_tracing.schema.cache_misses import MISS_REASONS
 from vllm_tracing.schema.formatting import share_of
 
 # A second is the request's own work, or a loss, or cannot be told to be either.
@@ -23,15 +24,6 @@ class Cause(NamedTuple):
     kind: str = LOSS
     advise: Advise | None = None
     held: str | None = None  # What a culprit holds, to cause it.
-
-
-class MissReason(NamedTuple):
-    """Why the prefix cache lacked a part of a prompt."""
-
-    name: str
-    meaning: str
-    clause: str | None = None  # Follows the number of tokens.
-    advise: Advise | None = None
 
 
 def _wait(reason: str, meaning: str, clause: str, **more: Any) -> Cause:
@@ -325,44 +317,6 @@ _CAUSES = (
         kind=UNKNOWN,
     ),
 )
-_MISS_REASONS = (
-    MissReason(
-        "new",
-        "No earlier prompt that is remembered began this way.",
-    ),
-    MissReason(
-        "evicted",
-        "This engine had computed it, and has since given its blocks to others.",
-        "had been evicted",
-        advise=advice.more_kv_room,
-    ),
-    MissReason(
-        "not_retained",
-        "This engine had computed it, but its window or Mamba layers kept no checkpoint there.",
-        "had no checkpoint in the window or Mamba layers",
-        advise=advice.more_checkpoints,
-    ),
-    MissReason(
-        "skipped",
-        "The request may not read the cache, as with `prompt_logprobs`. That counts as no loss.",
-    ),
-    MissReason(
-        "reset",
-        "This engine had computed it, and its prefix cache has since been reset.",
-        "were lost in a reset of the prefix cache",
-    ),
-    MissReason(
-        "in_flight",
-        "A request with the same prefix was still in prefill.",
-        "were still being computed for another request",
-    ),
-    MissReason(
-        "other_engine",
-        "Only another data-parallel engine had computed it.",
-        "had been computed on another engine",
-        advise=advice.fixed("Route requests that share a prefix to the same engine."),
-    ),
-)
 # Advice that takes the place of a cause's own, where the request shows that this helps more.
 LONG_PROMPT, CAPACITY, ROUTING = "long_prompt", "capacity", "routing"
 _REMEDIES = {
@@ -378,7 +332,6 @@ _REMEDIES = {
 }
 
 CAUSES = {cause.name: cause for cause in _CAUSES}
-MISS_REASONS = {reason.name: reason for reason in _MISS_REASONS}
 WAIT_REASONS = {c.name.removeprefix("queue_"): c for c in _CAUSES if c.phase == "queue"}
 SLOW_STEPS = tuple(name for name in CAUSES if name.startswith("slow_step_"))
 OWN_WORK = tuple(cause.name for cause in _CAUSES if cause.kind == OWN)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from vllm_tracing.daemon.causes.prefixes import CacheMiss
 from vllm_tracing.daemon.causes.usage import IDLE, KEPT, LOADING
 from vllm_tracing.daemon.causes.verdict import PRIORITY, Blame, Causes
+from vllm_tracing.schema.cache_misses import MISS_REASONS
 from vllm_tracing.schema.causes import (
     CAUSES,
-    MISS_REASONS,
     OWN_WORK,
     ROUTINE,
     SLOW_STEPS,

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from vllm_tracing import guard
 from vllm_tracing.probe.context import MAX_HEADER
-from vllm_tracing.schema import settings
+from vllm_tracing.schema import parsers, settings
 from vllm_tracing.schema.records import MAX_ID_LENGTH
 
 # A client must not be able to overwrite what we measured.
@@ -48,7 +48,7 @@ def baggage_in(headers: Mapping[str, str], keys: Container[str]) -> dict[str, st
 def _allowed(setting: settings.Setting[tuple[str, ...]]) -> list[str]:
     allowed = []
     for name in setting.get():
-        if settings.holds_credential(name) or name.startswith(_OURS):
+        if parsers.holds_credential(name) or name.startswith(_OURS):
             why = "is one of ours" if name.startswith(_OURS) else "says that it holds a credential"
             message = f"{setting.variable}: {name!r} is not copied, as that name {why}."
             guard.warn_once(f"{setting.variable} {name}", message)

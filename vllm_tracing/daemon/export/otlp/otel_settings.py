@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from vllm_tracing.daemon.export.otlp.addresses import Endpoint, Headers
-from vllm_tracing.schema import settings
+from vllm_tracing.schema import parsers
 from vllm_tracing.schema.settings import Setting
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def _protocol(text: str) -> str:
 
 def _milliseconds(text: str, least: float = 1) -> float:
     try:
-        value = settings.seconds(text if text[-1].isalpha() else f"{text}ms") * 1000
+        value = parsers.seconds(text if text[-1].isalpha() else f"{text}ms") * 1000
     except ValueError:
         value = -1
     if not least <= value < 2**31:
@@ -76,7 +76,7 @@ def _positive(text: str) -> int:
 
 
 def _trace_exporters(text: str) -> tuple[str, ...]:
-    chosen = tuple(dict.fromkeys(map(settings.plugin_name, settings.names(text))))
+    chosen = tuple(dict.fromkeys(map(parsers.plugin_name, parsers.names(text))))
     if not chosen:
         raise ValueError("otlp, console, none or the name of an installed exporter")
     return chosen
@@ -85,7 +85,7 @@ def _trace_exporters(text: str) -> tuple[str, ...]:
 def _metric_exporters(text: str) -> tuple[str, ...]:
     # opentelemetry-distro and opentelemetry-instrument use the names of the SDK's entry points.
     aliases = dict.fromkeys(OFFICIAL_EXPORTERS.values(), "otlp")
-    chosen = tuple(aliases.get(name, name) for name in settings.lower_names(text))
+    chosen = tuple(aliases.get(name, name) for name in parsers.lower_names(text))
     if not chosen or set(chosen) - set(OWN_EXPORTERS):
         raise ValueError("otlp, console or none")
     return chosen
@@ -104,19 +104,19 @@ HEADERS: PerSignal[Headers | None] = PerSignal(
 )
 PROTOCOL = PerSignal("PROTOCOL", _protocol, GRPC, "`grpc`, `http/protobuf` or `http/json`.")
 TIMEOUT = PerSignal("TIMEOUT", _timeout, 10_000.0, "Milliseconds for one attempt; at least 100.")
-COMPRESSION = PerSignal("COMPRESSION", settings.one_of("gzip", "none"), "none", "`gzip` or `none`.")
+COMPRESSION = PerSignal("COMPRESSION", parsers.one_of("gzip", "none"), "none", "`gzip` or `none`.")
 CERTIFICATE: PerSignal[str | None] = PerSignal(
-    "CERTIFICATE", settings.path, None, "A PEM file of the CAs to trust, in place of the default."
+    "CERTIFICATE", parsers.path, None, "A PEM file of the CAs to trust, in place of the default."
 )
 CLIENT_CERTIFICATE: PerSignal[str | None] = PerSignal(
-    "CLIENT_CERTIFICATE", settings.path, None, "The client's PEM certificate, for mutual TLS."
+    "CLIENT_CERTIFICATE", parsers.path, None, "The client's PEM certificate, for mutual TLS."
 )
 CLIENT_KEY: PerSignal[str | None] = PerSignal(
-    "CLIENT_KEY", settings.path, None, "The client's PEM private key, for mutual TLS."
+    "CLIENT_KEY", parsers.path, None, "The client's PEM private key, for mutual TLS."
 )
 INSECURE: PerSignal[bool | None] = PerSignal(
     "INSECURE",
-    settings.boolean,
+    parsers.boolean,
     None,
     "For an endpoint with no scheme, `false` means TLS and `true` plain text. Unset: TLS if "
     "credentials would cross a network.",
@@ -153,7 +153,7 @@ RESOURCE_ATTRIBUTES: Setting[str | None] = Setting(
 
 QUEUE_SIZE = Setting(
     "TRACE_VLLM_QUEUE_SIZE",
-    settings.size,
+    parsers.size,
     32 << 20,
     "How much encoded trace data may wait in memory for each destination.",
 )
@@ -175,13 +175,13 @@ METRIC_INTERVAL = Setting(
 )
 TEMPORALITY = Setting(
     "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE",
-    settings.one_of("cumulative", "delta", "lowmemory"),
+    parsers.one_of("cumulative", "delta", "lowmemory"),
     "cumulative",
     "`cumulative` or `delta`, which Datadog needs. `lowmemory` acts as `delta`.",
 )
 EXEMPLAR_FILTER = Setting(
     "OTEL_METRICS_EXEMPLAR_FILTER",
-    settings.one_of("trace_based", "always_on", "always_off"),
+    parsers.one_of("trace_based", "always_on", "always_off"),
     "trace_based",
     "`always_off` leaves exemplars out. Otherwise they lead to traces that were kept.",
 )
