@@ -314,7 +314,7 @@ def test_a_vllm_that_cannot_be_driven_gets_a_message(tool, tmp_path, monkeypatch
             {"long_prefill_token_threshold": 800},
             "--long-prefill-token-threshold 200,400",
         ),
-        ("long_prompt", {}, "--long-prefill-token-threshold 512,1024"),
+        ("long_prompt", {}, "--long-prefill-token-threshold 256,512"),
         ("queue_max_num_seqs", {"max_num_active_seqs": 8}, None),
         ("queue_max_num_seqs", {}, "--max-num-seqs 24,32,64"),
         ("preempted", {}, "--num-gpu-blocks-override 5000,8000"),

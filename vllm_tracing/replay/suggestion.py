@@ -21,6 +21,8 @@ _HIGHER = {
     **dict.fromkeys(_KV_ROOM, (1.25, 2)),
 }
 _LOWER = (0.25, 0.5)
+# The advice is a quarter of a prompt's chunk, rounded down, and a chunk is mostly below the budget.
+_FIRST_THRESHOLD = (0.125, 0.25)
 
 
 def whatif_command(causes: Iterable[str | None], server: Server, files: list[str]) -> str | None:
@@ -35,6 +37,7 @@ def whatif_command(causes: Iterable[str | None], server: Server, files: list[str
     settings: dict[str, Any] = {**server.settings, _BLOCKS: server.settings.get("num_gpu_blocks")}
     if name == "long_prefill_token_threshold" and not settings.get(name):
         settings[name] = settings.get("max_num_batched_tokens")  # That limits a chunk until then.
+        factors = _FIRST_THRESHOLD
     if not isinstance(settings.get(name), int):
         return None
 
