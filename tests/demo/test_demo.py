@@ -134,11 +134,26 @@ def test_it_prints_each_scene_briefly_and_says_what_is_simulated(demo, named):
     for name in ("stalled-stream", "queued", "preempted", "frozen-stream"):
         assert re.search(rf"^{named(name)[0]['request_id']}  ", demo.stdout, re.MULTILINE)
     assert re.search(r"The client hangs up +client_disconnect", demo.stdout)
-    assert len(demo.stdout.splitlines()) < 160
+    assert len(demo.stdout.splitlines()) < 180
     assert demo.stdout.startswith("The forward pass is simulated")
     assert "importing vLLM" in demo.stderr and "warning" not in demo.stderr
     assert "\x1b" not in demo.stdout + demo.stderr
     assert (demo.output / "report.html").read_text().lower().startswith("<!doctype html>")
+
+
+def test_it_ends_on_the_culprits_and_the_slo(demo, named, sent):
+    ending = demo.stdout.partition("What went wrong, and who caused it")[2]
+    for victim, culprit in {
+        "stalled-stream": f"{named('long-prompt')[0]['request_id']} of tenant documents",
+        "queued": "tenant batch",
+        "frozen-stream": "no one",
+    }.items():
+        assert re.search(rf"{named(victim)[0]['request_id']} .*{culprit}$", ending, re.MULTILINE)
+    missed, counted = re.search(r"(\d+) of (\d+) requests missed", ending).groups()
+    assert int(counted) == sum(call["status"] == 200 for call in sent)
+    late = sum((call["first_token_seconds"] or 0) > 1.2 for call in sent)
+    assert int(missed) > late  # The frozen stream began in time, and missed the other limit.
+    assert ending.index("Was the SLO met?") < ending.index("What to run next")
 
 
 def test_the_collector_has_the_same_spans_and_nothing_is_left_running(demo, receiver, traces):

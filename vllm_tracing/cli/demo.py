@@ -1,9 +1,9 @@
 """Trace a real `vllm serve` with no GPU: only its forward pass is simulated.
 
-Sends everyday requests and stages incidents, explains each incident, and
-writes the traces and a timeline page. Needs vLLM, and downloads a small
-model's configuration and tokenizer once. If OTEL_EXPORTER_OTLP_ENDPOINT names
-a collector, the traces and metrics go there too.
+Sends everyday requests and stages incidents, explains each incident, says who
+caused it and whether the SLO was met, and writes the traces and a page. Needs
+vLLM, and downloads a small model's configuration and tokenizer once. If
+OTEL_EXPORTER_OTLP_ENDPOINT names a collector, the traces and metrics go there too.
 """
 
 import argparse
@@ -15,12 +15,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_tracing import simulator
+from vllm_tracing.analysis.attainment import attainment_of
 from vllm_tracing.analysis.crashes import describe
 from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.wording import duration
 from vllm_tracing.cli.report import write_report
+from vllm_tracing.cli.slo import chosen_slo, headline
 from vllm_tracing.cli.terminal import Progress, Terminal, error, warn
 from vllm_tracing.cli.trace_files import load
 from vllm_tracing.cli.waterfall import outcome_text, waterfall
@@ -29,6 +31,7 @@ from vllm_tracing.demo import run as demo
 from vllm_tracing.demo.client import DemoError
 from vllm_tracing.demo.traffic import STEP_MS, TOKEN_US
 from vllm_tracing.schema import parsers, settings
+from vllm_tracing.schema.causes import cause_named
 
 _SIMULATED = (
     "The forward pass is simulated: no model runs, every answer counts to ten, and a step takes "
@@ -53,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long vLLM may take to start (default: 600)",
     )
+    parser.set_defaults(slo=None)
     parser.epilog = f"""\
 files in DIR:
   {demo_output.TRACES:17} the traces, as OTLP JSON Lines
@@ -78,6 +82,8 @@ def run(args: argparse.Namespace) -> int:
             traced = demo.traces_by_call(traces)
             _print_scenes(played, traced, terminal)
             _print_freezes(traces, terminal)
+            _print_culprits(played, traced, terminal)
+            _print_slo(args, traces, terminal)
             _print_next_steps(directory, terminal)
     except demo.Signalled as signalled:
         return 128 + signalled.number
@@ -152,6 +158,38 @@ def _print_freezes(traces: Traces, terminal: Terminal) -> None:
             terminal.print("", *terminal.wrap(text))
 
 
+def _print_culprits(
+    played: Sequence[demo.Played], traced: dict[str, Request], terminal: Terminal
+) -> None:
+    victims = (traced.get(each.shown.name) for each in played if not each.scene.fact)
+    rows = [
+        [
+            terminal.text(request.id),
+            duration(request.verdict.lost),
+            cause_named(request.verdict.cause or "").label,
+            terminal.text(_culprit_of(request)),
+        ]
+        for request in filter(None, victims)
+    ]
+    if rows:
+        terminal.print(
+            *_heading("What went wrong, and who caused it", terminal),
+            *terminal.table(("Request", "Lost", "Main cause", "Culprit"), rows, "<><<"),
+        )
+
+
+def _culprit_of(request: Request) -> str:
+    if (culprit := request.verdict.culprit) is None:
+        return "no one"
+    names = (culprit.request_id, culprit.tenant and f"tenant {culprit.tenant}")
+    return " of ".join(filter(None, names)) or "not named"
+
+
+def _print_slo(args: argparse.Namespace, traces: Traces, terminal: Terminal) -> None:
+    if (slo := chosen_slo(args, traces)) and (found := attainment_of(traces, slo)):
+        terminal.print(*_heading("Was the SLO met?", terminal), *headline(found, terminal))
+
+
 def _heading(title: str, terminal: Terminal) -> list[str]:
     return ["", terminal.paint(f"== {title} ==", "bold", "cyan"), ""]
 
@@ -162,13 +200,15 @@ def _print_next_steps(directory: Path, terminal: Terminal) -> None:
     if not shutil.which(tool) and (beside := shutil.which(tool, path=Path(sys.executable).parent)):
         tool = shlex.quote(beside)
     rows = [
-        ("The timeline:", (directory / demo_output.REPORT).absolute().as_uri()),
-        ("A summary:", f"{tool} explain {traces}"),
-        ("One request:", f"{tool} explain {traces} --request stalled-stream"),
+        ("See it on a page:", (directory / demo_output.REPORT).absolute().as_uri()),
+        ("Sum it up:", f"{tool} explain {traces}"),
+        ("Cost by tenant:", f"{tool} explain {traces} --price 2.50"),
+        ("Try more slots:", f"{tool} whatif {traces} --max-num-seqs 8"),
         ("Your own server:", "TRACE_VLLM_FILE=traces.jsonl vllm-tracing-run vllm serve MODEL"),
     ]
     terminal.print(
+        *_heading("What to run next", terminal),
+        *terminal.table((), rows, "<<"),
         "",
         terminal.paint("The forward pass was simulated, so these times are no GPU's.", "yellow"),
-        *terminal.table((), rows, "<<"),
     )

@@ -103,7 +103,8 @@ def _groups(found: Attainment, key: str, terminal: Terminal) -> list[str]:
     return ["", *terminal.table(header, rows, "<>>>><"), *terminal.more(found.omitted[key])]
 
 
-def slo_lines(found: Attainment, terminal: Terminal, by: str | None, with_date: bool) -> list[str]:
+def headline(found: Attainment, terminal: Terminal) -> list[str]:
+    """How many met it, and what each limit was missed through."""
     whole = found.whole
     goodput = "" if whole.goodput is None else f" Goodput is {_rate(whole.goodput)} a second."
     lines = terminal.wrap(
@@ -120,8 +121,14 @@ def slo_lines(found: Attainment, terminal: Terminal, by: str | None, with_date: 
     ]
     if rows:
         lines += terminal.table(("Missed", "Requests", "Through"), rows, "<><")
+    return lines
+
+
+def slo_lines(found: Attainment, terminal: Terminal, by: str | None, with_date: bool) -> list[str]:
+    lines, has_misses = headline(found, terminal), any(found.whole.misses.values())
+    if has_misses:
         lines += _over_time(found, terminal, with_date)
     several = [key for key, own in found.groups.items() if len(own) + found.omitted[key] > 1]
-    for key in [by] if by else several if rows else []:
+    for key in [by] if by else several if has_misses else []:
         lines += _groups(found, key, terminal)
     return lines

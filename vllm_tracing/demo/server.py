@@ -44,6 +44,7 @@ def _environment(trace_file: Path) -> dict[str, str]:
     environment = {
         # At the usual 60 s a dashboard would get a single point.
         "OTEL_METRIC_EXPORT_INTERVAL": "2000",
+        settings.SLO.variable: demo_traffic.SLO,
         **os.environ,
         **simulator.environment(step_ms=demo_traffic.STEP_MS, token_us=demo_traffic.TOKEN_US),
         settings.FILE.variable: str(trace_file),

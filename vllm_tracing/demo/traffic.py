@@ -28,6 +28,8 @@ SERVE_ARGS = [
     "--enable-prefix-caching",
     "--enable-prompt-tokens-details",
 ]
+# The everyday requests meet this easily, and the wait for a slot and the freeze each miss a limit.
+SLO = "ttft=1s,tpot=50ms"
 ATTEMPTS = 3
 # The tracer reports a freeze after 10 s.
 FREEZE_SECONDS = 12
