@@ -260,10 +260,8 @@ All have `vllm.engine.index`, and a freeze or a crash has a start's
 
 ### {names.TIMELINE_SPAN}
 
-Each attribute is a text with one number for each second from the span's start, and is left out if
-all are 0.
-
-{_attributes(steps.EngineSecond)}
+Each attribute has one value for each second from the span's start, mostly as numbers in a text. It
+is left out if all are 0. {_fields_of(steps.EngineSecond)}
 
 ### {names.STEP_MODEL_SPAN}
 

@@ -54,7 +54,7 @@ class Request(Spanned):
     conversation_id: str | None = attribute("gen_ai.conversation.id")
     """vLLM's `session_id`, from the body or the header `X-Session-ID`, cut to 256 characters."""
     tenant: str | None = attribute("vllm.tenant")
-    """Opt-in: who sent it, from the source that `TRACE_VLLM_TENANT` names."""
+    """Who sent it, by `TRACE_VLLM_TENANT`."""
     outcome: str | None = attribute("vllm.outcome")
     """How it ended: see the outcomes."""
     error_type: str | None = attribute("error.type")
@@ -62,8 +62,8 @@ class Request(Spanned):
     partial: bool = attribute("vllm.partial", False)
     """`true` if records were missing, so that the trace shows only what is known."""
     core_only: bool = attribute("vllm.core_only", False)
-    """`true` if it lacks the HTTP side, as behind the Rust frontend: it ends with the engine's last
-    token, and its usage is the engine's."""
+    """`true` if only the core saw it, as behind the Rust frontend. Its end and usage are the
+    engine's."""
     split_role: str | None = attribute("vllm.split.role")
     """`prefill` or `decode`: which half it is of a request that a proxy split between two nodes."""
     split_id: str | None = attribute("vllm.split.id")
@@ -78,7 +78,7 @@ class Request(Spanned):
     """How many `llm_core` spans were left out, past the first 128."""
 
     input_tokens: Tokens | None = attribute("gen_ai.usage.input_tokens")
-    """As in the response's `usage`."""
+    """As in the response's `usage`; so far, if it was cut short."""
     output_tokens: Tokens | None = attribute("gen_ai.usage.output_tokens")
     """As in the response's `usage`; so far, if it was cut short."""
     cached_tokens: Tokens | None = attribute("gen_ai.usage.cache_read.input_tokens")
@@ -91,15 +91,15 @@ class Request(Spanned):
     top_p: float | None = attribute("gen_ai.request.top_p")
     """As the engine used it."""
     top_k: int | None = attribute("gen_ai.request.top_k")
-    """As the engine used it, if it limits anything."""
+    """As the engine used it, unless it has no effect."""
     frequency_penalty: float | None = attribute("gen_ai.request.frequency_penalty")
-    """As the engine used it, unless 0."""
+    """As the engine used it, unless it has no effect."""
     presence_penalty: float | None = attribute("gen_ai.request.presence_penalty")
-    """As the engine used it, unless 0."""
+    """As the engine used it, unless it has no effect."""
     repetition_penalty: float | None = attribute("vllm.request.repetition_penalty")
-    """As the engine used it, unless 1."""
+    """As the engine used it, unless it has no effect."""
     seed: int | None = attribute("gen_ai.request.seed")
-    """If it has one."""
+    """As the engine used it, unless it has no effect."""
     max_tokens: Tokens | None = attribute("gen_ai.request.max_tokens")
     """As the engine used it."""
     choices: Count | None = attribute("gen_ai.request.choice.count")
@@ -125,19 +125,18 @@ class Request(Spanned):
     tool_choice: str | None = attribute("vllm.request.tool_choice")
     """With tools: `auto`, `required`, `named` or `none`."""
     images: Count | None = attribute("vllm.request.images")
-    """How many images its prompts hold."""
+    """How many its prompts hold."""
     audios: Count | None = attribute("vllm.request.audios")
-    """How many audio clips they hold."""
+    """How many its prompts hold."""
     videos: Count | None = attribute("vllm.request.videos")
-    """How many videos they hold."""
+    """How many its prompts hold."""
 
     response_id: str | None = attribute("gen_ai.response.id")
     """The id in the response."""
     response_model: str | None = attribute("gen_ai.response.model")
     """The model or adapter that answered."""
     retries: Count = attribute("vllm.response.retries", 0)
-    """Attempts at a transcription that vLLM threw away, as it tried higher temperatures. Each has
-    its `llm_core` and took time, but the usage and the parameters are those of the answer."""
+    """Discarded attempts at a transcription. They add time and an `llm_core`, but no usage."""
     finish_reasons: list[str] | None = attribute("gen_ai.response.finish_reasons")
     """The engine's reason for each choice."""
     client_finish_reasons: list[str] | None = attribute("vllm.response.finish_reasons")
@@ -180,7 +179,7 @@ class Request(Spanned):
     media_fetch_time: Seconds | None = attribute("vllm.media.fetch_time")
     """The part of `render` that went to fetching and decoding media."""
     first_chunk: Seconds | None = attribute("gen_ai.response.time_to_first_chunk")
-    """From arrival to the first streamed chunk with content: text, reasoning or a tool call."""
+    """From arrival to the first streamed chunk with content."""
     stream_gap: Seconds | None = attribute("vllm.stream.longest_gap")
     """The longest time between two chunks, as they were sent."""
     held: Hold | None = None
@@ -197,9 +196,9 @@ class Request(Spanned):
     crash: CrashMark | None = None
 
     input_messages: str | None = attribute("gen_ai.input.messages")
-    """Opt-in: the prompt, as JSON."""
+    """Opt-in: the prompt, and one message for each choice, as JSON."""
     output_messages: str | None = attribute("gen_ai.output.messages")
-    """Opt-in: one message for each choice, as JSON."""
+    """Opt-in: the prompt, and one message for each choice, as JSON."""
     headers: dict[str, list[str]] = family("http.request.header.<name>")
     """Opt-in: a request header on the allow-list."""
     others: dict[str, Any] = family("<key>")

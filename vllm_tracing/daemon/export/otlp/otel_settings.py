@@ -192,10 +192,10 @@ def _limit(name: str, default: T, meaning: str) -> Setting[int | T]:
 
 
 ATTRIBUTE_COUNT = _limit("ATTRIBUTE_COUNT", 128, "The most attributes on a span or an event.")
-SPAN_ATTRIBUTE_COUNT = _limit("SPAN_ATTRIBUTE_COUNT", None, "Overrides that for spans.")
-EVENT_ATTRIBUTE_COUNT = _limit("EVENT_ATTRIBUTE_COUNT", None, "Overrides that for events.")
+SPAN_ATTRIBUTE_COUNT = _limit("SPAN_ATTRIBUTE_COUNT", None, "The most attributes on a span.")
+EVENT_ATTRIBUTE_COUNT = _limit("EVENT_ATTRIBUTE_COUNT", None, "The most attributes on an event.")
 VALUE_LENGTH = _limit("ATTRIBUTE_VALUE_LENGTH", None, "The most characters in a string value.")
-SPAN_VALUE_LENGTH = _limit("SPAN_ATTRIBUTE_VALUE_LENGTH", None, "Overrides that for spans.")
+SPAN_VALUE_LENGTH = _limit("SPAN_ATTRIBUTE_VALUE_LENGTH", None, "The longest string on a span.")
 EVENT_COUNT = _limit("SPAN_EVENT_COUNT", 128, "The most events on a span; both ends are kept.")
 LINK_COUNT = _limit("SPAN_LINK_COUNT", 128, "The most links on a span.")
 
