@@ -192,3 +192,11 @@ def test_too_little_memory_is_an_error_and_no_traceback(explain, monkeypatch):
     monkeypatch.setattr("vllm_tracing.cli.explain.investigate", exhaust)
     result = explain([tracefile.decided("a")])
     assert result.code == 1 and "more memory" in result.err
+
+
+def test_json_has_no_infinity(explain):
+    made = tracefile.decided("a")
+    made.spans[0]["attributes"] += [
+        {"key": "gen_ai.request.temperature", "value": {"doubleValue": "Infinity"}}
+    ]
+    assert explain([made], "--request", "a", "--json").json["temperature"] is None

@@ -156,3 +156,14 @@ def test_an_attribute_that_only_traces_have(tool, files, tmp_path):
     made = [decided(f"r{n}", n, values={"service.tier": "gold"}) for n in range(9)]
     path = write(tmp_path / "tiers", logged(tmp_path, made, made))
     assert tool("explain", path, "--where", "service.tier=gold", "--json").json["requests"] == 9
+
+
+@pytest.mark.parametrize("column", ["ledger.own_decode", "priority"])
+def test_a_damaged_column_costs_only_its_own_rows(tool, tmp_path, column):
+    made = [decided(f"r{n}", n, own=(0.1, 1 + n // 100)) for n in range(200)]
+    first, second = logged(tmp_path, made, [])
+    value = f"[{10**400}]" if column == "priority" else "[null]"
+    first.spans[0]["attributes"] += tracefile.attributes({f"vllm.log.{column}": value})
+    found = tool("explain", write(tmp_path / "log", [first, second]), "--json").json
+    assert found["requests"] == 100 and "1 malformed span" in found["warnings"][0]
+    assert found["latency"]["duration"]["p50"] == pytest.approx(2.11)

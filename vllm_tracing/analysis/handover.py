@@ -96,7 +96,7 @@ def _look_split(halves: Handover) -> bool:
 
 def _in_place_of(table: Table, prefills: Column, decodes: Column, wholes: Table) -> Table:
     """Still in the order of arrival."""
-    others = table.rows(np.setdiff1d(np.arange(table.size), [prefills, decodes]))
+    others = table.rows(np.delete(np.arange(table.size), np.concatenate([prefills, decodes])))
     starts = np.concatenate([others.columns["start_ns"], wholes.columns["start_ns"]])
     order = np.argsort(starts, kind="stable")
 

@@ -73,7 +73,8 @@ def bad_periods(traces: Traces) -> Periods:
     # A split request counts on both of its nodes, and each symptom goes to the one where it arose.
     prefilled, none = traces.table.groups("prefill_server"), np.arange(0)
     for server in traces.servers:
-        table = traces.table.rows(np.union1d(rows.get(server, none), prefilled.get(server, none)))
+        own = np.concatenate([rows.get(server, none), prefilled.get(server, none)])
+        table = traces.table.rows(np.sort(own))
         timelines = [timeline for timeline in traces.timelines if timeline.server is server]
         symptoms = [
             Symptom(event.kind, event.start_ns, event.end_ns, value=event.seconds)
@@ -110,7 +111,7 @@ def _explain(
 ) -> None:
     starts, ends = table.columns["start_ns"], table.columns["end_ns"]
     inside = [np.flatnonzero((starts <= p.end_ns) & (ends >= p.start_ns)) for p in periods]
-    calm = np.setdiff1d(np.arange(table.size), np.concatenate(inside))
+    calm = np.delete(np.arange(table.size), np.concatenate(inside))
     # A few thousand give the usual well enough.
     usual = _totals(table.rows(calm[:: calm.size // 5000 + 1]))
     has_all = (table.columns["weight"] == 1).all()

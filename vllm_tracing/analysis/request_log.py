@@ -11,7 +11,7 @@ import numpy as np
 from vllm_tracing.analysis.model import Core, Hole, Request, Server, Traces, stretch
 from vllm_tracing.analysis.otlp import LATEST_NS, Span
 from vllm_tracing.analysis.table import Column, Table, TableBuilder, among, groups_in
-from vllm_tracing.schema.attributes import Count, from_attributes
+from vllm_tracing.schema.attributes import Count, Seconds, Tokens, from_attributes
 from vllm_tracing.schema.request_log import (
     ARRIVAL,
     COPIED_FROM_CORE,
@@ -26,7 +26,12 @@ from vllm_tracing.schema.verdict import Culprit, Verdict
 
 NOT_SAMPLED = "(not sampled)"
 _TYPES: dict[str, Any] = {field.name: field.type for field in msgspec.structs.fields(Row)[1:]}
-_TYPES |= {name: _TYPES[name].__args__[1] | None for name in FAMILIES} | {ARRIVAL: Count}
+_TYPES |= {
+    "ledger": Seconds,
+    "ttft_ledger": Seconds,
+    "missed_tokens": Tokens | None,
+    ARRIVAL: Count,
+}
 _DECODERS = {name: msgspec.json.Decoder(list[kind]).decode for name, kind in _TYPES.items()}  # type: ignore[valid-type]
 _MOST_ROWS = 100_000  # In one span, whose constant columns would else claim any amount of memory.
 # The log is written every ten seconds, and traces at once.

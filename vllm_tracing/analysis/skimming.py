@@ -15,7 +15,7 @@ from vllm_tracing.schema.request import Request
 # A row follows its trace by seconds. Past this many spans, the file seems to have no log.
 _MOST_HELD = 50_000
 # What a summary takes from the traces themselves.
-_NEEDED = b"vllm.crash.", b"vllm.split.", b"vllm.partial", b"vllm.core_only"
+_NEEDED = re.compile(rb"vllm\.(?:crash\.|split\.|partial|core_only)").search
 _ID = re.compile(
     rb'"%b","value":{"stringValue":("[^"\\]*(?:\\.[^"\\]*)*")}' % name_of(Request, "id").encode()
 ).search
@@ -63,7 +63,7 @@ class Skimmer:
 
 
 def _id_if_ordinary(attributes: bytes) -> str | None:
-    if any(map(attributes.__contains__, _NEEDED)) or not (found := _ID(attributes)):
+    if _NEEDED(attributes) or not (found := _ID(attributes)):
         return None
     try:
         return msgspec.json.decode(found[1], type=str)

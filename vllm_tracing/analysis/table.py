@@ -104,18 +104,20 @@ class TableBuilder:
 
     def add(self, size: int, columns: Mapping[str, Sequence[Any]]) -> None:
         """Columns may be missing. One with a single value has that in every row."""
-        for name, values in columns.items():
-            column = self._filled(name)
-            if isinstance(column, array):
-                try:
-                    part: Any = array(column.typecode, values)
-                except TypeError:
-                    part = array("d", [nan if value is None else value for value in values])
-            else:
-                is_text = name != "trace" and not name.endswith("_id")
-                part = list(map(self._shared.setdefault, values, values) if is_text else values)
-            column += part if len(part) == size else part * size
+        # All are packed first, so that a value that does not fit leaves no half of a row.
+        parts = {name: self._packed(name, values) for name, values in columns.items()}
+        for name, part in parts.items():
+            self._filled(name).extend(part if len(part) == size else part * size)
         self.size += size
+
+    def _packed(self, name: str, values: Sequence[Any]) -> Any:
+        if (code := _TYPE_CODES.get(_KINDS.get(name, float))) is None:
+            is_text = name != "trace" and not name.endswith("_id")
+            return list(map(self._shared.setdefault, values, values) if is_text else values)
+        try:
+            return array(code, values)
+        except TypeError:
+            return array(code, [nan if value is None else value for value in values])
 
     def add_traces(self, requests: Sequence["Request"], weights: Mapping["Server", float]) -> None:
         for first in range(0, len(requests), _TRACES_AT_ONCE):

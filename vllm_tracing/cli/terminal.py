@@ -177,7 +177,9 @@ class Terminal:
         self.stream.flush()
 
     def print_json(self, value: object) -> None:
-        self.print(json.dumps(value, indent=2))
+        """JSON has no NaN or infinity, which a client can send as a parameter. They are null."""
+        valid = json.loads(json.dumps(value), parse_constant=lambda _: None)
+        self.print(json.dumps(valid, indent=2))
 
     def more(self, number: int) -> list[str]:
         """The last line of a table that `--top` has cut."""

@@ -34,7 +34,8 @@ def whatif_command(causes: Iterable[str | None], server: Server, files: list[str
     name = advice.setting or ""
     factors = _HIGHER[name] if advice.higher else _LOWER
     name = _BLOCKS if name in _KV_ROOM else name
-    settings: dict[str, Any] = {**server.settings, _BLOCKS: server.settings.get("num_gpu_blocks")}
+    settings: dict[str, Any] = {n: v for n, v in server.settings.items() if isinstance(v, int)}
+    settings[_BLOCKS] = settings.get("num_gpu_blocks")
     if name == "long_prefill_token_threshold" and not settings.get(name):
         settings[name] = settings.get("max_num_batched_tokens")  # That limits a chunk until then.
         factors = _FIRST_THRESHOLD

@@ -19,6 +19,7 @@ Seconds = Annotated[float, Meta(ge=0, le=2**63 - 1, extra={"unit": "s"})]
 Tokens = Annotated[int, Meta(ge=0, le=2**63 - 1, extra={"unit": "tokens"})]
 Bytes = Annotated[int, Meta(ge=0, le=2**63 - 1, extra={"unit": "bytes"})]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Signed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=2**63 - 1)]
 
 

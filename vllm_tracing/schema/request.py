@@ -8,6 +8,7 @@ from vllm_tracing.schema.attributes import (
     Bytes,
     Count,
     Seconds,
+    Signed,
     Spanned,
     Tokens,
     attribute,
@@ -112,7 +113,7 @@ class Request(Spanned):
     """The LoRA adapter."""
     custom_id: str | None = attribute("vllm.request.custom_id")
     """The `custom_id` of a row of `run-batch`."""
-    priority: int | None = attribute("vllm.request.priority")
+    priority: Signed | None = attribute("vllm.request.priority")
     """Its scheduling priority, unless 0. It can be negative."""
     logprobs: int | None = attribute("vllm.request.logprobs")
     """The log probabilities for each output token; -1 for all."""
