@@ -16,6 +16,7 @@ from tests.support.process import BIN
 from tests.support.receiver import spans_in_file
 from tests.support.server import Server
 from vllm_tracing import timeline
+from vllm_tracing.analysis.figures import percentiles_of_counts
 from vllm_tracing.schema import names
 
 PERCENTILES = (50, 90, 99)
@@ -42,8 +43,9 @@ def run(directory: Path) -> bool:
     size = sum(len(line) for line in lines if any(mark in line for mark in marks)) / len(seconds)
     print(f"{size:.0f} bytes a second, over {len(seconds)} s")
     gaps, met = incidents.total_of(seconds.values()).gaps, size < MOST_BYTES
+    found = percentiles_of_counts({timeline.seconds_of(bucket): n for bucket, n in gaps.items()})
     for percentile in PERCENTILES:
-        ours = (timeline.gap_percentile(gaps, percentile / 100) or 0) * 1000
+        ours = getattr(found, f"p{percentile}", 0) * 1000
         theirs = bench[f"p{percentile}_itl_ms"]
         print(f"p{percentile}: {ours:.1f} ms, vllm bench serve {theirs:.1f} ms")
         met &= abs(ours / theirs - 1) <= MOST_DIFFERENCE

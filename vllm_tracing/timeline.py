@@ -65,16 +65,6 @@ class PackedGaps(Mapping[int, int]):
         return self._unpacked().values()
 
 
-def gap_percentile(gaps: Mapping[int, int], share: float) -> float | None:
-    """In seconds. `share` is from 0 to 1."""
-    left = share * sum(gaps.values())
-    for bucket in sorted(gaps):
-        left -= gaps[bucket]
-        if left <= 0:
-            return seconds_of(bucket)
-    return None
-
-
 def encode(seconds: Sequence[EngineSecond]) -> dict[str, str | list[str]]:
     """Numbers are joined into texts, as OTLP's JSON spends 20 bytes on each one in an array."""
     rows = [to_attributes(second) for second in seconds]

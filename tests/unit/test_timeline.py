@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tests.unit.scenario import MS, START, Script, World
 from vllm_tracing import timeline
+from vllm_tracing.analysis.figures import percentiles_of_counts
 from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
 from vllm_tracing.daemon.export.otlp.otel_settings import limits
 from vllm_tracing.daemon.export.spans.timeline_spans import EngineTimeline
@@ -69,9 +70,9 @@ def test_a_noisy_engine_takes_under_a_kilobyte_a_second_and_keeps_its_percentile
     assert sum(second.prefill_tokens for second in seconds) == 2000
     assert sum(second.work_tokens for second in seconds) == 2000 + 200 * len(gaps)
     assert sum(second.work_time for second in seconds) == pytest.approx(60, rel=0.02)
-    for share in (0.5, 0.9, 0.99):
-        true = sorted(gaps)[int(share * len(gaps))] / 1000
-        assert timeline.gap_percentile(counts, share) == pytest.approx(true, rel=0.025)
+    found = percentiles_of_counts({timeline.seconds_of(bucket): n for bucket, n in counts.items()})
+    true = [sorted(gaps)[int(share * len(gaps))] / 1000 for share in (0.5, 0.9, 0.99)]
+    assert [found.p50, found.p90, found.p99] == pytest.approx(true, rel=0.025)
 
 
 def test_a_slow_step_is_spread_over_its_seconds():
