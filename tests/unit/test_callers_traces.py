@@ -1,5 +1,6 @@
 """A back end may route a trace to the caller who began it, so it holds no other tenant."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -75,6 +76,31 @@ def test_with_culprits_off_not_even_the_file_has_their_size(monkeypatch):
     span, _ = stalled()
     assert "12,000" not in str(span) and "12000" not in str(span)
     assert "vllm.culprit.span_id" not in span.attributes
+
+
+def test_on_a_busy_server_no_span_of_a_caller_names_another_tenant():
+    busy, tenants = Busy(slots=8), {}
+    for turn in range(60):
+        tenant = ("red", "green", "blue")[turn % 3]
+        for _ in range(10 if turn % 20 == 6 else 1):
+            prompt = 9000 if turn % 14 == 13 else 200
+            request = busy.arrive(prompt, 30, tenant=f"tenant-{tenant}", parent=CALLER)
+            tenants[request] = f"tenant-{tenant}"
+        for _ in range(8):
+            if busy.running or busy.waiting:
+                busy.step()
+    verdicts = busy.verdicts().values()
+    kinds = {"vllm.culprit.request_id" in verdict for verdict in verdicts if verdict.culprit}
+    assert kinds == {True, False}, "both a request and a whole tenant are culprits"
+    spans = busy.world.spans
+    for request, tenant in tenants.items():
+        own = [
+            span.for_back_ends() for span in spans if span.trace_id == request.join_key[r.TRACE_ID]
+        ]
+        words = set(re.findall(r"[\w-]+", str([(s.attributes, s.links, s.events) for s in own])))
+        for other, its_tenant in tenants.items():
+            if its_tenant != tenant:
+                assert words.isdisjoint({its_tenant, other.name, other.join_key[r.TRACE_ID]})
 
 
 def after_an_eviction(first, second, parent):
