@@ -245,10 +245,13 @@ class StepModel:
     def _follow_drift(self, seen: Observation, samples: _Samples) -> None:
         """No step of a gradual change is slow, and it would leave the rarer kinds behind."""
         drift = self._drift
-        drift.append(self._ratio(seen) / max(median(map(self._ratio, samples.recent)), 1e-9))
+        usual = median(map(self._ratio, samples.recent))
+        drift.append(max(self._ratio(seen), 1e-9) / max(usual, 1e-9))
         if len(drift) == _DRIFT_STEPS and self.is_settled:
             factor = median(drift)
-            if (factor > _DRIFT and min(drift) > 1) or (factor < 1 / _DRIFT and max(drift) < 1):
+            # A larger change came suddenly: it makes slow steps, and may soon be over.
+            is_gradual = _DRIFT < max(factor, 1 / factor) < 1 + _SLOW_SHARE
+            if is_gradual and (min(drift) > 1 or max(drift) < 1):
                 current = {*self._recent, *list(self._recent_prefills)[1 - _DRIFT_STEPS :]}
                 self._rescale(factor, current)
 
