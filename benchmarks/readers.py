@@ -146,6 +146,7 @@ def measure_page(folder: Path) -> list[str]:
 
         started = time.monotonic()
         page.goto(report.as_uri())
+        page.wait_for_selector("#loading", state="detached")
         page.evaluate("new Promise(requestAnimationFrame)")
         print(
             f"\n{PAGE_REQUESTS:,} requests: a page of {report.stat().st_size / 1e6:.1f} MB, drawn "

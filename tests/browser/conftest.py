@@ -1,6 +1,7 @@
 import pytest
 
 from tests.browser.chromium import chromium
+from tests.browser.driving import wait_until_open
 from tests.browser.recording import record
 from tests.tools import tracefile
 from vllm_tracing.cli.main import main
@@ -26,6 +27,7 @@ def open_page(browser):
         page.on("console", lambda message: problems.append(message.text))
         page.on("request", lambda r: r.url.startswith(report.as_uri()) or problems.append(r.url))
         page.goto(report.as_uri() + address)
+        wait_until_open(page)
         return page
 
     yield open_page
@@ -36,9 +38,9 @@ def open_page(browser):
 
 @pytest.fixture
 def open_report(open_page, tmp_path):
-    def open_report(journeys=(), *, path=None, resource=None, **options):
+    def open_report(journeys=(), *, path=None, resource=None, words=(), **options):
         path = path or tracefile.write(tmp_path / "traces.jsonl", journeys, resource)
-        assert main(["report", str(path), "-o", str(tmp_path / "report.html")]) == 0
+        assert main(["report", str(path), *words, "-o", str(tmp_path / "report.html")]) == 0
         return open_page(tmp_path / "report.html", **options)
 
     return open_report
@@ -52,7 +54,7 @@ def recording(tmp_path_factory):
 @pytest.fixture(scope="package")
 def recorded_report(recording, tmp_path_factory):
     report = tmp_path_factory.mktemp("report") / "report.html"
-    assert main(["report", recording.path, "-o", str(report)]) == 0
+    assert main(["report", recording.path, "--slo", "ttft=1s,tpot=50ms", "-o", str(report)]) == 0
     return report
 
 

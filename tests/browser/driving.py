@@ -25,6 +25,10 @@ RUNS = """lane => {
 }"""
 
 
+def wait_until_open(page):
+    page.wait_for_selector("#loading", state="detached", timeout=120_000)
+
+
 def runs(page, lane):
     page.evaluate(TWO_FRAMES)
     return page.evaluate(RUNS, lane)
@@ -93,6 +97,19 @@ def read_chart(page, chart, unix_seconds):
     page.mouse.move(*point_on_charts(page, unix_seconds))
     parts = "keys => keys.map(key => [key.childNodes[1].data, key.lastChild.textContent])"
     return dict(page.locator(f"#chart-{chart} .key").evaluate_all(parts))
+
+
+def cut_texts(page):
+    """Those that their own box, a box around them or the window cuts off at the side or clamps."""
+    return page.evaluate("""() => [...document.querySelectorAll(
+      "header *, nav b, .incident *, #summary :is(th, td, button, .wrapped), #panel *"
+    )].filter(node => {
+      const box = node.getBoundingClientRect(), around = node.closest("#summary > *, .card");
+      const right = Math.min(around?.getBoundingClientRect().right ?? innerWidth, innerWidth);
+      const hides = getComputedStyle(node).overflow !== "visible";
+      return node.textContent && box.width && (box.right > right + 5 || hides
+        && (node.scrollWidth > node.clientWidth + 1 || node.scrollHeight > node.clientHeight + 1));
+    }).map(node => node.textContent)""")
 
 
 def fits_sideways(page):

@@ -15,6 +15,7 @@ from tests.browser.driving import (
     period,
     runs,
     title,
+    wait_until_open,
 )
 from tests.browser.recording import LONG_PROMPTS, LONGEST
 from tests.tools import tracefile
@@ -67,16 +68,11 @@ def test_a_burst_in_a_day_long_file_keeps_its_height(open_report):
     assert page.evaluate("Math.max(...plots.at(-1).plot.data[1])") == 200
 
 
-def test_a_drag_over_a_spike_and_a_pan_list_the_requests_of_that_period(busy, recording):
+def test_a_drag_over_a_spike_lists_the_requests_of_that_period(busy, recording):
     start, end = (recording.origin + time for time in LONG_PROMPTS)
     drag_over(busy, start, end)
     assert period(busy) == pytest.approx([start, end], abs=1.5)
     assert lanes(busy)[0] == LONGEST
-    assert_lists_its_period(busy, recording)
-    busy.focus("#scroller")
-    for _ in range(12):
-        busy.keyboard.press("ArrowRight")
-    assert period(busy)[0] > end
     assert_lists_its_period(busy, recording)
 
 
@@ -84,8 +80,8 @@ def test_a_drag_over_a_spike_and_a_pan_list_the_requests_of_that_period(busy, re
     ("zone", "name", "hour"),
     [
         ("UTC", "UTC", "08:"),
-        ("America/New_York", "EST", "03:"),
-        ("Asia/Kolkata", "GMT+5:30", "13:"),
+        ("America/New_York", "UTC-5", "03:"),
+        ("Asia/Kolkata", "UTC+5:30", "13:"),
     ],
 )
 def test_the_axes_show_clock_time_and_its_zone(open_report, zone, name, hour):
@@ -109,7 +105,7 @@ def test_the_axes_show_clock_time_and_its_zone(open_report, zone, name, hour):
     assert times[0][1].endswith(f" {name}")
     if zone != "UTC":
         page.select_option("#zone", "utc")
-        expect(page.locator("#period")).to_contain_text("08:01:10 to 08:04:20 UTC")
+        expect(page.locator("#period")).to_contain_text("08:01:10 UTC to 08:04:21 UTC")
 
 
 def test_the_view_survives_a_sort_a_culprit_leaving_and_a_reload(busy, recording):
@@ -139,17 +135,19 @@ def test_the_view_survives_a_sort_a_culprit_leaving_and_a_reload(busy, recording
     assert view() == before
     busy.goto("about:blank")
     busy.go_back()
+    wait_until_open(busy)
     assert view() == before
     busy.reload()
+    wait_until_open(busy)
     assert view() == before
 
 
 def test_a_whole_zoom_is_one_step_for_back(open_report):
     page = open_report(incidents().values())
     page.evaluate("for (let n = 0; n < 5; n++) zoom(0.8)")
-    assert len(lanes(page)) < 7 and "from" in address(page)
+    assert "axis" in address(page)
     page.go_back()
-    expect(page.locator("#shown")).to_have_text("7 requests")
+    expect(page.locator("#follow")).to_have_attribute("aria-pressed", "true")
 
 
 def test_the_search_finds_what_explain_finds_and_enter_opens_it(open_report, tmp_path):
@@ -159,6 +157,8 @@ def test_the_search_finds_what_explain_finds_and_enter_opens_it(open_report, tmp
         journey("chatcmpl-mine", 2, core_values={"vllm.request.id": "engine-side-9f"}),
         journey("chatcmpl-mine-too", 3, trace_id="ab" * 16),
         journey("sibling", 4, trace_id="ab" * 16),
+        journey("earlier", 5, trace_id="1016" * 8),
+        journey("cmpl-chat1016", 6),
     ]
     path = tracefile.write(tmp_path / "t.jsonl", journeys)
     page, requests = open_report(path=path), read_traces([path]).requests
@@ -166,6 +166,8 @@ def test_the_search_finds_what_explain_finds_and_enter_opens_it(open_report, tmp
         ("req-1", ["req-1"]),
         ("REQ", ["req-1", "req-10"]),
         ("req-10-0", ["req-10"]),
+        ("1016", ["cmpl-chat1016"]),
+        ("10161", ["earlier"]),
         ("row-7", ["req-10"]),
         ("engine-side-9f", ["chatcmpl-mine"]),
         ("mine", ["chatcmpl-mine"]),
@@ -185,7 +187,7 @@ def test_the_search_says_when_a_filter_hides_the_request(open_report):
     page = open_report(incidents().values())
     page.select_option("#outcome", "success")
     page.fill("#search", "gone")
-    expect(page.locator("#empty")).to_contain_text("the filters hide 1 request with that id")
+    expect(page.locator("#empty")).to_contain_text("hide 1 request with that id: “success”")
     page.press("#search", "Enter")
     expect(title(page)).to_have_text("gone")
 

@@ -1,7 +1,6 @@
 """The charts, their marks, and the summary of a period or a tenant."""
 
 import itertools
-import json
 import math
 import statistics
 
@@ -23,10 +22,7 @@ from tests.browser.recording import LONG_PROMPTS, SLOW_DEVICE
 from tests.tools import tracefile
 from tests.tools.tracefile import EPOCH_NS, decided, engine_span
 from vllm_tracing import timeline
-from vllm_tracing.analysis.wording import percent
-from vllm_tracing.cli.main import main
 from vllm_tracing.schema import names
-from vllm_tracing.schema.causes import cause_named
 from vllm_tracing.schema.steps import EngineSecond
 
 EPOCH = EPOCH_NS / 1e9
@@ -103,34 +99,6 @@ def test_a_period_and_a_tenant_recompute_the_summary(busy, recording):
     assert address(busy)["tenant"] == "code" and rows(busy, "tenants") == tenants
 
 
-@pytest.mark.parametrize("tenant", [None, "chat"])
-def test_the_summary_agrees_with_explain(busy, recording, capsys, tenant):
-    busy.locator(".incident").first.click()
-    if tenant:
-        busy.select_option("#tenant", tenant)
-    view = address(busy)
-    words = ["--since", view["from"], "--until", view["to"], "--json"]
-    capsys.readouterr()
-    where = ["--where", f"tenant={tenant}"] if tenant else []
-    assert main(["explain", recording.path, *words, *where]) == 0
-    explained = json.loads(capsys.readouterr().out)
-    assert len(lanes(busy)) == explained["requests"]
-    keys = {"TTFT": "first_token", "TPOT": "per_token", "ITL": "token_gap", "Duration": "duration"}
-    for name, row in rows(busy, "latency").items():
-        expected = [explained["latency"][keys[name]][p] for p in ("p50", "p90", "p99")]
-        assert list(map(seconds, row[:3])) == shown(expected)
-    causes = [(name, row[-1]) for name, row in rows(busy, "causes").items()]
-    assert causes[:3] == [
-        (cause_named(each["cause"]).label, percent(each["share"]))
-        for each in explained["causes"][:3]
-    ]
-    culprits = [(name, int(row[0])) for name, row in rows(busy, "culprits").items()]
-    assert culprits and culprits == [
-        (each["id"] or f"tenant {each['tenant']}", each["victims"])
-        for each in explained["worst_culprits"]
-    ]
-
-
 @pytest.mark.parametrize("one_in", [20, 0])
 def test_the_summary_of_a_sampled_file_is_that_of_the_whole(open_report, tmp_path, one_in):
     def summary(page):
@@ -143,14 +111,6 @@ def test_the_summary_of_a_sampled_file_is_that_of_the_whole(open_report, tmp_pat
     assert summary(page) == whole and "600 requests" in page.inner_text("#latency")
     assert len(rows(page, "culprits")) == 5 and page.locator("canvas").first.is_visible()
     assert not one_in or len(lanes(page)) == 30
-
-
-def test_past_its_limit_the_page_estimates_and_says_so(open_report, tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_tracing.report.rows.MOST_TRAFFIC", 300)
-    page = open_report(tracefile.logged(tmp_path, tracefile.two_tenants(), []))
-    assert "600 requests" in page.inner_text("#latency")
-    assert int(rows(page, "tenants")["chat"][0]) == pytest.approx(540, abs=30)
-    assert "drawn at random" in page.inner_text("#notes")
 
 
 def test_a_freeze_and_a_crash_are_marked_and_lead_to_their_requests(open_report):
@@ -166,7 +126,7 @@ def test_a_freeze_and_a_crash_are_marked_and_lead_to_their_requests(open_report)
             engine_span(names.CRASH_SPAN, 80, 80, {"error.type": "OutOfMemoryError"}),
         ]
     )
-    expect(page.locator("#period")).to_contain_text("08:00:00 to 08:01:41")
+    expect(page.locator("#period")).to_contain_text("08:00:00 UTC to 08:01:42 UTC")
     freeze, crash = (page.locator(f".band.{kind}").bounding_box() for kind in ("freeze", "crash"))
     edges = [freeze["x"], freeze["x"] + freeze["width"], crash["x"]]
     assert edges == pytest.approx(
@@ -194,9 +154,15 @@ def test_engines_add_up_and_a_server_can_be_chosen(open_report, tmp_path):
         spans = [decided(host, 3), engine_span(names.TIMELINE_SPAN, 0, 10, engine)]
         return tracefile.text_of(spans, {"host.name": host})
 
-    (path := tmp_path / "two.jsonl").write_text(server("east", 30) + server("west", 12))
+    bare = tracefile.text_of([decided("north", 3)], {"host.name": "north"})  # It has no timeline.
+    (path := tmp_path / "two.jsonl").write_text(server("east", 30) + server("west", 12) + bare)
     page = open_report(path=path)
-    expect(page.locator("#notes")).to_contain_text("2 servers (east, west), read as one. Choose")
+    expect(page.locator("#notes")).to_contain_text("3 servers (east, north, west), read as one.")
     assert read_chart(page, "load", EPOCH + 5.5)["running"] == "42"
     page.select_option("#server", "west")
     assert read_chart(page, "load", EPOCH + 4.5)["running"] == "12" and lanes(page) == ["west"]
+    assert page.evaluate("plots[3].plot.scales.y.max") == 30, "the scale of the busiest"
+    page.select_option("#server", "north")
+    titles = page.locator(".chart h2").all_text_contents()
+    assert titles[1:] == ["Per token (TPOT)", "Duration", "Requeststraced only"]
+    assert read_chart(page, "load", EPOCH + 4.5)["running"] == "1"

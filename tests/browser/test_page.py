@@ -12,6 +12,7 @@ from tests.browser.driving import (
     rows,
     runs,
     title,
+    wait_until_open,
 )
 from tests.tools import tracefile
 from tests.tools.tracefile import (
@@ -60,6 +61,7 @@ def test_a_click_leads_from_victim_to_culprit_and_back(page):
     page.go_back()
     expect(title(page)).to_have_text("victim")
     page.reload()
+    wait_until_open(page)
     expect(title(page)).to_have_text("victim")
 
 
@@ -112,7 +114,7 @@ def test_a_panel_has_the_ledger_the_sentence_the_advice_and_the_culprit(open_rep
 def test_a_culprit_that_was_not_sampled_is_named(open_report):
     page = open_report([journey("victim", culprit=journey("elsewhere"), stall=0.1)])
     click_lane(page, 0)
-    expect(page.locator("#to-culprit")).to_have_text("Culprit: elsewherenot in the file")
+    expect(page.locator("#to-culprit")).to_have_text("Culprit: elsewhereno trace here")
     expect(page.locator("#to-culprit")).to_be_disabled()
 
 
@@ -165,7 +167,7 @@ def test_zoom_keeps_the_point_under_the_mouse_and_a_drag_pans(page):
     page.mouse.up()
     assert recompute()[0] == pytest.approx(zoomed[0] - 100, abs=2)
     expect(title(page)).to_have_count(0)
-    page.click("#whole")
+    page.click("#follow")
     assert extent(page, 3, "recompute") == whole
     click_lane(page, 3, click_count=2)
     found = runs(page, lanes(page).index("evicted"))

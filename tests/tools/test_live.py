@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.faults.rig import running_rig
+from tests.tools.pages import readable
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def test_it_reads_the_recorder(tool, tmp_path):
         assert tool("explain", "--live", "--last", "1h", "--json").json["requests"] == 3
         assert tool("explain", "--live", "-r", names[1], "--json").json["id"] == names[1]
         assert tool("report", "--live", "-o", tmp_path / "r.html").code == 0
-    assert names[2] in (tmp_path / "r.html").read_text()
+    assert names[2] in readable((tmp_path / "r.html").read_text())
 
 
 def test_no_server_is_an_error(tool, tmp_path):

@@ -16,6 +16,7 @@ from zstandard import compress as zstd
 from tests.support.examples import any_of
 from tests.support.receiver import parse_json
 from tests.tools import tracefile
+from tests.tools.pages import readable
 from tests.tools.tracefile import journey, line, text_of
 from vllm_tracing.analysis import scanner
 from vllm_tracing.analysis.as_json import summary_json
@@ -373,5 +374,5 @@ def test_junk_in_any_field_spares_the_other_requests(read, changes):
     json.dumps([explanations(traces), summary_json(summary)], allow_nan=False)
     lines = overview(summary, Terminal())
     lines += [row for request in traces.requests for row in waterfall(request, Terminal())]
-    assert "\x1b" not in "".join([*lines, *page(traces)])
+    assert "\x1b" not in "".join([*lines, readable("".join(page(traces)))])
     assert all(e.get("dur", 0) >= 0 for e in json.loads("".join(perfetto(traces)))["traceEvents"])

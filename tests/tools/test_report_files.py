@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.tools import processes, tracefile
+from tests.tools.pages import readable
 from vllm_tracing import timeline
 from vllm_tracing.cli.output import REPORT, write
 from vllm_tracing.schema import names
@@ -25,7 +26,7 @@ def test_output_is_private_even_over_a_public_file(tool, incident_file, monkeypa
     result = tool("report", incident_file, *words)
     assert result.code == 0 and f"Wrote 7 requests to {name}" in result.err
     assert stat.S_IMODE(os.stat(name).st_mode) == 0o600
-    assert "big-prompt" in Path(name).read_text()
+    assert "big-prompt" in readable(Path(name).read_text())
     assert sorted(os.listdir()) == [name, "traces.jsonl"]
 
 
@@ -87,9 +88,17 @@ def test_a_named_pipe_is_written_to_and_not_replaced(tmp_path):
 def test_the_page_holds_no_path_and_no_captured_content(tmp_path):
     request = tracefile.journey("r", values={"gen_ai.input.messages": "SECRET"})
     (path := tmp_path / "t.jsonl").write_text(tracefile.text_of([request]) + "{")
-    page = processes.run("report", path, "-o", "-").stdout.decode()
+    page = readable(processes.run("report", path, "-o", "-").stdout.decode())
     assert "t.jsonl: the last line" in page and page.rstrip().endswith("</html>")
     assert str(tmp_path) not in page and "SECRET" not in page
+
+
+def test_a_period_and_a_condition_narrow_the_report(tool, tmp_path):
+    path = tracefile.write(tmp_path / "t.jsonl", tracefile.two_tenants())
+    words = ["--until", str(tracefile.EPOCH_NS // 10**9 + 10), "--where", "tenant=batch"]
+    assert "Wrote 10 requests" in tool("report", path, *words, "-o", tmp_path / "r.html").err
+    refused = tool("report", path, "--where", "tenant=nobody", "-o", tmp_path / "r.html")
+    assert refused.code == 1 and "No request has tenant=nobody" in refused.err
 
 
 def test_perfetto_has_a_track_for_each_request_and_a_flow_to_the_victim(tool, tmp_path, incidents):

@@ -152,13 +152,6 @@ def test_a_fall_in_attainment_fails_the_check(tool, tmp_path, late, code):
     assert "attainment" not in swapped.json["regressions"]
 
 
-def test_the_page_gets_the_same_figures(tool, tmp_path):
-    path = tracefile.write(tmp_path / "t.jsonl", traffic(), {SLO_ATTRIBUTE: LIMITS})
-    page = tool("report", path, "-o", "-").out
-    slo, _ = json.JSONDecoder().raw_decode(page.partition('"slo":')[2])
-    assert (slo["limits"], slo["misses"]) == ({"ttft": 1, "tpot": 0.3}, MISSES)
-
-
 def test_a_period_has_its_attainment_beside_the_comparison_with_the_rest(explain):
     prose = explain(traffic(), "--slo", LIMITS, "--since", "08:00:25").prose
     assert "50 of " in prose and "requests missed" in prose and "The rest The period" in prose

@@ -165,7 +165,7 @@ def _with_times(request: Request) -> Request:
 def _whole(halves: Handover, row: Request) -> Request:
     """`row` has the figures of the whole, and the halves have the detail."""
     prefill, decode = halves
-    traced = decode if decode.span_id else prefill
+    traced = decode if decode.trace_id else prefill
     whole = replace(
         decode,
         **{name: getattr(traced, name) for name in ("id", "trace_id", "span_id", "parent_id")},

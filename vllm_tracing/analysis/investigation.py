@@ -15,6 +15,9 @@ from vllm_tracing.analysis.summary import Summary, summarize
 from vllm_tracing.analysis.wording import moment
 from vllm_tracing.schema.slo import Slo
 
+# Of the time lost in a period. Culprits who owe less than this did not cause it.
+LEAST_OWED = 0.05
+
 
 @dataclass(slots=True)
 class Investigation:
@@ -73,7 +76,7 @@ def investigate(
     if period:  # Someone always leads the list, and would pass for the cause of the period.
         owed = sum(each.seconds for each in summary.culprits)
         is_named = any(each.culprit_id or each.culprit_tenant for each in found or ())
-        if not is_named and owed < 0.05 * summary.figures.time_lost:
+        if not is_named and owed < LEAST_OWED * summary.figures.time_lost:
             summary.culprits = []
     return Investigation(
         traces=chosen,

@@ -42,17 +42,20 @@ def read_traces(
     by_node: bool = False,
     for_replay: bool = False,
     skim: bool = False,
+    keep: int = 0,
 ) -> Traces:
     """Raises UnreadableFile for a file of the wrong kind, or if no file holds a request.
 
     With `by_node`, the halves of a split request stay two requests, each on its own server. With
     `for_replay`, `requests` has one for each row of the log, whether or not it has a trace. With
     `skim`, most traces that have a row are only in `briefs`, which takes a fraction of the time.
+    `keep` of those are read whole all the same.
     """
     sizes = [source.size_of(path) for path in paths]
     # Several crashes are set against all other traces, so it must be possible to read again.
     skim = skim and None not in sizes and "-" not in paths
-    joiner = _Joiner(Traces([source.name_of(path) for path in paths]), RequestLog(for_replay), skim)
+    files = [source.name_of(path) for path in paths]
+    joiner = _Joiner(Traces(files), RequestLog(for_replay), skim, keep)
     total = 0 if None in sizes else sum(filter(None, sizes))
     done = 0
 
@@ -80,9 +83,9 @@ def read_traces(
 class _Joiner:
     """Spans are kept by their trace id followed by their span id."""
 
-    def __init__(self, traces: Traces, log: RequestLog, skim: bool) -> None:
+    def __init__(self, traces: Traces, log: RequestLog, skim: bool, keep: int) -> None:
         self.traces, self._log = traces, log
-        self._skimmer = Skimmer(traces, self._add) if skim else None
+        self._skimmer = Skimmer(traces, self._add, keep) if skim else None
         self._requests: dict[str, Request] = {}
         self._cores: dict[str, Core] = {}
         self._phases: defaultdict[str, list[Phase]] = defaultdict(list)  # By their core.
@@ -149,8 +152,8 @@ class _Joiner:
         elif span.name == names.REQUEST_LOG_SPAN:
             self._unlogged[server] = 0
             rows = self._log.add(span, server)
-            if self._skimmer and "span_id" in rows:
-                self._skimmer.on_rows(rows["span_id"], rows.get("delayed_others", [None]))
+            if self._skimmer:
+                self._skimmer.on_rows(rows)
         elif not self._engine_spans.add(span, server):
             self.traces.other_spans += 1
 
@@ -203,7 +206,7 @@ class _Joiner:
     def finish(self, by_node: bool) -> Traces:
         traces = self.traces
         if self._skimmer:
-            self._skimmer.release()
+            self._skimmer.finish()
         for name, skipped in (+self._malformed).items():
             traces.warnings.append(f"{name}: skipped {count(skipped, 'malformed span')}.")
         traces.other_spans += self._foreign_spans

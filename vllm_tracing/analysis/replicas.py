@@ -45,6 +45,19 @@ def _stands_out(factor: Factor | None, least: float) -> bool:
     return factor is not None and factor.value > max(least, 1.02 * factor.margin)
 
 
+def finding_of(replica: Replica) -> str:
+    """Of one that is slow or gets more load."""
+    words = []
+    if replica.speed and replica.is_slow:
+        whose = "its" if replica.engine is None else f"engine {replica.engine}'s"
+        words.append(
+            f"is slow: {whose} steps take {replica.speed.value:.2f} times as long at equal work"
+        )
+    if load := replica.more_load:
+        words.append(f"gets more load: {load[1]:.1f} times the {load[0]}")
+    return f"{replica.server.name} {'. It '.join(words)}."
+
+
 def replicas_of(traces: Traces) -> list[Replica]:
     """Those that have a peer. The slow come first, then the busy."""
     groups: defaultdict[object, list[Replica]] = defaultdict(list)

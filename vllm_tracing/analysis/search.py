@@ -35,10 +35,8 @@ def find_requests(requests: Sequence[Request], query: str) -> list[Request]:
         lambda r: header is not None and r.trace_id == header[1],
         # vLLM puts a prefix such as `chatcmpl-` before the client's X-Request-Id.
         lambda r: any(folded in (i.lower(), i.lower().partition("-")[2]) for i in _ids(r)),
-        lambda r: (
-            any(folded in i.lower() for i in _ids(r))
-            or (long_enough and (r.trace_id.startswith(folded) or r.span_id.startswith(folded)))
-        ),
+        lambda r: any(folded in i.lower() for i in _ids(r)),
+        lambda r: long_enough and (r.trace_id.startswith(folded) or r.span_id.startswith(folded)),
         lambda r: (
             bool(tail)
             and any(i.lower().startswith(head) and i.lower().endswith(tail[0]) for i in _ids(r))

@@ -15,7 +15,7 @@ from vllm_tracing.analysis.wording import clock, count, duration, listed
 from vllm_tracing.schema.causes import ROUTINE
 from vllm_tracing.schema.verdict import Verdict
 
-_NOTABLE_SECONDS = 1.0
+NOTABLE_SECONDS = 1.0
 
 SIMULATED_NOTE = "The device was simulated: vLLM and its scheduler ran, but no model did."
 _DERIVED = (
@@ -38,7 +38,7 @@ class Offender:
 
     @property
     def is_notable(self) -> bool:
-        return self.cause not in ROUTINE or self.beyond_routine >= _NOTABLE_SECONDS
+        return self.cause not in ROUTINE or self.beyond_routine >= NOTABLE_SECONDS
 
     @property
     def delayed_others(self) -> float | None:

@@ -1,24 +1,12 @@
 """The replicas in the terminal: those that stand out in sentences, and a row for a few."""
 
 from vllm_tracing.analysis.figures import percentiles
-from vllm_tracing.analysis.replicas import Replica
+from vllm_tracing.analysis.replicas import Replica, finding_of
 from vllm_tracing.analysis.speed import Factor
 from vllm_tracing.analysis.wording import count, duration
 from vllm_tracing.cli.terminal import Terminal
 
 _MOST_NAMED = 10
-
-
-def _finding(replica: Replica) -> str:
-    words = []
-    if replica.speed and replica.is_slow:
-        whose = "its" if replica.engine is None else f"engine {replica.engine}'s"
-        words.append(
-            f"is slow: {whose} steps take {replica.speed.value:.2f} times as long at equal work"
-        )
-    if load := replica.more_load:
-        words.append(f"gets more load: {load[1]:.1f} times the {load[0]}")
-    return f"{replica.server.name} {'. It '.join(words)}."
 
 
 def _times(factor: Factor | None) -> str:
@@ -30,7 +18,7 @@ def replica_lines(replicas: list[Replica], terminal: Terminal, top: int) -> list
         return []
     named = [replica for replica in replicas if replica.is_slow or replica.more_load]
     shown = replicas[: max(top, min(len(named), _MOST_NAMED))]
-    lines = [line for r in named[: len(shown)] for line in terminal.wrap(_finding(r), "red")]
+    lines = [line for r in named[: len(shown)] for line in terminal.wrap(finding_of(r), "red")]
     if untold := sum(replica.speed is None for replica in replicas):
         lines += terminal.wrap(
             f"The speed of {count(untold, 'replica')} is unknown: it takes ten busy seconds of "

@@ -1,24 +1,39 @@
 """Write a trace file as one self-contained HTML page, or as a trace for Perfetto."""
 
 import argparse
+import dataclasses
 import os
 import sys
 
-from vllm_tracing.analysis.errors import UnreadableFile
+from vllm_tracing.analysis.errors import BadSelection, UnreadableFile
+from vllm_tracing.analysis.handover import join_halves
+from vllm_tracing.analysis.investigation import during
 from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.selection import where
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Progress, Terminal, error
-from vllm_tracing.cli.trace_files import add_file_arguments, load, sources
+from vllm_tracing.cli.trace_files import (
+    add_file_arguments,
+    add_period_arguments,
+    add_where_argument,
+    chosen_period,
+    is_about_nodes,
+    load,
+    sources,
+)
 from vllm_tracing.report.page import page
 from vllm_tracing.report.perfetto import perfetto
+from vllm_tracing.report.traffic import MOST_TRACES
 from vllm_tracing.schema.slo import Slo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file_arguments(parser)
+    add_period_arguments(parser)
+    add_where_argument(parser)
     add_slo_argument(parser)
     parser.add_argument(
         "-o",
@@ -38,24 +53,40 @@ def write_report(
     *,
     for_perfetto: bool = False,
     slo: Slo | None = None,
+    by_node: Traces | None = None,
 ) -> None:
     """Raises OSError."""
     with Progress("Writing the report") as progress:
         chunks = (
             perfetto(traces, progress.update)
             if for_perfetto
-            else page(traces, progress.update, slo)
+            else page(traces, progress.update, slo, by_node)
         )
         output.write(os.fspath(path), output.REPORT, map(str.encode, chunks))
+
+
+def _read(args: argparse.Namespace) -> tuple[Traces, Traces | None]:
+    """What was chosen; and if it has split requests, the same with each node's half by itself."""
+    skim = not (args.perfetto or args.where or args.since or args.until)
+    by_node = load(sources(args), by_node=True, skim=skim, keep=MOST_TRACES)
+    traces = dataclasses.replace(by_node)
+    if not is_about_nodes(args.where):
+        join_halves(traces)
+    period = chosen_period(args, traces)
+    chosen = during(where(traces, args.where), period)
+    if traces.table is by_node.table:
+        return chosen, None
+    return chosen, during(where(by_node, args.where), period)
 
 
 def run(args: argparse.Namespace) -> int:
     path = args.output or ("report.perfetto.json" if args.perfetto else "report.html")
     try:
         output.check(path, output.REPORT)
-        traces = load(sources(args))
-        write_report(traces, path, for_perfetto=args.perfetto, slo=chosen_slo(args, traces))
-    except UnreadableFile as problem:
+        traces, by_node = _read(args)
+        slo = chosen_slo(args, traces)
+        write_report(traces, path, for_perfetto=args.perfetto, slo=slo, by_node=by_node)
+    except (UnreadableFile, BadSelection) as problem:
         error(str(problem))
         return 1
     except BrokenPipeError:

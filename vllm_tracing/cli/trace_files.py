@@ -143,6 +143,7 @@ def load(
     by_node: bool = False,
     for_replay: bool = False,
     skim: bool = False,
+    keep: int = 0,
 ) -> Traces:
     """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
     with Progress("Reading:") as progress:
@@ -152,6 +153,7 @@ def load(
             by_node=by_node,
             for_replay=for_replay,
             skim=skim,
+            keep=keep,
         )
     # What was read lives until the command ends, so the collector need never walk it.
     gc.freeze()

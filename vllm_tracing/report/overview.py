@@ -1,21 +1,28 @@
 """What the page gets besides its requests: notes, bad periods, events and the engines' seconds."""
 
+import math
 import os
+from collections import Counter
+from itertools import groupby
 from typing import Any
 
-from vllm_tracing.analysis.as_json import slo_json
-from vllm_tracing.analysis.attainment import attainment_of
+import numpy as np
+
 from vllm_tracing.analysis.crashes import common_traits, describe, describe_traits
+from vllm_tracing.analysis.investigation import LEAST_OWED
 from vllm_tracing.analysis.model import Event, Timeline, Traces
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
-from vllm_tracing.analysis.periods import BadPeriod, bad_periods
-from vllm_tracing.analysis.summary import SIMULATED_NOTE, models_of, notes_on
+from vllm_tracing.analysis.periods import BadPeriod, Periods
+from vllm_tracing.analysis.replicas import Replica, finding_of, replicas_of
+from vllm_tracing.analysis.summary import NOTABLE_SECONDS, SIMULATED_NOTE, models_of, notes_on
 from vllm_tracing.analysis.wording import count, duration, escape
-from vllm_tracing.report.rows import MOST_TRAFFIC, Rows, microseconds
-from vllm_tracing.schema.causes import NO_LOSS, cause_named
-from vllm_tracing.schema.slo import Slo
+from vllm_tracing.report.rows import Rows, microseconds
+from vllm_tracing.report.traffic import Traffic
+from vllm_tracing.schema.causes import CAUSES, NO_LOSS, ROUTINE, cause_named
+from vllm_tracing.schema.slo import LIMITS, Slo
 from vllm_tracing.timeline import seconds_of
 
+MOST_BLOCKS = 15_000
 _NO_TIMELINE = (
     "This trace has no engine timeline, so it cannot tell KV use, slow steps or ITL. "
     "TRACE_VLLM_FILE records one."
@@ -40,6 +47,8 @@ def _period(period: BadPeriod, rows: Rows) -> dict[str, Any]:
         "title": escape(title_of(period)),
         "what": escape(what_happened(period)),
         "why": escape(why(period)),
+        "severity": float(period.severity),
+        "hasCulprit": bool(period.culprit_id or period.culprit_tenant),
     }
 
 
@@ -67,32 +76,53 @@ def _event(event: Event, rows: Rows) -> dict[str, Any]:
     }
 
 
-def _timeline(timeline: Timeline, rows: Rows) -> dict[str, Any]:
-    seconds = [
-        [
-            rows.time(second.start_ns),
-            round(second.running, 1),
-            round(second.waiting, 1),
-            round(second.kv_usage, 3),
-            microseconds(second.slow_time),
-            [microseconds(seconds_of(bucket)) for bucket in second.gaps],
-            list(second.gaps.values()),
-        ]
-        for second in timeline.seconds
-    ]
-    return {"server": escape(timeline.server.name), "seconds": seconds}
+def seconds_in_a_block(traces: Traces) -> int:
+    """The page gets the engines' seconds in blocks of this many, so that they fit."""
+    return max(math.ceil(sum(len(each.seconds) for each in traces.timelines) / MOST_BLOCKS), 1)
 
 
-def _notes(traces: Traces, scale: float) -> list[str]:
+def _timeline(timeline: Timeline, length: int, rows: Rows) -> dict[str, Any]:
+    blocks = []
+    for number, group in groupby(timeline.seconds, lambda s: s.start_ns // (length * 10**9)):
+        seconds, gaps = list(group), Counter[int]()
+        for second in seconds:
+            gaps.update(dict(second.gaps.items()))
+        blocks.append(
+            [
+                rows.time(number * length * 10**9),
+                round(sum(second.running for second in seconds) / length, 1),
+                round(sum(second.waiting for second in seconds) / length, 1),
+                round(max(second.kv_usage for second in seconds), 3),
+                microseconds(max(second.slow_time for second in seconds)),
+                [microseconds(seconds_of(bucket)) for bucket in sorted(gaps)],
+                [gaps[bucket] for bucket in sorted(gaps)],
+            ]
+        )
+    return {"server": escape(timeline.server.name), "blocks": blocks}
+
+
+def _notes(traces: Traces, traffic: Traffic) -> list[str]:
     notes = [
-        note.replace("--by server compares them", "Choose one at the top")
+        note.replace("--by server compares them", "The table of servers compares them").replace(
+            "--by server shows each node's half", "A server's own figures are of its half"
+        )
         for note in notes_on(traces)
         if note != SIMULATED_NOTE
     ]
-    if scale > 1:
+    thinned = []
+    if len(traffic.requests) < traces.traced:
+        thinned.append(
+            f"lanes for {len(traffic.requests):,} of {traces.traced:,} traces, favouring the slow, "
+            "the costly and the unsuccessful"
+        )
+    if traffic.is_thinned:
+        thinned.append(f"{traffic.drawn:,} of {traces.table.size:,} requests, drawn at random")
+    if (length := seconds_in_a_block(traces)) > 1:
+        thinned.append(f"the engines' state for every {length} s")
+    if thinned:
         notes.append(
-            f"This page estimates its figures from {MOST_TRAFFIC:,} requests drawn at random. "
-            "Those of vllm-tracing explain are exact."
+            f"To stay small, this page holds {'; '.join(thinned)}. Its summary is exact unless it "
+            "says otherwise. For all of a shorter period, run report with --since and --until."
         )
     if not traces.timelines:
         notes.append(_NO_TIMELINE)
@@ -103,47 +133,78 @@ def _notes(traces: Traces, scale: float) -> list[str]:
     return notes
 
 
-def _slo(traces: Traces, slo: Slo | None, rows: Rows) -> dict[str, Any] | None:
-    """As in `explain --json`, with the page's times and with names that are safe to show."""
-    if slo is None or (found := attainment_of(traces, slo)) is None:
-        return None
-    data = slo_json(found)
-    data["words"] = slo.in_words()
-    for part in data["over_time"]:
-        part |= {edge: rows.time(part.pop(f"{edge}_unix_nano")) for edge in ("start", "end")}
-    for group in (*data["tenants"], *data["servers"]):
-        group["value"] = group["value"] and escape(group["value"])
-    return data
+def _replica(replica: Replica) -> dict[str, Any]:
+    stands_out = replica.is_slow or replica.more_load
+    return {
+        "name": escape(replica.server.name),
+        "load": replica.requests and replica.requests.value,
+        "stepTime": replica.speed and replica.speed.value,
+        "isSlow": replica.is_slow,
+        "isBusy": bool(replica.more_load),
+        "finding": escape(finding_of(replica)) if stands_out else None,
+    }
 
 
-def overview_of(traces: Traces, rows: Rows, scale: float, slo: Slo | None = None) -> dict[str, Any]:
-    """Call it after the rows are made, since it describes the causes that they named."""
+def _servers(traces: Traces, rows: Rows) -> list[dict[str, Any]]:
+    """What tells them apart where their names do not."""
+    found, columns, none = [], traces.table.columns, np.arange(0)
+    served, prefilled = traces.table.groups("server"), traces.table.groups("prefill_server")
+    for server in traces.servers:
+        own = np.union1d(served.get(server, none), prefilled.get(server, none))
+        role = "prefill node" if server in prefilled else None
+        if not role and np.count_nonzero(columns["prefill_server"][own]):
+            role = "decode node"
+        edges = [columns["start_ns"][own].min(), columns["end_ns"][own].max()] if own.size else []
+        found.append(
+            {
+                "name": escape(server.name),
+                "role": role,
+                "model": escape(", ".join(models_of(traces.table.rows(own))[:1])),
+                "served": [rows.time(int(edge)) for edge in edges],
+            }
+        )
+    return found
+
+
+def overview_of(
+    traces: Traces, rows: Rows, traffic: Traffic, periods: Periods, slo: Slo | None
+) -> dict[str, Any]:
     # Only base names: the page gets passed on, and a path says who and where its author is.
     names = [os.path.basename(path) for path in traces.files]
     about = [names[0] if len(names) == 1 else count(len(names), "file")]
     about += models_of(traces.table)[:2]
-    periods, traits = bad_periods(traces).found, common_traits(traces)
+    traits, length = common_traits(traces), seconds_in_a_block(traces)
     first_ns = extent_of(traces)[0]
     # A start among the requests is a restart. The first one is news only if it failed.
     events = [event for event in traces.events if event.is_trouble or event.start_ns >= first_ns]
     return {
         "about": escape(" · ".join(about)),
         "simulated": SIMULATED_NOTE if traces.simulated else None,
-        "notes": list(map(escape, _notes(traces, scale))),
+        "notes": list(map(escape, _notes(traces, traffic))),
         "originMs": rows.origin_ns // 10**6,
         "extent": list(map(rows.time, extent_of(traces))),
-        "causes": [
-            [
-                escape(cause),
-                escape(cause_named(cause).label),
-                cause_named(cause).phase,
-                cause not in NO_LOSS,
-            ]
-            for cause in sorted(rows.causes)
+        "causes": {
+            escape(name): {
+                "label": escape(cause_named(name).label),
+                "colour": cause_named(name).phase,
+                "isLoss": name not in NO_LOSS,
+                "isRoutine": name in ROUTINE,
+            }
+            for name in (*CAUSES, *traffic.table.ledger, *traffic.table.ttft_ledger)
+        },
+        "notableTime": microseconds(NOTABLE_SECONDS),
+        "leastOwed": LEAST_OWED,
+        "slo": slo and {"words": slo.in_words(), "option": str(slo), "labels": LIMITS},
+        "periods": None if periods.found is None else [_period(p, rows) for p in periods.found],
+        "unjudged": [escape(server.name) for server in periods.unjudged],
+        "servers": _servers(traces, rows),
+        "replicas": list(map(_replica, replicas_of(traces))),
+        "holes": [
+            {"server": escape(server.name), "start": rows.time(start), "end": rows.time(end)}
+            for server, start, end, _ in traces.holes
         ],
-        "slo": _slo(traces, slo, rows),
-        "periods": None if periods is None else [_period(period, rows) for period in periods],
         "events": [_event(event, rows) for event in events],
         "crashTraits": [] if traits is None else list(map(escape, describe_traits(traits, traces))),
-        "timelines": [_timeline(timeline, rows) for timeline in traces.timelines],
+        "blockLength": length * 10**6,
+        "timelines": [_timeline(timeline, length, rows) for timeline in traces.timelines],
     }

@@ -1,14 +1,20 @@
-"""The HTML report: the assets beside this file, with the traces as JSON in the middle."""
+"""The HTML report: the assets beside this file, around the traces as compressed JSON."""
 
 import base64
+import gzip
 import hashlib
-import json
 from collections.abc import Callable, Iterator
 from importlib import resources
+from typing import Any
+
+import msgspec
 
 from vllm_tracing.analysis.model import Traces
-from vllm_tracing.report.overview import extent_of, overview_of
+from vllm_tracing.analysis.periods import bad_periods
+from vllm_tracing.report.exact import summaries
+from vllm_tracing.report.overview import extent_of, overview_of, seconds_in_a_block
 from vllm_tracing.report.rows import Rows
+from vllm_tracing.report.traffic import Traffic
 from vllm_tracing.schema.slo import Slo
 
 # They share one scope, and the last one starts the page.
@@ -18,10 +24,12 @@ _SCRIPTS = (
     "address.js",
     "search.js",
     "figures.js",
+    "answers.js",
     "series.js",
     "charts.js",
     "incidents.js",
     "summary.js",
+    "groups.js",
     "lanes.js",
     "draw.js",
     "panel.js",
@@ -41,31 +49,52 @@ def _policy_hash(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-def _embedded(value: object) -> str:
-    # With no "<", nothing in the data can end its script element.
-    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+def data_of(
+    traces: Traces,
+    by_node: Traces | None,
+    slo: Slo | None,
+    on_progress: Callable[[float], None] | None = None,
+) -> dict[str, Any]:
+    """What assets/data.js unpacks. `by_node` has split requests as their halves."""
+    periods = bad_periods(traces)
+    traffic = Traffic(traces, by_node, periods.found or [])
+    rows = Rows(traffic.requests, origin_ns=extent_of(traces)[0] // 10**9 * 10**9)
+    requests = []
+    for request, row in zip(traffic.requests, traffic.rows_of_requests, strict=True):
+        requests.append(rows.of(request, row))
+        if on_progress:
+            on_progress(len(requests) / len(traffic.requests))
+    is_exact = not traffic.is_thinned and seconds_in_a_block(traces) == 1
+    return {
+        "overview": overview_of(traces, rows, traffic, periods, slo),
+        "exact": [] if is_exact else summaries(traces, by_node, periods.found or [], slo, rows),
+        "requests": requests,
+        "traffic": traffic.columns(rows, slo),
+        "words": list(rows.words),
+    }
 
 
 def page(
-    traces: Traces, on_progress: Callable[[float], None] | None = None, slo: Slo | None = None
+    traces: Traces,
+    on_progress: Callable[[float], None] | None = None,
+    slo: Slo | None = None,
+    by_node: Traces | None = None,
 ) -> Iterator[str]:
     style = _asset("uplot", "uPlot.min.css") + _asset("style.css")
     # The licence asks to be included with every copy, and each page is one.
     library = f"/* uPlot\n{_asset('uplot', 'LICENSE')}*/\n{_asset('uplot', 'uPlot.iife.min.js')}"
-    script = "\n".join(['"use strict";', library, *map(_asset, _SCRIPTS)])
-    before, after = _asset("page.html").split("@DATA@")
-    # The policy forbids every request, and every script but this one.
-    before = before.replace("@STYLE_HASH@", _policy_hash(style))
-    yield before.replace("@SCRIPT_HASH@", _policy_hash(script)).replace("@STYLE@", style)
-    rows = Rows(traces.requests, origin_ns=extent_of(traces)[0] // 10**9 * 10**9)
-    yield '{"rows":['
-    for index, request in enumerate(traces.requests):
-        yield ("," if index else "") + "\n" + _embedded(rows.row(request))
-        if on_progress:
-            on_progress(index / len(traces.requests))
-    traffic = rows.traffic(traces.table)
-    scale = traces.table.size / len(traffic) if traffic else 1
-    yield f'],"traffic":{_embedded(traffic)},"scale":{scale},'
-    yield f'"overview":{_embedded(overview_of(traces, rows, scale, slo))},'
-    yield f'"words":{_embedded(list(rows.words))}}}'
-    yield after.replace("@SCRIPT@", script)
+    script, loader = (
+        "\n".join(['"use strict";', library, *map(_asset, _SCRIPTS)]),
+        _asset("load.js"),
+    )
+    data = msgspec.json.encode(data_of(traces, by_node, slo, on_progress), enc_hook=float)
+    parts = {
+        "STYLE": style,
+        "SCRIPT": script,
+        "LOADER": loader,
+        "DATA": base64.b64encode(gzip.compress(data, 6, mtime=0)).decode(),
+    }
+    # The policy forbids every request, and every script but these.
+    parts |= {f"{name}_HASH": _policy_hash(parts[name]) for name in ("STYLE", "SCRIPT", "LOADER")}
+    for piece in _asset("page.html").split("@"):
+        yield parts.get(piece, piece)

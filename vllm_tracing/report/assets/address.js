@@ -1,28 +1,29 @@
 // The view, which lives in the address, so that Back returns to it and a link shares it.
 
 const SCOPES = ["tenant", "model", "server"]; // These change the charts and the summary too.
-const FILTERS = ["search", "role", "cause", "outcome", "slower"]; // These change only the list.
+// These change only the list. `blamed` is a tenant whose victims are listed.
+const FILTERS = ["search", "role", "cause", "outcome", "slower", "blamed"];
 const CONTROLS = [...SCOPES, ...FILTERS, "order", "zone"];
 const NONE = "(none)"; // Stands for the requests that have no tenant, or no model.
 const SHORTEST_PERIOD = 1e4;
 
 const state = {
   ...Object.fromEntries(CONTROLS.map((name) => [name, ""])),
-  period: null, // [from, to], or null for all of the traces.
-  following: true, // The lanes' axis fits those in view, until someone zooms or pans.
+  period: null, // [from, to] in whole milliseconds, or null for all of the traces.
+  axis: null, // The lanes' [from, to] after a zoom or a pan. Until then it fits those in view.
   selected: null,
 };
 
 const offers = (name, value) => [...byId(name).options].some((option) => option.value === value);
 
-function addressOf({ period, following, selected, ...values }) {
+function addressOf({ period, axis, selected, ...values }) {
   const fields = new URLSearchParams();
   if (period) {
     fields.set("from", dateOf(period[0]).toISOString());
     fields.set("to", dateOf(period[1]).toISOString());
   }
   for (const name of CONTROLS) if (values[name]) fields.set(name, values[name]);
-  if (!following) fields.set("follow", "no");
+  if (axis) fields.set("axis", axis.map(Math.round).join("_"));
   if (selected) fields.set("request", selected.key.slice(32));
   return `#${fields.toString().replaceAll("%3A", ":")}`;
 }
@@ -42,7 +43,8 @@ function periodIn(fields, problems) {
 function readAddress() {
   const fields = new URLSearchParams(location.hash.slice(1));
   const problems = [];
-  const view = { period: periodIn(fields, problems), following: fields.get("follow") !== "no" };
+  const [from, to] = (fields.get("axis") ?? "").split("_").map(Number);
+  const view = { period: periodIn(fields, problems), axis: from < to && to - from < Infinity ? [from, to] : null };
   for (const name of CONTROLS) {
     view[name] = fields.get(name) ?? "";
     if (byId(name).matches("select") && !offers(name, view[name])) {

@@ -1,7 +1,7 @@
 // The charts at the top, drawn by uPlot on one clock-time axis, and the choice of a period on them.
 
 const Y_AXIS = 52; // As --y-axis in style.css.
-const CHARTS_HEIGHT = 372; // Of all of them together.
+const CHARTS_HEIGHT = 392; // Of all of them together.
 const TALLEST_CHART = 76;
 const X_AXIS = 22;
 const MOST_CONTEXT = 8; // The charts show at most this many times the chosen period.
@@ -41,10 +41,27 @@ function topOf(chart) {
     .find((top) => top >= most && Number.isInteger(top));
 }
 
+// One server's charts have the scales of all, so that a look from one to the next compares them.
+let sharedTops = { key: null, tops: null };
+
+function topsOfServers(width) {
+  const key = JSON.stringify([chartRange, width, state.tenant, state.model]);
+  if (key !== sharedTops.key) {
+    const tops = new Map();
+    for (const { name } of overview.servers) {
+      for (const chart of chartsOf({ ...state, server: name }, chartRange, width)) {
+        tops.set(chart.id, Math.max(tops.get(chart.id) ?? 0, topOf(chart)));
+      }
+    }
+    sharedTops = { key, tops };
+  }
+  return sharedTops.tops;
+}
+
 function seriesOf({ colour, values, isFilled, isBars }) {
   const stroke = colourOf(colour);
   if (isBars) {
-    const paths = uPlot.paths.bars({ size: [1, 24, 2] });
+    const paths = uPlot.paths.bars({ size: [0.9, 60, 2] });
     return { fill: stroke, width: 0, paths, points: { show: false } };
   }
   const alone = [...values.keys()].filter((i) => isAlone(values, i));
@@ -54,7 +71,7 @@ function seriesOf({ colour, values, isFilled, isBars }) {
 
 function plotOf(chart, holder, height, isLast) {
   const width = bands.clientWidth;
-  const top = topOf(chart);
+  const top = state.server ? topsOfServers(width).get(chart.id) : topOf(chart);
   const ticks = clockTicks(...chartRange, width / 80);
   // A label is centred on its tick, so one at the very end would be cut.
   const labelAt = ([time, label]) => ((1 - shareOfCharts(time)) * width < 26 ? "" : label);
@@ -87,7 +104,7 @@ function plotOf(chart, holder, height, isLast) {
 
 function renderCharts() {
   chartRange = rangeAround(state.period);
-  const charts = requests.length || traffic.length || timelines.length ? chartsOf(chartRange, bands.clientWidth) : [];
+  const charts = entries.length || blocks.length ? chartsOf(state, chartRange, bands.clientWidth) : [];
   for (const { plot } of plots) plot.destroy();
   const nodes = [];
   const height = Math.min(CHARTS_HEIGHT / charts.length, TALLEST_CHART);
@@ -126,29 +143,40 @@ function shadeAround(period) {
 }
 
 function renderMarks() {
-  const marks = incidents.filter((incident) => isOnServer(incident)
-    && incident.end >= chartRange[0] && incident.start <= chartRange[1]);
+  const marks = incidents.filter((incident) => isOnServer(incident, state) && overlaps(incident, chartRange));
   const spanOf = ({ kind, start, end }) => (kind === "startup" || kind === "crash" ? [end, end] : [start, end]);
   crosshair.hidden = true;
   bands.replaceChildren(
     ...marks.map((mark) => place(element("div", `band ${mark.kind}`), ...spanOf(mark))),
     ...shades, crosshair);
   shadeAround(state.period);
-  const flags = marks.map((mark) => {
-    const flag = button(`flag ${mark.kind}`, () => chooseIncident(mark), mark.flag);
-    flag.title = `${moment(mark.start)} ${mark.title}`;
-    flag.style.left = `${100 * clamp(shareOfCharts(spanOf(mark)[0]), 0, 1)}%`;
+  const leftOf = (mark) => clamp(shareOfCharts(spanOf(mark)[0]), 0, 1) * bands.clientWidth;
+  redrawPart(byId("flags"), placeFlags(marks.sort((a, b) => leftOf(a) - leftOf(b)), leftOf));
+}
+
+const FLAG_LETTER = 7; // Pixels, at most.
+const FLAG_EDGES = 12;
+const MOST_SHIFT = 60;
+
+// A flag moves aside for the one before it. Where that would take it too far, one stands for both.
+function placeFlags(marks, leftOf) {
+  const label = (own) => own[0].flag + (own.length > 1 ? ` +${own.length - 1}` : "");
+  const widthOf = (own) => label(own).length * FLAG_LETTER + FLAG_EDGES;
+  const groups = [];
+  for (const mark of marks) {
+    const last = groups.at(-1);
+    const free = last ? last.left + widthOf(last.own) + 2 : 0;
+    const left = Math.min(Math.max(leftOf(mark), free), bands.clientWidth - widthOf([mark]));
+    if (last && (left < free || left > leftOf(mark) + MOST_SHIFT)) last.own.push(mark);
+    else groups.push({ left, own: [mark] });
+  }
+  return groups.map(({ left, own }) => {
+    const all = { start: own[0].start, end: highest(own.map(({ end }) => end)), server: "" };
+    const flag = button(`flag ${own[0].kind}`, () => chooseIncident(own.length > 1 ? all : own[0]), label(own));
+    flag.title = own.slice(0, 12).map((mark) => `${moment(mark.start)} ${mark.title}`).join("\n");
+    flag.style.left = `${Math.min(left, bands.clientWidth - widthOf(own))}px`;
     return flag;
   });
-  byId("flags").replaceChildren(...flags);
-  // A freeze begins with its bad period, so their flags would cover each other.
-  let taken = -Infinity;
-  for (const flag of flags.sort((a, b) => a.offsetLeft - b.offsetLeft)) {
-    const left = Math.min(Math.max(flag.offsetLeft, taken), bands.clientWidth - flag.offsetWidth);
-    flag.hidden = left < taken || left > flag.offsetLeft + 60;
-    flag.style.left = `${left}px`;
-    if (!flag.hidden) taken = left + flag.offsetWidth + 2;
-  }
 }
 
 function timeOnCharts(event) {
@@ -163,7 +191,7 @@ function readCharts(time) {
   if (time !== null) {
     place(crosshair, time, time);
     crosshair.classList.toggle("flipped", shareOfCharts(time) > 0.7);
-    crosshair.firstChild.textContent = `${moment(time)} ${zone(time)}`;
+    crosshair.firstChild.textContent = moment(time) + (zoneIfUnclear(time) ? "" : ` ${zone(time)}`);
   }
   for (const { chart, readouts } of plots) {
     chart.lines.forEach(({ values }, i) => {

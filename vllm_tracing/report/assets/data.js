@@ -1,9 +1,8 @@
-// What rows.py and overview.py wrote, as objects. Times are microseconds from `overview.originMs`.
+// What page.py wrote, as objects. Times are microseconds from `overview.originMs`.
 // Client text reaches the page only as text nodes and through fillText, never as HTML.
 
 const byId = (id) => document.getElementById(id);
-const { overview, rows, words, scale, traffic: trafficRows } = JSON.parse(byId("data").textContent);
-byId("data").remove();
+const { overview, words, exact, traffic: columns } = reportData;
 
 const SECOND = 1e6;
 const PHASES = [
@@ -12,8 +11,7 @@ const PHASES = [
 ];
 const WHOLE = [overview.extent[0], Math.max(overview.extent[1], overview.extent[0] + 1e4)];
 
-const CAUSES = new Map(overview.causes.map(([name, label, colour, isLoss]) =>
-  [name, { label, colour, isLoss }]));
+const CAUSES = new Map(Object.entries(overview.causes));
 const labelOf = (cause) => CAUSES.get(cause)?.label ?? cause;
 
 function pairs(flat) {
@@ -30,58 +28,65 @@ function unpackPhases(flat) {
   return phases;
 }
 
-function unpackBlame([index, id, tenant, cause, time, span]) {
-  return { index, id: words[id], span, tenant: words[tenant], cause: words[cause], time };
+const culpritIds = new Map(Object.entries(columns.culprits));
+
+function blameIn({ numbers, texts }, row) {
+  const [span, tenant] = [words[texts.culpritSpan[row]], words[texts.culpritTenant[row]]];
+  if (!span && !tenant) return null;
+  const id = span && (culpritIds.get(span) ?? `span ${span}`);
+  return { id, span, tenant, cause: words[texts.culpritCause[row]], time: numbers.culpritTime[row] ?? 0 };
 }
 
-function unpackFigures(row) {
-  const [start, length, outcome, turnedAway, tenant, model, server, ttft, tpot, deviceTime, cost,
-    preemptions, cause, ledger, blame] = row;
-  let lost = 0;
-  for (let i = 0; i < ledger.length; i += 2) {
-    if (CAUSES.get(words[ledger[i]]).isLoss) lost += ledger[i + 1];
-  }
+const lossColumns = Object.entries(columns.ledger)
+  .filter(([cause]) => CAUSES.get(cause).isLoss).map(([, column]) => column);
+const missColumns = Object.values(columns.misses);
+
+// An entry stands for `count` rows of the files, and each of those for `weight` requests.
+const entries = columns.numbers.start.map((start, row) => {
+  const { numbers, texts } = columns;
   return {
-    start, length, turnedAway, ttft, tpot, deviceTime, cost, lost, preemptions, ledger,
-    end: start + length, outcome: words[outcome], cause: words[cause],
-    tenant: words[tenant], model: words[model], server: words[server],
-    blame: blame && unpackBlame(blame), culprit: null,
+    row, start, length: numbers.length[row], end: start + numbers.length[row],
+    count: numbers.count[row], weight: numbers.weight[row],
+    ttft: numbers.ttft[row], tpot: numbers.tpot[row],
+    inputTokens: numbers.inputTokens[row], outputTokens: numbers.outputTokens[row],
+    deviceTime: numbers.deviceTime[row], cost: numbers.cost[row],
+    lost: lossColumns.reduce((sum, column) => sum + column[row], 0),
+    preemptions: numbers.preemptions[row], turnedAway: numbers.turnedAway[row],
+    isUnusual: numbers.isUnusual[row], isJudged: numbers.isJudged[row],
+    isMissed: missColumns.some((column) => words[column[row]]),
+    outcome: words[texts.outcome[row]], cause: words[texts.cause[row]],
+    tenant: words[texts.tenant[row]], model: words[texts.model[row]],
+    server: words[texts.server[row]], prefillServer: words[texts.prefillServer[row]],
+    blame: blameIn(columns, row),
   };
-}
-
-// Those with a trace, in order of arrival. Ledger, phases, advice and facts stay flat until shown.
-const requests = rows.map((row, index) => {
-  const [figures, id, otherIds, key, flatPhases, cores, coreCount, sentence, advice, facts] = row;
-  return Object.assign(unpackFigures(figures), {
-    index, id, otherIds, key, flatPhases, cores, coreCount, sentence, advice, facts,
-    victims: [], lane: -1, phases: null, stalls: null,
-  });
 });
-rows.length = 0;
+
+// Figures come from all of the traffic, whatever the sampling. A server's are of its own half of
+// a request that was split between two nodes.
+const traffic = entries.slice(0, columns.firstByNode).filter((entry) => entry.count);
+const hasSplitRequests = columns.firstByNode < entries.length;
+const trafficByNode = hasSplitRequests ? entries.slice(columns.firstByNode) : traffic;
+// Traces that are in no figure, since sampling kept them for being bad. They do name culprits.
+const uncounted = entries.filter(({ row }) => columns.numbers.isUncounted[row])
+  .map((entry) => ({ ...entry, count: 1 }));
+
+// Those with a trace, in order of arrival. Phases, advice and facts stay flat until shown.
+const requests = reportData.requests.map((trace, index) =>
+  ({ ...entries[trace.row], ...trace, index, victims: [], lane: -1, phases: null, stalls: null, culprit: null }));
+reportData.requests = null;
 for (const request of requests) {
-  request.culprit = requests[request.blame?.index] ?? null;
+  request.culprit = (request.blame && requests[request.culpritIndex]) ?? null;
   request.culprit?.victims.push(request);
 }
+const requestsBySpan = new Map(requests.map((request) => [request.key.slice(32), request]));
 
-// Figures come from all of the traffic, whatever the sampling. Each entry stands for `scale`.
-const traffic = trafficRows?.map((row) => (Array.isArray(row) ? unpackFigures(row) : requests[row]))
-  ?? requests;
-const scaled = (amount) => amount && Math.round(amount * scale);
-if (trafficRows) {
-  // An entry with no trace knows its culprit only by the span id.
-  const bySpan = new Map(requests.map((request) => [request.key.slice(32), request]));
-  const ids = new Map(requests.map(({ blame }) => [blame?.span, blame?.id]));
-  for (const entry of traffic.filter(({ key, blame }) => !key && blame?.id)) {
-    entry.culprit = bySpan.get(entry.blame.span) ?? null;
-    entry.blame.id = entry.culprit?.id ?? ids.get(entry.blame.span) ?? entry.blame.id;
-  }
-}
-
-const timelines = overview.timelines.map(({ server, seconds }) => ({
-  server,
-  seconds: seconds.map(([start, running, waiting, kv, slow, gapLengths, gapCounts]) =>
-    ({ server, start, running, waiting, kv, slow, gapLengths, gapCounts })),
-}));
+// The engines' state in blocks of a second, or of several in a large report.
+const blocks = overview.timelines.flatMap(({ server, blocks: own }) =>
+  own.map(([start, running, waiting, kv, slow, gapLengths, gapCounts]) => {
+    const middle = start + overview.blockLength / 2;
+    return { server, start: middle, end: middle, running, waiting, kv, slow, gapLengths, gapCounts };
+  }));
+const serversWithTimeline = new Set(blocks.map(({ server }) => server));
 
 // An engine's half of a request has no outcome, which is not a failure.
 const isUnsuccessful = (request) => request.outcome !== "success" && request.outcome !== "unknown";

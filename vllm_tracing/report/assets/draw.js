@@ -208,5 +208,5 @@ function drawFrame() {
   if (state.selected) drawBlame(context, state.selected, yOf);
   context.restore();
   drawAxis(context, ticks);
-  byId("follow").setAttribute("aria-pressed", isAligned() ? !view.alignedRange : state.following);
+  byId("follow").setAttribute("aria-pressed", !state.axis);
 }

@@ -1,40 +1,51 @@
 // Figures over a set of requests. They follow analysis/figures.py, so that `explain` agrees.
 
+// A scope is a period, a tenant, a model and a server, as in `state`. Any of them can be absent.
 // A period holds the requests that were in flight at some moment of it.
-const isInPeriod = (request) => !state.period
-  || (request.start <= state.period[1] && request.end >= state.period[0]);
-const hasValue = (request, name) => !state[name] || (request[name] || NONE) === state[name];
-const isInScope = (request) => SCOPES.every((name) => hasValue(request, name));
-const isOnServer = (part) => !state.server || part.server === state.server;
+const overlaps = (stretch, period) => !period || (stretch.start <= period[1] && stretch.end >= period[0]);
+const isOnServer = (part, { server }) => !server || part.server === server || part.prefillServer === server;
+const hasLabels = (entry, scope) => isOnServer(entry, scope)
+  && (!scope.tenant || (entry.tenant || NONE) === scope.tenant)
+  && (!scope.model || (entry.model || NONE) === scope.model);
+const within = (list, scope) => list.filter((entry) => overlaps(entry, scope.period) && hasLabels(entry, scope));
+const trafficIn = (scope) => within(scope.server ? trafficByNode : traffic, scope);
 
-// The engines' seconds cover all of their traffic, so they say nothing about one tenant or model.
-const hasTokenGaps = () => timelines.length > 0 && !state.tenant && !state.model;
-const secondsInScope = () => timelines.filter(isOnServer).flatMap(({ seconds }) => seconds);
+const hasTimeline = ({ server }) => (server ? serversWithTimeline.has(server) : blocks.length > 0);
+// The engines' blocks cover all of their traffic, so they say nothing about one tenant or model.
+const hasTokenGaps = (scope) => hasTimeline(scope) && !scope.tenant && !scope.model;
+const blocksIn = ({ period, server }) => within(blocks, { period, server });
 
 const rankOf = (samples, percentile) => Math.ceil((samples * percentile) / 100);
+const COUNTS = 2 ** 14; // A value and its count are sorted as one number, which is far quicker.
 
 // By nearest rank, so that each is a value that some request really had.
-function percentiles(values) {
-  const sorted = new Float64Array(values.filter((value) => value !== null)).sort();
-  if (!sorted.length) return null;
-  const [p50, p90, p99] = [50, 90, 99].map((p) => sorted[rankOf(sorted.length, p) - 1]);
+function percentiles(list, field) {
+  const known = list.filter((entry) => entry[field] !== null);
+  if (!known.length) return null;
+  const sorted = new Float64Array(known.map((entry) => entry[field] * COUNTS + entry.count)).sort();
+  const samples = sizeOf(known);
+  let [index, seen] = [-1, 0];
+  const [p50, p90, p99] = [50, 90, 99].map((percentile) => {
+    while (seen < rankOf(samples, percentile)) seen += sorted[++index] - Math.floor(sorted[index] / COUNTS) * COUNTS;
+    return Math.floor(sorted[index] / COUNTS);
+  });
   return { p50, p90, p99 };
 }
 
 // ITL: every gap between two outputs of every request, from the engines' histograms.
 function tokenGaps(seconds) {
   const histogram = new Map();
-  let total = 0;
+  let samples = 0;
   for (const { gapLengths, gapCounts } of seconds) {
     gapLengths.forEach((length, i) => {
       histogram.set(length, (histogram.get(length) ?? 0) + gapCounts[i]);
-      total += gapCounts[i];
+      samples += gapCounts[i];
     });
   }
-  if (!total) return null;
+  if (!samples) return null;
   const lengths = [...histogram.keys()].sort((a, b) => a - b);
   const [p50, p90, p99] = [50, 90, 99].map((percentile) => {
-    let left = rankOf(total, percentile);
+    let left = rankOf(samples, percentile);
     return lengths.find((length) => (left -= histogram.get(length)) <= 0);
   });
   return { p50, p90, p99 };
@@ -43,20 +54,15 @@ function tokenGaps(seconds) {
 // A refusal takes a millisecond, and would flatter the latency.
 const served = (list) => list.filter((request) => !request.turnedAway);
 
-function latencyOf(list, seconds) {
-  const of = (field) => percentiles(served(list).map((request) => request[field]));
-  return { TTFT: of("ttft"), TPOT: of("tpot"), ITL: tokenGaps(seconds), Duration: of("length") };
+function latencyOf(list) {
+  const own = served(list);
+  return { TTFT: percentiles(own, "ttft"), TPOT: percentiles(own, "tpot"), Duration: percentiles(own, "length") };
 }
 
 // As [cause, time], the largest first.
-function timeByCause(list) {
-  const totals = new Map();
-  for (const { ledger } of list) {
-    for (let i = 0; i < ledger.length; i += 2) {
-      totals.set(ledger[i], (totals.get(ledger[i]) ?? 0) + ledger[i + 1]);
-    }
-  }
-  return [...totals].map(([word, time]) => [words[word], time]).sort((a, b) => b[1] - a[1]);
+function timeByCause(list, ledger) {
+  return Object.entries(ledger).map(([cause, column]) => [cause, total(list, ({ row }) => column[row])])
+    .filter(([, time]) => time > 0).sort((a, b) => b[1] - a[1]);
 }
 
 function groupBy(list, keyOf) {
@@ -69,34 +75,17 @@ function groupBy(list, keyOf) {
   return groups;
 }
 
-// Null if none of them has a value.
+// Over the rows that these entries stand for. Null if none of them has a value.
 function total(list, valueOf) {
   let sum = null;
-  for (const item of list) if (valueOf(item) !== null) sum += valueOf(item);
+  for (const item of list) {
+    const value = valueOf(item);
+    if (value !== null) sum += value * (item.count ?? 1);
+  }
   return sum;
 }
 
-// By each one's own share of what these requests lost.
-function culpritsOf(list) {
-  const groups = groupBy(list.filter((request) => request.blame),
-    (victim) => victim.culprit ?? culpritName(victim.blame));
-  return [...groups.values()]
-    .map((victims) => ({ victims, time: total(victims, (victim) => victim.blame.time) }))
-    .sort((a, b) => b.time - a.time);
-}
-
-// Those that cost others most come first, then the largest.
-function tenantsOf(list) {
-  return [...groupBy(list, (request) => request.tenant || NONE)]
-    .map(([name, own]) => ({
-      name,
-      requests: own.length,
-      ttft: percentiles(served(own).map((request) => request.ttft))?.p99,
-      lost: total(own, (request) => request.lost),
-      cost: total(own, (request) => request.cost),
-    }))
-    .sort((a, b) => b.cost - a.cost || b.requests - a.requests);
-}
+const sizeOf = (list, test = () => 1) => total(list, (entry) => +Boolean(test(entry))) ?? 0;
 
 // Calls onLevel(from, to, open) for each stretch of time between two of these starts and ends.
 function sweep(starts, ends, onLevel) {

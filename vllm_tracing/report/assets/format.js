@@ -5,6 +5,9 @@ const number = new Intl.NumberFormat("en-US", { maximumFractionDigits: 1 }).form
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`);
 
+// Rounded down, so that a miss never looks like the target.
+const shareMet = (share) => `${Math.floor(share * 1000 + 1e-6) / 10}%`;
+
 // The same steps as the Python side, so that the panel and its sentence agree.
 function duration(us) {
   if (us === null || us === undefined) return "–";
@@ -25,22 +28,24 @@ const zoneOffsetMs = (time) => (state.zone ? 0 : dateOf(time).getTimezoneOffset(
 const zonedText = (time) => new Date(+dateOf(time) + zoneOffsetMs(time)).toISOString();
 const day = (time) => zonedText(time).slice(0, 10);
 const clock = (time, digits = 0) => zonedText(time).slice(11, digits ? 20 + digits : 19);
-const localZoneFormat = new Intl.DateTimeFormat("en-US", { timeZoneName: "short" });
 
+// As an offset, since `explain` knows a zone's name only where that is its own.
 function localZone(time) {
-  const parts = localZoneFormat.formatToParts(dateOf(time));
-  return parts.find((part) => part.type === "timeZoneName").value;
+  const minutes = -dateOf(time).getTimezoneOffset();
+  const [hours, rest] = [Math.floor(Math.abs(minutes) / 60), Math.abs(minutes) % 60];
+  return minutes ? `UTC${minutes < 0 ? "-" : "+"}${hours}${rest ? `:${rest}` : ""}` : "UTC";
 }
 
 const zone = (time) => (state.zone ? "UTC" : localZone(time));
 const spansDays = () => day(WHOLE[0]) !== day(WHOLE[1]);
-const moment = (time) => (spansDays() ? `${day(time)} ` : "") + clock(time);
+// Where the clocks were changed, an hour comes twice.
+const zoneIfUnclear = (time) => (zone(WHOLE[0]) === zone(WHOLE[1]) ? "" : ` ${zone(time)}`);
+const moment = (time) => (spansDays() ? `${day(time)} ` : "") + clock(time) + zoneIfUnclear(time);
 
-function periodText(from, to) {
-  const digits = to - from < 10 * SECOND ? 3 : 0;
-  const [firstZone, lastZone] = [zone(from), zone(to)];
-  const first = `${day(from)} ${clock(from, digits)}${firstZone === lastZone ? "" : ` ${firstZone}`}`;
-  return `${first} to ${day(from) === day(to) ? "" : `${day(to)} `}${clock(to, digits)} ${lastZone}`;
+// Each end can be pasted after --since or --until.
+function periodText(from, to, digits) {
+  const text = (time) => `${clock(time, digits)} ${zone(time)}`;
+  return `${day(from)} ${text(from)} to ${spansDays() ? `${day(to)} ` : ""}${text(to)}`;
 }
 
 const LONG_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600,
@@ -58,12 +63,17 @@ function roundStep(least) {
 // Round times on the clock of the page's zone, about `most` of them, as [time, label].
 function clockTicks(from, to, most) {
   const step = roundStep((to - from) / Math.max(most, 1));
-  const shift = ((overview.originMs + zoneOffsetMs(from)) * 1000) % step;
   const digits = clamp(Math.ceil(6 - Math.log10(step) - 1e-9), 0, 3);
+  const tickFrom = (time, inZoneOf = time) => {
+    const shift = ((overview.originMs + zoneOffsetMs(inZoneOf)) * 1000) % step;
+    return Math.ceil((time + shift) / step) * step - shift;
+  };
   const ticks = [];
-  for (let time = Math.ceil((from + shift) / step) * step - shift; time <= to; time += step) {
+  // The next one is aligned in its own zone, which a change of the clocks moves.
+  for (let time = tickFrom(from); time <= to; time = tickFrom(time + step / 2, time + step)) {
     const label = step >= 60 * SECOND ? clock(time).slice(0, 5) : clock(time, digits);
-    ticks.push([time, label === "00:00" ? day(time) : label]);
+    const isNewZone = ticks.length && zone(time) !== zone(ticks.at(-1)[0]);
+    ticks.push([time, (label === "00:00" ? day(time) : label) + (isNewZone ? ` ${zone(time)}` : "")]);
   }
   return ticks;
 }
@@ -93,16 +103,27 @@ function shareBar(share, colour) {
   return element("div", "track", bar);
 }
 
-// Text that is cut to its room, and whole on hover.
-function cut(text) {
-  const node = element("span", "cut", text);
+// A name that may be long. It wraps, and is cut only after a few lines.
+function wrapped(text) {
+  const node = element("span", "wrapped", text);
   node.title = text;
   return node;
 }
 
-// The first column names a row, and the others hold its figures.
+// The keyboard keeps its place: on the same button, or else on the part that was drawn anew.
+function redrawPart(part, children) {
+  const label = part.contains(document.activeElement) ? document.activeElement.textContent : null;
+  part.replaceChildren(...children.filter(Boolean));
+  if (label === null) return;
+  const same = [...part.querySelectorAll("button")].find((each) => each.textContent === label);
+  if (!same) part.tabIndex = -1;
+  (same ?? part).focus({ preventScroll: true });
+}
+
+// The first column names a row, and the others hold its figures. A cell of null is left out.
 function table(headings, tableRows) {
-  const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+  const row = (tag, cells) => element("tr", "",
+    ...cells.filter((cell) => cell !== null).map((cell) => element(tag, "", cell)));
   return element("table", "", element("thead", "", row("th", headings)),
     element("tbody", "", ...tableRows.map((cells) => row("td", cells))));
 }

@@ -1,5 +1,6 @@
 // The pointer and the keyboard, on the charts and on the lanes.
 
+const WHEEL_JITTER = 4; // A touchpad strays sideways by so many pixels while it scrolls.
 const tooltip = byId("tooltip");
 
 // `onMove` gets the first, the previous and the latest event. `onClick` is for a press that stayed.
@@ -30,19 +31,19 @@ onDrag(bands, {
   onMove: (first, previous, event) => shadeAround(periodBetween(first, event)),
   onEnd(first, last) {
     if (Math.abs(last.clientX - first.clientX) < 3) shadeAround(state.period);
-    else change({ period: periodBetween(first, last), following: true, selected: null });
+    else change({ period: periodBetween(first, last), selected: null });
   },
   onCancel: () => shadeAround(state.period),
   onClick(event) {
     const time = timeOnCharts(event);
     const holds = ({ start, end }) => start <= time && time <= end;
-    const incident = incidents.filter(isOnServer).find((each) => each.kind === "bad" && holds(each));
+    const incident = incidents.find((each) => each.kind === "bad" && isOnServer(each, state) && holds(each));
     if (incident) chooseIncident(incident);
-    else readCharts(time); // A finger cannot hover.
+    readCharts(time); // A finger cannot hover.
   },
 });
 bands.addEventListener("pointermove", (event) => readCharts(timeOnCharts(event)));
-bands.addEventListener("pointerleave", () => readCharts(null));
+bands.addEventListener("pointerleave", (event) => event.pointerType === "touch" || readCharts(null));
 
 function targetOf(event) {
   const box = scroller.getBoundingClientRect();
@@ -84,8 +85,8 @@ function hover(event) {
 
 onDrag(scroller, {
   onMove(first, previous, event) {
-    // A drag that is meant to scroll should not choose a period.
-    if (!state.following || Math.abs(event.clientX - first.clientX) > 12) {
+    // A drag that is meant to scroll should not fix the axis.
+    if (state.axis || Math.abs(event.clientX - first.clientX) > 12) {
       pan(previous.clientX - event.clientX);
     }
     scroller.scrollTop += previous.clientY - event.clientY;
@@ -113,7 +114,7 @@ scroller.addEventListener("wheel", (event) => {
   if (event.ctrlKey || event.metaKey) {
     const pivot = timeAt(Math.max(targetOf(event).x, view.gutter));
     zoom(Math.exp(clamp(event.deltaY * unit, -40, 40) / 120), pivot);
-  } else if (event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY)) {
+  } else if (event.shiftKey || Math.abs(event.deltaX * unit) > Math.max(Math.abs(event.deltaY * unit), state.axis ? 0 : WHEEL_JITTER)) {
     pan((event.deltaX || event.deltaY) * unit);
   } else return;
   event.preventDefault();
@@ -130,12 +131,6 @@ function zoomByButton(factor) {
   zoom(factor, middle > view.from && middle < view.to ? middle : undefined);
 }
 
-function toggleFollowing() {
-  if (!isAligned()) change({ following: !state.following });
-  else view.alignedRange = view.alignedRange ? null : [view.from, view.to];
-  redraw();
-}
-
 const KEYS = {
   ArrowDown: () => moveSelection(1),
   ArrowUp: () => moveSelection(-1),
@@ -144,11 +139,11 @@ const KEYS = {
   "+": () => zoomByButton(0.5),
   "=": () => zoomByButton(0.5),
   "-": () => zoomByButton(2),
-  0: () => change({ period: null, following: true }),
-  f: toggleFollowing,
-  c: () => state.selected?.culprit && openRequest(state.selected.culprit),
+  0: () => change({ ...EVERYTHING, axis: null }),
+  f: () => change({ axis: state.axis ? null : [view.from, view.to] }),
+  c: () => state.selected?.blame && openCulprit(state.selected.blame, state.selected.culprit),
   "/": () => byId("search").focus(),
-  Escape: () => change({ selected: null }),
+  Escape: () => change(state.selected ? { selected: null } : { blamed: "" }),
 };
 
 addEventListener("keydown", (event) => {

@@ -1,6 +1,7 @@
 // The list beside the charts: bad periods, freezes, crashes and starts.
 
 const MOST_IDS = 12;
+const MOST_INCIDENTS = 20;
 
 const incidents = [
   ...(overview.periods ?? []).map((period, index) =>
@@ -8,19 +9,17 @@ const incidents = [
   ...overview.events.map((event) => ({ ...event, flag: event.title })),
 ].sort((a, b) => a.start - b.start);
 
-const hasSeveralServers =
-  new Set([...requests, ...traffic, ...incidents].map(({ server }) => server)).size > 1;
+const hasSeveralServers = overview.servers.length > 1;
 
-// In whole seconds, as `explain` suggests them for --since and --until.
+// To the millisecond, so that the summary counts the requests that the period's sentence does.
 function periodOf({ start, end }) {
-  const from = Math.floor(start / SECOND) * SECOND;
-  return [from, Math.max(Math.ceil(end / SECOND) * SECOND, from + SECOND)];
+  const from = Math.floor(start / 1000) * 1000;
+  return [from, Math.max(Math.ceil(end / 1000) * 1000, from + SECOND)];
 }
 
 function chooseIncident(incident) {
-  const canChoose = !byId("server").hidden && offers("server", incident.server);
-  const server = canChoose ? incident.server : "";
-  change({ period: periodOf(incident), following: true, server, selected: null });
+  const server = hasSeveralServers && offers("server", incident.server) ? incident.server : "";
+  change({ ...EVERYTHING, period: periodOf(incident), server });
 }
 
 function batchLinks({ start, end, ids, joined }) {
@@ -44,27 +43,49 @@ function eventDetails(event) {
 
 function incidentItem(incident) {
   const { kind, start, end, server } = incident;
-  const when = kind === "bad" ? `${moment(start)} to ${clock(periodOf(incident)[1])}` : moment(start);
+  const when = kind === "bad" ? `${moment(start)} to ${clock(end + SECOND - 1)}${zoneIfUnclear(end)}` : moment(start);
   const flag = element("span", `flag ${kind}`, incident.flag);
   incident.button = button("incident", () => chooseIncident(incident),
-    element("span", "heading", flag, element("b", "cut", kind === "bad" ? incident.title : ""),
-      element("span", "muted", when)),
-    element("span", "what", (hasSeveralServers ? `${server}: ` : "") + incident.what),
+    element("span", "heading", flag, kind === "bad" ? element("b", "", incident.title) : null,
+      element("span", "muted", when + (hasSeveralServers ? ` on ${server}` : ""))),
+    element("span", "what", incident.what),
     incident.why ? element("span", "why", incident.why) : null);
   return element("div", "", incident.button, kind === "bad" ? null : eventDetails(incident));
 }
 
+// The replicas that are slower than their peers, or get more load, over all of the report.
+function replicaFindings() {
+  const named = overview.replicas.filter(({ finding }) => finding);
+  if (!named.length) return [];
+  return [element("h3", "", "Replicas"), ...named.map(({ name, finding }) =>
+    button("incident finding", () => change({ ...EVERYTHING, server: name }), finding))];
+}
+
+function withoutBadPeriods() {
+  const untold = overview.unjudged.filter((server) => isOnServer({ server }, state));
+  if (overview.periods === null || (state.server && untold.length)) return "Too little traffic to tell.";
+  const none = "nothing stayed far from its usual level.";
+  return untold.length
+    ? `Too little traffic to tell on ${untold.slice(0, 4).join(", ")}. On the others, ${none}` : `None: ${none}`;
+}
+
 function renderIncidents() {
-  const listed = incidents.filter(isOnServer);
-  const none = overview.periods === null
-    ? "Too little traffic to tell: it takes over a minute's worth."
-    : "None: nothing stayed far from its usual level.";
-  byId("incident-list").replaceChildren(
+  const own = incidents.filter((incident) => isOnServer(incident, state));
+  const gravityOf = ({ kind, severity }) => severity ?? (kind === "startup" ? 0 : Number.MAX_VALUE);
+  const worst = new Set([...own].sort((a, b) => gravityOf(b) - gravityOf(a))
+    .slice(0, opened.has("incidents") ? Infinity : MOST_INCIDENTS));
+  redrawPart(byId("incident-list"), [
+    ...replicaFindings(),
     element("h3", "", "Bad periods"),
-    ...(listed.some(({ kind }) => kind === "bad") ? [] : [element("p", "muted", none)]),
-    ...listed.map(incidentItem),
+    own.some(({ kind }) => kind === "bad") ? null : element("p", "muted", withoutBadPeriods()),
+    ...own.filter((incident) => worst.has(incident)).map(incidentItem),
+    moreButton("incidents", own.length - worst.size, () => {
+      renderIncidents();
+      markChosenIncident();
+    }),
     ...overview.crashTraits.map((sentence) => element("p", "", sentence)),
-    ...(traffic.length ? [element("p", "muted", "Drag across the charts to choose any period.")] : []));
+    traffic.length ? element("p", "muted", "Drag across the charts to choose any period.") : null,
+  ]);
 }
 
 function markChosenIncident() {

@@ -7,7 +7,6 @@ const scroller = byId("scroller");
 const view = {
   lanes: [],
   matching: [], // The lanes, without a selected request that the filters would hide.
-  alignedRange: null, // Set by a zoom while every lane starts at zero.
   from: 0,
   to: 1,
   hovered: null,
@@ -18,22 +17,28 @@ const view = {
   height: 0,
 };
 
+const isEveryRequestListed = requests.length >= weightOf(traffic);
 const ANY_UNSUCCESSFUL = "unsuccessful";
 const NO_FILTERS = Object.fromEntries(FILTERS.map((name) => [name, ""]));
+const EVERYTHING = { ...NO_FILTERS, tenant: "", model: "", server: "", period: null, selected: null };
+const lossesOf = (request) => request.losses.map((word) => words[word]);
+const lostTo = (prefix) => (request) => lossesOf(request).some((cause) => cause.startsWith(prefix));
 const ROLES = {
   victim: (request) => request.blame !== null,
   culprit: (request) => request.victims.length > 0,
   preempted: (request) => request.preemptions > 0,
+  missed: (request) => request.isMissed,
 };
 // The choices of a filter that stand for several values, as [value, label, test].
 const GROUPS = {
   outcome: [[ANY_UNSUCCESSFUL, "All unsuccessful", isUnsuccessful]],
   cause: [
-    ["loss", "Any loss", (request) => CAUSES.get(request.cause)?.isLoss],
-    ["queue", "Queue, for any reason", (request) => request.cause.startsWith("queue_")],
-    ["slow_step", "Slow steps of any kind", (request) => request.cause.startsWith("slow_step_")],
+    ["loss", "Any loss", lostTo("")],
+    ["queue", "Queue, for any reason", lostTo("queue_")],
+    ["slow_step", "Slow steps of any kind", lostTo("slow_step_")],
   ],
 };
+const VALUES = { outcome: (request) => [request.outcome], cause: lossesOf };
 const ORDERS = {
   slowest: { field: "length", heading: "Duration" },
   ttft: { field: "ttft", heading: "TTFT" },
@@ -75,28 +80,26 @@ function extentOf(list) {
 }
 
 function axisFor(shown) {
-  if (isAligned()) return view.alignedRange ?? extentOf(shown);
-  if (!state.following) return state.period ?? WHOLE;
+  if (state.axis) return state.axis;
   const [from, to] = extentOf(shown);
-  if (!state.period || shown.some((request) => !isInPeriod(request))) return [from, to];
+  const isInPeriod = state.period && shown.every((request) => overlaps(request, state.period));
+  if (isAligned() || !isInPeriod) return [from, to];
   // A request that ran for minutes must not squeeze the period's own into a corner.
   const first = Math.max(from, state.period[0]);
   return [first, Math.max(Math.min(to, state.period[1]), first + SHORTEST_PERIOD)];
 }
 
-// On the clock's axis, a zoom or a pan chooses the period, so the lanes are always those in it.
+// A zoom or a pan moves only the axis. The list stays, and scrolls to where the axis has gone.
 function moveAxis(from, wanted) {
   const [first, last] = isAligned() ? extentOf(view.lanes) : WHOLE;
   const length = clamp(wanted, SHORTEST_PERIOD, last - first);
   view.from = clamp(from, first, last - length);
   view.to = view.from + length;
-  const range = [view.from, view.to];
-  if (isAligned()) {
-    view.alignedRange = range;
-    redraw();
-  } else {
-    change({ period: length < last - first ? range : null, following: false }, { gesture: "axis" });
-  }
+  change({ axis: [view.from, view.to] }, { gesture: "axis" });
+  const isOnAxis = (request) => overlaps(request, state.axis);
+  if (isAligned() || 2 * lanesInView().filter(isOnAxis).length >= lanesInView().length) return;
+  const next = view.lanes.find((request) => request.start >= view.from && isOnAxis(request));
+  if (next) scrollLanesTo(next.lane * view.lane);
 }
 
 function zoom(factor, pivot = (view.from + view.to) / 2) {
@@ -118,20 +121,39 @@ function zoomTo(request) {
 
 function testFor(name) {
   const group = GROUPS[name].find(([value]) => value === state[name]);
-  return group?.[2] ?? ((request) => request[name] === state[name]);
+  return group?.[2] ?? ((request) => VALUES[name](request).includes(state[name]));
 }
 
 function filterLanes() {
   const tests = [
-    state.period && isInPeriod,
-    SCOPES.some((name) => state[name]) && isInScope,
+    state.blamed && (({ blame }) => blame && !blame.id && blame.tenant === state.blamed),
     state.role && ROLES[state.role],
     state.cause && testFor("cause"),
     state.outcome && testFor("outcome"),
     state.slower && ((request) => request.length > state.slower * SECOND),
   ];
   const found = state.search.trim() ? findRequests(state.search) : requests;
-  view.matching = tests.filter(Boolean).reduce((list, test) => list.filter(test), found);
+  view.matching = tests.filter(Boolean).reduce((list, test) => list.filter(test), within(found, state));
+}
+
+// All that narrows the list, in words.
+function choicesInWords() {
+  const chosen = (name) => state[name] && `“${byId(name).selectedOptions[0].text}”`;
+  return [
+    state.period && "the chosen period",
+    ...SCOPES.map((name) => state[name] && `${name} ${state[name]}`),
+    ...["role", "cause", "outcome"].map(chosen),
+    state.slower && `over ${state.slower} s`,
+    state.blamed && `victims of tenant ${state.blamed}`,
+  ].filter(Boolean).join(", ");
+}
+
+function whyEmpty() {
+  const [query, choices] = [state.search.trim(), choicesInWords()];
+  const elsewhere = findRequests(state.search).length;
+  if (elsewhere) return `These hide ${count(elsewhere, "request")} with that id: ${choices}. Enter opens the first.`;
+  return `No request matches${query ? ` “${query.slice(0, 80)}”` : `: ${choices}`}.`
+    + (isEveryRequestListed ? "" : " Only those with a trace here are listed.");
 }
 
 // The selected request keeps a lane whatever the filters, so a culprit is reached without losing them.
@@ -153,13 +175,11 @@ function arrangeLanes({ keepPlace }) {
 
   const some = view.matching.length < requests.length ? `${number(view.matching.length)} of ` : "";
   byId("shown").textContent =
-    some + count(requests.length, trafficRows ? "traced request" : "request") + (isExtra ? ", and the selected one" : "");
+    some + count(requests.length, isEveryRequestListed ? "request" : "traced request")
+    + (state.blamed ? `, victims of tenant ${state.blamed}` : "") + (isExtra ? ", and the selected one" : "");
   byId("reset").hidden = FILTERS.every((name) => !state[name]);
-  byId("empty").hidden = view.lanes.length > 0;
-  const elsewhere = view.lanes.length ? 0 : findRequests(state.search).length;
-  byId("empty").textContent = elsewhere
-    ? `The period or the filters hide ${count(elsewhere, "request")} with that id. Enter opens the first.`
-    : "No request matches.";
+  byId("empty").hidden = view.matching.length > 0;
+  if (!view.matching.length) byId("empty").textContent = whyEmpty();
 }
 
 function sizeScroller() {

@@ -17,21 +17,19 @@ function isStale(part, fields) {
 }
 
 // What must keep up with a gesture.
-function renderList({ keepPlace = false } = {}) {
+function renderList() {
   for (const name of CONTROLS) if (byId(name).value !== state[name]) byId(name).value = state[name];
   const range = state.period ?? WHOLE;
-  byId("period").replaceChildren(periodText(...range),
+  const digits = state.period?.some((time) => time % SECOND) ? 3 : 0;
+  byId("period").replaceChildren(periodText(range[0], state.period ? range[1] : range[1] + SECOND - 1, digits),
     element("span", "muted", ` ${duration(range[1] - range[0])}`));
-  byId("whole").hidden = !state.period;
+  byId("whole").hidden = !choicesInWords() && !state.search;
   const isNewList = isStale("list", ["period", ...SCOPES, ...FILTERS, "order"]);
   const isNewSelection = isStale("selection", ["selected"]);
-  if (isNewList) {
-    filterLanes();
-    view.alignedRange = null;
-  }
-  if (isNewList || isNewSelection) arrangeLanes({ keepPlace: keepPlace || !isNewList });
-  if (state.selected && (isNewSelection || (isNewList && !keepPlace))) reveal(state.selected);
+  if (isNewList) filterLanes();
+  if (isNewList || isNewSelection) arrangeLanes({ keepPlace: !isNewList });
   if (isStale("panel", ["selected", "zone"])) renderPanel();
+  if (state.selected && (isNewSelection || isNewList)) reveal(state.selected);
   redraw();
 }
 
@@ -43,7 +41,7 @@ function renderFigures() {
   if (isStale("summary", ["period", ...SCOPES])) renderSummary();
   if (isStale("peak", ["period", ...SCOPES, ...FILTERS])) {
     const peak = peakInFlight(view.matching, state.period ?? WHOLE);
-    byId("peak").textContent = peak ? `up to ${number(peak)} in flight` : "";
+    byId("peak").textContent = peak ? `up to ${number(peak)}${isEveryRequestListed ? "" : " of them"} in flight` : "";
     if (!state.selected) renderPanel();
   }
 }
@@ -61,10 +59,13 @@ function change(changes, { gesture = null } = {}) {
   const goesOn = gesture && gesture === lastGesture.name && now - lastGesture.at < GESTURE_PAUSE_MS;
   lastGesture = { name: gesture, at: now };
   if (settleTimer && !goesOn) writeAddress({ replace: true });
+  // Another list needs another axis, and a search is for another request than the selected one.
+  if (["period", "order", ...SCOPES, ...FILTERS].some((name) => name in changes)) state.axis = null;
+  if ("search" in changes) state.selected = null;
   Object.assign(state, changes);
   if (!goesOn) writeAddress({ replace: false });
   byId("message").hidden = true;
-  renderList({ keepPlace: gesture === "axis" });
+  renderList();
   if (!gesture) return settle();
   // Browsers also limit how often the address may change.
   clearTimeout(settleTimer);
@@ -75,8 +76,17 @@ function bringListIntoView() {
   document.querySelector("main").scrollIntoView({ block: "nearest" });
 }
 
+// The keys then act on it.
 function openRequest(request) {
-  change({ selected: request, following: state.following || !isInPeriod(request) });
+  change({ selected: request, axis: !isAligned() && overlaps(request, state.axis) ? state.axis : null });
+  bringListIntoView();
+  scroller.focus({ preventScroll: true });
+}
+
+function openCulprit(blame, request) {
+  if (request) return openRequest(request);
+  if (blame.id) return;
+  change({ ...NO_FILTERS, blamed: blame.tenant });
   bringListIntoView();
 }
 
@@ -85,25 +95,24 @@ function followAddress() {
   settleTimer = 0;
   lastGesture = { name: null, at: 0 };
   const { view: named, problems } = readAddress();
+  const isAnotherRequest = named.selected && named.selected !== state.selected;
   Object.assign(state, named);
   byId("message").textContent = problems.join(" ");
   byId("message").hidden = !problems.length;
   renderList();
   renderFigures();
+  if (isAnotherRequest) bringListIntoView();
 }
 
-function fillChoices(name) {
-  const isScope = SCOPES.includes(name);
-  const groups = groupBy(new Set([...requests, ...traffic]),
-    (request) => request[name] || (isScope ? NONE : ""));
-  groups.delete("");
+// The most frequent come first.
+function fillChoices(name, values) {
   for (const [value, label, test] of GROUPS[name] ?? []) {
     if (requests.some(test)) byId(name).append(new Option(label, value));
   }
-  for (const [value] of [...groups].sort((a, b) => b[1].length - a[1].length)) {
-    byId(name).append(new Option(name === "cause" ? labelOf(value) : value, value));
-  }
-  byId(name).hidden = isScope && groups.size < 2;
+  const groups = [...groupBy(values, (value) => value)].sort((a, b) => b[1].length - a[1].length);
+  const labels = { cause: labelOf, server: (value) => [value, aboutServer(value)].filter(Boolean).join(": ") };
+  for (const [value] of groups) byId(name).append(new Option(labels[name]?.(value) ?? value, value));
+  byId(name).hidden = SCOPES.includes(name) && groups.length < 2;
 }
 
 function renderHeader() {
@@ -119,17 +128,24 @@ function renderHeader() {
     keys.push(["stall", "during its culprit's prefill"]);
   }
   byId("legend").append(...keys.map(([colour, label]) => element("span", "key", swatch(colour), label)));
+  if (!overview.slo) byId("role").lastElementChild.remove();
   byId("summary").hidden = !traffic.length;
-  document.querySelector("main").hidden = !requests.length;
+  // With no trace there are no lanes, but the panel can still tell of a tenant.
+  document.querySelector("main").classList.toggle("no-lanes", !requests.length);
 }
 
-for (const name of [...SCOPES, "cause", "outcome"]) fillChoices(name);
+byId("loading").remove();
+fillChoices("tenant", [...entries.map(({ tenant }) => tenant), ...(exact[0]?.tenants ?? []).map(({ name }) => name)]
+  .map((name) => name || NONE));
+fillChoices("model", entries.map(({ model }) => model || NONE));
+fillChoices("server", overview.servers.map(({ name }) => name).sort(new Intl.Collator("en", { numeric: true }).compare));
+for (const name of ["cause", "outcome"]) fillChoices(name, requests.flatMap(VALUES[name]));
 for (const name of CONTROLS) {
   const control = byId(name);
   const gesture = control.matches("input") ? name : null;
   control.addEventListener("input", () => change({ [name]: control.value }, { gesture }));
 }
-byId("reset").addEventListener("click", () => change(NO_FILTERS));
+byId("reset").addEventListener("click", () => change({ ...NO_FILTERS, selected: state.selected }));
 byId("search").addEventListener("keydown", (event) => {
   if (event.key !== "Enter") return;
   const first = view.lanes.find((request) => view.matching.includes(request));
@@ -152,4 +168,3 @@ addEventListener("resize", () => {
 renderHeader();
 measureLanes();
 followAddress();
-if (state.selected) bringListIntoView();

@@ -4,11 +4,47 @@ const MOST_VICTIMS = 20;
 const MOST_SLOWEST = 8;
 
 function linkTo(request, label, detail) {
-  const link = button("link", () => openRequest(request), element("span", "cut", label),
+  const link = button("link", () => openRequest(request), wrapped(label),
     element("span", "muted", detail));
   link.title = request ? label : `${label}: its trace is not in this report`;
   link.disabled = !request;
   return link;
+}
+
+function heading(text, onClose) {
+  const close = button("", onClose, "×");
+  close.setAttribute("aria-label", "Close");
+  return element("div", "title", element("h2", "", text), close);
+}
+
+// A tenant whose requests are to blame together: its victims, and what it sent.
+function tenantParts(tenant) {
+  const victims = within([...trafficIn(state), ...uncounted], state)
+    .filter(({ blame }) => blame && !blame.id && blame.tenant === tenant);
+  const byCause = [...groupBy(victims, ({ blame }) => blame.cause)]
+    .map(([cause, own]) => [cause, total(own, ({ blame }) => blame.time)]).sort((a, b) => b[1] - a[1]);
+  const everyone = trafficIn({ ...state, tenant: "" });
+  const sides = [true, false].map((isOwn) => everyone.filter((entry) => (entry.tenant === tenant) === isOwn));
+  const medians = (field, format) => sides.map((own) => percentiles(own, field))
+    .map((found) => (found ? format(found.p50) : "–"));
+  const sent = table(["What it sent", "It", "Others"], [
+    ["Requests", ...sides.map((own) => number(sizeOf(own)))],
+    ["Prompt tokens, p50", ...medians("inputTokens", number)],
+    ["Output tokens, p50", ...medians("outputTokens", number)],
+    ["Duration, p50", ...medians("length", duration)],
+  ]);
+  sent.id = "sent";
+  const size = sizeOf(victims);
+  const cost = size ? ` It cost each ${duration(total(byCause, ([, time]) => time) / size)} on average, `
+    + `most of it through ${labelOf(byCause[0][0])}.` : "";
+  return [
+    heading(`Tenant ${tenant}`, () => change({ blamed: "" })),
+    element("p", "sentence", `It is the culprit for ${columns.isThinned ? "about " : ""}${count(size, "request")} here.${cost}`),
+    sent,
+    offers("tenant", tenant)
+      ? button("link", () => change({ ...NO_FILTERS, tenant, order: "cost" }), "List its own requests →") : null,
+    ...(view.matching.length ? victimsPart(view.matching) : []),
+  ];
 }
 
 function startingPoints() {
@@ -42,19 +78,20 @@ function waterfall(request) {
     return phases.length ? waterfallRow(name, phases, request, marks) : [];
   });
   const parts = [element("h3", "", "Phases"), element("div", "fall", ...cells)];
-  if (request.cores.length) {
-    const cores = request.cores.flatMap((flat, index) =>
-      waterfallRow(`core ${index + 1}`, unpackPhases(flat), request));
-    const some = request.cores.length < request.coreCount ? `${request.cores.length} of ` : "";
-    parts.push(element("h3", "", some + count(request.coreCount, "engine request")),
-      element("div", "fall", ...cores));
+  if (request.parts.length) {
+    const cells = request.parts.flatMap(([name, flat]) => waterfallRow(name, unpackPhases(flat), request));
+    const some = request.parts.length < request.coreCount ? `${request.parts.length} of ` : "";
+    const title = request.coreCount ? some + count(request.coreCount, "engine request") : "Its two halves";
+    parts.push(element("h3", "", title), element("div", "fall", ...cells));
   }
   return parts;
 }
 
 function culpritPart({ blame, culprit, sentence }) {
   const name = `Culprit: ${culpritName(blame)}`;
-  const link = linkTo(culprit, name, culprit ? "Go to it →" : blame.id ? "not in the file" : "");
+  const link = blame.id
+    ? linkTo(culprit, name, culprit ? "Go to it →" : "no trace here")
+    : button("link", () => openCulprit(blame), wrapped(name), element("span", "muted", "Its victims →"));
   link.id = "to-culprit";
   if (sentence.includes(culpritName(blame))) return [link];
   const tenant = blame.id && blame.tenant ? ` Its tenant is ${blame.tenant}.` : "";
@@ -62,8 +99,8 @@ function culpritPart({ blame, culprit, sentence }) {
   return [link, element("p", "muted share", share + tenant)];
 }
 
-function victimsPart(request) {
-  const victims = [...request.victims].sort((a, b) => b.blame.time - a.blame.time);
+function victimsPart(all) {
+  const victims = [...all].sort((a, b) => b.blame.time - a.blame.time);
   const some = victims.length > MOST_VICTIMS ? `Worst ${MOST_VICTIMS} of ` : "";
   return [
     element("h3", "", some + count(victims.length, "victim")),
@@ -88,21 +125,26 @@ function factsPart({ facts, start, key }) {
 }
 
 function requestParts(request) {
-  const close = button("", () => change({ selected: null }), "×");
-  close.setAttribute("aria-label", "Close");
   const outcome = element("span", isUnsuccessful(request) ? "worse" : "", request.outcome);
-  const ledger = table(["Where its time went", "", "", ""], causeRows([request], Infinity));
-  ledger.id = "ledger";
+  const ledgers = [["ledger", "Where its time went", columns.ledger],
+    ["first-token-ledger", "Before its first token", columns.firstTokenLedger]];
+  const tables = ledgers.map(([id, title, ledger]) => {
+    const totals = timeByCause([{ row: request.row }], ledger);
+    return totals.length ? Object.assign(causeTable([title, "", ""], causeRows(totals, 1, Infinity)), { id }) : null;
+  });
+  const misses = Object.entries(columns.misses).filter(([, column]) => words[column[request.row]])
+    .map(([limit, column]) => `${limitName(limit)} (${labelOf(words[column[request.row]])})`);
   return [
-    element("div", "title", element("h2", "", request.id), close),
+    heading(request.id, () => change({ selected: null })),
     element("div", "muted", outcome, ` · ${duration(request.length)}`),
+    misses.length ? element("div", "missed worse", `Missed the SLO: ${misses.join(", ")}`) : null,
     element("p", "sentence", request.sentence),
     ...(request.blame ? culpritPart(request) : []),
     ...advicePart(request),
-    ...(request.ledger.length ? [ledger] : []),
+    ...tables,
     ...waterfall(request),
     ...factsPart(request),
-    ...(request.victims.length ? victimsPart(request) : []),
+    ...(request.victims.length ? victimsPart(request.victims) : []),
   ];
 }
 
@@ -110,7 +152,11 @@ function renderPanel() {
   const panel = byId("panel");
   // The button that was pressed is about to go, and the keyboard must not be left nowhere.
   if (panel.contains(document.activeElement)) scroller.focus({ preventScroll: true });
-  panel.replaceChildren(...(state.selected ? requestParts(state.selected) : startingPoints()));
-  panel.classList.toggle("open", state.selected !== null);
+  const parts = state.selected ? requestParts(state.selected)
+    : state.blamed ? tenantParts(state.blamed) : startingPoints();
+  panel.replaceChildren(...parts.filter(Boolean));
+  panel.classList.toggle("open", Boolean(state.selected || state.blamed));
+  // On a narrow screen the panel takes its room from the lanes.
+  if (canvas.clientHeight !== view.height) measureLanes();
   panel.scrollTop = 0;
 }

@@ -30,8 +30,8 @@ function search(query) {
     // vLLM puts a prefix such as `chatcmpl-` before the client's X-Request-Id.
     (r) => anyId(r, (id) => id.endsWith(folded)
       && (id.length === folded.length || id.length === id.indexOf("-") + 1 + folded.length)),
-    (r) => anyId(r, (id) => id.includes(folded))
-      || (isHex && (r.key.startsWith(folded) || r.key.startsWith(folded, 32))),
+    (r) => anyId(r, (id) => id.includes(folded)),
+    isHex && ((r) => r.key.startsWith(folded) || r.key.startsWith(folded, 32)),
     shortened && ((r) => anyId(r, (id) => id.startsWith(shortened[1]) && id.endsWith(shortened[2]))),
   ];
   for (const matches of tiers.filter(Boolean)) {

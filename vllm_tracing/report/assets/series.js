@@ -23,23 +23,30 @@ class Buckets {
 }
 
 function latencyChart(id, title, buckets, points) {
-  const line = (label, colour) =>
-    ({ label, colour, values: points.map((point) => point?.[label] ?? null) });
-  return { id, title, unit: "time", buckets, lines: [line("p50", "calm"), line("p99", "accent")] };
+  const line = (label, colour, isFilled) =>
+    ({ label, colour, isFilled, values: points.map((point) => point?.[label] ?? null) });
+  return { id, title, unit: "time", buckets, lines: [line("p50", "median", true), line("p99", "tail")] };
 }
 
 function requestChart(id, title, list, buckets, field, timeOf = (request) => request.start) {
-  const points = buckets.summarize(list, timeOf, (own) => percentiles(own.map((r) => r[field])));
+  const points = buckets.summarize(list, timeOf, (own) => percentiles(own, field));
   return latencyChart(id, title, buckets, points);
 }
 
-const middleOf = (second) => second.start + SECOND / 2;
+function sloChart(list, buckets) {
+  const values = buckets.summarize(list.filter((entry) => entry.isJudged), (entry) => entry.start,
+    (own) => 1 - attainmentOf(own));
+  const lines = [{ label: "missed", colour: "bad", values, isBars: true }];
+  return { id: "slo", title: "SLO", unit: "share", buckets, lines };
+}
+
+const middleOf = (block) => block.start;
 const highest = (values) => values.reduce((a, b) => (a === null || b > a ? b : a), null);
 
 // Counts are summed over the engines, and a point is its busiest second, so no spike is lost.
 function engineCharts(seconds, buckets) {
   const busiest = (field) => buckets.summarize(seconds, middleOf, (own) => highest(
-    [...groupBy(own, (second) => Math.floor(middleOf(second) / SECOND)).values()]
+    [...groupBy(own, middleOf).values()]
       .map((together) => total(together, (second) => second[field]))));
   const worst = (valueOf) => buckets.summarize(seconds, middleOf, (own) => highest(own.map(valueOf)));
   const kv = worst((second) => second.kv);
@@ -86,27 +93,28 @@ function mostInPhases(list, buckets, names) {
   return most;
 }
 
-// The charts of the scope's requests from `range[0]` to `range[1]`, for a plot of that width.
-function chartsOf(range, width) {
+// The charts of a scope's requests from `range[0]` to `range[1]`, for a plot of that width.
+function chartsOf(scope, range, width) {
   const length = range[1] - range[0];
-  const list = served(traffic.filter(isInScope));
+  const every = trafficIn({ ...scope, period: null });
+  const list = served(every);
   const arrivals = list.filter(({ start }) => start >= range[0] && start <= range[1]).length;
   const points = Math.min(Math.max(arrivals / REQUESTS_IN_A_POINT, FEWEST_POINTS), width / 4);
   const coarse = new Buckets(range, length / points);
-  const fine = new Buckets(range, Math.max((length / width) * 3, timelines.length ? SECOND : 0));
-  const seconds = secondsInScope().filter(({ start }) =>
-    start >= range[0] - 2 * coarse.step && start <= range[1] + coarse.step);
-  const gaps = new Buckets(range, Math.max(coarse.step, SECOND));
+  const fine = new Buckets(range, Math.max((length / width) * 3, hasTimeline(scope) ? overview.blockLength : 0));
+  const gaps = new Buckets(range, Math.max(coarse.step, overview.blockLength));
+  const seconds = blocksIn({ ...scope, period: [range[0] - gaps.step, range[1] + gaps.step] });
   const middleOfDecode = (request) => (request.start + (request.ttft ?? 0) + request.end) / 2;
   const charts = [
+    ...(overview.slo ? [sloChart(every, coarse)] : []),
     requestChart("ttft", "First token (TTFT)", list, coarse, "ttft"),
-    hasTokenGaps()
+    hasTokenGaps(scope)
       ? latencyChart("itl", "Token gaps (ITL)", gaps, gaps.summarize(seconds, middleOf, tokenGaps))
       : requestChart("tpot", "Per token (TPOT)", list, coarse, "tpot", middleOfDecode),
     requestChart("duration", "Duration", list, coarse, "length"),
   ];
-  if (timelines.length) return [...charts, ...engineCharts(seconds, fine)];
-  const traced = requests.filter(isInScope);
+  if (hasTimeline(scope)) return [...charts, ...engineCharts(seconds, fine)];
+  const traced = within(requests, { ...scope, period: null });
   const running = mostInPhases(traced, fine, ["prefill", "decode", "recompute"]);
   const waiting = mostInPhases(traced, fine, ["queue", "preempted"]);
   return [...charts, { ...loadChart(fine, running, waiting), note: "traced only" }];

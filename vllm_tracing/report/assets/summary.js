@@ -1,106 +1,170 @@
-// The summary of the chosen period and tenant: latency, time by cause, culprits and tenants.
+// The summary of the chosen scope: the SLO, latency, time by cause and culprits.
 
-const MOST_ROWS = 5;
 const MOST_CAUSES = 6;
-
-// Another incident would make a poor yardstick for the chosen period.
-const isUsual = (stretch) => !isInPeriod(stretch) && !(overview.periods ?? []).some((bad) =>
-  bad.server === stretch.server && stretch.start <= bad.end && stretch.end >= bad.start);
-
-function latencySummary(list, usual) {
-  const seconds = hasTokenGaps() ? secondsInScope() : [];
-  const those = (test) => seconds.filter((second) =>
-    test({ server: second.server, start: middleOf(second), end: middleOf(second) }));
-  const inside = latencyOf(list, those(isInPeriod));
-  const outside = usual.length ? latencyOf(usual, those(isUsual)) : null;
-  const tableRows = Object.entries(inside).filter(([, own]) => own).map(([name, own]) => {
-    const other = outside?.[name]?.p99;
-    const cells = [name, duration(own.p50), duration(own.p90),
-      element("b", own.p99 >= 2 * other ? "worse" : "", duration(own.p99))];
-    return outside ? [...cells, element("span", "muted", duration(other))] : cells;
-  });
-  const usualHeading = element("span", "", "Usual p99");
-  usualHeading.title = "Outside this period and every bad one";
-  const headings = ["Latency", "p50", "p90", "p99", ...(outside ? [usualHeading] : [])];
-  const unsuccessful = scaled(list.filter(isUnsuccessful).length);
-  const preempted = scaled(list.filter((request) => request.preemptions).length);
-  return [table(headings, tableRows), element("p", "counts",
-    element("b", "", count(scaled(list.length), "request")),
-    unsuccessful ? listLink({ outcome: ANY_UNSUCCESSFUL }, `${number(unsuccessful)} unsuccessful`) : null,
-    preempted ? listLink({ role: "preempted" }, `${number(preempted)} preempted`) : null)];
-}
+const MEASURES = ["TTFT", "TPOT", "ITL", "Duration"];
 
 function listLink(filters, label) {
   return button("text", () => {
-    change({ ...NO_FILTERS, ...filters, selected: null });
+    change({ ...NO_FILTERS, ...filters });
     bringListIntoView();
   }, label);
 }
 
-// The rows of a ledger, which is one request's or the mean of many.
-function causeRows(list, most, nameOf = (cause) => cut(labelOf(cause))) {
-  const totals = timeByCause(list);
+// Only traces can be listed.
+const linkIfListed = (filters, label) => (requests.length ? listLink(filters, label) : element("span", "", label));
+const limitName = (limit) => overview.slo.labels[limit] ?? limit;
+
+function sloSummary({ slo }) {
+  if (!slo) return [];
+  const tableRows = Object.entries(slo.misses).flatMap(([limit, byCause]) => {
+    const causes = Object.entries(byCause).sort((a, b) => b[1] - a[1]);
+    const all = total(causes, ([, misses]) => misses);
+    const main = causes.slice(0, 3).filter(([, misses], rank) => !rank || misses >= 0.05 * all)
+      .map(([cause, misses]) => element("div", "", `${labelOf(cause)} `, element("span", "muted", percent(misses / all))));
+    return all ? [[limitName(limit), number(all), element("div", "", ...main)]] : [];
+  });
+  const isHalves = hasSplitRequests && state.server;
+  return [
+    element("h3", "", "SLO"),
+    element("p", "met", element("b", "", shareMet(slo.attainment)), " met it", element("span", "muted", overview.slo.words)),
+    tableRows.length ? table(["Missed", "Requests", "Through"], tableRows) : null,
+    element("p", "counts",
+      slo.missed ? linkIfListed({ role: "missed" }, `${number(slo.missed)} of ${number(slo.requests)} missed`) : null,
+      slo.goodput === null ? null : `Goodput ${slo.goodput.toFixed(slo.goodput >= 10 ? 1 : 2)} a second`),
+    isHalves ? element("p", "counts muted", "This judges the node's half. Clients wait for both, and miss more.") : null,
+  ];
+}
+
+// Outside the chosen period. Another incident would make a poor yardstick, so those are left out.
+function usualLatency() {
+  const badOn = groupBy(overview.periods ?? [], ({ server }) => server);
+  const isUsual = (stretch) => !overlaps(stretch, state.period)
+    && !badOn.get(stretch.server)?.some(({ start, end }) => stretch.start <= end && stretch.end >= start);
+  const always = { ...state, period: null };
+  const list = state.period ? trafficIn(always).filter(isUsual) : [];
+  return list.length ? { ...latencyOf(list), ITL: tokenGaps(blocksIn(always).filter(isUsual)) } : null;
+}
+
+function latencySummary({ latency, requests: size, unsuccessful, preempted }) {
+  const usual = usualLatency();
+  const tableRows = MEASURES.filter((name) => latency[name]).map((name) => {
+    const [own, other] = [latency[name], usual?.[name]?.p99];
+    return [name, duration(own.p50), duration(own.p90),
+      element("b", own.p99 >= 2 * other ? "worse" : "", duration(own.p99)),
+      usual && element("span", "muted", duration(other))];
+  });
+  const usualHeading = element("span", "", "Usual p99");
+  usualHeading.title = "Outside this period and every bad one";
+  return [table(["Latency", "p50", "p90", "p99", usual && usualHeading], tableRows), element("p", "counts",
+    element("b", "", size ? count(size, "request") : `No request matches: ${choicesInWords()}.`),
+    unsuccessful ? linkIfListed({ outcome: ANY_UNSUCCESSFUL }, `${number(unsuccessful)} unsuccessful`) : null,
+    preempted ? linkIfListed({ role: "preempted" }, `${number(preempted)} preempted`) : null)];
+}
+
+// The rows of a ledger, which is one request's or the mean of so many.
+function causeRows(totals, size, most, nameOf = labelOf) {
   const whole = total(totals, ([, time]) => time);
   const shown = totals.filter(([, time]) => time >= whole * 0.005).slice(0, most);
   const rest = whole - total(shown, ([, time]) => time);
   const row = (name, time, colour) =>
-    [name, shareBar(time / whole, colour), duration(time / list.length), percent(time / whole)];
+    [name, shareBar(time / whole, colour), duration(time / size), percent(time / whole)];
   return [
-    ...shown.map(([cause, time]) => row(nameOf(cause), time, CAUSES.get(cause).colour)),
+    ...shown.map(([cause, time]) => row(element("span", "wrapped", nameOf(cause)), time, CAUSES.get(cause).colour)),
     ...(rest > 0 ? [row(element("span", "muted", "the rest"), rest, "idle")] : []),
   ];
 }
 
-function causeSummary(list) {
-  const mainCauses = new Set(list.map((request) => request.cause));
-  const nameOf = (cause) =>
-    (mainCauses.has(cause) ? listLink({ cause }, cut(labelOf(cause))) : cut(labelOf(cause)));
-  const tableRows = causeRows(list, MOST_CAUSES, nameOf);
-  return [table(["Where the time went", "", "Mean", "Share"], tableRows)];
+// The title also has the room above the bars.
+function causeTable(headings, tableRows) {
+  const node = table(headings, tableRows);
+  node.rows[0].cells[0].colSpan = 2;
+  return node;
 }
 
-function culpritSummary(list) {
-  const culprits = culpritsOf(list);
-  const tableRows = culprits.slice(0, MOST_ROWS).map(({ victims, time }) => {
-    const { blame, culprit } = victims[0];
-    const name = cut(culpritName(blame));
-    name.title += `, through ${labelOf(blame.cause)}`;
-    if (!culprit && blame.id) name.title += ". Its own trace is not in this report.";
-    let link = culprit ? button("text", () => openRequest(culprit), name) : name;
-    if (!blame.id && offers("tenant", blame.tenant)) {
-      link = button("text", () => change({ tenant: blame.tenant }), name);
-    }
-    return [link, number(scaled(victims.length)), duration(scaled(time))];
-  });
-  const victims = scaled(total(culprits, (culprit) => culprit.victims.length));
-  const note = victims
-    ? listLink({ role: "victim" }, `${count(victims, "request")} with a culprit`)
-    : element("span", "muted", "No request names a culprit.");
-  const headings = victims ? ["Culprits", "Victims", "Its share"] : ["Culprits"];
-  return [table(headings, tableRows), element("p", "counts", note)];
+function causeSummary(title, totals, size) {
+  const listed = new Set(within(requests, state).flatMap(lossesOf));
+  const nameOf = (cause) => (listed.has(cause) ? listLink({ cause }, labelOf(cause)) : labelOf(cause));
+  return totals.length ? [causeTable([title, "Mean", "Share"], causeRows(totals, size, MOST_CAUSES, nameOf))] : [];
 }
 
-// All tenants stay listed while one is chosen, for comparison and to choose another.
-function tenantSummary() {
-  const tenants = tenantsOf(traffic.filter((request) =>
-    isInPeriod(request) && hasValue(request, "model") && hasValue(request, "server")));
-  const shown = tenants.filter(({ name }, rank) => rank < MOST_ROWS || name === state.tenant);
-  const tableRows = shown.map(({ name, requests: own, ttft, lost, cost }) => {
-    const link = button("text", () => change({ tenant: name === state.tenant ? "" : name }), cut(name));
-    link.setAttribute("aria-pressed", name === state.tenant);
-    return [link, number(scaled(own)), duration(ttft), duration(scaled(lost)), duration(scaled(cost))];
+// Someone always leads the list. As in `explain`, no one is shown who would only pass for the cause.
+function whyNoCulprit({ culprits, lost }) {
+  if (!culprits.length) return "None of these requests names a culprit.";
+  const isNamed = (overview.periods ?? []).some((bad) =>
+    bad.hasCulprit && isOnServer(bad, state) && overlaps(bad, state.period));
+  if (state.period && !isNamed && total(culprits, ({ time }) => time) < overview.leastOwed * lost) {
+    return "No one: those that are named account for little of the time lost.";
+  }
+  const isNotable = ({ cause, beyondRoutine }) => !CAUSES.get(cause)?.isRoutine || beyondRoutine >= overview.notableTime;
+  return culprits.some(isNotable) ? null : "None caused more than the routine sharing of steps.";
+}
+
+// A chosen tenant's victims are other tenants' requests, so they are out of the scope.
+function victimsOfTenant() {
+  const { tenant } = state;
+  const victims = tenant ? sizeOf(trafficIn({ ...state, tenant: "" }),
+    ({ blame }) => blame && !blame.id && blame.tenant === tenant) : 0;
+  return victims ? listLink({ tenant: "", blamed: tenant }, `This tenant is the culprit for ${count(victims, "request")}`) : null;
+}
+
+function culpritSummary(summary) {
+  if (!summary.requests) return [];
+  const why = whyNoCulprit(summary);
+  const tableRows = (why ? [] : summary.culprits).map((culprit) => {
+    const request = requestsBySpan.get(culprit.span);
+    const name = wrapped(culpritName(culprit));
+    name.title += `, through ${labelOf(culprit.cause)}`;
+    if (culprit.id && !request) name.title += ". Its own trace is not in this report.";
+    const link = culprit.id && !request ? name : button("text", () => openCulprit(culprit, request), name);
+    return [link, number(culprit.victims), duration(culprit.time)];
   });
-  const more = tenants.length - shown.length;
-  return [table(["Tenants", "Requests", "TTFT p99", "Lost", "Cost others"], tableRows),
-    ...(more ? [element("p", "counts muted", `and ${number(more)} more`)] : [])];
+  const { withCulprit } = summary;
+  return [
+    why ? element("h3", "", "Culprits") : table(["Culprits", "Victims", "Its share"], tableRows),
+    element("p", "counts", why && element("span", "muted", why),
+      withCulprit ? linkIfListed({ role: "victim" }, `${count(withCulprit, "request")} with a culprit`) : null,
+      victimsOfTenant()),
+  ];
+}
+
+// A name can be any client's text, and the command may be pasted into a shell.
+const quoted = (word) => (/^[\w.,:=/+-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+
+function explainCommand() {
+  const options = [
+    ...(state.period ?? []).map((time, side) => [side ? "--until" : "--since", dateOf(time).toISOString()]),
+    ...SCOPES.filter((name) => state[name]).map((name) => ["--where", `${name}=${state[name] === NONE ? "" : state[name]}`]),
+    overview.slo ? ["--slo", overview.slo.option] : [],
+  ];
+  const parts = [["vllm-tracing", "explain", "FILE"], ...options].filter((part) => part.length);
+  // A line breaks only between options.
+  return element("code", "", ...parts.flatMap((part) => [" ", element("span", "", part.map(quoted).join(" "))]).slice(1));
+}
+
+function sourceOf(summaries) {
+  const estimate = summaries.some(({ isEstimate }) => isEstimate) ? "Estimated from a part of the requests."
+    : summaries[0].isItlEstimate && `ITL is from blocks of ${roundDuration(overview.blockLength)}.`;
+  return [
+    estimate && Object.assign(element("span", "", estimate), { id: "estimate" }),
+    estimate ? "Exact figures: " : "The same in a terminal: ",
+    explainCommand(),
+  ];
 }
 
 function renderSummary() {
-  const scope = traffic.filter(isInScope);
-  const list = scope.filter(isInPeriod);
-  byId("latency").replaceChildren(...latencySummary(list, scope.filter(isUsual)));
-  byId("causes").replaceChildren(...causeSummary(list));
-  byId("culprits").replaceChildren(...culpritSummary(list));
-  byId("tenants").hidden = byId("tenant").hidden;
-  if (!byId("tenants").hidden) byId("tenants").replaceChildren(...tenantSummary());
+  const summary = summaryOf(state);
+  // All tenants and servers stay listed while one is chosen, to compare and to choose another.
+  const [ofTenants, ofServers] = ["tenant", "server"].map((name) =>
+    (state[name] ? summaryOf({ ...state, [name]: "" }) : summary));
+  const parts = {
+    slo: sloSummary(summary),
+    latency: latencySummary(summary),
+    causes: causeSummary("Where the time went", summary.causes, summary.requests),
+    "first-token": causeSummary("Before the first token", summary.firstTokenCauses, summary.withFirstToken),
+    culprits: culpritSummary(summary),
+    tenants: byId("tenant").hidden ? [] : tenantSummary(ofTenants),
+    servers: hasSeveralServers ? serverSummary(ofServers) : [],
+    source: sourceOf([summary, ofTenants, ofServers]),
+  };
+  for (const [id, children] of Object.entries(parts)) redrawPart(byId(id), children);
 }
