@@ -74,14 +74,14 @@ def sampled(lines: list[str], keeps: bool = True) -> list[str]:
     return [_SPAN_IDS.sub(thin, line) for line in kept]
 
 
-def copies(lines: list[str], requests: int, rounds: int) -> Iterator[str]:
+def copies(lines: list[str], requests: int, rounds: int, replicas: int = REPLICAS) -> Iterator[str]:
     text = "".join(lines)
     found = list(_VARIABLE.finditer(text))
     template = _VARIABLE.sub("%s", text.replace("%", "%%"))
     times = sorted(int(match[0]) for match in found if match.lastgroup == "time")
     length_ns = math.ceil((times[-1] - times[len(times) // 500]) / 1e9) * 10**9
-    for number in range(rounds * REPLICAS):
-        turn, replica = divmod(number, REPLICAS)
+    for number in range(rounds * replicas):
+        turn, replica = divmod(number, replicas)
         shifts = {"time": turn * length_ns, "count": turn * requests}
         texts = {"id": f"{number:04x}", "host": f"replica-{replica}"}
         fields = ((match.lastgroup or "", match[0]) for match in found)

@@ -40,7 +40,7 @@ def _assert_group_agrees(own, theirs):
 
 def _assert_slo_agrees(page, own, theirs):
     for name in ("requests", "missed", "attainment", "goodput"):
-        assert own["slo"][name] == pytest.approx(theirs[name], rel=1e-4), name
+        assert own["slo"][name] == (theirs[name] and pytest.approx(theirs[name], rel=1e-4)), name
     misses = [{k: v for k, v in each["misses"].items() if v} for each in (own["slo"], theirs)]
     assert misses[0] == misses[1]
     assert page.inner_text("#slo .met b") == share_met(theirs["attainment"])

@@ -79,6 +79,16 @@ def test_a_split_request_is_one_and_each_node_has_its_half(open_report):
     expect(page.locator("#slo")).to_contain_text("Clients wait for both")
 
 
+def test_a_real_servers_recorder_shows_who_took_its_slo(open_report):
+    page = open_report(path=(path := RECORDINGS / "live.jsonl.gz"))
+    assert sorted(lanes(page)) == sorted(f"cmpl-live-{n}" for n in range(40))
+    assert rows(page, "slo")["TTFT"][1] == "queue: max_num_seqs 100%"
+    assert_agrees_with_explain(page, path)
+    page.locator("#culprits").get_by_text("tenant batch").click()
+    assert lanes(page)[0] == "cmpl-live-16"
+    assert rows(page, "sent")["Output tokens, p50"] == ["400", "20"]
+
+
 def test_live_reads_a_running_export_process(open_page, tmp_path):
     with mock.patch.dict(os.environ), running_rig(TRACE_VLLM_FILE=tmp_path / "t.jsonl") as rig:
         names = rig.serve(3)

@@ -1,6 +1,7 @@
 """Write a trace file as one self-contained HTML page, or as a trace for Perfetto."""
 
 import argparse
+import contextlib
 import dataclasses
 import os
 import sys
@@ -74,9 +75,11 @@ def _read(args: argparse.Namespace) -> tuple[Traces, Traces | None]:
         join_halves(traces)
     period = chosen_period(args, traces)
     chosen = during(where(traces, args.where), period)
-    if traces.table is by_node.table:
-        return chosen, None
-    return chosen, during(where(by_node, args.where), period)
+    if traces.table is not by_node.table:
+        # What only a whole request has, such as a hand-over, chooses no half.
+        with contextlib.suppress(BadSelection):
+            return chosen, during(where(by_node, args.where), period)
+    return chosen, None
 
 
 def run(args: argparse.Namespace) -> int:

@@ -64,6 +64,7 @@ const entries = columns.numbers.start.map((start, row) => {
 // Figures come from all of the traffic, whatever the sampling. A server's are of its own half of
 // a request that was split between two nodes.
 const traffic = entries.slice(0, columns.firstByNode).filter((entry) => entry.count);
+const about = columns.isThinned ? "about " : ""; // Goes before a count that is an estimate.
 const hasSplitRequests = columns.firstByNode < entries.length;
 const trafficByNode = hasSplitRequests ? entries.slice(columns.firstByNode) : traffic;
 // Traces that are in no figure, since sampling kept them for being bad. They do name culprits.

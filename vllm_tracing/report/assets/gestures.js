@@ -110,11 +110,12 @@ scroller.addEventListener("scroll", () => {
 });
 scroller.addEventListener("wheel", (event) => {
   const unit = event.deltaMode ? 20 : 1;
+  const [across, down] = [event.deltaX, event.deltaY].map((delta) => Math.abs(delta * unit));
   // A pinch on a touchpad arrives as Ctrl + wheel.
   if (event.ctrlKey || event.metaKey) {
     const pivot = timeAt(Math.max(targetOf(event).x, view.gutter));
     zoom(Math.exp(clamp(event.deltaY * unit, -40, 40) / 120), pivot);
-  } else if (event.shiftKey || Math.abs(event.deltaX * unit) > Math.max(Math.abs(event.deltaY * unit), state.axis ? 0 : WHEEL_JITTER)) {
+  } else if (event.shiftKey || (across > down && (state.axis || across > WHEEL_JITTER))) {
     pan((event.deltaX || event.deltaY) * unit);
   } else return;
   event.preventDefault();

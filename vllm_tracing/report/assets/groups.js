@@ -35,7 +35,8 @@ function tenantSummary(summary) {
     duration(group.lost / group.requests), shareOf(group, "deviceTime"), shareOf(group, "cost"),
   ]);
   const headings = ["Tenants", "Requests", overview.slo && "SLO met", "TTFT p99", "Lost each", "Device", "Cost others"];
-  return tenants.length ? [table(headings, tableRows), moreButton("tenants", tenants.length - shown.length, renderSummary)] : [];
+  const more = moreButton("tenants", tenants.length - shown.length, renderSummary);
+  return tenants.length ? [table(headings, tableRows), more] : [];
 }
 
 function sparkline(values, top) {
@@ -43,7 +44,8 @@ function sparkline(values, top) {
   const [picture, bars] = [make("svg"), make("path")];
   picture.setAttribute("viewBox", `0 0 ${values.length} 1`);
   picture.setAttribute("preserveAspectRatio", "none");
-  bars.setAttribute("d", values.map((value, i) => (value ? `M${i} 1v${-Math.max(value / top, 0.04)}h.85V1z` : "")).join(""));
+  const bar = (value, i) => (value ? `M${i} 1v${-Math.max(value / top, 0.04)}h.85V1z` : "");
+  bars.setAttribute("d", values.map(bar).join(""));
   picture.append(bars);
   return picture;
 }
@@ -70,18 +72,20 @@ function serverSummary(summary) {
   const range = state.period ?? WHOLE;
   const buckets = new Buckets(range, (range[1] - range[0]) / SPARK_POINTS);
   const arrivals = groupBy(within(trafficByNode, { ...state, server: "" }), (entry) => entry.server);
-  const lines = shown.map(({ name }) =>
-    buckets.summarize(arrivals.get(name) ?? [], (entry) => entry.start, (own) => percentiles(served(own), "ttft")?.p90 ?? null));
+  const p90 = (own) => percentiles(served(own), "ttft")?.p90 ?? null;
+  const lines = shown.map(({ name }) => buckets.summarize(arrivals.get(name) ?? [], ({ start }) => start, p90));
   const top = highest(lines.flat());
   const tableRows = shown.map((group, index) => {
     const replica = ranks.get(group.name) ?? {};
     return [
       element("div", "", scopeLink("server", group.name), element("small", "", aboutServer(group.name))),
-      number(group.requests), metCell(group), factor(replica.load, replica.isBusy), factor(replica.stepTime, replica.isSlow),
+      number(group.requests), metCell(group),
+      factor(replica.load, replica.isBusy), factor(replica.stepTime, replica.isSlow),
       duration(group.latency.TPOT?.p50), duration(group.latency.TTFT?.p90), sparkline(lines[index], top),
     ];
   });
   const headings = ["Servers", "Requests", overview.slo && "SLO met", hasFactors ? "Load" : null,
     hasFactors ? "Step time" : null, "TPOT p50", "TTFT p90", `Over time, up to ${duration(top)}`];
-  return servers.length ? [table(headings, tableRows), moreButton("servers", servers.length - shown.length, renderSummary)] : [];
+  const more = moreButton("servers", servers.length - shown.length, renderSummary);
+  return servers.length ? [table(headings, tableRows), more] : [];
 }

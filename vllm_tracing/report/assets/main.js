@@ -138,7 +138,8 @@ byId("loading").remove();
 fillChoices("tenant", [...entries.map(({ tenant }) => tenant), ...(exact[0]?.tenants ?? []).map(({ name }) => name)]
   .map((name) => name || NONE));
 fillChoices("model", entries.map(({ model }) => model || NONE));
-fillChoices("server", overview.servers.map(({ name }) => name).sort(new Intl.Collator("en", { numeric: true }).compare));
+fillChoices("server", overview.servers.map(({ name }) => name)
+  .sort(new Intl.Collator("en", { numeric: true }).compare));
 for (const name of ["cause", "outcome"]) fillChoices(name, requests.flatMap(VALUES[name]));
 for (const name of CONTROLS) {
   const control = byId(name);

@@ -27,7 +27,7 @@ function tenantParts(tenant) {
   const sides = [true, false].map((isOwn) => everyone.filter((entry) => (entry.tenant === tenant) === isOwn));
   const medians = (field, format) => sides.map((own) => percentiles(own, field))
     .map((found) => (found ? format(found.p50) : "–"));
-  const sent = table(["What it sent", "It", "Others"], [
+  const sent = table([`What it sent${about && ", estimated"}`, "It", "Others"], [
     ["Requests", ...sides.map((own) => number(sizeOf(own)))],
     ["Prompt tokens, p50", ...medians("inputTokens", number)],
     ["Output tokens, p50", ...medians("outputTokens", number)],
@@ -39,7 +39,7 @@ function tenantParts(tenant) {
     + `most of it through ${labelOf(byCause[0][0])}.` : "";
   return [
     heading(`Tenant ${tenant}`, () => change({ blamed: "" })),
-    element("p", "sentence", `It is the culprit for ${columns.isThinned ? "about " : ""}${count(size, "request")} here.${cost}`),
+    element("p", "sentence", `It is the culprit for ${about}${count(size, "request")} here.${cost}`),
     sent,
     offers("tenant", tenant)
       ? button("link", () => change({ ...NO_FILTERS, tenant, order: "cost" }), "List its own requests →") : null,

@@ -20,18 +20,21 @@ function sloSummary({ slo }) {
     const causes = Object.entries(byCause).sort((a, b) => b[1] - a[1]);
     const all = total(causes, ([, misses]) => misses);
     const main = causes.slice(0, 3).filter(([, misses], rank) => !rank || misses >= 0.05 * all)
-      .map(([cause, misses]) => element("div", "", `${labelOf(cause)} `, element("span", "muted", percent(misses / all))));
+      .map(([cause, misses]) =>
+        element("div", "", `${labelOf(cause)} `, element("span", "muted", percent(misses / all))));
     return all ? [[limitName(limit), number(all), element("div", "", ...main)]] : [];
   });
   const isHalves = hasSplitRequests && state.server;
   return [
     element("h3", "", "SLO"),
-    element("p", "met", element("b", "", shareMet(slo.attainment)), " met it", element("span", "muted", overview.slo.words)),
+    element("p", "met", element("b", "", shareMet(slo.attainment)), " met it",
+      element("span", "muted", overview.slo.words)),
     tableRows.length ? table(["Missed", "Requests", "Through"], tableRows) : null,
     element("p", "counts",
       slo.missed ? linkIfListed({ role: "missed" }, `${number(slo.missed)} of ${number(slo.requests)} missed`) : null,
       slo.goodput === null ? null : `Goodput ${slo.goodput.toFixed(slo.goodput >= 10 ? 1 : 2)} a second`),
-    isHalves ? element("p", "counts muted", "This judges the node's half. Clients wait for both, and miss more.") : null,
+    isHalves &&
+      element("p", "counts muted", "This judges the node's half. Clients wait for both, and miss more."),
   ];
 }
 
@@ -53,7 +56,7 @@ function latencySummary({ latency, requests: size, unsuccessful, preempted }) {
       element("b", own.p99 >= 2 * other ? "worse" : "", duration(own.p99)),
       usual && element("span", "muted", duration(other))];
   });
-  const usualHeading = element("span", "", "Usual p99");
+  const usualHeading = element("span", "", `Usual p99${columns.isThinned ? " ≈" : ""}`);
   usualHeading.title = "Outside this period and every bad one";
   return [table(["Latency", "p50", "p90", "p99", usual && usualHeading], tableRows), element("p", "counts",
     element("b", "", size ? count(size, "request") : `No request matches: ${choicesInWords()}.`),
@@ -69,7 +72,7 @@ function causeRows(totals, size, most, nameOf = labelOf) {
   const row = (name, time, colour) =>
     [name, shareBar(time / whole, colour), duration(time / size), percent(time / whole)];
   return [
-    ...shown.map(([cause, time]) => row(element("span", "wrapped", nameOf(cause)), time, CAUSES.get(cause).colour)),
+    ...shown.map(([cause, time]) => row(nameOf(cause), time, CAUSES.get(cause).colour)),
     ...(rest > 0 ? [row(element("span", "muted", "the rest"), rest, "idle")] : []),
   ];
 }
@@ -95,7 +98,8 @@ function whyNoCulprit({ culprits, lost }) {
   if (state.period && !isNamed && total(culprits, ({ time }) => time) < overview.leastOwed * lost) {
     return "No one: those that are named account for little of the time lost.";
   }
-  const isNotable = ({ cause, beyondRoutine }) => !CAUSES.get(cause)?.isRoutine || beyondRoutine >= overview.notableTime;
+  const isNotable = ({ cause, beyondRoutine }) =>
+    !CAUSES.get(cause)?.isRoutine || beyondRoutine >= overview.notableTime;
   return culprits.some(isNotable) ? null : "None caused more than the routine sharing of steps.";
 }
 
@@ -104,7 +108,8 @@ function victimsOfTenant() {
   const { tenant } = state;
   const victims = tenant ? sizeOf(trafficIn({ ...state, tenant: "" }),
     ({ blame }) => blame && !blame.id && blame.tenant === tenant) : 0;
-  return victims ? listLink({ tenant: "", blamed: tenant }, `This tenant is the culprit for ${count(victims, "request")}`) : null;
+  const label = `This tenant is the culprit for ${about}${count(victims, "request")}`;
+  return victims ? listLink({ tenant: "", blamed: tenant }, label) : null;
 }
 
 function culpritSummary(summary) {
@@ -133,12 +138,14 @@ const quoted = (word) => (/^[\w.,:=/+-]+$/.test(word) ? word : `'${word.replaceA
 function explainCommand() {
   const options = [
     ...(state.period ?? []).map((time, side) => [side ? "--until" : "--since", dateOf(time).toISOString()]),
-    ...SCOPES.filter((name) => state[name]).map((name) => ["--where", `${name}=${state[name] === NONE ? "" : state[name]}`]),
+    ...SCOPES.filter((name) => state[name])
+      .map((name) => ["--where", `${name}=${state[name] === NONE ? "" : state[name]}`]),
     overview.slo ? ["--slo", overview.slo.option] : [],
   ];
   const parts = [["vllm-tracing", "explain", "FILE"], ...options].filter((part) => part.length);
   // A line breaks only between options.
-  return element("code", "", ...parts.flatMap((part) => [" ", element("span", "", part.map(quoted).join(" "))]).slice(1));
+  const spans = parts.map((part) => element("span", "", part.map(quoted).join(" ")));
+  return element("code", "", ...spans.flatMap((span) => [" ", span]).slice(1));
 }
 
 function sourceOf(summaries) {
