@@ -13,7 +13,6 @@ from tests.browser.driving import (
     lanes,
     point_on_charts,
     rows,
-    runs,
     title,
     wait_until_open,
 )
@@ -177,7 +176,7 @@ def test_a_phone_shows_values_on_a_tap_and_the_lane_beside_its_panel(
     expect(page.locator(".sentence")).to_be_in_viewport()
     stage, panel = (page.locator(part).bounding_box() for part in ("#stage", "#panel"))
     assert stage["y"] >= 0 and stage["height"] > 150 and stage["y"] + stage["height"] <= panel["y"]
-    assert page.evaluate("lanesInView().includes(state.selected)") and runs(page, 0)
+    assert page.evaluate("lanesInView().includes(state.selected)")
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

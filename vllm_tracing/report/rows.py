@@ -10,7 +10,7 @@ from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.model import Request
 from vllm_tracing.analysis.wording import escape
-from vllm_tracing.schema.causes import HANDOVER, NO_LOSS, SHARED_STEPS, threshold
+from vllm_tracing.schema.causes import HANDOVER, NO_LOSS, threshold
 from vllm_tracing.schema.core import Phase
 
 _MOST_CORES = 16
@@ -93,7 +93,8 @@ def _losses(request: Request) -> set[str]:
         told |= {cause for cause, seconds in verdict.ledger.items() if seconds >= least}
     if culprit := verdict.culprit:
         # A culprit's share can be spread over several small losses.
-        least = culprit.seconds / 5
-        told |= {c for c, s in verdict.ledger.items() if s >= least and c not in SHARED_STEPS}
+        is_spread = culprit.seconds > verdict.ledger.get(culprit.cause or "", 0.0)
+        least = min(culprit.seconds / 5, 0.001) if is_spread else culprit.seconds / 5
+        told |= {c for c, s in verdict.ledger.items() if s >= least and c != "others_decode"}
         told.add(culprit.cause or "unknown")
     return told - NO_LOSS
