@@ -199,6 +199,18 @@ def test_no_flag_hides_another(open_report):
     assert marks == page.locator(".band").count() > len(starts)
 
 
+def test_many_replicas_bands_at_one_time_are_one(open_report, tmp_path):
+    def server(n):
+        freeze = engine_span(names.FREEZE_SPAN, 20 + n, 40, {"vllm.freeze.id": str(n)})
+        return tracefile.text_of([decided("r"), freeze], {"host.name": f"host-{n}"})
+
+    (path := tmp_path / "fleet.jsonl").write_text("".join(map(server, range(12))))
+    page = open_report(path=path)
+    expect(page.locator(".band.freeze")).to_have_count(1)
+    page.get_by_text("and 4 more").click()
+    expect(page.locator(".incident")).to_have_count(24)
+
+
 def test_an_hour_that_comes_twice_is_told_apart(open_report):
     change = 1_825_567_200 - EPOCH_NS // 10**9  # New York's clocks go from 02:00 back to 01:00.
     freezes = [

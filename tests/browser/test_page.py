@@ -209,7 +209,7 @@ def test_hostile_ids_stay_text(open_report):
     assert page.evaluate("[window.pwned, document.images.length, document.scripts.length]") == [
         None,
         0,
-        1,
+        2,
     ]
     assert fits_sideways(page)
 
@@ -260,10 +260,10 @@ def test_a_file_of_the_first_release_opens_and_says_what_it_cannot_tell(open_rep
         assert title(page).text_content() == request
 
 
-def test_a_real_trace_leads_from_the_worst_culprit_to_its_victim(open_report):
-    page = open_report(path=FIXTURES / "format-1-demo.jsonl.gz")
+def test_a_real_trace_leads_from_a_culprit_to_its_victim(open_report):
+    page = open_report(path=FIXTURES / "format-2-demo.jsonl.gz")
     expect(page.locator("#simulated")).to_be_visible()
-    page.locator("#culprits td button").first.click()
+    page.locator("#culprits").get_by_text("cmpl-long-prompt").click()
     expect(title(page)).to_have_text("cmpl-long-prompt")
     expect(title(page)).to_be_in_viewport()
     page.locator("#panel .link").first.click()

@@ -142,12 +142,23 @@ function shadeAround(period) {
   place(shades[1], period[1], Infinity);
 }
 
+// The bands of many replicas at one time would hide the charts.
+function merged(spans) {
+  const joined = [];
+  for (const [from, to] of spans.sort((a, b) => a[0] - b[0])) {
+    if (joined.length && from <= joined.at(-1)[1]) joined.at(-1)[1] = Math.max(joined.at(-1)[1], to);
+    else joined.push([from, to]);
+  }
+  return joined;
+}
+
 function renderMarks() {
   const marks = incidents.filter((incident) => isOnServer(incident, state) && overlaps(incident, chartRange));
   const spanOf = ({ kind, start, end }) => (kind === "startup" || kind === "crash" ? [end, end] : [start, end]);
   crosshair.hidden = true;
   bands.replaceChildren(
-    ...marks.map((mark) => place(element("div", `band ${mark.kind}`), ...spanOf(mark))),
+    ...[...groupBy(marks, ({ kind }) => kind)].flatMap(([kind, own]) =>
+      merged(own.map(spanOf)).map((span) => place(element("div", `band ${kind}`), ...span))),
     ...shades, crosshair);
   shadeAround(state.period);
   const leftOf = (mark) => clamp(shareOfCharts(spanOf(mark)[0]), 0, 1) * bands.clientWidth;
@@ -160,7 +171,8 @@ const MOST_SHIFT = 60;
 
 // A flag moves aside for the one before it. Where that would take it too far, one stands for both.
 function placeFlags(marks, leftOf) {
-  const label = (own) => own[0].flag + (own.length > 1 ? ` +${own.length - 1}` : "");
+  const leadOf = (own) => own.find(({ kind }) => kind !== "startup") ?? own[0];
+  const label = (own) => leadOf(own).flag + (own.length > 1 ? ` +${own.length - 1}` : "");
   const widthOf = (own) => label(own).length * FLAG_LETTER + FLAG_EDGES;
   const groups = [];
   for (const mark of marks) {
@@ -172,7 +184,8 @@ function placeFlags(marks, leftOf) {
   }
   return groups.map(({ left, own }) => {
     const all = { start: own[0].start, end: highest(own.map(({ end }) => end)), server: "" };
-    const flag = button(`flag ${own[0].kind}`, () => chooseIncident(own.length > 1 ? all : own[0]), label(own));
+    const flag = button(`flag ${leadOf(own).kind}`,
+      () => chooseIncident(own.length > 1 ? all : own[0]), label(own));
     flag.title = own.slice(0, 12).map((mark) => `${moment(mark.start)} ${mark.title}`).join("\n");
     flag.style.left = `${Math.min(left, bands.clientWidth - widthOf(own))}px`;
     return flag;
