@@ -11,6 +11,7 @@ import pytest
 from tests.tools import processes, tracefile
 from tests.tools.pages import readable
 from vllm_tracing import timeline
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.cli.output import REPORT, write
 from vllm_tracing.schema import names
 from vllm_tracing.schema.steps import EngineSecond
@@ -73,7 +74,7 @@ def test_a_failure_leaves_the_earlier_report(tmp_path):
     (report := tmp_path / "report.html").write_text(
         earlier := "<!doctype html><title>vLLM requests"
     )
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(Refused, match="No space"):
         write(str(report), REPORT, chunks())
     assert (report.read_text(), os.listdir(tmp_path)) == (earlier, ["report.html"])
 

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import sys
 
-from vllm_tracing.analysis.errors import BadSelection, UnreadableFile
+from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.handover import join_halves
 from vllm_tracing.analysis.investigation import during
 from vllm_tracing.analysis.model import Traces
@@ -15,7 +15,7 @@ from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
-from vllm_tracing.cli.terminal import Progress, Terminal, error
+from vllm_tracing.cli.terminal import Progress, Terminal
 from vllm_tracing.cli.trace_files import (
     add_file_arguments,
     add_period_arguments,
@@ -56,7 +56,7 @@ def write_report(
     slo: Slo | None = None,
     by_node: Traces | None = None,
 ) -> None:
-    """Raises OSError."""
+    """Raises Refused."""
     with Progress("Writing the report") as progress:
         chunks = (
             perfetto(traces, progress.update)
@@ -84,19 +84,10 @@ def _read(args: argparse.Namespace) -> tuple[Traces, Traces | None]:
 
 def run(args: argparse.Namespace) -> int:
     path = args.output or ("report.perfetto.json" if args.perfetto else "report.html")
-    try:
-        output.check(path, output.REPORT)
-        traces, by_node = _read(args)
-        slo = chosen_slo(args, traces)
-        write_report(traces, path, for_perfetto=args.perfetto, slo=slo, by_node=by_node)
-    except (UnreadableFile, BadSelection) as problem:
-        error(str(problem))
-        return 1
-    except BrokenPipeError:
-        raise
-    except OSError as problem:
-        error(output.refusal(path, problem))
-        return 1
+    output.check(path, output.REPORT)
+    traces, by_node = _read(args)
+    slo = chosen_slo(args, traces)
+    write_report(traces, path, for_perfetto=args.perfetto, slo=slo, by_node=by_node)
     if path != output.STDOUT:
         # Not on stdout, which the path may name.
         terminal = Terminal(sys.stderr)
