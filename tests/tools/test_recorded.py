@@ -133,3 +133,8 @@ def test_the_hand_over_agrees_with_the_clients_clock(tool):
 )
 def test_what_was_staged_on_the_decode_node_is_explained(tool, words, expected):
     assert expected in tool("explain", *NODES, *words).prose
+
+
+def test_a_culprit_in_a_file_without_verdicts_is_not_called_routine(tool):
+    prose = tool("explain", FIXTURES / "format-1-demo.jsonl.gz").prose
+    assert "Culprit Victims Its share Through cmpl-long-prompt" in prose

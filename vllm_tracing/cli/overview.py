@@ -198,7 +198,8 @@ def _culprits(summary: Summary, terminal: Terminal) -> list[str]:
         return ["  No one: those that are named account for little of the time lost."]
     if not summary.culprits:
         return ["  No request names a culprit."] if summary.figures.requests else []
-    if not any(culprit.is_notable for culprit in summary.culprits):
+    # Without verdicts, there is no telling what was routine.
+    if summary.figures.unusual is not None and not any(c.is_notable for c in summary.culprits):
         return ["  None caused more than the routine sharing of steps."]
     rows = []
     for culprit in summary.culprits:
