@@ -44,19 +44,20 @@ def join_halves(traces: Traces) -> None:
 def _linked(table: Table) -> Pairs:
     """By `vllm.split.id`."""
     names = ("split_id", "split_role", "outcome", "start_ns", "end_ns")
-    links, roles, outcomes, starts, ends = (table.columns[name].tolist() for name in names)
+    rows = np.flatnonzero(table.columns["split_id"].astype(bool))
+    links, roles, outcomes, starts, ends = (table.columns[name][rows].tolist() for name in names)
     prefills: defaultdict[str, list[int]] = defaultdict(list)
     decodes: list[int] = []
-    for row in np.flatnonzero(table.columns["split_id"].astype(bool)).tolist():
-        (prefills[links[row]] if roles[row] == "prefill" else decodes).append(row)
+    for at, role in enumerate(roles):
+        (prefills[links[at]] if role == "prefill" else decodes).append(at)
     pairs = []
     # A proxy can try several decode nodes with one KV cache. The client got the one that answered.
-    for decode in sorted(decodes, key=lambda row: outcomes[row] != "success"):
+    for decode in sorted(decodes, key=lambda at: outcomes[at] != "success"):
         if 0 < len(candidates := prefills[links[decode]]) <= _MOST_NAMESAKES:
-            gap, prefill = min([(abs(starts[decode] - ends[row]), row) for row in candidates])
+            gap, prefill = min([(abs(starts[decode] - ends[at]), at) for at in candidates])
             if gap <= _LINKED_NEAR_SECONDS * 1e9:
                 candidates.remove(prefill)
-                pairs.append((prefill, decode))
+                pairs.append((int(rows[prefill]), int(rows[decode])))
     return pairs
 
 

@@ -68,7 +68,8 @@ def _refusing(path: str) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as problem:
-        raise Refused(refusal(path, problem)) from None
+        why = problem.strerror or problem
+        raise Refused(f"Cannot write {path}: {why}. Choose another name with -o.") from None
 
 
 def check(path: str, kind: Kind) -> None:
@@ -114,10 +115,6 @@ def _write(path: str, chunks: Iterable[bytes]) -> None:
             with _opener(path)(draft, "wb") as file:
                 file.writelines(chunks)
             os.replace(draft, target)
-
-
-def refusal(path: str, problem: OSError) -> str:
-    return f"Cannot write {path}: {problem.strerror or problem}. Choose another name with -o."
 
 
 def _opener(path: str) -> Callable[[str, str], Any]:
