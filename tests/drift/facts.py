@@ -7,7 +7,7 @@ from vllm_tracing.schema import names
 
 MEASURED = "a time"  # These differ from run to run, so only their presence is compared.
 _TIMES = (
-    *("vllm.time.", "gen_ai.latency.", "vllm.stall.", "vllm.preprocess."),
+    *("vllm.time.", "gen_ai.latency.", "vllm.stall.", "vllm.preprocess.", "vllm.time_per_"),
     *("gen_ai.response.time_to_first_chunk", "vllm.stream.longest_gap", "vllm.cache.miss.age"),
 )
 # Whether these are there depends on how fast the run happened to be.

@@ -27,7 +27,7 @@ EITHER = (
     *("scope.request", "scope.raw_request", "Error.parameter", "SamplingParams.extra_args"),
     *("ErrorResponse.error", "ErrorInfo.message", "ErrorInfo.param"),
     *(".manager_config", "ManagerConfig.manager_cls", "ManagerConfig.params", ".sliding_window"),
-    *("KVCacheGroup.block_size", "VllmConfig.compilation_config"),
+    *("KVCacheGroup.block_size", "VllmConfig.compilation_config", "KVCacheManager.coordinator"),
 )
 # Only some releases or requests have these, so that their absence is no news.
 MAY_VANISH = (
@@ -46,7 +46,7 @@ MAY_VANISH = (
     *("KVCacheGroupSpec.kv_cache_spec", "SpeculativeConfig.max_num_new_slots_for_drafting"),
     *("ParallelConfig.distributed_executor_backend", "Namespace.api_key", "Error.parameter"),
     *("EngineCoreRequest.mm_features", "EngineCoreRequest.priority"),
-    *("SamplingParams.structured_outputs", "KVCacheManager.coordinator", ".single_type_managers"),
+    *("SamplingParams.structured_outputs", ".single_type_managers"),
     *("Request.has_failed_kv_load", "Request.num_stale_output_tokens", "Executor._max_workers"),
     *("Request.prefix_cache_hit_limit", "Request.shared_prefix_boundary"),
     *("Scheduler._ec_transfer_pending", "Scheduler.num_prefill_lookahead"),
@@ -65,7 +65,7 @@ ANY_TYPE = (
     *("BatchRequestInput.body", "BatchRequestOutput.error", "StructuredOutputsParams.grammar"),
     *EITHER,
 )
-TAKE_ANY_ARGUMENT = ("JSONResponse.render", "LLMEngine.add_request")
+TAKE_ANY_ARGUMENT = ("JSONResponse.render", "LLMEngine.add_request", "Scheduler._free_blocks")
 # Without one of these, one side of the trace or its phases are lost.
 HOLD_THE_TRACE_TOGETHER = (
     *("Request.request_id", "Request.trace_headers", "Request.num_output_tokens"),
@@ -89,8 +89,9 @@ SEEN_FROM_THE_ENGINE = {
     ),
 }
 # Read only after what these small engines cannot stage: an output that carries an error, media,
-# reasoning, a pipeline, and throttled prefills.
-NOT_REACHED = {"code", "modality", "reasoning_tokens", "scheduler", "prefill_capacity_bound"}
+# reasoning, a pipeline, and throttled or held prefills.
+NOT_REACHED = {"code", "modality", "reasoning_tokens", "scheduler"}
+NOT_REACHED |= {"prefill_capacity_bound", "hold"}
 
 
 @pytest.fixture(scope="module")
