@@ -181,7 +181,7 @@ def test_the_finish_and_a_callers_trace_are_named(explain):
 def test_an_unknown_outcome_is_no_failure_and_routine_sharing_no_own_work(explain):
     verdict = {"vllm.cause.name": "own_decode"}
     shared = tracefile.decided("a", lost={"others_decode": 5}, values=verdict, outcome="unknown")
-    assert "5.00 s routine sharing of steps" in explain([shared]).prose
+    assert "5.00 s routine sharing" in explain([shared]).prose
     assert "tiny-model 1 105 ms" in explain([shared], "--by", "model").prose
 
 

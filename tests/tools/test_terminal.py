@@ -126,7 +126,7 @@ def test_nothing_is_read_as_markup():
     text, terminal = r"[bold]a[/] :smile: [/x] \[ {0} 'b' 12 http://c", Terminal(Screen())
     for lines in (terminal.wrap(text), terminal.flow([text]), terminal.table((), [[text]], "<")):
         assert lines == [f"  {text}"]
-    assert terminal.table([text], [], "<") == [f"  {terminal.paint(text, 'dim')}"]
+    assert terminal.table([text], [["a"]], "<")[0] == f"  {terminal.paint(text, 'dim')}"
     with terminal.screen() as show:
         show([text])
     assert text in terminal.stream.getvalue()

@@ -172,7 +172,7 @@ def _cache(figures: Figures, terminal: Terminal) -> list[str]:
 def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
     rows = [
         [
-            terminal.text(request.id, max(terminal.width - 76, 18)),
+            terminal.text(request.id, max(terminal.width - 72, 18)),
             clock(request.start_ns),
             duration(request.seconds),
             duration(request.verdict.lost),
@@ -189,7 +189,7 @@ def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
 def _main_cause(request: Request) -> str:
     """Beside a loss of most of its time, "own decode" would read as a contradiction."""
     if is_mostly_shared(request):
-        return "routine sharing of steps"
+        return "routine sharing"
     return cause_named(request.verdict.cause or "").label
 
 

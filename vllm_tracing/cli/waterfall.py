@@ -6,7 +6,7 @@ from vllm_tracing.analysis.diagnosis import Advice, diagnose
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.model import Core, Handover, Request
 from vllm_tracing.analysis.wording import count, duration, moment, percent
-from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
+from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, width_of
 from vllm_tracing.schema.causes import HANDOVER, cause_named, threshold
 from vllm_tracing.schema.core import Phase
 from vllm_tracing.schema.names import TIME_PARTS
@@ -166,7 +166,9 @@ def _relations(request: Request, terminal: Terminal) -> list[str]:
                 f"span {request.culprit.span_id}" if request.culprit else "not in the file"
             )
         details = terminal.paint(terminal.text(f"({', '.join(about)})"), "dim")
-        lines += ["", f"  Culprit: {terminal.paint(name, 'bold')} {details}"]
+        line = f"  Culprit: {terminal.paint(name, 'bold')}"
+        fits = width_of(f"{line} {details}") <= terminal.width
+        lines += ["", f"{line} {details}"] if fits else ["", line, f"    {details}"]
     if request.victims:
         rows = [
             [terminal.text(victim.id, 48), duration(victim.blame.seconds), victim.span_id]
