@@ -167,3 +167,10 @@ def test_a_damaged_column_costs_only_its_own_rows(tool, tmp_path, column):
     found = tool("explain", write(tmp_path / "log", [first, second]), "--json").json
     assert found["requests"] == 100 and "1 malformed span" in found["warnings"][0]
     assert found["latency"]["duration"]["p50"] == pytest.approx(2.11)
+
+
+def test_traces_whose_rows_are_late_are_decoded_and_count_once(files, monkeypatch):
+    monkeypatch.setattr("vllm_tracing.analysis.reader._MOST_UNLOGGED", 500)
+    traces = read_traces([files["100%"]], skim=True)
+    assert traces.briefs and traces.requests and not traces.warnings
+    assert traces.table.size == traces.traced == 600
