@@ -141,10 +141,12 @@ def test_stalls_leave_the_balance_alone():
 
 
 def test_a_sudden_slowdown_is_no_drift_though_its_short_steps_are_not_slow():
+    rng = random.Random(1)
+
     def steps(rounds, factor):
         for tokens in [300, 600, 1200, 2400, 4800] * rounds:
             yield decoding(8), factor * 0.005
-            yield with_prefill(tokens), factor * (0.005 + tokens * 1e-4)
+            yield with_prefill(tokens), factor * rng.uniform(0.005, 0.006) + factor * tokens * 1e-4
 
     _, timings = timed([*steps(40, 1), *steps(3, 2)])
     assert [timing.excess is not None for timing in timings[-30:]] == [False, True] * 15
