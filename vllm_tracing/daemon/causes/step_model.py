@@ -247,13 +247,16 @@ class StepModel:
         drift = self._drift
         usual = median(map(self._ratio, samples.recent))
         drift.append(max(self._ratio(seen), 1e-9) / max(usual, 1e-9))
-        if len(drift) == _DRIFT_STEPS and self.is_settled:
-            factor = median(drift)
-            # A larger change came suddenly: it makes slow steps, and may soon be over.
-            is_gradual = _DRIFT < max(factor, 1 / factor) < 1 + _SLOW_SHARE
-            if is_gradual and (min(drift) > 1 or max(drift) < 1):
-                current = {*self._recent, *list(self._recent_prefills)[1 - _DRIFT_STEPS :]}
-                self._rescale(factor, current)
+        if len(drift) < _DRIFT_STEPS or not self.is_settled:
+            return
+        _, low, *_, high, _ = sorted(drift)
+        factor = median(drift)
+        size = max(factor, 1 / factor)
+        # A larger change makes slow steps and may soon be over, so it waits until the fit fails.
+        is_due = size < 1 + _SLOW_SHARE or self.problem == POOR_FIT
+        if size > _DRIFT and is_due and not low <= 1 <= high:
+            current = {*self._recent, *list(self._recent_prefills)[1 - _DRIFT_STEPS :]}
+            self._rescale(factor, current)
 
     def _rescale(self, factor: float, current: Collection[Observation] = ()) -> None:
         """Brings the earlier steps to the present speed, which the `current` ones have already."""
