@@ -24,7 +24,9 @@ def test_a_conversation_has_the_clients_times_and_the_responses_cached_tokens(op
         time.sleep(THINKING_SECONDS)
         messages.append({"role": "user", "content": f"And what comes after stop {number}? " * 4})
         sent = time.monotonic()
-        answer = opted_in.chat(messages, max_tokens=8, headers=headers, caller=caller).json
+        answer = opted_in.chat(
+            messages, max_tokens=8, user="traveller", headers=headers, caller=caller
+        ).json
         times.append((sent, time.monotonic()))
         messages.append(
             {"role": "assistant", "content": answer["choices"][0]["message"]["content"]}
