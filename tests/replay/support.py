@@ -24,7 +24,7 @@ SEEN = {"sequences": [1, 16], "tokens": [1, 2048], "attention": [0, 1e7], "conte
 
 
 def engine(index=0, *, problem=None, curve=CURVE, launch=None, balance=None, **settings):
-    config = {names.CONFIG_PREFIX + name: value for name, value in (SETTINGS | settings).items()}
+    config = {f"vllm.config.{name}": value for name, value in (SETTINGS | settings).items()}
     model = {
         "vllm.step_model.curve": json.dumps(curve.as_dict()),
         "vllm.step_model.launch": launch and json.dumps(launch),

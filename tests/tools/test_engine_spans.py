@@ -72,7 +72,7 @@ def test_a_damaged_timeline_is_a_warning(explain):
 
 
 def started(**settings):
-    values = {names.CONFIG_PREFIX + name: value for name, value in settings.items()}
+    values = {f"vllm.config.{name}": value for name, value in settings.items()}
     return engine_span(names.STARTUP_SPAN, -5000, -4960, values | {"vllm.version": "0.35.0"})
 
 

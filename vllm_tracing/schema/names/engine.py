@@ -12,7 +12,6 @@ FREEZE_SPAN = "vllm.engine.freeze"
 CRASH_SPAN = "vllm.engine.crash"
 TIMELINE_SPAN = "vllm.engine.timeline"
 STEP_MODEL_SPAN = "vllm.engine.step_model"
-CONFIG_PREFIX = "vllm.config."
 
 
 STARTUP_STAGES = {
