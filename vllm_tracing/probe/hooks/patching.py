@@ -105,6 +105,9 @@ class _Method(_Function):
     copied without its wrapper, and the actor would run it unobserved.
     """
 
+    # The default. Left unsaid, it costs wrapt an AttributeError each time that it binds.
+    __bound_function_wrapper__ = wrapt.BoundFunctionWrapper
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _bind(self, instance, owner)
 
