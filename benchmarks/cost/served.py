@@ -68,6 +68,7 @@ class SteppedServer:
 
     def idle_rate(self) -> float:
         """Instructions a second while a request is open and nothing happens."""
+        self.chat(1, 1)  # What was held back meanwhile comes first.
         short, long = (sum(self.chat(1, 1, wait)) for wait in (1, 1 + modes.IDLE_SECONDS))
         return (long - short) / modes.IDLE_SECONDS
 
