@@ -1,10 +1,10 @@
 """Each tenant's use of the server in the last minutes, for `status`."""
 
 from collections import deque
-from dataclasses import asdict
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from vllm_tracing.daemon.export.metrics.tenant_labels import OTHER_TENANTS, label_of
 from vllm_tracing.daemon.intake import Intake
