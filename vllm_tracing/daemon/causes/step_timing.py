@@ -172,7 +172,7 @@ class StepTimer:
         previous.lost = seconds - expectation.seconds if expectation.is_slow else 0.0
         if expectation.is_slow:
             previous.slow_in_a_row += 1
-            previous.slow_factor = seconds / expectation.seconds
+            previous.slow_factor = seconds / expectation.seconds if expectation.seconds else 1.0
         elif not (lacks or holds):
             previous.slow_in_a_row = 0
         seen = None
