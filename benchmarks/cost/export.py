@@ -129,6 +129,8 @@ def _run(rate: int, seconds: int) -> None:
         # It has let go of traces, so it is full. A spool would hide that the process is too slow.
         met = peak < 200 and recorder["traces"] < traffic.made and cpu < 1e6 / rate
         common.target("1,000 requests/s, no drop, under 200 MB with a full recorder", facts, met)
+        share = cpu * rate / 1e6
+        common.target("at most 35% of a core", f"{share:.0%}", share <= 0.35)
     else:
         kept = counts["our failures"] == traffic.failed
         common.target("overload sheds whole traces, failed ones last", facts, whole and kept)
