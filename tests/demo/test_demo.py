@@ -89,9 +89,8 @@ def test_the_stalled_stream_names_the_long_prompt(named):
     (_, victim), (call, culprit) = named("stalled-stream"), named("long-prompt")
     assert call["usage"]["prompt_tokens"] == 6000
     assert victim.attributes["vllm.culprit.request_id"] == call["request_id"]
-    assert victim.attributes["vllm.culprit.request_id"] == call["request_id"]
     assert victim.attributes["vllm.culprit.tenant"] == call["tenant"]
-    assert [link.span_id for link in victim.core.links] == [culprit.request.span_id]
+    assert [link.span_id for link in victim.request.links] == [culprit.request.span_id]
 
 
 def test_the_queued_request_waited_for_a_slot(named):
