@@ -20,7 +20,7 @@ from vllm_tracing.analysis.crashes import describe
 from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.model import Request, Traces
-from vllm_tracing.analysis.wording import duration
+from vllm_tracing.analysis.wording import clock, duration
 from vllm_tracing.cli.report import write_report
 from vllm_tracing.cli.slo import chosen_slo, headline
 from vllm_tracing.cli.terminal import Progress, Terminal, error, warn
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
             _print_freezes(traces, terminal)
             _print_culprits(played, traced, terminal)
             _print_slo(args, traces, terminal)
-            _print_next_steps(directory, terminal)
+            _print_next_steps(directory, traces, terminal)
     except demo.Signalled as signalled:
         return 128 + signalled.number
     except BrokenPipeError:
@@ -194,16 +194,18 @@ def _heading(title: str, terminal: Terminal) -> list[str]:
     return ["", terminal.paint(f"== {title} ==", "bold", "cyan"), ""]
 
 
-def _print_next_steps(directory: Path, terminal: Terminal) -> None:
-    traces = shlex.quote(str(directory / demo_output.TRACES))
+def _print_next_steps(directory: Path, traces: Traces, terminal: Terminal) -> None:
+    # The last request is the frozen one, and a freeze cannot be replayed.
+    last_arrival = int(max(traces.table.columns["start_ns"], default=time.time_ns()))
+    file = shlex.quote(str(directory / demo_output.TRACES))
     tool = "vllm-tracing"
     if not shutil.which(tool) and (beside := shutil.which(tool, path=Path(sys.executable).parent)):
         tool = shlex.quote(beside)
     rows = [
         ("See it on a page:", (directory / demo_output.REPORT).absolute().as_uri()),
-        ("Sum it up:", f"{tool} explain {traces}"),
-        ("Cost by tenant:", f"{tool} explain {traces} --price 2.50"),
-        ("Try more slots:", f"{tool} whatif {traces} --max-num-seqs 8"),
+        ("Sum it up:", f"{tool} explain {file}"),
+        ("Cost by tenant:", f"{tool} explain {file} --price 2.50"),
+        ("Try more slots:", f"{tool} whatif {file} --until {clock(last_arrival)} --max-num-seqs 8"),
         ("Your own server:", "TRACE_VLLM_FILE=traces.jsonl vllm-tracing-run vllm serve MODEL"),
     ]
     terminal.print(
