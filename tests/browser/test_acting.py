@@ -189,7 +189,7 @@ def test_p50_and_p99_look_different(open_report, scheme):
 
 
 def test_no_flag_hides_another(open_report):
-    starts = [100 + 2 * n for n in range(9)] + [995, 997]
+    starts = [100 + 2 * n for n in range(9)] + list(range(900, 998, 4))
     freezes = [engine_span(names.FREEZE_SPAN, t, t + 1, {"vllm.freeze.id": str(t)}) for t in starts]
     page = open_report([decided("first"), decided("last", 998), *freezes])
     flags = page.locator("#flags button").all()

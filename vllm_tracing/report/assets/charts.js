@@ -182,6 +182,11 @@ function placeFlags(marks, leftOf) {
     if (last && (left < free || left > leftOf(mark) + MOST_SHIFT)) last.own.push(mark);
     else groups.push({ left, own: [mark] });
   }
+  // The last one may have outgrown its room.
+  while (groups.length > 1 && groups.at(-1).left + widthOf(groups.at(-1).own) > bands.clientWidth) {
+    const { own } = groups.pop();
+    groups.at(-1).own.push(...own);
+  }
   return groups.map(({ left, own }) => {
     const all = { start: own[0].start, end: highest(own.map(({ end }) => end)), server: "" };
     const flag = button(`flag ${leadOf(own).kind}`,
