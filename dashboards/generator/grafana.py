@@ -20,8 +20,8 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.tempo import SearchTableType
 
 from dashboards.generator import promql
+from dashboards.generator.layout import COLLAPSED_ROWS, OPEN_ROWS, TRACE_SEARCHES
 from dashboards.generator.panel import Panel
-from dashboards.generator.rows import COLLAPSED_ROWS, OPEN_ROWS, TRACE_SEARCHES
 from vllm_tracing.schema import names
 
 FILE = Path(__file__).parents[1] / "vllm-tracing.json"

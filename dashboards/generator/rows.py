@@ -1,4 +1,4 @@
-"""What the dashboard shows, top to bottom."""
+"""The panels of the dashboard's rows."""
 
 from dashboards.generator import panel
 from dashboards.generator.panel import Panel, glossary, number
@@ -16,7 +16,6 @@ from dashboards.generator.promql import (
     select,
     total,
 )
-from dashboards.generator.replicas import REPLICAS
 from vllm_tracing.schema import names
 from vllm_tracing.schema.cache_misses import MISS_REASONS
 from vllm_tracing.schema.causes import CAUSES, NO_LOSS
@@ -402,35 +401,3 @@ HEALTH = [
         red_from=1,
     ),
 ]
-
-OPEN_ROWS = {
-    "Is it slow, and why?": SUMMARY,
-    "Are we meeting the SLO?": SLO,
-    "Which replica stands out?": REPLICAS,
-    "What do clients see?": CLIENTS,
-    "What gets in the way?": OBSTACLES,
-}
-COLLAPSED_ROWS = {
-    "Which tenant uses the server, and which one pays?": TENANTS,
-    "Does the cache help?": CACHE,
-    "Is tracing healthy?": HEALTH,
-}
-
-# Backticks, since Grafana's regex format writes backslashes.
-_SERVICE = (
-    "resource.service.name =~ `${service:regex}`"
-    " && resource.service.instance.id =~ `${replica:regex}`"
-)
-_MODEL = "span.gen_ai.request.model =~ `${model:regex}`"
-_REQUESTS = f'name = "{names.REQUEST_SPAN}" && {_SERVICE} && {_MODEL}'
-TRACE_SEARCHES = {
-    "Requests with an unusual loss": (
-        f"{{{_REQUESTS} && span.vllm.cause.unusual = true}}"
-        " | select(span.gen_ai.request.id, span.vllm.cause.text)"
-    ),
-    "Requests that did not succeed": (
-        f'{{{_REQUESTS} && span.vllm.outcome != "success"}} | select(span.gen_ai.request.id)'
-    ),
-    "Freezes": (f'{{name = "{names.FREEZE_SPAN}" && {_SERVICE}}} | select(span.vllm.freeze.text)'),
-    "Crashes": f'{{name = "{names.CRASH_SPAN}" && {_SERVICE}}} | select(span.vllm.crash.text)',
-}
