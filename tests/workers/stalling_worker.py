@@ -97,10 +97,13 @@ class StallingWorker(SimulatedWorker):
     def stall_stop(self, seconds):
         subprocess.run(f"kill -STOP $PPID; sleep {seconds}; kill -CONT $PPID", shell=True)
 
-    def stall_real_compile(self, _):
+    def stall_real_compile(self, seconds):
+        """One small kernel takes no longer than a busy host's jitter."""
+        until = time.monotonic() + seconds
         with triton.knobs.compilation.scope():
             triton.knobs.compilation.always_compile = True
-            fused_staged_kernel.warmup(torch.float32, next(self._sizes), grid=(1,))
+            while time.monotonic() < until:
+                fused_staged_kernel.warmup(torch.float32, next(self._sizes), grid=(1,))
 
     def stall_compile(self, seconds):
         """Triton asks this hook first, and compiles nothing if it answers."""

@@ -41,7 +41,7 @@ def test_a_stall_gets_its_cause_and_its_rank(server, index, kind):
 
 
 def test_a_kernel_that_triton_really_compiles(server):
-    reply = server.stall("real_compile", 0, 1, tokens=10)
+    reply = server.stall("real_compile", 0.8, 1, tokens=10)
     attributes = server.trace(reply).attributes
     assert attributes[RANK] == 1 and "slow_step_compile" in slow_steps(attributes)
 

@@ -27,7 +27,7 @@ class _WithOneMethod(wrapt.ObjectProxy):  # type: ignore[type-arg]
         self._self_name, self._self_method = name, method
 
     def __getattr__(self, name: str) -> Any:
-        return self._self_method if name == self._self_name else getattr(self.__wrapped__, name)
+        return self._self_method if name == self._self_name else super().__getattr__(name)
 
 
 class AdmissionWatch:
