@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("pyarrow") is None:
-        error("Parquet needs pyarrow: pip install 'vllm-tracing[table]'")
+        error("Parquet needs pyarrow: pip install pyarrow")
         return 1
     from vllm_tracing.analysis.parquet import parquet_of
 
