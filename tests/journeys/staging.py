@@ -34,6 +34,7 @@ def vllm_mentions(text, module):
 
 
 LIMITS_ITS_QUEUE = vllm_mentions("max_num_queued_reqs", "config/scheduler.py")
+BREAKS_TIES = vllm_mentions("__lt__", "v1/request.py")
 HAS_RENDERER = vllm_mentions("renderer_num_workers", "renderers/base.py")
 
 

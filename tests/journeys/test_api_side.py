@@ -11,6 +11,7 @@ import pytest
 
 from tests.journeys.scripts.middleware import PAUSE
 from tests.journeys.staging import (
+    BREAKS_TIES,
     HAS_RENDERER,
     TimedStream,
     huge_chat,
@@ -153,9 +154,8 @@ def test_preprocess_is_split_and_a_queue_for_threads_is_told_from_work(gateway):
         assert sum(parts_of(trace).values()) <= trace.attributes["vllm.time.preprocess"] + 1e-6
 
 
+@pytest.mark.skipif(not HAS_RENDERER, reason="it has no threads for tokenizing")
 def test_a_wait_for_the_tokenizer_is_a_loss_and_has_its_culprit(gateway):
-    if not HAS_RENDERER:
-        return
     gateway.trace(gateway.chat("Hello"))
     # The template runs on the renderer's threads in every release that has them.
     slow = "{% for a in range(99999) %}{% for b in range(100) %}{% endfor %}{% endfor %}Hello"
@@ -175,6 +175,7 @@ def test_a_wait_for_the_tokenizer_is_a_loss_and_has_its_culprit(gateway):
     assert "vllm.cause.time.queue_tokenizer" not in holder
 
 
+@pytest.mark.skipif(not BREAKS_TIES, reason="its priority queue crashes on several choices")
 def test_heavy_output_that_slows_every_stream_is_named(gateway):
     with other_traffic(gateway, streams=0):
         options = {"n": 40, "logprobs": True, "top_logprobs": 20, "stream": True}
