@@ -76,7 +76,7 @@ def test_a_queue_on_one_rank_of_a_dense_model_beside_an_idle_one(tmp_path):
         assert waited > 0.5
         room = trace.core.attributes["vllm.wait.other_engine_had_room"]
         assert room == pytest.approx(waited, rel=0.05)
-        assert trace.attributes["vllm.cause.advice"].startswith("Route each request")
+        assert trace.attributes["vllm.cause.advice"].startswith("Route requests by each engine")
         server.stop()
         server.wait_until_gone()
     sizes = re.findall(

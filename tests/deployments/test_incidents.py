@@ -69,7 +69,9 @@ def test_two_engines_and_two_api_servers(tmp_path):
         assert frozen["event_loop"]["process.pid"] == api_server
         for of, attributes in frozen.items():
             assert "stopped by a signal" in attributes["vllm.freeze.text"]
-            assert not {"vllm.freeze.stacks", "vllm.batch.request_ids"} & set(attributes)
+            assert "vllm.batch.request_ids" not in attributes
+            # A stopped process gives no stack, but its workers do.
+            assert all(s.startswith("rank ") for s in attributes.get("vllm.freeze.stacks", ()))
             over = incidents.wait_for_one(
                 server, names.FREEZE_SPAN, freeze_of=of, freeze_state="recovered"
             )

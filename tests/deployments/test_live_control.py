@@ -13,7 +13,7 @@ from tests.support.waiting import eventually
 from vllm_tracing.transport.query import Server as ExportProcess
 
 NO_CALLER = {"traceparent": None}
-PROCESSES = 5  # Two API servers, two cores, and the process that supervises them.
+PROCESSES = 7  # The parent, two API servers, and two cores with a worker each.
 
 
 def serve_some(server, count=12, **headers):
