@@ -154,9 +154,11 @@ def test_preprocess_is_split_and_a_queue_for_threads_is_told_from_work(gateway):
         assert sum(parts_of(trace).values()) <= trace.attributes["vllm.time.preprocess"] + 1e-6
 
 
-@pytest.mark.skipif(not HAS_RENDERER, reason="it has no threads for tokenizing")
 def test_a_wait_for_the_tokenizer_is_a_loss_and_has_its_culprit(gateway):
-    gateway.trace(gateway.chat("Hello"))
+    alone = gateway.trace(gateway.chat("Hello"))
+    if not HAS_RENDERER:  # It has no threads to wait for.
+        assert "vllm.cause.time.queue_tokenizer" not in alone.attributes
+        return
     # The template runs on the renderer's threads in every release that has them.
     slow = "{% for a in range(99999) %}{% for b in range(100) %}{% endfor %}{% endfor %}Hello"
     heavy = gateway.chat(
@@ -175,11 +177,14 @@ def test_a_wait_for_the_tokenizer_is_a_loss_and_has_its_culprit(gateway):
     assert "vllm.cause.time.queue_tokenizer" not in holder
 
 
-@pytest.mark.skipif(not BREAKS_TIES, reason="its priority queue crashes on several choices")
 def test_heavy_output_that_slows_every_stream_is_named(gateway):
     with other_traffic(gateway, streams=0):
         options = {"n": 40, "logprobs": True, "top_logprobs": 20, "stream": True}
-        heavy = gateway.chat("Hello", max_tokens=200, wait=False, **options)
+        if BREAKS_TIES:
+            heavy = gateway.chat("Hello", max_tokens=200, wait=False, **options)
+        else:  # Its priority queue crashes on choices, which arrive at the same time.
+            options = {"logprobs": 20, "stream": True, "ignore_eos": True}
+            heavy = gateway.complete(["Hello"] * 40, max_tokens=200, wait=False, **options)
         reader = threading.Thread(target=heavy.response.read)
         reader.start()
         stream = TimedStream(gateway, max_tokens=150).finish(hang_up=False)

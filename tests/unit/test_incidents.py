@@ -143,6 +143,18 @@ def test_an_engine_that_need_not_step_is_not_frozen(stage, why):
     assert stage.freezes == []
 
 
+def test_a_step_that_is_reported_late_does_not_cut_a_freeze_short(stage):
+    script = stage.script
+    request = script.streaming()
+    stage.begin_step([request])
+    stopped_at = script.now
+    stage.pass_time(20)
+    script.core(r.StepDone(1, script.steps, stopped_at + MS))
+    script.step([request], ms=0)
+    stage.pass_time(1)
+    assert stage.freezes == [("ongoing", 10), ("recovered", 20)]
+
+
 def test_a_core_that_dies_frozen_ends_its_freeze(stage):
     stage.begin_step([stage.script.streaming()])
     stage.pass_time(30)

@@ -87,7 +87,9 @@ class Freezes(Part):
         if isinstance(record, StepDone):
             if self._suspicions:
                 subject = sender, sender.source.engines[record.engine]
-                if subject in self._suspicions:
+                suspicion = self._suspicions.get(subject)
+                # A process that was stopped first sends the steps that ended before that.
+                if suspicion is not None and record.time > suspicion.asked_at:
                     self._end(subject, spans.RECOVERED, record.time)
         elif record.dropped:
             for engine in sender.source.engines.values():
