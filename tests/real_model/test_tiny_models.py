@@ -65,6 +65,7 @@ def test_an_adapters_load_and_its_next_use_after_an_eviction(tmp_path):
 
         assert load(server, second).status == 200
         with slow_disk(first):
-            stream, reply = running(server), server.complete("Hi", model="first", wait=False)
+            # vLLM's example connector fails on a prompt of one token.
+            stream, reply = running(server), server.complete("Hi there", model="first", wait=False)
         assert reply.text and reply.status == 200
         assert_held_up(stream, "slow_step_lora", None)
