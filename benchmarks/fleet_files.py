@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.readers import run
+from benchmarks.targets import conclude
 from vllm_tracing.daemon.export.otlp.rotation import BUDGET
 from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.attributes import name_of
@@ -136,10 +137,7 @@ def main() -> int:
     if args.requests:
         with tempfile.TemporaryDirectory() as folder:
             missed += fleet(lines, args.requests, Path(folder), keeps=not args.only_sampled)
-    print(f"\nLoad average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")
-    for target in missed:
-        print(f"Missed: {target}.")
-    return int(bool(missed))
+    return conclude(missed)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ Playwright, Chromium and 6 GB of temporary disk, and exits with 1 on a miss.
 
 import argparse
 import math
-import os
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import fleet_files
 from benchmarks.readers import run
+from benchmarks.targets import conclude
 from tests.browser.chromium import chromium
 from tests.browser.driving import wait_until_open
 
@@ -71,10 +71,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         for name in [args.only] if args.only else ["fleet", "day"]:
             missed += measure(name, lines, Path(folder))
-    print(f"\nLoad average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")
-    for target in missed:
-        print(f"Missed: {target}.")
-    return int(bool(missed))
+    return conclude(missed)
 
 
 if __name__ == "__main__":

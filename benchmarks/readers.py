@@ -18,6 +18,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.targets import conclude
 from tests.tools import tracefile
 
 MOST_MEGABYTES = 1000
@@ -188,10 +189,7 @@ def main() -> int:
             missed += measure_reading(Path(folder), args.spans)
         if args.only != "reading":
             missed += measure_page(Path(folder))
-    print(f"\nLoad average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")
-    for target in missed:
-        print(f"Missed: {target}.")
-    return int(bool(missed))
+    return conclude(missed)
 
 
 if __name__ == "__main__":
