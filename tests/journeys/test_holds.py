@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from vllm_tracing.daemon.journeys.api_side import longest_hold
 from vllm_tracing.daemon.journeys.event_loop import Block
-from vllm_tracing.daemon.journeys.stages import Stage
+from vllm_tracing.daemon.journeys.holds import longest_hold
+from vllm_tracing.daemon.journeys.summary import Stage
 from vllm_tracing.schema.records import Stream
 
 MS = 1_000_000

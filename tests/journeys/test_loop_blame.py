@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_tracing.daemon.journeys.cause_summary import block_behind_hold
 from vllm_tracing.daemon.journeys.event_loop import MAX_BLOCKS, Block, LoopLog
+from vllm_tracing.daemon.journeys.verdicts import block_behind
 from vllm_tracing.probe.hooks.loop_blame import Reading, split
 from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
 
@@ -111,10 +111,8 @@ def test_a_request_that_blocks_in_pieces_is_named_for_their_sum():
         for n, blocker in enumerate(turns)
     ]
     held = SimpleNamespace(by="api_busy", start=0, end=700 * MS, time=700 * MS)
-    victim, causes = SimpleNamespace(held=held, blocks=blocks), SimpleNamespace(seconds=2)
-    assert block_behind_hold(victim, causes).blocker == heavy
-    victim.blocks = blocks[2:4]
-    assert block_behind_hold(victim, causes) is None
+    assert block_behind(held, blocks, 2).blocker == heavy
+    assert block_behind(held, blocks[2:4], 2) is None
 
 
 def test_the_log_is_bounded():

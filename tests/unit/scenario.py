@@ -4,9 +4,9 @@ import itertools
 
 from msgspec.structs import replace
 
-from vllm_tracing.daemon.export.spans.builder import SpanBuilder
+from vllm_tracing.daemon.export.spans.request_spans import spans_of
 from vllm_tracing.daemon.journeys.source import Source
-from vllm_tracing.daemon.journeys.summary import summarize
+from vllm_tracing.daemon.journeys.summarizer import Summarizer
 from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema.endings import Ending
@@ -20,14 +20,16 @@ class World:
     """An export process's join, with an API process and a core as its sources."""
 
     def __init__(self, time_without_cpu=None, slo=None):
-        self._slo = slo
+        self._summarizer = Summarizer(slo)
         self.journeys, self.summaries, self.steps = [], [], []
         self.table = JourneyTable(ORIGIN, self._complete, self.steps.append)
         self.sources = {"api": Source(), "core": Source(time_without_cpu)}
 
     def _complete(self, journey):
         self.journeys.append(journey)
-        self.summaries.append(summarize(journey, self._slo))
+        self.summaries.append(
+            self._summarizer.add_verdict(self._summarizer.outline(journey, wall=0))
+        )
 
     def hear(self, notes, now=START):
         for side, record in notes:
@@ -40,8 +42,7 @@ class World:
 
     @property
     def spans(self):
-        builder = SpanBuilder()
-        return [span for summary in self.summaries for span in builder.build(summary, wall=0)]
+        return [span for summary in self.summaries for span in spans_of(summary)]
 
     def named(self, name):
         return [span for span in self.spans if span.name == name]

@@ -11,7 +11,6 @@ from tests.unit.busy import Busy
 from tests.unit.scenario import Script
 from vllm_tracing.daemon.export.plugins.processor import ProcessorPlugin
 from vllm_tracing.daemon.export.plugins.sdk_spans import Converter, with_edits
-from vllm_tracing.daemon.export.spans.builder import SpanBuilder
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.daemon.request_log import RequestLog
 from vllm_tracing.schema import records as r
@@ -155,7 +154,7 @@ def test_the_log_is_in_no_callers_trace_and_has_no_id_that_was_not_exported(monk
     busy.verdicts()
     log = RequestLog(exporter, Recorder(0))
     [summary] = [each for each in busy.world.summaries if each.request.tenant == "mine"]
-    log.add(SpanBuilder().facts(summary, 0), 0, exported=False, recorded=True)
+    log.add(summary, exported=False, recorded=True)
     log.publish()
     [span], options = exporter.export.call_args.args[0], exporter.export.call_args.kwargs
     assert options["file_only"] and not span.parent_id

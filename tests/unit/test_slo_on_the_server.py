@@ -7,7 +7,6 @@ from vllm_tracing.daemon.export.metrics.measure import measure
 from vllm_tracing.daemon.export.metrics.tenant_labels import MAX_TENANT_LABELS, TenantLabels
 from vllm_tracing.daemon.export.otlp import resource
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
-from vllm_tracing.daemon.export.spans.builder import SpanBuilder
 from vllm_tracing.daemon.request_log import _row
 from vllm_tracing.daemon.sampling import Keeper
 from vllm_tracing.schema import names, settings
@@ -30,7 +29,7 @@ def measured(world):
     metrics = Instruments(enabled=True)
     tenants = TenantLabels(metrics)
     for summary in world.summaries:
-        measure(metrics, tenants, summary, 0, kept=False)
+        measure(metrics, tenants, summary, kept=False)
     return {table.metric: table for table in metrics.take()}
 
 
@@ -65,6 +64,19 @@ def test_nothing_is_judged_without_limits_or_after_the_callers_own_mistake(slo, 
     assert names.SLO_REQUESTS not in measured(world)
 
 
+@pytest.mark.parametrize(("role", "tokens"), [("prefill", 1), ("decode", 3)])
+def test_half_of_a_split_request_is_not_counted_and_names_only_a_certain_miss(role, tokens, capsys):
+    script, shape = Script(), {"split_role": role}
+    quick, slow = (served(script, ms, tokens=tokens, shape=shape) for ms in (10, 150))
+    served(script)
+    world = script.world(slo=SLO).wait()
+    assert "vllm.slo.missed" not in world.request_of(quick).attributes
+    assert world.request_of(slow).attributes["vllm.slo.missed"] == ["ttft"]
+    counted = {key: series.total for key, series in measured(world)[names.SLO_REQUESTS].items()}
+    assert counted == {("model", None, None): 1}
+    assert capsys.readouterr().err.count("left out of vllm.slo.requests") == 1
+
+
 def test_the_span_the_histogram_and_the_log_have_the_same_tpot():
     script = Script()
     request = script.streaming(tokens=5)
@@ -74,8 +86,8 @@ def test_the_span_the_histogram_and_the_log_have_the_same_tpot():
     world = script.world().wait()
     (series,) = measured(world)[names.TIME_PER_OUTPUT_TOKEN].values()
     tpot = world.one("llm_request").attributes["vllm.time_per_output_token"]
-    facts = SpanBuilder().facts(world.summaries[0], 0)
-    assert tpot == series.total == _row(facts.request, facts.cores, 0).per_token
+    (summary,) = world.summaries
+    assert tpot == series.total == _row(summary.request, summary).per_token
     assert tpot == pytest.approx(0.03)
 
 

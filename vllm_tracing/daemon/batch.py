@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.journeys.journey import Journey
-from vllm_tracing.daemon.journeys.summary import add_causes, outline
+from vllm_tracing.daemon.journeys.summarizer import Summarizer
 from vllm_tracing.daemon.part import Part
-from vllm_tracing.daemon.publisher import Publisher
+from vllm_tracing.daemon.publisher import Publisher, wall_offset
 from vllm_tracing.schema import settings
 
 _MOST_EVENTS = 256  # Those of 64 ordinary requests.
@@ -19,7 +19,8 @@ _MOST_EVENTS = 256  # Those of 64 ordinary requests.
 
 class Batch:
     def __init__(self, summary_takers: Sequence[Part], publisher: Publisher) -> None:
-        self._takers, self._publisher, self._slo = summary_takers, publisher, settings.SLO.get()
+        self._takers, self._publisher = summary_takers, publisher
+        self._summarizer = Summarizer(settings.SLO.get())
         self._journeys: list[Journey] = []
         self._events = 0  # A measure of the traces that are not yet published.
         # They are queued with no wait for room, so they must fit half of a queue.
@@ -38,9 +39,11 @@ class Batch:
         """All that reads the engines' histories, so call it before those move on."""
         if self._journeys:
             journeys, self._journeys = self._journeys, []
-            site = "the analysis of a request"
-            summaries = guard.each(site, lambda journey: outline(journey, self._slo), journeys)
-            summaries = guard.each(site, add_causes, summaries)
+            site, summarizer, wall = "the analysis of a request", self._summarizer, wall_offset()
+            summaries = guard.each(
+                site, lambda journey: summarizer.outline(journey, wall), journeys
+            )
+            summaries = guard.each(site, summarizer.add_verdict, summaries)
             for part in self._takers:
                 guard.each(
                     f"the export process's {type(part).__name__}", part.on_summary, summaries

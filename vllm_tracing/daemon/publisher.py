@@ -16,9 +16,8 @@ from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.plugins import Plugins
-from vllm_tracing.daemon.export.spans.builder import Facts, SpanBuilder
+from vllm_tracing.daemon.export.spans.request_spans import spans_of
 from vllm_tracing.daemon.export.spans.step_spans import StepSpans
-from vllm_tracing.daemon.export.spans.values import MAX_CORES
 from vllm_tracing.daemon.intake import Intake
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.summary import Summary
@@ -42,8 +41,6 @@ def wall_offset() -> int:
 
 class _Ended(Struct):
     summary: Summary
-    wall: int
-    facts: Facts
     spans: list[Span] = []
     outgoing: list[tuple[list[Span], bool]] = []  # Traces, and whether each is important.
     is_kept: bool = False
@@ -67,7 +64,6 @@ class Publisher(Part):
         self.keeper = sampling.Keeper()
         self._exporter, self._plugins, self._recorder = exporter, plugins, recorder
         self._table, self._intake, self._log = table, intake, log
-        self._builder = SpanBuilder()
         self._tenant_labels = TenantLabels(exporter.metrics)
         # Each adds to a request's spans what another part knows.
         self.annotators: list[Callable[[Summary, list[Span]], list[Span]]] = []
@@ -83,9 +79,7 @@ class Publisher(Part):
         self._sampler = None if replaced else self._plugins.sampler
 
     def on_summary(self, summary: Summary) -> None:
-        # The verdict's words are read from the engine's history, which moves on.
-        wall = wall_offset()
-        self._batch.append(_Ended(summary, wall, self._builder.facts(summary, wall)))
+        self._batch.append(_Ended(summary))
         self._undecided.add(sampling.request_span_id(summary))
 
     def publish(self) -> None:
@@ -99,12 +93,12 @@ class Publisher(Part):
         """The spans of one that is sampled, unless it must be shed."""
         if sampling.head_decision(summary := ended.summary) == SAMPLED:
             if not self._intake.is_overloaded or _failed(summary):
-                ended.spans = self._build(summary, ended.wall, ended.facts)
+                ended.spans = self._build(summary)
 
     def _decide(self, ended: _Ended) -> None:
         self._undecided.discard(sampling.request_span_id(ended.summary))
         self._outgoing, unrecorded = ended.outgoing, self.unrecorded + self.shed
-        ended.is_kept = self._publish(ended.summary, ended.wall, ended.facts, ended.spans)
+        ended.is_kept = self._publish(ended.summary, ended.spans)
         ended.is_recorded = self.unrecorded + self.shed == unrecorded
 
     def _send(self, ended: _Ended) -> None:
@@ -112,16 +106,16 @@ class Publisher(Part):
             self._exporter.export(spans, important=important)
 
     def _add_to_log(self, ended: _Ended) -> None:
-        self._log.add(ended.facts, ended.wall, exported=ended.is_kept, recorded=ended.is_recorded)
+        self._log.add(ended.summary, exported=ended.is_kept, recorded=ended.is_recorded)
 
     def _measure(self, ended: _Ended) -> None:
         if (metrics := self._exporter.metrics).enabled:
-            measure(metrics, self._tenant_labels, ended.summary, ended.wall, kept=ended.is_kept)
+            measure(metrics, self._tenant_labels, ended.summary, kept=ended.is_kept)
 
     def status(self) -> dict[str, Any]:
         return {"traces_shed": self.shed, "sampling": self.keeper.status()}
 
-    def _publish(self, summary: Summary, wall: int, facts: Facts, spans: list[Span]) -> bool:
+    def _publish(self, summary: Summary, spans: list[Span]) -> bool:
         """Returns whether the trace was exported."""
         decision = sampling.head_decision(summary)
         if decision == REFUSED_BY_CALLER:
@@ -144,7 +138,7 @@ class Publisher(Part):
         self.unsampled += not kept
         if not kept and not self._recorder.enabled:
             return False
-        spans = spans or self._build(summary, wall, facts)
+        spans = spans or self._build(summary)
         if linked := summary.linked:
             declined = {s for s, key in linked.items() if key[DECISION] == REFUSED_BY_CALLER}
             spans = _without_links_to(declined, spans)
@@ -155,8 +149,8 @@ class Publisher(Part):
         self._recorder.add(spans, span_id=span_id if findable else None, exported=kept)
         return kept
 
-    def _build(self, summary: Summary, wall: int, facts: Facts) -> list[Span]:
-        spans = self._builder.build(summary, wall, facts)
+    def _build(self, summary: Summary) -> list[Span]:
+        spans = spans_of(summary)
         for annotate in self.annotators:
             spans = annotate(summary, spans)
         return spans
@@ -214,13 +208,13 @@ class Publisher(Part):
         self._outgoing.append((spans, important))
 
     def _shed(self, summary: Summary) -> None:
-        spans = sum(1 + len(core.phases) for core in summary.cores[:MAX_CORES])
+        spans = sum(1 + len(core.phases) for core in summary.written_cores)
         self._exporter.shed(spans + (summary.request is not None))
         self.shed += 1
 
 
 def _failed(summary: Summary) -> bool:
-    results = [summary.request.result] if summary.request else [c.result for c in summary.cores]
+    results = [summary.result] if summary.request else [c.result for c in summary.cores]
     return any(result.ending is not None and result.ending.is_failure for result in results)
 
 

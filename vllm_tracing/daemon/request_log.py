@@ -8,15 +8,13 @@ import msgspec
 from vllm_tracing.daemon.export.otlp.encoding import exportable
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
-from vllm_tracing.daemon.export.spans.builder import Facts
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
-from vllm_tracing.daemon.journeys.core_summary import CoreSummary
 from vllm_tracing.daemon.journeys.journey import SECOND
+from vllm_tracing.daemon.journeys.summary import CoreSummary, Summary
 from vllm_tracing.daemon.part import Part
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.attributes import name_of
-from vllm_tracing.schema.core import Core
 from vllm_tracing.schema.request import Request
 from vllm_tracing.schema.request_log import (
     ARRIVAL,
@@ -49,21 +47,21 @@ class RequestLog(Part):
         self._count = self._entries = self._due = 0
         exporter.before_new_file = self.publish
 
-    def add(self, facts: Facts, wall: int, *, exported: bool, recorded: bool) -> None:
-        if facts.request is None:
+    def add(self, summary: Summary, *, exported: bool, recorded: bool) -> None:
+        if summary.request is None:
             return  # The host that has its API side logs it.
         is_wanted = not self._file_only or self._exporter.file is not None
         for_recorder = self._recorder.enabled and not recorded
         if is_wanted or for_recorder:
-            row = _row(facts.request, facts.cores, wall)
+            row = _row(summary.request, summary)
             row.span_id = row.span_id if exported else None
             if self._has_processor:
                 self._redact(row)
             self._rows += [row] * is_wanted
             self._unrecorded += [row] * for_recorder
-            self._entries += 1 + len(facts.cores)
+            self._entries += 1 + len(summary.written_cores)
         self._count += 1
-        if facts.request.error_type:
+        if summary.request.error_type:
             self._due = 0  # The server may not live for long.
         if self._entries >= _MOST_ENTRIES:
             self.publish()
@@ -92,16 +90,17 @@ class RequestLog(Part):
             setattr(row, field, str(shown.get(name) or "") or None)
 
 
-def _row(request: Request, cores: list[tuple[CoreSummary, Core]], wall: int) -> Row:
-    written = [core for _, core in cores]
+def _row(request: Request, summary: Summary) -> Row:
+    cores = summary.written_cores
+    written = [core.span for core in cores]
     followed = [n for n, core in enumerate(written) if core.followed or len(cores) == 1]
     row = row_of(request, written, written[followed[-1]] if followed else None)
-    row.cores = [_core_row(*pair, origin=request.start_ns - wall) for pair in cores]
+    row.cores = [_core_row(core, summary.start) for core in cores]
     row.per_token = request.tpot
     return row
 
 
-def _core_row(summary: CoreSummary, core: Core, origin: int) -> CoreRow:
+def _core_row(summary: CoreSummary, origin: int) -> CoreRow:
     def at(time: int) -> float:
         return max(time - origin, 0) // 1000 / 1e6
 
@@ -115,7 +114,7 @@ def _core_row(summary: CoreSummary, core: Core, origin: int) -> CoreRow:
         last.prefill_total,
         last.decode_done,
         last.finish_status,
-        *[getattr(core, name) for name in COPIED_FROM_CORE],
+        *[getattr(summary.span, name) for name in COPIED_FROM_CORE],
     )
 
 

@@ -14,23 +14,18 @@ _BURST_SECONDS = 60
 
 
 def head_decision(summary: Summary) -> str:
-    return _key(summary)[DECISION]
+    return summary.key[DECISION]
 
 
 def request_span_id(summary: Summary) -> str:
-    return _key(summary)[REQUEST_SPAN_ID]
-
-
-def _key(summary: Summary) -> str:
-    return summary.request.request_key if summary.request else next(iter(summary.journey.children))
+    return summary.key[REQUEST_SPAN_ID]
 
 
 def can_be_kept(summary: Summary) -> bool:
     """A side that reports to another host follows the ratio, so the trace would not be whole."""
-    request = summary.request
-    if request is None:
+    if summary.request is None:
         return False
-    return not (summary.journey.remote_cores and request.children and not summary.cores)
+    return not (summary.journey.remote_cores and summary.answers and not summary.cores)
 
 
 class Keeper:
@@ -51,18 +46,18 @@ class Keeper:
         request = summary.request
         if request is None or not can_be_kept(summary):
             return None
-        if (ending := request.result.ending) is not None and not ending.is_natural:
+        if (ending := summary.result.ending) is not None and not ending.is_natural:
             if ending.is_routine_refusal:
                 return None
             return "error" if ending.is_failure or ending.is_refusal else "aborted"
         if any(core.child.core and core.child.core.preemptions for core in summary.cores):
             return "preempted"
         slower_than = self._slower_than
-        if slower_than is not None and request.end - request.start > slower_than * SECOND:
+        if slower_than is not None and request.seconds > slower_than:
             return "slow"
-        if summary.causes is not None and summary.causes.is_unusual:
+        if request.verdict is not None and request.verdict.unusual:
             return "unusual_loss"
-        return "slo_miss" if summary.slo_missed else None
+        return "slo_miss" if request.slo_missed else None
 
     def admit(self, reason: str, now: int) -> bool:
         """Counts one more trace for this reason, as kept or as over the limit."""

@@ -43,9 +43,9 @@ class Tenants(Part):
         self._any_named = False
 
     def on_summary(self, summary: Summary) -> None:
-        request, causes = summary.request, summary.causes
+        request = summary.request
         # One that was turned away, as for a wrong key, used nothing.
-        if request is None or causes is None or not request.children:
+        if request is None or (verdict := request.verdict) is None or not summary.answers:
             return
         now, tenant = self._intake.clock, request.tenant and label_of(request.tenant)
         self._any_named |= tenant is not None
@@ -56,9 +56,9 @@ class Tenants(Part):
             _keep_heaviest(uses, _MAX_IN_A_SLOT // 2)
         use = _Use(
             requests=1,
-            device_time=causes.device_time or 0.0,
-            lost=causes.lost,
-            delayed_others=causes.delayed_others or 0.0,
+            device_time=verdict.device_time or 0.0,
+            lost=verdict.lost,
+            delayed_others=verdict.delayed_others or 0.0,
         )
         uses.setdefault(tenant, _Use()).add(use)
 

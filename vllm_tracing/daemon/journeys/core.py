@@ -6,7 +6,7 @@ from vllm_tracing.daemon.causes.attribution import FOR_LORA_SLOTS
 from vllm_tracing.daemon.causes.prefixes import CacheMiss, Prefixes, Use, explain_miss
 from vllm_tracing.daemon.causes.usage import IDLE, LOADING, Allocation, RequestUsage
 from vllm_tracing.daemon.journeys.engine import EngineLog, Lane
-from vllm_tracing.daemon.journeys.phases import OpenPhase, Phases
+from vllm_tracing.daemon.journeys.phases import Phases, TimedPhase
 from vllm_tracing.daemon.journeys.token_times import TokenTimes
 from vllm_tracing.schema.core import Milestone
 from vllm_tracing.schema.endings import Ending
@@ -35,7 +35,6 @@ class CoreRequest:
     preempted_for: frozenset[str] = frozenset()  # The reasons of its preemptions.
     load_has_failed = False  # An asynchronous one,
     failed_to_load = 0  # which left it this many tokens to compute.
-    load_failed_at: int | None = None  # When it was preempted for a synchronous one.
     tokens: TokenTimes | None = None  # From its admission on.
     recomputed: int | None = 0
     decode_done: int | None = 0
@@ -173,6 +172,8 @@ class CoreRequest:
                 self.failed_to_load = max(self._loading_tokens - first, 0)
         self._prefilled(first)
         self.phases.enter(phase, now)
+        if phase == "recompute" and self._last_preempted_for == LOAD_FAILED:
+            self.phases.all[-1].after_failed_load = True
         self._leave_the_engine(now)
         self._unpark(now)
         self.allocation = history.admit(self.usage, now, known, has_lora=self.queued.has_lora)
@@ -239,8 +240,6 @@ class CoreRequest:
         self.preemptions += 1
         self._last_preempted_for = record.reason
         self.preempted_for |= {record.reason}
-        if record.reason == LOAD_FAILED:
-            self.load_failed_at = record.at[1]
         self.decode_done = record.output_tokens
         if record.computed_tokens is None:
             self.recomputed = None
@@ -292,7 +291,7 @@ class CoreRequest:
     def _rebuild_from(self, end: CoreEnd) -> None:
         """Records are missing, so keep only what the end record vouches for."""
         self.partial, self.tokens = True, None
-        phases = self.phases.all = [OpenPhase("queue", self.queued.time)]
+        phases = self.phases.all = [TimedPhase("queue", self.queued.time)]
         del self.milestones[1:]
         self.scheduled, self.first_token = end.scheduled, end.first_token
         self.preemptions, self.followed = end.preemptions or 0, end.preemptions is not None
@@ -306,7 +305,7 @@ class CoreRequest:
                 step, time = at[0], max(at[1], phases[-1].start)
                 # A one-token request never decodes. Step numbers alone may be too coarse to tell.
                 if detail or step < end.at[0] or (end.output_tokens or 0) > 1:
-                    phases.append(OpenPhase(phase, time))
+                    phases.append(TimedPhase(phase, time))
                 total = self.prefill_total
                 done = None if detail else total
                 self.milestones.append(

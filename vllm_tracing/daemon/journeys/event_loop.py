@@ -2,13 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vllm_tracing.daemon.journeys.stages import Stage
 from vllm_tracing.schema.records import (
     NO_SPAN,
     REQUEST_SPAN_ID,
@@ -110,8 +109,3 @@ class LoopLog:
                 blocker = blocking.blocker if blocking else None
                 found.append(Block(max(block.start, start), min(block.end, end), block.by, blocker))
         return found
-
-
-def time_within(intervals: Iterable[Block | Stage | PreprocessPart], start: int, end: int) -> int:
-    """How much of `start` to `end` these disjoint intervals cover."""
-    return sum(max(min(other.end, end) - max(other.start, start), 0) for other in intervals)

@@ -3,6 +3,8 @@
 from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog
+from vllm_tracing.daemon.journeys.event_loop import LoopLog
+from vllm_tracing.daemon.journeys.source import Source
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import ApiEnd, CallEnd, CallStart, Handoff, Queued
 
@@ -36,12 +38,22 @@ class EngineRequest:
         assert self.core is not None
         return self.core.queued
 
+    @property
+    def never_ran(self) -> bool:
+        """vLLM refused it after the hand-off, and before the scheduler."""
+        end = self.api_end
+        if self.core is not None or end is None or end.first_output is not None:
+            return False
+        return (
+            end.ending is not None and end.ending.is_refusal
+        ) or end.error_type == "engine_paused"
+
 
 class Journey:
     call: CallStart | None = None
     call_end: CallEnd | None = None
     first: Handoff | None = None
-    source: object = None  # The API process that reports it.
+    source: Source | None = None  # The API process that reports it.
     remote_cores = False
     only_cores = False  # Only llm_core is ours to export.
     foreign = False  # Its API side reports to another export process.
@@ -58,6 +70,21 @@ class Journey:
     def __init__(self, key: str) -> None:
         self.key = key
         self.children: dict[str, EngineRequest] = {}
+
+    @property
+    def opening(self) -> CallStart | Handoff | None:
+        """None if no `llm_request` is ours to export."""
+        return None if self.only_cores else self.call or self.first
+
+    @property
+    def loop(self) -> LoopLog:
+        return self.source.loop if self.source else LoopLog()
+
+    @property
+    def reached_no_core(self) -> bool:
+        if not self.children:
+            return not self.lost_records
+        return not self.remote_cores and all(child.never_ran for child in self.children.values())
 
     @property
     def in_call(self) -> bool:

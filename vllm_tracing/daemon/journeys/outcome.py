@@ -17,7 +17,7 @@ _GRAVEST_FIRST = (
 )
 
 
-class Conclusion(Struct, frozen=True):
+class Conclusion(Struct, frozen=True, gc=False):
     """`ending` is None if unknown, and never ERROR or CORE_ABORT, which only one side can see."""
 
     ending: Ending | None

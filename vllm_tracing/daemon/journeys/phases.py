@@ -9,16 +9,18 @@ WAITING = ("queue", "preempted")
 MAX_PHASES = 8192
 
 
-class OpenPhase(Struct):
+class TimedPhase(Struct, gc=False):
     """It lasts until the next begins. `waits` is nanoseconds by reason."""
 
     name: str
     start: int
     waits: dict[str, int] | None = None
     # More than 1 for the sum of several, whose length is right and whose place in time is not.
-    count: int = 1
+    merged: int = 1
     # After an admission: when its first step began. Async scheduling plans that one step ahead.
     first_step: int | None = None
+    end: int = 0  # Set once the request has ended.
+    after_failed_load: bool = False  # It computes what a KV connector was to load.
 
 
 class Phases:
@@ -26,13 +28,13 @@ class Phases:
 
     def __init__(self, engine: EngineLog, queued_at: int) -> None:
         self._engine = engine
-        self.all = [OpenPhase("queue", queued_at, {})]
+        self.all = [TimedPhase("queue", queued_at, {})]
         self._wait_since, self._wait_clock = queued_at, engine.wait_clock(queued_at)
 
     def enter(self, name: str, time: int) -> None:
         time = max(time, self.all[-1].start)
         self.record_wait(time)
-        self.all.append(OpenPhase(name, time, {} if name in WAITING else None))
+        self.all.append(TimedPhase(name, time, {} if name in WAITING else None))
         self._wait_since = time
         self._wait_clock = self._engine.wait_clock(time) if name in WAITING else {}
         if len(self.all) > MAX_PHASES:
@@ -51,15 +53,29 @@ class Phases:
                     waits[reason] = waits.get(reason, 0) + waited
         self._wait_since, self._wait_clock = now, clock
 
+    def closed(self, start: int, end: int, busy: tuple[int, int]) -> list[TimedPhase]:
+        """From the hand-off on. The core reads its input only between steps, so `busy` delays."""
+        queue = self.all[0]
+        if queue.waits is not None:
+            behind_step = max(min(queue.start, busy[1]) - max(start, busy[0]), 0)
+            rest = queue.start - start - behind_step
+            for reason, time in (("running_step", behind_step), ("unknown", rest)):
+                if time:
+                    queue.waits[reason] = queue.waits.get(reason, 0) + time
+        queue.start = start
+        for phase in reversed(self.all):
+            phase.end, end = end, phase.start
+        return self.all
+
     def _sum_up_the_middle(self) -> None:
         """Replaces all but the first half and the last phase by one phase for each name."""
         first = MAX_PHASES // 2
-        sums: dict[str, OpenPhase] = {}
+        sums: dict[str, TimedPhase] = {}
         lengths: dict[str, int] = {}
         for phase, following in zip(self.all[first:-1], self.all[first + 1 :], strict=True):
-            empty = OpenPhase(phase.name, 0, None if phase.waits is None else {}, count=0)
+            empty = TimedPhase(phase.name, 0, None if phase.waits is None else {}, merged=0)
             total = sums.setdefault(phase.name, empty)
-            total.count += phase.count
+            total.merged += phase.merged
             lengths[phase.name] = lengths.get(phase.name, 0) + following.start - phase.start
             if total.waits is not None and phase.waits:
                 for reason, waited in phase.waits.items():

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from vllm_tracing.daemon.causes.slow_step_log import SlowStepLog, Trait, Visit
 from vllm_tracing.daemon.causes.slow_steps import LATE, NO_CPU, UNEXPLAINED, Clue
 from vllm_tracing.daemon.causes.verdict import Causes
-from vllm_tracing.daemon.journeys.core_summary import CoreSummary
-from vllm_tracing.daemon.journeys.request_summary import RequestSummary
+from vllm_tracing.daemon.journeys.summary import CoreSummary, Summary
 from vllm_tracing.schema.causes import SLOW_STEPS
 
 # Seconds. Any worker of a busy host is a little late now and then, so that needs more.
@@ -33,10 +32,10 @@ def note_visit(core: CoreSummary) -> None:
         log.visited(Visit(ran.usage, ran.scheduled[1], ran.first_token[1], core.end, traits))
 
 
-def clues_of(request: RequestSummary, causes: Causes) -> Mapping[Clue, float]:
-    if causes.times.keys().isdisjoint(SLOW_STEPS) or (log := _log_of(request)) is None:
+def clues_of(summary: Summary, causes: Causes) -> Mapping[Clue, float]:
+    if causes.times.keys().isdisjoint(SLOW_STEPS) or (log := _log_of(summary)) is None:
         return {}
-    clues = log.clues_between(request.start, request.end)
+    clues = log.clues_between(summary.start, summary.end)
     return {clue: seconds for clue, seconds in clues.items() if clue.cause in causes.times}
 
 
@@ -54,7 +53,7 @@ def rank_of(clues: Mapping[Clue, float], causes: Causes) -> int | None:
 
 
 def asides(
-    request: RequestSummary,
+    summary: Summary,
     causes: Causes,
     clues: Mapping[Clue, float],
     may_see: Callable[[str | None], bool],
@@ -70,24 +69,24 @@ def asides(
             where = ", ".join([f"{kind} {n}" for kind, n in places.items() if n is not None])
             if words := ": ".join(filter(None, (where, main_detail))):
                 found[clue.cause] = f" ({words})"
-    if UNEXPLAINED in causes.times and (company := _company(request, may_see)):
+    if UNEXPLAINED in causes.times and (company := _company(summary, may_see)):
         found[UNEXPLAINED] = f"; they came and went with {company}"
     return found, main_detail
 
 
-def _company(request: RequestSummary, may_see: Callable[[str | None], bool]) -> str | None:
-    log = _log_of(request)
-    if (found := log.came_and_went_with(request.start, request.end) if log else None) is None:
+def _company(summary: Summary, may_see: Callable[[str | None], bool]) -> str | None:
+    log = _log_of(summary)
+    if (found := log.came_and_went_with(summary.start, summary.end) if log else None) is None:
         return None
     if isinstance(found, Trait):
         is_shown = not found.is_a_name or may_see(None)
         return f"the requests with {found.words if is_shown else 'one adapter'}"
-    if any(core.child.core and core.child.core.usage is found for core in request.followed):
+    if any(core.child.core and core.child.core.usage is found for core in summary.followed):
         return "this request"
     is_shown = found.request_id is not None and may_see(found.tenant)
     return f"request {found.request_id}" if is_shown else "one other request"
 
 
-def _log_of(request: RequestSummary) -> SlowStepLog | None:
-    ran = request.last_core.child.core if request.last_core else None
+def _log_of(summary: Summary) -> SlowStepLog | None:
+    ran = summary.last_run
     return ran.engine.history.timer.slow_steps if ran else None

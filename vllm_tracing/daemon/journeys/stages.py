@@ -1,18 +1,10 @@
 """A request's time from arrival to its last byte, as stages with no gap or overlap."""
 
-from msgspec import Struct
+from collections.abc import Iterable, Sequence
 
-from vllm_tracing.daemon.journeys.core_summary import CoreSummary
-from vllm_tracing.schema.records import ApiEnd
-
-
-class Stage(Struct, frozen=True):
-    """`name` is `preprocess`, `respond`, or a phase of `core`. Without a core, `idle` too."""
-
-    name: str
-    start: int
-    end: int
-    core: CoreSummary | None = None
+from vllm_tracing.daemon.journeys.event_loop import Block
+from vllm_tracing.daemon.journeys.summary import CoreSummary, Stage, Summary
+from vllm_tracing.schema.records import ApiEnd, PreprocessPart
 
 
 def followed_cores(api_ends: list[ApiEnd], cores: list[CoreSummary]) -> list[CoreSummary]:
@@ -22,6 +14,8 @@ def followed_cores(api_ends: list[ApiEnd], cores: list[CoreSummary]) -> list[Cor
     and a batch of prompts are one round. Beam search, long audio and a tool loop are several.
     `api_ends` are in the order of their hand-offs.
     """
+    if len(api_ends) == len(cores) == 1 and cores[0].child.api_end:
+        return cores
     slowest: list[ApiEnd] = []
     for api_end in api_ends:
         if not slowest or api_end.start.time > slowest[-1].time:
@@ -33,32 +27,32 @@ def followed_cores(api_ends: list[ApiEnd], cores: list[CoreSummary]) -> list[Cor
     return found if len(found) == len(slowest) else []
 
 
-def stages_along(
-    followed: list[CoreSummary], start: int, end: int, *, is_session: bool
-) -> list[Stage]:
+def stages_of(summary: Summary, *, is_session: bool) -> Sequence[Stage]:
     """A core can outlast its request, so everything is clipped to the request.
 
     Outside the engine, a session (a WebSocket) is waiting for its client.
     """
-    if not followed or not all(core.phases for core in followed):
-        return []
+    reached, end = summary.start, summary.end
+    if not summary.followed:
+        is_refused = not summary.result.succeeded and summary.journey.reached_no_core
+        return [Stage("preprocess", reached, end)] if is_refused else ()
     before, after = ("idle", "idle") if is_session else ("preprocess", "respond")
     stages = []
-    reached = start
-    for core in followed:
+    for core in summary.followed:
+        if not core.phases:
+            return ()
         limit = min(core.child.api_end.time, end) if core.child.api_end else end
         until = max(min(core.start, limit), reached)
         stages.append(Stage(before, reached, until))
         reached = until
         for phase in core.phases:
-            if (until := min(phase.end, limit)) > reached:
-                stages.append(Stage(phase.name, reached, until, core))
+            if (until := phase.end if phase.end < limit else limit) > reached:
+                stages.append(Stage(phase.name, reached, until, core, phase))
                 reached = until
-    return [*stages, Stage(after, reached, end)]
+    stages.append(Stage(after, reached, end))
+    return stages
 
 
-def time_by_stage(stages: list[Stage]) -> dict[str, int]:
-    parts: dict[str, int] = {}
-    for stage in stages:
-        parts[stage.name] = parts.get(stage.name, 0) + stage.end - stage.start
-    return parts
+def time_within(intervals: Iterable[Block | Stage | PreprocessPart], start: int, end: int) -> int:
+    """How much of `start` to `end` these disjoint intervals cover."""
+    return sum(max(min(other.end, end) - max(other.start, start), 0) for other in intervals)

@@ -1,62 +1,94 @@
-"""A journey whose records are in, worked out into what its spans and metrics will say."""
+"""A journey that has ended: the structs that its spans are written from, and what lies behind them.
+
+The metrics, the request log and sampling read the same structs. Times here are monotonic.
+"""
+
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from vllm_tracing.daemon.causes.verdict import Causes
-from vllm_tracing.daemon.journeys.cause_summary import culprits_of, find_causes
-from vllm_tracing.daemon.journeys.core_summary import (
-    CoreSummary,
-    never_ran,
-    recorded_core,
-    unrecorded_core,
-)
-from vllm_tracing.daemon.journeys.journey import Journey
-from vllm_tracing.daemon.journeys.latency import missed_limits
-from vllm_tracing.daemon.journeys.outcome import judge, judge_child
-from vllm_tracing.daemon.journeys.request_summary import RequestSummary, summarize_request
-from vllm_tracing.schema.endings import Ending
-from vllm_tracing.schema.records import REQUEST_SPAN_ID
-from vllm_tracing.schema.slo import Slo
+from vllm_tracing.daemon.journeys.core import CoreRequest
+from vllm_tracing.daemon.journeys.event_loop import Block
+from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
+from vllm_tracing.daemon.journeys.outcome import Conclusion
+from vllm_tracing.daemon.journeys.phases import TimedPhase
+from vllm_tracing.schema.core import Core, Milestone
+from vllm_tracing.schema.records import ApiEnd, Parent, PreprocessPart
+from vllm_tracing.schema.request import Request
+from vllm_tracing.schema.verdict import Verdict
+
+MAX_CORES, MAX_PHASE_SPANS = 128, 1024
 
 
-class Summary(Struct):
+class CoreSummary(Struct, gc=False):
+    span: Core
+    child: EngineRequest
+    start: int
+    end: int
+    phases: list[TimedPhase]  # They fill start to end exactly, or there are none.
+    milestones: list[Milestone]
+    result: Conclusion
+    longest_gap: int | None = None
+
+
+class Stage(Struct, gc=False):
+    """`name` is `preprocess`, `respond`, or that of a core's phase. Without a core, `idle` too."""
+
+    name: str
+    start: int
+    end: int
+    core: CoreSummary | None = None
+    phase: TimedPhase | None = None
+
+
+class HeldStream(Struct, gc=False):
+    """Tokens that the engine had made were not sent for `time`, between `start` and `end`."""
+
+    by: str  # `buffering`, `api_busy` or `client`
+    at: str  # `first_chunk` or `gap`
+    time: int
+    start: int
+    end: int
+
+
+class Summary(Struct, gc=False):
     journey: Journey
-    request: RequestSummary | None
+    wall: int  # Added to a monotonic time, it gives Unix time.
+    key: str  # A request key or a join key.
+    parent: Parent | None
+    result: Conclusion
     cores: list[CoreSummary]
-    causes: Causes | None  # None if there is no llm_request.
-    slo_missed: list[str] | None  # None if it is not judged.
+    written_cores: list[CoreSummary]  # Those that get a span.
+    request: Request | None = None  # Without it the rest is not known.
+    start: int = 0
+    end: int = 0
+    model: str | None = None  # The served one, also with an adapter.
+    # Its engine requests in the order of their hand-offs, without probes and discarded attempts.
+    answers: Sequence[ApiEnd] = ()
+    is_beam_search: bool = False
+    first_output: int | None = None
+    followed: Sequence[CoreSummary] = ()  # The cores that `stages` follows, in order.
+    stages: Sequence[Stage] = ()  # They fill start to end exactly, or there are none.
+    counts_for_slo: bool = False
+
+    held: HeldStream | None = None
+    blocks: Sequence[Block] = ()  # When something else blocked the event loop.
+    thread_waits: Sequence[PreprocessPart] = ()
+    blocked_others: int = 0  # What other calls lost to it outside the engine.
+
+    causes: Causes | None = None
+    linked: Mapping[str, str] = {}  # The key of each request that it links to, by the span's id.
+    # The verdict and the links for a back end, if its caller may not learn all.
+    for_caller: tuple[Verdict, Mapping[str, str]] | None = None
 
     @property
-    def linked(self) -> dict[str, str]:
-        """For each span that `llm_request` links to, by id, the key of that request."""
-        if self.request is None or self.causes is None:
-            return {}
-        return {key[REQUEST_SPAN_ID]: key for key, _ in culprits_of(self.request, self.causes)}
+    def last_run(self) -> CoreRequest | None:
+        """The engine request that the API side saw end last."""
+        return self.followed[-1].child.core if self.followed else None
 
 
-def summarize(journey: Journey, slo: Slo | None = None) -> Summary:
-    return add_causes(outline(journey, slo))
-
-
-def add_causes(summary: Summary) -> Summary:
-    summary.causes = find_causes(summary.journey, summary.request)
-    return summary
-
-
-def outline(journey: Journey, slo: Slo | None) -> Summary:
-    """All but its causes."""
-    children = list(journey.children.values())
-    results = [judge_child(child, journey.stopped) for child in children]
-    overall = judge(journey, results)
-    cores = []
-    for child, result in zip(children, results, strict=True):
-        # vLLM cancels the rest of a request that fails or is refused; name the real cause.
-        if result.ending is Ending.CLIENT_DISCONNECT:
-            result = overall
-        if child.core is not None:
-            cores.append(recorded_core(child, child.core, result))
-        elif child.api_end is not None and not journey.remote_cores and not never_ran(child):
-            cores.append(unrecorded_core(child, result, journey.cores_in_step_since))
-    has_request = not journey.only_cores and (journey.call or journey.first)
-    request = summarize_request(journey, overall, cores) if has_request else None
-    return Summary(journey, request, cores, None, missed_limits(slo, request))
+def seconds(end: int | None, start: int | None = 0) -> float | None:
+    if end is None or start is None:
+        return None
+    return (end - start) / 1e9 if end > start else 0.0

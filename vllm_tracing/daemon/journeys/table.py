@@ -298,7 +298,7 @@ class JourneyTable:
         journey = journey or self.open.get(join_key[r.REQUEST_SPAN_ID])
         child = journey.children.get(join_key) if journey else None
         if journey is not None and child is not None and child.core is core_request:
-            if died_at is not None and isinstance(journey.source, Source):
+            if died_at is not None and journey.source is not None:
                 self._lost_a_core.setdefault(journey.source, died_at)
             journey.ended_cores += 1
             if journey.has_stand_in and child.handoff:
@@ -349,7 +349,7 @@ class JourneyTable:
 
     def _review(self, journey: Journey) -> None:
         grace = journey.grace()
-        if grace == 0 and journey.call and isinstance(journey.source, Source):
+        if grace == 0 and journey.call and journey.source is not None:
             # It blocked the event loop, and what that cost the others is not all counted yet.
             if journey.source.loop.blocking_by(journey.call.request_key):
                 grace = SHORT_GRACE
@@ -378,7 +378,7 @@ class JourneyTable:
 
     def _complete(self, journey: Journey) -> None:
         self._forget(journey)
-        if isinstance(journey.source, Source):
+        if journey.source is not None:
             journey.lost_records |= journey.source.losses != journey.losses_before
         if self._stops:
             journey.stopped = any(_ended_by(journey, stop, self._now) for stop in self._stops)

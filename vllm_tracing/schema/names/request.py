@@ -94,8 +94,8 @@ SLO_REQUESTS = Metric(
     "vllm.slo.requests",
     "counter",
     "{request}",
-    "Requests judged by `TRACE_VLLM_SLO`: all but `validation_error` and `unauthorized`. Those "
-    "that met it have no `vllm.slo.missed`; several limits are joined by commas.",
+    "Requests judged by `TRACE_VLLM_SLO`: all but `validation_error`, `unauthorized` and halves "
+    "of split requests. Those that met it have no `vllm.slo.missed`; commas join several limits.",
     (*TENANT_LABELS, "vllm.slo.missed"),
 )
 INPUT_TOKENS = Metric("vllm.tokens.input", "counter", "{token}", "Prompt tokens.", TENANT_LABELS)

@@ -2,31 +2,32 @@
 
 from vllm_tracing.daemon.causes.prefixes import NEW
 from vllm_tracing.daemon.causes.step_timing import StepTiming
-from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.export.metrics.equal_work import measure_speed
 from vllm_tracing.daemon.export.metrics.request_metrics import measure_request
 from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
 from vllm_tracing.daemon.export.otlp.instruments import Instruments, Labels
-from vllm_tracing.daemon.journeys.core_summary import CoreSummary
 from vllm_tracing.daemon.journeys.engine import EngineLog
-from vllm_tracing.daemon.journeys.summary import Summary
+from vllm_tracing.daemon.journeys.summary import CoreSummary, Summary
 from vllm_tracing.schema import names
+from vllm_tracing.schema.verdict import Verdict
 
 
-def measure(
-    metrics: Instruments, tenants: TenantLabels, summary: Summary, wall: int, *, kept: bool
-) -> None:
-    request, causes = summary.request, summary.causes
-    if request is not None:
-        tenant = request.tenant and tenants.label(request.tenant, _use(summary), request.end)
-        labels = request.model, tenant
-        measure_request(metrics, request, tenant, wall, kept)
-        if summary.slo_missed is not None:
-            metrics.add(names.SLO_REQUESTS, (*labels, ",".join(summary.slo_missed) or None), 1)
-        if causes is not None:
-            _causes(metrics, labels, causes)
+def measure(metrics: Instruments, tenants: TenantLabels, summary: Summary, *, kept: bool) -> None:
+    if (request := summary.request) is not None:
+        verdict, use = request.verdict, None
+        if verdict is not None and summary.answers:
+            use = (verdict.device_time or 0.0) + (verdict.delayed_others or 0.0)
+        tenant = request.tenant and tenants.label(request.tenant, use, summary.end)
+        labels = summary.model, tenant
+        measure_request(metrics, request, summary, tenant, kept)
+        if summary.counts_for_slo:
+            metrics.add(
+                names.SLO_REQUESTS, (*labels, ",".join(request.slo_missed or ()) or None), 1
+            )
+        if verdict is not None:
+            _causes(metrics, labels, verdict, summary.causes.unusual if summary.causes else None)
     for core in summary.cores:
-        _core(metrics, core, request.model if request else None)
+        _core(metrics, core, summary.model)
 
 
 def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> None:
@@ -38,20 +39,13 @@ def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> N
             metrics.add(names.SLOW_STEP_TIME, (model, cause), seconds)
 
 
-def _use(summary: Summary) -> float | None:
-    request, causes = summary.request, summary.causes
-    if request is None or causes is None or not request.children:
-        return None
-    return (causes.device_time or 0.0) + (causes.delayed_others or 0.0)
-
-
-def _causes(metrics: Instruments, labels: Labels, causes: Causes) -> None:
-    metrics.add_each(names.CAUSE_TIME, labels, causes.times)
-    metrics.add(names.CAUSE_REQUESTS, (*labels, causes.name), 1)
-    if causes.unusual is not None:
-        metrics.add(names.UNUSUAL_REQUESTS, (*labels, causes.unusual), 1)
-    metrics.add(names.DELAYED_OTHERS_TIME, labels, causes.delayed_others or 0.0)
-    metrics.add(names.DEVICE_TIME, labels, causes.device_time or 0.0)
+def _causes(metrics: Instruments, labels: Labels, verdict: Verdict, unusual: str | None) -> None:
+    metrics.add_each(names.CAUSE_TIME, labels, verdict.ledger)
+    metrics.add(names.CAUSE_REQUESTS, (*labels, verdict.cause), 1)
+    if unusual is not None:
+        metrics.add(names.UNUSUAL_REQUESTS, (*labels, unusual), 1)
+    metrics.add(names.DELAYED_OTHERS_TIME, labels, verdict.delayed_others or 0.0)
+    metrics.add(names.DEVICE_TIME, labels, verdict.device_time or 0.0)
 
 
 def _core(metrics: Instruments, core: CoreSummary, name: str | None) -> None:

@@ -1,11 +1,11 @@
-"""Where a call's time went outside the engine: before it, and between it and the wire."""
+"""What kept a stream's tokens from the wire after the engine had made them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from vllm_tracing.daemon.journeys.event_loop import Block, time_within
-from vllm_tracing.daemon.journeys.stages import Stage
-from vllm_tracing.schema.records import THREAD_WAITS, PreprocessPart, Stream
+from vllm_tracing.daemon.journeys.event_loop import Block
+from vllm_tracing.daemon.journeys.stages import time_within
+from vllm_tracing.daemon.journeys.summary import HeldStream, Stage
+from vllm_tracing.schema.records import Stream
 
 # A smaller difference between the engine and the wire is ordinary, and gets no explanation.
 SHORTEST_HOLD = 100_000_000
@@ -14,18 +14,8 @@ SHORTEST_HOLD = 100_000_000
 _TURNS, _MOST_FROM_LAG = 4, 280_000_000
 
 
-class HeldStream(NamedTuple):
-    """Tokens that the engine had made were not sent for `time`, between `start` and `end`."""
-
-    by: str  # `buffering`, `api_busy` or `client`
-    at: str  # `first_chunk` or `gap`
-    time: int
-    start: int
-    end: int
-
-
 def longest_hold(
-    stream: Stream, stages: list[Stage], blocks: list[Block], first_output: int | None
+    stream: Stream, stages: Sequence[Stage], blocks: list[Block], first_output: int | None
 ) -> HeldStream | None:
     """`blocks` include its own. `first_output` is when the API process got its first token."""
     holds = [
@@ -41,7 +31,7 @@ def longest_hold(
 
 
 def _before_content(
-    stream: Stream, stages: list[Stage], blocks: list[Block], first_output: int | None
+    stream: Stream, stages: Sequence[Stage], blocks: list[Block], first_output: int | None
 ) -> list[HeldStream]:
     if first_output is None:
         return []
@@ -70,7 +60,7 @@ def _before_content(
     return [HeldStream(by, "first_chunk", time, start, end) for by, time in times.items()]
 
 
-def _in_gap(stream: Stream, stages: list[Stage], blocks: list[Block]) -> list[HeldStream]:
+def _in_gap(stream: Stream, stages: Sequence[Stage], blocks: list[Block]) -> list[HeldStream]:
     start, end = stream.gap_start, stream.gap_end
     if end - start < SHORTEST_HOLD:
         return []
@@ -105,47 +95,10 @@ def _blocked(blocks: list[Block], start: int, end: int) -> int:
     return sum(sorted(turns)[-_TURNS:])
 
 
-def _engine_gaps(stages: list[Stage], start: int, end: int) -> list[int | None]:
+def _engine_gaps(stages: Sequence[Stage], start: int, end: int) -> list[int | None]:
     return [s.core.longest_gap for s in stages if s.core and s.start < end and s.end > start]
 
 
-def _outside_decode(stages: list[Stage]) -> list[Stage]:
+def _outside_decode(stages: Sequence[Stage]) -> list[Stage]:
     """The stages in which it had no tokens coming."""
     return [stage for stage in stages if stage.name not in ("decode", "respond")]
-
-
-def outside(blocks: list[Block], waits: Sequence[PreprocessPart]) -> list[Block]:
-    """A call that waits for a thread has no need of the loop, and loses nothing to its blocks."""
-    for wait in waits if blocks else ():
-        before = [b._replace(end=min(b.end, wait.start)) for b in blocks if b.start < wait.start]
-        after = [b._replace(start=max(b.start, wait.end)) for b in blocks if b.end > wait.end]
-        blocks = before + after
-    return blocks
-
-
-def preprocess_parts(
-    parts: Sequence[PreprocessPart], waits: Sequence[PreprocessPart], blocks: list[Block]
-) -> dict[str, int]:
-    """The time of each part, less its waits and others' blocks. `fetch` is a part of `render`."""
-    times: dict[str, int] = {}
-    for part in parts:
-        name, time = part.name, part.end - part.start
-        if name in THREAD_WAITS:
-            name = "wait"
-        elif blocks or waits:
-            time -= time_within([*blocks, *waits], part.start, part.end)
-        times[name] = times.get(name, 0) + time
-    return times
-
-
-def in_preprocess(parts: Sequence[PreprocessPart], stages: list[Stage]) -> list[PreprocessPart]:
-    """As far as nothing of the call was in an engine meanwhile."""
-    return [
-        part
-        if stage.start <= part.start and part.end <= stage.end
-        else PreprocessPart(part.name, max(part.start, stage.start), min(part.end, stage.end))
-        for stage in stages
-        if stage.name == "preprocess"
-        for part in parts
-        if part.start <= stage.end and stage.start <= part.end
-    ]

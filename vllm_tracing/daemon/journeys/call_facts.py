@@ -1,0 +1,104 @@
+"""What `llm_request` says of its call: the time before the engine, the event loop, the stream."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from vllm_tracing.daemon.journeys.event_loop import Block, LoopLog
+from vllm_tracing.daemon.journeys.holds import longest_hold
+from vllm_tracing.daemon.journeys.request_facts import add_noted
+from vllm_tracing.daemon.journeys.stages import time_within
+from vllm_tracing.daemon.journeys.summary import Summary, seconds
+from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.records import BY_REQUEST, THREAD_WAITS, CallEnd, PreprocessPart
+from vllm_tracing.schema.request import MEDIA, Hold, Request
+
+
+def add_call(request: Request, summary: Summary, call: CallEnd) -> None:
+    request.route, request.http_status = call.start.route, call.status
+    request.retries = len(call.discarded)
+    add_noted(request, call.start.attributes)
+    add_noted(request, call.attributes)
+    if (call.status or 0) >= 500 and summary.result.ending is not Ending.OVERLOADED:
+        request.error_type = request.error_type or str(call.status)
+    loop = summary.journey.loop
+    parts = _in_preprocess(call.preprocess, summary)
+    waits = summary.thread_waits = [part for part in parts if part.name in THREAD_WAITS]
+    if blocks := loop.blocks_during(summary.start, summary.end, summary.key):
+        blocks = summary.blocks = _outside(blocks, waits)
+        _add_blocks(request, summary, loop)
+    _add_preprocess(request, parts, waits, blocks)
+    if "media" in request.preprocess and not _has_media(summary):
+        del request.preprocess["media"]
+    if blocking := loop.blocking_by(summary.key):
+        # A job that keeps the GIL blocks the loop too, for the same calls that wait for its thread.
+        summary.blocked_others = max(blocking.others_time, blocking.others_queued)
+        request.blocking_time = seconds(blocking.time or None)
+        blocks = loop.blocks_during(summary.start, summary.end)
+    if (stream := call.stream) is None:
+        return
+    request.first_chunk = seconds(stream.first_content, summary.start)
+    request.stream_gap = seconds(stream.gap_end, stream.gap_start)
+    if not summary.is_beam_search:  # Its tokens are not the client's until the search ends.
+        if held := longest_hold(stream, summary.stages, blocks, summary.first_output):
+            summary.held, request.held = held, Hold(held.by, held.at, held.time / 1e9)
+
+
+def _in_preprocess(parts: Sequence[PreprocessPart], summary: Summary) -> list[PreprocessPart]:
+    """As far as nothing of the call was in an engine meanwhile."""
+    return [
+        part
+        if stage.start <= part.start and part.end <= stage.end
+        else PreprocessPart(part.name, max(part.start, stage.start), min(part.end, stage.end))
+        for stage in summary.stages
+        if stage.name == "preprocess"
+        for part in parts
+        if part.start <= stage.end and stage.start <= part.end
+    ]
+
+
+def _outside(blocks: list[Block], waits: list[PreprocessPart]) -> list[Block]:
+    """A call that waits for a thread has no need of the loop, and loses nothing to its blocks."""
+    for wait in waits:
+        before = [b._replace(end=min(b.end, wait.start)) for b in blocks if b.start < wait.start]
+        after = [b._replace(start=max(b.start, wait.end)) for b in blocks if b.end > wait.end]
+        blocks = before + after
+    return blocks
+
+
+def _add_blocks(request: Request, summary: Summary, loop: LoopLog) -> None:
+    if not summary.blocks:
+        return
+    blocked: Counter[str] = Counter()
+    routes: Counter[str | None] = Counter()
+    for block in summary.blocks:
+        blocked[block.by] += block.end - block.start
+        if block.blocker is not None:
+            routes[block.blocker.route] += block.end - block.start
+    request.blocked_time, request.blocked_by = blocked.total() / 1e9, blocked.most_common(1)[0][0]
+    if request.blocked_by == BY_REQUEST and routes:
+        request.blocked_route = routes.most_common(1)[0][0]
+    # Time up to the first hand-off was attributed then, as a call may long outlive its blocker.
+    until = summary.answers[0].start.time if summary.answers else summary.start
+    for stage in summary.stages:
+        if stage.name in ("preprocess", "respond") and stage.end > until:
+            loop.attribute_wait(max(stage.start, until), stage.end, summary.key)
+
+
+def _add_preprocess(
+    request: Request, parts: list[PreprocessPart], waits: list[PreprocessPart], blocks: list[Block]
+) -> None:
+    """The time of each part, less its waits and others' blocks."""
+    times = request.preprocess
+    for part in parts:
+        name, time = part.name, part.end - part.start
+        if name in THREAD_WAITS:
+            name = "wait"
+        elif blocks or waits:
+            time -= time_within([*blocks, *waits], part.start, part.end)
+        times[name] = times.get(name, 0.0) + time / 1e9
+    if "fetch" in times:  # It is a part of `render`.
+        request.media_fetch_time = max(min(times.pop("fetch"), times.get("render", 0.0)), 0.0)
+
+
+def _has_media(summary: Summary) -> bool:
+    return any(MEDIA.keys() & (api_end.start.shape or ()) for api_end in summary.answers)
