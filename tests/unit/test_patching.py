@@ -11,7 +11,6 @@ import pytest
 import wrapt
 
 from vllm_tracing import guard
-from vllm_tracing.probe.hooks import patching
 from vllm_tracing.probe.hooks.patching import Hook, Patcher
 from vllm_tracing.probe.hooks.wrappers import Observing
 
@@ -57,10 +56,8 @@ class Target:
 """
 
 
-@pytest.fixture(params=["picklable", "plain"])
-def rig(tmp_path, monkeypatch, request):
-    if request.param == "plain":
-        monkeypatch.setattr(patching, "_NEVER_PICKLED", ("Target",))
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
     name = f"module_{tmp_path.name}"
     (tmp_path / f"{name}.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
@@ -128,7 +125,6 @@ def test_another_tool_and_we_each_see_a_call_once(rig, kind, through_the_class, 
     assert sorted(rig.seen) == [("ours", target, 2), ("theirs", target, 1, 2)]
 
 
-@pytest.mark.parametrize("rig", ["picklable"], indirect=True)
 def test_a_wrapper_is_wrapts_and_is_pickled_by_name_as_ray_needs(rig):
     function = rig.hook("function")._replace(owner="")
     rig.patcher.install([rig.hook(), rig.hook("later"), function])

@@ -52,7 +52,7 @@ def footprint():
 
     def is_ours(value):
         code = getattr(value, "__code__", None)
-        by_wrapt = type(value).__name__.endswith("FunctionWrapper")
+        by_wrapt = any(kind.__name__ == "FunctionWrapper" for kind in type(value).__mro__)
         return by_wrapt or bool(code and code.co_filename.startswith(PACKAGE))
 
     classes = (Scheduler, AsyncLLM, LLMEngine, OutputProcessor)

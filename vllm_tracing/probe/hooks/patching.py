@@ -8,15 +8,15 @@ import inspect
 import os
 import sys
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 import wrapt
 
 from vllm_tracing import guard
-from vllm_tracing.probe.hooks.wrappers import Deciding, Observing, Site, picker
+from vllm_tracing.probe.hooks.wrappers import Deciding, Observing, Site, Wrapper
 
-# Their hooks run for every request and step, and wrapt's own class costs a third less than ours.
-_NEVER_PICKLED = ("Scheduler", "OutputProcessor", "KVConnectorBase_V1", "LRUCacheWorkerLoRAManager")
+_BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class CannotAttach(Exception):
@@ -68,9 +68,12 @@ class Hook(NamedTuple):
         parameters = inspect.signature(function).parameters
         if missing := [name for name in self.parameters if name not in parameters]:
             raise CannotAttach(f"it takes no {missing[0]!r} in this vLLM")
-        after_self = list(parameters.values())[1 if self.owner else 0 :]
-        pick = picker(after_self, (*self.parameters, *self.only_some_take))
-        return Site(self.name, inspect.iscoroutinefunction(function), pick)
+        in_order = [name for name, each in parameters.items() if each.kind in _BY_POSITION]
+        places = [
+            (in_order.index(name) if name in in_order else sys.maxsize, name)
+            for name in (*self.parameters, *self.only_some_take)
+        ]
+        return Site(self.name, bool(self.owner), inspect.iscoroutinefunction(function), places)
 
     def survey(self) -> HookReport:
         try:
@@ -78,6 +81,23 @@ class Hook(NamedTuple):
         except Exception as error:
             return HookReport(self.name, False, self.needed, f"{error}; it gives {self.gives}")
         return HookReport(self.name, True, self.needed, self.gives)
+
+
+def hook(target: str, action: Observing | Deciding, gives: str, **options: bool) -> Hook:
+    """`target` is `module:Class.method(parameters)`, with only the parameters that we want.
+
+    One that only some releases take is written `name=None`, and comes last.
+    """
+    module, _, call = target.partition(":")
+    name, _, listed = call.removesuffix(")").partition("(")
+    owner, _, method = name.rpartition(".")
+    wanted = listed.split(", ") if listed else []
+    parameters = tuple(each for each in wanted if "=" not in each)
+    further = tuple(each.removesuffix("=None") for each in wanted if "=" in each)
+    return Hook(module, owner, method, parameters, action, gives, **options, only_some_take=further)
+
+
+optional_hook = functools.partial(hook, needed=False)
 
 
 def _lacks_module(name: str) -> bool:
@@ -99,26 +119,21 @@ class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
 
 class _Method(_Function):
-    """Like a function, it is the same object whenever it is fetched from its class.
+    """Binds as a function does, which costs half as much as wrapt's new proxy for each call.
 
-    Ray pickles the methods of an actor's class. One that is not found again under its name is
-    copied without its wrapper, and the actor would run it unobserved.
+    So it is also the same object whenever it is fetched from its class. Ray pickles the methods of
+    an actor's class, and one that is not found again under its name loses its wrapper.
     """
 
-    # The default. Left unsaid, it costs wrapt an AttributeError each time that it binds.
-    __bound_function_wrapper__ = wrapt.BoundFunctionWrapper
+    def __init__(self, method: Any, wrapper: Wrapper, enabled: Any, owner: type) -> None:
+        # Fetched as from its class, another tool's wrapper takes the instance as an argument too.
+        function = method.__get__(None, owner)
+        # Given no instance of its own, wrapt would look for one in each call, and catch the error.
+        base: Any = super(wrapt.FunctionWrapper, self)
+        base.__init__(function, owner, wrapper, enabled, "function")
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else _bind(self, instance, owner)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """A call through the class, with the instance first."""
-        if not args or args[0] is None:
-            return self.__wrapped__(*args, **kwargs)
-        return _bind(self, args[0], type(args[0]))(*args[1:], **kwargs)
-
-
-_bind: Any = wrapt.FunctionWrapper.__get__
+        return self if instance is None else MethodType(self, instance)
 
 
 class Patcher:
@@ -172,10 +187,8 @@ class Patcher:
         if (owner, hook.method) in self._attached:
             return
         wrapper, own = hook.action.wrapper(hook.site_in(owner)), vars(owner).get(hook.method)
-        proxy: Any = _Method if hook.owner else _Function
-        if hook.owner in _NEVER_PICKLED:
-            proxy = wrapt.FunctionWrapper
-        ours = wrapt.wrap_object(owner, hook.method, proxy, (wrapper,), {"enabled": self._switch})
+        proxy = functools.partial(_Method, owner=owner) if hook.owner else _Function
+        ours = wrapt.wrap_object(owner, hook.method, proxy, (wrapper, self._switch))
         self._attached[owner, hook.method] = ours, own
         guard.log.debug(f"attached to {owner.__name__}.{hook.method} in process {os.getpid()}")
 

@@ -1,36 +1,30 @@
-"""The shape of every wrapper: guarded work, one unguarded call to vLLM, guarded work."""
+"""The shape of every wrapper: guarded work, one unguarded call to vLLM, guarded work.
 
-import inspect
-import sys
-from collections.abc import Callable, Sequence
+A method is wrapped as its class holds it, so its instance is the first of `args`.
+"""
+
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 from vllm_tracing import guard
 
 # What wrapt calls in a function's place, with (wrapped, instance, args, kwargs).
 Wrapper = Callable[[Any, Any, Any, Any], Any]
-_BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class Site(NamedTuple):
     name: str
+    is_method: bool
     is_coroutine: bool
-    pick: Callable[[Any, Any], Sequence[Any]]  # From (args, kwargs) to the hook's arguments.
+    places: list[tuple[int, str]]  # Each wanted argument's position in this release, and name.
 
-
-def picker(parameters: Sequence[inspect.Parameter], wanted: Sequence[str]) -> Any:
-    """Finds arguments by name, whatever their position in this release. One not given is None."""
-    positions = {each.name: at for at, each in enumerate(parameters) if each.kind in _BY_POSITION}
-    places = [(positions.get(name, sys.maxsize), name) for name in wanted]
-    # The hooks of every step and request want no argument or one, and are spared the loop.
-    if not places:
-        return lambda args, kwargs: ()
-    if len(places) == 1:
-        [(at, name)] = places
-        return lambda args, kwargs: (args[at] if at < len(args) else kwargs.get(name),)
-    return lambda args, kwargs: [
-        args[at] if at < len(args) else kwargs.get(name) for at, name in places
-    ]
+    def pick(self, args: Any, kwargs: Any) -> list[Any]:
+        """The hook's arguments. One that is not given is None."""
+        picked = []
+        for at, name in self.places:
+            picked.append(args[at] if at < len(args) else kwargs.get(name))
+        return picked
 
 
 class Observing(NamedTuple):
@@ -46,20 +40,33 @@ class Observing(NamedTuple):
     on_error: Callable[..., None] | None = None
 
     def wrapper(self, site: Site) -> Wrapper:
-        (before, after, on_error), (name, is_coroutine, pick) = self, site
+        (before, after, on_error), (name, is_method, is_coroutine, places) = self, site
+        # The hooks of every step and request want no argument or one, and are spared `pick`.
+        at, parameter = places[0] if len(places) == 1 else (0, "")
 
-        def around_function(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        def interrupted(instance: Any, noted: Any, error: BaseException) -> None:
+            if on_error:
+                with guard.guarded(name):
+                    on_error(instance, noted, type(error))
+
+        def around_function(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            instance = args[0] if is_method and args else None
             try:
-                noted = before(instance, *pick(args, kwargs)) if before else pick(args, kwargs)
+                if parameter:
+                    argument = args[at] if at < len(args) else kwargs.get(parameter)
+                    noted = before(instance, argument) if before else (argument,)
+                elif not places:
+                    noted = before(instance) if before else ()
+                else:
+                    picked = site.pick(args, kwargs)
+                    noted = before(instance, *picked) if before else picked
             except Exception as error:
                 noted = None
                 guard.failed(name, error)
             try:
-                result = wrapped(*args, **kwargs)
+                result = wrapped(*args, **kwargs) if kwargs else wrapped(*args)
             except BaseException as error:
-                if on_error:
-                    with guard.guarded(name):
-                        on_error(instance, noted, type(error))
+                interrupted(instance, noted, error)
                 raise
             if after:
                 try:
@@ -68,18 +75,18 @@ class Observing(NamedTuple):
                     guard.failed(name, error)
             return result
 
-        async def around_coroutine(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        async def around_coroutine(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            instance = args[0] if is_method and args else None
             try:
-                noted = before(instance, *pick(args, kwargs)) if before else pick(args, kwargs)
+                picked = site.pick(args, kwargs) if places else []
+                noted = before(instance, *picked) if before else picked
             except Exception as error:
                 noted = None
                 guard.failed(name, error)
             try:
                 result = await wrapped(*args, **kwargs)
             except BaseException as error:
-                if on_error:
-                    with guard.guarded(name):
-                        on_error(instance, noted, type(error))
+                interrupted(instance, noted, error)
                 raise
             if after:
                 try:
@@ -95,21 +102,24 @@ class Deciding(NamedTuple):
     """For the few hooks that stand between caller and method.
 
     `choose(instance, *arguments)` runs guarded. It returns None, or a function that is called as
-    `(wrapped, args, kwargs)` in place of the plain call and guards its own work. The wrapper is
-    never a coroutine, so a wrong call fails at once.
+    `(wrapped, args, kwargs)` in place of the plain call and guards its own work. That one gets
+    a bound method. The wrapper is never a coroutine, so a wrong call fails at once.
     """
 
     choose: Callable[..., Any]
 
     def wrapper(self, site: Site) -> Wrapper:
-        choose, (name, _, pick) = self.choose, site
-
-        def decide(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        def decide(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            instance = args[0] if site.is_method and args else None
             try:
-                chosen = choose(instance, *pick(args, kwargs))
+                chosen = self.choose(instance, *site.pick(args, kwargs))
             except Exception as error:
                 chosen = None
-                guard.failed(name, error)
-            return wrapped(*args, **kwargs) if chosen is None else chosen(wrapped, args, kwargs)
+                guard.failed(site.name, error)
+            if chosen is None:
+                return wrapped(*args, **kwargs)
+            if instance is None:
+                return chosen(wrapped, args, kwargs)
+            return chosen(MethodType(wrapped, instance), args[1:], kwargs)
 
         return decide

@@ -1,218 +1,165 @@
 """Where we attach on the API side."""
 
 from vllm_tracing.probe.hooks import engine, frontend, http, offline, preprocess, retries, startup
-from vllm_tracing.probe.hooks.patching import Hook
+from vllm_tracing.probe.hooks.patching import hook, optional_hook
 from vllm_tracing.probe.hooks.wrappers import Deciding, Observing
 
-_PROCESSOR = ("vllm.v1.engine.output_processor", "OutputProcessor")
-_ASYNC = ("vllm.v1.engine.async_llm", "AsyncLLM")
-_OFFLINE = ("vllm.v1.engine.llm_engine", "LLMEngine")
-_API_SERVERS = ("vllm.v1.utils", "APIServerProcessManager")
-_LLM = ("vllm.entrypoints.llm", "LLM")
-_RENDERER = ("vllm.renderers.base", "BaseRenderer")
+_PROCESSOR = "vllm.v1.engine.output_processor:OutputProcessor"
+_ASYNC = "vllm.v1.engine.async_llm:AsyncLLM"
+_OFFLINE = "vllm.v1.engine.llm_engine:LLMEngine"
+_API_SERVERS = "vllm.v1.utils:APIServerProcessManager"
+_LLM = "vllm.entrypoints.llm:LLM"
 _ENGINE_START = Observing(engine.starting, engine.started, startup.failed)
 _RENDER = Observing(preprocess.rendering, preprocess.rendered, preprocess.rendering_failed)
 _TOKENIZE = Observing(preprocess.tokenizing, preprocess.tokenized, preprocess.tokenized)
 
 HOOKS = (
     # It is outside all middleware, so it sees the status that the client gets.
-    Hook(
-        *("fastapi.applications", "FastAPI"),
-        "__call__",
-        ("scope", "receive", "send"),
+    hook(
+        "fastapi.applications:FastAPI.__call__(scope, receive, send)",
         Deciding(http.choose),
         "one llm_request for each HTTP request",
     ),
     # FastAPI and Starlette have parsed the body here, and have yet to serialize the response.
-    Hook(
-        *("fastapi.routing", ""),
-        "run_endpoint_function",
-        ("values",),
+    optional_hook(
+        "fastapi.routing:run_endpoint_function(values)",
         Observing(preprocess.handler_starting),
         "the time to read a body, its tools and its user",
-        needed=False,
     ),
-    Hook(
-        *("starlette.responses", "JSONResponse"),
-        "render",
-        ("content",),
+    optional_hook(
+        "starlette.responses:JSONResponse.render(content)",
         Observing(http.json_response),
         "the finish reasons and errors of a response that is not streamed",
-        needed=False,
     ),
     *(
-        Hook(*_RENDERER, method, (), action, "the parts of preprocess", needed=False)
-        for method, action in (
+        optional_hook(f"vllm.renderers.base:BaseRenderer.{name}", action, "the parts of preprocess")
+        for name, action in (
             ("render_chat_async", _RENDER),
             ("render_cmpl_async", _RENDER),
             ("tokenize_prompts_async", _TOKENIZE),
         )
     ),
     *(
-        Hook(
-            *(module, "AsyncMultiModalItemTracker"),
-            "resolve_items",
-            (),
+        optional_hook(
+            f"{module}:AsyncMultiModalItemTracker.resolve_items",
             Observing(preprocess.fetching, preprocess.fetched, preprocess.fetched),
             "the time to fetch media",
-            needed=False,
         )
         for module in ("vllm.renderers.chat_utils.item_tracker", "vllm.entrypoints.chat_utils")
     ),
-    Hook(
-        *("vllm.entrypoints.speech_to_text.base.temperature_fallback", ""),
-        "generate_with_temperature_fallback",
-        ("request_id",),
+    optional_hook(
+        "vllm.entrypoints.speech_to_text.base.temperature_fallback"
+        ":generate_with_temperature_fallback(request_id)",
         Deciding(retries.choose),
         "the retries of a transcription",
-        needed=False,
     ),
-    Hook(*_ASYNC, "__init__", ("vllm_config",), _ENGINE_START, "the model's name"),
-    Hook(
-        *_ASYNC,
-        "add_request",
-        ("request_id", "trace_headers"),
+    hook(f"{_ASYNC}.__init__(vllm_config)", _ENGINE_START, "the model's name"),
+    hook(
+        f"{_ASYNC}.add_request(request_id, trace_headers)",
         Observing(engine.adding, engine.added, engine.refused),
         "the parent of a direct call, and why a request was refused",
     ),
-    Hook(
-        *_ASYNC,
-        "check_admission",
-        (),
+    optional_hook(
+        f"{_ASYNC}.check_admission",
         Observing(on_error=engine.admission_refused),
         "the outcome `overloaded`",
-        needed=False,
     ),
-    Hook(
-        *_ASYNC,
-        "shutdown",
-        (),
+    hook(
+        f"{_ASYNC}.shutdown",
         Observing(engine.stopping, engine.stopped, engine.stopped),
         "telling a shutdown from a failure",
     ),
-    Hook(*_OFFLINE, "__init__", ("vllm_config",), _ENGINE_START, "the model's name, offline"),
-    Hook(
-        *_OFFLINE,
-        "add_request",
-        ("request_id",),
+    hook(f"{_OFFLINE}.__init__(vllm_config)", _ENGINE_START, "the model's name, offline"),
+    hook(
+        f"{_OFFLINE}.add_request(request_id)",
         Observing(on_error=offline.request_refused),
         "the span of a refused request, for a direct call",
     ),
-    Hook(
-        *_OFFLINE,
-        "step",
-        (),
+    hook(
+        f"{_OFFLINE}.step",
         Observing(on_error=engine.step_failed),
         "the failure of an offline engine",
     ),
-    Hook(
-        *_LLM,
-        "chat",
-        ("messages",),
+    hook(
+        f"{_LLM}.chat(messages)",
         Deciding(offline.choose_for_chat),
         "the chat operation and its roles, offline",
     ),
     *(
-        Hook(*_LLM, method, parameters, Deciding(choose), "offline refusals", needed=False)
-        for method, parameters, choose in (
-            ("generate", (), offline.choose_for_generate),
-            ("enqueue", (), offline.choose_for_generate),
-            ("enqueue_chat", ("messages",), offline.choose_for_chat),
-            ("beam_search", (), offline.choose_for_generate),
-            ("encode", (), offline.choose_for_llm),
-            ("score", (), offline.choose_for_llm),
+        optional_hook(f"{_LLM}.{call}", Deciding(choose), "offline refusals")
+        for call, choose in (
+            ("generate", offline.choose_for_generate),
+            ("enqueue", offline.choose_for_generate),
+            ("enqueue_chat(messages)", offline.choose_for_chat),
+            ("beam_search", offline.choose_for_generate),
+            ("encode", offline.choose_for_llm),
+            ("score", offline.choose_for_llm),
         )
     ),
     # A row goes through one of these two: the second if its endpoint is not served.
     *(
-        Hook(
-            *(module, ""),
-            function,
-            ("request",),
+        optional_hook(
+            f"vllm.entrypoints.{package}.run_batch:{function}(request)",
             Deciding(offline.choose_for_batch_row),
             "one llm_request for each row of run-batch",
-            needed=False,
         )
-        for module in ("vllm.entrypoints.launchers.run_batch", "vllm.entrypoints.openai.run_batch")
+        for package in ("launchers", "openai")
         for function in ("run_request", "make_async_error_request_output")
     ),
-    Hook(
-        *_API_SERVERS,
-        "__init__",
-        ("args",),
+    hook(
+        f"{_API_SERVERS}.__init__(args)",
         Observing(engine.supervising),
         "the last spans of several API servers",
     ),
     *(
-        Hook(
-            *_API_SERVERS,
-            method,
-            (),
+        optional_hook(
+            f"{_API_SERVERS}.{method}",
             Observing(engine.stopping_api_servers),
             "telling a shutdown of several API servers from a failure",
-            needed=False,
         )
         for method in ("shutdown", "close")
     ),
-    Hook(
-        *("vllm.v1.engine.utils", ""),
-        "get_env_vars_to_copy",
-        (),
+    hook(
+        "vllm.v1.engine.utils:get_env_vars_to_copy",
         Observing(after=engine.add_our_settings),
         "llm_core from a Ray actor",
     ),
-    Hook(
-        *("vllm.engine.llm_engine", "LLMEngine"),
-        "_init_tokenizer",
-        (),
+    optional_hook(
+        "vllm.engine.llm_engine:LLMEngine._init_tokenizer",
         Observing(engine.notice_v0),
         "a notice on the V0 engine",
-        needed=False,
     ),
     # vLLM drops trace headers in two earlier places. This runs after both, once for each choice,
     # and before the request is serialized for the core.
-    Hook(
-        *_PROCESSOR,
-        "add_request",
-        ("request",),
+    hook(
+        f"{_PROCESSOR}.add_request(request)",
         Observing(after=frontend.added),
         "the link between llm_request and llm_core",
     ),
-    Hook(
-        *_PROCESSOR,
-        "process_outputs",
-        ("engine_core_outputs",),
+    hook(
+        f"{_PROCESSOR}.process_outputs(engine_core_outputs)",
         Observing(frontend.outputs_arriving, frontend.outputs_handled, frontend.outputs_handled),
         "the first response and cached tokens",
     ),
     # Runs with stats off too, and is the only place that knows of a stop string.
-    Hook(
-        *_PROCESSOR,
-        "_update_stats_from_finished",
-        ("req_state", "finish_reason"),
+    hook(
+        f"{_PROCESSOR}._update_stats_from_finished(req_state, finish_reason)",
         Observing(frontend.finished),
         "finish reasons",
     ),
-    Hook(
-        *_PROCESSOR,
-        "abort_requests",
-        (),
+    hook(
+        f"{_PROCESSOR}.abort_requests",
         Observing(frontend.aborting, frontend.aborted, frontend.aborted),
         "why a request was aborted",
     ),
-    Hook(
-        *_PROCESSOR,
-        "propagate_error",
-        ("e",),
+    hook(
+        f"{_PROCESSOR}.propagate_error(e)",
         Observing(frontend.engine_failed),
         "the failure of the engine",
     ),
-    Hook(
-        *_PROCESSOR,
-        "do_tracing",
-        (),
+    optional_hook(
+        f"{_PROCESSOR}.do_tracing",
         Deciding(frontend.replace_builtin_span),
         "one llm_request, not two, beside the built-in tracing",
-        needed=False,
     ),
 )
