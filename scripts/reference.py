@@ -20,7 +20,7 @@ from vllm_tracing.daemon.export.metrics.tenant_labels import (  # noqa: E402
     MAX_TENANT_LABELS,
     OTHER_TENANTS,
 )
-from vllm_tracing.daemon.export.otlp import otel_settings  # noqa: E402, F401
+from vllm_tracing.daemon.export.otlp import otel_settings  # noqa: E402
 from vllm_tracing.schema import causes, core, coverage, engine, names, settings, steps  # noqa: E402
 from vllm_tracing.schema.attributes import Attributed, layout_of, name_of, names_in  # noqa: E402
 from vllm_tracing.schema.cache_misses import MISS_REASONS  # noqa: E402
@@ -54,16 +54,24 @@ def _names(heading: str, meanings: Mapping[str, str]) -> str:
     return _meanings(heading, ((f"`{name}`", text) for name, text in meanings.items()))
 
 
+def _docstrings(body: list[ast.stmt]) -> Iterable[tuple[str, str]]:
+    """Each name that is assigned, with the text under it."""
+    for pair in itertools.pairwise(body):
+        match pair:
+            case (
+                ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)]),
+                ast.Expr(ast.Constant(str(text))),
+            ):
+                yield name, " ".join(text.split())
+
+
 def meanings_in(kind: type[Attributed]) -> dict[str, str]:
     """Each attribute's docstring. Those of its groups are left out."""
     meanings = {}
     for base in reversed(kind.__mro__[: kind.__mro__.index(Attributed)]):
         (source,) = ast.parse(inspect.getsource(base)).body
         assert isinstance(source, ast.ClassDef)
-        for pair in itertools.pairwise(source.body):
-            match pair:
-                case ast.AnnAssign(target=ast.Name(field)), ast.Expr(ast.Constant(str(text))):
-                    meanings[name_of(kind, field)] = " ".join(text.split())
+        meanings |= {name_of(kind, field): text for field, text in _docstrings(source.body)}
     return meanings | {alias: meanings[name] for alias, name in kind.aliases.items()}
 
 
@@ -113,10 +121,15 @@ def _default(setting: settings.Setting[Any]) -> str:
 
 
 def _settings(prefix: str) -> str:
+    meanings = {
+        getattr(module, name): text
+        for module in (settings, otel_settings)
+        for name, text in _docstrings(ast.parse(inspect.getsource(module)).body)
+    }
     rows = [
         (
             f"`{setting.variable}`" + (f" ({_default(setting)})" if _default(setting) else ""),
-            setting.meaning
+            (setting.meaning or meanings[setting])
             + (f" `{setting.alias}` is read if it is unset." if setting.alias else ""),
         )
         for setting in sorted(settings.ALL, key=lambda setting: setting.variable)

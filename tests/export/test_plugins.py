@@ -90,7 +90,7 @@ def test_the_zipkin_exporter_alone(start, receiver, logged):
 def test_a_credential_provider_selects_the_official_exporter(start, receiver, logged):
     exporter = start("http/protobuf", OTEL_METRICS_EXPORTER="otlp", **{HTTP_PROVIDER: "example"})
     exporter.export(trace(0), important=False)
-    histogram = Metric("latency", "histogram", "s", "A time.", ("route",), (1.0, 2.0))
+    histogram = Metric("latency", "s", "A time.", ("route",), (1.0, 2.0))
     exporter.metrics.record(histogram, ("/v1",), 1.5, ("ab" * 16, "cd" * 8, 7))
     exporter.metrics.set(names.OPEN_JOURNEYS, (), 3)
     delivered = exporter.flush(60)
