@@ -67,7 +67,7 @@ def _docstrings(body: list[ast.stmt]) -> Iterable[tuple[str, str]]:
 
 def meanings_in(kind: type[Attributed]) -> dict[str, str]:
     """Each attribute's docstring. Those of its groups are left out."""
-    meanings = {}
+    meanings: dict[str, str] = {}
     for base in reversed(kind.__mro__[: kind.__mro__.index(Attributed)]):
         (source,) = ast.parse(inspect.getsource(base)).body
         assert isinstance(source, ast.ClassDef)

@@ -22,8 +22,11 @@ class World:
     def __init__(self, time_without_cpu=None, slo=None):
         self._summarizer = Summarizer(slo)
         self.journeys, self.summaries, self.steps = [], [], []
-        self.table = JourneyTable(ORIGIN, self._complete, self.steps.append)
+        self.table = JourneyTable(ORIGIN, self._complete, self.on_step)
         self.sources = {"api": Source(), "core": Source(time_without_cpu)}
+
+    def on_step(self, engine, step):
+        self.steps.append(step)
 
     def _complete(self, journey):
         self.journeys.append(journey)

@@ -152,10 +152,10 @@ def test_the_log_is_in_no_callers_trace_and_has_no_id_that_was_not_exported(monk
         busy.step()
     long = busy.arrive(12_000, 1, tenant="theirs")
     busy.verdicts()
-    log = RequestLog(exporter, Recorder(0))
+    log = RequestLog(mock.Mock(exporter=exporter, recorder=Recorder(0)))
     [summary] = [each for each in busy.world.summaries if each.request.tenant == "mine"]
     log.add(summary, exported=False, recorded=True)
-    log.publish()
+    log.write_now()
     [span], options = exporter.export.call_args.args[0], exporter.export.call_args.kwargs
     assert options["file_only"] and not span.parent_id
     for secret in (victim.join_key[r.TRACE_ID], victim.join_key[r.REQUEST_SPAN_ID], victim.name):

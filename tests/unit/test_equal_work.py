@@ -22,7 +22,7 @@ def replica(seed, rate=RATE, factor=1.0):
     busy.chat(40, rate)
     metrics, sources = Instruments(enabled=True), {"api": Source(), "core": Source()}
     table = JourneyTable(
-        ORIGIN, lambda _: None, lambda _: None, lambda *timed: measure_speed(metrics, *timed)
+        ORIGIN, lambda _: None, lambda *_: None, lambda *timed: measure_speed(metrics, *timed)
     )
     for side, record in busy.script.notes:
         table.feed(sources[side], record, START)

@@ -10,13 +10,14 @@ import pytest
 
 from tests.support.incidents import named
 from tests.unit.scenario import MS, START, Script, World
-from vllm_tracing.daemon import kernel
-from vllm_tracing.daemon.crashes import Crashes
 from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
-from vllm_tracing.daemon.freezes import Freezes
+from vllm_tracing.daemon.incidents import kernel
+from vllm_tracing.daemon.incidents.crashes import Crashes
+from vllm_tracing.daemon.incidents.freezes import Freezes
+from vllm_tracing.daemon.incidents.startups import Startups
+from vllm_tracing.daemon.part import Hub, Part, Parts
 from vllm_tracing.daemon.recorder import Recorder
-from vllm_tracing.daemon.startups import Startups
 from vllm_tracing.probe.hooks import liveness
 from vllm_tracing.schema import names, settings
 from vllm_tracing.schema import records as r
@@ -43,23 +44,23 @@ class Stage(World):
         exporter = mock.Mock(metrics=Instruments(enabled=True))
         self.export = exporter.export
         exporter.export.side_effect = lambda spans, **_: self.exported.extend(spans)
-        self.traces = EngineTraces(exporter, Recorder(0))
-        shared = exporter, self.traces, self.dumps, self.table, self.intake
-        self.crashes = Crashes(*shared)
-        freezes = Freezes(*shared, control=SimpleNamespace(paused=False), crashes=self.crashes)
-        self.parts = [Startups(self.traces, self.intake), self.crashes, freezes]
+        self.parts, recorder = Parts(), Recorder(0)
+        traces = EngineTraces(exporter, recorder)
+        hub = Hub(self.intake, self.table, exporter, recorder, traces, self.parts)
+        self.crashes = Crashes(hub, self.dumps)
+        self.parts += [Startups(hub), self.crashes, Freezes(hub, self.dumps, self.crashes)]
+
+    def on_step(self, engine, step):
+        self.parts.tell(Part.on_step, engine, step)
 
     def send(self):
         self.intake.clock = self.script.now
         for side, record in self.script.notes:
             process = self.processes[side]
-            for part in self.parts:
-                part.on_arrival(process, record)
+            self.parts.tell(Part.on_arrival, process, record)
             if not isinstance(record, r.EngineRecord):
                 self.table.feed(process.source, record, self.script.now)
-            for part in self.parts:
-                if type(record) in part.record_types:
-                    part.on_record(process, record)
+            self.parts.tell(Part.on_record, process, record)
         self.script.notes.clear()
 
     def pass_time(self, seconds, *, loop_stuck_since=None):

@@ -5,6 +5,7 @@ import math
 import stat
 import time
 import tracemalloc
+from unittest import mock
 
 import pytest
 
@@ -93,7 +94,9 @@ def saver(tmp_path, monkeypatch):
     recorder = Recorder(1 << 20)
     for number in range(500):
         recorder.add(trace(number))
-    return lambda: dumps.Dumps(Exporter(), recorder, str(tmp_path / "server.sock"))
+    hub = mock.Mock(exporter=Exporter(), recorder=recorder)
+    hub.intake.listener.path = str(tmp_path / "server.sock")
+    return lambda: dumps.Dumps(hub)
 
 
 def saved_numbers(path):

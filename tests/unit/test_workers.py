@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_tracing.daemon.causes.slow_steps import Evidence, Stall, Worker
-from vllm_tracing.daemon.export.spans.frozen_workers import FrozenWorker, awaited_ranks
+from vllm_tracing.daemon.incidents.freeze_report import FrozenProcess, awaited_ranks
 from vllm_tracing.schema.records import Pulse
 
 MS = 1_000_000
@@ -38,11 +38,11 @@ def test_a_worker_whose_marks_never_come_costs_only_its_lateness():
 
 def at(place, marks=7, stage=0):
     pulse = Pulse(0, False, None, None, [f"MainThread\n{place}"], marks)
-    return FrozenWorker(stage, pulse, "sleeping")
+    return FrozenProcess(stage, pulse, "sleeping")
 
 
 COLLECTIVE, DISK = at("torch/distributed/distributed_c10d.py:1 all_reduce"), at("disk.py:1 read")
-SILENT, STOPPED = FrozenWorker(0, None, "running"), FrozenWorker(0, None, "stopped by a signal")
+SILENT, STOPPED = FrozenProcess(0, None, "running"), FrozenProcess(0, None, "stopped by a signal")
 
 
 @pytest.mark.parametrize(

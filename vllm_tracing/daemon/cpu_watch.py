@@ -7,18 +7,17 @@ A core polls while its workers compute, and gives way to any other process. On a
 seems to wait all the time, so its wait counts only as far as no worker was running.
 """
 
-import os
+import contextlib
 import threading
 import time
 from collections import defaultdict
 from functools import partial
-from pathlib import Path
 
 from vllm_tracing.daemon.causes.series import RunningTotals
+from vllm_tracing.transport import procfs
 
 _INTERVAL = 0.1
 _FIND_WORKERS_EVERY = 50  # Samples.
-_STOPPED = (b"T", b"t")
 
 
 class CpuWatch:
@@ -51,17 +50,17 @@ class CpuWatch:
 
     def _sample(self) -> None:
         if self._samples % _FIND_WORKERS_EVERY == 0:
-            self._pids = _family_of(self._pid)
+            has_gone = procfs.state_of(self._pid) is None
+            self._pids = [] if has_gone else [self._pid, *procfs.workers_of(self._pid)]
         self._samples += 1
         counts, stopped = {}, set()
         for pid in self._pids:
-            try:
-                if _read(pid, "stat").rpartition(b")")[2].split()[0] in _STOPPED:
-                    stopped.add(pid)
-                ran, waited = map(int, _read(pid, "schedstat").split()[:2])
-            except (OSError, IndexError, ValueError):
-                continue  # It has exited, or this kernel keeps no such count.
-            counts[pid] = ran, waited
+            if procfs.state_of(pid) in procfs.STOPPED:
+                stopped.add(pid)
+            # It may have exited, and some kernels keep no such count.
+            with contextlib.suppress(OSError, ValueError):
+                ran, waited = map(int, procfs.read(pid, "schedstat").split()[:2])
+                counts[pid] = ran, waited
         waits = _waits(self._pid, self._counts, counts)
         before, now = self._sampled_at, time.monotonic_ns()
         for pid in stopped | self._stopped:
@@ -82,25 +81,3 @@ def _waits(
     waited = {pid: now[pid][1] - before[pid][1] for pid in now.keys() & before.keys()}
     waited[core] = max(waited.get(core, 0) - max(ran.values(), default=0), 0)
     return waited
-
-
-def _read(pid: int, name: str) -> bytes:
-    descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
-    try:
-        return os.read(descriptor, 4096)
-    finally:
-        os.close(descriptor)
-
-
-def _family_of(pid: int) -> list[int]:
-    """The process and its children that vLLM has named as workers. Empty once it has gone."""
-    if not os.path.exists(f"/proc/{pid}"):
-        return []
-    family = [pid]
-    try:
-        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-            if b"worker" in _read(int(child), "cmdline").lower():
-                family.append(int(child))
-    except OSError:
-        pass
-    return family

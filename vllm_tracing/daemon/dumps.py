@@ -3,19 +3,19 @@
 import contextlib
 import glob
 import gzip
+import itertools
 import os
 import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.export.otlp.exporter import Exporter
-from vllm_tracing.daemon.part import Answerer, Part
-from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.daemon.part import Hub, Part
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.records import Query
 from vllm_tracing.transport import address
 from vllm_tracing.transport.listener import Peer
 from vllm_tracing.transport.query import END_OF_BODY
@@ -30,14 +30,9 @@ _PREFIX, _SUFFIX = "recorder-", ".jsonl.gz"
 
 
 class Dumps(Part):
-    def __init__(
-        self,
-        exporter: Exporter,
-        recorder: Recorder,
-        socket_path: str,
-        before_each: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._exporter, self._recorder, self._before_each = exporter, recorder, before_each
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        socket_path = self.intake.listener.path
         self._server = os.path.basename(socket_path).removesuffix(address.SUFFIX)
         default = os.path.join(os.path.dirname(socket_path), "dumps")
         self._directory = settings.DUMP_DIR.get() or default
@@ -52,22 +47,20 @@ class Dumps(Part):
         `reason` is one word for the file's name, such as `freeze`. Each saves once a minute.
         """
         now = time.monotonic()
-        if not self._recorder.enabled or now < self._saved_at.get(reason, 0):
+        if not self.recorder.enabled or now < self._saved_at.get(reason, 0):
             return
         self._saved_at[reason] = now + _SAME_REASON_AFTER
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         name = f"{_PREFIX}{stamp}-{self._server}-{reason}{_SUFFIX}"
-        self._before_each()
-        lines = map(self._exporter.encode_line, self._recorder.traces(newest_first=True))
+        self.parts.tell(Part.write_now)
+        lines = map(self.exporter.encode_line, self.recorder.traces(newest_first=True))
         self._saving.append(_Saving(self._directory, name, lines, self._paths))
 
     @property
     def is_busy(self) -> bool:
+        """While it is, the loop ticks without resting."""
         self._readers = [peer for peer in self._readers if peer.is_answering]
         return bool(self._saving or self._readers)
-
-    def answerers(self) -> dict[str, Answerer]:
-        return {"dump": self._answer}
 
     def tick(self, now: int) -> None:
         if self._saving and self._saving[0].advance():
@@ -79,21 +72,18 @@ class Dumps(Part):
             time.sleep(0.001)
 
     def status(self) -> dict[str, Any]:
-        return {"recorder": self._recorder.status() | {"saved": list(self._paths)}}
+        return {"recorder": self.recorder.status() | {"saved": list(self._paths)}}
 
-    def _answer(self, peer: Peer, arguments: Mapping[str, Any]) -> None:
-        if not self._recorder.enabled:
+    def on_query(self, peer: Peer, query: Query) -> None:
+        if query.name != "dump":
+            return
+        if not self.recorder.enabled:
             peer.answer({"error": f"its recorder is off ({settings.RECORDER_SIZE.variable}=0)"})
             return
-        self._before_each()
-        traces = self._recorder.traces(arguments.get("last"))
-
-        def body() -> Iterator[bytes]:
-            yield from map(self._exporter.encode_line, traces)
-            yield END_OF_BODY
-
+        self.parts.tell(Part.write_now)
+        lines = map(self.exporter.encode_line, self.recorder.traces(query.arguments.get("last")))
         self._readers.append(peer)
-        peer.answer({}, body())
+        peer.answer({}, itertools.chain(lines, [END_OF_BODY]))
 
 
 class _Saving:

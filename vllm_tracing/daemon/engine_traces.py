@@ -1,17 +1,21 @@
 """The way out for traces that are about an engine, and not about one request."""
 
 import threading
+import time
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.attributes import name_of
-from vllm_tracing.schema.request import Request
 
 _DELIVERY_TIMEOUT = 5.0
-_TENANT = name_of(Request, "tenant")
+
+
+def wall_offset() -> int:
+    """What turns a monotonic time into Unix time right now. One trace uses one reading."""
+    # A pause between the two clocks lowers a reading, and would look like the clock stepping back.
+    return max(time.time_ns() - time.monotonic_ns(), time.time_ns() - time.monotonic_ns())
 
 
 class EngineTraces:
@@ -43,16 +47,6 @@ class EngineTraces:
             self._recorder.add(spans)
         else:
             self._recorder.pin(repeat_as, spans)
-
-    def hide_tenants(self, span: Span, attribute: str) -> None:
-        """A span processor knows a tenant by its usual attribute, and may hide the names listed."""
-        listed = span.attributes.get(attribute)
-        if isinstance(listed, list):
-            shown = [
-                tenant and self._exporter.redact({_TENANT: tenant}).get(_TENANT)
-                for tenant in listed
-            ]
-            span.attributes[attribute] = [str(tenant or "") for tenant in shown]
 
     def deliver_now(self) -> None:
         """Send the queued traces and the metrics ahead of their timers, without waiting."""

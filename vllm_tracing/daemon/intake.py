@@ -1,5 +1,6 @@
 """Takes all that the senders write, at once, and hands it out later at the join's pace."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,8 +30,9 @@ from vllm_tracing.transport.spool import Spool
 _REPAIR_EVERY = SECOND // 4
 _OVERLOADED_AT, _ACCEPTS_AGAIN_AT = 0.5, 0.75  # Shares of the spool.
 # Waiting for a slow destination also delays the metrics and every other destination.
-MAX_LAG = 300 * SECOND
-MAX_AFTER_EXIT = 1800 * SECOND
+_MAX_LAG = 300 * SECOND
+_MAX_AFTER_EXIT = 1800 * SECOND
+_SLOW_EXIT = 5 * SECOND // 2  # Longer than an exit with nothing left to deliver takes.
 
 
 class Sender:
@@ -46,7 +48,6 @@ class Sender:
         self.cpu_watch: CpuWatch | None = None  # For a process that holds an engine.
         # These follow the join.
         self.source = Source(time_without_cpu=self._time_without_cpu)
-        self.decoder = frames.Decoder[Record](Record)
         self.ended = 0  # Requests whose end it has sent.
 
     def _time_without_cpu(self, start: int, end: int, worker: int | None = None) -> float:
@@ -83,6 +84,8 @@ class Intake:
         self.deserted_at: int | None = None  # When the last sender left.
         self.refusing = False
         self.times_full = 0
+        self.decoder = frames.Decoder[Record](Record)
+        self._exit_notice_at: float | None = None
         self._on_arrival, self._on_query = on_arrival, on_query
         self._is_delivering = is_delivering
         self._read_at = self._next_heartbeat = self._next_repair = self.clock
@@ -107,13 +110,13 @@ class Intake:
     def is_overloaded(self) -> bool:
         """Whether traces must be shed to catch up. Once vLLM has exited, there is no hurry."""
         if self.deserted_at is not None:
-            return self._read_at - self.deserted_at > MAX_AFTER_EXIT
+            return self._read_at - self.deserted_at > _MAX_AFTER_EXIT
         return self.spool.fill >= _OVERLOADED_AT
 
     @property
     def can_wait(self) -> bool:
         """Whether the join may stand still for a slow destination."""
-        return not self.is_overloaded and (self.is_exiting or self.lag < MAX_LAG)
+        return not self.is_overloaded and (self.is_exiting or self.lag < _MAX_LAG)
 
     def workers_of(self, core: Sender) -> dict[Sender, WorkerInfo]:
         senders = self.senders.values()
@@ -125,6 +128,13 @@ class Intake:
 
     def send_heartbeat(self) -> None:
         self.broadcast(Heartbeat(spool_is_full=self.refusing, is_delivering=self._is_delivering()))
+        if monotonic_ns() >= (self._exit_notice_at or math.inf):
+            self._exit_notice_at = math.inf
+            guard.log.info(
+                f"vLLM is exiting, and traces are still on their way. Process {os.getpid()} goes "
+                "on delivering them while a destination takes them. Ctrl-C ends vLLM's wait for "
+                "that."
+            )
 
     def receive(self, timeout: float) -> None:
         # A step may be judged as soon as its end is read, so the workers' evidence goes first.
@@ -146,20 +156,14 @@ class Intake:
             self._next_repair = now + _REPAIR_EVERY
             self.listener.repair()
 
-    def take(self) -> Iterator[tuple[Sender, Record | None]]:
+    def take(self) -> Iterator[tuple[Sender, list[Record] | None]]:
         """The records of the oldest read, from every sender. None is a sender's end-of-file."""
-        if not self.spool:
-            self.clock = self._read_at
-            return
-        self.clock = self.spool.oldest.arrived
+        self.clock = self.spool.oldest.arrived if self.spool else self._read_at
         while self.spool and self.spool.oldest.arrived == self.clock:
             (sender, _), data = self.spool.take()
-            if not data:
-                yield sender, None
-            for record in sender.decoder.decode(data):
-                if type(record) in frames.ENDS:
-                    sender.ended += frames.count_ends((record,))
-                yield sender, record
+            records = list(self.decoder.decode(data))
+            yield sender, records if data else None
+            sender.ended += frames.count_ends(records)
 
     def _arrived(self, peer: Peer, data: bytes, now: int) -> None:
         urgent = list(frames.urgent_records(data))
@@ -193,3 +197,5 @@ class Intake:
             self._on_arrival(sender, None)
         deserted = all(each.leaving for each in self.senders.values())
         self.deserted_at = (self.deserted_at or now) if deserted else None
+        notice_at = self._exit_notice_at or now + _SLOW_EXIT
+        self._exit_notice_at = notice_at if self.is_exiting else None

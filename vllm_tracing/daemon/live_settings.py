@@ -5,12 +5,11 @@ from time import monotonic_ns
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.export.otlp.exporter import Exporter
-from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.intake import Sender
 from vllm_tracing.daemon.journeys.journey import SECOND
-from vllm_tracing.daemon.part import Answerer, Part
+from vllm_tracing.daemon.part import Hub, Part
 from vllm_tracing.schema import parsers, settings
-from vllm_tracing.schema.records import Change, LiveSettings, Record
+from vllm_tracing.schema.records import Change, LiveSettings, Query, Record
 from vllm_tracing.transport.listener import Peer
 
 SETTABLE: dict[str, settings.Setting[Any]] = {
@@ -54,19 +53,12 @@ def checked(variable: str, value: str) -> str:
 class Control(Part):
     """The newest change of a variable is in force; when it expires, the one before it is again."""
 
-    def __init__(self, exporter: Exporter, intake: Intake) -> None:
-        self._exporter, self._intake = exporter, intake
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
         self.revision = 0
         self._changes: list[Change] = []
         self._askers: list[tuple[Peer, int]] = []  # Each with the revision that it made.
         self._first_sampler = settings.SAMPLER.get()
-
-    @property
-    def paused(self) -> bool:
-        return self._live().values.get(settings.ENABLED.variable) == "false"
-
-    def answerers(self) -> dict[str, Answerer]:
-        return {"set": self._answer}
 
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
         if not isinstance(record, LiveSettings):
@@ -82,7 +74,7 @@ class Control(Part):
             variables = dict.fromkeys(change.variable for change in expired)
             guard.log.info(f"A timed setting has ended; now {_in_force(list(variables))}.")
         for peer, revision in list(self._askers):
-            senders = [s for s in self._intake.senders.values() if not s.leaving]
+            senders = [s for s in self.intake.senders.values() if not s.leaving]
             silent = [sender.pid for sender in senders if sender.settings_revision < revision]
             if not silent or now - revision > _CONFIRM_WITHIN:
                 self._askers.remove((peer, revision))
@@ -91,7 +83,7 @@ class Control(Part):
     def status(self) -> dict[str, Any]:
         now, newest = monotonic_ns(), {change.variable: change for change in self._changes}
         return {
-            "paused": self.paused,
+            "paused": settings.is_paused(),
             "settings": [
                 {
                     "name": change.variable,
@@ -102,18 +94,24 @@ class Control(Part):
             ],
         }
 
-    def _answer(self, peer: Peer, arguments: Mapping[str, Any]) -> None:
-        now, seconds = monotonic_ns(), arguments.get("seconds")
-        earlier = [] if arguments.get("reset") else self._changes
+    def on_query(self, peer: Peer, query: Query) -> None:
+        if query.name == "set":
+            self._set(peer, **query.arguments)
+
+    def _set(
+        self, peer: Peer, values: dict[str, str], seconds: float | None = None, reset: bool = False
+    ) -> None:
+        now = monotonic_ns()
+        earlier = [] if reset else self._changes
         try:
-            values = {name: checked(name, value) for name, value in arguments["values"].items()}
+            values = {name: checked(name, value) for name, value in values.items()}
             until = now + int(seconds * SECOND) if seconds else None
             changes = [c for c in earlier if not _is_outlasted(c, values, until)]
             changes += [Change(name, value, until) for name, value in values.items()]
             self._check_together(values, changes)
             # Last, as it is the only check that also acts.
             if path := values.get(settings.FILE.variable):
-                self._exporter.set_file(settings.FILE.parse(path))
+                self.exporter.set_file(settings.FILE.parse(path))
         except ValueError as problem:
             peer.answer({"error": f"{str(problem).rstrip('.')}. Nothing was changed"})
             return
@@ -140,11 +138,11 @@ class Control(Part):
         self._changes, self.revision = changes, revision
         live = self._live()
         settings.override(live.values)
-        self._intake.broadcast(live)
+        self.intake.broadcast(live)
         try:
-            self._exporter.set_file(settings.FILE.get())
+            self.exporter.set_file(settings.FILE.get())
         except ValueError as problem:
-            self._exporter.set_file(None)
+            self.exporter.set_file(None)
             guard.log.warning(f"No trace file is written: {problem}")
 
     def _live(self) -> LiveSettings:

@@ -1,53 +1,94 @@
-"""The shape of each job that the export process does beside the join."""
+"""The shape of each job that the export process does beside the join, and what the jobs share."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Concatenate, ParamSpec
 
+from vllm_tracing import guard
 from vllm_tracing.daemon.causes.step_timing import StepTiming
-from vllm_tracing.daemon.intake import Sender
+from vllm_tracing.daemon.engine_traces import EngineTraces
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
-from vllm_tracing.daemon.journeys.summary import Summary
-from vllm_tracing.schema.records import Record
+from vllm_tracing.daemon.journeys.table import JourneyTable
+from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.schema.records import Query, Record
 from vllm_tracing.transport.listener import Peer
 
-Answerer = Callable[[Peer, Mapping[str, Any]], None]
+P = ParamSpec("P")
+
+
+class Parts(list["Part"]):
+    def __init__(self) -> None:
+        self._listeners: dict[object, list[Any]] = {}
+
+    def tell(
+        self, hook: Callable[Concatenate["Part", P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Call a method of `Part` on each that overrides it. A fault costs the others nothing."""
+        if hook not in self._listeners:
+            methods = (getattr(part, hook.__name__) for part in self)
+            self._listeners[hook] = [method for method in methods if method.__func__ is not hook]
+        for method in self._listeners[hook]:
+            try:
+                method(*args, **kwargs)
+            except Exception as error:
+                guard.failed(f"the export process's {type(method.__self__).__name__}", error)
+
+    def teller(self, hook: Callable[Concatenate["Part", P], None]) -> Callable[P, None]:
+        return lambda *args, **kwargs: self.tell(hook, *args, **kwargs)
+
+
+@dataclass
+class Missing:
+    """What the traces lack, since the export process began."""
+
+    unsampled: int = 0  # Requests.
+    unrecorded: int = 0  # Those of them that are not in the recorder either.
+    shed: int = 0  # Requests.
+    records: int = 0
+
+
+@dataclass
+class Hub:
+    intake: Intake
+    table: JourneyTable
+    exporter: Exporter
+    recorder: Recorder
+    traces: EngineTraces
+    parts: Parts
+    missing: Missing = field(default_factory=Missing)
 
 
 class Part:
-    """Override what the job needs, and add an instance to `ExportProcess.parts`.
+    """Override what the job needs, and add an instance to the list in `ExportProcess`.
 
-    Every method runs on the loop's thread and must not block. `on_arrival`, `tick`, `status` and
-    the answerers also run between two journeys of a long burst, so they may only read the join.
+    Every method runs on the loop's thread and must not block. `on_arrival`, `on_query`, `tick` and
+    `status` also run between two journeys of a long burst, so they may only read the join.
     """
 
-    record_types: tuple[type, ...] = ()  # Those that `on_record` gets, after the join.
+    def __init__(self, hub: Hub) -> None:
+        self.intake, self.table, self.parts = hub.intake, hub.table, hub.parts
+        self.exporter, self.metrics = hub.exporter, hub.exporter.metrics
+        self.recorder, self.traces, self.missing = hub.recorder, hub.traces, hub.missing
 
-    @property
-    def is_busy(self) -> bool:
-        """While it is, the loop ticks without resting."""
-        return False
-
-    def answerers(self) -> dict[str, Answerer]:
-        """The commands that it answers, by the name of their Query."""
-        return {}
+    def on_query(self, peer: Peer, query: Query) -> None:
+        """A command's question. One part answers it."""
 
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
         """An urgent record, or None for the sender's end-of-file, ahead of the spool."""
 
-    def on_record(self, sender: Sender, record: Any) -> None:
-        """A record, in its turn."""
+    def on_record(self, sender: Sender, record: Record) -> None:
+        """A record that is about a whole engine or process, in its turn and after the join."""
 
     def on_sender_gone(self, sender: Sender) -> None:
         """A sender's end-of-file, in its turn and before the join closes its requests."""
 
-    def on_step(self, step: StepSummary) -> None:
+    def on_step(self, engine: EngineLog, step: StepSummary) -> None:
         """A scheduler step has finished."""
 
     def on_timed(self, engine: EngineLog, step: StepTiming) -> None:
         """The step model has judged a step, up to some seconds after it finished."""
-
-    def on_summary(self, summary: Summary) -> None:
-        """A request has ended, whether or not it is sampled."""
 
     def tick(self, now: int) -> None:
         """At least four times a second. `now` is the real time; the join is at `Intake.clock`."""
@@ -55,6 +96,9 @@ class Part:
     def status(self) -> dict[str, Any]:
         """Keys to add to `vllm-tracing status --json`."""
         return {}
+
+    def write_now(self) -> None:
+        """Write what it has been collecting, as a flush, a dump or the end is near."""
 
     def finish(self) -> None:
         """Every request has been closed, and the destinations are still open."""

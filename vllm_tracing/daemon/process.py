@@ -9,56 +9,43 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from time import monotonic_ns
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.batch import Batch
-from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.coverage import Coverage
-from vllm_tracing.daemon.crashes import Crashes
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.plugins import Plugins
 from vllm_tracing.daemon.flushes import LAST_DELIVERY, LONGEST_LAST_DELIVERY, Flushes, Receipts
-from vllm_tracing.daemon.freezes import Freezes
-from vllm_tracing.daemon.health import ExitNotice, Losses, Reconciler
+from vllm_tracing.daemon.health import Losses, Reconciler
+from vllm_tracing.daemon.incidents.crashes import Crashes
+from vllm_tracing.daemon.incidents.freezes import Freezes
+from vllm_tracing.daemon.incidents.startups import Startups
 from vllm_tracing.daemon.intake import Intake, Sender
-from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import SECOND, Journey
 from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.live_settings import Control
-from vllm_tracing.daemon.part import Part
-from vllm_tracing.daemon.publisher import Publisher, Steps
+from vllm_tracing.daemon.part import Hub, Part, Parts
+from vllm_tracing.daemon.publisher import Publisher
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.daemon.request_log import RequestLog
-from vllm_tracing.daemon.startups import Startups
 from vllm_tracing.daemon.status import Status
+from vllm_tracing.daemon.steps import Steps
 from vllm_tracing.daemon.tenants import Tenants
 from vllm_tracing.daemon.timelines import Timelines
+from vllm_tracing.schema import records as r
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.records import (
-    ApiEnd,
-    CallEnd,
-    CallStart,
-    CoreEnd,
-    EngineRecord,
-    Flush,
-    LiveSettings,
-    Query,
-    Record,
-    StepDone,
-)
 from vllm_tracing.transport.commands import Goodbye
-from vllm_tracing.transport.listener import Listener, Peer
+from vllm_tracing.transport.listener import Listener
 
 # Sleeping between reads, rather than blocking on the socket, spares the engine our wake-up.
 _NAP, _IDLE_WAIT = 0.02, 0.25
 _ATTEND_EVERY = SECOND // 50
-_NOT_FOR_THE_JOIN = {Flush, LiveSettings, *EngineRecord.__args__}
+_NOT_FOR_THE_JOIN = {r.Flush, r.LiveSettings, *r.EngineRecord.__args__}
+_FOR_THE_PARTS = {r.EngineInfo, r.Health, *_NOT_FOR_THE_JOIN}
 # After any other record, the analysis of a request that ended before it could differ.
-_KEEPS_THE_HISTORY = {CoreEnd, ApiEnd, CallEnd, CallStart}
+_KEEPS_THE_HISTORY = {r.CoreEnd, r.ApiEnd, r.CallEnd, r.CallStart}
 
 
 def main() -> None:
@@ -88,67 +75,40 @@ def main() -> None:
 
 
 class ExportProcess:
-    """One thread feeds the join, and hands each finished journey to the parts."""
+    """One thread feeds the join, publishes each finished journey, and runs the parts."""
 
     def __init__(self, listener: Listener, origin: str) -> None:
-        plugins = Plugins()
+        plugins, recorder = Plugins(), Recorder(settings.RECORDER_SIZE.get())
         self._exporter = exporter = Exporter(plugins)
-        self._intake = intake = Intake(
-            listener, self._on_arrival, self._on_query, exporter.is_worth_waiting_for
-        )
-        self._table = table = JourneyTable(origin, self._on_journey, self._on_step, self._on_timed)
-        recorder = Recorder(settings.RECORDER_SIZE.get())
-        log = RequestLog(exporter, recorder)
-        publisher = Publisher(exporter, plugins, recorder, table, intake, log)
-        losses = Losses(exporter, table, intake, publisher)
-        steps = Steps(exporter, intake)
-        control = Control(exporter, intake)
-        coverage = Coverage(
-            exporter, recorder, intake, control=control, publisher=publisher, losses=losses
-        )
-        engine_traces = EngineTraces(exporter, recorder)
-        timelines = Timelines(engine_traces, table, intake)
+        self._parts = parts = Parts()
+        on_arrival, on_query = parts.teller(Part.on_arrival), parts.teller(Part.on_query)
+        on_step, on_timed = parts.teller(Part.on_step), parts.teller(Part.on_timed)
+        self._intake = Intake(listener, on_arrival, on_query, exporter.is_worth_waiting_for)
+        self._table = JourneyTable(origin, self._on_journey, on_step, on_timed)
+        traces = EngineTraces(exporter, recorder)
+        hub = Hub(self._intake, self._table, exporter, recorder, traces, parts)
 
-        def bring_up_to_date() -> None:
-            coverage.close_period()
-            steps.publish(everything=True)
-            timelines.publish()
-            log.publish()
-
-        dumps = Dumps(exporter, recorder, listener.path, before_each=bring_up_to_date)
-        crashes = Crashes(exporter, engine_traces, dumps, table, intake)
-        publisher.annotators.append(crashes.mark)
-        freezes = Freezes(
-            exporter, engine_traces, dumps, table, intake, control=control, crashes=crashes
-        )
-        self._flushes = Flushes(exporter, table, intake, losses, bring_up_to_date)
-        self.parts: list[Part] = [
-            control,
-            publisher,
+        self._dumps, self._flushes = Dumps(hub), Flushes(hub)
+        crashes, log, tenants = Crashes(hub, self._dumps), RequestLog(hub), Tenants(hub)
+        self._publisher = Publisher(hub, plugins, crashes, log, tenants)
+        parts += [
+            Control(hub),
+            self._publisher,
             log,
-            steps,
-            Startups(engine_traces, intake),
-            timelines,
+            Steps(hub),
+            Startups(hub),
+            Timelines(hub),
             crashes,
-            freezes,
-            Tenants(table, intake),
-            losses,
-            coverage,
+            Freezes(hub, self._dumps, crashes),
+            tenants,
+            Losses(hub),
+            Coverage(hub),
             self._flushes,
-            Receipts(exporter, table, intake),
-            Reconciler(table, intake),
-            ExitNotice(intake),
-            dumps,  # Late, so that it completes a dump that another part begins at the end.
+            Receipts(hub),
+            Reconciler(hub),
+            self._dumps,  # Late, so that it completes a dump that another part begins at the end.
+            Status(hub),
         ]
-        self.parts.append(Status(exporter, plugins, table, intake, self.parts))
-        self._answerers = {k: v for part in self.parts for k, v in part.answerers().items()}
-        self._record_takers: dict[type, list[Part]] = {}
-        for part in self.parts:
-            for kind in part.record_types:
-                self._record_takers.setdefault(kind, []).append(part)
-        self._step_takers = self._parts_with("on_step")
-        self._timing_takers = self._parts_with("on_timed")
-        self._batch = Batch(self._parts_with("on_summary"), publisher)
         self._attend_at = 0
         self._waits_for_room = True
 
@@ -156,17 +116,12 @@ class ExportProcess:
         intake = self._intake
         self._attend()
         while not intake.is_over:
-            for sender, record in intake.take():
-                try:
-                    self._feed(sender, record)
-                except Exception as error:
-                    guard.failed(f"a {type(record).__name__} record", error)
-                if monotonic_ns() >= self._attend_at:
-                    self._attend()
-            self._batch.analyse()
+            for sender, records in intake.take():
+                self._feed(sender, records)
+            self._publisher.analyse()
             with guard.guarded("the join's timers"):
                 self._table.tick(intake.clock, hurry_before=self._flushes.hurry_before)
-            self._batch.publish()
+            self._publisher.publish()
             if not intake.spool:
                 self._rest()
             elif monotonic_ns() >= self._attend_at:
@@ -175,23 +130,24 @@ class ExportProcess:
     def finish(self) -> None:
         clock = self._intake.clock
         self._table.tick(clock, hurry_before=clock + 1)
-        self._batch.publish()
+        self._publisher.publish()
         # The last deliveries block, and the senders wait for them only while they hear from us.
         delivery = threading.Thread(target=self._deliver_the_rest, daemon=True)
         delivery.start()
         while delivery.is_alive():
             self._intake.send_heartbeat()
-            delivery.join(1)
+            delivery.join(0.5)
         guard.wait_for_log(0.5)  # A container ends as soon as its first process has our goodbye.
         self._intake.broadcast(Goodbye())
 
     def _deliver_the_rest(self) -> None:
-        self._each(self.parts, lambda part: part.finish())
+        self._parts.tell(Part.write_now)
+        self._parts.tell(Part.finish)
         with guard.guarded("the last delivery"):
             self._exporter.shutdown(LAST_DELIVERY, longest=LONGEST_LAST_DELIVERY)
 
     def _rest(self) -> None:
-        if any(part.is_busy for part in self.parts):
+        if self._dumps.is_busy:
             time.sleep(0.001)
         elif monotonic_ns() - self._intake.last_arrival < SECOND:
             time.sleep(_NAP)
@@ -202,32 +158,38 @@ class ExportProcess:
 
     def _attend(self, wait: float = 0) -> None:
         """What cannot wait for the join: emptying the sockets, timers, and answers to commands."""
-        self._batch.publish()  # The parts take all that has left the join for published.
+        self._publisher.publish()  # The parts take all that has left the join for published.
         with guard.guarded("the export loop"):
             self._intake.receive(wait)
-        now = monotonic_ns()
-        self._each(self.parts, lambda part: part.tick(now))
+        self._parts.tell(Part.tick, monotonic_ns())
         self._attend_at = monotonic_ns() + _ATTEND_EVERY
 
-    def _feed(self, sender: Sender, record: Record | None) -> None:
-        kind = type(record)
-        if kind not in _KEEPS_THE_HISTORY:
-            self._batch.analyse()
-        if record is None:
-            self._batch.publish()
-            self._each(self.parts, lambda part: part.on_sender_gone(sender))
-            self._table.source_gone(sender.source, self._intake.clock)
+    def _feed(self, sender: Sender, records: list[r.Record] | None) -> None:
+        publisher, source, clock = self._publisher, sender.source, self._intake.clock
+        if records is None:
+            publisher.publish()
+            self._parts.tell(Part.on_sender_gone, sender)
+            with guard.guarded("the end of a process"):
+                self._table.source_gone(source, clock)
             return
-        if kind not in _NOT_FOR_THE_JOIN:
-            self._table.feed(sender.source, record, self._intake.clock)
-        for part in self._record_takers.get(kind, ()):
-            if kind is not StepDone:
-                self._batch.publish()
-            part.on_record(sender, record)
+        for record in records:
+            kind = type(record)
+            if publisher.ended and kind not in _KEEPS_THE_HISTORY:
+                publisher.analyse()
+            try:
+                if kind not in _NOT_FOR_THE_JOIN:
+                    self._table.feed(source, record, clock)
+            except Exception as error:
+                guard.failed(f"a {kind.__name__} record", error)
+            if kind in _FOR_THE_PARTS:
+                publisher.publish()
+                self._parts.tell(Part.on_record, sender, record)
+            if monotonic_ns() >= self._attend_at:
+                self._attend()
 
     def _on_journey(self, journey: Journey) -> None:
         """Waiting here keeps memory flat when one record ends a whole batch, as a stop does."""
-        self._batch.add(journey)
+        self._publisher.add(journey)
         while not (has_room := self._exporter.has_room()) and self._waits_for_room:
             time.sleep(_NAP)
             self._attend()
@@ -236,28 +198,3 @@ class ExportProcess:
         self._waits_for_room |= has_room
         if monotonic_ns() >= self._attend_at:
             self._attend()
-
-    def _on_step(self, step: StepSummary) -> None:
-        self._each(self._step_takers, lambda part: part.on_step(step))
-
-    def _on_timed(self, engine: EngineLog, step: StepTiming) -> None:
-        self._each(self._timing_takers, lambda part: part.on_timed(engine, step))
-
-    def _on_arrival(self, sender: Sender, record: Record | None) -> None:
-        self._each(self.parts, lambda part: part.on_arrival(sender, record))
-
-    def _on_query(self, peer: Peer, query: Query) -> None:
-        self._answerers[query.name](peer, query.arguments)
-
-    def _parts_with(self, method: str) -> list[Part]:
-        """Those that override it. Asked once for each of the methods that run most often."""
-        return [p for p in self.parts if getattr(type(p), method) is not getattr(Part, method)]
-
-    @staticmethod
-    def _each(parts: list[Part], call: Callable[[Part], None]) -> None:
-        """A fault in one part costs the others nothing."""
-        for part in parts:
-            try:
-                call(part)
-            except Exception as error:
-                guard.failed(f"the export process's {type(part).__name__}", error)

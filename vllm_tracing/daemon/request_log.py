@@ -6,13 +6,11 @@ from typing import Any
 import msgspec
 
 from vllm_tracing.daemon.export.otlp.encoding import exportable
-from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import CoreSummary, Summary
-from vllm_tracing.daemon.part import Part
-from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.daemon.part import Hub, Part
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.request import Request
@@ -38,20 +36,20 @@ _TEXTS["culprit_tenant"] = name_of(Culprit, "tenant")
 class RequestLog(Part):
     """It goes where the timeline goes. The recorder gets the rows that it has no trace of."""
 
-    def __init__(self, exporter: Exporter, recorder: Recorder) -> None:
-        self._exporter, self._recorder = exporter, recorder
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
         self._file_only = not settings.EXPORT_TIMELINE.get()
         self._has_processor = bool(settings.SPAN_PROCESSOR.get())
         self._rows: list[Row] = []
         self._unrecorded: list[Row] = []
         self._count = self._entries = self._due = 0
-        exporter.before_new_file = self.publish
+        self.exporter.before_new_file = self.write_now
 
     def add(self, summary: Summary, *, exported: bool, recorded: bool) -> None:
         if summary.request is None:
             return  # The host that has its API side logs it.
-        is_wanted = not self._file_only or self._exporter.file is not None
-        for_recorder = self._recorder.enabled and not recorded
+        is_wanted = not self._file_only or self.exporter.file is not None
+        for_recorder = self.recorder.enabled and not recorded
         if is_wanted or for_recorder:
             row = _row(summary.request, summary)
             row.span_id = row.span_id if exported else None
@@ -64,28 +62,25 @@ class RequestLog(Part):
         if summary.request.error_type:
             self._due = 0  # The server may not live for long.
         if self._entries >= _MOST_ENTRIES:
-            self.publish()
+            self.write_now()
 
     def tick(self, now: int) -> None:
         if now >= self._due:
             self._due = now + _WRITE_EVERY
-            self.publish()
+            self.write_now()
 
-    def finish(self) -> None:
-        self.publish()
-
-    def publish(self) -> None:
+    def write_now(self) -> None:
         rows, unrecorded = self._rows, self._unrecorded
         self._rows, self._unrecorded, self._entries = [], [], 0
         if rows:
             span = log_span(rows, self._count - len(rows))
-            self._exporter.export([span], important=True, file_only=self._file_only)
+            self.exporter.export([span], important=True, file_only=self._file_only)
         if unrecorded:
-            self._recorder.add([log_span(unrecorded, None)])
+            self.recorder.add([log_span(unrecorded, None)])
 
     def _redact(self, row: Row) -> None:
         """A span processor knows these texts by their usual attributes, and may hide them."""
-        shown = self._exporter.redact({name: getattr(row, field) for field, name in _TEXTS.items()})
+        shown = self.exporter.redact({name: getattr(row, field) for field, name in _TEXTS.items()})
         for field, name in _TEXTS.items():
             setattr(row, field, str(shown.get(name) or "") or None)
 

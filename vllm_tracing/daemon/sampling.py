@@ -7,18 +7,16 @@ from vllm_tracing import guard
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.records import DECISION, REQUEST_SPAN_ID
 
 CULPRIT = "culprit"
 _BURST_SECONDS = 60
 
 
-def head_decision(summary: Summary) -> str:
-    return summary.key[DECISION]
-
-
-def request_span_id(summary: Summary) -> str:
-    return summary.key[REQUEST_SPAN_ID]
+def sampler_in_force() -> dict[str, Any]:
+    """Its name, and the share of requests that it takes. A plug-in's share is not known."""
+    sampler = settings.SAMPLER.get()
+    ratio = {"always_on": 1.0, "always_off": 0.0, "traceidratio": settings.SAMPLER_ARG.get()}
+    return {"sampler": sampler, "ratio": ratio.get(sampler.removeprefix("parentbased_"))}
 
 
 def can_be_kept(summary: Summary) -> bool:
@@ -77,11 +75,4 @@ class Keeper:
         return admitted
 
     def status(self) -> dict[str, Any]:
-        sampler = settings.SAMPLER.get()
-        ratio = {"always_on": 1.0, "always_off": 0.0, "traceidratio": settings.SAMPLER_ARG.get()}
-        return {
-            "sampler": sampler,
-            "ratio": ratio.get(sampler.removeprefix("parentbased_")),
-            "kept": dict(self.kept),
-            "over_limit": dict(self.over_limit),
-        }
+        return {**sampler_in_force(), "kept": dict(self.kept), "over_limit": dict(self.over_limit)}

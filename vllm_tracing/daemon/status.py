@@ -6,19 +6,16 @@ join is behind. The list of requests comes from the join, and is as old as `behi
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from itertools import islice
 from time import monotonic_ns
 from typing import Any
 
-from vllm_tracing.daemon.export.otlp.exporter import Exporter
-from vllm_tracing.daemon.export.plugins import Plugins
-from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.intake import Sender
 from vllm_tracing.daemon.journeys import live
 from vllm_tracing.daemon.journeys.journey import SECOND
-from vllm_tracing.daemon.journeys.table import JourneyTable
-from vllm_tracing.daemon.part import Answerer, Part
-from vllm_tracing.schema.records import Snapshot
+from vllm_tracing.daemon.part import Hub, Part
+from vllm_tracing.schema import settings
+from vllm_tracing.schema.records import Query, Snapshot
 from vllm_tracing.transport.commands import SendSnapshot
 from vllm_tracing.transport.listener import Peer
 
@@ -29,58 +26,47 @@ _RUNNING_LISTED, _IDLE_LISTED = 1024, 100
 
 
 class Status(Part):
-    def __init__(
-        self,
-        exporter: Exporter,
-        plugins: Plugins,
-        table: JourneyTable,
-        intake: Intake,
-        parts: Sequence[Part],
-    ) -> None:
-        self._exporter, self._plugins, self._table, self._intake = exporter, plugins, table, intake
-        self._parts = parts
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
         self._started = monotonic_ns()
         self._askers: list[tuple[Peer, int]] = []
         self._model: str | None = None
 
-    def answerers(self) -> dict[str, Answerer]:
-        return {"status": self._ask_senders, "identify": self._identify}
-
-    def _identify(self, peer: Peer, _: Mapping[str, Any]) -> None:
-        pids = [sender.pid for sender in self._intake.senders.values()]
-        peer.answer({"model": self._find_model(), "pids": [*pids, os.getpid()]})
-
-    def _ask_senders(self, peer: Peer, _: Mapping[str, Any]) -> None:
-        self._askers.append((peer, monotonic_ns()))
-        self._intake.broadcast(SendSnapshot())
+    def on_query(self, peer: Peer, query: Query) -> None:
+        if query.name == "identify":
+            pids = [sender.pid for sender in self.intake.senders.values()]
+            peer.answer({"model": self._find_model(), "pids": [*pids, os.getpid()]})
+        elif query.name == "status":
+            self._askers.append((peer, monotonic_ns()))
+            self.intake.broadcast(SendSnapshot())
 
     def on_sender_gone(self, sender: Sender) -> None:
         self._model = self._model or _model_of(sender)
 
     def tick(self, now: int) -> None:
         for peer, asked in list(self._askers):
-            senders = self._intake.senders.values()
+            senders = self.intake.senders.values()
             fresh = {s: s.snapshot for s in senders if s.snapshot and s.snapshot.time > asked}
             # Unless it is far behind, the join first takes what came before the snapshots.
             newest = max((snapshot.time for snapshot in fresh.values()), default=0)
-            joined = self._intake.clock >= newest or self._intake.lag > _BEHIND_AFTER
+            joined = self.intake.clock >= newest or self.intake.lag > _BEHIND_AFTER
             if (len(fresh) == len(senders) and joined) or now - asked > _SNAPSHOT_WAIT:
                 self._askers.remove((peer, asked))
-                if peer in self._intake.listener.peers:
+                if peer in self.intake.listener.peers:
                     peer.answer(self._report(fresh, now))
 
     def _find_model(self) -> str | None:
-        return next(filter(None, map(_model_of, self._intake.senders.values())), self._model)
+        return next(filter(None, map(_model_of, self.intake.senders.values())), self._model)
 
     def _report(self, fresh: dict[Sender, Snapshot], now: int) -> dict[str, Any]:
-        intake, senders = self._intake, list(self._intake.senders.values())
+        intake, senders = self.intake, list(self.intake.senders.values())
         behind = intake.lag if intake.lag > _BEHIND_AFTER else 0
         clock = intake.clock if behind else now
         report = {
             "export_pid": os.getpid(),
             "model": self._find_model(),
             "uptime": (now - self._started) / SECOND,
-            "open_journeys": len(self._table.open),
+            "open_journeys": len(self.table.open),
             "in_flight": _in_flight(list(fresh.values())) if len(fresh) == len(senders) else None,
             "behind": behind / SECOND,
             "server_has_exited": intake.deserted_at is not None,
@@ -89,7 +75,7 @@ class Status(Part):
                 "limit": intake.spool.limit,
                 "times_full": intake.times_full,
             },
-            "export": self._exporter.health(),
+            "export": self.exporter.health(),
             "processes": [
                 {
                     "pid": sender.pid,
@@ -106,9 +92,9 @@ class Status(Part):
             "engines": [row for s in senders for row in _engine_rows(s, fresh.get(s), clock)],
             "requests": self._request_rows([] if behind else list(fresh.values()), clock),
         }
-        for part in self._parts:
+        for part in self.parts:
             report |= part.status()
-        if self._plugins.processor is not None:
+        if settings.SPAN_PROCESSOR.get():
             _hide_client_text(report)
         return report
 
@@ -118,10 +104,10 @@ class Status(Part):
             for join_key, count in snapshot.rows:
                 if count is not None:
                     tokens[join_key] = max(count, tokens.get(join_key, 0))
-        sources = [sender.source for sender in self._intake.senders.values()]
+        sources = [sender.source for sender in self.intake.senders.values()]
         engines = [engine for source in sources for engine in source.engines.values()]
-        journeys = self._table.open.unpacked()
-        if len(self._table.open) > live.MAX_LISTED:
+        journeys = self.table.open.unpacked()
+        if len(self.table.open) > live.MAX_LISTED:
             running = (journey for journey in reversed(journeys) if not journey.is_idle)
             idle = (journey for journey in journeys if journey.is_idle)
             journeys = [*islice(running, _RUNNING_LISTED), *islice(idle, _IDLE_LISTED)]

@@ -7,11 +7,9 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from vllm_tracing.daemon.export.metrics.tenant_labels import OTHER_TENANTS, label_of
-from vllm_tracing.daemon.intake import Intake
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import Summary
-from vllm_tracing.daemon.journeys.table import JourneyTable
-from vllm_tracing.daemon.part import Part
+from vllm_tracing.daemon.part import Hub, Part
 from vllm_tracing.schema.advice import slot_limit
 
 WINDOW, _SLOT = 300 * SECOND, 15 * SECOND
@@ -37,17 +35,17 @@ class _Use(Struct):
 class Tenants(Part):
     """A request in flight counts with its use so far. Those with no tenant are under None."""
 
-    def __init__(self, table: JourneyTable, intake: Intake) -> None:
-        self._table, self._intake = table, intake
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
         self._slots: deque[tuple[int, dict[str | None, _Use]]] = deque(maxlen=WINDOW // _SLOT)
         self._any_named = False
 
-    def on_summary(self, summary: Summary) -> None:
+    def add(self, summary: Summary) -> None:
         request = summary.request
         # One that was turned away, as for a wrong key, used nothing.
         if request is None or (verdict := request.verdict) is None or not summary.answers:
             return
-        now, tenant = self._intake.clock, request.tenant and label_of(request.tenant)
+        now, tenant = self.intake.clock, request.tenant and label_of(request.tenant)
         self._any_named |= tenant is not None
         if not self._slots or now - self._slots[-1][0] >= _SLOT:
             self._slots.append((now, {}))
@@ -67,20 +65,20 @@ class Tenants(Part):
         if not (self._any_named or any(totals)):
             return {"tenants": []}
         for began, uses in self._slots:
-            if self._intake.clock - began < WINDOW:
+            if self.intake.clock - began < WINDOW:
                 for tenant, use in uses.items():
                     totals.setdefault(tenant, _Use()).add(use)
-        engines = [engine.history.settings for engine in self._table.engines]
+        engines = [engine.history.settings for engine in self.table.engines]
         slots = sum([settings.get(slot_limit(settings), 0) for settings in engines])
         _keep_heaviest(totals, _MAX_LISTED, slots)
         listed = _heaviest_first(totals, slots)
         return {"tenants": [{"tenant": tenant, **asdict(totals[tenant])} for tenant in listed]}
 
     def _in_flight(self) -> dict[str | None, _Use]:
-        for engine in self._table.engines:
-            engine.history.flush(self._intake.clock - SECOND)
+        for engine in self.table.engines:
+            engine.history.flush(self.intake.clock - SECOND)
         totals: dict[str | None, _Use] = {}
-        for journey in self._table.open.unpacked():
+        for journey in self.table.open.unpacked():
             for number, (engine, usage) in enumerate(journey.usages):
                 costs = engine.history.costs_of(usage)
                 use = _Use(int(number == 0), usage.running, costs.device, 0.0, costs.delayed_others)

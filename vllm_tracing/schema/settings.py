@@ -9,6 +9,7 @@ from vllm_tracing import guard
 from vllm_tracing.schema import parsers
 
 T = TypeVar("T")
+Names = tuple[str, ...]
 
 # What one process of a server hands to the next. Not for users to set.
 INTERNAL_PREFIX = "TRACE_VLLM_INTERNAL_"
@@ -135,11 +136,11 @@ TENANT = Setting("TRACE_VLLM_TENANT", parsers.tenant_source, None)
 unless a gateway sets them. Credential headers are refused."""
 TRACERESPONSE = Setting("TRACE_VLLM_TRACERESPONSE", parsers.boolean, False)
 """Add `traceresponse` and `server-timing` headers, so that a client can find its own trace."""
-REQUEST_HEADERS = Setting("TRACE_VLLM_REQUEST_HEADERS", parsers.lower_names, ())
+REQUEST_HEADERS = Setting[Names]("TRACE_VLLM_REQUEST_HEADERS", parsers.lower_names, ())
 """Comma-separated request headers to copy onto `llm_request`, as `http.request.header.NAME`. A name
 with a word such as `auth`, `key`, `token`, `jwt` or `cookie` is refused. Values are not
 examined."""
-BAGGAGE_KEYS = Setting("TRACE_VLLM_BAGGAGE_KEYS", parsers.names, ())
+BAGGAGE_KEYS = Setting[Names]("TRACE_VLLM_BAGGAGE_KEYS", parsers.names, ())
 """Comma-separated baggage keys to copy onto `llm_request` under their own names, such as
 `user.id,session.id`. Names are refused as those of headers are."""
 CAPTURE_CONTENT = Setting(
@@ -166,7 +167,7 @@ DEBUG = Setting(guard.DEBUG_VARIABLE, parsers.boolean, False)
 """Log each hook as it attaches, and the traceback of each fault. Tracebacks can echo prompts."""
 SDK_DISABLED = Setting("OTEL_SDK_DISABLED", parsers.boolean, False)
 """`true` acts as the kill switch."""
-DISABLED_INSTRUMENTATIONS = Setting(
+DISABLED_INSTRUMENTATIONS = Setting[Names](
     "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", parsers.lower_names, ()
 )
 """`vllm` or `*` in this list acts as the kill switch."""
@@ -181,12 +182,12 @@ installed sampler."""
 SAMPLER_ARG = Setting("OTEL_TRACES_SAMPLER_ARG", _sampler_argument, 1.0)
 """The ratio for `traceidratio`, or the argument of an installed sampler."""
 # This parser never raises: to ignore a mistyped name would let traces out unredacted.
-SPAN_PROCESSOR = Setting("TRACE_VLLM_SPAN_PROCESSOR", parsers.names, ())
+SPAN_PROCESSOR = Setting[Names]("TRACE_VLLM_SPAN_PROCESSOR", parsers.names, ())
 """Your own `SpanProcessor`, as `module:attribute`, or several with commas. It sees and can change
 each span before any destination does."""
-RESOURCE_DETECTORS = Setting("OTEL_EXPERIMENTAL_RESOURCE_DETECTORS", parsers.names, ())
+RESOURCE_DETECTORS = Setting[Names]("OTEL_EXPERIMENTAL_RESOURCE_DETECTORS", parsers.names, ())
 """Installed resource detectors to run. `process` describes the server, without its arguments."""
-PROPAGATORS = Setting("OTEL_PROPAGATORS", parsers.lower_names, ("tracecontext", "baggage"))
+PROPAGATORS = Setting[Names]("OTEL_PROPAGATORS", parsers.lower_names, ("tracecontext", "baggage"))
 """Which headers carry the caller's context. If several do, the last listed wins. Others than these
 two need their own package."""
 

@@ -34,7 +34,7 @@ class JourneyTable:
         self,
         origin: str,
         on_journey: Callable[[Journey], None],
-        on_step: Callable[[StepSummary], None],
+        on_step: Callable[[EngineLog, StepSummary], None],
         on_timed: Callable[[EngineLog, StepTiming], None] | None = None,
     ) -> None:
         """`on_step` is called when a step ends, and `on_timed` up to some seconds later."""
@@ -307,7 +307,7 @@ class JourneyTable:
 
     def _step_done(self, source: Source, record: r.StepDone) -> None:
         if summary := source.step_done(record):
-            self._on_step(summary)
+            self._on_step(source.engines[record.engine], summary)
 
     def _stopping(self, source: Source, record: r.Stopping) -> None:
         if record.leaving:

@@ -1,5 +1,7 @@
 """One engine's steps, summed up by the second, and its step model, as spans."""
 
+import functools
+import importlib.metadata
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -8,7 +10,6 @@ from vllm_tracing import timeline
 from vllm_tracing.daemon.causes.step_curve import Observation, Work
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.otlp.model import Span
-from vllm_tracing.daemon.export.spans.startup_spans import vllm_version
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import SECOND
@@ -16,6 +17,8 @@ from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.engine import EngineSpan
 from vllm_tracing.schema.steps import EngineSecond, StepModelNote
 
+WRITE_EVERY = 10 * SECOND
+_MODEL_EVERY = 60 * SECOND
 _LONGEST_SPAN = 30  # Seconds.
 # A core sends its records four times a second, so the present is not known yet.
 _UNKNOWN_YET = 2 * SECOND
@@ -29,15 +32,14 @@ class EngineTimeline:
         self._engine, self.wall = engine, wall
         self._seconds: defaultdict[int, EngineSecond] = defaultdict(EngineSecond)
         self._counted_until = 0
-        self._last_step: StepSummary | None = None
         self._prefill_ends: deque[int] = deque(maxlen=1024)  # Of steps that are not priced yet.
         self._introduced_at = now
         self._clock_steps = self._clock_stepped_at = 0
+        # When its step model was last written, and from how many steps that had learned.
+        self._model_at = self._model_steps = 0
 
     def add_step(self, step: StepSummary) -> None:
-        if step is self._last_step:
-            return
-        self._last_step, plan = step, step.plan
+        plan = step.plan
         # If some decode on, the time since the previous step was spent on them too.
         start = self._counted_until if step.decoders else step.start
         self._count(start, step.end, plan.running or 0, plan.waiting or 0, busy=True)
@@ -59,6 +61,8 @@ class EngineTimeline:
                 )
 
     def add_timing(self, step: StepTiming) -> None:
+        if step.speed_change is not None:
+            self._model_at = 0
         prefill = 0.0
         while self._prefill_ends and self._prefill_ends[0] <= step.end:
             self._prefill_ends.popleft()
@@ -95,6 +99,15 @@ class EngineTimeline:
         if stepped_back:
             self._clock_steps, self._clock_stepped_at = self._clock_steps + 1, self._counted_until
         return spans
+
+    def take_model(self, now: int, *, is_last: bool) -> Span | None:
+        """Its step model, if that is worth writing again."""
+        steps = self._engine.history.model.steps
+        is_old = now - self._model_at >= (_MODEL_EVERY if self._engine.running else WRITE_EVERY)
+        if steps > self._model_steps and (is_last or is_old or steps >= 2 * self._model_steps):
+            self._model_at, self._model_steps = now, steps
+            return _step_model_span(self._engine, now + self.wall)
+        return None
 
     def _spans(self, now: int, *, everything: bool) -> Iterator[Span]:
         last = (now - _UNKNOWN_YET + self.wall) // SECOND
@@ -147,7 +160,7 @@ def _add_work(second: EngineSecond, step: Observation) -> None:
     second.work_context += round(step.work.context)
 
 
-def step_model_span(engine: EngineLog, unix_time: int) -> Span:
+def _step_model_span(engine: EngineLog, unix_time: int) -> Span:
     model = engine.history.model
     columns = zip(Work._fields, zip(*model.seen(), strict=True), strict=False)
     seen = {
@@ -173,3 +186,11 @@ def step_model_span(engine: EngineLog, unix_time: int) -> Span:
         config={"model": engine.about and engine.about.model, **engine.history.settings},
     )
     return span_of(note)
+
+
+@functools.cache
+def vllm_version() -> str | None:
+    try:
+        return importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        return None

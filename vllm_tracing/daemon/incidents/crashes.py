@@ -1,24 +1,21 @@
 """Reports an engine that died, and marks each request that it ended with its part in that."""
 
+import math
 import weakref
 from collections import deque
 
 from vllm_tracing import guard
-from vllm_tracing.daemon import kernel
 from vllm_tracing.daemon.dumps import Dumps
-from vllm_tracing.daemon.engine_traces import EngineTraces
-from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
-from vllm_tracing.daemon.export.spans.crash_spans import ObservedCrash
-from vllm_tracing.daemon.intake import Intake, Sender
+from vllm_tracing.daemon.incidents import kernel
+from vllm_tracing.daemon.incidents.crash_report import CrashReport
+from vllm_tracing.daemon.intake import Sender
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import Summary
-from vllm_tracing.daemon.journeys.table import JourneyTable
-from vllm_tracing.daemon.part import Part
-from vllm_tracing.daemon.publisher import wall_offset
+from vllm_tracing.daemon.part import Hub, Part
 from vllm_tracing.schema import names
-from vllm_tracing.schema.records import CoresEnding, EngineInfo, Failure, Record, StepDone, Stopping
+from vllm_tracing.schema.records import CoresEnding, EngineInfo, Failure, Record, Stopping
 
 _STEPS_BEFORE = 16
 # A killed core's parent says a moment later what ended it.
@@ -39,21 +36,11 @@ class _Watched:
 
 
 class Crashes(Part):
-    record_types = (EngineInfo, StepDone, Failure)
-
-    def __init__(
-        self,
-        exporter: Exporter,
-        traces: EngineTraces,
-        dumps: Dumps,
-        table: JourneyTable,
-        intake: Intake,
-    ) -> None:
-        self._exporter, self._traces, self._dumps = exporter, traces, dumps
-        self._table, self._intake = table, intake
-        self._watched: weakref.WeakKeyDictionary[EngineLog, _Watched] = weakref.WeakKeyDictionary()
-        self._recent: list[ObservedCrash] = []
-        self._unreported: list[ObservedCrash] = []
+    def __init__(self, hub: Hub, dumps: Dumps) -> None:
+        super().__init__(hub)
+        self._dumps = dumps
+        self._watched = weakref.WeakKeyDictionary[EngineLog, _Watched]()
+        self._recent: list[CrashReport] = []
         self._save_by: int | None = None
         self._stops: deque[int] = deque(maxlen=16)
         self._dismissed: deque[int | None] = deque(maxlen=1024)  # Process ids.
@@ -75,28 +62,27 @@ class Crashes(Part):
             while sender.pid in self._dismissed:  # That was about an earlier engine.
                 self._dismissed.remove(sender.pid)
 
-    def on_record(self, sender: Sender, record: EngineInfo | StepDone | Failure) -> None:
-        if isinstance(record, Failure):
-            engines = [e for e in sender.source.engines.values() if e in self._watched]
+    def on_record(self, sender: Sender, record: Record) -> None:
+        if isinstance(record, EngineInfo):
+            self._watched.setdefault(
+                sender.source.engines[record.engine], _Watched(self.intake.clock)
+            )
+            # An alert on a counter's increase needs it to have been 0.
+            self.metrics.add(names.CRASHES, (record.model,), 0)
+        elif isinstance(record, Failure) and not record.in_startup:
             # A process can hold several engines. The one that ran last is the one that failed.
-            if engines and not record.in_startup:
+            if engines := [e for e in sender.source.engines.values() if e in self._watched]:
                 engine = max(engines, key=lambda e: e.last_plan.time if e.last_plan else 0)
                 self._crashed(sender, engine, record)
-            return
-        engine = sender.source.engines[record.engine]
+
+    def on_step(self, engine: EngineLog, step: StepSummary) -> None:
         if (watched := self._watched.get(engine)) is not None:
-            step = engine.last_step
-            if step is not None and not (watched.steps and watched.steps[-1] is step):
-                watched.steps.append(step)
-        elif isinstance(record, EngineInfo):
-            self._watched[engine] = _Watched(self._intake.clock)
-            # An alert on a counter's increase needs it to have been 0.
-            self._exporter.metrics.add(names.CRASHES, (record.model,), 0)
+            watched.steps.append(step)
 
     def on_sender_gone(self, sender: Sender) -> None:
         if sender.leaving or sender.pid in self._dismissed:
             return
-        now = self._intake.clock
+        now = self.intake.clock
         for engine in sender.source.engines.values():
             if (watched := self._watched.get(engine)) is not None:
                 since = max(watched.since, now - _STOP_TAKES)
@@ -104,11 +90,11 @@ class Crashes(Part):
                     self._crashed(sender, engine, None)
 
     def tick(self, now: int) -> None:
-        clock = self._intake.clock
+        clock = self.intake.clock
         if self._recent:
             self._report(before=clock - _WAIT_FOR_THE_PARENT)
-            if self._save_by and not self._unreported:
-                if clock >= self._save_by or not self._table.open:
+            if self._save_by and all(crash.facts.text for crash in self._recent):
+                if clock >= self._save_by or not self.table.open:
                     self._save()
             self._recent = [crash for crash in self._recent if clock - crash.time < _REMEMBERED_FOR]
         if now >= self._count_kills_at:
@@ -116,7 +102,7 @@ class Crashes(Part):
             self._memory_kills.append(kernel.out_of_memory_kills())
 
     def finish(self) -> None:
-        self._report(before=None)
+        self._report(before=math.inf)
         if self._save_by:
             self._save()
 
@@ -126,31 +112,29 @@ class Crashes(Part):
             with guard.guarded("the marks of a crash"):
                 crash = max(self._recent, key=lambda crash: crash.closeness(summary))
                 if crash.closeness(summary):
-                    return crash.mark(summary, spans, link=self._traces.enabled)
+                    return crash.mark(summary, spans, link=self.traces.enabled)
         return spans
 
     def _crashed(self, sender: Sender, engine: EngineLog, failure: Failure | None) -> None:
-        watched, now = self._watched[engine], self._intake.clock
+        watched, now = self._watched[engine], self.intake.clock
         if watched.has_crashed:
             return
         watched.has_crashed = True
-        crash = ObservedCrash(engine, sender.pid or 0, failure, now, list(watched.steps))
+        crash = CrashReport(engine, sender.pid or 0, failure, now, watched.steps)
         if failure is None:
             before, after = self._memory_kills[0], kernel.out_of_memory_kills()
-            crash.out_of_memory = before is not None and after is not None and after > before
+            crash.facts.out_of_memory = before is not None and (after or 0) > before
         self._recent.append(crash)
-        self._unreported.append(crash)
         self._save_by = self._save_by or now + _WAIT_FOR_REQUESTS
-        self._exporter.metrics.add(names.CRASHES, (crash.model,), 1)
+        self.metrics.add(names.CRASHES, (engine.about.model if engine.about else None,), 1)
 
-    def _report(self, before: int | None) -> None:
-        for crash in list(self._unreported):
-            crash.exit_code = dict(self._exits).get(crash.pid)
-            if crash.failure or crash.exit_code or before is None or crash.time < before:
-                self._unreported.remove(crash)
-                guard.log.error(crash.text())
-                self._traces.publish([crash.span(wall_offset())])
-                self._traces.deliver_now()
+    def _report(self, before: float) -> None:
+        for crash in self._recent:
+            exit_code = dict(self._exits).get(crash.pid)
+            if not crash.facts.text and (crash.failure or exit_code or crash.time < before):
+                self.traces.publish([crash.complete(exit_code)])
+                guard.log.error(crash.facts.text)
+                self.traces.deliver_now()
 
     def _save(self) -> None:
         self._save_by = None
