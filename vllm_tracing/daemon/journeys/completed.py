@@ -25,14 +25,15 @@ class CompletedSpans:
             return True
         return bool(self._newer) and (hash(span_id) in self._newer or hash(span_id) in self._older)
 
-    def add(self, span_id: str) -> None:
-        self._recent[span_id] = None
-        if len(self._recent) > _RECENT:
+    def add(self, span_ids: list[str]) -> None:
+        for span_id in span_ids:
+            self._recent[span_id] = None
+        while len(self._recent) > _RECENT:
             self._recent.popitem(last=False)
 
-    def add_incomplete(self, span_id: str, began: int) -> None:
+    def add_incomplete(self, span_ids: list[str], began: int) -> None:
         if len(self._newer) >= _GENERATION:
             self.forgotten_until = max(self.forgotten_until, self._older_began)
             self._older, self._older_began, self._newer = self._newer, self._newer_began, set()
-        self._newer.add(hash(span_id))
+        self._newer.update(map(hash, span_ids))
         self._newer_began = max(self._newer_began, began)

@@ -2,96 +2,92 @@
 
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from vllm_tracing.daemon.causes.attribution import FOR_LORA_SLOTS
 from vllm_tracing.daemon.causes.prefixes import CacheMiss, Prefixes, Use, explain_miss
 from vllm_tracing.daemon.causes.usage import IDLE, LOADING, Allocation, RequestUsage
-from vllm_tracing.daemon.journeys.engine import EngineLog, Lane
+from vllm_tracing.daemon.journeys.engine import EngineLog
+from vllm_tracing.daemon.journeys.lanes import Lane, TokenTimes
 from vllm_tracing.daemon.journeys.phases import Phases, TimedPhase
-from vllm_tracing.daemon.journeys.token_times import TokenTimes
+from vllm_tracing.schema import records as r
 from vllm_tracing.schema.core import Milestone
 from vllm_tracing.schema.endings import Ending
-from vllm_tracing.schema.records import (
-    LOAD_FAILED,
-    NO_ROOM,
-    Chunk,
-    CoreEnd,
-    Moment,
-    Preempted,
-    Prefix,
-    Queued,
-    Turn,
-)
 
 MAX_MILESTONES = 2048
 
 
-class CoreRequest:
-    # Defaults live on the class, so that a request that only waits stays small.
-    end: CoreEnd | None = None
-    scheduled: Moment | None = None
-    first_token: Moment | None = None
+class CoreRequest(Struct, eq=False):
+    queued: r.Queued
+    engine: EngineLog
+    usage: RequestUsage
+    phases: Phases
+    busy_on_arrival: tuple[int, int]
+    prefill_total: int | None
+    _losses_before: int
+
+    milestones: list[Milestone] = []
+    milestones_omitted: int = 0
+    scheduled: r.Moment | None = None
+    first_token: r.Moment | None = None
+    end: r.CoreEnd | None = None
+    tokens: TokenTimes | None = None  # From its admission on.
+    prefill_done: int = 0
+    decode_done: int | None = 0
+    partial: bool = False
+    followed: bool = True  # False if the core could not follow its steps.
+    had_turns: bool = False  # Its time between tokens includes a client's next chunk of input.
     allocation: Allocation | None = None  # While it runs.
     parked: Allocation | None = None  # While it holds blocks and does not run.
+    _waits: bool = False
+    _prefill_is_planned: bool = False
+
+    preemptions: int = 0
     preempted_for: frozenset[str] = frozenset()  # The reasons of its preemptions.
-    load_has_failed = False  # An asynchronous one,
-    failed_to_load = 0  # which left it this many tokens to compute.
-    tokens: TokenTimes | None = None  # From its admission on.
     recomputed: int | None = 0
-    decode_done: int | None = 0
+    _last_preempted_for: str = r.NO_ROOM
+    _high_water: int = 0
+
+    first_computed: int = 0  # The tokens that were not cached at its admission.
+    failed_to_load: int = 0  # Those of them that an asynchronous load was to bring.
+    _loading_tokens: int = 0
+    _load_has_failed: bool = False
     miss: CacheMiss | None = None
     miss_for_caller: CacheMiss | None = None  # It tells nothing of other tenants' prompts.
     prefix_serials: Sequence[int] = ()  # Opaque numbers for its prompt's parts.
-    prefix_stride = 0
-    partial = False
-    had_turns = False  # Its time between tokens includes a client's next chunk of input.
-    followed = True  # False if the core could not follow its steps.
-    prefill_done = first_computed = preemptions = milestones_omitted = _high_water = 0
+    prefix_stride: int = 0
     _use: Use | None = None
-    _last_preempted_for = NO_ROOM
-    _loading_tokens = 0
-    _prefix: Prefix | None = None  # Until its admission, as are:
-    _earlier_uses: Sequence[tuple[Use, ...]] | None = None
-    _uses_for_caller: Sequence[tuple[Use, ...]] | None = None
-    _prefill_is_planned = _waits = False
+    # Until its admission: its prefix, and the earlier uses of it that each reader may know of.
+    _prefix: r.Prefix | None = None
+    _earlier_uses: Sequence[Sequence[tuple[Use, ...]] | None] = ()
 
-    def __init__(self, queued: Queued, engine: EngineLog, usage: RequestUsage) -> None:
-        self.queued, self.engine, self.usage = queued, engine, usage
-        engine.core_requests[queued.serial] = self
-        self.prefill_total = queued.prompt_tokens
-        self.busy_on_arrival = engine.busy_period(queued.time)
-        self.phases = Phases(engine, queued.time)
-        self.milestones: list[Milestone] = []
-        self._losses_before = engine.losses
+    @classmethod
+    def enqueue(cls, queued: r.Queued, engine: EngineLog, usage: RequestUsage) -> "CoreRequest":
+        busy, phases = engine.busy_period(queued.time), Phases.from_queue(engine, queued.time)
+        request = cls(queued, engine, usage, phases, busy, queued.prompt_tokens, engine.losses)
+        engine.core_requests[queued.serial] = request
         usage.members += 1
-        self._start_waiting(queued.time)
-        self._mark("QUEUED", (queued.step, queued.time))
+        request._start_waiting(queued.time)
+        request._mark("QUEUED", queued.step, queued.time)
+        return request
 
     @property
     def phase(self) -> str:
         return self.phases.all[-1].name
 
-    def _mark(self, name: str, at: Moment, schedule_kind: str | None = None) -> None:
-        if len(self.milestones) >= MAX_MILESTONES:
+    def _mark(self, name: str, step: int, time: int, schedule_kind: str | None = None) -> None:
+        milestones = self.milestones
+        if len(milestones) >= MAX_MILESTONES:
             self.milestones_omitted += 1
             return
-        step, time = at
-        if self.milestones and time < self.milestones[-1].time:
-            time = self.milestones[-1].time
-        milestone = Milestone(
-            name,
-            time,
-            step=step,
-            phase=self.phase,
-            prefill_done=self.prefill_done,
-            prefill_total=self.prefill_total,
-            decode_done=self.decode_done,
-            preemptions=self.preemptions,
-            schedule_kind=schedule_kind,
-        )
-        self.milestones.append(milestone)
+        if milestones and time < milestones[-1].time:
+            time = milestones[-1].time
+        progress = self.prefill_done, self.prefill_total, self.decode_done
+        milestone = Milestone(name, time, step, self.phases.all[-1].name, *progress)
+        milestone.preemptions, milestone.schedule_kind = self.preemptions, schedule_kind
+        milestones.append(milestone)
 
     def _start_waiting(self, now: int) -> None:
-        self._leave_the_engine(now)
         self._waits = True
         self.engine.waiting += 1
         self.engine.history.count(self.usage, now, waiting=1)
@@ -104,22 +100,29 @@ class CoreRequest:
             self.engine.running -= 1
             self.allocation = None
         elif self._waits:
-            self.block(None, now)
+            if self.phases.own_reason is not None:
+                self._block(None, now)
             self.engine.history.count(self.usage, now, waiting=-1)
             self.engine.waiting -= 1
             self._waits = False
 
-    def began_to_load(self, tokens: int, now: int) -> None:
-        self._unpark(now)
-        self._loading_tokens = tokens
-        self.parked = self.engine.park(self.usage, now, tokens, LOADING)
+    def began_to_load(self, record: r.Loading) -> None:
+        self._unpark(record.time)
+        self._loading_tokens = record.tokens
+        self.parked = self.engine.park(self.usage, record.time, record.tokens, LOADING)
+
+    def load_failed(self, record: r.LoadFailed) -> None:
+        self._load_has_failed = True
 
     def _unpark(self, now: int) -> None:
         if self.parked is not None:
             self.engine.unpark(self.parked, now)
             self.parked = None
 
-    def block(self, reason: str | None, now: int) -> None:
+    def blocked(self, record: r.Blocked) -> None:
+        self._block(record.reason, record.time)
+
+    def _block(self, reason: str | None, now: int) -> None:
         """An obstacle of its own came, or went."""
         before, history = self.phases.own_reason, self.engine.history
         if self._waits and reason != before:
@@ -130,32 +133,34 @@ class CoreRequest:
             history.waiting_for_lora += (reason == FOR_LORA_SLOTS) - (before == FOR_LORA_SLOTS)
 
     def _prefilled(self, tokens: int) -> None:
-        limit = tokens if self.prefill_total is None else self.prefill_total
-        self.prefill_done = max(self.prefill_done, min(tokens, limit))
+        if self.prefill_total is not None and tokens > self.prefill_total:
+            tokens = self.prefill_total
+        if tokens > self.prefill_done:
+            self.prefill_done = tokens
 
-    def prefix_known(self, prefix: Prefix, prefixes: Prefixes, by_tenant: Prefixes | None) -> None:
-        self._use = Use(id(self.engine), self.engine.cache_resets)
-        self._prefix, self.prefix_stride = prefix, prefix.stride
-        facts = self._use, prefix.fingerprints, self.queued.tenant
-        self.prefix_serials, self._earlier_uses = prefixes.admit(*facts)
-        self._uses_for_caller = by_tenant.admit(*facts)[1] if by_tenant else self._earlier_uses
+    def prefix_known(self, prefix: r.Prefix, views: Sequence[Prefixes]) -> None:
+        """The first view is the operator's, and the last a caller's."""
+        use = self._use = Use(id(self.engine), self.engine.cache_resets)
+        found = [view.admit(use, prefix.fingerprints, self.queued.tenant) for view in views]
+        self._prefix, self.prefix_stride, self.prefix_serials = prefix, prefix.stride, found[0][0]
+        self._earlier_uses = [uses for _, uses in found]
 
-    def chunk_planned(self, chunk: Chunk, at: Moment) -> bool:
+    def chunk_planned(self, chunk: r.Chunk, at: r.Moment) -> bool:
         """Tells whether the chunk computes again what was thrown away for lack of room."""
         _, first, count, known = chunk
         if self._waits:
             self._admit(first, known, at)
-        again = max(min(first + count, self._high_water) - first, 0)
+        again = min(count, self._high_water - first) if self._high_water > first else 0
         if self.recomputed is not None:
             self.recomputed += again
         if first + count >= known:
             self._prefill_is_planned = True
             if self._use is not None:
                 self._use.is_computed = True  # vLLM offers blocks to others once they are planned.
-        return again > 0 and self._last_preempted_for == NO_ROOM
+        return again > 0 and self._last_preempted_for == r.NO_ROOM
 
-    def _admit(self, first: int, known: int, at: Moment) -> None:
-        phase, (_, now), history = "prefill", at, self.engine.history
+    def _admit(self, first: int, known: int, at: r.Moment) -> None:
+        phase, (step, now), history = "prefill", at, self.engine.history
         if self.prefill_total is None and not self.scheduled:
             self.prefill_total = known
         if self.phase == "preempted":
@@ -167,42 +172,35 @@ class CoreRequest:
                 phase = "decode"  # The prefix cache still held it all.
         if not self.scheduled:
             self.tokens, self.first_computed = TokenTimes(), known - first
-            self._explain_miss(first, known, now)
-            if self.load_has_failed:
+            if self._use is not None and self._prefix is not None:
+                self._explain_miss(self._use, self._prefix, first, now)
+            if self._load_has_failed:
                 self.failed_to_load = max(self._loading_tokens - first, 0)
         self._prefilled(first)
-        self.phases.enter(phase, now)
-        if phase == "recompute" and self._last_preempted_for == LOAD_FAILED:
-            self.phases.all[-1].after_failed_load = True
+        entered = self.phases.enter(phase, now)
+        entered.after_failed_load = (
+            phase == "recompute" and self._last_preempted_for == r.LOAD_FAILED
+        )
         self._leave_the_engine(now)
         self._unpark(now)
         self.allocation = history.admit(self.usage, now, known, has_lora=self.queued.has_lora)
         self.engine.running += 1
-        history.longest_request = max(
-            history.longest_request, known + (self.queued.max_tokens or 0)
-        )
-        self._mark("SCHEDULED", at, "RESUME" if self.scheduled else "FIRST")
+        if (length := known + (self.queued.max_tokens or 0)) > history.longest_request:
+            history.longest_request = length
+        self._mark("SCHEDULED", step, now, "RESUME" if self.scheduled else "FIRST")
         self.scheduled = self.scheduled or at
 
-    def _explain_miss(self, hit: int, length: int, now: int) -> None:
-        use, prefix, earlier, own = (
-            self._use,
-            self._prefix,
-            self._earlier_uses,
-            self._uses_for_caller,
-        )
-        self._prefix = self._earlier_uses = self._uses_for_caller = None
-        if use is not None and prefix is not None:
-            use.length, use.junction = length, max(hit, prefix.partly_cached)
-            settings = self.engine.history.settings
-            if earlier is not None:
-                self.miss = explain_miss(use, earlier, prefix, settings, hit=hit, now=now)
-            if own is earlier:
-                self.miss_for_caller = self.miss
-            elif own is not None:
-                self.miss_for_caller = explain_miss(use, own, prefix, settings, hit=hit, now=now)
+    def _explain_miss(self, use: Use, prefix: r.Prefix, hit: int, now: int) -> None:
+        use.length, use.junction = hit + self.first_computed, max(hit, prefix.partly_cached)
+        settings = self.engine.history.settings
+        misses = [
+            None if uses is None else explain_miss(use, uses, prefix, settings, hit=hit, now=now)
+            for uses in self._earlier_uses
+        ]
+        self.miss, self.miss_for_caller = misses[0], misses[-1]
+        self._prefix, self._earlier_uses = None, ()
 
-    def chunk_done(self, chunk: Chunk, lane: Lane, preemptions_then: int) -> None:
+    def chunk_done(self, chunk: r.Chunk, lane: Lane, preemptions_then: int) -> None:
         _, first, count, known = chunk
         now = lane.last_end
         self._prefilled(first + count)
@@ -222,7 +220,7 @@ class CoreRequest:
             if not self.first_token:
                 self.phases.enter("prefill", now)
 
-    def got_first_token(self, at: Moment, count: int | None, *, goes_on: bool = True) -> None:
+    def got_first_token(self, at: r.Moment, count: int | None, *, goes_on: bool = True) -> None:
         if self.first_token is not None:
             return
         self.first_token, self.decode_done = at, count
@@ -232,9 +230,9 @@ class CoreRequest:
         # With async scheduling the token can come after a preemption, and that phase goes on.
         if goes_on and self.phase in ("prefill", "recompute") and self._prefill_is_planned:
             self.phases.enter("decode", at[1])
-        self._mark("FIRST_TOKEN", at)
+        self._mark("FIRST_TOKEN", *at)
 
-    def preempted(self, record: Preempted) -> None:
+    def preempted(self, record: r.Preempted) -> None:
         if self.phase == "preempted":
             return
         self.preemptions += 1
@@ -246,12 +244,13 @@ class CoreRequest:
         else:
             self._high_water = max(self._high_water, record.computed_tokens)
         self.phases.enter("preempted", record.at[1])
+        self._leave_the_engine(record.at[1])
         self._start_waiting(record.at[1])
         # It may still get a token from a step that is under way, so it leaves its lane later.
         self.engine.preempted.append(self)
-        self._mark("PREEMPTED", record.at)
+        self._mark("PREEMPTED", *record.at)
 
-    def turned(self, record: Turn) -> None:
+    def turned(self, record: r.Turn) -> None:
         self.had_turns = True
         if self.tokens is not None:
             self.tokens.leave()
@@ -259,13 +258,13 @@ class CoreRequest:
         self.prefill_total, self.decode_done = record.prompt_tokens, None
         self.phases.enter("idle" if record.idle else "queue", record.time)
         self._unpark(record.time)
+        self._leave_the_engine(record.time)
         if record.idle:
-            self._leave_the_engine(record.time)
             self.parked = self.engine.park(self.usage, record.time, record.prompt_tokens or 0, IDLE)
         else:
             self._start_waiting(record.time)
 
-    def ended(self, end: CoreEnd) -> None:
+    def ended(self, end: r.CoreEnd) -> None:
         self.end, (step, now) = end, end.at
         del self.engine.core_requests[self.queued.serial]
         if end.first_token and end.first_token[0] >= step:
@@ -288,7 +287,7 @@ class CoreRequest:
         if end.output_tokens is not None or self.first_token or not self.followed:
             self.decode_done = end.output_tokens
 
-    def _rebuild_from(self, end: CoreEnd) -> None:
+    def _rebuild_from(self, end: r.CoreEnd) -> None:
         """Records are missing, so keep only what the end record vouches for."""
         self.partial, self.tokens = True, None
         phases = self.phases.all = [TimedPhase("queue", self.queued.time)]
@@ -315,17 +314,5 @@ class CoreRequest:
     def cut_off(self, now: int, ending: Ending | None, error_type: str | None) -> None:
         """No end record will come, or none in time."""
         step = self.engine.last_plan.step if self.engine.last_plan else self.queued.step
-        self.ended(
-            CoreEnd(
-                start=self.queued,
-                at=(step, now),
-                ending=ending,
-                scheduled=self.scheduled,
-                first_token=self.first_token,
-                output_tokens=None,
-                preemptions=self.preemptions,
-                cache_hits=None,
-                drafts=None,
-                error_type=error_type,
-            )
-        )
+        known = self.scheduled, self.first_token, None, self.preemptions
+        self.ended(r.CoreEnd(self.queued, (step, now), ending, *known, error_type=error_type))

@@ -6,11 +6,12 @@ from typing import Any
 
 from vllm_tracing.daemon.causes.attribution import FOR_BLOCKS, FOR_SLOTS
 from vllm_tracing.daemon.causes.finished_step import Prefill
-from vllm_tracing.daemon.causes.series import Peaks, RunningTotals
+from vllm_tracing.daemon.causes.series import RunningTotals
 from vllm_tracing.daemon.causes.slow_steps import Evidence
 from vllm_tracing.daemon.causes.step_history import Occupancy, StepHistory
 from vllm_tracing.daemon.causes.step_timing import ENCODER, UNTRACED, StepTiming
 from vllm_tracing.daemon.causes.usage import Allocation, RequestUsage
+from vllm_tracing.daemon.journeys.lanes import Lane
 from vllm_tracing.schema.records import EngineInfo, Plan
 
 _MAX_PENDING_STEPS = 64
@@ -50,15 +51,6 @@ class PendingStep:
         return self.plan.tokens or 0 if has_prefill else 0
 
 
-class Lane:
-    """A series of batches with much the same decoders. Their tokens come as its steps end."""
-
-    def __init__(self) -> None:
-        self.steps = self.last_end = self.members = 0
-        self.gaps = Peaks()
-        self.uneven_steps = 0  # Those in which not every decoder had all its drafts.
-
-
 class EngineLog:
     def __init__(self, core_requests: dict[int, Any], evidence: Evidence) -> None:
         self.core_requests = core_requests  # Its process's open requests, by serial.
@@ -76,9 +68,8 @@ class EngineLog:
         self.running = self.waiting = 0  # Engine requests.
         self.losses = 0  # How often its process has reported lost records.
         self.cache_resets = 0
-        self._last_occupancy: Occupancy | None = (
-            None  # At the last step's end, while it stays busy.
-        )
+        # At the last step's end, while it stays busy.
+        self._last_occupancy: Occupancy | None = None
         self._paused_since: int | None = None
         self._busy_since = self._clock_at = 0
         self._waited: dict[str, int] = {}

@@ -1,5 +1,9 @@
 """One `llm_request` while its records come in, and when it is complete."""
 
+from collections.abc import Mapping
+
+from msgspec import Struct
+
 from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog
@@ -20,23 +24,14 @@ BACKGROUND_ROUTE = "/v1/responses"
 _MAYBE_SHUTDOWN = (Ending.CORE_ABORT, Ending.ENGINE_ERROR)
 
 
-class EngineRequest:
+class EngineRequest(Struct, eq=False, gc=False):
     """One engine request, seen from either side or both."""
 
-    __slots__ = ("api_end", "core", "handoff", "join_key")
-
-    def __init__(self, join_key: str) -> None:
-        self.join_key = join_key
-        self.handoff: Handoff | None = None
-        self.api_end: ApiEnd | None = None
-        self.core: CoreRequest | None = None
-
-    @property
-    def start(self) -> Handoff | Queued:
-        if self.handoff is not None:
-            return self.handoff
-        assert self.core is not None
-        return self.core.queued
+    join_key: str
+    start: Handoff | Queued  # The hand-off, once it is known.
+    handoff: Handoff | None = None
+    api_end: ApiEnd | None = None
+    core: CoreRequest | None = None
 
     @property
     def never_ran(self) -> bool:
@@ -49,27 +44,26 @@ class EngineRequest:
         ) or end.error_type == "engine_paused"
 
 
-class Journey:
+class Journey(Struct, eq=False, gc=False):
+    key: str
+    children: dict[str, EngineRequest] = {}
     call: CallStart | None = None
     call_end: CallEnd | None = None
     first: Handoff | None = None
-    source: Source | None = None  # The API process that reports it.
-    remote_cores = False
-    only_cores = False  # Only llm_core is ours to export.
-    foreign = False  # Its API side reports to another export process.
-    has_stand_in = False  # It has no API side, so its core's records stand in for those.
-    lost_records = False
-    losses_before = 0  # How often its source had lost records when it began.
-    is_cut_short = False  # We ended its API side ourselves, and the real end may still come.
+    open_api_sides: int = 0
+    ended_cores: int = 0
     usages: tuple[tuple[EngineLog, RequestUsage], ...] = ()
-    stopped = False  # The server was being stopped on purpose when it ended.
-    may_be_shutdown = False
+    source: Source | None = None  # The API process that reports it.
+    losses_before: int = 0  # How often that had lost records when it began.
+    lost_records: bool = False
+    remote_cores: bool = False
+    only_cores: bool = False  # Only llm_core is ours to export.
+    foreign: bool = False  # Its API side reports to another export process.
+    has_stand_in: bool = False  # It has no API side, so its core's records stand in for those.
+    is_cut_short: bool = False  # We ended its API side ourselves, and the real end may still come.
+    may_be_shutdown: bool = False
+    stopped: bool = False  # The server was being stopped on purpose when it ended.
     cores_in_step_since: int | None = None  # Set if every core is still in a step, or died in one.
-    open_api_sides = ended_cores = 0
-
-    def __init__(self, key: str) -> None:
-        self.key = key
-        self.children: dict[str, EngineRequest] = {}
 
     @property
     def opening(self) -> CallStart | Handoff | None:
@@ -109,18 +103,15 @@ class Journey:
             for api_end in api_ends
         )
 
-    def child(self, join_key: str) -> EngineRequest:
-        if join_key not in self.children:
-            self.children[join_key] = EngineRequest(join_key)
-        return self.children[join_key]
-
     def handed_off(self, handoff: Handoff) -> EngineRequest:
-        child = self.child(handoff.join_key)
+        if (child := self.children.get(handoff.join_key)) is None:
+            child = self.children[handoff.join_key] = EngineRequest(handoff.join_key, handoff)
         if child.handoff is None:
-            child.handoff = handoff
+            child.handoff = child.start = handoff
             self.first = self.first or handoff
             self.open_api_sides += 1
-            self._match_sides(child)
+            if child.core is not None:
+                self._match_sides(handoff, child.core)
         return child
 
     def api_ended(self, end: ApiEnd) -> None:
@@ -135,23 +126,32 @@ class Journey:
             self.call, self.call_end = end.start, end
             self.may_be_shutdown |= end.outcome == Ending.ENGINE_ERROR
 
-    def queued(self, record: Queued, engine: EngineLog) -> None:
-        child = self.child(record.join_key)
-        if child.core is None:
-            child.core = CoreRequest(record, engine, self._usage_on(engine, record))
-            self._match_sides(child)
+    def end_api_side(
+        self, time: int, ending: Ending, error: str | None, tokens: Mapping[str, int | None]
+    ) -> None:
+        """In place of the end records that will never come."""
+        for key, child in self.children.items():
+            if (handoff := child.handoff) and not child.api_end:
+                counts = handoff.prompt_tokens, tokens.get(key)
+                self.api_ended(ApiEnd(handoff, time, ending, None, *counts, error_type=error))
+        if self.call is not None:
+            self.call_ended(CallEnd(self.call, time, None, ending, error))
+        self.only_cores |= self.call is None and self.in_call
 
-    def _match_sides(self, child: EngineRequest) -> None:
-        """Called as each side's first record comes. It acts on the second."""
-        if child.core and child.handoff:
-            usage = child.core.usage
-            usage.request_id, usage.tenant = child.handoff.request_id, child.handoff.tenant
-            # The core reads its input only between steps, so it may have waited for one.
-            began, until = child.core.busy_on_arrival
-            if child.handoff is self.first and until > child.handoff.time:
-                child.core.engine.history.arrived_during_steps(
-                    max(child.handoff.time, began), until
-                )
+    def queued(self, record: Queued, engine: EngineLog) -> None:
+        if (child := self.children.get(record.join_key)) is None:
+            child = self.children[record.join_key] = EngineRequest(record.join_key, record)
+        if child.core is None:
+            child.core = CoreRequest.enqueue(record, engine, self._usage_on(engine, record))
+            if child.handoff is not None:
+                self._match_sides(child.handoff, child.core)
+
+    def _match_sides(self, handoff: Handoff, core: CoreRequest) -> None:
+        core.usage.request_id, core.usage.tenant = handoff.request_id, handoff.tenant
+        # The core reads its input only between steps, so it may have waited for one.
+        began, until = core.busy_on_arrival
+        if handoff is self.first and until > handoff.time:
+            core.engine.history.arrived_during_steps(max(handoff.time, began), until)
 
     def _usage_on(self, engine: EngineLog, first: Queued) -> RequestUsage:
         for known, usage in self.usages:
@@ -164,34 +164,50 @@ class Journey:
         return usage
 
     @property
-    def is_idle(self) -> bool:
-        """None of its engine requests has a place in a step, or holds KV blocks."""
-        cores = [child.core for child in self.children.values() if child.core]
-        return all(core.end is not None or not (core.scheduled or core.parked) for core in cores)
+    def cores(self) -> list[CoreRequest]:
+        return [child.core for child in self.children.values() if child.core]
 
     @property
     def last_core_end(self) -> int:
         """When the last of its engine requests left its scheduler."""
-        cores = [child.core for child in self.children.values() if child.core]
-        return max([core.end.at[1] for core in cores if core.end], default=0)
+        return max([core.end.at[1] for core in self.cores if core.end] or [0])
+
+    @property
+    def is_idle(self) -> bool:
+        """None of its engine requests has a place in a step, or holds KV blocks."""
+        return all(core.end or not (core.scheduled or core.parked) for core in self.cores)
+
+    def is_orphan(self, died_at: int) -> bool:
+        """Its core has died, and its API side says nothing: an offline `LLM` just hangs."""
+        for child in self.children.values():
+            if child.api_end is not None or child.handoff is None:
+                continue
+            if child.core is not None:
+                if child.core.end is not None and child.core.end.error_type:
+                    return True
+            # One that no scheduler has reported was still in the dead core's input queue.
+            elif not self.remote_cores and child.handoff.time <= died_at:
+                return True
+        return False
 
     def grace(self) -> int | None:
         """How long to wait for more records; None while it is still running."""
+        if self.open_api_sides or (self.call_end is None and self.in_call):
+            return None
         cores_open = self.ended_cores < len(self.children)
         if self.call is None and self.first is None:
             return None if cores_open else 0 if self.only_cores else FRONTEND_GRACE
-        if self.open_api_sides or (self.in_call and self.call_end is None):
-            return None
         if cores_open:
-            elsewhere = self.remote_cores and not any(
-                child.core for child in self.children.values()
-            )
+            elsewhere = self.remote_cores and not self.usages
             return SHORT_GRACE if elsewhere or self.may_be_shutdown else CORE_GRACE
-        choices = 1 if self.only_cores or self.first is None else self.first.choices or 1
-        expects_more = len(self.children) < choices and not self.in_call
+        if self.call is None and self.first and not self.only_cores:
+            if len(self.children) < (self.first.choices or 1):
+                return SHORT_GRACE
         # In lock step, the other ranks' records of its last steps are still to come.
-        expects_more |= any(len(engine.history.ranks) > 1 for engine, _ in self.usages)
-        return SHORT_GRACE if expects_more or self.may_be_shutdown or self.runs_in_background else 0
+        for engine, _ in self.usages:
+            if len(engine.history.ranks) > 1:
+                return SHORT_GRACE
+        return SHORT_GRACE if self.may_be_shutdown or self.runs_in_background else 0
 
     def close(self) -> None:
         """Nothing more will be asked of its usages."""

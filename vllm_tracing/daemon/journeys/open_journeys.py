@@ -4,8 +4,9 @@ An offline batch queues all its prompts at once, and reads their results only af
 objects, each of those would take several kilobytes. Packed, one takes about 600 bytes.
 """
 
-import io
+import copyreg
 import pickle
+import weakref
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -19,14 +20,30 @@ MAX_UNPACKED = 10_000
 # A larger journey would be packed and unpacked for each of its many records.
 _MOST_CHILDREN_TO_PACK = 16
 _WINDOW_BITS = -13  # Negative for no header. A small window makes a compressor cheap to set up.
+# Engines and sources outlive any one journey, so a pickle refers to them by their ids.
+_BY_ID: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+
+def _look_up(number: int) -> object:
+    return _BY_ID[number]
+
+
+def _refer_to(shared: object) -> Any:
+    _BY_ID[id(shared)] = shared
+    return _look_up, (id(shared),)
+
+
+copyreg.pickle(EngineLog, _refer_to)
+copyreg.pickle(Source, _refer_to)
 
 
 class OpenJourneys:
     def __init__(self) -> None:
+        self.is_crowded = False
         self._unpacked: OrderedDict[str, Journey] = OrderedDict()
         self._packed: dict[object, dict[str, bytes]] = {}  # By the journey's source.
         self._packed_count = 0
-        self._shared: dict[int, object] = {}  # What packed journeys refer to, by id.
+        self._engines: set[EngineLog] = set()  # Kept alive for the packed journeys.
         # The first of each shape is the compression dictionary for the rest.
         self._examples: dict[int, bytes] = {}
 
@@ -34,7 +51,9 @@ class OpenJourneys:
         return len(self._unpacked) + self._packed_count
 
     def __contains__(self, key: str) -> bool:
-        return key in self._unpacked or any(key in packed for packed in self._packed.values())
+        if key in self._unpacked:
+            return True
+        return bool(self._packed) and any(key in packed for packed in self._packed.values())
 
     def __iter__(self) -> Iterator[str]:
         yield from self._unpacked
@@ -47,6 +66,7 @@ class OpenJourneys:
 
     def add(self, journey: Journey) -> None:
         self._unpacked[journey.key] = journey
+        self.is_crowded = len(self._unpacked) > MAX_UNPACKED
 
     def remove(self, journey: Journey) -> None:
         del self._unpacked[journey.key]
@@ -70,27 +90,25 @@ class OpenJourneys:
 
     def trim(self) -> None:
         """Packs the oldest idle journeys. Called after each record, so it looks at only a few."""
-        if len(self._unpacked) <= MAX_UNPACKED:
-            return
         for _ in range(min(len(self._unpacked) - MAX_UNPACKED, 4)):
             key, journey = self._unpacked.popitem(last=False)
             if len(journey.children) <= _MOST_CHILDREN_TO_PACK and journey.is_idle:
                 self._pack(journey)
             else:
                 self._unpacked[key] = journey
+        self.is_crowded = len(self._unpacked) > MAX_UNPACKED
 
     def _pack(self, journey: Journey) -> None:
-        cores = [child.core for child in journey.children.values() if child.core]
-        ended = [core for core in cores if core.end is not None]
-        for core in ended:
-            # Later, its costs would go to the object left behind.
-            core.engine.history.flush(core.end.at[1] if core.end else 0)
-        buffer = io.BytesIO()
-        _Packer(buffer, self._shared).dump(journey)
-        shape = bool(cores) + bool(ended)
-        example = self._examples.setdefault(shape, buffer.getvalue()[-8000:])
+        cores = journey.cores
+        for core in cores:
+            self._engines.add(core.engine)
+            if core.end is not None:  # Later, its costs would go to the object left behind.
+                core.engine.history.flush(core.end.at[1])
+        pickled = pickle.dumps(journey, pickle.HIGHEST_PROTOCOL)
+        shape = bool(cores) + bool(journey.ended_cores)
+        example = self._examples.setdefault(shape, pickled[-8000:])
         compressor = zlib.compressobj(1, wbits=_WINDOW_BITS, memLevel=4, zdict=example)
-        data = bytes([shape]) + compressor.compress(buffer.getvalue()) + compressor.flush()
+        data = bytes([shape]) + compressor.compress(pickled) + compressor.flush()
         self._packed.setdefault(journey.source, {})[journey.key] = data
         self._packed_count += 1
         for core in cores:
@@ -101,43 +119,12 @@ class OpenJourneys:
     def _unpack(self, data: bytes) -> Journey:
         decompressor = zlib.decompressobj(_WINDOW_BITS, zdict=self._examples[data[0]])
         # Only this process wrote these bytes.
-        journey: Journey = _Unpacker(decompressor.decompress(data[1:]), self._shared).load()
-        for child in journey.children.values():
-            if child.core is not None and child.core.end is None:
-                child.core.engine.core_requests[child.core.queued.serial] = child.core
+        journey: Journey = pickle.loads(decompressor.decompress(data[1:]))
+        for core in journey.cores:
+            if core.end is None:
+                core.engine.core_requests[core.queued.serial] = core
         self._packed_count -= 1
         if not self._packed_count:
-            self._packed, self._shared, self._examples = {}, {}, {}
+            self._packed, self._engines, self._examples = {}, set(), {}
         self.add(journey)
         return journey
-
-
-def _shared_object(number: int) -> Any:
-    raise NotImplementedError("a name in the pickle, which the unpacker replaces")
-
-
-class _Packer(pickle.Pickler):
-    """Refers to engines and sources by number, as they outlive any one journey."""
-
-    def __init__(self, file: io.BytesIO, shared: dict[int, object]) -> None:
-        def by_number(value: object) -> Any:
-            shared[id(value)] = value
-            return _shared_object, (id(value),)
-
-        self.dispatch_table = {EngineLog: by_number, Source: by_number}
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-
-
-class _Unpacker(pickle.Unpickler):
-    _classes: dict[tuple[str, str], Any] = {}
-
-    def __init__(self, data: bytes, shared: dict[int, object]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._shared = shared
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name == _shared_object.__name__:
-            return self._shared.__getitem__
-        if (module, name) not in self._classes:
-            self._classes[module, name] = super().find_class(module, name)
-        return self._classes[module, name]

@@ -23,22 +23,29 @@ class TimedPhase(Struct, gc=False):
     after_failed_load: bool = False  # It computes what a KV connector was to load.
 
 
-class Phases:
+class Phases(Struct):
+    all: list[TimedPhase]
+    _engine: EngineLog
+    _wait_since: int
+    _wait_clock: dict[str, int]
     own_reason: str | None = None
 
-    def __init__(self, engine: EngineLog, queued_at: int) -> None:
-        self._engine = engine
-        self.all = [TimedPhase("queue", queued_at, {})]
-        self._wait_since, self._wait_clock = queued_at, engine.wait_clock(queued_at)
+    @classmethod
+    def from_queue(cls, engine: EngineLog, time: int) -> "Phases":
+        return cls([TimedPhase("queue", time, {})], engine, time, engine.wait_clock(time))
 
-    def enter(self, name: str, time: int) -> None:
-        time = max(time, self.all[-1].start)
-        self.record_wait(time)
-        self.all.append(TimedPhase(name, time, {} if name in WAITING else None))
-        self._wait_since = time
-        self._wait_clock = self._engine.wait_clock(time) if name in WAITING else {}
+    def enter(self, name: str, time: int) -> TimedPhase:
+        last = self.all[-1]
+        phase = TimedPhase(name, time if time > last.start else last.start)
+        if last.waits is not None:
+            self.record_wait(phase.start)
+        if name in WAITING:
+            phase.waits, self._wait_since = {}, phase.start
+            self._wait_clock = self._engine.wait_clock(phase.start)
+        self.all.append(phase)
         if len(self.all) > MAX_PHASES:
             self._sum_up_the_middle()
+        return phase
 
     def record_wait(self, now: int) -> None:
         waits = self.all[-1].waits
@@ -56,12 +63,12 @@ class Phases:
     def closed(self, start: int, end: int, busy: tuple[int, int]) -> list[TimedPhase]:
         """From the hand-off on. The core reads its input only between steps, so `busy` delays."""
         queue = self.all[0]
-        if queue.waits is not None:
+        if queue.waits is not None and start < queue.start:
             behind_step = max(min(queue.start, busy[1]) - max(start, busy[0]), 0)
-            rest = queue.start - start - behind_step
-            for reason, time in (("running_step", behind_step), ("unknown", rest)):
-                if time:
-                    queue.waits[reason] = queue.waits.get(reason, 0) + time
+            if behind_step:
+                queue.waits["running_step"] = queue.waits.get("running_step", 0) + behind_step
+            if rest := queue.start - start - behind_step:
+                queue.waits["unknown"] = queue.waits.get("unknown", 0) + rest
         queue.start = start
         for phase in reversed(self.all):
             phase.end, end = end, phase.start

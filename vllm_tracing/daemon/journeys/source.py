@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from vllm_tracing.daemon.causes.finished_step import Prefill
 from vllm_tracing.daemon.causes.slow_steps import CpuProbe, Evidence, Stall
@@ -10,22 +11,16 @@ from vllm_tracing.daemon.causes.usage import KEPT, RequestUsage
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, PendingStep, StepSummary
 from vllm_tracing.daemon.journeys.event_loop import LoopLog
-from vllm_tracing.schema.records import (
-    CACHE_RESET,
-    ApiInfo,
-    Blocked,
-    FirstTokens,
-    Interval,
-    Kept,
-    LoadFailed,
-    Loading,
-    Plan,
-    Preempted,
-    Snapshot,
-    StepDone,
-    Turn,
-    WorkerMarks,
-)
+from vllm_tracing.schema import records as r
+
+# What an engine request does with the records that are about it alone.
+OF_ONE_REQUEST: dict[type, Callable[[CoreRequest, Any], None]] = {
+    r.Preempted: CoreRequest.preempted,
+    r.Blocked: CoreRequest.blocked,
+    r.Loading: CoreRequest.began_to_load,
+    r.LoadFailed: CoreRequest.load_failed,
+    r.Turn: CoreRequest.turned,
+}
 
 
 class Source:
@@ -41,31 +36,33 @@ class Source:
         self.unpack: Callable[[str], object] = lambda key: None
         self.last_ended: tuple[int, RequestUsage] | None = None  # With its serial.
         self.loop = LoopLog()
-        self.frontend: ApiInfo | None = None
-        self.snapshot: Snapshot | None = None
+        self.frontend: r.ApiInfo | None = None
+        self.snapshot: r.Snapshot | None = None
         self.suspected: set[str] = set()  # Missing from the last snapshot.
         self.losses = 0  # How often it has reported lost records.
 
     def request(self, serial: int) -> CoreRequest | None:
         found = self.core_requests.get(serial)
-        if isinstance(found, str):
-            self.unpack(found)
-            found = self.core_requests.get(serial)
+        if not isinstance(found, str):
+            return found
+        self.unpack(found)
+        found = self.core_requests.get(serial)
         return None if isinstance(found, str) else found
 
-    def planned(self, plan: Plan) -> None:
+    def planned(self, plan: r.Plan) -> None:
         engine = self.engines[plan.engine]
         pending = engine.plan(plan)
         if pending is None:
             return
+        at = plan.step, plan.time
         for chunk in plan.chunks:
-            if (request := self.request(chunk[0])) is not None:
-                recomputes = request.chunk_planned(chunk, (plan.step, plan.time))
+            if (request := self.request(chunk.serial)) is not None:
+                recomputes = request.chunk_planned(chunk, at)
                 pending.chunks.append((request, chunk, request.preemptions, recomputes))
         if len(pending.chunks) < len(plan.chunks) or (plan.running or 0) > engine.running:
             pending.hidden_work = UNTRACED
 
-    def step_done(self, record: StepDone) -> StepSummary | None:
+    def step_done(self, record: r.StepDone) -> StepSummary | None:
         engine = self.engines[record.engine]
         pending = engine.take_step(record.step, record.time)
         if pending is None:
@@ -85,28 +82,16 @@ class Source:
                 request.chunk_done(chunk, lane, preemptions)
         return engine.last_step
 
-    def first_tokens(self, record: FirstTokens) -> None:
+    def first_tokens(self, record: r.FirstTokens) -> None:
         for serial, count in record.counts:
             if request := self.request(serial):
                 request.got_first_token(record.at, count)
 
-    def preempted(self, record: Preempted) -> None:
+    def pass_on(self, record: Any) -> None:
         if request := self.request(record.serial):
-            request.preempted(record)
+            OF_ONE_REQUEST[type(record)](request, record)
 
-    def blocked(self, record: Blocked) -> None:
-        if request := self.request(record.serial):
-            request.block(record.reason, record.time)
-
-    def loading(self, record: Loading) -> None:
-        if request := self.request(record.serial):
-            request.began_to_load(record.tokens, record.time)
-
-    def load_failed(self, record: LoadFailed) -> None:
-        if request := self.request(record.serial):
-            request.load_has_failed = True
-
-    def kept(self, record: Kept) -> None:
+    def kept(self, record: r.Kept) -> None:
         engine = self.engines[record.engine]
         if (allocation := engine.kept.pop(record.serial, None)) is not None:
             engine.unpark(allocation, record.time)
@@ -114,19 +99,15 @@ class Source:
             usage = self.last_ended[1]
             engine.kept[record.serial] = engine.park(usage, record.time, record.tokens, KEPT)
 
-    def turned(self, record: Turn) -> None:
-        if request := self.request(record.serial):
-            request.turned(record)
-
-    def measured(self, record: Interval) -> None:
-        if record.name == CACHE_RESET:
+    def measured(self, record: r.Interval) -> None:
+        if record.name == r.CACHE_RESET:
             for engine in self.engines.values():
                 engine.cache_resets += 1
         else:
             cause, more = f"slow_step_{record.name}", record.attributes or {}
             self.evidence.add(Stall(cause, record.start, record.end, self.rank, **more))
 
-    def worker_passed(self, record: WorkerMarks) -> None:
+    def worker_passed(self, record: r.WorkerMarks) -> None:
         if self.rank is not None:
             self.evidence.passed(self.rank, record.latest, record.times)
 

@@ -31,7 +31,5 @@ def api_end_of(handoff: Handoff, core: CoreRequest) -> ApiEnd:
         prompt_tokens=core.prefill_total,
         output_tokens=None if handoff.max_tokens is None else core.decode_done,
         cached_tokens=None if local is None else local + (external or 0),
-        dimensions=None,
         error_type=core.end.error_type,
-        content=None,
     )

@@ -5,7 +5,7 @@ come twice. Time is an argument: nothing here reads a clock.
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from vllm_tracing.daemon.causes.lock_step import ranks_in_lock_step
@@ -16,9 +16,8 @@ from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import DIED, FRONTEND_GRACE, SECOND, SHORT_GRACE, Journey
 from vllm_tracing.daemon.journeys.open_journeys import OpenJourneys
-from vllm_tracing.daemon.journeys.orphans import is_orphan
 from vllm_tracing.daemon.journeys.settling import Settling
-from vllm_tracing.daemon.journeys.source import Source
+from vllm_tracing.daemon.journeys.source import OF_ONE_REQUEST, Source
 from vllm_tracing.daemon.journeys.stand_in import api_end_of, handoff_on
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema import settings
@@ -46,8 +45,9 @@ class JourneyTable:
         self._origin, self._on_journey = origin, on_journey
         self._on_step, self._on_timed = on_step, on_timed
         self._completed = CompletedSpans()
-        self._prefixes = Prefixes(by_tenant=not settings.names_culprits())
-        self._tenants_prefixes = Prefixes(by_tenant=True) if settings.shields_tenants() else None
+        self._prefixes = [Prefixes(by_tenant=not settings.names_culprits())]
+        if settings.shields_tenants():
+            self._prefixes.append(Prefixes(by_tenant=True))
         self._stops: deque[int] = deque(maxlen=16)
         self._crashed_at: int | None = None
         self._lost_a_core: dict[Source, int] = {}  # API processes, until their orphans are closed.
@@ -72,23 +72,20 @@ class JourneyTable:
             r.Prefix: self._prefix_known,
             r.Plan: Source.planned,
             r.FirstTokens: Source.first_tokens,
-            r.Preempted: Source.preempted,
-            r.Blocked: Source.blocked,
-            r.Loading: Source.loading,
-            r.LoadFailed: Source.load_failed,
             r.Kept: Source.kept,
-            r.Turn: Source.turned,
             r.Interval: Source.measured,
             r.WorkerMarks: Source.worker_passed,
             r.LoopBlocked: lambda source, record: source.loop.add(record),
             r.RendererJob: lambda source, record: source.loop.add_job(record),
             r.Blocker: lambda source, record: source.loop.name(record),
+            **dict.fromkeys(OF_ONE_REQUEST, Source.pass_on),
         }
 
     def feed(self, source: Source, record: r.Record, now: int) -> None:
         self._now = now
         self._handlers[type(record)](source, record)
-        self.open.trim()
+        if self.open.is_crowded:
+            self.open.trim()
 
     def tick(self, now: int, *, hurry_before: int = 0) -> None:
         """Completes those whose grace is over, and those that ended before `hurry_before`."""
@@ -119,44 +116,17 @@ class JourneyTable:
                 self.open.trim()
         self._lost_a_core.pop(source, None)
         for journey in self.open.of_source(source):
-            self._end_api_side(journey, now, ending, error, {})
+            journey.end_api_side(now, ending, error, {})
+            self._review(journey)
 
     def _close_orphans(self, source: Source, died: int) -> None:
         snapshot = source.snapshot
         tokens = dict(snapshot.rows) if snapshot and snapshot.time >= died else {}
         for journey in self.open.of_source(source):
-            if is_orphan(journey, died):
+            if journey.is_orphan(died):
                 journey.is_cut_short = True
-                self._end_api_side(journey, died, Ending.ENGINE_ERROR, DIED, tokens)
-
-    def _end_api_side(
-        self,
-        journey: Journey,
-        time: int,
-        ending: Ending,
-        error: str | None,
-        tokens: Mapping[str, int | None],
-    ) -> None:
-        """In place of the end records that will never come."""
-        for child in journey.children.values():
-            if child.handoff and not child.api_end:
-                end = r.ApiEnd(
-                    start=child.handoff,
-                    time=time,
-                    ending=ending,
-                    first_output=None,
-                    prompt_tokens=child.handoff.prompt_tokens,
-                    output_tokens=tokens.get(child.join_key),
-                    cached_tokens=None,
-                    dimensions=None,
-                    error_type=error,
-                    content=None,
-                )
-                journey.api_ended(end)
-        if journey.call is not None:
-            journey.call_ended(r.CallEnd(journey.call, time, None, ending, error))
-        journey.only_cores |= journey.call is None and journey.in_call
-        self._review(journey)
+                journey.end_api_side(died, Ending.ENGINE_ERROR, DIED, tokens)
+                self._review(journey)
 
     def _journey(self, key: str, began: int, *, must: bool) -> Journey | None:
         """`must` is for an end record, which opens a journey even past the limit."""
@@ -170,11 +140,14 @@ class JourneyTable:
 
     def _journey_of(self, join_key: str, began: int, *, must: bool) -> Journey | None:
         request, core = join_key[r.REQUEST_SPAN_ID], join_key[r.CORE_SPAN_ID]
+        journey = self.open.get(request)
+        if journey is not None and join_key in journey.children and not journey.remote_cores:
+            return journey
         if core in self._completed:
             return None
         foreign = join_key[r.ORIGIN] != self._origin
-        if not foreign and request not in self._completed and core not in self.open:
-            journey = self._journey(request, began, must=must)
+        if not foreign and (journey or request not in self._completed) and core not in self.open:
+            journey = journey or self._journey(request, began, must=must)
             if journey is None or must or len(journey.children) < MAX_CHILDREN:
                 return journey
             return journey if join_key in journey.children else None
@@ -184,10 +157,11 @@ class JourneyTable:
         return journey
 
     def _attach(self, journey: Journey, source: Source) -> None:
-        self._has_api_side = True
         if journey.source is None:
+            self._has_api_side = True
             journey.source, journey.losses_before = source, source.losses
-        journey.remote_cores |= source.frontend is not None and source.frontend.remote_cores
+        if source.frontend is not None and source.frontend.remote_cores:
+            journey.remote_cores = True
 
     def _api_introduced(self, source: Source, record: r.ApiInfo) -> None:
         source.frontend, self._has_api_side = record, True
@@ -274,7 +248,7 @@ class JourneyTable:
 
     def _prefix_known(self, source: Source, record: r.Prefix) -> None:
         if (core_request := source.request(record.serial)) and not core_request.scheduled:
-            core_request.prefix_known(record, self._prefixes, self._tenants_prefixes)
+            core_request.prefix_known(record, self._prefixes)
 
     def _core_ended(self, source: Source, record: r.CoreEnd) -> None:
         serial = record.start.serial
@@ -294,16 +268,18 @@ class JourneyTable:
 
     def _core_request_ended(self, core_request: CoreRequest, died_at: int | None = None) -> None:
         join_key = core_request.queued.join_key
-        journey = self.open.get(join_key[r.CORE_SPAN_ID])
-        journey = journey or self.open.get(join_key[r.REQUEST_SPAN_ID])
-        child = journey.children.get(join_key) if journey else None
-        if journey is not None and child is not None and child.core is core_request:
+        for span_id in (join_key[r.REQUEST_SPAN_ID], join_key[r.CORE_SPAN_ID]):
+            journey = self.open.get(span_id)
+            child = journey.children.get(join_key) if journey else None
+            if journey is None or child is None or child.core is not core_request:
+                continue
             if died_at is not None and journey.source is not None:
                 self._lost_a_core.setdefault(journey.source, died_at)
             journey.ended_cores += 1
             if journey.has_stand_in and child.handoff:
                 journey.api_ended(api_end_of(child.handoff, core_request))
             self._review(journey)
+            return
 
     def _step_done(self, source: Source, record: r.StepDone) -> None:
         if summary := source.step_done(record):
@@ -363,18 +339,17 @@ class JourneyTable:
     def _forget(self, journey: Journey) -> None:
         self.open.remove(journey)
         waited = self.settling.pop(journey.key, None) is not None and journey.grace() != 0
-        span_ids = [join_key[r.CORE_SPAN_ID] for join_key in journey.children]
-        if journey.call or journey.first or journey.only_cores:
-            span_ids.append(journey.key)
-        began = max((child.start.time for child in journey.children.values()), default=0)
-        for span_id in span_ids:
-            if waited or journey.is_cut_short:
-                self._completed.add_incomplete(span_id, began)
-            else:
-                self._completed.add(span_id)
-        for child in journey.children.values():
+        span_ids = [journey.key] if journey.call or journey.first or journey.only_cores else []
+        began = 0
+        for join_key, child in journey.children.items():
+            span_ids.append(join_key[r.CORE_SPAN_ID])
+            began = max(began, child.start.time)
             if child.core is not None and child.core.end is None:
                 child.core.cut_off(child.api_end.time if child.api_end else self._now, None, None)
+        if waited or journey.is_cut_short:
+            self._completed.add_incomplete(span_ids, began)
+        else:
+            self._completed.add(span_ids)
 
     def _complete(self, journey: Journey) -> None:
         self._forget(journey)

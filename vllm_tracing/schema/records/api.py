@@ -122,10 +122,10 @@ class ApiEnd(Message, frozen=True):
     first_output: int | None
     prompt_tokens: int | None
     output_tokens: int | None
-    cached_tokens: int | None
-    dimensions: int | None
-    error_type: str | None
-    content: tuple[str | None, str | None] | None  # Input messages as JSON, and the output's text.
+    cached_tokens: int | None = None
+    dimensions: int | None = None
+    error_type: str | None = None
+    content: tuple[str | None, str | None] | None = None  # Input messages as JSON, and the text.
 
 
 class ApiInfo(Message, frozen=True):

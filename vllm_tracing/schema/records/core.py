@@ -156,9 +156,9 @@ class CoreEnd(Message, frozen=True):
     first_token: Moment | None
     output_tokens: int | None
     preemptions: int | None  # None if its steps could not be followed.
-    cache_hits: tuple[int | None, int | None] | None  # local, external
-    drafts: tuple[int, int] | None  # drafted, accepted
-    error_type: str | None
+    cache_hits: tuple[int | None, int | None] | None = None  # local, external
+    drafts: tuple[int, int] | None = None  # drafted, accepted
+    error_type: str | None = None
 
 
 class WorkerMarks(Message, frozen=True):

@@ -1,22 +1,36 @@
-"""When one engine request got its tokens, followed without a record for each of them."""
+"""When each engine request got its tokens, followed without a record for each of them."""
 
-from vllm_tracing.daemon.journeys.engine import Lane
+from msgspec import Struct, field
+
+from vllm_tracing.daemon.causes.series import Peaks
 
 
-class TokenTimes:
+class Lane(Struct, eq=False, gc=False):
+    """A series of batches with much the same decoders. Their tokens come as its steps end."""
+
+    steps: int = 0
+    uneven_steps: int = 0  # Those in which not every decoder had all its drafts.
+    last_end: int = 0
+    members: int = 0
+    gaps: Peaks = field(default_factory=Peaks)
+
+
+class TokenTimes(Struct, gc=False):
     """While it is in a lane, it gets a token as each of that lane's steps ends."""
 
     longest_gap: int | None = None
     last_token: int | None = None
-    decode_steps = uneven_steps = 0
+    decode_steps: int = 0
+    uneven_steps: int = 0
     lane: Lane | None = None
-    _steps_before = _uneven_before = 0
+    _steps_before: int = 0
+    _uneven_before: int = 0
 
     def join(self, lane: Lane, *, decoded: bool) -> None:
         """It got a token in the step of this lane that has just ended."""
         self.leave()
         if self.last_token is not None:
-            self._saw_gap(lane.last_end - self.last_token)
+            self.longest_gap = max(self.longest_gap or 0, lane.last_end - self.last_token)
         self.lane, self._steps_before = lane, lane.steps
         self._uneven_before = lane.uneven_steps
         self.decode_steps += decoded
@@ -26,11 +40,8 @@ class TokenTimes:
         if (lane := self.lane) is None:
             return
         if (gap := lane.gaps.after(self._steps_before)) is not None:
-            self._saw_gap(int(gap))
+            self.longest_gap = max(self.longest_gap or 0, int(gap))
         self.decode_steps += lane.steps - self._steps_before
         self.uneven_steps += lane.uneven_steps - self._uneven_before
         self.lane, self.last_token = None, lane.last_end
         lane.members -= 1
-
-    def _saw_gap(self, gap: int) -> None:
-        self.longest_gap = max(self.longest_gap or 0, gap)
