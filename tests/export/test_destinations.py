@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from vllm_tracing.daemon.export.otlp import otel_settings, resource
+from vllm_tracing.daemon.export.otlp import resource
 from vllm_tracing.daemon.export.otlp.destinations import resolve
 from vllm_tracing.daemon.export.otlp.diagnosis import describe
+from vllm_tracing.daemon.export.otlp.limits import SpanLimits
 from vllm_tracing.schema import settings
 
 SECRET = "s3cr3t-t0ken"
@@ -108,7 +109,8 @@ def test_none_turns_one_signal_off():
 )
 def test_nonsense_gets_one_warning_and_the_default(variable, value, logged):
     def effective():
-        return resolve("traces"), resolve("metrics"), otel_settings.limits(), describe()
+        found = resolve("traces"), resolve("metrics"), SpanLimits()
+        return repr([*map(vars, found), describe()])
 
     before = effective()
     os.environ[variable] = value

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.support.receiver import REQUESTS, parse_json, spans_of
-from vllm_tracing.daemon.export.otlp import otel_settings
 from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
 from vllm_tracing.daemon.export.otlp.encode_protobuf import ProtobufEncoder
 from vllm_tracing.daemon.export.otlp.encoding import CACHE_ENTRIES, Cache
+from vllm_tracing.daemon.export.otlp.limits import SpanLimits
 from vllm_tracing.daemon.export.otlp.model import Event, Link, Span
 
 RESOURCE = {"service.name": "vllm", "process.pid": 7}
@@ -22,7 +22,7 @@ SPAN = Span("ab" * 16, "cd" * 8, "", "span", 1, 2, {})
 
 
 def round_trip(encoder, spans):
-    payload = encoder.request([encoder.span(span) for span in spans])
+    payload = encoder.batch([encoder.trace([SpanLimits().apply(span)]) for span in spans])
     if isinstance(encoder, JsonEncoder):
         assert payload.isascii() and b"\n" not in payload
         return spans_of(parse_json(payload))
@@ -33,7 +33,7 @@ def round_trip(encoder, spans):
 def decoded(request):
     def decoded(*spans, **variables):
         os.environ.update(variables)
-        return round_trip(request.param(RESOURCE, otel_settings.limits()), spans)
+        return round_trip(request.param(RESOURCE), spans)
 
     return decoded
 
@@ -90,7 +90,7 @@ def meaning(span):
 
 def test_any_spans_decode_to_themselves_in_both_formats():
     # The encoders outlive the examples, so that their caches are under test too.
-    encoders = [kind(RESOURCE, otel_settings.limits()) for kind in (ProtobufEncoder, JsonEncoder)]
+    encoders = [kind(RESOURCE) for kind in (ProtobufEncoder, JsonEncoder)]
 
     @settings(max_examples=150, deadline=None, derandomize=True, database=None)
     @given(st.lists(spans, min_size=1, max_size=3))
@@ -151,9 +151,9 @@ def test_surrogates_in_names_and_keys(decoded):
 
 
 def test_json_has_hex_ids_numeric_enums_and_integers_as_strings():
-    encoder = JsonEncoder({}, otel_settings.limits())
+    encoder = JsonEncoder({})
     span = replace(SPAN, attributes={"n": 2**62}, parent_id="ef" * 8, failed=True, kind=2)
-    request = json.loads(encoder.request([encoder.span(span)]))
+    request = json.loads(encoder.batch([encoder.trace([span])]))
     assert request["resourceSpans"][0]["scopeSpans"][0]["spans"] == [
         {
             "traceId": "ab" * 16,

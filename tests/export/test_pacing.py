@@ -72,6 +72,8 @@ def test_a_full_stderr_stops_neither_the_file_nor_the_health_report(receiver, tm
 import os
 from tests.export.samples import eventually, sink, trace
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
+from vllm_tracing import guard
+guard.log_only_from_a_thread()  # As the export process does.
 exporter = Exporter()
 exporter.export(trace(0, padding=100_000), important=False)  # More than the pipe holds.
 eventually(lambda: sink(exporter)["last_error"] and sink(exporter, "console")["last_error"])

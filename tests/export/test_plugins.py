@@ -7,7 +7,6 @@ import sys
 
 import pytest
 from msgspec.structs import replace
-from opentelemetry.sdk import environment_variables
 from opentelemetry.sdk.trace import ReadableSpan
 
 from tests.export.samples import eventually, numbers, sink, trace, warnings
@@ -18,9 +17,9 @@ from vllm_tracing.daemon.export.otlp.model import KIND_SERVER, Event, Link, Span
 from vllm_tracing.daemon.export.plugins import Plugins, processor
 from vllm_tracing.probe.activation import Instrumentor
 from vllm_tracing.schema import names, settings
-from vllm_tracing.schema.names import Metric
 
 HTTP_PROVIDER = "OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER"
+GRPC_PROVIDER = "OTEL_PYTHON_EXPORTER_OTLP_GRPC_TRACES_CREDENTIAL_PROVIDER"
 
 
 @pytest.fixture(autouse=True)
@@ -87,25 +86,45 @@ def test_the_zipkin_exporter_alone(start, receiver, logged):
     assert receiver.calls == logged == []
 
 
-def test_a_credential_provider_selects_the_official_exporter(start, receiver, logged):
-    exporter = start("http/protobuf", OTEL_METRICS_EXPORTER="otlp", **{HTTP_PROVIDER: "example"})
+def test_a_credential_provider_selects_http_and_gives_the_session(start, receiver, logged):
+    variables = {HTTP_PROVIDER: "example", "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.http_endpoint}
+    exporter = start("grpc", OTEL_METRICS_EXPORTER="otlp", **variables)
+    receiver.fail(503, times=1)
     exporter.export(trace(0), important=False)
-    histogram = Metric("latency", "s", "A time.", ("route",), (1.0, 2.0))
-    exporter.metrics.record(histogram, ("/v1",), 1.5, ("ab" * 16, "cd" * 8, 7))
-    exporter.metrics.set(names.OPEN_JOURNEYS, (), 3)
-    delivered = exporter.flush(60)
+    assert exporter.flush(60, retry=True) and len(receiver.spans) == 5
     exporter.shutdown(60)
-    if HTTP_PROVIDER in vars(environment_variables).values():
-        keys = {call.signal: call.headers["x-provided-key"] for call in receiver.calls}
-        assert delivered and keys == dict.fromkeys(["traces", "metrics"], "from the provider")
-        [point] = receiver.latest("latency")
-        assert (point.attributes, point.bucket_counts) == ({"route": "/v1"}, [0, 1, 0])
-        assert point.exemplars == [("ab" * 16, "cd" * 8, 1.5)]
-        assert point.resource == receiver.spans[0].resource
-        assert [point.value for point in receiver.latest(names.SPANS_SENT.name)] == [5]
-        assert [point.value for point in receiver.latest(names.OPEN_JOURNEYS.name)] == [3]
-    else:
-        assert receiver.calls == [] and "needs a newer" in "".join(logged)
+    keys = {call.signal: call.headers["x-provided-key"] for call in receiver.calls}
+    assert keys == dict.fromkeys(["traces", "metrics"], "from the provider")
+    assert [point.value for point in receiver.latest(names.SPANS_SENT.name)] == [5]
+
+
+def test_a_provided_session_reports_an_outage_without_the_urls_secret(start, receiver):
+    url = f"{receiver.http_endpoint}?key=s3cr3t"
+    exporter = start("http", OTEL_EXPORTER_OTLP_ENDPOINT=url, **{HTTP_PROVIDER: "example"})
+    receiver.stop()
+    exporter.export(trace(0), important=False)
+    assert not exporter.flush(60) and sink(exporter)["last_error"] == "Connection refused"
+
+
+def test_a_credential_provider_selects_grpc_with_tls(start, pki):
+    os.environ["EXAMPLE_CA"] = pki.ca
+    with Receiver(certificate=pki.server[0], key=pki.server[1]) as secure:
+        variables = {GRPC_PROVIDER: f"{examples.__name__}:channel_credentials"}
+        variables["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"127.0.0.1:{secure.grpc_port}"
+        exporter = start("http", **variables)
+        exporter.export(trace(0), important=False)
+        assert exporter.flush(60) and len(secure.spans) == 5
+        assert secure.calls[0].headers["x-provided-key"] == "from the provider"
+
+
+@pytest.mark.parametrize(
+    "name, cause", [("absent", "no installed package"), ("os:getpid", "gives no Session")]
+)
+def test_nothing_is_sent_or_lost_without_the_providers_credentials(start, receiver, name, cause):
+    exporter = start("http", **{HTTP_PROVIDER: name})
+    exporter.export(trace(0), important=False)
+    assert not exporter.flush(60) and cause in sink(exporter)["last_error"]
+    assert (receiver.calls, sink(exporter)["queued"]) == ([], 5)
 
 
 def test_the_official_exporter_gets_the_users_endpoint_and_not_vllms_flag(start, receiver):
@@ -162,9 +181,9 @@ def test_the_processor_comes_before_every_destination(start, receiver, tmp_path)
 
 
 def test_a_processor_that_changes_nothing_loses_nothing(start, receiver):
-    exporter = start(TRACE_VLLM_SPAN_PROCESSOR="opentelemetry.sdk.trace:SpanProcessor")
-    spans = awkward_trace()
-    assert exporter.encode_line(spans) == exporter.encode_line(spans, processed=True)
+    exporters = start(), start(TRACE_VLLM_SPAN_PROCESSOR="opentelemetry.sdk.trace:SpanProcessor")
+    one, other = (each.encode_line(awkward_trace()).split(b"scopeSpans")[1] for each in exporters)
+    assert one == other
 
 
 def test_a_trace_on_which_the_processor_fails_is_dropped(start, receiver, logged, monkeypatch):
@@ -178,7 +197,7 @@ def test_a_trace_on_which_the_processor_fails_is_dropped(start, receiver, logged
     assert exporter.encode_line(request()) == b""
     assert sink(exporter)["dropped_by"] == {"processor": 3}
     examples.released.set()
-    eventually(lambda: exporter.process(request()))
+    eventually(lambda: exporter.encode_line(request()))
     exporter.export(request("second"), important=False)
     assert exporter.flush(60)
     assert [span.attributes["gen_ai.request.id"] for span in receiver.spans] == ["first", "second"]

@@ -82,8 +82,10 @@ def test_rotation_compresses_and_keeps_the_newest_within_its_budget(start, recei
     def is_settled():
         files = when_compressed(path)
         deleted = sink(exporter, "file")["traces_deleted_by_rotation"]
-        fits = sum(file.stat().st_size for file in files if file != path) <= 3 * 10240
-        return fits and 0 < 1500 - sum(len(own) - 1 for own in files.values()) <= deleted and files
+        gone = 1500 - sum(len(own) - 1 for own in files.values())
+        with contextlib.suppress(FileNotFoundError):
+            fits = sum(file.stat().st_size for file in files if file != path) <= 3 * 10240
+            return fits and 0 < gone <= deleted and files
 
     files = waiting.eventually(is_settled, "the oldest to go")
     assert all(file.stat().st_mode & 0o777 == 0o600 for file in files)

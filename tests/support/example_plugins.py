@@ -1,6 +1,7 @@
 """Plug-ins as a third party would write them, and a stand-in for a Zipkin server."""
 
 import json
+import os
 import threading
 import time
 from contextlib import contextmanager
@@ -129,6 +130,17 @@ def session_with_a_key():
     session = requests.Session()
     session.headers["x-provided-key"] = "from the provider"
     return session
+
+
+def channel_credentials():
+    import grpc
+
+    def add_key(context, answer):
+        answer([("x-provided-key", "from the provider")], None)
+
+    with open(os.environ["EXAMPLE_CA"], "rb") as file:
+        tls = grpc.ssl_channel_credentials(file.read())
+    return grpc.composite_channel_credentials(tls, grpc.metadata_call_credentials(add_key))
 
 
 @contextmanager

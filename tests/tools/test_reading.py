@@ -327,7 +327,7 @@ WRITTEN = any_of(
 @settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(WRITTEN)
 def test_a_written_request_comes_back_equal_and_all_of_it_reaches_the_json(read, written):
-    traces = read(tracefile.ENCODER.lines([tracefile.ENCODER.span(span_of(written))]))
+    traces = read(tracefile.ENCODER.batch([tracefile.ENCODER.trace([span_of(written)])]) + b"\n")
     [request] = traces.requests
     assert as_written(request) == written
     left_out = {"start_ns", "end_ns", "input_messages", "output_messages"}

@@ -14,7 +14,6 @@ from pathlib import Path
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
 from vllm_tracing.daemon.export.otlp.model import Event, Span
-from vllm_tracing.daemon.export.otlp.otel_settings import Limits
 from vllm_tracing.daemon.request_log import log_span
 from vllm_tracing.schema.attributes import from_attributes, to_attributes
 from vllm_tracing.schema.causes import NO_LOSS, advice_for, threshold
@@ -28,7 +27,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 RECORDINGS = sorted(path for path in FIXTURES.iterdir() if "client" not in path.name)
 EPOCH_NS = 1_800_000_000 * 10**9
 _ids = random.Random(0)
-ENCODER = JsonEncoder({FORMAT_ATTRIBUTE: FORMAT}, Limits(512, 128, 128, 128, None, None))
+ENCODER = JsonEncoder({FORMAT_ATTRIBUTE: FORMAT})
 _STRUCTS = {kind.span_name: kind for kind in (Request, Core)}
 
 HOSTILE_IDS = [
@@ -64,7 +63,7 @@ def span(name, trace_id, parent, start, end, values=None, events=()):
     if name in _STRUCTS:
         known = {key: value for key, value in values.items() if value is not None}
         values = to_attributes(from_attributes(_STRUCTS[name], known, *ids, *times))
-    return json.loads(ENCODER.span(Span(*ids, name, *times, values, events)))
+    return json.loads(ENCODER.trace([Span(*ids, name, *times, values, events)]))
 
 
 @dataclass
@@ -252,7 +251,7 @@ def logged(directory, journeys, exported, resource=None):
         row.cores = [_core_row(core, request.start_ns) for core in request.cores]
     rows.sort(key=lambda row: row.start_ns / 1e9 + row.duration)
     spans = [log_span(rows[first : first + 100], first) for first in range(0, len(rows), 100)]
-    return [*exported, *(Journey("log", [json.loads(ENCODER.span(each))]) for each in spans)]
+    return [*exported, *(Journey("log", [json.loads(ENCODER.trace([each]))]) for each in spans)]
 
 
 def line(spans, resource=None):

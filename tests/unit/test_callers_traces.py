@@ -179,10 +179,10 @@ class HidesTenantsOfRequests(SimpleSpanProcessor):
 
 
 def test_a_processor_of_requests_redacts_the_tables_and_exports_nothing_for_that():
-    plugin = ProcessorPlugin((f"{__name__}:HidesTenantsOfRequests",), Converter({}))
+    plugin = ProcessorPlugin((f"{__name__}:HidesTenantsOfRequests",), {})
     for tenant in ["alice", "bob"] * 50:
         assert plugin.redact({"vllm.tenant": tenant}) == {"vllm.tenant": tenant[0]}
     assert len(HidesTenantsOfRequests.seen) == 2
     assert not HidesTenantsOfRequests.exported.get_finished_spans()
     assert plugin.redact({"gen_ai.request.model": "on which it raises"}) == {}
-    assert plugin.start_shutdown().wait(10)
+    plugin.start_shutdown().result(10)

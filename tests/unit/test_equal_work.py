@@ -26,7 +26,7 @@ def replica(seed, rate=RATE, factor=1.0):
     )
     for side, record in busy.script.notes:
         table.feed(sources[side], record, START)
-    tables = {table.metric: table for table in metrics.take()}
+    tables = metrics.take()
     steps, time = tables[names.EQUAL_WORK_STEPS], tables[names.EQUAL_WORK_TIME]
     return {batch: (series.total, time[batch].total) for batch, series in steps.items()}
 

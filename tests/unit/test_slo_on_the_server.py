@@ -30,7 +30,7 @@ def measured(world):
     tenants = TenantLabels(metrics)
     for summary in world.summaries:
         measure(metrics, tenants, summary, kept=False)
-    return {table.metric: table for table in metrics.take()}
+    return metrics.take()
 
 
 @pytest.mark.parametrize(

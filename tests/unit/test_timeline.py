@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from tests.unit.scenario import MS, START, Script, World
 from vllm_tracing import timeline
 from vllm_tracing.analysis.figures import percentiles_of_counts
-from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
-from vllm_tracing.daemon.export.otlp.otel_settings import limits
+from vllm_tracing.daemon.export.otlp.encode_json import JsonLinesEncoder
 from vllm_tracing.daemon.export.spans.timeline_spans import EngineTimeline
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema.steps import EngineSecond
@@ -61,8 +60,8 @@ def test_a_noisy_engine_takes_under_a_kilobyte_a_second_and_keeps_its_percentile
         script.notes[-1] = "core", replace(script.notes[-1][1], time=script.now)
     spans = written(script)
 
-    encoder = JsonEncoder({f"resource.attribute.{n}": "x" * 20 for n in range(8)}, limits())
-    assert len(encoder.lines([encoder.span(span) for span in spans])) / 60 < 1000
+    encoder = JsonLinesEncoder({f"resource.attribute.{n}": "x" * 20 for n in range(8)})
+    assert len(encoder.batch([encoder.trace([span]) for span in spans])) / 60 < 1000
     seconds = merged(spans).values()
     counts = sum((Counter(second.gaps) for second in seconds), Counter())
     assert counts.total() == sum(s.decode_tokens for s in seconds) == 200 * len(gaps)

@@ -23,7 +23,7 @@ _MAX_AGE = 2 * SECOND
 class Steps(Part):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self._most = min(_MAX_EVENTS, otel_settings.limits().events or _MAX_EVENTS)
+        self._most = min(_MAX_EVENTS, otel_settings.EVENT_COUNT.get() or _MAX_EVENTS)
         self._held: defaultdict[int | None, list[StepSummary]] = defaultdict(list)  # By rank.
         settings.follow(self._read_settings)
 

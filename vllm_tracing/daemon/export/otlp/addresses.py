@@ -5,17 +5,10 @@ import re
 from urllib.parse import quote, unquote, urlsplit
 
 MASK = "***"
-_HOST = re.compile(r"[a-z0-9_.-]+|[0-9a-f:.]+(%\w+)?")
+_HOST = re.compile(r"[a-z0-9_.-]+|\[[0-9a-f:.]+(%\w+)?\]")
 _HEADER_NAME = re.compile(r"[a-z0-9_.-]+")
 _HEADER_VALUE = re.compile(r"[ -~]*")
 _URL_PUNCTUATION = "/%:@!$&'()*+,;=?"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Endpoint:
@@ -34,7 +27,8 @@ class Endpoint:
             text = text.removeprefix("dns:///")
             url = urlsplit(text if re.match(r"[\w+.-]+://", text) else f"//{text}")
             self.scheme, self.port = url.scheme, url.port
-            self.host = (url.hostname or "").encode("idna").decode()
+            host = (url.hostname or "").encode("idna").decode()
+            self.host = f"[{host}]" if ":" in host else host
             self.path = quote(url.path, _URL_PUNCTUATION)
             self.query = quote(url.query, _URL_PUNCTUATION)
             if url.username or url.password:
@@ -51,22 +45,24 @@ class Endpoint:
             and "@" not in url.path + url.fragment + url.query.partition("=")[0]
         )
 
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
     def masked(self, scheme: str, port: int | None, path: str) -> str:
+        if not self.valid:
+            return "(not a URL)"
         if self.scheme == "unix":
             return f"unix://{self.path}"
-        return "".join(
-            (
-                f"{scheme}://" if scheme else "",
-                f"{MASK}@" if self.userinfo else "",
-                f"[{self.host}]" if ":" in self.host else self.host,
-                f":{port}" if port else "",
-                path,
-                f"?{MASK}" if self.query else "",
-            )
-        )
+        user, query = self.userinfo and f"{MASK}@", self.query and f"?{MASK}"
+        authority = f"{self.host}:{port}" if port else self.host
+        return f"{scheme and scheme + '://'}{user}{authority}{path}{query}"
 
     def __repr__(self) -> str:
-        return self.masked(self.scheme, self.port, self.path) if self.valid else "(not a URL)"
+        return self.masked(self.scheme, self.port, self.path)
 
 
 class Headers:

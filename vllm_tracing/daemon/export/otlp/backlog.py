@@ -5,8 +5,10 @@ from collections import deque
 
 from msgspec import Struct
 
+from vllm_tracing.daemon.export.otlp import otel_settings as otel
 
-class Entry(Struct, frozen=True):
+
+class Entry(Struct, frozen=True, gc=False):
     number: int  # Counts up in the order of arrival.
     data: bytes
     spans: int
@@ -14,44 +16,59 @@ class Entry(Struct, frozen=True):
 
 
 class Backlog:
-    def __init__(self, max_bytes: int, max_spans: float = math.inf) -> None:
-        self._max_bytes, self._max_spans = max_bytes, max_spans
+    """`spans` and the limits leave out the batch that is `in_flight`."""
+
+    def __init__(self, batch_bytes: int) -> None:
+        self._max_bytes, self._batch_bytes = otel.QUEUE_SIZE.get(), batch_bytes
+        self._max_spans = otel.MAX_QUEUE_SPANS.get() or math.inf
+        self._batch_spans = otel.MAX_BATCH_SPANS.get() or math.inf
         self._ordinary: deque[Entry] = deque()
         self._important: deque[Entry] = deque()
-        self.bytes = self.spans = 0
+        self.in_flight: list[Entry] = []
+        self._bytes = self.spans = 0
+        self.half_full = self.has_a_batch = False
 
     @property
-    def half_full(self) -> bool:
-        return self.bytes * 2 >= self._max_bytes or self.spans * 2 >= self._max_spans
+    def all_spans(self) -> int:
+        return self.spans + sum(entry.spans for entry in self.in_flight)
 
     @property
     def oldest_number(self) -> float:
-        queue = self._queue_with_oldest()
+        queue = self.in_flight or self._queue_with_oldest()
         return queue[0].number if queue else math.inf
 
     def add(self, entry: Entry) -> int:
         """Returns the number of spans shed to make room, as `put_back` does."""
         (self._important if entry.important else self._ordinary).append(entry)
-        self._count(entry, +1)
-        return self._shed()
+        self._count(len(entry.data), entry.spans)
+        return self._shed() if self.half_full else 0
 
-    def put_back(self, batch: list[Entry]) -> int:
-        for entry in reversed(batch):
-            (self._important if entry.important else self._ordinary).appendleft(entry)
-            self._count(entry, +1)
-        return self._shed()
-
-    def take(self, max_bytes: float, max_spans: float) -> list[Entry]:
-        """The oldest entries that fit, and at least one."""
+    def take(self) -> list[Entry]:
+        """The oldest entries that fit in a batch, and at least one."""
         batch: list[Entry] = []
+        size = spans = 0
         while queue := self._queue_with_oldest():
-            max_bytes -= len(queue[0].data)
-            max_spans -= queue[0].spans
-            if batch and (max_bytes < 0 or max_spans < 0):
+            entry = queue[0]
+            too_large = size + len(entry.data) > self._batch_bytes
+            if batch and (too_large or spans + entry.spans > self._batch_spans):
                 break
             batch.append(queue.popleft())
-            self._count(batch[-1], -1)
+            size, spans = size + len(entry.data), spans + entry.spans
+        self._count(-size, -spans)
+        self.in_flight = batch
         return batch
+
+    def put_back(self) -> int:
+        while self.in_flight:
+            entry = self.in_flight.pop()
+            (self._important if entry.important else self._ordinary).appendleft(entry)
+            self._count(len(entry.data), entry.spans)
+        return self._shed()
+
+    def let_go(self) -> int:
+        """Forget the batch in flight. Returns the number of its spans."""
+        batch, self.in_flight = self.in_flight, []
+        return sum([entry.spans for entry in batch])
 
     def _queue_with_oldest(self) -> deque[Entry]:
         ordinary, important = self._ordinary, self._important
@@ -61,10 +78,13 @@ class Backlog:
 
     def _shed(self) -> int:
         before = self.spans
-        while self.bytes > self._max_bytes or self.spans > self._max_spans:
-            self._count((self._ordinary or self._important).popleft(), -1)
+        while self._bytes > self._max_bytes or self.spans > self._max_spans:
+            entry = (self._ordinary or self._important).popleft()
+            self._count(-len(entry.data), -entry.spans)
         return before - self.spans
 
-    def _count(self, entry: Entry, sign: int) -> None:
-        self.bytes += sign * len(entry.data)
-        self.spans += sign * entry.spans
+    def _count(self, more_bytes: int, more_spans: int) -> None:
+        size = self._bytes = self._bytes + more_bytes
+        spans = self.spans = self.spans + more_spans
+        self.half_full = size * 2 >= self._max_bytes or spans * 2 >= self._max_spans
+        self.has_a_batch = self.half_full or size >= self._batch_bytes or spans >= self._batch_spans

@@ -9,7 +9,7 @@ _STDERR = 2
 class Console:
     """Bypasses `sys.stderr`, whose lock a write to a full pipe would hold against other threads."""
 
-    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
+    def send(self, payload: bytes) -> SendFailure | None:
         try:
             write_all(_STDERR, payload.removesuffix(b"\n") + b"\n")
         except OSError as error:

@@ -8,13 +8,7 @@ from collections.abc import Iterable
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp import resource
-from vllm_tracing.daemon.export.otlp.destinations import (
-    METRICS,
-    TRACES,
-    credential_provider,
-    resolve,
-)
-from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
+from vllm_tracing.daemon.export.otlp.destinations import resolve
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.otlp.routes import Route, configured_routes
 from vllm_tracing.schema import settings
@@ -25,21 +19,18 @@ TEST_SPAN = "vllm_tracing.test"
 def describe() -> list[tuple[str, str]]:
     """The destinations in force, as (label, text), without secrets."""
     rows = [("service", resource.service_name())]
-    for signal, exporters in ((TRACES, otel.TRACES_EXPORTER), (METRICS, otel.METRICS_EXPORTER)):
+    for signal, exporters in otel.EXPORTERS.items():
         to = resolve(signal)
         if isinstance(to, str) or to.problem:
-            text = (
-                f"not sent by the built-in OTLP client: {to if isinstance(to, str) else to.problem}"
-            )
-        elif provider := credential_provider(signal):
-            text = f"sent by the SDK's exporter {provider.exporter}, for {provider.variable}"
+            why = to if isinstance(to, str) else to.problem
+            text = f"not sent by the built-in OTLP client: {why}"
         else:
             traits = [to.protocol, "TLS" if to.tls else "plain text"] + ["gzip"] * to.gzip
             traits += [f"header {name}=***" for name in to.headers]
+            traits += [f"credentials from {to.provider}"] if to.provider else []
             text = f"{to.target} ({', '.join(traits)})"
-        rows.append(
-            (signal, text + ("; printed to stderr" if "console" in exporters.get() else ""))
-        )
+        printed = "; printed to stderr" if "console" in exporters.get() else ""
+        rows.append((signal, text + printed))
     if path := settings.FILE.get():
         rows.append(("file", path))
     return rows
@@ -55,14 +46,12 @@ def send_test_span(
 ) -> list[tuple[str, str | None]]:
     """Try each destination of traces once, all within `timeout`. Gives (target, error or None)."""
     deadline, sent = time.monotonic() + timeout, span or new_test_span()
-    attributes = resource.detect()
-    json = JsonEncoder(attributes, otel.limits())
-    routes = [*configured_routes(attributes, json), *plugin_routes]
+    routes = [*configured_routes(resource.detect(), {}), *plugin_routes]
     errors: list[str | None] = [f"no answer within {timeout:g} s"] * len(routes)
 
     def attempt(index: int, route: Route) -> None:
         with guard.guarded("test span"):
-            failure = route.client.send(route.payload_of([route.encoder.span(sent)]), timeout)
+            failure = route.client.send(route.encoder.batch([route.encoder.trace([sent])]))
             errors[index] = failure.cause if failure and failure.rejected != 0 else None
             route.client.close()
 

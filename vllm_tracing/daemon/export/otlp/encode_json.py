@@ -2,47 +2,51 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
 from json.encoder import encode_basestring_ascii
+from typing import Any
 
 import msgspec
 
 from vllm_tracing import __version__
-from vllm_tracing.daemon.export.otlp.encoding import (
-    LOCAL_FLAGS,
-    RANDOM_FLAG,
-    REMOTE_FLAGS,
-    AttributeEncoder,
-    Cache,
-    Plain,
-    SpanEncoder,
-    kept_events,
-    utf8,
-)
+from vllm_tracing.daemon.export.otlp.encoding import AttributeEncoder, Cache, Encode, plain
 from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Link, Span
-from vllm_tracing.daemon.export.otlp.otel_settings import Limits
 from vllm_tracing.daemon.export.otlp.resource import SCOPE_NAME
 
 # Several times faster than repr().
 _number = msgspec.json.Encoder().encode
+_DROPPED = b',"droppedAttributesCount":%d,"droppedEventsCount":%d,"droppedLinksCount":%d'
 
 
 def _string(text: str) -> bytes:
-    return encode_basestring_ascii(text if text.isascii() else utf8(text).decode()).encode()
+    return encode_basestring_ascii(text if text.isascii() else plain(text)).encode()
 
 
-def _any_value(value: Plain) -> bytes:
-    if isinstance(value, str):
+def _any_value(value: Any) -> bytes:
+    kind = type(value)
+    if kind is str:
         return b'{"stringValue":%b}' % _string(value)
-    if isinstance(value, bool):
-        return b'{"boolValue":true}' if value else b'{"boolValue":false}'
-    if isinstance(value, int):
+    if kind is int and -(2**63) <= value < 2**63:
         return b'{"intValue":"%d"}' % value
-    if isinstance(value, float):
+    if kind is bool:
+        return b'{"boolValue":%b}' % _number(value)
+    if kind is float:
         if math.isfinite(value):
             return b'{"doubleValue":%b}' % _number(value)
         return b'{"doubleValue":"%b"}' % json.dumps(value).encode()  # "NaN" or "Infinity".
-    return b'{"arrayValue":{"values":[%b]}}' % b",".join(map(_any_value, value))
+    if isinstance(value := plain(value), list):
+        return b'{"arrayValue":{"values":[%b]}}' % b",".join(map(_any_value, value))
+    return _any_value(value)
+
+
+def _for_any(key: str) -> Encode:
+    """Each pair begins with its comma."""
+    head = b',{"key":%b,"value":' % _string(key)
+    return lambda value: head + _any_value(value) + b"}"
+
+
+def _for_floats(key: str) -> Encode:
+    head, slow = b',{"key":%b,"value":{"doubleValue":' % _string(key), _for_any(key)
+    return lambda value: head + _number(value) + b"}}" if math.isfinite(value) else slow(value)
 
 
 def _ids(of: Span | Link) -> bytes:
@@ -52,70 +56,54 @@ def _ids(of: Span | Link) -> bytes:
     return f'{{"traceId":"{trace_id}","spanId":"{span_id}"'.encode()
 
 
-def _attributes(pairs: list[bytes], dropped: int) -> bytes:
-    listed = b',"attributes":[%b]' % b",".join(pairs)
-    return b'%b,"droppedAttributesCount":%d' % (listed, dropped) if dropped else listed
-
-
-class JsonEncoder(SpanEncoder):
-    separator = b","
-
-    def __init__(self, resource: Attributes, limits: Limits) -> None:
-        super().__init__(limits)
-        self._strings = Cache(_string)
-        pairs, _ = AttributeEncoder(self, len(resource))(resource)
+class JsonEncoder:
+    def __init__(self, resource: Attributes) -> None:
+        self._pairs = AttributeEncoder(_for_any, _for_floats).encode
+        self._name = Cache(_string).__getitem__
         self._head = (
             b'{"resourceSpans":[{"resource":{"attributes":[%b]},'
             b'"scopeSpans":[{"scope":{"name":%b,"version":%b},"spans":['
-        ) % (b",".join(pairs), _string(SCOPE_NAME), _string(__version__))
+        ) % (self._pairs(resource)[1:], _string(SCOPE_NAME), _string(__version__))
 
-    def pair(self, key: str, value: Plain) -> bytes:
-        return b'{"key":%b,"value":%b}' % (self._strings[key], _any_value(value))
+    def trace(self, spans: list[Span]) -> bytes:
+        return b",".join(map(self._span, spans))
 
-    def float_encoder(self, key: str) -> Callable[[float], bytes]:
-        head = b'{"key":%b,"value":{"doubleValue":' % self._strings[key]
+    def batch(self, traces: list[bytes]) -> bytes:
+        """An `ExportTraceServiceRequest`."""
+        return b"%b%b]}]}]}" % (self._head, b",".join(traces))
 
-        def encode(value: float) -> bytes:
-            return head + _number(value) + b"}}" if math.isfinite(value) else self.pair(key, value)
-
-        return encode
-
-    def span(self, span: Span) -> bytes:
+    def _span(self, span: Span) -> bytes:
         parts = [_ids(span)]
         if span.parent_id:
             parts += b',"parentSpanId":', _string(span.parent_id)
         if span.trace_state:
             parts += b',"traceState":', _string(span.trace_state)
-        flags = REMOTE_FLAGS if span.parent_is_remote else LOCAL_FLAGS
-        if span.random_trace_id:
-            flags |= RANDOM_FLAG
         parts.append(
             b',"flags":%d,"name":%b,"kind":%d,"startTimeUnixNano":"%d","endTimeUnixNano":"%d"'
-            % (flags, self._strings[span.name], span.kind, span.start_ns, span.end_ns)
+            % (span.flags(), self._name(span.name), span.kind, span.start_ns, span.end_ns)
         )
         if span.attributes:
-            parts.append(_attributes(*self._span_attributes(span.attributes)))
+            parts.append(b',"attributes":[%b]' % self._pairs(span.attributes)[1:])
         if span.events:
-            events = [self._event(event) for event in kept_events(span.events, self._limits.events)]
-            parts.append(b',"events":[%b]' % b",".join(events))
-            if dropped := len(span.events) - len(events):
-                parts.append(b',"droppedEventsCount":%d' % dropped)
+            parts.append(b',"events":[%b]' % b",".join(map(self._event, span.events)))
         if span.links:
-            links = [_ids(link) + b"}" for link in span.links[: self._limits.links]]
-            parts.append(b',"links":[%b]' % b",".join(links))
-            if dropped := len(span.links) - len(links):
-                parts.append(b',"droppedLinksCount":%d' % dropped)
+            parts.append(b',"links":[%b}]' % b"},".join(map(_ids, span.links)))
+        if span.dropped:
+            parts.append(_DROPPED % msgspec.structs.astuple(span.dropped))
         parts.append(b',"status":{"code":2}}' if span.failed else b"}")
         return b"".join(parts)
 
     def _event(self, event: Event) -> bytes:
-        listed = _attributes(*self._event_attributes(event.attributes)) if event.attributes else b""
-        name = self._strings[event.name]
-        return b'{"timeUnixNano":"%d","name":%b%b}' % (event.time_ns, name, listed)
+        text = b'{"timeUnixNano":"%d","name":%b' % (event.time_ns, self._name(event.name))
+        if event.attributes:
+            text += b',"attributes":[%b]' % self._pairs(event.attributes)[1:]
+        if event.dropped_attributes:
+            text += b',"droppedAttributesCount":%d' % event.dropped_attributes
+        return text + b"}"
 
-    def request(self, fragments: Sequence[bytes]) -> bytes:
-        return b"%b%b]}]}]}" % (self._head, b",".join(fragments))
 
-    def lines(self, traces: Sequence[bytes]) -> bytes:
-        """The format of the trace file: one request on each line, for each encoded trace."""
-        return b"".join([b"%b%b]}]}]}\n" % (self._head, trace) for trace in traces])
+class JsonLinesEncoder(JsonEncoder):
+    """The format of the trace file: one request on each line, for each trace."""
+
+    def batch(self, traces: list[bytes]) -> bytes:
+        return b"".join([JsonEncoder.batch(self, [trace]) + b"\n" for trace in traces])

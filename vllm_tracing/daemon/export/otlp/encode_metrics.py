@@ -2,75 +2,58 @@
 
 import json
 from base64 import b64decode
-from collections.abc import Container, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
+from google.protobuf.json_format import MessageToJson
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 from vllm_tracing import __version__
-from vllm_tracing.daemon.export.otlp.encoding import Plain, plain, utf8
-from vllm_tracing.daemon.export.otlp.instruments import OVERFLOW, Labels, Series, SeriesTable
+from vllm_tracing.daemon.export.otlp.encoding import plain
+from vllm_tracing.daemon.export.otlp.instruments import OVERFLOW, Labels, Series, Totals
 from vllm_tracing.daemon.export.otlp.model import Attributes
 from vllm_tracing.daemon.export.otlp.resource import SCOPE_NAME
 from vllm_tracing.schema.names import Metric
 
 _DELTA, _CUMULATIVE = 1, 2
+_VALUE_FIELDS = {str: "string_value", bool: "bool_value", int: "int_value", float: "double_value"}
 
 
-class Period(NamedTuple):
-    start_ns: int
-    # When a series that is new in this export was last known to be zero.
-    zero_ns: int
-    end_ns: int
-    delta: bool
-
-
-def build(
-    resource: Attributes, tables: Iterable[SeriesTable], period: Period, known: Container[Series]
-) -> Any:
-    """`known` holds the series that the back end has seen."""
+def build(resource: Attributes, totals: Totals) -> Any:
     request = ExportMetricsServiceRequest()
-    group = request.resource_metrics.add()
-    _set_attributes(group.resource, resource.items())
-    scope = group.scope_metrics.add()
-    scope.scope.name, scope.scope.version = SCOPE_NAME, __version__
-    for table in tables:
-        metric = table.metric
+    group = request.resource_metrics.add(resource={"attributes": _pairs(resource)})
+    scope = group.scope_metrics.add(scope={"name": SCOPE_NAME, "version": __version__})
+    for metric, table in totals.tables.items():
         message = scope.metrics.add(name=metric.name, description=metric.meaning, unit=metric.unit)
         data = getattr(message, "sum" if metric.kind == "counter" else metric.kind)
         if metric.kind != "gauge":
-            data.aggregation_temporality = _DELTA if period.delta else _CUMULATIVE
+            data.aggregation_temporality = _DELTA if totals.is_delta else _CUMULATIVE
         if metric.kind == "counter":
             data.is_monotonic = True
         for labels, series in table.items():
+            points = {totals.end_ns: series}
             # Prometheus' rate() cannot see the value that a series is born with, which would
             # hide the first error of each kind. So a new series begins with a zero.
-            if metric.kind != "gauge" and not period.delta and series not in known:
-                _add_point(data, metric, labels, Series(metric), period.start_ns, period.zero_ns)
-            _add_point(data, metric, labels, series, period.start_ns, period.end_ns)
+            if series.is_new and metric.kind != "gauge" and not totals.is_delta:
+                points = {totals.delivered_ns: Series([0] * len(series.buckets))} | points
+            for time_ns, each in points.items():
+                times = {"start_time_unix_nano": totals.start_ns, "time_unix_nano": time_ns}
+                _fill(data.data_points.add(**times), metric, labels, each)
     return request
 
 
 def to_json(request: Any) -> bytes:
-    from google.protobuf.json_format import MessageToJson
-
     def ids_to_hex(fields: dict[str, Any]) -> dict[str, Any]:
-        return fields | {
-            k: b64decode(fields[k]).hex() for k in ("traceId", "spanId") if k in fields
-        }
+        ids = {key: b64decode(fields[key]).hex() for key in ("traceId", "spanId") if key in fields}
+        return fields | ids
 
     text = MessageToJson(request, indent=None, use_integers_for_enums=True)
     return json.dumps(json.loads(text, object_hook=ids_to_hex), separators=(",", ":")).encode()
 
 
-def _add_point(
-    data: Any, metric: Metric, labels: Labels, series: Series, start_ns: int, time_ns: int
-) -> None:
-    point = data.data_points.add(start_time_unix_nano=start_ns, time_unix_nano=time_ns)
-    if labels == OVERFLOW:
-        _set_attributes(point, [("otel.metric.overflow", True)])
-    else:
-        _set_attributes(point, zip(metric.labels, labels, strict=False))
+def _fill(point: Any, metric: Metric, labels: Labels, series: Series) -> None:
+    named: Attributes = dict(zip(metric.labels, labels, strict=False))
+    for pair in _pairs({"otel.metric.overflow": True} if labels == OVERFLOW else named):
+        point.attributes.add(**pair)
     if metric.kind != "histogram":
         # By unit and not by value, so that a series never changes its type.
         if metric.unit.startswith("{"):
@@ -84,30 +67,16 @@ def _add_point(
     if point.count:
         point.min, point.max = series.lowest, series.highest
     for (trace_id, span_id, at_ns), value in series.exemplars.values():
-        point.exemplars.add(
-            trace_id=bytes.fromhex(trace_id),
-            span_id=bytes.fromhex(span_id),
-            time_unix_nano=at_ns,
-            as_double=value,
-        )
+        ids = {"trace_id": bytes.fromhex(trace_id), "span_id": bytes.fromhex(span_id)}
+        point.exemplars.add(**ids, time_unix_nano=at_ns, as_double=value)
 
 
-def _set_attributes(message: Any, attributes: Iterable[tuple[str, object]]) -> None:
-    for key, value in attributes:
-        if value is not None:
-            _set_value(message.attributes.add(key=utf8(key).decode()).value, plain(value))
+def _pairs(attributes: Attributes) -> list[dict[str, Any]]:
+    known = [(key, value) for key, value in attributes.items() if value is not None]
+    return [{"key": plain(key), "value": _any_value(plain(value))} for key, value in known]
 
 
-def _set_value(target: Any, value: Plain) -> None:
-    if isinstance(value, str):
-        target.string_value = utf8(value).decode()
-    elif isinstance(value, bool):
-        target.bool_value = value
-    elif isinstance(value, int):
-        target.int_value = value
-    elif isinstance(value, float):
-        target.double_value = value
-    else:
-        target.array_value.SetInParent()
-        for item in value:
-            _set_value(target.array_value.values.add(), item)
+def _any_value(value: Any) -> dict[str, Any]:
+    if isinstance(value, list):
+        return {"array_value": {"values": list(map(_any_value, value))}}
+    return {_VALUE_FIELDS[type(value)]: value}

@@ -2,10 +2,15 @@
 
 import math
 import threading
+import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping
 
+from msgspec import Struct
+
+from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.schema.names import Metric
 
 Labels = tuple[str | None, ...]
@@ -14,18 +19,19 @@ Exemplar = tuple[str, str, int]  # Trace id, span id, Unix nanoseconds.
 # The specification's default. Further label sets share one series, whose key is OVERFLOW.
 MAX_SERIES = 2000
 OVERFLOW: Labels = ("otel.metric.overflow",) * 16
+# Prometheus keeps one sample for each millisecond, so points must be at least that far apart.
+_MILLISECOND = 1_000_000
 
 
-class Series:
+class Series(Struct):
     """A counter or gauge uses `total` only."""
 
-    __slots__ = ("buckets", "exemplars", "highest", "lowest", "total")
-
-    def __init__(self, metric: Metric) -> None:
-        self.total: float = 0
-        self.buckets = [0] * (len(metric.bounds) + 1)
-        self.lowest, self.highest = math.inf, -math.inf
-        self.exemplars: dict[int, tuple[Exemplar, float]] = {}  # The newest in each bucket.
+    buckets: list[int]
+    total: float = 0
+    lowest: float = math.inf
+    highest: float = -math.inf
+    exemplars: dict[int, tuple[Exemplar, float]] = {}  # The newest in each bucket.
+    is_new: bool = True  # To the back end.
 
     def absorb(self, newer: "Series") -> None:
         self.total += newer.total
@@ -34,37 +40,32 @@ class Series:
         self.exemplars |= newer.exemplars
 
 
-class SeriesTable(dict[Labels, Series]):
-    """The series of one metric, made on first use."""
-
-    def __init__(self, metric: Metric) -> None:
-        self.metric = metric
-
-    def __missing__(self, labels: Labels) -> Series:
-        if len(self) >= MAX_SERIES:
-            labels = OVERFLOW
-        return self.setdefault(labels, Series(self.metric))
+Tables = dict[Metric, dict[Labels, Series]]
 
 
-class _Tables(dict[Metric, SeriesTable]):
-    def __missing__(self, metric: Metric) -> SeriesTable:
-        return self.setdefault(metric, SeriesTable(metric))
+def _series(tables: Tables, metric: Metric, labels: Labels) -> Series:
+    try:
+        return tables[metric][labels]
+    except KeyError:
+        table = tables.setdefault(metric, {})
+    empty = Series([0] * (len(metric.bounds) + 1))
+    return table.setdefault(labels if len(table) < MAX_SERIES else OVERFLOW, empty)
 
 
 class Instruments:
     """Holds what was measured since the last `take`. Safe to use from any thread."""
 
-    def __init__(self, *, enabled: bool, exemplars: bool = True) -> None:
-        self.enabled, self._exemplars = enabled, exemplars
+    def __init__(self, *, enabled: bool) -> None:
+        self.enabled, self._exemplars = enabled, otel.EXEMPLAR_FILTER.get() != "always_off"
         self._lock = threading.Lock()
-        self._tables = _Tables()
+        self._tables: Tables = {}
         self.retired: deque[tuple[str, str]] = deque(maxlen=MAX_SERIES)
 
     def add(self, metric: Metric, labels: Labels, value: float) -> None:
         # One NaN or negative value would spoil the series for good.
         if self.enabled and 0 <= value < math.inf:
             with self._lock:
-                self._tables[metric][labels].total += value
+                _series(self._tables, metric, labels).total += value
 
     def add_each(
         self, metric: Metric, labels: Labels, values: Mapping[str, float], scale: float = 1
@@ -73,12 +74,12 @@ class Instruments:
         with self._lock:
             for last, value in values.items() if self.enabled else ():
                 if 0 <= value < math.inf:
-                    self._tables[metric][labels + (last,)].total += value / scale
+                    _series(self._tables, metric, labels + (last,)).total += value / scale
 
     def set(self, metric: Metric, labels: Labels, value: float) -> None:
         if self.enabled and math.isfinite(value):
             with self._lock:
-                self._tables[metric][labels].total = value
+                _series(self._tables, metric, labels).total = value
 
     def record(
         self, metric: Metric, labels: Labels, value: float, exemplar: Exemplar | None = None
@@ -87,7 +88,7 @@ class Instruments:
             return
         bucket = bisect_left(metric.bounds, value)
         with self._lock:
-            series = self._tables[metric][labels]
+            series = _series(self._tables, metric, labels)
             series.total += value
             series.buckets[bucket] += 1
             if value < series.lowest:
@@ -101,7 +102,45 @@ class Instruments:
         """End the series with this label after their next export, which frees their places."""
         self.retired.append((label, value))
 
-    def take(self) -> list[SeriesTable]:
+    def take(self) -> Tables:
         with self._lock:
-            tables, self._tables = self._tables, _Tables()
-        return list(tables.values())
+            tables, self._tables = self._tables, {}
+        return tables
+
+
+class Totals:
+    """What the next export is to hold: all since the start, or for deltas since the last one."""
+
+    def __init__(self) -> None:
+        self.tables: Tables = {}
+        self.is_delta = otel.TEMPORALITY.get() != "cumulative"
+        self.start_ns = self.end_ns = time.time_ns()
+        # When a series that is new was last known to be zero.
+        self.delivered_ns = self.start_ns + _MILLISECOND
+        self._retired: set[tuple[str, str]] = set()
+
+    def collect(self, instruments: Instruments) -> None:
+        while instruments.retired:
+            self._retired.add(instruments.retired.popleft())
+        for metric, table in instruments.take().items():
+            for labels, newer in table.items():
+                series = _series(self.tables, metric, labels)
+                series.absorb(newer)
+                if metric.kind == "gauge":
+                    series.total = newer.total
+            if OVERFLOW in self.tables[metric]:
+                message = f"{metric.name} has {MAX_SERIES} series; further ones share one."
+                guard.warn_once(metric.name, message)
+        self.end_ns = max(time.time_ns(), self.delivered_ns + 2 * _MILLISECOND)
+
+    def mark_delivered(self) -> None:
+        self.delivered_ns = self.end_ns
+        if self.is_delta:
+            self.start_ns = self.end_ns
+            self.tables = {m: table for m, table in self.tables.items() if m.kind == "gauge"}
+        for metric, table in self.tables.items():
+            for labels, series in list(table.items()):
+                series.is_new, series.exemplars = False, {}
+                if not self._retired.isdisjoint(zip(metric.labels, labels, strict=False)):
+                    del table[labels]
+        self._retired.clear()

@@ -16,6 +16,8 @@ else:  # The recorder must give back whatever it was given.
 # OTLP's numbers.
 KIND_INTERNAL = 1
 KIND_SERVER = 2
+# W3C's flag by which a caller says that its trace id is random.
+RANDOM_FLAG = 0x02
 
 
 class _Value(Struct, frozen=True, array_like=True, gc=False):
@@ -26,6 +28,7 @@ class Event(_Value, frozen=True):
     name: str
     time_ns: int
     attributes: Attributes
+    dropped_attributes: int = 0
 
 
 class Link(_Value, frozen=True):
@@ -38,6 +41,14 @@ class Withheld(_Value, frozen=True):
 
     attributes: Attributes  # What any other destination gets in their place.
     links: Sequence[Link] = ()
+
+
+class Dropped(_Value, frozen=True):
+    """How many of a span's parts went over the limits."""
+
+    attributes: int = 0
+    events: int = 0
+    links: int = 0
 
 
 class Span(_Value, frozen=True):
@@ -56,9 +67,15 @@ class Span(_Value, frozen=True):
     failed: bool = False
     trace_state: str = ""
     parent_is_remote: bool = False
-    # The W3C flag by which the caller says that its trace id is random.
     random_trace_id: bool = False
     withheld: Withheld | None = None
+    dropped: Dropped | None = None
+
+    def flags(self) -> int:
+        # 0x1 is W3C's "sampled". OTLP adds 0x100, "it is known whether the parent is remote", and
+        # 0x200, "the parent is remote".
+        flags = 0x301 if self.parent_is_remote else 0x101
+        return flags | RANDOM_FLAG if self.random_trace_id else flags
 
     def for_back_ends(self) -> "Span":
         if self.withheld is None:

@@ -1,7 +1,7 @@
 """The settings of the exporter, each declared once. Cheap to import."""
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from vllm_tracing.daemon.export.otlp.addresses import Endpoint, Headers
 from vllm_tracing.schema import parsers
@@ -9,26 +9,29 @@ from vllm_tracing.schema.settings import Setting
 
 T = TypeVar("T")
 
+TRACES, METRICS = "traces", "metrics"
 GRPC, HTTP_PROTOBUF, HTTP_JSON = "grpc", "http/protobuf", "http/json"
 OWN_EXPORTERS = ("otlp", "console", "none")
-# The entry points of the SDK's OTLP exporters, by transport.
-OFFICIAL_EXPORTERS = {"GRPC": "otlp_proto_grpc", "HTTP": "otlp_proto_http"}
+# The entry points of the SDK's OTLP exporters.
+OFFICIAL_EXPORTERS = {"otlp_proto_grpc", "otlp_proto_http"}
 
 
 class PerSignal(Generic[T]):
     """`OTEL_EXPORTER_OTLP_X`, and the `_TRACES_X` and `_METRICS_X` that override it."""
 
-    def __init__(self, suffix: str, parse: Callable[[str], T], default: T, meaning: str) -> None:
-        self.generic = Setting(f"OTEL_EXPORTER_OTLP_{suffix}", parse, default, meaning)
+    def __init__(
+        self,
+        suffix: str,
+        parse: Callable[[str], T],
+        default: T,
+        meaning: str,
+        prefix: str = "OTEL_EXPORTER_OTLP",
+    ) -> None:
+        self.generic = Setting(f"{prefix}_{suffix}", parse, default, meaning)
+        overrides = f"Overrides `{self.generic.variable}`."
         self.specific: dict[str, Setting[T | None]] = {
-            signal: Setting(
-                f"OTEL_EXPORTER_OTLP_{signal.upper()}_{suffix}",
-                parse,
-                None,
-                f"Overrides `{self.generic.variable}` for {signal}."
-                + (" Over HTTP, the whole URL." if suffix == "ENDPOINT" else ""),
-            )
-            for signal in ("traces", "metrics")
+            signal: Setting(f"{prefix}_{signal.upper()}_{suffix}", parse, None, overrides)
+            for signal in (TRACES, METRICS)
         }
 
     def get(self, signal: str) -> T:
@@ -84,7 +87,7 @@ def _trace_exporters(text: str) -> tuple[str, ...]:
 
 def _metric_exporters(text: str) -> tuple[str, ...]:
     # opentelemetry-distro and opentelemetry-instrument use the names of the SDK's entry points.
-    aliases = dict.fromkeys(OFFICIAL_EXPORTERS.values(), "otlp")
+    aliases = dict.fromkeys(OFFICIAL_EXPORTERS, "otlp")
     chosen = tuple(aliases.get(name, name) for name in parsers.lower_names(text))
     if not chosen or set(chosen) - set(OWN_EXPORTERS):
         raise ValueError("otlp, console or none")
@@ -121,6 +124,16 @@ INSECURE: PerSignal[bool | None] = PerSignal(
     "For an endpoint with no scheme, `false` means TLS and `true` plain text. Unset: TLS if "
     "credentials would cross a network.",
 )
+GRPC_PROVIDER, HTTP_PROVIDER = (
+    PerSignal[str | None](
+        "CREDENTIAL_PROVIDER",
+        str,
+        None,
+        f"An installed credential provider. It selects {transport}.",
+        f"OTEL_PYTHON_EXPORTER_OTLP_{transport.upper()}",
+    )
+    for transport in ("gRPC", "HTTP")
+)
 
 TRACES_EXPORTER: Setting[tuple[str, ...]] = Setting(
     "OTEL_TRACES_EXPORTER",
@@ -132,19 +145,7 @@ TRACES_EXPORTER: Setting[tuple[str, ...]] = Setting(
 METRICS_EXPORTER: Setting[tuple[str, ...]] = Setting(
     "OTEL_METRICS_EXPORTER", _metric_exporters, ("otlp",), "`otlp`, `console` or `none`."
 )
-# By transport and signal, where "" stands for both signals.
-CREDENTIAL_PROVIDERS: dict[tuple[str, str], Setting[str | None]] = {
-    (transport, signal): Setting(
-        f"OTEL_PYTHON_EXPORTER_OTLP_{transport}_{signal.upper()}_CREDENTIAL_PROVIDER".replace(
-            "__", "_"
-        ),
-        str,
-        None,
-        f"An installed credential provider. It selects the SDK's exporter `{exporter}`.",
-    )
-    for transport, exporter in OFFICIAL_EXPORTERS.items()
-    for signal in ("", "traces", "metrics")
-}
+EXPORTERS = {TRACES: TRACES_EXPORTER, METRICS: METRICS_EXPORTER}
 
 SERVICE_NAME = Setting("OTEL_SERVICE_NAME", str, "vllm", "The resource's `service.name`.")
 RESOURCE_ATTRIBUTES: Setting[str | None] = Setting(
@@ -198,28 +199,3 @@ VALUE_LENGTH = _limit("ATTRIBUTE_VALUE_LENGTH", None, "The most characters in a 
 SPAN_VALUE_LENGTH = _limit("SPAN_ATTRIBUTE_VALUE_LENGTH", None, "The longest string on a span.")
 EVENT_COUNT = _limit("SPAN_EVENT_COUNT", 128, "The most events on a span; both ends are kept.")
 LINK_COUNT = _limit("SPAN_LINK_COUNT", 128, "The most links on a span.")
-
-
-class Limits(NamedTuple):
-    span_attributes: int
-    event_attributes: int
-    events: int
-    links: int
-    span_value_length: int | None
-    event_value_length: int | None
-
-
-def limits() -> Limits:
-    def either(specific: Setting[int | None], general: T) -> int | T:
-        value = specific.get()
-        return general if value is None else value
-
-    count, length = ATTRIBUTE_COUNT.get(), VALUE_LENGTH.get()
-    return Limits(
-        either(SPAN_ATTRIBUTE_COUNT, count),
-        either(EVENT_ATTRIBUTE_COUNT, count),
-        EVENT_COUNT.get(),
-        LINK_COUNT.get(),
-        either(SPAN_VALUE_LENGTH, length),
-        length,
-    )

@@ -1,20 +1,19 @@
-"""What the gRPC and HTTP clients share: late connection, TLS files and partial success."""
+"""What the gRPC and HTTP clients share: late connection, credentials and partial success."""
 
 import json
-from typing import TYPE_CHECKING, Any
+import ssl
+from typing import Any
 
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.attempts import Client, SendFailure
-from vllm_tracing.daemon.export.otlp.destinations import TRACES, Destination
-
-if TYPE_CHECKING:
-    import ssl
+from vllm_tracing.daemon.export.otlp.destinations import Destination
+from vllm_tracing.daemon.export.plugins.loading import describe, find
 
 NO_TLS = "This port does not speak TLS. For plain text, write http:// in the endpoint"
 
 
 class UnusableSetting(Exception):
-    """Its message names the variable."""
+    """Its message names the setting. An attempt is retried, as a file may yet be mounted."""
 
 
 class OtlpClient:
@@ -25,19 +24,19 @@ class OtlpClient:
     """
 
     def __init__(self, destination: Destination) -> None:
-        self._destination = destination
+        self.destination = destination
         self._connection: Client | None = None
 
-    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
-        if self._destination.problem:
-            return SendFailure(self._destination.problem)
+    def send(self, payload: bytes) -> SendFailure | None:
+        if self.destination.problem:
+            return SendFailure(self.destination.problem)
         try:
             self._connection = self._connection or self._connect()
+            failure = self._connection.send(payload)
         except UnusableSetting as error:
-            return SendFailure(str(error), retry=True)  # The file may yet be mounted.
+            failure = SendFailure(str(error), retry=True)
         except ImportError as error:
-            return SendFailure(f"the {self._destination.protocol} client cannot be loaded: {error}")
-        failure = self._connection.send(payload, timeout)
+            return SendFailure(f"the {self.destination.protocol} client cannot be loaded: {error}")
         if failure and failure.retry and not failure.retry_after:
             self.close()
         return failure
@@ -48,19 +47,28 @@ class OtlpClient:
             connection.close()
 
     def _connect(self) -> Client:
-        if self._destination.protocol == otel.GRPC:
+        if self.destination.protocol == otel.GRPC:
             from vllm_tracing.daemon.export.otlp.otlp_grpc import GrpcConnection
 
-            return GrpcConnection(self._destination)
+            return GrpcConnection(self.destination)
         from vllm_tracing.daemon.export.otlp.otlp_http import HttpConnection
 
-        return HttpConnection(self._destination)
+        return HttpConnection(self.destination)
 
 
-def tls_context(signal: str) -> "ssl.SSLContext":
+def provided(name: str, kind: str) -> Any:
+    """What a credential provider makes. Its class goes by name, as the provider brings it."""
+    try:
+        made = find(name, "opentelemetry_otlp_credential_provider")()
+    except Exception as error:
+        raise UnusableSetting(f"the credential provider {name} failed: {describe(error)}") from None
+    if kind not in [base.__name__ for base in type(made).__mro__]:
+        raise UnusableSetting(f"the credential provider {name} gives no {kind}")
+    return made
+
+
+def tls_context(signal: str) -> ssl.SSLContext:
     """Proves the TLS files usable. A bad one must never mean "trust the default CAs"."""
-    import ssl
-
     certificate, key = otel.CLIENT_CERTIFICATE.get(signal), otel.CLIENT_KEY.get(signal)
     involved: tuple[otel.PerSignal[str | None], ...] = (otel.CERTIFICATE,)
     try:
@@ -89,14 +97,9 @@ def partial_success(destination: Destination, body: bytes, *, as_json: bool) -> 
         return None
     if rejected <= 0 and not message:
         return None
-    unit = "spans" if destination.signal == TRACES else "points"
+    unit = "spans" if destination.signal == otel.TRACES else "points"
     cause = f"the receiver rejected {rejected} {unit}" if rejected > 0 else "the receiver warns"
-    return SendFailure(with_words(cause, destination, message), rejected=max(rejected, 0))
-
-
-def with_words(cause: str, destination: Destination, words: str) -> str:
-    quoted = destination.quote(words)
-    return f"{cause} ({quoted})" if quoted else cause
+    return SendFailure(destination.explain(cause, message), rejected=max(rejected, 0))
 
 
 def _from_json(body: bytes) -> tuple[int, str]:

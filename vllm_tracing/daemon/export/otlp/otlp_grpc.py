@@ -1,8 +1,12 @@
 """OTLP over gRPC. Imported only when a destination uses it."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from google.protobuf.message import DecodeError
+from google.rpc import error_details_pb2, status_pb2
 
 from vllm_tracing import __version__
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
@@ -12,8 +16,8 @@ from vllm_tracing.daemon.export.otlp.otlp_client import (
     NO_TLS,
     UnusableSetting,
     partial_success,
+    provided,
     tls_context,
-    with_words,
 )
 
 # gRPC would write a line of its own to the server's log for every failed handshake.
@@ -22,8 +26,8 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 import grpc
 
 _METHODS = {
-    "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
-    "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+    otel.TRACES: "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+    otel.METRICS: "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
 }
 # From the OTLP specification. RESOURCE_EXHAUSTED joins them if it comes with a RetryInfo.
 _RETRYABLE = {
@@ -39,21 +43,21 @@ _HTTP_PORT = "If this is an OTLP/HTTP port, set OTEL_EXPORTER_OTLP_PROTOCOL=http
 
 class GrpcConnection:
     def __init__(self, destination: Destination) -> None:
-        self._destination = destination
+        self._destination, endpoint = destination, destination.endpoint
         options = [
             ("grpc.primary_user_agent", f"vllm-tracing/{__version__}"),
             # A shared subchannel would carry its backoff over to the next connection.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.max_reconnect_backoff_ms", 4000),
-            ("grpc.enable_http_proxy", int(not destination.is_loopback)),
+            ("grpc.enable_http_proxy", int(not endpoint.is_loopback)),
         ]
         # Without "dns:", a host called "unix" or "xds" would be taken for a scheme.
         target = f"dns:///{destination.authority}"
-        if destination.unix_socket:
-            target = f"unix://{destination.unix_socket}"
+        if endpoint.scheme == "unix":
+            target = f"unix://{endpoint.path}"
             options.append(("grpc.default_authority", "localhost"))
         if destination.tls:
-            self._channel = grpc.secure_channel(target, _credentials(destination.signal), options)
+            self._channel = grpc.secure_channel(target, _credentials(destination), options)
         else:
             self._channel = grpc.insecure_channel(target, options)
         self._export = self._channel.unary_unary(_METHODS[destination.signal])
@@ -62,36 +66,32 @@ class GrpcConnection:
             for name, value in destination.headers.items()
         ]
 
-    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
+    def send(self, payload: bytes) -> SendFailure | None:
         destination = self._destination
-        timeout = timeout or destination.timeout
+        compression = grpc.Compression.Gzip if destination.gzip else None
         try:
             answer = self._export(
-                payload,
-                timeout=timeout,
-                metadata=self._metadata,
-                compression=grpc.Compression.Gzip if destination.gzip else None,
+                payload, destination.timeout, self._metadata, compression=compression
             )
         except grpc.RpcError as error:
-            return self._failure(error, timeout)
+            return self._failure(error)
         return partial_success(destination, answer, as_json=False)
 
     def close(self) -> None:
         self._channel.close()
 
-    def _failure(self, error: Any, timeout: float) -> SendFailure:
+    def _failure(self, error: Any) -> SendFailure:
         code, details = error.code().name, error.details() or ""
-        cause = with_words(f"gRPC {code}", self._destination, details)
-        if hint := self._hint(code, details.lower(), timeout):
-            cause = f"{cause}. {hint}"
+        hint = self._hint(code, details.lower())
+        cause = self._destination.explain(f"gRPC {code}", details, hint)
         delay = _retry_delay(error)
         retry = code in _RETRYABLE or (code == "RESOURCE_EXHAUSTED" and delay is not None)
         return SendFailure(cause, retry, delay or 0, unsupported=code == "UNIMPLEMENTED")
 
-    def _hint(self, code: str, details: str, timeout: float) -> str:
+    def _hint(self, code: str, details: str) -> str:
         signal = self._destination.signal
         if code == "DEADLINE_EXCEEDED":
-            return f"No answer within {timeout:.3g} s"
+            return f"No answer within {self._destination.timeout:.3g} s"
         if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
             return f"Check {otel.HEADERS.variable(signal)}"
         if code == "UNIMPLEMENTED":
@@ -109,8 +109,10 @@ class GrpcConnection:
         return ""
 
 
-def _credentials(signal: str) -> Any:
-    tls_context(signal)
+def _credentials(destination: Destination) -> Any:
+    if destination.provider:
+        return provided(destination.provider, "ChannelCredentials")
+    tls_context(signal := destination.signal)
     certificate = otel.CLIENT_CERTIFICATE.get(signal)
     paths = otel.CERTIFICATE.get(signal), otel.CLIENT_KEY.get(signal) or certificate, certificate
     try:
@@ -120,19 +122,11 @@ def _credentials(signal: str) -> Any:
 
 
 def _retry_delay(error: Any) -> float | None:
-    for name, value in error.trailing_metadata() or ():
-        if name not in ("grpc-status-details-bin", "google.rpc.retryinfo-bin"):
-            continue
-        from google.protobuf.message import DecodeError
-        from google.rpc import error_details_pb2, status_pb2
-
-        info = error_details_pb2.RetryInfo()
-        try:
-            if name == "google.rpc.retryinfo-bin":
-                info.ParseFromString(value)
-            elif not any(item.Unpack(info) for item in status_pb2.Status.FromString(value).details):
-                continue
-        except DecodeError:
-            continue
-        return max(0.0, float(info.retry_delay.seconds + info.retry_delay.nanos / 1e9))
+    trailers = dict(error.trailing_metadata() or ())
+    with suppress(DecodeError):
+        status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))
+        given = [item.value for item in status.details if item.type_url.endswith(".RetryInfo")]
+        if (info := given[0] if given else trailers.get("google.rpc.retryinfo-bin")) is not None:
+            delay = error_details_pb2.RetryInfo.FromString(info).retry_delay
+            return max(0.0, float(delay.seconds + delay.nanos / 1e9))
     return None

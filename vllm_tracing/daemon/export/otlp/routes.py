@@ -1,13 +1,13 @@
 """Every destination of traces. A new one is a `Client`, and a `Route` that is listed here."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.attempts import Client
 from vllm_tracing.daemon.export.otlp.console import Console
-from vllm_tracing.daemon.export.otlp.destinations import TRACES, Destination, resolve
-from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
+from vllm_tracing.daemon.export.otlp.destinations import Destination, resolve
+from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder, JsonLinesEncoder
 from vllm_tracing.daemon.export.otlp.encode_protobuf import ProtobufEncoder
 from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 from vllm_tracing.daemon.export.otlp.otlp_client import OtlpClient
@@ -21,21 +21,20 @@ BATCH_BYTES = 900_000
 
 
 class Encoder(Protocol):
-    """Turns a span into the bytes that wait in a queue. `separator` joins those of one trace."""
+    def trace(self, spans: list[Span]) -> bytes:
+        """The bytes that wait in a queue."""
 
-    separator: bytes
-
-    def span(self, span: Span) -> bytes: ...
+    def batch(self, traces: list[bytes]) -> bytes:
+        """What the client sends."""
 
 
 class Route(NamedTuple):
     """All that a `Sink` needs to know about one destination."""
 
+    name: str
     log: SinkLog
     client: Client
     encoder: Encoder
-    # Makes one request out of a batch of encoded traces.
-    payload_of: Callable[[list[bytes]], bytes]
     batch_bytes: int = BATCH_BYTES
     # Seconds after which an attempt that has not returned is reported as blocked.
     stuck_after: float = 3.0
@@ -43,21 +42,20 @@ class Route(NamedTuple):
     is_plugin: bool = False
 
 
-def configured_routes(resource: Attributes, json: JsonEncoder) -> Iterable[Route]:
-    if isinstance(to := resolve(TRACES), Destination):
-        encoder = (
-            json if to.protocol == otel.HTTP_JSON else ProtobufEncoder(resource, otel.limits())
-        )
-        log = (MisconfiguredLog if to.problem else SinkLog)("otlp", to.target)
-        yield Route(log, OtlpClient(to), encoder, encoder.request, stuck_after=to.timeout + 3)
+def configured_routes(resource: Attributes, headings: Mapping[str, bytes]) -> Iterable[Route]:
+    if isinstance(to := resolve(otel.TRACES), Destination):
+        encoder = (JsonEncoder if to.protocol == otel.HTTP_JSON else ProtobufEncoder)(resource)
+        log = (MisconfiguredLog if to.problem else SinkLog)(to.target)
+        yield Route("otlp", log, OtlpClient(to), encoder, stuck_after=to.timeout + 3)
     if path := settings.FILE.get():
-        yield file_route(path, json)
+        yield file_route(path, resource, headings)
     if "console" in otel.TRACES_EXPORTER.get():
-        yield Route(SinkLog("console", "stderr"), Console(), json, json.lines)
+        yield Route("console", SinkLog("stderr"), Console(), JsonLinesEncoder(resource))
 
 
-def file_route(path: str, json: JsonEncoder) -> Route:
+def file_route(path: str, resource: Attributes, headings: Mapping[str, bytes]) -> Route:
     max_size = settings.FILE_MAX_SIZE.get()
     # A batch is never split between two files, so it must be small beside one.
     batch_bytes = min(BATCH_BYTES, max_size // 16)
-    return Route(FileLog(FILE, path), TraceFile(path, max_size), json, json.lines, batch_bytes)
+    file = TraceFile(path, max_size, headings)
+    return Route(FILE, FileLog(path), file, JsonLinesEncoder(resource), batch_bytes)

@@ -1,31 +1,18 @@
 """What the operator reads when a destination is in trouble."""
 
-import logging
 import time
-from collections import deque
-from contextlib import suppress
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 
 
 class SinkLog:
-    """For a collector: each kind of trouble at most once a minute, with the running count.
+    """For a collector: each kind of trouble at most once a minute, with the running count."""
 
-    The methods only compose lines, as they are called under the sink's lock. `write` logs them.
-    """
-
-    def __init__(self, name: str, target: str) -> None:
-        self.name, self.target = name, target
+    def __init__(self, target: str) -> None:
+        self.target = target
         self._warned = False
         self._quiet_until: dict[str, float] = {}
-        self._unwritten: deque[tuple[int, str]] = deque()
-        self._remarked = False
-
-    def write(self) -> None:
-        while self._unwritten:
-            with suppress(IndexError):  # Another thread took the last one.
-                guard.log.log(*self._unwritten.popleft())
 
     def will_retry(self, cause: str, dropped: int) -> None:
         self._warn(
@@ -35,36 +22,25 @@ class SinkLog:
         )
 
     def refused(self, cause: str, dropped: int) -> None:
-        self._warn(
-            "refused",
-            f"Cannot send traces to {self.target}: {cause}. {dropped} spans dropped so far.",
-        )
+        message = f"Cannot send traces to {self.target}: {cause}. {dropped} spans dropped so far."
+        self._warn("refused", message)
 
-    def overflowed(self, dropped: int, cause: str | None) -> None:
+    def overflowed(self, cause: str | None, dropped: int) -> None:
         self._warn(
             "overflow",
             f"The queue for {self.target} is full ({cause or 'it takes traces too slowly'}): "
             f"{dropped} spans dropped so far. {otel.QUEUE_SIZE.variable} sets its size.",
         )
 
-    def delivered(self, dropped: int, remark: str) -> None:
-        if remark and not self._remarked:
-            self._remarked = True
-            self._add(logging.WARNING, f"{self.target} took the traces, but {remark}.")
+    def delivered(self, remark: str | None, dropped: int) -> None:
+        if remark:
+            guard.warn_once(self.target, f"{self.target} took the traces, but {remark}.")
         if self._warned:
             self._warned = False
-            self._add(
-                logging.INFO, f"Traces reach {self.target} again; {dropped} spans dropped so far."
-            )
+            guard.log.info(f"Traces reach {self.target} again; {dropped} spans dropped so far.")
 
-    def final_count(self, dropped: int, cause: str) -> None:
-        self._add(
-            logging.WARNING,
-            f"{dropped} spans dropped in all, never sent to {self.target}: {cause}.",
-        )
-
-    def _add(self, level: int, message: str) -> None:
-        self._unwritten.append((level, message))
+    def final_count(self, cause: str, dropped: int) -> None:
+        guard.log.warning(f"{dropped} spans dropped in all, never sent to {self.target}: {cause}.")
 
     def _warn(self, kind: str, message: str) -> None:
         """Remembers whether it was shown, so that a flapping collector cannot flood the log."""
@@ -72,7 +48,7 @@ class SinkLog:
         if now >= self._quiet_until.get(kind, 0):
             self._quiet_until[kind] = now + guard.REPEAT_AFTER_SECONDS
             self._warned = True
-            self._add(logging.WARNING, message)
+            guard.log.warning(message)
 
 
 class FileLog(SinkLog):
@@ -86,15 +62,15 @@ class FileLog(SinkLog):
                 "go on; traces wait in memory, the oldest dropped first, until it can be written.",
             )
 
-    def overflowed(self, dropped: int, cause: str | None) -> None:
+    def overflowed(self, cause: str | None, dropped: int) -> None:
         if not self._warned and not cause:
-            super().overflowed(dropped, cause)
+            super().overflowed(cause, dropped)
 
-    def final_count(self, dropped: int, cause: str) -> None:
+    def final_count(self, cause: str, dropped: int) -> None:
         if self._quiet_until:
-            self._add(logging.INFO, f"{dropped} spans dropped in all, never written.")
+            guard.log.info(f"{dropped} spans dropped in all, never written.")
         else:
-            super().final_count(dropped, cause)
+            super().final_count(cause, dropped)
 
 
 class MisconfiguredLog(SinkLog):
@@ -103,5 +79,5 @@ class MisconfiguredLog(SinkLog):
     def refused(self, cause: str, dropped: int) -> None:
         """Nothing new to say."""
 
-    def final_count(self, dropped: int, cause: str) -> None:
-        self._add(logging.INFO, f"{dropped} spans dropped in all, for want of a valid endpoint.")
+    def final_count(self, cause: str, dropped: int) -> None:
+        guard.log.info(f"{dropped} spans dropped in all, for want of a valid endpoint.")

@@ -5,6 +5,7 @@ import fcntl
 import os
 import stat
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from vllm_tracing.daemon.export.otlp.attempts import SendFailure
@@ -28,16 +29,16 @@ class TraceFile:
     A file of another kind is never changed: it counts as one that cannot be written.
     """
 
-    def __init__(self, path: str, max_size: int) -> None:
+    def __init__(self, path: str, max_size: int, headings: Mapping[str, bytes]) -> None:
         self._path, self._max_size = path, max_size
         self._stream: int | None = None  # A pipe or device stays open: its reader would see EOF.
         self.rotation = Rotation(max_size)
-        # Every file gets each of these lines once, ahead of the next batch.
-        self.repeated_lines: tuple[bytes, ...] = ()
+        # Every file gets each of these lines once, ahead of the next batch. The caller adds more.
+        self._headings = headings
+        self._headings_in_this_file: tuple[bytes, ...] = ()
         self._inode = 0
-        self._repeated_in_this_file: tuple[bytes, ...] = ()
 
-    def send(self, payload: bytes, timeout: float | None = None) -> SendFailure | None:
+    def send(self, payload: bytes) -> SendFailure | None:
         try:
             if self._stream is not None or is_stream(self._path):
                 self._write_to_stream(payload)
@@ -75,9 +76,9 @@ class TraceFile:
                 with suppress(OSError):  # Some mounts have no modes.
                     os.fchmod(file, 0o600)
             if self._inode and (status.st_ino != self._inode or not status.st_size):
-                self._repeated_in_this_file = ()
-            repeated = self.repeated_lines
-            payload = self._with_each_once(repeated, payload)
+                self._headings_in_this_file = ()
+            headings = tuple(self._headings.values())
+            payload = self._with_each_once(headings, payload)
             if status.st_size and os.pread(file, 1, status.st_size - 1) != b"\n":
                 payload = b"\n" + payload  # A torn line must not swallow ours.
             if status.st_size and status.st_size + len(payload) > self._max_size:
@@ -90,15 +91,15 @@ class TraceFile:
                 with suppress(OSError):
                     os.ftruncate(file, status.st_size)
                 raise
-            self._inode, self._repeated_in_this_file = status.st_ino, repeated
+            self._inode, self._headings_in_this_file = status.st_ino, headings
             return True
         finally:
             os.close(file)
 
-    def _with_each_once(self, repeated: tuple[bytes, ...], payload: bytes) -> bytes:
-        for line in repeated:
+    def _with_each_once(self, headings: tuple[bytes, ...], payload: bytes) -> bytes:
+        for line in headings:
             payload = payload.replace(line, b"")
-        missing = [line for line in repeated if line not in self._repeated_in_this_file]
+        missing = [line for line in headings if line not in self._headings_in_this_file]
         return b"".join([*missing, payload])
 
     def _write_to_stream(self, payload: bytes) -> None:
@@ -107,9 +108,9 @@ class TraceFile:
             # Not blocking, so that a pipe with no reader is an error.
             self._stream = os.open(self._path, os.O_WRONLY | _APPEND)
             os.set_blocking(self._stream, True)
-        repeated = self.repeated_lines
-        write_all(self._stream, self._with_each_once(repeated, payload))
-        self._repeated_in_this_file = repeated
+        headings = tuple(self._headings.values())
+        write_all(self._stream, self._with_each_once(headings, payload))
+        self._headings_in_this_file = headings
 
 
 def write_all(descriptor: int, data: bytes) -> None:

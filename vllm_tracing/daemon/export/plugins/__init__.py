@@ -3,21 +3,18 @@
 Each runs on a thread of its own. The SDK's tracing modules are imported only if one is named.
 """
 
-import time
-from collections.abc import Iterable
+from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import destinations, resource
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import Client
 from vllm_tracing.daemon.export.otlp.model import Attributes, Span
-from vllm_tracing.daemon.export.otlp.routes import Route
-from vllm_tracing.daemon.export.plugins.loading import Plugin
 from vllm_tracing.schema import settings
 
 if TYPE_CHECKING:
-    from vllm_tracing.daemon.export.plugins.exporter import ExporterPlugin, SpanExporterPlugin
+    from vllm_tracing.daemon.export.otlp.routes import Route
+    from vllm_tracing.daemon.export.plugins.exporter import ExporterPlugin
     from vllm_tracing.daemon.export.plugins.processor import ProcessorPlugin
     from vllm_tracing.daemon.export.plugins.sampler import SamplerPlugin
 
@@ -27,10 +24,6 @@ class Plugins:
 
     def __init__(self) -> None:
         self.resource = resource.detect()
-        self.exporters: list[SpanExporterPlugin] = []
-        self._metric_exporter: ExporterPlugin | None = None
-        self.sampler: SamplerPlugin | None = None
-        self.processor: ProcessorPlugin | None = None
         for variable in ("OTEL_CONFIG_FILE", "OTEL_EXPERIMENTAL_CONFIG_FILE"):
             if settings.text_of(variable):
                 guard.warn_once(
@@ -39,40 +32,28 @@ class Plugins:
                     f"{otel.TRACES_EXPORTER.variable}, the sampler in {settings.SAMPLER.variable} "
                     f"and the span processor in {settings.SPAN_PROCESSOR.variable}.",
                 )
-        exporters, sampler = destinations.plugin_exporters(), settings.SAMPLER.get()
-        processors = settings.SPAN_PROCESSOR.get()
-        if exporters or processors or sampler not in settings.STANDARD_SAMPLERS:
-            self._load(exporters, sampler, processors)
-        provider = destinations.credential_provider(destinations.METRICS)
-        if provider and not isinstance(destinations.resolve(destinations.METRICS), str):
-            from vllm_tracing.daemon.export.plugins.metric_exporter import MetricExporterPlugin
+        self._exporters: list[ExporterPlugin] = []
+        self.sampler: SamplerPlugin | None = None
+        self.processor: ProcessorPlugin | None = None
+        for name in destinations.plugin_exporters():
+            from vllm_tracing.daemon.export.plugins import exporter
 
-            self._metric_exporter = MetricExporterPlugin(provider.exporter)
+            self._exporters.append(exporter.ExporterPlugin(name, self.resource))
+        if (name := settings.SAMPLER.get()) not in settings.STANDARD_SAMPLERS:
+            from vllm_tracing.daemon.export.plugins import sampler
 
-    def _load(self, exporters: list[str], sampler: str, processors: tuple[str, ...]) -> None:
-        from vllm_tracing.daemon.export.plugins.exporter import SpanExporterPlugin
-        from vllm_tracing.daemon.export.plugins.processor import ProcessorPlugin
-        from vllm_tracing.daemon.export.plugins.sampler import SamplerPlugin
-        from vllm_tracing.daemon.export.plugins.sdk_spans import Converter
+            self.sampler = sampler.SamplerPlugin(name)
+        if names := settings.SPAN_PROCESSOR.get():
+            from vllm_tracing.daemon.export.plugins import processor
 
-        if set(exporters) & set(otel.OFFICIAL_EXPORTERS.values()):
-            destinations.restore_users_endpoint()
-        converter = Converter(self.resource)
-        self.exporters = [SpanExporterPlugin(name, converter) for name in exporters]
-        if sampler not in settings.STANDARD_SAMPLERS:
-            self.sampler = SamplerPlugin(sampler)
-        if processors:
-            self.processor = ProcessorPlugin(processors, converter)
+            self.processor = processor.ProcessorPlugin(names, self.resource)
+        self._all = [each for each in (*self._exporters, self.sampler, self.processor) if each]
 
-    def routes(self) -> Iterable[Route]:
-        return [exporter.route for exporter in self.exporters]
-
-    def metric_client(self) -> Client | None:
-        """What sends the metrics in place of the built-in client, if anything does."""
-        return self._metric_exporter.client if self._metric_exporter else None
+    def routes(self) -> list["Route"]:
+        return [exporter.route for exporter in self._exporters]
 
     def wait_until_loaded(self) -> None:
-        for plugin in self._all():
+        for plugin in self._all:
             plugin.wait_until_loaded()
 
     def process(self, spans: list[Span]) -> list[Span] | None:
@@ -82,17 +63,12 @@ class Plugins:
         return self.processor.process(spans) if self.processor else spans
 
     def redact(self, texts: Attributes) -> Attributes:
+        """A request's attributes as the span processor leaves them, for a table of them."""
         return self.processor.redact(texts) if self.processor else texts
 
     def health(self) -> list[dict[str, Any]]:
-        return [plugin.health() for plugin in self._all()]
+        return [plugin.health() for plugin in self._all]
 
     def shutdown(self, timeout: float) -> None:
         """Let each plug-in send what it has buffered. One that hangs is left behind."""
-        deadline = time.monotonic() + timeout
-        for finished in [plugin.start_shutdown() for plugin in self._all()]:
-            finished.wait(max(deadline - time.monotonic(), 0))
-
-    def _all(self) -> list[Plugin]:
-        plugins = (*self.exporters, self._metric_exporter, self.sampler, self.processor)
-        return [plugin for plugin in plugins if plugin]
+        futures.wait([plugin.start_shutdown() for plugin in self._all], max(timeout, 0))

@@ -1,12 +1,13 @@
 """Finds a plug-in by its name, runs it on a thread of its own, and counts its failures."""
 
-import contextlib
 import glob
 import os
 import queue
 import sys
 import threading
 from collections.abc import Callable
+from concurrent import futures
+from functools import partial
 from typing import Any, TypeVar
 
 from vllm_tracing import guard
@@ -61,14 +62,6 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, PluginError) else f"it raised {guard.describe(error)}"
 
 
-class _Job:
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self.function = function
-        self.result: Any = None
-        self.error: str | None = None
-        self.finished = threading.Event()
-
-
 class Plugin:
     """`fallback` says what happens in its place, as a sentence without its full stop."""
 
@@ -76,36 +69,37 @@ class Plugin:
         self.kind, self.name, self.fallback = kind, name, fallback
         self.failures = 0
         self.last_error: str | None = None
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._loaded: Any = None
-        self._shutdown: _Job | None = None
-        self._loading = self._latest = self._submit(self._load)
+        # The standard executor would not let the process exit while a plug-in hangs.
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._loading = self._submit(self._load)
+        self._latest: futures.Future[Any] = self._loading
+        self._shutdown: futures.Future[None] | None = None
+        self._shutdown_lock = threading.Lock()
         threading.Thread(target=self._run, name=f"vllm-tracing-{kind}", daemon=True).start()
 
     def create(self) -> Any:
         """Import and construct the third party's object. Runs on the plug-in's thread."""
         raise NotImplementedError
 
-    def close(self, loaded: Any) -> None:
+    def stop(self, loaded: Any) -> None:
         loaded.shutdown()
 
-    def wait_until_loaded(self, timeout: float = LOAD_SECONDS) -> None:
-        self._loading.finished.wait(timeout)
+    def wait_until_loaded(self, timeout: float | None = LOAD_SECONDS) -> None:
+        futures.wait([self._loading], timeout)
 
     def call(self, function: Callable[[Any], T], timeout: float | None) -> T:
         """Give `function` the loaded object. Raises PluginError, at once if the plug-in hangs."""
-        if not self._latest.finished.is_set():
+        if not self._latest.done():
             loading = self._latest is self._loading
             raise PluginError("it is still loading" if loading else "an earlier call still hangs")
-        if self._loading.error:
-            raise PluginError(self._loading.error)
-        job = self._latest = self._submit(lambda: function(self._loaded))
-        if not job.finished.wait(timeout):
-            raise PluginError(f"it did not return within {timeout:g} s")
-        if job.error:
-            raise PluginError(job.error)
-        result: T = job.result
-        return result
+        if error := self._loading.exception():
+            raise PluginError(str(error))  # The same one would grow a traceback at each call.
+        job = self._submit(partial(function, self._loading.result()))
+        self._latest = job
+        try:
+            return job.result(timeout)
+        except futures.TimeoutError:
+            raise PluginError(f"it did not return within {timeout:g} s") from None
 
     def failed(self, cause: str, *, log: bool = True) -> None:
         self.failures += 1
@@ -123,31 +117,34 @@ class Plugin:
             "fallback": self.fallback,
         }
 
-    def start_shutdown(self) -> threading.Event:
-        """Safe to repeat. The event is set once the plug-in has shut down."""
-        if self._shutdown is None:
-            self._shutdown = self._latest = self._submit(self._close_if_loaded)
-            self._jobs.put(None)
-        return self._shutdown.finished
+    def start_shutdown(self) -> futures.Future[None]:
+        """Safe to repeat, from any thread. A failure goes unreported: a sampler has no method."""
+        with self._shutdown_lock:
+            if self._shutdown is None:
+                stopping = self._submit(lambda: self.stop(self._loading.result()))
+                self._shutdown = self._latest = stopping
+                self._jobs.put(None)
+            return self._shutdown
 
-    def _submit(self, function: Callable[[], Any]) -> _Job:
-        job = _Job(function)
+    def _submit(self, function: Callable[[], T]) -> futures.Future[T]:
+        future: futures.Future[T] = futures.Future()
+
+        def job() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:  # Even `sys.exit` in a plug-in must not end the thread.
+                future.set_exception(PluginError(describe(error)))
+
         self._jobs.put(job)
-        return job
+        return future
 
-    def _load(self) -> None:
-        self._loaded = self.create()
-
-    def _close_if_loaded(self) -> None:
-        with contextlib.suppress(AttributeError):  # Samplers need have no `shutdown`.
-            self.close(self._loaded)
+    def _load(self) -> Any:
+        try:
+            return self.create()
+        except BaseException as error:
+            self.failed(describe(error))
+            raise
 
     def _run(self) -> None:
         while job := self._jobs.get():
-            try:
-                job.result = job.function()
-            except BaseException as error:  # Even `sys.exit` in a plug-in must not end the thread.
-                job.error = describe(error)
-                if job is self._loading:
-                    self.failed(job.error)
-            job.finished.set()
+            job()

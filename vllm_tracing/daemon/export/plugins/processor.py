@@ -16,8 +16,8 @@ _REMEMBERED_REDACTIONS = 4096
 
 
 class ProcessorPlugin(Plugin):
-    def __init__(self, names: tuple[str, ...], converter: Converter) -> None:
-        self._names, self._converter = names, converter
+    def __init__(self, names: tuple[str, ...], resource: Attributes) -> None:
+        self._names, self._converter = names, Converter(resource)
         self._redacted = functools.lru_cache(_REMEMBERED_REDACTIONS)(self._ask)
         fallback = "Traces that it has not processed are dropped and counted"
         super().__init__("span processor", ",".join(names), fallback)
@@ -33,8 +33,8 @@ class ProcessorPlugin(Plugin):
             processors.append(processor)
         return processors
 
-    def close(self, loaded: Any) -> None:
-        for processor in loaded or ():
+    def stop(self, loaded: Any) -> None:
+        for processor in loaded:
             processor.shutdown()
 
     def process(self, spans: list[Span]) -> list[Span] | None:
@@ -68,7 +68,7 @@ class ProcessorPlugin(Plugin):
             for processor in processors:
                 processor.on_start(editable, parent_context=parent_context(span))
         for span, editable in reversed(pairs):
-            editable.finish(span.end_ns)
+            editable._end_time = span.end_ns
             for processor in processors:
                 if hasattr(processor, "_on_ending"):  # The SDK's experimental hook for edits.
                     processor._on_ending(editable)
