@@ -1,11 +1,11 @@
 """The recorder: the latest traces, whatever the sampling ratio, in a bounded amount of memory."""
 
 import time
-import zlib
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+import zstandard
 from msgspec import Raw, msgpack, to_builtins
 from msgspec.structs import replace
 
@@ -38,7 +38,7 @@ class _Block:
     def packed(self) -> list[Raw]:
         if isinstance(self.contents, list):
             return self.contents
-        return msgpack.decode(zlib.decompress(self.contents), type=list[Raw])
+        return msgpack.decode(zstandard.decompress(self.contents), type=list[Raw])
 
 
 class Recorder:
@@ -47,6 +47,7 @@ class Recorder:
         self._limit = limit
         self._blocks = deque([_Block()])  # The last is still being filled.
         self._size = 0
+        self._compress = zstandard.ZstdCompressor(level=1).compress
         self._pinned: dict[str, list[Span]] = {}
         # By the id of the `llm_request` span: where it is, or None once it has been exported.
         self._index: dict[str, tuple[_Block, int] | None] = {}
@@ -115,7 +116,8 @@ class Recorder:
 
     def _seal(self, block: _Block) -> None:
         self._blocks.append(_Block())
-        block.contents = zlib.compress(_encode(block.contents), 1)
+        # The result keeps the room of its input, so it is copied.
+        block.contents = bytes(memoryview(self._compress(_encode(block.contents))))
         block.size = len(block.contents) + len(block.span_ids) * _BYTES_FOR_EACH_INDEXED
         self._size += block.size
         while self._size > self._limit:

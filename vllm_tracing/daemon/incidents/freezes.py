@@ -79,10 +79,10 @@ class Freezes(Part):
             self._lost_records_at[sender] = self.intake.clock
 
     def on_step(self, engine: EngineLog, step: StepSummary) -> None:
-        for suspect, suspicion in list(self._suspicions.items()):
+        for suspect, suspicion in self._suspicions.items():
             # A process that was stopped first sends the steps that ended before that.
             if suspect.engine is engine and step.end > suspicion.asked_at:
-                self._end(suspect, report.RECOVERED, step.end)
+                return self._end(suspect, report.RECOVERED, step.end)
 
     def on_sender_gone(self, sender: Sender) -> None:
         self._answers.pop(sender, None)
