@@ -39,8 +39,9 @@ from vllm_tracing.schema import settings
 from vllm_tracing.transport.commands import Goodbye
 from vllm_tracing.transport.listener import Listener
 
-# Sleeping between reads, rather than blocking on the socket, spares the engine our wake-up.
-_NAP, _IDLE_WAIT = 0.02, 0.25
+# Sleeping between reads, rather than blocking on the socket, spares the engine our wake-up. Each
+# wake-up of our own finds the CPU's caches cold, so they are few.
+_NAP, _IDLE_WAIT, _WAIT_FOR_ROOM = 0.05, 0.25, 0.02
 _ATTEND_EVERY = SECOND // 50
 _NOT_FOR_THE_JOIN = {r.Flush, r.LiveSettings, *r.EngineRecord.__args__}
 _FOR_THE_PARTS = {r.EngineInfo, r.Health, *_NOT_FOR_THE_JOIN}
@@ -191,7 +192,7 @@ class ExportProcess:
         """Waiting here keeps memory flat when one record ends a whole batch, as a stop does."""
         self._publisher.add(journey)
         while not (has_room := self._exporter.has_room()) and self._waits_for_room:
-            time.sleep(_NAP)
+            time.sleep(_WAIT_FOR_ROOM)
             self._attend()
             self._waits_for_room = self._intake.can_wait
         # One that is too slow for good must shed its own queue, and not keep all else late.
