@@ -67,7 +67,7 @@ def test_a_request_that_outlasts_the_detailed_history_keeps_its_figures():
     assert world.core_of(request).attributes["vllm.stall.longest_gap"] == 0.5
     attributes = world.one("llm_request").attributes
     assert attributes["vllm.cause.time.slow_step_unexplained"] == pytest.approx(0.49)
-    assert len(world.sources["core"].engines[1].history._totals) < 16_384
+    assert world.sources["core"].engines[1].history.totals._sums._count < 16_384
 
 
 def test_the_wait_reason_is_the_one_that_held_longest():

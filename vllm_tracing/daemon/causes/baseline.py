@@ -1,9 +1,10 @@
 """What one engine's requests have been losing, against which a loss is unusual or not."""
 
 from bisect import bisect_right
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
-from typing import NamedTuple
+from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -18,24 +19,37 @@ _STEADY = 1000
 _SHORTEST = 0.1
 
 
-class Usual(NamedTuple):
-    """Nine in ten requests lost no more than this to one cause."""
-
-    seconds: float = 0.0
-    share: float = 0.0
-
-
-class _Ended(Struct, frozen=True):
+class EndedRequest(Struct, gc=False):
     seconds: float
-    losses: Mapping[str, float]
+    times: Mapping[str, float]  # Its ledger.
     tenant: str | None
     delayed_others: float
 
 
-class _Snapshot(NamedTuple):
-    ended: int  # Requests so far.
-    losses: dict[str, Usual]
-    tenants: dict[str | None, float]  # Each one's share of the time that requests cost others.
+class _Snapshot:
+    """The latest requests at one time. Its figures are worked out only if someone asks."""
+
+    def __init__(self, time: int, ended: int, recent: deque[EndedRequest]) -> None:
+        self.time, self.ended, self._recent = time, ended, tuple(recent)
+        self._usual: dict[str, tuple[float, float]] = {}
+
+    def usual(self, cause: str) -> tuple[float, float]:
+        """Nine in ten lost no more to it than these seconds, and than this share of their time."""
+        if cause not in self._usual:
+            seconds = [one.times.get(cause, 0.0) for one in self._recent]
+            shares = [one.times.get(cause, 0.0) / (one.seconds or 1.0) for one in self._recent]
+            rank = len(seconds) * 9 // 10
+            self._usual[cause] = sorted(seconds)[rank], sorted(shares)[rank]
+        return self._usual[cause]
+
+    @cached_property
+    def tenants(self) -> Mapping[str | None, float]:
+        """Each one's share of the time that requests cost others."""
+        total = sum([one.delayed_others for one in self._recent]) or 1.0
+        shares: dict[str | None, float] = defaultdict(float)
+        for one in self._recent:
+            shares[one.tenant] += one.delayed_others / total
+        return shares
 
 
 class Baseline:
@@ -45,69 +59,42 @@ class Baseline:
     """
 
     def __init__(self) -> None:
-        self._recent: deque[_Ended] = deque(maxlen=_REQUESTS)
+        self._recent: deque[EndedRequest] = deque(maxlen=_REQUESTS)
         self._ended = 0
-        self._times: list[int] = []
         self._snapshots: list[_Snapshot] = []
 
-    def add(
-        self,
-        now: int,
-        *,
-        seconds: float,
-        losses: Mapping[str, float],
-        tenant: str | None,
-        delayed_others: float,
-    ) -> None:
-        self._recent.append(_Ended(seconds or 1.0, losses, tenant, delayed_others))
+    def add(self, now: int, request: EndedRequest) -> None:
+        self._recent.append(request)
         self._ended += 1
-        if self._snapshots:
-            is_due = now - self._times[-1] >= _EVERY
-            is_due = is_due or self._ended - self._snapshots[-1].ended >= _REQUESTS
+        if snapshots := self._snapshots:
+            last = snapshots[-1]
+            is_due = now - last.time >= _EVERY or self._ended - last.ended >= _REQUESTS
         else:
             is_due = self._ended >= _ENOUGH
         if is_due:
-            self._times.append(now)
-            self._snapshots.append(self._take_snapshot())
-            while len(self._times) > _SNAPSHOTS or self._ended - self._snapshots[0].ended > _STEADY:
-                del self._times[0], self._snapshots[0]
+            snapshots.append(_Snapshot(now, self._ended, self._recent))
+            while len(snapshots) > _SNAPSHOTS or self._ended - snapshots[0].ended > _STEADY:
+                del snapshots[0]
 
-    def _take_snapshot(self) -> _Snapshot:
-        recent, rank = self._recent, len(self._recent) * 9 // 10
-        losses = {
-            cause: Usual(
-                seconds=sorted([one.losses.get(cause, 0.0) for one in recent])[rank],
-                share=sorted([one.losses.get(cause, 0.0) / one.seconds for one in recent])[rank],
-            )
-            for cause in {cause for one in recent for cause in one.losses}
-        }
-        total = sum([one.delayed_others for one in recent]) or 1.0
-        tenants: dict[str | None, float] = {}
-        for one in recent:
-            tenants[one.tenant] = tenants.get(one.tenant, 0.0) + one.delayed_others / total
-        return _Snapshot(self._ended, losses, tenants)
-
-    def _before(self, time: int) -> _Snapshot | None:
+    def _before(self, time: int, enough: int) -> _Snapshot | None:
         """If nothing is known from before, as in a large batch, the oldest that is known."""
-        index = bisect_right(self._times, time)
-        return self._snapshots[max(index - 1, 0)] if index or self._ended > _REQUESTS else None
+        index = bisect_right(self._snapshots, time, key=attrgetter("time"))
+        found = self._snapshots[max(index - 1, 0)] if index or self._ended > _REQUESTS else None
+        return found if found and found.ended >= enough else None
 
     def is_unusual(self, cause: str, lost: float, seconds: float, began: int) -> bool | None:
         """None if too few requests had ended to say."""
         if lost < _SHORTEST:
             return False
-        snapshot = self._before(began)
         enough = _ENOUGH_FOR_SHARING if cause.startswith("others_") else _ENOUGH
-        if snapshot is None or snapshot.ended < enough:
+        if (snapshot := self._before(began, enough)) is None:
             return None
-        usual, share = snapshot.losses.get(cause, Usual()), lost / seconds
+        (usual_seconds, usual_share), share = snapshot.usual(cause), lost / seconds
         # A long answer loses more seconds than others, and a short one a larger share.
-        return (share > 2 * usual.share and lost > usual.seconds / 2) or (
-            lost > 2 * usual.seconds and share > usual.share
+        return (share > 2 * usual_share and lost > usual_seconds / 2) or (
+            lost > 2 * usual_seconds and share > usual_share
         )
 
     def usual_share(self, tenant: str, began: int) -> float | None:
-        snapshot = self._before(began)
-        if snapshot is None or snapshot.ended < _ENOUGH_FOR_SHARING:
-            return None
-        return snapshot.tenants.get(tenant, 0.0)
+        snapshot = self._before(began, _ENOUGH_FOR_SHARING)
+        return snapshot.tenants.get(tenant, 0.0) if snapshot else None

@@ -1,193 +1,209 @@
-"""Who caused a request's losses, each by its own share, and whether one of them is the culprit."""
+"""Who caused a request's losses, each by its own share."""
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from vllm_tracing.daemon.causes.attribution import FOR_LORA_SLOTS, FOR_ROOM, FOR_STEPS
 from vllm_tracing.daemon.causes.step_history import StepHistory
-from vllm_tracing.daemon.causes.usage import Allocation, PrefillCost, RequestUsage
+from vllm_tracing.daemon.causes.step_totals import DECODE, LORA, ROOM
+from vllm_tracing.daemon.causes.usage import (
+    END,
+    Allocation,
+    PrefillCost,
+    RequestUsage,
+    prefills_within,
+)
 
-# A culprit's share is at least this much of what the victim lost to that kind of delay.
-CULPRIT_SHARE = 1 / 3
 # Past this many prefills or allocations in a victim's time, no one is looked for.
 _MOST_LOOKED_AT = 2048
+_OWN_OBSTACLES = ("grammar", "remote_kv", FOR_LORA_SLOTS)
 
 
-class Window(Struct, frozen=True):
+@cache
+def queue_cause(reason: str) -> str:
+    return f"queue_{reason}"
+
+
+QUEUE_FOR_STEPS, QUEUE_FOR_ROOM = (tuple(map(queue_cause, it)) for it in (FOR_STEPS, FOR_ROOM))
+QUEUE_FOR_LIMITS = (*QUEUE_FOR_STEPS, *QUEUE_FOR_ROOM)
+
+
+class Window(Struct, gc=False):
     """An interval of the victim's time on one engine."""
 
     history: StepHistory
     usage: RequestUsage
     start: int
     end: int
-    waits: bool = False  # Else it was running.
-    # For a wait: how much of it the queue's limits explain, and the LoRA slots.
-    in_queue: float = 0.0
-    for_lora: float = 0.0
+    waits: Mapping[str, int] = {}  # Nanoseconds by reason. With none, it was running.
     unseen_until: int = 0  # Before this, the scheduler had not taken it in.
 
+    def part_for(self, *reasons: str) -> float:
+        return sum([self.waits.get(reason, 0) for reason in reasons]) / sum(self.waits.values())
 
-@dataclass(slots=True)
-class Share:
-    """What one request cost the victim, in seconds."""
+
+class Share(Struct, gc=False):
+    """What one prefill, allocation or job of another request cost the victim."""
 
     usage: RequestUsage
-    seconds: float = 0.0
-    while_waiting: float = 0.0
-    tokens: int = 0  # Its prefill tokens in the steps that they shared.
-    while_parked: float = 0.0  # The part for room that it held without running,
-    parked: str | None = None  # and why it did.
+    seconds: float
+    while_waiting: bool = False
+    tokens: int = 0  # Of the prefill, if they shared its step.
+    parked: str | None = None  # Why it held room without running.
 
 
-Shares = dict[str, Share]
+class Interference:
+    """One kind of delay that other requests cause. A subclass finds their shares in the history."""
+
+    causes: Sequence[str]
+
+    def __init__(self, windows: Iterable[Window]) -> None:
+        self._windows = [part for window in windows for part in self.parts_of(window)]
+
+    @cached_property
+    def shares(self) -> list[Share]:
+        found: list[Share] = []
+        for window in self._windows:
+            if (entries := self.entries_in(window)) is None:
+                return []
+            found += self.shares_of(entries, window)
+        own = {window.usage.identity for window in self._windows}
+        return [share for share in found if share.seconds > 0 and share.usage.identity not in own]
+
+    def sharers(self) -> int:
+        """How many requests have a part in it; 0 if that is not known."""
+        identities: set[str] = set()
+        for entries in map(self.entries_in, self._windows):
+            if entries is None:
+                return 0
+            identities.update([entry.usage.identity for entry in entries])
+        return len(identities - {window.usage.identity for window in self._windows})
+
+    def most(self) -> float:
+        """No one request's shares add up to more than this, which usually spares the search."""
+        return sum(map(self.most_in, self._windows))
+
+    @staticmethod
+    def parts_of(window: Window) -> Sequence[Window]:
+        return (window,)
+
+    @staticmethod
+    def entries_in(window: Window) -> Sequence[Any] | None:
+        """The allocations, unless a subclass says otherwise. None if they are too many."""
+        holders = window.history.holders
+        first = bisect_right(holders.past, window.start, key=END)
+        if len(holders.past) - first > _MOST_LOOKED_AT:
+            return None
+        return [one for one in (*holders.past[first:], *holders.current) if one.start < window.end]
+
+    @staticmethod
+    def shares_of(entries: Sequence[Any], window: Window) -> list[Share]:
+        raise NotImplementedError
+
+    @staticmethod
+    def most_in(window: Window) -> float:
+        raise NotImplementedError
 
 
-def _share_of(shares: Shares, usage: RequestUsage) -> Share:
-    return shares.get(usage.identity) or shares.setdefault(usage.identity, Share(usage))
+class KnownShares(Interference):
+    def __init__(self, cause: str, shares: list[Share]) -> None:
+        self.causes, self.shares = (cause,), shares
+
+    def sharers(self) -> int:
+        return len({share.usage.identity for share in self.shares})
+
+    def most(self) -> float:
+        return float("inf")
 
 
-def most_for_filling_steps(windows: Sequence[Window]) -> float:
-    """No one request's share can be more than this, which usually spares the search."""
-    return max((w.history.largest_prefill.after(w.start) or 0.0 for w in windows), default=0.0)
+class FillingSteps(Interference):
+    """By the prefills in the steps that it ran in or waited for."""
 
+    causes = ("others_prefill", *QUEUE_FOR_STEPS)
 
-def _prefills_in(window: Window) -> list[PrefillCost] | None:
-    """None if they are too many."""
-    history = window.history
-    first, last = history.prefills_since(window.start), history.prefills_since(window.end)
-    if last < len(history.prefill_costs) and history.prefill_costs[last].start < window.end:
-        last = history.prefills_since(
-            history.prefill_costs[last].end
-        )  # That step can hold several.
-    return history.prefill_costs[first:last] if last - first <= _MOST_LOOKED_AT else None
+    def most(self) -> float:
+        peaks = [window.history.largest_prefill.after(window.start) for window in self._windows]
+        return max(filter(None, peaks), default=0.0)
 
+    @staticmethod
+    def entries_in(window: Window) -> list[PrefillCost] | None:
+        costs = prefills_within(window.history.prefill_costs, window.start, window.end)
+        return costs if len(costs) <= _MOST_LOOKED_AT else None
 
-def count_filling_steps(windows: Sequence[Window]) -> int:
-    return _count_others(windows, map(_prefills_in, windows))
-
-
-def count_taking_room(windows: Sequence[Window]) -> int:
-    return _count_others(windows, map(_allocations_in, windows))
-
-
-def _count_others(
-    windows: Sequence[Window], found: Iterable[Sequence[PrefillCost | Allocation] | None]
-) -> int:
-    """How many other requests these entries are of; 0 if that is not known."""
-    identities: set[str] = set()
-    for entries in found:
-        if entries is None:
-            return 0
-        identities.update([entry.usage.identity for entry in entries])
-    return len(identities - {window.usage.identity for window in windows})
-
-
-def for_filling_steps(windows: Sequence[Window]) -> Shares:
-    """The shares of those whose prefill was in the steps that it ran in or waited for."""
-    shares: Shares = {}
-    for window in windows:
-        start, end = window.start, window.end
+    @staticmethod
+    def shares_of(entries: Sequence[PrefillCost], window: Window) -> list[Share]:
+        start, end, waits, shares = window.start, window.end, bool(window.waits), []
+        in_queue = 1 - window.part_for(*_OWN_OBSTACLES) if waits else 0.0
         # In a step with its own prefill, it lost only a part of what the decoders did.
-        parts = {
+        exposures = {
             own.end: own.prefill_loss / (own.prefills_added - own.share)
-            for own, _ in window.usage.prefills_within(start, end)
+            for own in prefills_within(window.usage.prefill_costs, start, end)
             if own.prefills_added > own.share
         }
-        if (prefill_costs := _prefills_in(window)) is None:
-            return {}
-        for cost in prefill_costs:
-            if not (within := cost.part_within(start, end)):
-                continue
-            share = _share_of(shares, cost.usage)
-            if window.waits:
-                seconds = waited_for(cost, window)
-                share.while_waiting += seconds
+        for cost in entries:
+            within = cost.part_within(start, end)
+            if waits:
+                unseen = cost.part_within(start, min(window.unseen_until, end))
+                seconds = cost.share * unseen + cost.wait_share * (within - unseen) * in_queue
             else:
-                seconds = cost.share * within * parts.get(cost.end, 1.0)
-            share.seconds += seconds
-            if seconds and within > 0.5:
-                share.tokens += cost.tokens
-    return _without_own(shares, windows)
+                seconds = cost.share * within * exposures.get(cost.end, 1.0)
+            shares.append(Share(cost.usage, seconds, waits, cost.tokens if within > 0.5 else 0))
+        return shares
 
 
-def waited_for(cost: PrefillCost, window: Window) -> float:
-    """What a prefill cost one waiting request."""
-    unseen = cost.part_within(window.start, min(window.unseen_until, window.end))
-    queued = cost.part_within(window.start, window.end) - unseen
-    return cost.share * unseen + cost.wait_share * queued * window.in_queue
+class TakingRoom(Interference):
+    """By the holders of the slots or blocks that it waited for."""
+
+    causes = QUEUE_FOR_ROOM
+
+    @staticmethod
+    def parts_of(window: Window) -> Sequence[Window]:
+        return (window,) if window.waits else ()
+
+    @staticmethod
+    def most_in(window: Window) -> float:
+        return _most_accrued(ROOM, window) + _most_accrued(LORA, window)
+
+    @staticmethod
+    def shares_of(entries: Sequence[Allocation], window: Window) -> list[Share]:
+        totals, start, end, shares = window.history.totals, window.start, window.end, []
+        in_queue, for_lora = 1 - window.part_for(*_OWN_OBSTACLES), window.part_for(FOR_LORA_SLOTS)
+        for one in entries if for_lora or any(totals.rate(ROOM, start, end)) else ():
+            seconds = totals.accrued(ROOM, one, start, end) * in_queue
+            if one.has_lora:
+                seconds += totals.accrued(LORA, one, start, end) * for_lora
+            shares.append(Share(one.usage, seconds, while_waiting=True, parked=one.parked))
+        return shares
 
 
-def most_for_taking_room(windows: Sequence[Window]) -> float:
-    most = 0.0
-    for window in windows:
-        history, start, end = window.history, window.start, window.end
-        each, per_token = history.room.between(start, end)
-        one = (
-            each + history.longest_request * per_token + history.lora_slot.between(start, end).each
-        )
-        most += history.most_members * one
-    return most
+class Decoding(Interference):
+    """By those that decoded in the steps that it ran in, on any rank."""
+
+    causes = ("others_decode",)
+
+    @staticmethod
+    def parts_of(window: Window) -> Sequence[Window]:
+        return () if window.waits else [replace(window, history=it) for it in window.history.ranks]
+
+    @staticmethod
+    def most_in(window: Window) -> float:
+        return _most_accrued(DECODE, window)
+
+    @staticmethod
+    def shares_of(entries: Sequence[Allocation], window: Window) -> list[Share]:
+        accrued, start, end = window.history.totals.accrued, window.start, window.end
+        return [Share(one.usage, accrued(DECODE, one, start, end)) for one in entries]
 
 
-def _allocations_in(window: Window) -> list[Allocation] | None:
-    """None if they are too many."""
-    holders = window.history.holders
-    first = bisect_right(holders.past, window.start, key=lambda allocation: allocation.end or 0)
-    if len(holders.past) - first > _MOST_LOOKED_AT:
-        return None
-    return [one for one in (*holders.past[first:], *holders.current) if one.start < window.end]
-
-
-def _on_every_rank(windows: Sequence[Window]) -> list[Window]:
-    return [replace(window, history=rank) for window in windows for rank in window.history.ranks]
-
-
-def most_for_decoding(windows: Sequence[Window]) -> float:
-    most = 0.0
-    for window in _on_every_rank(windows):
-        history, allocations = window.history, _allocations_in(window) or ()
-        each, per_token = history.decode.between(window.start, window.end)
-        progress = history.holders.progress
-        lengths = [one.usage.members * (one.offset + one.slope * progress) for one in allocations]
-        most += history.most_members * each + max(lengths, default=0.0) * per_token
-    return most
-
-
-def count_decoding(windows: Sequence[Window]) -> int:
-    return _count_others(windows, map(_allocations_in, _on_every_rank(windows)))
-
-
-def for_decoding(windows: Sequence[Window]) -> Shares:
-    """The shares of those that decoded in the steps that it ran in."""
-    shares: Shares = {}
-    for window in _on_every_rank(windows):
-        if (allocations := _allocations_in(window)) is None:
-            return {}
-        for one in allocations:
-            if seconds := window.history.decode.of(
-                one, one.decoding_since(window.start), window.end
-            ):
-                _share_of(shares, one.usage).seconds += seconds
-    return _without_own(shares, windows)
-
-
-def for_taking_room(windows: Sequence[Window]) -> Shares:
-    """The shares of those that held the slots or blocks that it waited for."""
-    shares: Shares = {}
-    for window in windows:
-        if (allocations := _allocations_in(window)) is None:
-            return {}
-        for allocation, seconds in held_up(allocations, window):
-            share = _share_of(shares, allocation.usage)
-            share.seconds += seconds
-            share.while_waiting += seconds
-            if allocation.parked:
-                share.while_parked, share.parked = share.while_parked + seconds, allocation.parked
-    return _without_own(shares, windows)
+def _most_accrued(column: int, window: Window) -> float:
+    history = window.history
+    each, per_token = history.totals.rate(column, window.start, window.end)
+    return history.most_members * (each + history.holders.longest_since(window.start) * per_token)
 
 
 def overtakes(other: RequestUsage, victim: RequestUsage) -> bool:
@@ -196,43 +212,10 @@ def overtakes(other: RequestUsage, victim: RequestUsage) -> bool:
 
 def time_passed_over(wait: Window) -> float:
     """Seconds from when its turn would have come, in order of arrival, to the last overtaking."""
-    admitted = [one for one in _allocations_in(wait) or () if one.start > wait.start]
-    admitted = [one for one in admitted if not one.parked]
+    holders = TakingRoom.entries_in(wait) or ()
+    admitted = [one for one in holders if one.start > wait.start and not one.parked]
     passing = [one.start for one in admitted if overtakes(one.usage, wait.usage)]
     if not passing:
         return 0.0
     turn = sorted([one.start for one in admitted])[-len(passing)]
     return max(max(passing) - turn, 0) / 1e9
-
-
-def held_up(
-    allocations: Iterable[Allocation], window: Window
-) -> Iterator[tuple[Allocation, float]]:
-    """What each of these cost the request that waited in this window, if anything."""
-    history, start, end = window.history, window.start, window.end
-    if not window.for_lora and not any(history.room.between(start, end)):
-        return
-    for allocation in allocations:
-        seconds = history.room.of(allocation, start, end) * window.in_queue
-        if allocation.has_lora:
-            seconds += history.lora_slot.of(allocation, start, end) * window.for_lora
-        if seconds > 0:
-            yield allocation, seconds
-
-
-def _without_own(shares: Shares, windows: Sequence[Window]) -> Shares:
-    for window in windows:
-        shares.pop(window.usage.identity, None)
-    return {identity: share for identity, share in shares.items() if share.seconds > 0}
-
-
-def largest(shares: Shares) -> Share | None:
-    return max(shares.values(), key=lambda share: share.seconds, default=None)
-
-
-def largest_tenant(shares: Shares) -> tuple[str, float] | None:
-    by_tenant: defaultdict[str, float] = defaultdict(float)
-    for share in shares.values():
-        if share.usage.tenant is not None:
-            by_tenant[share.usage.tenant] += share.seconds
-    return max(by_tenant.items(), key=lambda item: item[1], default=None)

@@ -1,15 +1,15 @@
 """A step that is done, as the attribution needs to know it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
+from msgspec import Struct
+
+from vllm_tracing.daemon.causes.holders import Held
 from vllm_tracing.daemon.causes.step_curve import Work
 from vllm_tracing.daemon.causes.usage import RequestUsage
 
 
-@dataclass(slots=True)
-class Prefill:
+class Prefill(Struct):
     """One request's chunks in a step."""
 
     usage: RequestUsage
@@ -19,17 +19,8 @@ class Prefill:
     attention: float = 0.0
     recomputes: bool = False
 
-    def added_to(self, decoding: Work) -> Work:
-        sequences, tokens = decoding.sequences + self.sequences, decoding.tokens + self.tokens
-        return Work(sequences, tokens, self.attention, decoding.context, True)
 
-    def taken_from(self, work: Work, *, is_only_one: bool) -> Work:
-        sequences, tokens = work.sequences - self.sequences, work.tokens - self.tokens
-        attention = max(work.attention - self.attention, 0.0)
-        return Work(sequences, tokens, attention, work.context, not is_only_one)
-
-
-class Batch(NamedTuple):
+class Batch(Struct):
     """One rank's part in a step."""
 
     work: Work
@@ -38,19 +29,7 @@ class Batch(NamedTuple):
     running: float  # The rank's running requests, as a mean over the step's time.
 
 
-class Held(NamedTuple):
-    """The engine requests that had room in an engine. Lengths are as `Holders` counts them."""
-
-    holders: int
-    tokens: float
-    lora_holders: int
-    decoders: int
-    decoder_tokens: float
-    progress: float
-
-
-@dataclass(slots=True)
-class FinishedStep:
+class FinishedStep(Struct):
     start: int  # The end of the step before, if requests were running in between.
     submitted: int  # When it was planned.
     planned: int  # The same, or the end of the step before if that is later.

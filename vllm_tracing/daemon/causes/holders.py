@@ -1,4 +1,4 @@
-"""The engine requests that hold a slot and KV blocks, and the time that accrues to each of them.
+"""The engine requests that hold a slot and KV blocks, and how long they are.
 
 No record says how long a decoding request has become. All of them grow alike, so one counter,
 `progress`, serves for all:
@@ -12,33 +12,28 @@ sees only a window of W tokens, L tokens weigh (1 - w) L + w min(L, W). So the s
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from vllm_tracing.daemon.causes.finished_step import Held
-from vllm_tracing.daemon.causes.series import RunningTotals
+from msgspec import Struct
+
+from vllm_tracing.daemon.causes.series import Peaks
 from vllm_tracing.daemon.causes.step_curve import attention_of
-from vllm_tracing.daemon.causes.usage import Allocation, RequestUsage
+from vllm_tracing.daemon.causes.usage import IDLE, REMEMBERED, Allocation, RequestUsage
 
-# How many past prefills and allocations are remembered, and so can be named as a culprit.
-REMEMBERED = 8192
-_CHECK_WINDOWS_EVERY = 32  # Tokens of progress.
+_REVIEW_EVERY = 32  # Tokens of progress.
 # Each request that ends leaves this much weight to the acceptance of drafts before it.
 _ACCEPTANCE_DECAY = 0.98
 
 
-class _Lengths:
-    """The sum of some allocations' lengths."""
+class Held(Struct):
+    """The holders at one moment: how many have each thing, and the sums of their lengths."""
 
-    def __init__(self) -> None:
-        self.count, self._offsets, self._slopes = 0, 0.0, 0.0
-
-    def change(self, allocation: Allocation, sign: int) -> None:
-        self.count += sign
-        self._offsets += sign * allocation.offset
-        self._slopes += sign * allocation.slope
-
-    def at(self, progress: float) -> float:
-        return max(self._offsets + self._slopes * progress, 0.0) if self.count else 0.0
+    holders: int = 0  # Of a slot.
+    tokens: float = 0.0
+    lora_holders: int = 0
+    decoders: int = 0
+    decoder_tokens: float = 0.0
+    progress: float = 0.0
 
 
 class Holders:
@@ -46,9 +41,11 @@ class Holders:
         self.current: set[Allocation] = set()
         self.past: list[Allocation] = []  # In the order of their ends.
         self.progress = 0.0  # Tokens that a request decoding from the start would have by now.
-        self._all, self._decoding = _Lengths(), _Lengths()
-        self._with_lora = self._with_slot = 0
-        self._window, self._windowed_share, self._windows_checked_at = 0, 0.0, 0.0
+        self._with_slot = self._with_lora = self._decoders = 0
+        self._offsets = self._slopes = self._decoder_offsets = self._decoder_slopes = 0.0
+        self._window, self._windowed_share = 0, 0.0
+        # No holder since the last review has been longer than this. `_peaks` has the earlier ones.
+        self._longest, self._peaks, self._reviewed_at = 0.0, Peaks(), 0.0
         self._decoded_tokens = self._decode_steps = 1.0
 
     def configure(self, settings: Mapping[str, Any]) -> None:
@@ -59,15 +56,20 @@ class Holders:
         self._decode_steps = 1.0
 
     def held(self) -> Held:
-        everyone, decoding, progress = self._all, self._decoding, self.progress
+        tokens = self._offsets + self._slopes * self.progress if self.current else 0.0
+        decoding = self._decoder_offsets + self._decoder_slopes * self.progress
         return Held(
             holders=self._with_slot,
-            tokens=everyone.at(progress),
+            tokens=max(tokens, 0.0),
             lora_holders=self._with_lora,
-            decoders=decoding.count,
-            decoder_tokens=decoding.at(progress),
-            progress=progress,
+            decoders=self._decoders,
+            decoder_tokens=max(decoding, 0.0) if self._decoders else 0.0,
+            progress=self.progress,
         )
+
+    def longest_since(self, time: int) -> float:
+        """An upper bound."""
+        return max(self._longest, self._peaks.after(time) or 0.0)
 
     def largest_tenant(self, *, by_length: bool) -> tuple[str, float]:
         """With its share of the slots, or of the lengths. '' stands for those with no tenant."""
@@ -81,29 +83,32 @@ class Holders:
     def attention(self, position: int, tokens: int) -> float:
         """Of a prefill chunk, whose tokens each attend to the length before them."""
         full, share = attention_of(position, tokens), self._windowed_share
-        return (1 - share) * full + share * min(full, tokens * self._window)
+        return (1 - share) * full + share * min(full, tokens * self._window) if share else full
 
     def admit(self, usage: RequestUsage, now: int, tokens: int, *, has_lora: bool) -> Allocation:
         allocation = Allocation(usage, now, tokens - self.progress, has_lora)
         if self._windowed_share and tokens >= self._window:
             self._outgrow_window(allocation)
-        self.current.add(allocation)
-        self._count(allocation, 1)
-        return allocation
+        return self._add(allocation, tokens)
 
     def park(self, usage: RequestUsage, now: int, tokens: int, why: str) -> Allocation:
         """It holds blocks without running, so its length stays as it is."""
         share = self._windowed_share
         length = (1 - share) * tokens + share * min(tokens, self._window)
-        allocation = Allocation(usage, now, length, has_lora=False, slope=0.0, parked=why)
+        parked = Allocation(usage, now, length, slope=0.0, parked=why, has_slot=why == IDLE)
+        return self._add(parked, tokens)
+
+    def _add(self, allocation: Allocation, tokens: int) -> Allocation:
         self.current.add(allocation)
         self._count(allocation, 1)
+        if tokens > self._longest:
+            self._longest = tokens
         return allocation
 
     def start_decoding(self, allocation: Allocation, now: int) -> None:
         if allocation.decodes_from is None and allocation.end is None:
             allocation.decodes_from = now
-            self._decoding.change(allocation, 1)
+            self._count_decoder(allocation, 1)
 
     def release(self, allocation: Allocation, now: int) -> None:
         past = self.past
@@ -112,7 +117,7 @@ class Holders:
         self._count(allocation, -1)
         past.append(allocation)
         if len(past) > REMEMBERED:
-            del past[: REMEMBERED // 4]
+            del past[: REMEMBERED // 16]
 
     def decoded(self, tokens: int, steps: int) -> None:
         """With speculation: a request has ended, and got this many tokens in its decode steps."""
@@ -121,15 +126,19 @@ class Holders:
 
     def advance(self, now: int, in_batch: float) -> None:
         """A step has ended that held this share of the decoders."""
-        self.progress += in_batch * self._decoded_tokens / self._decode_steps
-        if self._windowed_share and self.progress > self._windows_checked_at + _CHECK_WINDOWS_EVERY:
-            self._windows_checked_at = self.progress
-            for allocation in self.current:
-                if allocation.slope == 1 and allocation.offset + self.progress >= self._window:
-                    self._count(allocation, -1)
-                    allocation.within_window = now, allocation.offset
-                    self._outgrow_window(allocation)
-                    self._count(allocation, 1)
+        tokens = in_batch * self._decoded_tokens / self._decode_steps
+        self.progress, self._longest = self.progress + tokens, self._longest + tokens
+        if self.progress <= self._reviewed_at + _REVIEW_EVERY:
+            return
+        self._reviewed_at = progress = self.progress
+        for allocation in self.current if self._windowed_share else ():
+            if allocation.slope == 1 and allocation.offset + progress >= self._window:
+                self._count(allocation, -1)
+                allocation.within_window = now, allocation.offset
+                self._outgrow_window(allocation)
+                self._count(allocation, 1)
+        self._peaks.add(now, self._longest)
+        self._longest = max([one.offset + one.slope * progress for one in self.current], default=0)
 
     def _outgrow_window(self, allocation: Allocation) -> None:
         share = self._windowed_share
@@ -137,65 +146,14 @@ class Holders:
         allocation.slope = 1 - share
 
     def _count(self, allocation: Allocation, sign: int) -> None:
-        self._all.change(allocation, sign)
         self._with_slot += sign * allocation.has_slot
         self._with_lora += sign * allocation.has_lora
+        self._offsets += sign * allocation.offset
+        self._slopes += sign * allocation.slope
         if allocation.decodes_from is not None:
-            self._decoding.change(allocation, sign)
+            self._count_decoder(allocation, sign)
 
-
-class Rate(NamedTuple):
-    """The seconds that one step puts on each holder: `each + per_token * length`."""
-
-    each: float = 0.0
-    per_token: float = 0.0
-
-
-class Accrual:
-    """Sums a `Rate` over the steps, once for all holders. For any one of them, over any interval:
-
-    seconds = sum(each) + offset * sum(per_token) + slope * sum(per_token * progress)
-    """
-
-    def __init__(self) -> None:
-        self._totals = RunningTotals(3)
-        # Every victim of a queue asks again about the same starts and ends.
-        self._known: dict[int, tuple[float, ...]] = {}
-
-    def add(self, start: int, end: int, rate: Rate, progress: float) -> None:
-        each, per_token = rate
-        if each or per_token:
-            self._totals.add(start, end, (each, per_token, per_token * progress))
-
-    def between(self, start: int, end: int) -> Rate:
-        (each, per_token, _), (each_then, per_token_then, _) = self._at(end), self._at(start)
-        return Rate(each - each_then, per_token - per_token_then)
-
-    def of(self, allocation: Allocation, start: int | None, end: int) -> float:
-        """What accrued to it in as much of this interval as it lasted. With no `start`, nothing."""
-        if start is None or start >= self._totals.end:
-            return 0.0
-        start, end = max(start, allocation.start), min(end, allocation.end or end)
-        if not allocation.has_slot:
-            return allocation.offset * self.between(start, end).per_token if end > start else 0.0
-        seconds = 0.0
-        if allocation.within_window is not None:
-            until, offset = allocation.within_window
-            seconds = self._of_line(offset, 1.0, start, min(until, end))
-            start = max(start, until)
-        return seconds + self._of_line(allocation.offset, allocation.slope, start, end)
-
-    def _of_line(self, offset: float, slope: float, start: int, end: int) -> float:
-        if end <= start:
-            return 0.0
-        a, b = self._at(start), self._at(end)
-        return b[0] - a[0] + offset * (b[1] - a[1]) + slope * (b[2] - a[2])
-
-    def _at(self, time: int) -> tuple[float, ...]:
-        if (totals := self._known.get(time)) is None:
-            totals = tuple(self._totals.at(time))
-            if time <= self._totals.end:
-                if len(self._known) >= REMEMBERED:
-                    self._known.clear()
-                self._known[time] = totals
-        return totals
+    def _count_decoder(self, allocation: Allocation, sign: int) -> None:
+        self._decoders += sign
+        self._decoder_offsets += sign * allocation.offset
+        self._decoder_slopes += sign * allocation.slope

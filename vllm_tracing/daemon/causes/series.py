@@ -1,59 +1,68 @@
 """Two bounded memories that answer questions about any interval of the past in a few operations."""
 
+import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import add, sub
+
+_MOST_KNOWN = 1024
 
 
 class RunningTotals:
     """Several amounts that accrue over segments of time, in order and without overlap.
 
     Only the totals so far are stored, so the amount in any window is one subtraction. When it is
-    full, its older half is kept at half the resolution: totals stay right however long ago.
+    full, its older half is kept at half the resolution: totals stay right however long ago. It
+    takes all of its memory at once, so that any later growth of the process is a leak.
     """
 
-    def __init__(self, width: int, capacity: int = 16384) -> None:
-        self._width, self._capacity = width, capacity
-        self._starts, self._ends = array("q"), array("q")
-        self._totals = array("d", bytes(8 * width))  # Row 0 is before the first interval.
+    def __init__(self, width: int, capacity: int) -> None:
+        self.end = 0  # Totals up to this time will not change.
+        self._starts, self._ends = array("q", [0]) * capacity, array("q", [0]) * capacity
+        self._count, self._row = 0, struct.Struct(f"{width}d")
+        self._rows = bytearray(self._row.size * (capacity + 1))  # Row 0 is before any segment.
+        self._latest = self._read(0)
+        # The requests of a batch or a queue all ask about the same few moments.
+        self._known: dict[int, Sequence[float]] = {}
 
-    def __len__(self) -> int:
-        return len(self._ends)
-
-    def add(self, start: int, end: int, amounts: Sequence[float]) -> None:
-        start = max(start, self.end)
-        self._starts.append(start)
-        self._ends.append(max(end, start))
-        self._totals.extend(list(map(add, self._totals[-self._width :], amounts)))
-        if len(self._ends) >= self._capacity:
+    def add(self, start: int, end: int, amounts: Iterable[float]) -> None:
+        start = self._starts[self._count] = max(start, self.end)
+        self.end = self._ends[self._count] = max(end, start)
+        self._count += 1
+        self._latest = tuple(map(add, self._latest, amounts))
+        self._row.pack_into(self._rows, self._count * self._row.size, *self._latest)
+        if self._count == len(self._ends):
             self._thin_out()
 
     def between(self, start: int, end: int) -> list[float]:
         return list(map(sub, self.at(end), self.at(start)))
 
-    @property
-    def end(self) -> int:
-        """Totals up to this time will not change."""
-        return self._ends[-1] if self._ends else 0
-
     def at(self, time: int) -> Sequence[float]:
-        row, width = bisect_right(self._ends, time), self._width
-        before = self._totals[row * width : (row + 1) * width]
-        if row == len(self._ends) or time <= self._starts[row]:
-            return before
-        share = (time - self._starts[row]) / (self._ends[row] - self._starts[row])
-        after = self._totals[(row + 1) * width : (row + 2) * width]
-        return [a + (b - a) * share for a, b in zip(before, after, strict=True)]
+        if time >= self.end:
+            return self._latest
+        if (totals := self._known.get(time)) is None:
+            index = bisect_right(self._ends, time, hi=self._count)
+            totals, start = self._read(index), self._starts[index]
+            if time > start:
+                share, after = (time - start) / (self._ends[index] - start), self._read(index + 1)
+                totals = [a + (b - a) * share for a, b in zip(totals, after, strict=True)]
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            self._known[time] = totals
+        return totals
+
+    def _read(self, row: int) -> Sequence[float]:
+        return self._row.unpack_from(self._rows, row * self._row.size)
 
     def _thin_out(self) -> None:
-        old, width = len(self._ends) // 4 * 2, self._width
-        self._starts[:old] = self._starts[0:old:2]
-        self._ends[:old] = self._ends[1:old:2]
-        kept = array("d")
-        for row in range(0, old, 2):
-            kept += self._totals[row * width : (row + 1) * width]
-        self._totals[: old * width] = kept
+        old = self._count // 4 * 2
+        firsts = [*range(0, old, 2), *range(old, self._count)]
+        for index, first in enumerate(firsts):
+            last = first + (first < old)
+            self._starts[index], self._ends[index] = self._starts[first], self._ends[last]
+            self._row.pack_into(self._rows, (index + 1) * self._row.size, *self._read(last + 1))
+        self._count = len(firsts)
 
 
 class Peaks:

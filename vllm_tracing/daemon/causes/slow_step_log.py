@@ -6,15 +6,19 @@ step that a request joined, and ended in the step that it left, with ordinary st
 
 from bisect import bisect_right
 from collections import defaultdict, deque
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_tracing.daemon.causes.slow_steps import Clue, Excess
+from vllm_tracing.daemon.causes.slow_steps import LATE, NO_CPU, Clue, Excess
 from vllm_tracing.daemon.causes.usage import RequestUsage
+from vllm_tracing.schema.causes import SLOW_STEPS
 
 _MOST_CLUES, _MOST_RUNS, _MOST_VISITS, _MOST_TRAITS = 2048, 16, 256, 1024
 _LEAST_STEPS = 8  # Of a run.
 _CALM_STEPS = 3  # So many ordinary steps end a run.
+# Seconds. Any worker of a busy host is a little late now and then, so that needs more.
+_LEAST_FOR_A_RANK, _LEAST_IF_ONLY_LATE = 0.025, 0.05
 
 
 class Trait(NamedTuple):
@@ -71,12 +75,13 @@ class SlowStepLog:
             runs.append(_Run(start, end, follows_calm=self._calm_steps >= _CALM_STEPS))
         runs[-1].end, runs[-1].steps, self._calm_steps = end, runs[-1].steps + 1, 0
 
-    def clues_between(self, start: int, end: int) -> dict[Clue, float]:
+    def clues_between(self, start: int, end: int, causes: Container[str]) -> dict[Clue, float]:
         """With the seconds of the steps that ended in the window."""
         seconds: dict[Clue, float] = defaultdict(float)
         first, last = (bisect_right(self._clues, t, key=lambda row: row[0]) for t in (start, end))
         for _, lost, clue in self._clues[first:last]:
-            seconds[clue] += lost
+            if clue.cause in causes:
+                seconds[clue] += lost
         return seconds
 
     @property
@@ -116,3 +121,26 @@ class SlowStepLog:
 
 def _present_in(visits: list[Visit]) -> set[Trait | RequestUsage]:
     return {visit.usage for visit in visits} | {trait for visit in visits for trait in visit.traits}
+
+
+def main_clues(clues: Mapping[Clue, float]) -> dict[str, Clue]:
+    """By cause, the one with most of that cause's time. The largest comes last."""
+    totals: dict[str, float] = defaultdict(float)
+    for clue, seconds in clues.items():
+        totals[clue.cause] += seconds
+    ranked = sorted(clues, key=clues.__getitem__)
+    return {clue.cause: clue for clue in ranked if clues[clue] > totals[clue.cause] / 2}
+
+
+def late_rank(clues: Mapping[Clue, float], times: Mapping[str, float]) -> int | None:
+    """The worker behind most of what a request with this ledger lost to slow steps."""
+    seconds: dict[int, float] = defaultdict(float)
+    for clue, lost in clues.items():
+        if clue.rank is not None and clue.engine is None:
+            seconds[clue.rank] += min(lost, times[clue.cause])
+    half = sum([times.get(cause, 0.0) for cause in SLOW_STEPS]) / 2
+    for rank, lost in seconds.items():
+        is_only_late = all(clue.cause in (LATE, NO_CPU) for clue in clues if clue.rank == rank)
+        if lost > max(half, _LEAST_IF_ONLY_LATE if is_only_late else _LEAST_FOR_A_RANK):
+            return rank
+    return None

@@ -41,18 +41,21 @@ class StepCurve:
     tile: int = 1  # A batch of over two tiles costs as much as whole ones.
 
     def seconds(self, work: Work) -> float:
-        tokens, context = work.tokens, work.context
-        if tokens > 2 * self.tile:
-            tokens += -tokens % self.tile
-        total = self.constant + self.per_sequence * work.sequences + self.per_token * tokens
-        total += self.per_attention * work.attention + self.per_context * context
-        if work.has_prefill:
+        return self.time(*work)
+
+    def time(
+        self, sequences: int, tokens: int, attention: float, context: float, has_prefill: bool
+    ) -> float:
+        padded = tokens + -tokens % self.tile if tokens > 2 * self.tile else tokens
+        total = self.constant + self.per_sequence * sequences + self.per_token * padded
+        total += self.per_attention * attention + self.per_context * context
+        if has_prefill:
             total += self.with_prefill + self.per_context_with_prefill * context
         for knee, slope in self.knees:
-            if tokens > knee:
-                total += slope * (tokens - knee)
+            if padded > knee:
+                total += slope * (padded - knee)
         for size, jump in self.jumps:
-            if work.tokens > size:
+            if tokens > size:
                 total += jump
         return total
 

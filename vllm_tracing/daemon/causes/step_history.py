@@ -5,36 +5,46 @@ differences of those totals. Steps are attributed only when a figure is needed o
 passed, so that the model has seen what came after them too.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
 from vllm_tracing.daemon.causes import lock_step
-from vllm_tracing.daemon.causes.attribution import Totals, attribute, for_room
+from vllm_tracing.daemon.causes.attribution import StepSplit, for_room
 from vllm_tracing.daemon.causes.baseline import Baseline
 from vllm_tracing.daemon.causes.finished_step import Batch, FinishedStep, Prefill
-from vllm_tracing.daemon.causes.holders import REMEMBERED, Accrual, Holders, Rate
+from vllm_tracing.daemon.causes.holders import Holders
 from vllm_tracing.daemon.causes.pipeline import Pipeline, between_ends
 from vllm_tracing.daemon.causes.series import Peaks, RunningTotals
 from vllm_tracing.daemon.causes.slow_steps import Evidence, Excess
 from vllm_tracing.daemon.causes.step_curve import Work
-from vllm_tracing.daemon.causes.step_model import StepModel
 from vllm_tracing.daemon.causes.step_timing import LOCK_STEP, ObservedStep, StepTimer, StepTiming
+from vllm_tracing.daemon.causes.step_totals import (
+    DECODE_DELAY,
+    DEVICE,
+    FOREVER,
+    LORA_DELAY,
+    ROOM_DELAY,
+    Rate,
+    Rates,
+    StepTotals,
+    Totals,
+)
 from vllm_tracing.daemon.causes.usage import (
     KEPT,
+    REMEMBERED,
     RUNNING,
     WAITING,
     Allocation,
     PrefillCost,
     RequestUsage,
+    prefills_within,
 )
 from vllm_tracing.schema.causes import SLOW_STEPS
 
-_NO_EXCESS = Excess.of({})
 _MOST_PENDING = 512
-_FOREVER = 1 << 62
+_SLOW_STEPS_IN_DETAIL, _PAUSES_IN_DETAIL = 8192, 1024
 
 
 class Costs(Struct, frozen=True):
@@ -54,24 +64,22 @@ class Occupancy(Struct, frozen=True):
 
 class StepHistory:
     def __init__(self, evidence: Evidence, on_timed: Callable[[StepTiming], None]) -> None:
+        self.settings: Mapping[str, Any] = {}
         self.timer, self.baseline = StepTimer(evidence), Baseline()
-        self.holders = Holders()
+        self.model, self.holders, self.totals = self.timer.model, Holders(), StepTotals()
+        self.between = self.totals.between
+        self.pauses = RunningTotals(1, _PAUSES_IN_DETAIL)
         self.ranks = [self]  # Those on this host with which it runs in lock step, itself included.
         self.prefill_costs: list[PrefillCost] = []  # In the order of their steps.
         self.largest_prefill = Peaks()  # Of `RequestUsage.prefill`.
-        self.most_members = self.longest_request = 1
+        self.most_members = 1
+        self.most_urgent = FOREVER  # The lowest `priority` value so far.
         self.has_tenants = False
         self.running = self.waiting = 0  # Requests, each counted once.
         self.waiting_for_lora = self.waiting_for_own_reason = 0  # Engine requests.
         self.last_problem: tuple[int, str] | None = None  # When the model last failed, and why.
-        # The sums of an `Attribution`'s rates.
-        self.decode, self.room, self.lora_slot = Accrual(), Accrual(), Accrual()
-        self._device, self._decode_delay = Accrual(), Accrual()
-        self._room_delay, self._lora_slot_delay = Accrual(), Accrual()
-        self._totals = RunningTotals(len(Totals._fields))
-        self._excess, self._pauses = RunningTotals(len(SLOW_STEPS)), RunningTotals(1)
-        # Of steps that deferred prefills: their time, and what their decoders added.
-        self._deferred, self._deferral = RunningTotals(2), ""
+        self.deferral = ""  # Why a step last left out the prefills under way.
+        self._excess = RunningTotals(len(SLOW_STEPS), _SLOW_STEPS_IN_DETAIL)
         self._on_timed = on_timed
         self._pipeline: Pipeline | None = None
         self._pending: list[FinishedStep] = []
@@ -80,18 +88,10 @@ class StepHistory:
         self._occupancy = Occupancy(0, 0, 0)
 
     def configure(self, settings: Mapping[str, Any]) -> None:
-        self.timer.settings = settings
+        self.settings = self.timer.settings = settings
         self.holders.configure(settings)
         stages = settings.get("pipeline_parallel_size", 1)
         self._pipeline = Pipeline(stages) if stages > 1 else None
-
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        return self.timer.settings
-
-    @property
-    def model(self) -> StepModel:
-        return self.timer.model
 
     def occupancy(self, now: int) -> Occupancy:
         then = self._occupancy
@@ -105,33 +105,34 @@ class StepHistory:
 
     def count(self, usage: RequestUsage, now: int, *, running: int = 0, waiting: int = 0) -> None:
         """Changes how many of the request's engine requests are in each state."""
-        before = usage.state
         usage.running += running
         usage.waiting += waiting
-        if (after := usage.state) != before:
+        before, after = (
+            usage.state,
+            WAITING if usage.waiting else RUNNING if usage.running else None,
+        )
+        if after != before:
             self.occupancy(now)
+            usage.state = after
             self.running += (after == RUNNING) - (before == RUNNING)
             self.waiting += (after == WAITING) - (before == WAITING)
 
     def admit(self, usage: RequestUsage, now: int, tokens: int, *, has_lora: bool) -> Allocation:
-        allocation = self.holders.admit(usage, now, tokens, has_lora=has_lora)
         self.count(usage, now, running=1)
-        self.most_members = max(self.most_members, usage.running)
-        return self._list(allocation)
+        return self._list(self.holders.admit(usage, now, tokens, has_lora=has_lora), usage.running)
 
     def park(self, usage: RequestUsage, now: int, tokens: int, why: str) -> Allocation:
-        allocation = self.holders.park(usage, now, tokens, why)
-        self.longest_request = max(self.longest_request, tokens)
-        self.most_members = max(self.most_members, usage.members)
-        # What kept blocks cost others comes too late for the span of their request.
-        return allocation if why == KEPT else self._list(allocation)
+        return self._list(self.holders.park(usage, now, tokens, why), usage.members)
 
-    def _list(self, allocation: Allocation) -> Allocation:
+    def _list(self, allocation: Allocation, members: int) -> Allocation:
         usage = allocation.usage
-        if isinstance(usage.allocations, list):
+        # What kept blocks cost others comes too late for the span of their request.
+        if allocation.parked != KEPT:
             usage.allocations.append(allocation)
-        else:
-            usage.allocations = [allocation]
+        if members > self.most_members:
+            self.most_members = members
+        if usage.priority < self.most_urgent:
+            self.most_urgent = usage.priority
         self.has_tenants = self.has_tenants or usage.tenant is not None
         return allocation
 
@@ -190,15 +191,15 @@ class StepHistory:
             self.flush(end - lock_step.UNKNOWN_YET)
 
     def paused(self, start: int, end: int) -> None:
-        self._pauses.add(start, end, [(end - start) / 1e9])
+        self.pauses.add(start, end, [(end - start) / 1e9])
 
     def waited_without_steps(self, start: int, end: int, reason: str) -> None:
         """Requests that do not run held the room that the queue needed."""
         self.flush()
         held, waiting = self.holders.held(), max(self.waiting - self.waiting_for_own_reason, 0)
         each, per_token = room = for_room(reason, (end - start) / 1e9, held)
-        self.room.add(start, end, room, held.progress)
-        self._room_delay.add(start, end, Rate(each * waiting, per_token * waiting), held.progress)
+        rates = Rates(room=room, room_delay=Rate(each * waiting, per_token * waiting))
+        self.totals.add(start, end, Totals(), rates, held.progress)
 
     def arrived_during_steps(self, start: int, end: int) -> None:
         """A request waited this long before the scheduler took it in, which those steps caused."""
@@ -214,66 +215,42 @@ class StepHistory:
         if self._pending and now - self._pending[0].end > self.timer.patience:
             self.flush(now - lock_step.UNKNOWN_YET)
 
-    def flush(self, until: int = _FOREVER) -> None:
+    def flush(self, until: int = FOREVER) -> None:
         """Attributes every step so far. In lock step, only those that ended by `until`."""
-        if len(self.ranks) == 1:
+        if len(self.ranks) > 1:
+            counts = lock_step.join([rank._pending for rank in self.ranks], until)
+            for rank, count in zip(self.ranks, counts, strict=True):
+                if count:
+                    rank._attribute_pending(count)
+        elif self._pending:
             self._attribute_pending(len(self._pending))
-            return
-        counts = lock_step.join([rank._pending for rank in self.ranks], until)
-        for rank, count in zip(self.ranks, counts, strict=True):
-            rank._attribute_pending(count)
 
-    def between(self, start: int, end: int) -> Totals:
-        return Totals._make(self._totals.between(start, end))
+    def excess_between(self, start: int, end: int) -> dict[str, float]:
+        """Of slow steps, by cause."""
+        return (
+            Excess(self._excess.between(start, end)).by_cause() if start < self._excess.end else {}
+        )
 
-    def excess_between(self, start: int, end: int) -> Excess:
-        """Of slow steps."""
-        if start >= self._excess.end:
-            return _NO_EXCESS
-        return Excess(self._excess.between(start, end))
-
-    def paused_between(self, start: int, end: int) -> float:
-        return self._pauses.between(start, end)[0] if start < self._pauses.end else 0.0
-
-    def deferred_between(self, start: int, end: int) -> tuple[str, float, float]:
-        """Why steps left out running prefills, their time, and their part of `Totals.decode`."""
-        is_over = start >= self._deferred.end
-        seconds, decode = (0.0, 0.0) if is_over else self._deferred.between(start, end)
-        return self._deferral, seconds, decode
-
-    def costs_of(self, usage: RequestUsage) -> Costs:
+    def costs_of(self, usage: RequestUsage, only: Iterable[Allocation] | None = None) -> Costs:
         """So far, if it still runs."""
-        listed = self._costs(usage.allocations)
-        return Costs(usage.device + listed.device, usage.delayed_others + listed.delayed_others)
-
-    def _costs(self, allocations: Iterable[Allocation]) -> Costs:
-        device = delay = 0.0
-        for one in allocations:
-            end = one.end or _FOREVER
-            device += self._device.of(one, one.decodes_from, end)
-            delay += self._decode_delay.of(one, one.decodes_from, end)
-            delay += self._room_delay.of(one, one.start, end)
+        device, delay, accrued = usage.device, usage.delayed_others, self.totals.accrued
+        for one in usage.allocations if only is None else only:
+            device += accrued(DEVICE, one)
+            delay += accrued(DECODE_DELAY, one) + accrued(ROOM_DELAY, one)
             if one.has_lora:
-                delay += self._lora_slot_delay.of(one, one.start, end)
+                delay += accrued(LORA_DELAY, one)
         return Costs(max(device, 0.0), max(delay, 0.0))
 
     def _sum_up_old_entries(self, usage: RequestUsage) -> None:
         """A streaming-input session adds entries for as long as it lasts."""
-        usage.prefill_costs = list(usage.prefill_costs[len(usage.prefill_costs) // 2 :])
+        del usage.prefill_costs[: len(usage.prefill_costs) // 2]
         until = usage.prefill_costs[0].start
         old = {one for one in usage.allocations if one.end is not None and one.end <= until}
-        costs = self._costs(old)
-        usage.device += costs.device
-        usage.delayed_others += costs.delayed_others
+        costs = self.costs_of(usage, old)
+        usage.device, usage.delayed_others = costs.device, costs.delayed_others
         usage.allocations = [one for one in usage.allocations if one not in old]
 
-    def prefills_since(self, time: int) -> int:
-        """The index of the first cost whose step ended after `time`."""
-        return bisect_right(self.prefill_costs, time, key=lambda cost: cost.end)
-
     def _attribute_pending(self, count: int) -> None:
-        if not count:
-            return
         steps, self._pending = self._pending[:count], self._pending[count:]
         timings = self.timer.judge([self._observed(step) for step in steps])
         for step, timing in zip(steps, timings, strict=True):
@@ -288,28 +265,15 @@ class StepHistory:
         )
 
     def _attribute(self, step: FinishedStep, timing: StepTiming) -> None:
-        start, end = self._add_excess(step, timing), timing.end
-        found = attribute(step, timing, start, self._late_delay)
-        self._late_delay = 0.0
-        if timing.problem is not None and (found.totals.unpriced or found.totals.unsplit):
+        start = self._add_excess(step, timing)
+        split = StepSplit(step, timing, start)
+        totals, rates, self._late_delay = split.totals(), split.rates(self._late_delay), 0.0
+        self.totals.add(start, timing.end, totals, rates, step.held.progress)
+        self.deferral = step.deferral or self.deferral
+        if timing.problem is not None and (totals.unpriced or totals.unsplit):
             self.last_problem = step.end, timing.problem
-        self._totals.add(start, end, found.totals)
-        if step.deferral is not None:
-            self._deferral = step.deferral
-            seconds = timing.seconds - found.totals.unpriced - found.totals.prefill
-            self._deferred.add(start, end, (seconds, found.totals.decode))
-        for accrual, rate in (
-            (self._device, found.device),
-            (self.decode, found.decode),
-            (self._decode_delay, found.decode_delay),
-            (self.room, found.room),
-            (self._room_delay, found.room_delay),
-            (self.lora_slot, found.lora_slot),
-            (self._lora_slot_delay, found.lora_slot_delay),
-        ):
-            accrual.add(start, end, rate, step.held.progress)
-        if found.prefills:
-            self._keep(found.prefills, own=len(step.batch.prefills))
+        if split.prefill_costs:
+            self._keep(split.prefill_costs, own=len(step.batch.prefills))
         self._on_timed(timing)
 
     def _add_excess(self, step: FinishedStep, timing: StepTiming) -> int:
@@ -328,17 +292,14 @@ class StepHistory:
 
     def _keep(self, costs: list[PrefillCost], own: int) -> None:
         for cost in costs[:own]:
-            usage = cost.usage
-            if isinstance(usage.prefill_costs, list):
+            if not (usage := cost.usage).is_closed:
                 usage.prefill_costs.append(cost)
                 if len(usage.prefill_costs) > REMEMBERED:
                     self._sum_up_old_entries(usage)
-            elif not usage.is_closed:
-                usage.prefill_costs = [cost]
         self.largest_prefill.add(costs[0].end, max([cost.usage.prefill for cost in costs]))
         self.prefill_costs += costs
         if len(self.prefill_costs) > REMEMBERED:
-            del self.prefill_costs[: len(self.prefill_costs) - REMEMBERED * 3 // 4]
+            del self.prefill_costs[: len(self.prefill_costs) - REMEMBERED * 15 // 16]
 
     def _attribute_late_arrivals(self) -> None:
         arrivals, self._late_arrivals = self._late_arrivals, []
@@ -346,12 +307,11 @@ class StepHistory:
             if self._pending and end > self._pending[0].start:
                 self._late_arrivals.append((start, end, was_counted))
                 continue
-            totals, slow = self.between(start, end), sum(self.excess_between(start, end))
+            totals, slow = self.totals.between(start, end), self.excess_between(start, end)
             # While it counted as running, the prefills and the decoders were blamed already.
             blamed = totals.prefill + was_counted * totals.decode
-            self._late_delay += max((end - start) / 1e9 - slow - blamed, 0)
-            if not was_counted:
-                first = self.prefills_since(start)
+            self._late_delay += max((end - start) / 1e9 - sum(slow.values()) - blamed, 0)
+            if totals.prefill and not was_counted:
                 # In a step with very many prefills, each has next to no share.
-                for cost in self.prefill_costs[first : first + 16]:
+                for cost in prefills_within(self.prefill_costs, start, end)[:16]:
                     cost.usage.delayed_others += cost.share * cost.part_within(start, end)

@@ -1,18 +1,20 @@
 """What a request takes of one engine: the prefills that it runs, and the room that it holds."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from operator import attrgetter
+
+from msgspec import Struct
 
 from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID
 
 RUNNING, WAITING = "running", "waiting"
 # Why a request that does not run holds KV blocks. An idle session holds its slot too.
 LOADING, KEPT, IDLE = "loading", "kept", "idle"
+# How many past prefills and allocations are remembered, and so can be named as a culprit.
+REMEMBERED = 8192
 
-
-_START, _END = attrgetter("start"), attrgetter("end")
+START, END = attrgetter("start"), attrgetter("end")
 
 
 class RequestUsage:
@@ -25,47 +27,36 @@ class RequestUsage:
     tenant: str | None = None
     priority = arrival = 0
     running = waiting = 0  # Its engine requests in each state.
+    state: str | None = None  # It ends with the last of them, so it waits while any of them does.
     members = 0  # All of its engine requests so far.
     prefill = 0.0  # The most that its prefills can have cost any one other request.
     delayed_others = 0.0  # Seconds that its prefills cost all others.
     device = 0.0  # Device time of its prefills, and of allocations dropped from the list.
-    prefill_costs: "list[PrefillCost] | tuple[()]" = ()
-    allocations: "list[Allocation] | tuple[()]" = ()
     is_closed = False
 
     def __init__(self, key: str) -> None:
         self.key = key  # A join key or a request key.
         # The same on every engine: the id of its `llm_request`, if it has one.
         self.identity = key if key[REQUEST_SPAN_ID] == NO_SPAN else key[REQUEST_SPAN_ID]
+        self.prefill_costs: list[PrefillCost] = []
+        self.allocations: list[Allocation] = []
 
     def close(self) -> None:
         """Leaves only its name. Its entries refer back to it, and cycles are slow to be freed."""
-        self.prefill_costs = self.allocations = ()
+        self.prefill_costs.clear()
+        self.allocations.clear()
         self.is_closed = True
-
-    def prefills_within(self, start: int, end: int) -> Iterator[tuple["PrefillCost", float]]:
-        """Each with the part of its step that falls in the window."""
-        first = bisect_right(self.prefill_costs, start, key=_END)
-        for index in range(first, len(self.prefill_costs)):
-            cost = self.prefill_costs[index]
-            if cost.start >= end:
-                return
-            yield cost, cost.part_within(start, end)
 
     def allocations_within(self, start: int, end: int) -> Sequence["Allocation"]:
         """At least those that overlap the window. A session's are many, and follow each other."""
-        first = bisect_right(self.allocations, start, key=_START)
-        last = bisect_right(self.allocations, end, key=_START)
+        if len(self.allocations) == 1:
+            return self.allocations
+        first = bisect_right(self.allocations, start, key=START)
+        last = bisect_right(self.allocations, end, key=START)
         return self.allocations[max(first - 1, 0) if self.members == 1 else 0 : last]
 
-    @property
-    def state(self) -> str | None:
-        """A request ends with its last engine request, so it waits while any of them does."""
-        return WAITING if self.waiting else RUNNING if self.running else None
 
-
-@dataclass(slots=True)
-class PrefillCost:
+class PrefillCost(Struct):
     """One request's prefill in one step. Amounts are seconds."""
 
     start: int
@@ -81,28 +72,30 @@ class PrefillCost:
     decoders_added: float = 0.0
 
     def part_within(self, start: int, end: int) -> float:
+        if start <= self.start < self.end <= end:
+            return 1.0
         overlap = min(end, self.end) - max(start, self.start)
         return overlap / (self.end - self.start) if overlap > 0 else 0.0
 
 
-@dataclass(slots=True, eq=False)
-class Allocation:
+def prefills_within(costs: list[PrefillCost], start: int, end: int) -> list[PrefillCost]:
+    """Those whose step overlaps the window, of `costs` in the order of their steps."""
+    if not costs or costs[-1].end <= start:
+        return []
+    return costs[bisect_right(costs, start, key=END) : bisect_right(costs, end - 1, key=START)]
+
+
+class Allocation(Struct, eq=False):
     """A time in which an engine request holds KV blocks: among the running, or `parked`."""
 
     usage: RequestUsage
     start: int
     offset: float  # With `slope` it gives the request's length: see `holders`.
-    has_lora: bool
+    has_lora: bool = False
     slope: float = 1.0
+    parked: str | None = None
+    has_slot: bool = True
     # If it outgrew a sliding window while it ran: when, and its offset until then.
     within_window: tuple[int, float] | None = None
     decodes_from: int | None = None
     end: int | None = None
-    parked: str | None = None
-
-    @property
-    def has_slot(self) -> bool:
-        return self.parked is None or self.parked == IDLE
-
-    def decoding_since(self, time: int) -> int | None:
-        return None if self.decodes_from is None else max(self.decodes_from, time)

@@ -1,25 +1,27 @@
 """From a request's ledger to its verdict: the cause that matters, and its culprit if it has one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Container, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vllm_tracing.daemon.causes import blame
-from vllm_tracing.daemon.causes.baseline import Baseline
-from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE, Shares, Window
-from vllm_tracing.daemon.causes.ledger import FOR_ROOM, FOR_STEPS, Ledger, queue_causes, total_of
+from vllm_tracing.daemon.causes.baseline import EndedRequest
+from vllm_tracing.daemon.causes.blame import QUEUE_FOR_LIMITS, Interference, KnownShares, Share
+from vllm_tracing.daemon.causes.ledger import Ledger, total_of
+from vllm_tracing.daemon.causes.slow_step_log import late_rank
+from vllm_tracing.daemon.causes.slow_steps import Clue
+from vllm_tracing.daemon.causes.step_history import StepHistory
 from vllm_tracing.daemon.causes.usage import RequestUsage
-from vllm_tracing.schema.causes import (
-    OWN_WORK,
-    ROUTINE,
-    SHARED_STEPS,
-    SLOW_STEPS,
-    threshold,
-    time_lost,
-)
+from vllm_tracing.schema.causes import OWN_WORK, ROUTINE, SHARED_STEPS, SLOW_STEPS, threshold
+from vllm_tracing.schema.verdict import Verdict
 
+PRIORITY = "queue_priority"
+# A culprit's share is at least this much of what the victim lost to that kind of delay.
+CULPRIT_SHARE = 1 / 3
 # Below this, timing noise could pass for a culprit.
 _LEAST_BLAME = 0.01
 # A tenant is a culprit if it caused this much of a loss, or far more of it than it usually does.
@@ -28,281 +30,216 @@ _TENANT_SHARE = 2 / 3
 _DECODER_SHARE = 0.2
 # Seconds. A busy host's jitter takes less.
 _LEAST_STALL = 0.25
-
-PRIORITY = "queue_priority"
-_FILLING_STEPS = ("others_prefill", *queue_causes(FOR_STEPS))
-_TAKING_ROOM = tuple(queue_causes(FOR_ROOM))
 # With more than this share of a request unaccounted for, its own work is not known.
 _MOST_UNKNOWN = 0.1
-_LIMITS = (*queue_causes(FOR_STEPS), *_TAKING_ROOM)
+_OWN_WORK, _SLOW_STEPS = frozenset(OWN_WORK), frozenset(SLOW_STEPS)
 
 
 class Blame(NamedTuple):
     cause: str
+    causes: Sequence[str]  # All that its share is a part of. `cause` is the largest.
     seconds: float  # Its own share.
-    usage: RequestUsage | None  # None if only a tenant's requests together are to blame.
     tenant: str | None
+    usage: RequestUsage | None = None  # None if only a tenant's requests together are to blame.
     tokens: int = 0  # Its prefill tokens in the steps that they shared.
-    causes: Sequence[str] = ()  # All that its share is a part of. `cause` is the largest.
     parked: str | None = None  # Why it held room without running, if that was most of its share.
 
 
-class Causes(Struct):
+class Finding(Struct, gc=False):
     """Why a request took as long as it did. Amounts are seconds."""
 
-    seconds: float
-    times: dict[str, float]
-    until_first_token: dict[str, float]
-    name: str | None = None
-    first_token_name: str | None = None
-    slowdown: float | None = None
+    verdict: Verdict  # With its figures and names. `disclosure` adds the culprit and the words.
+    ledger: Ledger
+    history: StepHistory | None = None  # Of the last engine that it ran on.
+    tenant: str | None = None
+    own_work: float = 0.0
     unusual: str | None = None  # The largest cause whose loss was unusual.
+    stall: str | None = None  # Its main cause if that is slow steps: a fault, however usual.
     culprit: Blame | None = None
-    shared_by: int | None = None  # How many caused the unusual loss, if there is no culprit.
-    by_own_tenant: bool = False  # Its own tenant's other requests caused most of that.
-    slow_while_waiting: float = 0.0
+    by_own_tenant: bool = False  # Its own tenant's other requests caused most of the unusual loss.
     passed_over: float = 0.0  # The share of its waits that went to later, more urgent requests.
-    device_time: float | None = None
-    delayed_others: float | None = None
-    unpriced: str | None = None  # Why the step model could not price some of its steps.
-
-    @property
-    def lost(self) -> float:
-        return time_lost(self.times)
-
-    @property
-    def own_work(self) -> float:
-        return total_of(self.times, OWN_WORK)
-
-    def is_tripled_by(self, lost: float) -> bool:
-        return lost >= 2 * self.own_work
-
-    @property
-    def is_unusual(self) -> bool:
-        return self.unusual is not None
-
-    @property
-    def stall(self) -> str | None:
-        """Its main cause, if that is slow steps. They are a fault however often they come."""
-        name = self.name or ""
-        return name if name in SLOW_STEPS and self.times[name] >= _LEAST_STALL else None
+    clues: Mapping[Clue, float] | None = None  # To its slow steps.
 
     @property
     def is_notable(self) -> bool:
         return bool(self.culprit or self.unusual or self.stall)
 
 
-class _Interference(NamedTuple):
-    """One kind of delay that other requests can cause."""
-
-    causes: Sequence[str]
-    most: Callable[[], float]  # A quick upper bound for any one request's share.
-    shares: Callable[[], Shares]
-    sharers: Callable[[], int]  # How many requests have a share.
-
-
-class _Tenants(NamedTuple):
-    own: str | None
-    baseline: Baseline | None
-    began: int
-    are_known: bool  # Whether any of the engine's requests has had one.
-
-    def stands_out(self, tenant: str, share: float, *, is_routine: bool, is_news: bool) -> bool:
-        """On a busy server some tenant always causes a third of each loss. That is no news."""
-        usual = self.baseline.usual_share(tenant, self.began) if self.baseline else None
-        is_more_than_usual = usual is not None and share >= (3 if is_routine else 2) * usual
-        is_most = share >= _TENANT_SHARE
-        if is_routine:
-            return is_most and is_more_than_usual
-        return is_most or (is_more_than_usual and is_news)
-
-
 def decide(
-    ledger: Ledger,
-    *,
-    start: int,
-    end: int,
-    tenant: str | None,
-    delayed_others: float | None,
-    baseline: Baseline | None,
-    api_shares: Mapping[str, Shares],
-) -> Causes:
-    """`api_shares` are by cause, for those outside the engine."""
-    seconds = (end - start) / 1e9
-    verdict = Causes(seconds, ledger.times, ledger.until_first_token)
-    verdict.slow_while_waiting, verdict.delayed_others = ledger.slow_while_waiting, delayed_others
+    verdict: Verdict, ledger: Ledger, history: StepHistory | None, tenant: str | None
+) -> Finding:
+    """`verdict` comes with the request's costs, and is filled in."""
+    times, seconds = ledger.times, ledger.seconds
+    verdict.ledger, verdict.ttft_ledger = times, ledger.until_first_token
+    finding = Finding(verdict, ledger, history, tenant, own_work := total_of(times, OWN_WORK))
+    if sum(times.values()) - own_work >= max(threshold(seconds), _LEAST_BLAME):
+        _look_into_losses(finding)
+    _name(finding)
+    if own_work and times.get("unknown", 0.0) + ledger.unsplit <= _MOST_UNKNOWN * seconds:
+        verdict.slowdown = max(seconds / own_work, 1.0)
+    if history is not None:
+        ended = EndedRequest(seconds, times, tenant, verdict.delayed_others or 0.0)
+        history.baseline.add(ledger.end, ended)
+        if ledger.unpriced + ledger.unsplit and history.last_problem:
+            when, problem = history.last_problem
+            verdict.unpriced = problem if when >= ledger.start else None
+        if not _SLOW_STEPS.isdisjoint(times):
+            finding.clues = history.timer.slow_steps.clues_between(ledger.start, ledger.end, times)
+            verdict.slow_step_rank = late_rank(finding.clues, times)
+    return finding
+
+
+def _name(finding: Finding) -> None:
+    verdict, times, early = finding.verdict, finding.ledger.times, finding.ledger.until_first_token
     # Steps that the model cannot price were shared too.
-    routine = (*ROUTINE, "unknown") if ledger.unpriced else ROUTINE
-    losses = _losses(ledger)
-    if sum(losses.values()) >= max(threshold(seconds), _LEAST_BLAME):
-        kinds = _interferences(ledger, verdict, api_shares)
-        losses = _losses(ledger)
-        unsure = _find_unusual(verdict, losses, start, baseline)
-        tenants = _Tenants(
-            tenant, baseline, start, any(w.history.has_tenants for w in ledger.windows)
-        )
-        for kind in kinds:
-            _look_for_culprit(verdict, kind, ledger.caused_by_others(kind.causes), tenants)
-        # Beside a far larger slow step, a name would be read as the cause of that step.
-        slow = ledger.total(SLOW_STEPS) + ledger.slow_while_waiting
-        if verdict.culprit is not None and verdict.culprit.seconds < CULPRIT_SHARE * slow:
-            verdict.culprit = None
-        if verdict.culprit is not None:
-            verdict.shared_by = None
-            if verdict.culprit.cause in unsure:
-                verdict.unusual = verdict.unusual or verdict.culprit.cause
-    if baseline is not None:
-        baseline.add(
-            end, seconds=seconds, losses=losses, tenant=tenant, delayed_others=delayed_others or 0.0
-        )
-    _name(verdict, routine, own := verdict.own_work)
-    unknown = ledger.times.get("unknown", 0.0) + ledger.unsplit
-    if own and unknown <= _MOST_UNKNOWN * seconds:
-        verdict.slowdown = max(seconds / own, 1.0)
-    return verdict
-
-
-def _name(verdict: Causes, routine: Sequence[str], own_work: float) -> None:
-    notable = {verdict.unusual, *(verdict.culprit.causes if verdict.culprit else ())}
-    times, tripling = verdict.times, 2 * own_work
+    routine = (*ROUTINE, "unknown") if finding.ledger.unpriced else ROUTINE
+    notable = (finding.unusual, *finding.culprit.causes) if finding.culprit else (finding.unusual,)
+    tripling = 2 * finding.own_work
     quiet = [c for c in routine if c not in notable and times.get(c, 0.0) < tripling]
-    verdict.name = _main_cause(times, quiet)
+    verdict.cause = name = _main_cause(times, quiet)
+    if name in _SLOW_STEPS and times[name] >= _LEAST_STALL:
+        finding.stall = name
     # Before the first token, sharing is the main cause only if it took longer than its own work.
-    early = verdict.until_first_token
-    own, shared = total_of(early, OWN_WORK), total_of(early, routine)
-    verdict.first_token_name = _main_cause(early, routine if shared <= own else ())
+    is_quiet = total_of(early, routine) <= total_of(early, OWN_WORK)
+    verdict.ttft_cause = _main_cause(early, routine if is_quiet else ())
 
 
-def _main_cause(times: Mapping[str, float], quiet: Sequence[str]) -> str | None:
+def _main_cause(times: Mapping[str, float], quiet: Container[str]) -> str | None:
     """The largest loss that matters and is not `quiet`, or else most of its own work."""
-    matters = threshold(sum(times.values()))
-    losses = [c for c in times if c not in OWN_WORK and c not in quiet and times[c] >= matters]
-    candidates = losses or [cause for cause in times if cause in OWN_WORK] or times
-    return max(candidates, key=times.__getitem__) if candidates else None
+    ranked, own = sorted(times, key=times.__getitem__, reverse=True), None
+    for cause in ranked:
+        if cause in _OWN_WORK:
+            own = own or cause
+        elif cause not in quiet:
+            if times[cause] >= threshold(sum(times.values())):
+                return cause
+            if own:
+                break
+    return own or next(iter(ranked), None)
 
 
-def _losses(ledger: Ledger) -> dict[str, float]:
-    return {cause: time for cause, time in ledger.times.items() if cause not in OWN_WORK}
+def _look_into_losses(finding: Finding) -> None:
+    verdict, ledger = finding.verdict, finding.ledger
+    kinds = [blame.FillingSteps(ledger.windows), blame.TakingRoom(ledger.windows)]
+    if overtakers := _overtakers(finding, kinds):
+        kinds.append(KnownShares(PRIORITY, overtakers))
+    kinds.append(blame.Decoding(ledger.windows))
+    kinds += [KnownShares(cause, shares) for cause, shares in ledger.shares.items()]
+    unsure = _find_unusual(finding)
+    found = [culprit for kind in kinds if (culprit := _culprit(finding, kind))]
+    culprit = max(found, key=attrgetter("seconds"), default=None)
+    # Beside a far larger slow step, a name would be read as the cause of that step.
+    if culprit and culprit.seconds >= CULPRIT_SHARE * (
+        ledger.total(SLOW_STEPS) + ledger.slow_while_waiting
+    ):
+        finding.culprit, verdict.shared_by = culprit, None
+        if culprit.cause in unsure:
+            finding.unusual = finding.unusual or culprit.cause
+    verdict.unusual = finding.unusual is not None
 
 
-def _find_unusual(
-    verdict: Causes, losses: dict[str, float], start: int, baseline: Baseline | None
-) -> list[str]:
+def _find_unusual(finding: Finding) -> list[str]:
     """Returns the causes that a young engine has nothing to compare with."""
-    unsure = []
-    for cause in sorted(losses, key=losses.__getitem__, reverse=True):
-        if losses[cause] < threshold(verdict.seconds):
+    ledger, history, unsure = finding.ledger, finding.history, []
+    times, matters = ledger.times, threshold(ledger.seconds)
+    for cause in sorted(times, key=times.__getitem__, reverse=True):
+        if history is None or times[cause] < matters:
             break
-        if baseline is None or cause in ("unknown", "queue_unknown"):
+        if cause in _OWN_WORK or cause in ("unknown", "queue_unknown"):
             continue
         # Any server's batches grow and shrink, so this is news only once it doubles the time.
-        if cause == "others_decode" and losses[cause] < verdict.own_work:
+        if cause == "others_decode" and times[cause] < finding.own_work:
             continue
-        is_unusual = baseline.is_unusual(cause, losses[cause], verdict.seconds, start)
+        is_unusual = history.baseline.is_unusual(cause, times[cause], ledger.seconds, ledger.start)
         # Only sharing steps is normal on any server.
         if is_unusual or (is_unusual is None and cause not in SHARED_STEPS):
-            verdict.unusual = cause
+            finding.unusual = cause
             break
         if is_unusual is None:
             unsure.append(cause)
     return unsure
 
 
-def _interferences(
-    ledger: Ledger, verdict: Causes, api_shares: Mapping[str, Shares]
-) -> list[_Interference]:
-    windows = ledger.windows
-    waits = [window for window in windows if window.waits]
-    kinds = [
-        _Interference(
-            _FILLING_STEPS,
-            lambda: blame.most_for_filling_steps(windows),
-            lambda: blame.for_filling_steps(windows),
-            lambda: blame.count_filling_steps(windows),
-        ),
-        _Interference(
-            _TAKING_ROOM,
-            lambda: blame.most_for_taking_room(waits),
-            lambda: blame.for_taking_room(waits),
-            lambda: blame.count_taking_room(waits),
-        ),
-    ]
-    by_priority = waits and waits[0].history.settings.get("scheduling_policy") == "priority"
-    if by_priority and (waited := ledger.total(_LIMITS)) >= threshold(verdict.seconds):
-        kinds = _with_overtakers_apart(ledger, kinds, waits[0])
-        verdict.passed_over = ledger.total([PRIORITY]) / waited
-    runs = [window for window in windows if not window.waits]
-    decoding = _Interference(
-        ("others_decode",),
-        lambda: blame.most_for_decoding(runs),
-        lambda: blame.for_decoding(runs),
-        lambda: blame.count_decoding(runs),
-    )
-    return [*kinds, decoding, *(_known([cause], shares) for cause, shares in api_shares.items())]
+def _overtakers(finding: Finding, kinds: Sequence[Interference]) -> list[Share]:
+    """What it waited for requests that came later and were more urgent is a cause of its own.
 
-
-def _known(causes: Sequence[str], shares: Shares) -> _Interference:
-    return _Interference(causes, lambda: float("inf"), lambda: shares, shares.__len__)
-
-
-def _with_overtakers_apart(
-    ledger: Ledger, kinds: list[_Interference], wait: Window
-) -> list[_Interference]:
-    """What it waited for requests that came later and were more urgent is a cause of its own."""
-    overtakers: Shares = {}
-    rest = []
+    Takes that out of the ledger and out of the shares of `kinds`.
+    """
+    ledger, overtakers = finding.ledger, []
+    wait = next((window for window in ledger.windows if window.waits), None)
+    if wait is None or wait.history.settings.get("scheduling_policy") != "priority":
+        return []
+    could_be_passed = any(rank.most_urgent < wait.usage.priority for rank in wait.history.ranks)
+    waited = ledger.total(QUEUE_FOR_LIMITS)
+    if not could_be_passed or waited < threshold(ledger.seconds):
+        return []
     for kind in kinds:
-        shares, moved = kind.shares(), 0.0
-        for identity, share in shares.items():
+        moved = 0.0
+        for share in kind.shares:
             if blame.overtakes(share.usage, wait.usage):
-                passed = overtakers.setdefault(identity, replace(share, seconds=0.0))
-                passed.seconds += share.while_waiting
-                moved += share.while_waiting
-                share.seconds, share.while_waiting = share.seconds - share.while_waiting, 0.0
+                overtakers.append(
+                    passed := replace(share, seconds=share.seconds * share.while_waiting)
+                )
+                share.seconds, moved = share.seconds - passed.seconds, moved + passed.seconds
         ledger.move(moved, [cause for cause in kind.causes if cause != "others_prefill"], PRIORITY)
-        rest.append((kind.causes, shares))
     # A flood of them holds only some of the room, yet takes every place that comes free.
-    held, limited = ledger.total([PRIORITY]), ledger.total(_LIMITS)
-    if held and (more := ledger.move(blame.time_passed_over(wait) - held, _LIMITS, PRIORITY)):
-        for share in overtakers.values():
+    held, limited = ledger.total([PRIORITY]), ledger.total(QUEUE_FOR_LIMITS)
+    missing = blame.time_passed_over(wait) - held if held else 0.0
+    if more := ledger.move(missing, QUEUE_FOR_LIMITS, PRIORITY):
+        for share in overtakers:
             share.seconds *= 1 + more / held
-        for share in (share for _, shares in rest for share in shares.values()):
-            share.seconds -= share.while_waiting * more / limited
-    return [*(_known(*kind) for kind in rest), _known((PRIORITY,), overtakers)]
+        for share in (share for kind in kinds for share in kind.shares if share.while_waiting):
+            share.seconds *= 1 - more / limited
+    finding.passed_over = ledger.total([PRIORITY]) / waited
+    return overtakers
 
 
-def _look_for_culprit(verdict: Causes, kind: _Interference, lost: float, tenants: _Tenants) -> None:
-    enough = max(threshold(verdict.seconds), CULPRIT_SHARE * lost, _LEAST_BLAME)
-    is_decoding = "others_decode" in kind.causes
-    if is_decoding:
-        # Any neighbour adds some seconds to a long answer, by adding a little to every step.
-        enough = max(enough, _DECODER_SHARE * verdict.seconds)
+def _culprit(finding: Finding, kind: Interference) -> Blame | None:
+    """With none, it notes how many requests shared in an unusual loss, and whose they were."""
+    ledger, is_decoding = finding.ledger, isinstance(kind, blame.Decoding)
+    lost = ledger.caused_by_others(kind.causes)
+    # Any neighbour adds some seconds to a long answer, by adding a little to every step.
+    least = _DECODER_SHARE * ledger.seconds if is_decoding else 0.0
+    enough = max(threshold(ledger.seconds), CULPRIT_SHARE * lost, _LEAST_BLAME, least)
     if lost < enough:
-        return
-    cause = max(kind.causes, key=lambda cause: verdict.times.get(cause, 0.0))
-    is_unusual = verdict.unusual in kind.causes
-    if is_unusual and lost >= verdict.times.get(cause, 0.0) / 2:
-        verdict.shared_by = kind.sharers() or None
+        return None
+    cause = max(kind.causes, key=lambda cause: ledger.times.get(cause, 0.0))
+    is_unusual = finding.unusual in kind.causes
+    if is_unusual and lost >= ledger.times[cause] / 2:
+        finding.verdict.shared_by = kind.sharers() or None
     # Sharing steps with the largest tenant is routine. Waiting for its room is not.
-    is_routine = kind.causes[0] in SHARED_STEPS and not is_unusual
-    is_routine = is_routine and not verdict.is_tripled_by(lost)
-    may_be_a_tenant = tenants.are_known and not (is_decoding and is_routine)
-    if not may_be_a_tenant and kind.most() < enough:
-        return
-    shares = kind.shares()
-    found = None
-    if (share := blame.largest(shares)) is not None and share.seconds >= enough:
-        usage, seconds = share.usage, min(share.seconds, lost)
-        parked = share.parked if share.while_parked > share.seconds / 2 else None
-        found = Blame(cause, seconds, usage, usage.tenant, share.tokens, kind.causes, parked)
-    elif may_be_a_tenant and (largest := blame.largest_tenant(shares)) is not None:
-        tenant, seconds = largest
-        part, is_news = seconds / lost, is_unusual or kind.causes[0] not in SHARED_STEPS
-        if tenant == tenants.own:
-            verdict.by_own_tenant |= is_unusual and part >= _TENANT_SHARE
-        elif seconds >= enough and tenants.stands_out(
-            tenant, part, is_routine=is_routine, is_news=is_news
-        ):
-            found = Blame(cause, min(seconds, lost), None, tenant, causes=kind.causes)
-    if found is not None and (verdict.culprit is None or found.seconds > verdict.culprit.seconds):
-        verdict.culprit = found
+    is_news = is_unusual or kind.causes[0] not in SHARED_STEPS
+    is_routine = not is_news and lost < 2 * finding.own_work
+    if kind.most() >= enough:
+        identity, seconds = _largest(kind.shares, attrgetter("usage.identity"))
+        if seconds >= enough:
+            own = [share for share in kind.shares if share.usage.identity == identity]
+            usage, tokens = own[0].usage, sum([share.tokens for share in own])
+            why, while_parked = _largest(own, attrgetter("parked"))
+            parked = why if while_parked > seconds / 2 else None
+            return Blame(
+                cause, kind.causes, min(seconds, lost), usage.tenant, usage, tokens, parked
+            )
+    if (is_decoding and is_routine) or not any(w.history.has_tenants for w in ledger.windows):
+        return None
+    tenant, seconds = _largest(kind.shares, attrgetter("usage.tenant"))
+    part, is_most = seconds / lost, seconds >= _TENANT_SHARE * lost
+    if tenant == finding.tenant:
+        finding.by_own_tenant |= is_unusual and is_most
+    if tenant is None or tenant == finding.tenant or seconds < enough:
+        return None
+    # On a busy server some tenant always causes a third of each loss. That is no news.
+    usual = finding.history.baseline.usual_share(tenant, ledger.start) if finding.history else None
+    is_more = usual is not None and part >= (3 if is_routine else 2) * usual
+    stands_out = is_most and is_more if is_routine else is_most or (is_more and is_news)
+    return Blame(cause, kind.causes, min(seconds, lost), tenant) if stands_out else None
+
+
+def _largest(shares: list[Share], key: Callable[[Share], str | None]) -> tuple[str | None, float]:
+    """The key whose shares add up to the most, and their sum. Those with none do not count."""
+    sums: dict[str | None, float] = defaultdict(float)
+    for share in shares:
+        sums[key(share)] += share.seconds
+    sums[None] = 0.0
+    largest = max(sums, key=sums.__getitem__)
+    return largest, sums[largest]

@@ -185,8 +185,6 @@ class CoreRequest(Struct, eq=False):
         self._unpark(now)
         self.allocation = history.admit(self.usage, now, known, has_lora=self.queued.has_lora)
         self.engine.running += 1
-        if (length := known + (self.queued.max_tokens or 0)) > history.longest_request:
-            history.longest_request = length
         self._mark("SCHEDULED", step, now, "RESUME" if self.scheduled else "FIRST")
         self.scheduled = self.scheduled or at
 

@@ -3,14 +3,14 @@
 import math
 
 from vllm_tracing import guard
+from vllm_tracing.daemon.causes.disclosure import shown_to
 from vllm_tracing.daemon.journeys.call_facts import add_call
-from vllm_tracing.daemon.journeys.cause_summary import find_causes
 from vllm_tracing.daemon.journeys.core_facts import cores_of
 from vllm_tracing.daemon.journeys.journey import Journey
 from vllm_tracing.daemon.journeys.outcome import judge, judge_child
 from vllm_tracing.daemon.journeys.request_facts import add_content, request_of
 from vllm_tracing.daemon.journeys.summary import Summary
-from vllm_tracing.daemon.journeys.verdicts import verdict_of
+from vllm_tracing.daemon.journeys.verdicts import details_of, find_causes
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.request import Request
 from vllm_tracing.schema.slo import FAILED, FAILED_OUTCOMES, UNCOUNTED_OUTCOMES, Slo
@@ -59,12 +59,16 @@ class Summarizer:
         return summary
 
     def _add_verdict(self, summary: Summary, request: Request) -> None:
-        causes = summary.causes = find_causes(summary, request)
-        verdict, linked = verdict_of(summary, causes, self._operator_may_see)
+        finding = find_causes(summary, request)
+        summary.unusual = finding.unusual
+        if (details := details_of(summary, finding)) is None:
+            request.verdict = finding.verdict
+            return
+        verdict, linked = shown_to(finding, details, self._operator_may_see)
         # A back end may route a trace to the caller who began it, who is only one of the tenants.
-        if self._shields_tenants and summary.parent and verdict.text:
+        if self._shields_tenants and summary.parent:
             own = request.tenant
-            summary.for_caller = verdict_of(summary, causes, lambda it: bool(own) and it == own)
+            summary.for_caller = shown_to(finding, details, lambda it: bool(own) and it == own)
         # Last, so that a fault above lets no name through.
         request.verdict, summary.linked = verdict, linked
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from vllm_tracing.daemon.causes.verdict import Causes
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.event_loop import Block
 from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
@@ -77,7 +76,7 @@ class Summary(Struct, gc=False):
     thread_waits: Sequence[PreprocessPart] = ()
     blocked_others: int = 0  # What other calls lost to it outside the engine.
 
-    causes: Causes | None = None
+    unusual: str | None = None  # The cause of its unusual loss.
     linked: Mapping[str, str] = {}  # The key of each request that it links to, by the span's id.
     # The verdict and the links for a back end, if its caller may not learn all.
     for_caller: tuple[Verdict, Mapping[str, str]] | None = None

@@ -1,105 +1,73 @@
-"""The verdict on `llm_request`, in the form that a given reader may see."""
+"""Has a finished journey's verdict decided, and gathers what its sentences need."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
-from vllm_tracing.daemon.causes import wording
-from vllm_tracing.daemon.causes.blame import CULPRIT_SHARE
-from vllm_tracing.daemon.causes.remedies import remedy
-from vllm_tracing.daemon.causes.slow_steps import UNEXPLAINED
-from vllm_tracing.daemon.causes.verdict import Blame, Causes
-from vllm_tracing.daemon.journeys import slow_step_summary
+from vllm_tracing.daemon.causes.attribution import FOR_ROOM, FOR_TOKENS
+from vllm_tracing.daemon.causes.slow_step_log import Trait, Visit
+from vllm_tracing.daemon.causes.verdict import CULPRIT_SHARE, Finding, decide
+from vllm_tracing.daemon.causes.wording import Details, StreamHold
+from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.event_loop import Block
+from vllm_tracing.daemon.journeys.ledgers import ledger_of
 from vllm_tracing.daemon.journeys.stages import time_within
-from vllm_tracing.daemon.journeys.summary import HeldStream, Summary
-from vllm_tracing.schema import settings
-from vllm_tracing.schema.advice import LONGEST_CHUNK
-from vllm_tracing.schema.causes import advice_for, threshold
-from vllm_tracing.schema.records import (
-    BY_GC,
-    BY_UNKNOWN,
-    FOR_MEDIA,
-    NO_SPAN,
-    REQUEST_SPAN_ID,
-    TRACE_ID,
-)
-from vllm_tracing.schema.verdict import Culprit, Verdict
+from vllm_tracing.daemon.journeys.summary import CoreSummary, HeldStream, Summary
+from vllm_tracing.schema.causes import threshold
+from vllm_tracing.schema.records import BY_GC, BY_UNKNOWN, FOR_MEDIA
+from vllm_tracing.schema.request import Request
+from vllm_tracing.schema.verdict import Verdict
 
-# Whether the reader may learn of a tenant's requests.
-MaySee = Callable[[str | None], bool]
-
-
-def verdict_of(summary: Summary, causes: Causes, may_see: MaySee) -> tuple[Verdict, dict[str, str]]:
-    """With the keys of its culprit and of whoever held up its stream, by their spans' ids."""
-    verdict = Verdict(causes.times, causes.name, causes.slowdown)
-    verdict.ttft_ledger, verdict.ttft_cause = causes.until_first_token, causes.first_token_name
-    verdict.device_time, verdict.delayed_others = causes.device_time, causes.delayed_others
-    verdict.unpriced = causes.unpriced
-    if clues := slow_step_summary.clues_of(summary, causes):
-        verdict.slow_step_rank = slow_step_summary.rank_of(clues, causes)
-    held = summary.held
-    if held is not None and held.time / 1e9 < threshold(causes.seconds):
-        held = None
-    if held is None and not causes.is_notable:
-        return verdict, {}
-
-    blame, keys = causes.culprit, []
-    is_named = blame is not None and may_see(blame.tenant)
-    verdict.unusual, verdict.shared_by = causes.is_unusual, causes.shared_by
-    if blame is not None:
-        verdict.culprit = _culprit(blame, is_named)
-        keys += [blame.usage.key] if blame.usage and is_named else []
-    details = _details(summary, is_named)
-    if held is not None:
-        block = block_behind(held, summary.blocks, causes.seconds)
-        if block and block.blocker and may_see(block.blocker.tenant):
-            keys.append(block.blocker.request_key)
-        at_first_chunk, blocker = held.at == "first_chunk", _blocker_in_words(block, may_see)
-        details = replace(
-            details, hold=wording.StreamHold(held.by, at_first_chunk, held.time / 1e9, blocker)
-        )
-    if clues or UNEXPLAINED in causes.times:
-        asides, verdict.slow_step_detail = slow_step_summary.asides(summary, causes, clues, may_see)
-        details = replace(details, asides=asides)
-    verdict.text = wording.describe(causes, details)
-    history = ran.engine.history if (ran := summary.last_run) else None
-    subject, chunk = remedy(causes, details, history, summary.start, summary.end)
-    # The size of a chunk tells of another request's prompt.
-    known = {**(history.settings if history else {}), LONGEST_CHUNK: chunk if is_named else None}
-    if advice := advice_for(subject, known):
-        verdict.advice, verdict.advice_for = advice.text, subject
-    return verdict, {key[REQUEST_SPAN_ID]: key for key in keys if key[REQUEST_SPAN_ID] != NO_SPAN}
+_LIMITS = (*FOR_TOKENS, *FOR_ROOM)
+# Parameters that add work to a step which its tokens do not show, by the fields of `Request`.
+_KINDS = {
+    "logprobs": "logprobs",
+    "prompt_logprobs": "prompt logprobs",
+    "structured_output": "structured output",
+    "seed": "a seed",
+    **{f"{kind}_penalty": "a penalty" for kind in ("frequency", "presence", "repetition")},
+}
 
 
-def _culprit(blame: Blame, is_named: bool) -> Culprit:
-    culprit, usage = Culprit(blame.seconds, blame.cause), blame.usage
-    if usage is not None and usage.key[REQUEST_SPAN_ID] != NO_SPAN and settings.names_culprits():
-        culprit.span_id = usage.key[REQUEST_SPAN_ID]
-    if is_named:
-        culprit.request_id = usage.request_id if usage else None
-        culprit.tenant, culprit.prefill_tokens = blame.tenant, blame.tokens or None
-    return culprit
+def find_causes(summary: Summary, request: Request) -> Finding:
+    ledger, verdict, ran = ledger_of(summary, request), Verdict(), summary.last_run
+    delay = -ledger.held_by_itself
+    # Records that were lost may have held some of its steps.
+    for engine, usage in () if request.partial else summary.journey.usages:
+        costs = engine.history.costs_of(usage)
+        verdict.device_time = (verdict.device_time or 0.0) + costs.device
+        delay += costs.delayed_others
+    if verdict.device_time is not None or summary.blocked_others:
+        verdict.delayed_others = max(delay, 0.0) + summary.blocked_others / 1e9
+    finding = decide(verdict, ledger, ran.engine.history if ran else None, request.tenant)
+    for core in summary.followed:
+        if (ran := core.child.core) and ran.engine.history.timer.slow_steps.has_runs:
+            _note_visit(core, ran)
+        if ran and core.phases and len(ran.engine.peers) > 1:
+            _note_room_elsewhere(core, ran, ledger.seconds)
+        if finding.passed_over:
+            _rename_waits_as_priority(core, finding.passed_over)
+    return finding
 
 
-def _details(summary: Summary, is_named: bool) -> wording.Details:
+def details_of(summary: Summary, finding: Finding) -> Details | None:
+    """None if there is nothing to say, as for most requests."""
+    held, duration, hold = summary.held, finding.ledger.seconds, None
+    if held is not None and held.time / 1e9 >= threshold(duration):
+        hold = StreamHold(held.by, held.at == "first_chunk", held.time / 1e9)
+        if block := block_behind(held, summary.blocks, duration):
+            hold.blocker, hold.by_collection = block.blocker, block.by == BY_GC
+    elif not finding.is_notable:
+        return None
     longest_wait = max(summary.thread_waits, key=lambda wait: wait.end - wait.start, default=None)
-    for_media = longest_wait is not None and longest_wait.name == FOR_MEDIA
     # Positive if the loop stood idle for most of the time in which it was blocked.
     idle = sum([(b.end - b.start) * (1 if b.by == BY_UNKNOWN else -1) for b in summary.blocks])
-    outside = wording.Details(is_named, loop_was_idle=idle > 0, waited_for_media=for_media)
-    if (ran := summary.last_run) is None:
-        return outside
-    core = summary.followed[-1]
-    return replace(
-        outside,
-        longest_gap=core.span.longest_gap,
-        preemptions=ran.preemptions,
-        preempted_for=ran.preempted_for,
-        recomputed_tokens=ran.recomputed,
-        miss=ran.miss,
-        room_elsewhere=core.span.other_engine_had_room,
-        slowed_by=ran.engine.history.timer.slowed_by(core.start, core.end),
-    )
+    details = Details(hold, idle > 0, longest_wait is not None and longest_wait.name == FOR_MEDIA)
+    if (ran := summary.last_run) is not None:
+        span = summary.followed[-1].span
+        details.longest_gap = span.longest_gap or 0.0
+        details.room_elsewhere = span.other_engine_had_room or 0.0
+        details.usage, details.miss, details.recomputed_tokens = ran.usage, ran.miss, ran.recomputed
+        details.preemptions, details.preempted_for = ran.preemptions, ran.preempted_for
+    return details
 
 
 def block_behind(held: HeldStream, blocks: Sequence[Block], duration: float) -> Block | None:
@@ -115,10 +83,31 @@ def block_behind(held: HeldStream, blocks: Sequence[Block], duration: float) -> 
     return own[0] if time_within(own, held.start, held.end) >= enough else None
 
 
-def _blocker_in_words(block: Block | None, may_see: MaySee) -> str | None:
-    if block is None or (blocker := block.blocker) is None:
-        return "a garbage collection" if block and block.by == BY_GC else None
-    if not may_see(blocker.tenant):
-        return "another request"
-    name = blocker.request_id
-    return f"request {name}" if name else f"trace {blocker.request_key[TRACE_ID]}"
+def _note_visit(core: CoreSummary, ran: CoreRequest) -> None:
+    if ran.scheduled and ran.first_token and (handoff := core.child.handoff):
+        traits = {Trait(_KINDS[field]) for field in _KINDS.keys() & (handoff.shape or {})}
+        if handoff.lora:
+            traits.add(Trait(f"the adapter {handoff.lora}", is_a_name=True))
+        visit = Visit(ran.usage, ran.scheduled[1], ran.first_token[1], core.end, traits)
+        ran.engine.history.timer.slow_steps.visited(visit)
+
+
+def _note_room_elsewhere(core: CoreSummary, ran: CoreRequest, duration: float) -> None:
+    """With data parallelism: for how much of its wait in the queue another engine had room."""
+    queue = core.phases[0]
+    waited = sum([(queue.waits or {}).get(reason, 0) for reason in _LIMITS]) / 1e9
+    others = [engine for engine in ran.engine.peers if engine is not ran.engine]
+    is_parallel = ran.engine.history.settings.get("data_parallel_size", 1) > 1
+    if is_parallel and waited >= threshold(duration):
+        room = max(engine.seconds_with_room(queue.start, queue.end) for engine in others)
+        core.span.other_engine_had_room = room or None
+
+
+def _rename_waits_as_priority(core: CoreSummary, share: float) -> None:
+    """So that the phases' reasons and the metric of waits agree with the ledger."""
+    for phase in core.phases:
+        if (waits := phase.waits) is not None:
+            for reason in waits.keys() & {*_LIMITS, "running_step"}:
+                moved = round(waits[reason] * share)
+                waits[reason] -= moved
+                waits["priority"] = waits.get("priority", 0) + moved

@@ -25,7 +25,7 @@ def measure(metrics: Instruments, tenants: TenantLabels, summary: Summary, *, ke
                 names.SLO_REQUESTS, (*labels, ",".join(request.slo_missed or ()) or None), 1
             )
         if verdict is not None:
-            _causes(metrics, labels, verdict, summary.causes.unusual if summary.causes else None)
+            _causes(metrics, labels, verdict, summary.unusual)
     for core in summary.cores:
         _core(metrics, core, summary.model)
 
