@@ -75,15 +75,6 @@ class Interference:
         own = {window.usage.identity for window in self._windows}
         return [share for share in found if share.seconds > 0 and share.usage.identity not in own]
 
-    def sharers(self) -> int:
-        """How many requests have a part in it; 0 if that is not known."""
-        identities: set[str] = set()
-        for entries in map(self.entries_in, self._windows):
-            if entries is None:
-                return 0
-            identities.update([entry.usage.identity for entry in entries])
-        return len(identities - {window.usage.identity for window in self._windows})
-
     def most(self) -> float:
         """No one request's shares add up to more than this, which usually spares the search."""
         return sum(map(self.most_in, self._windows))
@@ -113,9 +104,6 @@ class Interference:
 class KnownShares(Interference):
     def __init__(self, cause: str, shares: list[Share]) -> None:
         self.causes, self.shares = (cause,), shares
-
-    def sharers(self) -> int:
-        return len({share.usage.identity for share in self.shares})
 
     def most(self) -> float:
         return float("inf")

@@ -206,7 +206,7 @@ def _culprit(finding: Finding, kind: Interference) -> Blame | None:
     cause = max(kind.causes, key=lambda cause: ledger.times.get(cause, 0.0))
     is_unusual = finding.unusual in kind.causes
     if is_unusual and lost >= ledger.times[cause] / 2:
-        finding.verdict.shared_by = kind.sharers() or None
+        finding.verdict.shared_by = len({share.usage.identity for share in kind.shares}) or None
     # Sharing steps with the largest tenant is routine. Waiting for its room is not.
     is_news = is_unusual or kind.causes[0] not in SHARED_STEPS
     is_routine = not is_news and lost < 2 * finding.own_work
