@@ -61,7 +61,7 @@ class Core(core.Core, eq=False, gc=False):
     output_tokens: int | None = None
 
 
-class Request(request.Request, eq=False):
+class Request(request.Request, eq=False, gc=True):
     """One `llm_request`, or two that are its halves, or an `llm_core` that has none in the file."""
 
     written_as = request.Request

@@ -33,7 +33,7 @@ def family(pattern: str) -> Any:
     return msgspec.field(name=pattern, default_factory=dict)
 
 
-class Attributed(Struct, omit_defaults=True):
+class Attributed(Struct, omit_defaults=True, gc=False):
     # Attributes that repeat another one under a second name.
     aliases: ClassVar[Mapping[str, str]] = {}
     # Of a reader's subclass, whose own fields are no attributes: the struct that it extends.

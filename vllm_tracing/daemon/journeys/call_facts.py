@@ -45,15 +45,15 @@ def add_call(request: Request, summary: Summary, call: CallEnd) -> None:
 
 def _in_preprocess(parts: Sequence[PreprocessPart], summary: Summary) -> list[PreprocessPart]:
     """As far as nothing of the call was in an engine meanwhile."""
-    return [
-        part
-        if stage.start <= part.start and part.end <= stage.end
-        else PreprocessPart(part.name, max(part.start, stage.start), min(part.end, stage.end))
-        for stage in summary.stages
-        if stage.name == "preprocess"
-        for part in parts
-        if part.start <= stage.end and stage.start <= part.end
-    ]
+    found = []
+    for stage in summary.stages:
+        for part in parts if stage.name == "preprocess" else ():
+            if stage.start <= part.start and part.end <= stage.end:
+                found.append(part)
+            elif part.start <= stage.end and stage.start <= part.end:
+                start, end = max(part.start, stage.start), min(part.end, stage.end)
+                found.append(PreprocessPart(part.name, start, end))
+    return found
 
 
 def _outside(blocks: list[Block], waits: list[PreprocessPart]) -> list[Block]:

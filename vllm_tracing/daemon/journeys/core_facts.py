@@ -1,7 +1,7 @@
 """What `llm_core` says of one engine request: its phases, its events and its work."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import zip_longest
 
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
@@ -134,10 +134,11 @@ def _add_work(span: Core, ran: CoreRequest, end: CoreEnd) -> None:
 
 
 def _as_ranges(serials: Sequence[int]) -> str:
-    ranges = []
-    for _, run in groupby(enumerate(serials), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (serial for _, serial in run)
-        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    ranges, first = [], serials[0]
+    for serial, following in zip_longest(serials, serials[1:]):
+        if following != serial + 1:
+            ranges.append(f"{first}-{serial}" if serial != first else str(first))
+            first = following
     return ",".join(ranges)
 
 

@@ -99,6 +99,8 @@ class LoopLog:
 
     def blocks_during(self, start: int, end: int, but_not_by: str = "") -> list[Block]:
         """Clipped to that time and in order. `but_not_by` is a request key."""
+        if not self._blocks or self._blocks[-1].end <= start:
+            return []
         first = bisect_right(self._blocks, start, key=lambda block: block.end)
         last = bisect_left(self._blocks, end, key=lambda block: block.start)
         found = []

@@ -18,10 +18,13 @@ def longest_hold(
     stream: Stream, stages: Sequence[Stage], blocks: list[Block], first_output: int | None
 ) -> HeldStream | None:
     """`blocks` include its own. `first_output` is when the API process got its first token."""
-    holds = [
-        *_before_content(stream, stages, blocks, first_output),
-        *_in_gap(stream, stages, blocks),
-    ]
+    holds = []
+    if first_output is not None:
+        start = _first_token_in_core(stages, first_output)
+        if max(stream.first_content - start, stream.client_wait_before_content) >= SHORTEST_HOLD:
+            holds += _before_content(stream, stages, blocks, start, first_output)
+    if stream.gap_end - stream.gap_start >= SHORTEST_HOLD:
+        holds += _in_gap(stream, stages, blocks)
     if stream.client_wait:
         # A slow reader causes many short gaps, and each of them alone looks harmless.
         time = stream.client_wait - stream.client_wait_before_content
@@ -30,17 +33,20 @@ def longest_hold(
     return longest if longest and longest.time >= SHORTEST_HOLD else None
 
 
+def _first_token_in_core(stages: Sequence[Stage], first_output: int) -> int:
+    """The end of its last prefill until then, if that gave a token."""
+    following = None
+    for stage in reversed(stages):
+        if stage.name == "prefill" and stage.end <= first_output:
+            return stage.end if following in ("decode", "respond") else first_output
+        following = stage.name
+    return first_output
+
+
 def _before_content(
-    stream: Stream, stages: Sequence[Stage], blocks: list[Block], first_output: int | None
+    stream: Stream, stages: Sequence[Stage], blocks: list[Block], start: int, first_output: int
 ) -> list[HeldStream]:
-    if first_output is None:
-        return []
     end = stream.first_content
-    prefills = [s.end for s in stages if s.name == "prefill" and s.end <= first_output]
-    decodes = any(s.name in ("decode", "respond") and s.start in prefills[-1:] for s in stages)
-    start = prefills[-1] if decodes else first_output  # When the core had the first token.
-    if max(end - start, stream.client_wait_before_content) < SHORTEST_HOLD:
-        return []
     engine = time_within(_outside_decode(stages), first_output, end)
     longest = max(filter(None, _engine_gaps(stages, start, end)), default=0)
     # The engine's longest gap was here if it fits, and the rest of the stream does not show it.
@@ -62,8 +68,6 @@ def _before_content(
 
 def _in_gap(stream: Stream, stages: Sequence[Stage], blocks: list[Block]) -> list[HeldStream]:
     start, end = stream.gap_start, stream.gap_end
-    if end - start < SHORTEST_HOLD:
-        return []
     engine_gaps = _engine_gaps(stages, start, end)
     engine = max([time_within(_outside_decode(stages), start, end), *filter(None, engine_gaps)])
     knows_the_rest = bool(engine_gaps) and None not in engine_gaps

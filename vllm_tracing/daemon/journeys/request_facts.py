@@ -18,15 +18,14 @@ _HANDED_OFF = attrgetter("start.time")
 def request_of(summary: Summary) -> Request:
     """All but what only its call can tell, and its verdict."""
     journey, call, result = summary.journey, summary.journey.call_end, summary.result
-    api_ends, answers, last_output = [], [], None
-    for child in journey.children.values():
-        if (api_end := child.api_end) is not None:
-            api_ends.append(api_end)
-            last_output = max(last_output or 0, api_end.time)
-            if api_end.start.role != PROBE and not (call and child.join_key in call.discarded):
-                answers.append(api_end)
+    api_ends = [child.api_end for child in journey.children.values() if child.api_end]
     api_ends.sort(key=_HANDED_OFF)
-    answers.sort(key=_HANDED_OFF)
+    answers, last_output = [], 0
+    for api_end in api_ends:
+        if api_end.time > last_output:
+            last_output = api_end.time
+        if api_end.start.role != PROBE and not (call and api_end.start.join_key in call.discarded):
+            answers.append(api_end)
     first = answers[0].start if answers else None
     if call is not None:
         start, end, tenant = call.start.time, call.time, call.start.tenant
@@ -36,7 +35,7 @@ def request_of(summary: Summary) -> Request:
             end = max(end, last_output)
     else:
         handoff = api_ends[0].start
-        start, end, tenant = handoff.arrival or handoff.time, last_output or 0, handoff.tenant
+        start, end, tenant = handoff.arrival or handoff.time, last_output, handoff.tenant
         operation, model = handoff.operation, handoff.model
     end = max(start, end)
     summary.start, summary.end, summary.model, summary.answers = start, end, model, answers
@@ -44,8 +43,8 @@ def request_of(summary: Summary) -> Request:
     summary.stages = stages_of(summary, is_session=operation == "realtime")
 
     parent_id = summary.parent.span_id if summary.parent else ""
-    ids = summary.key[TRACE_ID], summary.key[REQUEST_SPAN_ID], parent_id
-    request = Request(*ids, start + summary.wall, end + summary.wall)
+    key, wall = summary.key, summary.wall
+    request = Request(key[TRACE_ID], key[REQUEST_SPAN_ID], parent_id, start + wall, end + wall)
     request.operation, request.provider, request.tenant = operation, "vllm", tenant
     request.id = call and (call.response_id or call.start.request_id) or None
     request.model, request.outcome, request.core_only = model, result.outcome, journey.has_stand_in
@@ -54,7 +53,7 @@ def request_of(summary: Summary) -> Request:
     if call is not None and (usage := call.usage) is not None:
         request.input_tokens, request.output_tokens = usage.input, usage.output
         request.cached_tokens, request.reasoning_tokens = usage.cached, usage.reasoning
-    request.last_token = seconds(last_output and min(last_output, end), start)
+    request.last_token = seconds(min(last_output, end), start) if api_ends else None
     for stage in summary.stages:
         time = (stage.end - stage.start) / 1e9
         request.times[stage.name] = request.times.get(stage.name, 0.0) + time
