@@ -36,14 +36,14 @@ def _stretch(traces: Traces, name: str, start: float) -> Traces:
     seconds = [
         replace(s, start_ns=s.start_ns - first) for s in timeline.seconds if s.start_ns in inside
     ]
-    return _together([Traces([], requests=requests, timelines=[Timeline(server, 0, seconds)])])
+    return _together([Traces([], table_of(requests), timelines=[Timeline(server, 0, seconds)])])
 
 
 def _together(parts: Sequence[Traces]) -> Traces:
     requests = sorted((r for part in parts for r in part.requests), key=lambda r: r.start_ns)
     timelines = [timeline for part in parts for timeline in part.timelines]
     servers = [timeline.server for timeline in timelines]
-    return Traces([], table_of(requests), requests, timelines=timelines, servers=servers)
+    return Traces([], table_of(requests), timelines=timelines, servers=servers)
 
 
 def stretches_in(runs: Iterable[tuple[Recording, Path]]) -> dict[str, list[Traces]]:

@@ -69,13 +69,13 @@ def _periods(spans: Path, start: float, end: float) -> list[Any]:
 
 def _periods_so_far(traces: Traces, start: float, now: float) -> list[Any]:
     """Of what the server knew then, as `explain --live` reads it: a file can be 10 s behind."""
-    first_ns, last_ns, columns = start * 1e9, now * 1e9, traces.table.columns
+    first_ns, last_ns, columns = start * 1e9, now * 1e9, traces.table
     ended = traces.table.rows((columns["start_ns"] >= first_ns) & (columns["end_ns"] <= last_ns))
     timelines = [
         replace(each, seconds=[s for s in each.seconds if first_ns <= s.start_ns < last_ns - 2e9])
         for each in traces.timelines
     ]
-    found = bad_periods(replace(traces, table=ended, timelines=timelines, events=[])).found
+    found = bad_periods(replace(traces, rows=ended, timelines=timelines, events=[])).found
     return list(map(period_json, found or ()))
 
 

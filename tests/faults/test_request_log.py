@@ -50,12 +50,11 @@ def test_a_row_says_what_its_trace_says(file, tmp_path):
         (bare := tmp_path / "bare").write_bytes(b"\n".join(request_lines(file)) + b"\n")
         logged, traced = read_traces([str(file)]), read_traces([str(bare)])
     assert logged.servers[0].is_logged and not traced.servers[0].is_logged
-    tables = [each.table.rows(each.table.columns["span_id"].argsort()) for each in (logged, traced)]
-    for ours, theirs in zip(*tables, strict=True):
-        for name in theirs.keys() - {"server", "engine_server", "trace"}:
-            assert list(ours[name]) == pytest.approx(
-                list(theirs[name]), abs=3000 if name.endswith("_ns") else 3e-6, nan_ok=True
-            ), name
+    ours, theirs = (each.table.rows(each.table["span_id"].argsort()) for each in (logged, traced))
+    for name in theirs.keys() - {"server", "engine_server", "trace", "in_log"}:
+        assert list(ours[name]) == pytest.approx(
+            list(theirs[name]), abs=3000 if name.endswith("_ns") else 3e-6, nan_ok=True
+        ), name
 
 
 def test_what_a_span_processor_hides_is_hidden_in_the_log(file, tmp_path):
@@ -68,7 +67,7 @@ def test_what_a_span_processor_hides_is_hidden_in_the_log(file, tmp_path):
         assert rig.flush()
         (dump := tmp_path / "dump.jsonl").write_bytes(b"".join(rig.recorded()))
     for path in (file, dump):
-        assert read_traces([str(path)]).table.columns["model"].tolist() == ["hidden"] * 3
+        assert read_traces([str(path)]).table["model"].tolist() == ["hidden"] * 3
 
 
 @pytest.mark.parametrize(

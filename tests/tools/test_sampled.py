@@ -69,12 +69,13 @@ def test_the_figures_are_those_of_the_whole(tool, files, ratio, words):
 
 @pytest.mark.parametrize("words", [(), ("--where", "tenant=batch"), ("--since", "08:00:30")])
 @pytest.mark.parametrize("copies", [1, 2])
-def test_skimming_the_traces_changes_no_answer(tool, files, monkeypatch, words, copies):
+@pytest.mark.parametrize("name", ["100%", "no log"])
+def test_skimming_the_traces_changes_no_answer(tool, files, monkeypatch, words, copies, name):
     def answer():
-        found = tool("explain", *[files["100%"]] * copies, "--json", *words).json
+        found = tool("explain", *[files[name]] * copies, "--json", *words).json
         return flat(found | {"spans": None})
 
-    assert len(read_traces([files["100%"]], skim=True).briefs) == 600
+    assert not read_traces([files[name]], keep=0).requests
     skimmed = answer()
     monkeypatch.setattr("vllm_tracing.cli.trace_files.rows_have", lambda *_: False)
     assert skimmed == pytest.approx(answer(), rel=1e-3, abs=1e-5)
@@ -169,8 +170,7 @@ def test_a_damaged_column_costs_only_its_own_rows(tool, tmp_path, column):
     assert found["latency"]["duration"]["p50"] == pytest.approx(2.11)
 
 
-def test_traces_whose_rows_are_late_are_decoded_and_count_once(files, monkeypatch):
-    monkeypatch.setattr("vllm_tracing.analysis.reader._MOST_UNLOGGED", 500)
-    traces = read_traces([files["100%"]], skim=True)
-    assert traces.briefs and traces.requests and not traces.warnings
-    assert traces.table.size == traces.traced == 600
+def test_traces_whose_rows_are_late_count_once(files, monkeypatch):
+    monkeypatch.setattr("vllm_tracing.analysis.skimming._MOST_HELD", 300)
+    traces = read_traces([files["100%"]], keep=0)
+    assert traces.rows.size == traces.table.size == traces.traced == 600 and not traces.warnings

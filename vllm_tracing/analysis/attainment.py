@@ -50,7 +50,7 @@ class Attainment(NamedTuple):
 
 def _ledger_to_first_token(table: Table) -> Ledger:
     """Formats 1 and 2 lack it, so there it is worked out from the whole ledger."""
-    ledger, ttft = dict(table.ledger), table.columns["first_token"]
+    ledger, ttft = dict(table.ledger), table["first_token"]
     known = dict(table.ttft_ledger)
     is_known = sum(known.values(), np.zeros(len(ttft))) > 0
     if is_known.all():
@@ -61,7 +61,7 @@ def _ledger_to_first_token(table: Table) -> Ledger:
         return {cause: ledger[cause] * np.nan_to_num(share, nan=1).clip(0, 1) for cause in causes}
 
     early = {cause: ledger[cause] for cause in _BEFORE_THE_FIRST_TOKEN if cause in ledger}
-    early |= scaled([c for c in ledger if c.startswith("queue_")], table.columns["queue"])
+    early |= scaled([c for c in ledger if c.startswith("queue_")], table["queue"])
     in_steps = [cause for cause in ledger if cause not in early and cause not in NO_LOSS]
     early |= scaled(in_steps, ttft - sum(early.values()))
     # All the time of a request that got no token was a wait for one.
@@ -78,8 +78,8 @@ def _main_causes(table: Table, limit: str, most: float) -> Column:
     names = np.array(["unknown", *ledger], object)
     seconds = np.array([np.zeros(table.size), *ledger.values()])
     is_loss = ~among(names, NO_LOSS)
-    times = table.columns[MEASURE_OF[limit]]
-    excess = 1 - most / np.where(np.isnan(times), table.columns["duration"], times)
+    times = table[MEASURE_OF[limit]]
+    excess = 1 - most / np.where(np.isnan(times), table["duration"], times)
     is_by_losses = seconds[is_loss].sum(axis=0) >= excess * seconds.sum(axis=0)
     seconds[np.ix_(~is_loss, is_by_losses)] = 0
     causes: Column = names[seconds.argmax(axis=0)]
@@ -88,11 +88,11 @@ def _main_causes(table: Table, limit: str, most: float) -> Column:
 
 def judge(table: Table, slo: Slo) -> Judged:
     """As the server does: a failed or shed request misses, and a caller's mistake is left out."""
-    table = table.rows(~among(table.columns["outcome"], UNCOUNTED_OUTCOMES))
-    outcomes = table.columns["outcome"]
+    table = table.rows(~among(table["outcome"], UNCOUNTED_OUTCOMES))
+    outcomes = table["outcome"]
     has_failed = among(outcomes, FAILED_OUTCOMES)
     is_missed, causes = has_failed.copy(), {}
-    times = {limit: table.columns[measure] for limit, measure in MEASURE_OF.items()}
+    times = {limit: table[measure] for limit, measure in MEASURE_OF.items()}
     for limit, is_over in slo.exceeded(**times).items():
         rows = np.flatnonzero(is_over & ~has_failed)
         is_missed[rows], causes[limit] = True, np.full(table.size, None)
@@ -101,7 +101,7 @@ def judge(table: Table, slo: Slo) -> Judged:
             causes[limit][part] = _main_causes(table.rows(part), limit, slo.limits[limit])
     if has_failed.any():
         causes[FAILED] = np.where(has_failed, outcomes, np.array(None))
-    return Judged(table, np.nan_to_num(table.columns["weight"], nan=1), is_missed, causes)
+    return Judged(table, np.nan_to_num(table["weight"], nan=1), is_missed, causes)
 
 
 def tally(judged: Judged, rate: float | None, rows: Column | slice = slice(None)) -> Tally:
@@ -119,8 +119,8 @@ def tally(judged: Judged, rate: float | None, rows: Column | slice = slice(None)
 def rate_of(judged: Judged, traces: Traces, period: tuple[int, int] | None = None) -> float | None:
     if period is None:
         rate = traces.arrivals_a_second
-        return rate and rate * float(judged.weights.sum() / traces.table.columns["weight"].sum())
-    starts = judged.table.columns["start_ns"]
+        return rate and rate * float(judged.weights.sum() / traces.table["weight"].sum())
+    starts = judged.table["start_ns"]
     since, until = max(period[0], int(starts[0])), min(period[1], int(starts[-1]))
     return traces.arrival_rate(judged.table.rows(starts >= since), [(since, until)])
 
@@ -143,7 +143,7 @@ def attainment_of(
         ranked = sorted(members.items(), key=lambda item: -judged.is_missed[item[1]].sum())
         groups[key] = {value: tally(judged, rate, rows) for value, rows in ranked[:top]}
         omitted[key] = len(ranked[top:])
-    starts = judged.table.columns["start_ns"]
+    starts = judged.table["start_ns"]
     # A slice holds twenty requests on average, so that its share means something.
     least = np.ptp(starts) / 1e9 / min(_MOST_SLICES, max(len(starts) / 20, 1))
     slice_ns = 10**9 * next((s for s in _SLICE_SECONDS if s >= least), int(least) + 1)
@@ -151,5 +151,5 @@ def attainment_of(
     own_rate = rate and float(judged.weights.sum()) / (slice_ns / 1e9)
     slices = groups_in(starts // slice_ns * slice_ns)
     over_time = {start_ns: tally(judged, own_rate, rows) for start_ns, rows in slices.items()}
-    halves = int(np.count_nonzero(judged.table.columns["split_role"]))
+    halves = int(np.count_nonzero(judged.table["split_role"]))
     return Attainment(slo, tally(judged, rate), groups, omitted, slice_ns, over_time, halves)

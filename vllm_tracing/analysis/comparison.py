@@ -13,7 +13,7 @@ from vllm_tracing.analysis.attainment import Attainment, attainment_of, judge
 from vllm_tracing.analysis.figures import MEASURES, Figures, figures_of
 from vllm_tracing.analysis.model import Server, Traces
 from vllm_tracing.analysis.noise import Sides
-from vllm_tracing.analysis.selection import split_by_time
+from vllm_tracing.analysis.selection import in_period
 from vllm_tracing.analysis.speed import factor_of, work_of
 from vllm_tracing.analysis.summary import coverage_note, models_of
 from vllm_tracing.analysis.upgrade import unrecorded_settings
@@ -108,7 +108,7 @@ def _work(rows: list[Row]) -> list[Row]:
 
 
 def _servers_at_once(traces: Traces) -> float:
-    starts, rows = traces.table.columns["start_ns"], traces.table.groups("server").values()
+    starts, rows = traces.table["start_ns"], traces.table.groups("server").values()
     return max(sum(int(np.ptp(starts[each])) for each in rows) / max(int(np.ptp(starts)), 1), 1.0)
 
 
@@ -144,7 +144,7 @@ def _load_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
         joint = sum(counts) / (old.requests + new.requests)
         chance = 4 * (joint * (1 - joint) * (1 / old.requests + 1 / new.requests)) ** 0.5
         yield Row("load", outcome, outcome, "share", *shares, _margin_of_shares(shares, chance))
-    tenants = [Counter(side.traces.table.columns["tenant"].tolist()) for side in sides]
+    tenants = [Counter(side.traces.table["tenant"].tolist()) for side in sides]
     for tenant, _ in (tenants[0] + tenants[1]).most_common(50):
         if tenant is not None:
             yield Row("tenants", tenant, tenant, "share", *(t[tenant] / t.total() for t in tenants))
@@ -155,7 +155,7 @@ def _slo_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
     if old is None or new is None:
         return
     judged = [judge(side.traces.table, old.slo) for side in sides]
-    chance = noise.chance_of_a_share([(j.table.columns["start_ns"], j.is_missed) for j in judged])
+    chance = noise.chance_of_a_share([(j.table["start_ns"], j.is_missed) for j in judged])
     shares, margin = (old.whole.attainment, new.whole.attainment), None
     if chance is not None:
         # The requests that only just met a limit can miss it in any other run.
@@ -219,7 +219,7 @@ def _rows(sides: list[Side]) -> list[Row]:
 
 
 def _servers_of(traces: Traces) -> list[Server]:
-    return list(dict.fromkeys(traces.table.columns["server"].tolist()))
+    return list(dict.fromkeys(traces.table["server"].tolist()))
 
 
 def _settings_of(servers: list[Server]) -> dict[str, object]:
@@ -266,7 +266,7 @@ def _unlike(before: Traces, after: Traces, rows: list[Row]) -> Iterator[str]:
     for name, traces in (("BEFORE", before), ("AFTER", after)):
         if note := coverage_note(traces):
             yield note.replace("This", name, 1)
-    if before.table.columns["derived"].all() != after.table.columns["derived"].all():
+    if before.table["derived"].all() != after.table["derived"].all():
         yield "Only one side has verdicts, so the causes cannot be matched up."
 
 
@@ -297,10 +297,10 @@ def compare(before: Traces, after: Traces, slo: Slo | None = None) -> Comparison
 
 def against_the_rest(traces: Traces, since_ns: int, until_ns: int) -> Comparison | None:
     """The rest of the file is `before`, and the period `after`. None if either is empty."""
-    period, rest = split_by_time(traces, since_ns, until_ns)
+    period, rest = (in_period(traces, (since_ns, until_ns), inside) for inside in (True, False))
     if not period.table.size or not rest.table.size:
         return None
-    table, arrivals = traces.table, traces.table.columns["start_ns"]
+    table, arrivals = traces.table, traces.table["start_ns"]
     first, last = int(arrivals[0]), int(arrivals[-1])
     since, until = (min(max(time, first), last) for time in (since_ns, until_ns))
     within = (arrivals >= since_ns) & (arrivals <= until_ns)

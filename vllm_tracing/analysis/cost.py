@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_tracing.analysis.model import Server, Traces
+from vllm_tracing.analysis.model import Period, Server, Traces
 from vllm_tracing.analysis.selection import labels_of
 from vllm_tracing.analysis.table import Column, Table, groups_in
 from vllm_tracing.schema.causes import HANDOVER
 
-Period = tuple[int, int]
 _ALWAYS = 0, 2**62
 _NONE: tuple[Column, Column] = np.zeros(0, int), np.zeros(0)
 # Three digits after a comma could be thousands. An unquoted $2.50 arrives as .50.
@@ -60,17 +59,17 @@ def _gpus_of_an_engine(server: Server) -> int:
 
 def _weights(table: Table, period: Period) -> Column:
     """A request at the edge of the period counts for the part of its time that lies inside."""
-    starts, ends = table.columns["start_ns"], table.columns["end_ns"]
+    starts, ends = table["start_ns"], table["end_ns"]
     inside = (np.minimum(ends, period[1]) - np.maximum(starts, period[0])).clip(min=0)
     shares: Column = inside / np.maximum(ends - starts, 1)
-    shares *= np.nan_to_num(table.columns["weight"], nan=1)
+    shares *= np.nan_to_num(table["weight"], nan=1)
     return shares
 
 
 def _gpu_seconds(table: Table, period: Period) -> dict[Server, tuple[Column, Column]]:
     """For each server, its rows and what each used there. A split request is on two."""
     weights = _weights(table, period)
-    whole, early = (np.nan_to_num(table.columns[n]) for n in ("device_time", "prefill_device_time"))
+    whole, early = (np.nan_to_num(table[n]) for n in ("device_time", "prefill_device_time"))
     parts = defaultdict(list)
     for name, seconds in (("engine_server", whole - early), ("prefill_server", early)):
         for server, rows in table.groups(name).items():
@@ -85,10 +84,10 @@ def _gpu_seconds(table: Table, period: Period) -> dict[Server, tuple[Column, Col
 
 def _stays(table: Table, server: Server) -> tuple[Column, Column]:
     """When each request was on it. A split one was for only a part of its time."""
-    starts, ends = table.columns["start_ns"], table.columns["end_ns"]
-    prefilled = starts + (1e9 * np.nan_to_num(table.columns["prefill_time"])).astype(np.int64)
+    starts, ends = table["start_ns"], table["end_ns"]
+    prefilled = starts + (1e9 * np.nan_to_num(table["prefill_time"])).astype(np.int64)
     handed = prefilled + (1e9 * table.ledger.get(HANDOVER, np.zeros(1))).astype(np.int64)
-    is_prefill = table.columns["prefill_server"] == server
+    is_prefill = table["prefill_server"] == server
     return np.where(is_prefill, starts, handed), np.where(is_prefill, prefilled, ends)
 
 
@@ -99,7 +98,7 @@ def _capacity(
     timelines = [each for each in traces.timelines if each.server is server and each.seconds]
     engines: set[int | None] = {each.engine for each in timelines}
     engines |= {event.span.engine for event in traces.events if event.server is server}
-    indexes = own.columns["engine"][own.columns["engine_server"] == server]
+    indexes = own["engine"][own["engine_server"] == server]
     engines |= set(np.unique(indexes[~np.isnan(indexes)]).tolist())
     seconds = [second for timeline in timelines for second in timeline.seconds]
     ticks = np.array([second.start_ns for second in seconds], np.int64)
@@ -114,7 +113,7 @@ def _capacity(
     )
     inside = (np.minimum(ticks + 10**9, until) - np.maximum(ticks, since)).clip(min=0) / 1e9
     # A split request's row names only the decode node's engine.
-    least = int((own.columns["prefill_server"] == server).any())
+    least = int((own["prefill_server"] == server).any())
     each = _gpus_of_an_engine(server)
     gpus = each * max(len(engines - {None}), least) * (length_ns > 0)
     return gpus, gpus * length_ns / 1e9, each * float(inside @ [s.busy for s in seconds])
@@ -131,7 +130,7 @@ def costs_of(
 ) -> Costs | None:
     """None if no request has a device time. Idle time is that of whole servers."""
     table, period = chosen.table, period or _ALWAYS
-    is_known = ~np.isnan(table.columns["device_time"])
+    is_known = ~np.isnan(table["device_time"])
     if not is_known.any():
         return None
     own, every = _gpu_seconds(table, period), _gpu_seconds(everything.table, period)
@@ -142,8 +141,8 @@ def costs_of(
         served = everything.table.rows(rows)
         its_gpus, had, in_steps = _capacity(everything, server, served, period)
         if its_gpus and not in_steps:  # Without a timeline, the requests must account for all.
-            lacking = np.isnan(served.columns["device_time"] * served.columns["weight"])
-            is_idle_known &= (lacking & (served.columns["output_tokens"] > 0)).mean() < 0.01
+            lacking = np.isnan(served["device_time"] * served["weight"])
+            is_idle_known &= (lacking & (served["output_tokens"] > 0)).mean() < 0.01
         # Estimates, from a sample or at a period's edge, can add up to more than the GPUs had.
         claimed = float(seconds.sum())
         scale = had / claimed if claimed > had > 0 else 1.0
@@ -152,9 +151,9 @@ def costs_of(
         in_steps = max(in_steps, scale * claimed)
         gpus, idle, busy = gpus + its_gpus, idle + max(had - in_steps, 0), busy + in_steps
     inputs, outputs = (
-        np.nan_to_num(table.columns[name]) * weights for name in ("input_tokens", "output_tokens")
+        np.nan_to_num(table[name]) * weights for name in ("input_tokens", "output_tokens")
     )
-    as_prefill, as_decode = (table.columns["split_role"] == role for role in ("prefill", "decode"))
+    as_prefill, as_decode = (table["split_role"] == role for role in ("prefill", "decode"))
     if as_prefill.any() and as_decode.any():  # Both halves report the prompt and the first token.
         inputs[as_decode], outputs[as_prefill] = 0, 0
 
@@ -169,9 +168,9 @@ def costs_of(
     notes = []
     if not all(_SPLITS[0] in server.settings for server in own):
         notes.append("An engine whose settings are not in the files counts as one GPU.")
-    if (table.columns["weight"] > 1).any():
+    if (table["weight"] > 1).any():
         notes.append("These are estimates from the sampled traces, as the request log is missing.")
-    if np.isnan(table.columns["weight"]).any():
+    if np.isnan(table["weight"]).any():
         notes.append("Only the sampled requests are billed, so take the shares and not the sums.")
     return Costs(
         price=price,

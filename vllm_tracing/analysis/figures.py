@@ -131,7 +131,7 @@ def total(column: Column) -> float | None:
 
 def _cause_totals(table: Table) -> list[CauseTotal]:
     totals = {cause: float(column.sum()) for cause, column in table.ledger.items()}
-    main, whole = Counter(table.columns["cause"].tolist()), sum(totals.values())
+    main, whole = Counter(table["cause"].tolist()), sum(totals.values())
     return [
         CauseTotal(cause=cause, seconds=seconds, share=seconds / whole, main_cause_of=main[cause])
         for cause, seconds in sorted(totals.items(), key=lambda item: -item[1])
@@ -140,7 +140,7 @@ def _cause_totals(table: Table) -> list[CauseTotal]:
 
 
 def _misses(table: Table) -> list[Miss]:
-    known = {reason: _known(column) for reason, column in table.missed_tokens.items()}
+    known = {reason: _known(column) for reason, column in table.family("missed_tokens").items()}
     misses = [Miss(reason, own.size, int(own.sum())) for reason, own in known.items() if own.size]
     return sorted(misses, key=lambda miss: (-miss.tokens, -miss.requests))
 
@@ -159,8 +159,7 @@ def engine_state(timelines: Sequence[Timeline]) -> EngineState | None:
 
 
 def figures_of(table: Table, timelines: Sequence[Timeline] = ()) -> Figures:
-    # A refusal takes a millisecond, and would flatter the latency.
-    every, served = table.columns, table.rows(~table.columns["turned_away"]).columns
+    served = table.served
     latency = {
         name: token_gaps(timelines) if name == "token_gap" else percentiles(served[name])
         for name in MEASURES
@@ -171,7 +170,7 @@ def figures_of(table: Table, timelines: Sequence[Timeline] = ()) -> Figures:
     )
     return Figures(
         requests=table.size,
-        outcomes=dict(Counter(every["outcome"].tolist()).most_common()),
+        outcomes=dict(Counter(table["outcome"].tolist()).most_common()),
         latency={name: figures for name, figures in latency.items() if figures},
         causes=_cause_totals(table),
         mean_input_tokens=_mean(served["input_tokens"]),
@@ -179,9 +178,9 @@ def figures_of(table: Table, timelines: Sequence[Timeline] = ()) -> Figures:
         cache_hit_rate=cached / asked if asked else None,
         cache_misses=_misses(table),
         preempted=int((served["preemptions"] > 0).sum()),
-        with_culprit=int(every["has_culprit"].sum()),
-        unusual=None if every["derived"].all() else int(every["unusual"].sum()),
-        device_time=total(every["device_time"]),
-        delayed_others=total(every["delayed_others"]),
+        with_culprit=int(table["has_culprit"].sum()),
+        unusual=None if table["derived"].all() else int(table["unusual"].sum()),
+        device_time=total(table["device_time"]),
+        delayed_others=total(table["delayed_others"]),
         engine=engine_state(timelines),
     )

@@ -72,7 +72,7 @@ def _document(message: Any) -> otlp.Document:
     return otlp.Document(
         [
             otlp.Batch(
-                otlp.Attributed(attributes=_pairs(batch.resource.attributes)),
+                otlp.Resource(attributes=_pairs(batch.resource.attributes)),
                 [otlp.Scope(list(map(_span, scope.spans))) for scope in batch.scope_spans],
             )
             for batch in message.resource_spans

@@ -9,8 +9,8 @@ from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.selection import (
     Condition,
     able_to_label,
+    in_period,
     labels_of,
-    split_by_time,
     where,
 )
 from vllm_tracing.analysis.table import groups_in
@@ -26,16 +26,16 @@ class Half(NamedTuple):
 
 def halves_at(traces: Traces, time_ns: int) -> list[Half]:
     """By arrival: those in flight at that time are mostly long, and would weigh on one side."""
-    is_early = traces.table.columns["start_ns"] < time_ns
+    is_early = traces.table["start_ns"] < time_ns
     if is_early.all() or not is_early.any():
         side = "after" if is_early.any() else "before"
         raise BadSelection(f"No request arrived {side} {moment(time_ns)}.")
-    after, before = split_by_time(traces, time_ns, 2**62)
-    after.requests = [request for request in after.requests if request.start_ns >= time_ns]
-    return [
-        Half(f"{word} {clock(time_ns)}", dataclasses.replace(part, table=traces.table.rows(rows)))
-        for word, part, rows in (("until", before, is_early), ("from", after, ~is_early))
-    ]
+    halves = []
+    for word, is_after in (("until", False), ("from", True)):
+        part = in_period(traces, (time_ns, 2**62), inside=is_after)
+        rows = traces.rows.rows((traces.rows["start_ns"] >= time_ns) == is_after)
+        halves.append(Half(f"{word} {clock(time_ns)}", dataclasses.replace(part, rows=rows)))
+    return halves
 
 
 def halves_by(traces: Traces, key: str, old: str | None) -> list[Half]:
@@ -53,7 +53,7 @@ def halves_by(traces: Traces, key: str, old: str | None) -> list[Half]:
 def _older_value(traces: Traces, key: str) -> str:
     """That which came first; of two that ran side by side, the lower version."""
     groups = groups_in(labels_of(traces, traces.table, key))
-    values, starts = [value or "" for value in groups], traces.table.columns["start_ns"]
+    values, starts = [value or "" for value in groups], traces.table["start_ns"]
     shown = listed([value or "none" for value in values], 8)
     if len(values) < 2:
         raise BadSelection(f"There is nothing to compare: {key} is {shown or 'none'} throughout.")

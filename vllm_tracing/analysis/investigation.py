@@ -10,7 +10,7 @@ from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.model import Server, Traces
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
 from vllm_tracing.analysis.replicas import Replica, replicas_of
-from vllm_tracing.analysis.selection import Groups, able_to_label, group_by, split_by_time
+from vllm_tracing.analysis.selection import Groups, able_to_label, group_by, in_period
 from vllm_tracing.analysis.summary import Summary, summarize
 from vllm_tracing.analysis.wording import moment
 from vllm_tracing.schema.slo import Slo
@@ -50,7 +50,7 @@ def during(traces: Traces, period: tuple[int, int] | None) -> Traces:
     """Raises BadSelection if nothing happened in it."""
     if period is None:
         return traces
-    inside, _ = split_by_time(traces, *period)
+    inside = in_period(traces, period)
     if inside.is_empty and not inside.events:
         raise BadSelection(
             f"No request was in flight from {moment(period[0])} to {moment(period[1])}."

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import mul
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from msgspec.structs import astuple
 
-from vllm_tracing.analysis.table import TURNED_AWAY, Table, table_of
+from vllm_tracing.analysis.table import TURNED_AWAY, Column, Table, among, table_of
 from vllm_tracing.schema import core, coverage, names, request, steps
 from vllm_tracing.schema.attributes import layout_of
 from vllm_tracing.schema.causes import HANDOVER
@@ -23,6 +24,8 @@ _SHAPE = {
     for field, name in layout_of(request.Request).by_field.items()
     if name.startswith(names.SHAPE_PREFIX) and field != "custom_id"
 }
+
+Period = tuple[int, int]  # From and until, in Unix nanoseconds.
 
 
 @dataclass(slots=True, eq=False)
@@ -126,6 +129,11 @@ class Request(request.Request, eq=False, gc=True):
     def preemptions(self) -> int:
         return sum([core.preemptions or 0 for core in self.cores])
 
+    @property
+    def transferred_tokens(self) -> int:
+        """Those that a KV connector loaded."""
+        return max([core.external_cached_tokens or 0 for core in self.cores], default=0)
+
     def timeline(self) -> list[Phase]:
         """Its life in order, along the followed cores, clipped to the request."""
         if self.handover:
@@ -190,10 +198,6 @@ class Handover(NamedTuple):
         """The decode node's wait for the connector."""
         return self.decode.verdict.ledger.get("queue_remote_kv")
 
-    @property
-    def transferred_tokens(self) -> int:
-        return max((core.external_cached_tokens or 0 for core in self.decode.cores), default=0)
-
     def timeline(self) -> list[Phase]:
         """Where the halves ran side by side, it shows the prefill node's."""
         timeline, cursor = [], self.start_ns
@@ -216,6 +220,10 @@ class Second(steps.EngineSecond):
 
     start_ns: int = 0
     mean_gap: float | None = None
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + 10**9
 
     @classmethod
     def of(cls, written: steps.EngineSecond, unix_second: int) -> "Second":
@@ -274,14 +282,6 @@ class Event:
         return self.kind != "startup" or bool(self.span.error_type or self.state)
 
 
-class Brief(NamedTuple):
-    """What is kept of a trace that was only skimmed."""
-
-    trace_id: str
-    id: str
-    delayed_others: float | None
-
-
 class Hole(NamedTuple):
     """The files lack the requests that ended on a server in this time."""
 
@@ -291,14 +291,12 @@ class Hole(NamedTuple):
     requests: int | None  # None if tracing was paused, so that they were not counted.
 
 
-@dataclass(slots=True)
+@dataclass
 class Traces:
-    """Everything read from one or more files. Requests and events are in order of their start."""
+    """Everything read from one or more files. Rows and events are in order of their start."""
 
     files: list[str]
-    table: Table = table_of(())  # Of all the traffic. Figures come from this.
-    requests: list[Request] = field(default_factory=list)  # Those with a trace, for the detail.
-    briefs: dict[str, Brief] = field(default_factory=dict)  # By the span id.
+    rows: Table = field(default_factory=lambda: table_of(()))  # One for each request.
     holes: list[Hole] = field(default_factory=list)
     only_traced_for: str | None = None  # An attribute for which the table was cut to the traces.
     timelines: list[Timeline] = field(default_factory=list)
@@ -310,9 +308,19 @@ class Traces:
     spans: int = 0
     other_spans: int = 0
 
-    def arrival_rate(self, chosen: Table, periods: Sequence[tuple[int, int]]) -> float | None:
+    @cached_property
+    def table(self) -> Table:
+        """The rows that figures come from."""
+        return self.rows.rows(~self.rows["uncounted"])
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        """The traces that were decoded, for the detail."""
+        return list(filter(None, self.rows["trace"].tolist()))
+
+    def arrival_rate(self, chosen: Table, periods: Sequence[Period]) -> float | None:
         """The requests a second, if these rows arrived in those periods. Holes are left out."""
-        rate, weights = 0.0, chosen.columns["weight"]
+        rate, weights = 0.0, chosen["weight"]
         for server, rows in chosen.groups("server").items():
             length_ns = sum(end - start for start, end in periods) - sum(
                 max(min(end, hole.end_ns) - max(start, hole.start_ns), 0)
@@ -327,30 +335,28 @@ class Traces:
     def arrivals_a_second(self) -> float | None:
         if (size := self.table.size) < 2:
             return None
-        first, last = self.table.columns["start_ns"][[0, -1]].tolist()
+        first, last = self.table["start_ns"][[0, -1]].tolist()
         return self.arrival_rate(self.table.rows(np.arange(1, size)), [(first, last)])
 
     @property
     def traced(self) -> int:
         """How many of its requests have a trace in the files."""
-        is_skimmed = map(self.briefs.__contains__, self.table.columns["span_id"].tolist())
-        return len(self.requests) + sum(is_skimmed)
+        return int(np.count_nonzero(self.rows["id"]))
 
     @property
-    def uncounted(self) -> list[Request]:
-        """The traces that were kept beyond the ratio and are in no figure, for want of the log."""
-        return [each for each in self.requests if each.kept_for and not each.server.is_logged]
+    def is_beyond_the_ratio(self) -> Column:
+        """Which rows are in no figure for want of the log, as sampling kept them for being bad."""
+        unlogged = [server for server in self.servers if not server.is_logged]
+        return self.rows.has("kept_for") & among(self.rows["server"], unlogged)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.table.size or self.requests)
+        return not self.rows.size
 
-    def extent(self) -> tuple[int, int]:
+    def extent(self) -> Period:
         """From the first arrival to the last end, with any freeze or crash."""
         events = [event for event in self.events if event.is_trouble or self.is_empty]
-        spans: list[Request | Event] = [*self.requests, *events]
-        starts, ends = [span.start_ns for span in spans], [span.end_ns for span in spans]
-        if self.table.size:
-            starts.append(int(self.table.columns["start_ns"][0]))
-            ends.append(int(self.table.columns["end_ns"].max()))
-        return min(starts), max(ends)
+        times = [time for event in events for time in (event.start_ns, event.end_ns)]
+        if self.rows.size:
+            times += int(self.rows["start_ns"][0]), int(self.rows["end_ns"].max())
+        return min(times), max(times)

@@ -24,15 +24,15 @@ class Sides:
     """Two sets of requests, whose figures may differ by chance."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
-        self._columns = [table.rows(~table.columns["turned_away"]).columns for table in tables]
+        self._tables = [table.served for table in tables]
         # A block outlasts most requests of the faster side.
-        lengths = [np.quantile(c["duration"], 0.9) for c in self._columns if c["duration"].size]
+        lengths = [np.quantile(c["duration"], 0.9) for c in self._tables if c["duration"].size]
         self._shortest_ns = max(1e9 * min(lengths, default=0), 1e8)
 
     def margin(self, name: str, figure: Callable[[Column], float], least: int = 5) -> float | None:
         """The factor by which a figure of a column could differ. It takes `least` values."""
         return _margin(
-            [self._by_block(c["start_ns"], c[name], figure, least) for c in self._columns]
+            [self._by_block(c["start_ns"], c[name], figure, least) for c in self._tables]
         )
 
     def chance_of_a_share(self, sides: Sequence[tuple[Column, Column]]) -> float | None:

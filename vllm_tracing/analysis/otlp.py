@@ -56,7 +56,7 @@ class Pair(_Message):
     value: Value | None = None
 
 
-def _bare(pairs: Sequence[Pair] | None) -> Json:
+def bare(pairs: Sequence[Pair] | None) -> Json:
     return {
         pair.key: value.double_value or value.int_value or value.bare()
         for pair in pairs or ()
@@ -64,14 +64,11 @@ def _bare(pairs: Sequence[Pair] | None) -> Json:
     }
 
 
-class Attributed(_Message, kw_only=True):
+class Resource(_Message):
     attributes: Sequence[Pair] | None = None
 
-    def bare_attributes(self) -> Json:
-        return _bare(self.attributes)
 
-
-class Event(Attributed):
+class Event(Resource):
     name: str | None = None
 
 
@@ -91,8 +88,20 @@ class Span(_Message):
     links: Sequence[Link] | None = None
     attributes: Raw = Raw(b"[]")  # Decoded when they are asked for.
 
+    def pairs(self) -> Sequence[Pair]:
+        return _decode_pairs(self.attributes) or ()
+
     def bare_attributes(self) -> Json:
-        return _bare(_decode_pairs(self.attributes))
+        return bare(self.pairs())
+
+    def last_event(self) -> Sequence[Pair]:
+        """FINISHED, or else the last one: Grafana can drop the events' names."""
+        found = Event()
+        for event in map(_decode_event, reversed(self.events or ())):
+            if event.name == "journey.FINISHED":
+                return event.attributes or ()
+            found = found if found.attributes else event
+        return found.attributes or ()
 
     def identity(self) -> tuple[str, str, str, int, int]:
         """The fields that every `Spanned` begins with."""
@@ -117,7 +126,7 @@ class Scope(_Message):
 
 
 class Batch(_Message):
-    resource: Attributed | None = None
+    resource: Resource | None = None
     scope_spans: Sequence[Scope] = ()
 
 
@@ -128,7 +137,7 @@ class Document(_Message):
 
 decode_document = msgspec.json.Decoder(Document, strict=False).decode
 _decode_pairs = msgspec.json.Decoder(list[Pair] | None, strict=False).decode
-decode_event = msgspec.json.Decoder(Event, strict=False).decode
+_decode_event = msgspec.json.Decoder(Event, strict=False).decode
 
 
 def raw(value: Any) -> Raw:
@@ -166,7 +175,7 @@ def document_from(parsed: Json) -> Document:
     return Document(batches, malformed)
 
 
-def _spans_in(parsed: Json) -> Iterator[tuple[Attributed | None, Any]]:
+def _spans_in(parsed: Json) -> Iterator[tuple[Resource | None, Any]]:
     """Each with its resource. A batch of another shape counts as one span, which is None."""
     # Tempo and Grafana say `batches`. Jaeger has the spans alone, and each names its process.
     batches = parsed.get("spans", parsed.get("resourceSpans", parsed.get("batches")))
@@ -186,9 +195,9 @@ def _spans_in(parsed: Json) -> Iterator[tuple[Attributed | None, Any]]:
             yield None, None
 
 
-def _resource(parsed: Any) -> Attributed | None:
+def _resource(parsed: Any) -> Resource | None:
     try:
-        return msgspec.convert(parsed, Attributed, strict=False)
+        return msgspec.convert(parsed, Resource, strict=False)
     except MALFORMED:
         return None
 

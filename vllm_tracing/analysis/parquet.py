@@ -4,7 +4,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.table import Column, Table
 from vllm_tracing.schema.causes import CAUSES
 from vllm_tracing.schema.request_log import Row
@@ -16,33 +15,30 @@ _WHOLE = ("tokens", "priority", "omitted", "media", "engine", "preemptions")
 _RESOURCE = {"host": "host.name", "service": "service.name", "version": "service.version"}
 
 
-def parquet_of(traces: Traces) -> bytes:
+def parquet_of(table: Table) -> bytes:
     """Every cause has its columns, so that files can be queried together."""
-    table = traces.table
     causes, sink = list(dict.fromkeys([*CAUSES, *table.ledger])), pa.BufferOutputStream()
-    schema = _arrow(table.rows([]), causes, traces).schema
+    schema = _arrow(table.rows([]), causes).schema
     with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
         for first in range(0, table.size, _ROWS_IN_A_GROUP):
             numbers = np.arange(first, min(first + _ROWS_IN_A_GROUP, table.size))
-            writer.write_table(_arrow(table.rows(numbers), causes, traces))
+            writer.write_table(_arrow(table.rows(numbers), causes))
     return bytes(sink.getvalue())
 
 
-def _arrow(table: Table, causes: list[str], traces: Traces) -> pa.Table:
-    own, zeros = table.columns, np.zeros(table.size)
-    servers, pairs = own["server"].tolist(), zip(own["trace"], own["span_id"], strict=True)
-    named = [trace or traces.briefs.get(span_id) for trace, span_id in pairs]
+def _arrow(table: Table, causes: list[str]) -> pa.Table:
+    zeros, servers = np.zeros(table.size), table["server"].tolist()
     texts = {
         "server": [server.name for server in servers],
         **{name: [s.resource.get(key) for s in servers] for name, key in _RESOURCE.items()},
-        "request_id": [trace and trace.id for trace in named],
-        "trace_id": [trace and trace.trace_id for trace in named],
+        "request_id": table["id"].tolist(),
+        "trace_id": table["trace_id"].tolist(),
     }
     return pa.table(
         {
-            "arrival": pa.array(own["start_ns"] // 1000, pa.timestamp("us", "UTC")),
+            "arrival": pa.array(table["start_ns"] // 1000, pa.timestamp("us", "UTC")),
             **{name: _texts(values) for name, values in texts.items()},
-            **{name: _array(name, own[name]) for name in (*_OWN, "weight")},
+            **{name: _array(name, table[name]) for name in (*_OWN, "weight")},
             **{f"time_{cause}": table.ledger.get(cause, zeros) for cause in causes},
             **{f"ttft_time_{cause}": table.ttft_ledger.get(cause, zeros) for cause in causes},
         }

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm_tracing.analysis.joining import culprit_ids
 from vllm_tracing.analysis.model import Second, Server, Timeline, Traces
 from vllm_tracing.analysis.split_rows import is_of_node
 from vllm_tracing.analysis.symptoms import SECOND, Symptom, can_be_judged, symptoms_of
@@ -87,7 +88,7 @@ def bad_periods(traces: Traces) -> Periods:
             if (timelines and each.kind in _OF_AN_ENGINE) or is_of_node(server, each, table)
         ]
         if found := _join(server, symptoms):
-            _explain(found, table, timelines, traces)
+            _explain(found, table, timelines)
             periods += found
         elif table.size and not can_be_judged(table, timelines):
             unjudged.append(server)
@@ -106,15 +107,12 @@ def _join(server: Server, symptoms: Iterable[Symptom]) -> list[BadPeriod]:
     return periods
 
 
-def _explain(
-    periods: list[BadPeriod], table: Table, timelines: list[Timeline], traces: Traces
-) -> None:
-    starts, ends = table.columns["start_ns"], table.columns["end_ns"]
-    inside = [np.flatnonzero((starts <= p.end_ns) & (ends >= p.start_ns)) for p in periods]
+def _explain(periods: list[BadPeriod], table: Table, timelines: list[Timeline]) -> None:
+    inside = [np.flatnonzero(table.in_flight(each.start_ns, each.end_ns)) for each in periods]
     calm = np.delete(np.arange(table.size), np.concatenate(inside))
     # A few thousand give the usual well enough.
     usual = _totals(table.rows(calm[:: calm.size // 5000 + 1]))
-    has_all = (table.columns["weight"] == 1).all()
+    has_all = (table["weight"] == 1).all()
     for period, rows in zip(periods, inside, strict=True):
         own, seconds, edges = table.rows(rows), [], (period.start_ns, period.end_ns)
         for timeline in (each for each in timelines if each.seconds and has_all):
@@ -134,7 +132,7 @@ def _explain(
             grown |= _growth_in(seconds, usual, [*waits, "queue_unknown"][0])
         _name_causes(period, dict(grown))
         if period.causes and not is_no_ones_doing(period.causes[0].cause):
-            period.culprit_id = _request_to_blame(period, own, traces)
+            period.culprit_id = _request_to_blame(period, own)
             period.culprit_tenant = _tenant_to_blame(period, totals, usual, seconds)
 
 
@@ -156,14 +154,13 @@ class _Totals(NamedTuple):
 
 
 def _totals(table: Table) -> _Totals:
-    columns = table.columns
     ledger = Counter({cause: column.sum() for cause, column in table.ledger.items()})
     return _Totals(
         # The ledger has a blocked loop only before and after the engine's work.
-        ledger=ledger + Counter(api_blocked=np.nansum(columns["held_by_api"])),
-        served=int((~columns["turned_away"]).sum()),
-        input_tokens=np.nansum(columns["input_tokens"]),
-        output_tokens=np.nansum(columns["output_tokens"]),
+        ledger=ledger + Counter(api_blocked=np.nansum(table["held_by_api"])),
+        served=table.served.size,
+        input_tokens=np.nansum(table["input_tokens"]),
+        output_tokens=np.nansum(table["output_tokens"]),
         named=_sums(table, "culprit_tenant", "culprit_time"),
         cost=_sums(table, "tenant", "delayed_others"),
         in_flight=_sums(table, "tenant", "duration"),
@@ -172,11 +169,11 @@ def _totals(table: Table) -> _Totals:
 
 def _left_in_flight(timeline: Timeline, table: Table) -> int:
     """Those of its last second, less those that are known to have ended since."""
-    last, columns = timeline.seconds[-1], table.columns
+    last = timeline.seconds[-1]
     if last.busy < 0.9 and last.waiting < 1:
         return 0
-    ended = (columns["start_ns"] < last.start_ns + SECOND) & (columns["end_ns"] >= last.start_ns)
-    is_its_own = columns["engine"] == timeline.engine
+    ended = table.in_flight(last.start_ns, last.end_ns - 1)
+    is_its_own = table["engine"] == timeline.engine
     return max(round(last.running + last.waiting) - int((ended & is_its_own).sum()), 0)
 
 
@@ -225,16 +222,14 @@ def is_no_ones_doing(cause: str) -> bool:
 
 
 def _sums(table: Table, by: str, column: str) -> Counter[str]:
-    amounts = np.nan_to_num(table.columns[column])
+    amounts = np.nan_to_num(table[column])
     return Counter({key: amounts[rows].sum() for key, rows in table.groups(by).items()})
 
 
-def _request_to_blame(period: BadPeriod, own: Table, traces: Traces) -> str | None:
+def _request_to_blame(period: BadPeriod, own: Table) -> str | None:
     for span_id, owed in _sums(own, "culprit_span_id", "culprit_time").most_common(2):
         if span_id and owed >= max(period.causes[0].seconds / 3, period.lost / 4):
-            victims = own.columns["trace"][own.columns["culprit_span_id"] == span_id]
-            name = brief.id if (brief := traces.briefs.get(span_id)) else f"span {span_id}"
-            return next((each.culprit_id for each in victims if each), name)
+            return culprit_ids(own).get(span_id, f"span {span_id}")
     return None
 
 

@@ -12,9 +12,11 @@ from vllm_tracing.analysis.engine_spans import EngineSpans
 from vllm_tracing.analysis.errors import UnreadableFile
 from vllm_tracing.analysis.handover import join_halves
 from vllm_tracing.analysis.model import Core, Request, Server, Traces
-from vllm_tracing.analysis.request_log import RequestLog
+from vllm_tracing.analysis.rebuilding import with_every_request
+from vllm_tracing.analysis.request_log import LogReader
 from vllm_tracing.analysis.skimming import Skimmer
 from vllm_tracing.analysis.source import Source
+from vllm_tracing.analysis.table import TableBuilder
 from vllm_tracing.analysis.upgrade import Upgrade
 from vllm_tracing.analysis.wording import count, label
 from vllm_tracing.schema import names
@@ -28,8 +30,6 @@ _OF_A_REQUEST = {names.REQUEST_SPAN, names.CORE_SPAN, *_PHASE_SPANS}
 _WAITS = ("queue", "preempted")
 _WAIT_REASON = name_of(Phase, "wait_reason")
 _ORDER = attrgetter("start_ns", "span_id")
-# Rows come every few hundred requests, so after this many spans none is worth waiting for.
-_MOST_UNLOGGED = 10_000
 
 # Called with the share of the input that is read (None for a pipe), and the spans so far.
 OnProgress = Callable[[float | None, int], None]
@@ -41,21 +41,18 @@ def read_traces(
     *,
     by_node: bool = False,
     for_replay: bool = False,
-    skim: bool = False,
-    keep: int = 0,
+    keep: int | None = None,
 ) -> Traces:
     """Raises UnreadableFile for a file of the wrong kind, or if no file holds a request.
 
     With `by_node`, the halves of a split request stay two requests, each on its own server. With
     `for_replay`, `requests` has one for each row of the log, whether or not it has a trace. With
-    `skim`, most traces that have a row are only in `briefs`, which takes a fraction of the time.
-    `keep` of those are read whole all the same.
+    `keep`, only so many of the ordinary traces are decoded, which takes a fraction of the time.
     """
     sizes = [source.size_of(path) for path in paths]
-    # Several crashes are set against all other traces, so it must be possible to read again.
-    skim = skim and None not in sizes and "-" not in paths
-    files = [source.name_of(path) for path in paths]
-    joiner = _Joiner(Traces(files), RequestLog(for_replay), skim, keep)
+    # Skimming can turn out to have missed something, so it must be possible to read again.
+    keep = None if None in sizes or "-" in paths else keep
+    joiner = _Joiner(Traces(list(map(source.name_of, paths))), for_replay, keep)
     total = 0 if None in sizes else sum(filter(None, sizes))
     done = 0
 
@@ -71,30 +68,33 @@ def read_traces(
     try:
         for path in paths:
             joiner.read(path, on_bytes)
-        traces = joiner.finish(by_node)
+        traces = joiner.finish()
     finally:
         if collecting:
             gc.enable()
-    if traces.briefs and sum(event.kind == "crash" for event in traces.events) > 1:
+    if joiner.has_skimmed_too_much():
         return read_traces(paths, on_progress, by_node=by_node)
-    return traces
+    traces = traces if by_node else join_halves(traces)
+    return with_every_request(traces) if for_replay else traces
 
 
 class _Joiner:
     """Spans are kept by their trace id followed by their span id."""
 
-    def __init__(self, traces: Traces, log: RequestLog, skim: bool, keep: int) -> None:
-        self.traces, self._log = traces, log
-        self._skimmer = Skimmer(traces, self._add, keep) if skim else None
+    def __init__(self, traces: Traces, for_replay: bool, keep: int | None) -> None:
+        self.traces, self._builder = traces, TableBuilder()
+        self._log = LogReader(self._builder, with_cores=for_replay)
+        self._skimmer = Skimmer(self._builder, self._add, keep or 0)
+        self._add_of_a_request = self._add if keep is None else self._skimmer.hold
         self._requests: dict[str, Request] = {}
         self._cores: dict[str, Core] = {}
         self._phases: defaultdict[str, list[Phase]] = defaultdict(list)  # By their core.
         self._servers: dict[tuple[str | None, ...], Server] = {}
-        self._resource: otlp.Attributed | None = None
+        self._resource: otlp.Resource | None = None
         self._server: Server | None = None
         self._engine_spans, self._upgrade = EngineSpans(traces), Upgrade()
         self._foreign_spans = 0
-        self._unlogged: Counter[Server] = Counter()  # The spans since its last rows.
+        self._has_late_cores = False
         self._malformed: Counter[str] = Counter()  # By the file in which their server was last.
         self._file_of: dict[Server, str] = {}
 
@@ -105,8 +105,8 @@ class _Joiner:
             for batch in document.resource_spans:
                 self._add_batch(batch, name)
 
-    def _server_of(self, resource: otlp.Attributed | None, file: str) -> Server:
-        found = resource.bare_attributes() if resource else {}
+    def _server_of(self, resource: otlp.Resource | None, file: str) -> Server:
+        found = otlp.bare(resource.attributes) if resource else {}
         labels = {key: label(value) for key, value in found.items() if value is not None}
         its_format = labels.get(FORMAT_ATTRIBUTE, "")
         if its_format.isdecimal() and len(its_format) < 4 and int(its_format) > FORMAT:
@@ -122,16 +122,10 @@ class _Joiner:
             self._resource, self._server = batch.resource, self._server_of(batch.resource, file)
         server = self._server
         self._file_of[server] = file
-        may_log = FORMAT_ATTRIBUTE in server.resource and self._unlogged[server] < _MOST_UNLOGGED
-        skimmer = self._skimmer if may_log else None
         for scope in batch.scope_spans:
             self.traces.spans += len(scope.spans)
-            self._unlogged[server] += len(scope.spans)
             for span in scope.spans:
-                if skimmer and span.name in _OF_A_REQUEST:
-                    skimmer.hold(span, server)
-                else:
-                    self._add(span, server)
+                (self._add_of_a_request if span.name in _OF_A_REQUEST else self._add)(span, server)
 
     def _add(self, span: otlp.Span, server: Server) -> None:
         try:
@@ -150,10 +144,7 @@ class _Joiner:
         elif span.name == names.REQUEST_SPAN:
             self._add_request(span, server)
         elif span.name == names.REQUEST_LOG_SPAN:
-            self._unlogged[server] = 0
-            rows = self._log.add(span, server)
-            if self._skimmer:
-                self._skimmer.on_rows(rows)
+            self._skimmer.on_rows(self._log.add(span, server))
         elif not self._engine_spans.add(span, server):
             self.traces.other_spans += 1
 
@@ -179,7 +170,7 @@ class _Joiner:
         if core.id is None and core.engine is None:
             self._foreign_spans += 1
             return
-        last = _last_milestone(span)
+        last = from_attributes(Milestone, otlp.bare(span.last_event()), "", 0)
         core.server, core.finish_status, core.last_phase = server, last.finish_status, last.phase
         core.prompt_tokens, core.output_tokens = last.prefill_total, last.decode_done
         if core.preemptions is None:
@@ -196,23 +187,24 @@ class _Joiner:
                 if not parent.cores:
                     parent.cores, parent.main_core = [], core
                 cast(list[Core], parent.cores).append(core)
-            elif core.parent_id not in self.traces.briefs:
+            elif core.parent_id not in self._skimmer.skimmed:
                 self._requests[key] = joining.request_for(core)
+            elif self._skimmer.skimmed[core.parent_id] not in (None, core.span_id):
+                self._has_late_cores = True
         for request in self._requests.values():
             if len(request.cores) > 1:
                 request.cores = sorted(request.cores, key=_ORDER)
                 request.main_core = joining.main_core(request)
 
-    def finish(self, by_node: bool) -> Traces:
+    def finish(self) -> Traces:
         traces = self.traces
-        if self._skimmer:
-            self._skimmer.finish()
+        self._skimmer.finish()
         for name, skipped in (+self._malformed).items():
             traces.warnings.append(f"{name}: skipped {count(skipped, 'malformed span')}.")
         traces.other_spans += self._foreign_spans
         self._join_cores()
         self._engine_spans.finish()
-        if not (self._requests or self._log.servers or traces.events):
+        if not (self._requests or self._builder.size or traces.events):
             raise UnreadableFile(" ".join([self._why_empty(), *traces.warnings]))
         if strays := sum(map(len, self._phases.values())):
             traces.warnings.append(
@@ -220,26 +212,32 @@ class _Joiner:
                 "If the file was rotated, name its neighbours too."
             )
         # Two passes, since a tuple for each request would raise the peak.
-        traces.requests = [self._requests[key] for key in sorted(self._requests)]
-        traces.requests.sort(key=attrgetter("start_ns"))
-        self._upgrade.finish(traces.requests)
-        for request in traces.requests:
+        requests = [self._requests[key] for key in sorted(self._requests)]
+        requests.sort(key=attrgetter("start_ns"))
+        self._upgrade.finish(requests)
+        for request in requests:
             if not request.verdict.ledger and not request.is_derived:
                 joining.derive_verdict(request)
-        # Other services' resources are in `_servers` too, and are no vLLM servers.
-        spans = (*traces.requests, *self._cores.values(), *traces.timelines, *traces.events)
-        traces.servers = list(
-            dict.fromkeys([*map(attrgetter("server"), spans), *self._log.servers])
-        )
-        _name_servers(traces.servers)
-        joining.link_culprits(traces.requests)
+        joining.link_culprits(requests)
+        self._builder.add_traces(requests)
         self._log.finish(traces)
-        if not by_node:
-            join_halves(traces)
+        # Other services' resources are in `_servers` too, and are no vLLM servers.
+        spans = (*self._cores.values(), *traces.timelines, *traces.events)
+        servers = [*traces.rows["server"].tolist(), *map(attrgetter("server"), spans)]
+        traces.servers = list(dict.fromkeys(servers))
+        _name_servers(traces.servers)
         traces.simulated = any(
             server.resource.get(names.SIMULATED_RESOURCE) == "true" for server in traces.servers
         )
         return traces
+
+    def has_skimmed_too_much(self) -> bool:
+        """Several crashes are set against all other traces. A bare id could be any trace's."""
+        rows, crashes = self.traces.rows, sum(each.kind == "crash" for each in self.traces.events)
+        has_bare_ids = (
+            rows.has("culprit_id") & (rows["culprit_id"] == rows["culprit_span_id"])
+        ).any()
+        return bool(self._skimmer.skimmed) and (crashes > 1 or has_bare_ids or self._has_late_cores)
 
     def _why_empty(self) -> str:
         files = self.traces.files
@@ -256,17 +254,6 @@ class _Joiner:
         if self.traces.warnings:
             return "No request could be read."
         return f"{subject} no spans. A request is written a moment after it ends."
-
-
-def _last_milestone(span: otlp.Span) -> Milestone:
-    """FINISHED, or else the last event: Grafana can drop the events' names."""
-    found = None
-    for event in map(otlp.decode_event, reversed(span.events or ())):
-        if event.name == "journey.FINISHED":
-            found = event
-            break
-        found = found or event
-    return from_attributes(Milestone, found.bare_attributes() if found else {}, "", 0)
 
 
 def _name_servers(servers: Sequence[Server]) -> None:

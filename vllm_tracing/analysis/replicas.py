@@ -99,7 +99,7 @@ def _compare_speeds(peers: list[Replica], timelines: list[Timeline]) -> None:
 
 
 def _compare_loads(peers: list[Replica], holes: list[Hole]) -> None:
-    tables = [replica.table.columns for replica in peers]
+    tables = [replica.table for replica in peers]
     first, last = np.array([table["start_ns"][[0, -1]] for table in tables]).T
     edges = np.linspace(first.min(), last.max() + 1000, _BLOCKS + 1)
     # Only the blocks in which it was up beside another count, as the fleet's load and size vary.

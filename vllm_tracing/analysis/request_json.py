@@ -90,12 +90,12 @@ def request_json(request: Request, traces: Traces) -> Json:
 def handover_json(request: Request, traces: Traces) -> Json | None:
     if (handover := request.handover) is None:
         return None
-    fields = ("between", "same_clock", "kv_load", "transferred_tokens")
     return {
         "explanation": describe(handover),
         "duration": request.seconds,
         "first_token": request.first_token,
-        **{name: getattr(handover, name) for name in fields},
+        **{name: getattr(handover, name) for name in ("between", "same_clock", "kv_load")},
+        "transferred_tokens": handover.decode.transferred_tokens,
         "prefill": request_json(handover.prefill, traces),
         "decode": request_json(handover.decode, traces),
     }

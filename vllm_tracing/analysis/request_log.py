@@ -1,55 +1,34 @@
-"""Makes the table of all traffic: from the request log, and from the traces that it lacks."""
+"""Makes the one table of all traffic, from the rows of the request log and those of the traces."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from vllm_tracing.analysis.model import Core, Hole, Request, Server, Traces, stretch
+from vllm_tracing.analysis.joining import name_culprits
+from vllm_tracing.analysis.model import Coverage, Hole, Server, Traces
 from vllm_tracing.analysis.otlp import LATEST_NS, Span
-from vllm_tracing.analysis.table import Column, Table, TableBuilder, among, groups_in
+from vllm_tracing.analysis.table import Column, Table, TableBuilder, among, in_order
 from vllm_tracing.schema.attributes import Count, Seconds, Tokens, from_attributes
-from vllm_tracing.schema.request_log import (
-    ARRIVAL,
-    COPIED_FROM_CORE,
-    COPIED_FROM_REQUEST,
-    FAMILIES,
-    PREFIX,
-    CoreRow,
-    LogNote,
-    Row,
-)
-from vllm_tracing.schema.verdict import Culprit, Verdict
+from vllm_tracing.schema.request_log import ARRIVAL, FAMILIES, PREFIX, LogNote, Row
 
-NOT_SAMPLED = "(not sampled)"
 _TYPES: dict[str, Any] = {field.name: field.type for field in msgspec.structs.fields(Row)[1:]}
-_TYPES |= {
-    "ledger": Seconds,
-    "ttft_ledger": Seconds,
-    "missed_tokens": Tokens | None,
-    ARRIVAL: Count,
-}
+_TYPES |= {"ledger": Seconds, "ttft_ledger": Seconds, "missed_tokens": Tokens | None}
+_TYPES[ARRIVAL] = Count
 _DECODERS = {name: msgspec.json.Decoder(list[kind]).decode for name, kind in _TYPES.items()}  # type: ignore[valid-type]
+_OF_A_TRACE = ("span_id", "trace", "id", "trace_id", "kept_for", "culprit_id", "transferred_tokens")
 _MOST_ROWS = 100_000  # In one span, whose constant columns would else claim any amount of memory.
 # The log is written every ten seconds, and traces at once.
 _LAG_NS = 15 * 10**9
 
 
-class RequestLog:
-    """With `for_replay`, each row without a trace also becomes a request."""
-
-    def __init__(self, for_replay: bool) -> None:
-        self._builder, self._seen = TableBuilder(), set[str]()
-        self._cores: list[Sequence[CoreRow] | None] | None = [] if for_replay else None
+class LogReader:
+    def __init__(self, builder: TableBuilder, with_cores: bool) -> None:
+        self._builder, self._with_cores, self._seen = builder, with_cores, set[str]()
         self._notes: defaultdict[Server, list[LogNote]] = defaultdict(list)
-        self._of_dumps: list[tuple[Server, range]] = []
-
-    @property
-    def servers(self) -> list[Server]:
-        return list(self._notes)
 
     def add(self, span: Span, server: Server) -> dict[str, list[Any]]:
         """Returns its columns. Raises ValueError if a column is damaged, or was cut short."""
@@ -61,69 +40,40 @@ class RequestLog:
             name = key.removeprefix(PREFIX)
             field, dot, _ = name.partition(".")
             is_known = field in _DECODERS and bool(dot) == (field in FAMILIES)
-            if is_known and (name != "cores" or self._cores is not None):
+            if is_known and (name != "cores" or self._with_cores):
                 columns[name] = _DECODERS[field](text)
         if not 0 < note.rows <= _MOST_ROWS or {*map(len, columns.values())} - {1, note.rows}:
             raise ValueError("a column of the request log does not have one value for each row")
         columns["start_ns"] = [note.start_ns + 1000 * after for after in columns.pop(ARRIVAL)]
         if max(columns["start_ns"]) + max(columns["duration"]) * 1e9 >= LATEST_NS:
             raise ValueError("not a time")
-        if self._cores is not None:
-            cores = columns.pop("cores", [None])
-            self._cores += cores * (note.rows // len(cores))
-        first = self._builder.size
         columns |= {"server": [server], "engine_server": [server]}
+        columns |= {"in_log": [True], "in_dump": [note.rows_before is None]}
         self._builder.add(note.rows, {"outcome": ["unknown"]} | columns)
         self._seen.add(note.span_id)
         self._notes[server].append(note)
-        if note.rows_before is None:
-            self._of_dumps.append((server, range(first, self._builder.size)))
+        server.is_logged = True
         return columns
 
     def finish(self, traces: Traces) -> None:
-        """Call it when the requests are whole."""
-        builder = self._builder
-        for server in self._notes:
-            server.is_logged = True
-        # Where the cores ran on another host, the trace knows more than the row.
-        better = [request.span_id for request in traces.requests if _spans_hosts(request)]
-        by_id = {request.span_id: request for request in traces.requests}
-        span_ids = builder.column("span_id")
-        is_kept = ~among(span_ids, better)
-        for server, rows in self._of_dumps:
-            if any(note.rows_before is not None for note in self._notes[server]):
-                is_kept[rows.start : rows.stop] = False  # The whole log has these too.
-        builder.replace("trace", list(map(by_id.get, span_ids.tolist())))
-        unlogged = self._unlogged(traces.requests, set(span_ids[is_kept]), span_ids)
-        builder.add_traces(unlogged, _weights(traces, unlogged))
-        numbers = np.flatnonzero(np.concatenate([is_kept, np.ones(len(unlogged), bool)]))
-        order = numbers[np.argsort(builder.column("start_ns")[numbers], kind="stable")]
-        traces.table = builder.finish(order)
-        traces.holes = sorted(self._holes(traces, unlogged), key=lambda hole: hole.start_ns)
-        if self._cores is not None:
-            _rebuild_requests(traces, [self._cores[n : n + 1] for n in order.tolist()])
+        """Call it when the builder has the rows of the traces too."""
+        columns = self._builder.finish()
+        table = Table(columns)
+        columns["uncounted"] = _would_skew(table)
+        # A server's whole log also has the rows of its dumps.
+        whole = table["server"][table["in_log"] & ~table["in_dump"]]
+        is_kept = ~(table["in_dump"] & among(table["server"], whole))
+        pairs = _same_requests(table.rows(is_kept))
+        traced, rows = np.flatnonzero(is_kept)[np.array(pairs, int).reshape(-1, 2).T]
+        for name in _OF_A_TRACE if pairs else ():
+            columns[name] = columns[name].copy()
+            columns[name][rows] = columns[name][traced]
+        is_kept[np.where(_spans_hosts(table.rows(traced)), rows, traced)] = False
+        table = name_culprits(in_order(columns, np.flatnonzero(is_kept)))
+        traces.rows = table.with_columns(weight=_weights(table, traces.coverage))
+        traces.holes = sorted(self._holes(traces), key=lambda hole: hole.start_ns)
 
-    def _unlogged(
-        self, requests: list[Request], logged: set[str], span_ids: Column
-    ) -> list[Request]:
-        """The traces that count as rows. One that was kept for being bad would skew the figures."""
-        builder, is_thinned = self._builder, among(span_ids, [None])
-        for _, rows in self._of_dumps:
-            is_thinned[rows.start : rows.stop] = False
-        ends = (builder.column("start_ns") + builder.column("duration") * 1e9)[is_thinned]
-        # Until then, a trace without a row may be one that the log has without an id.
-        until = {
-            server: ends[rows].max() + _LAG_NS
-            for server, rows in groups_in(builder.column("server")[is_thinned]).items()
-        }
-        return [
-            request
-            for request in requests
-            if request.span_id not in logged and not request.kept_for
-            if request.end_ns > until.get(request.server, 0) or _spans_hosts(request)
-        ]
-
-    def _holes(self, traces: Traces, unlogged: list[Request]) -> Iterator[Hole]:
+    def _holes(self, traces: Traces) -> Iterator[Hole]:
         for note in traces.coverage:
             if note.paused and note.end_ns > note.start_ns:
                 yield Hole(note.server, note.start_ns, note.end_ns, requests=None)
@@ -132,106 +82,69 @@ class RequestLog:
             for (first, earlier), (second, later) in pairwise(sorted(numbered.items())):
                 if second == first + earlier.rows:
                     continue
+                since, until, ends = earlier.end_ns, later.end_ns, traces.table["end_ns"]
+                is_own = (traces.table["server"] == server) & (ends > since) & (ends <= until)
                 # Traces can fill a part of it, as they are written before their rows.
-                since, until = earlier.end_ns, later.end_ns
-                traced = sum(r.server is server and since < r.end_ns <= until for r in unlogged)
+                traced = int((is_own & ~traces.table["in_log"]).sum())
                 if (missing := second - first - earlier.rows - traced) > 0:
-                    ends = traces.table.columns["end_ns"][traces.table.columns["server"] == server]
-                    edges = np.sort([since, *ends[(ends > since) & (ends < until)], until])
+                    edges = np.sort([since, *ends[is_own], until])
                     at = int(np.diff(edges).argmax())
                     yield Hole(server, int(edges[at]), int(edges[at + 1]), missing)
 
 
-def _spans_hosts(request: Request) -> bool:
-    return not request.kept_for and (request.main_core or request).server is not request.server
+def _spans_hosts(table: Table) -> Column:
+    """Where the cores ran on another host, the trace knows more than the log's row."""
+    is_elsewhere: Column = table["engine_server"] != table["server"]
+    return is_elsewhere & ~table.has("kept_for")
 
 
-def _weights(traces: Traces, counted: list[Request]) -> dict[Server, float]:
+def _would_skew(table: Table) -> Column:
+    """Of the traces, those that were kept for being bad, or that lie within a sampled log."""
+    is_early, ends = np.zeros(table.size, bool), table["end_ns"]
+    is_unsampled = table["in_log"] & ~table["in_dump"] & ~table.has("span_id")
+    for rows in table.groups("server").values() if is_unsampled.any() else ():
+        is_early[rows] = ends[rows] <= ends[rows[is_unsampled[rows]]].max(initial=0) + _LAG_NS
+    skews: Column = ~table["in_log"] & (table.has("kept_for") | is_early & ~_spans_hosts(table))
+    return skews
+
+
+def _same_requests(table: Table) -> list[tuple[int, int]]:
+    """Each row of a trace that has another row, with that one."""
+    in_log, span_ids = table["in_log"], table["span_id"]
+    traced = np.flatnonzero(~in_log)
+    logged = np.flatnonzero(in_log & among(span_ids, span_ids[traced]))
+    by_span_id, pairs = dict(zip(span_ids[logged], logged.tolist(), strict=True)), {}
+    firsts: dict[tuple[str, str], int] = {}
+    ids = zip(table["trace_id"][traced], span_ids[traced], strict=True)
+    for row, key in zip(traced.tolist(), ids, strict=True):
+        if (other := by_span_id.get(key[1], firsts.setdefault(key, row))) != row:
+            pairs[row] = other
+    # A culprit's trace can be exported after its row, which then has no id. Rows are to the
+    # microsecond, so it is the next to have arrived.
+    is_alone = ~in_log | ~table.has("span_id")
+    is_alone[list(pairs)] = False
+    starts, lengths, alone = table["start_ns"], table["duration"], np.flatnonzero(is_alone)
+    for own in table.rows(alone).groups("server").values() if len(pairs) < traced.size else ():
+        rows = alone[own][np.lexsort((~in_log[alone[own]], starts[alone[own]]))]
+        is_alike = (np.diff(starts[rows]) < 1000) & (abs(np.diff(lengths[rows])) < 1e-6)
+        at = np.flatnonzero(is_alike & in_log[rows[:-1]] & ~in_log[rows[1:]])
+        pairs.update(zip(rows[at + 1].tolist(), rows[at].tolist(), strict=True))
+    return list(pairs.items())
+
+
+def _weights(table: Table, coverage: list[Coverage]) -> Column:
     """For a server without the log: how many requests each sampled trace stands for."""
-    sampled = Counter(request.server for request in counted if not request.server.is_logged)
-    left_out = Counter(request.server for request in traces.requests if request.kept_for)
-    ratios: defaultdict[Server, set[float]] = defaultdict(set)
-    is_counted = set()
-    for note in traces.coverage:
-        left_out[note.server] += note.unsampled_requests + note.shed_requests
-        ratios[note.server].update(filter(None, [note.ratio]))
-        is_counted.update([note.server] if note.unsampled_requests + note.shed_requests else [])
-    weights = {}
-    for server, count in sampled.items():
-        if server in is_counted or ratios[server] <= {1} and not left_out[server]:
-            weights[server] = 1 + left_out[server] / count
+    weights = np.ones(table.size)
+    for server, rows in table.groups("server").items():
+        sampled = rows[~table["uncounted"][rows]]
+        if server.is_logged or not sampled.size:
+            continue
+        notes = [note for note in coverage if note.server is server]
+        counted = sum(note.unsampled_requests + note.shed_requests for note in notes)
+        ratios = {note.ratio for note in notes if note.ratio}
+        if counted or (ratios <= {1} and sampled.size == rows.size):
+            weights[sampled] = (rows.size + counted) / sampled.size
         else:
-            is_known = len(ratios[server]) == 1 and 1e-9 < min(ratios[server]) < 1
-            weights[server] = 1 / min(ratios[server]) if is_known else np.nan
+            is_known = len(ratios) == 1 and 1e-9 < min(ratios) < 1
+            weights[sampled] = 1 / min(ratios) if is_known else np.nan
     return weights
-
-
-def _rebuild_requests(traces: Traces, cores: list[list[Sequence[CoreRow] | None]]) -> None:
-    """A logged server's traces give way to one request for each row."""
-    own = traces.table.columns["trace"].copy()
-    for trace, row in zip(own, cores, strict=True):
-        # A trace that went to a back end lacks its prefixes, which its row has.
-        logged = {(each.prompt_tokens, each.engine): each for each in (row and row[0]) or ()}
-        for core in trace.cores if trace and logged else ():
-            if same := not core.prefix_parts and logged.get((core.prompt_tokens, core.engine)):
-                core.prefix_parts, core.prefix_stride = same.prefix_parts, same.prefix_stride
-    numbers = np.flatnonzero(among(own, [None]))
-    for number, request in zip(numbers, requests_from(traces.table.rows(numbers)), strict=True):
-        request.id = request.span_id = f"{number:016x}"
-        request.cores = [_core(each, request) for each in cores[number][0] or ()]
-        if request.cores:
-            request.main_core = (request.followed_cores or request.cores)[-1]
-            request.main_core.longest_gap = _known(traces.table.columns["longest_gap"][number])
-        own[number] = request
-    traces.table = traces.table._replace(columns={**traces.table.columns, "trace": own})
-    traces.requests = sorted([*own, *traces.uncounted], key=lambda request: request.start_ns)
-
-
-def _known(value: float) -> float | None:
-    return None if np.isnan(value) else float(value)
-
-
-def requests_from(table: Table) -> Iterator[Request]:
-    """What each row tells of its request, which then has no cores."""
-    columns = {name: column.tolist() for name, column in table.columns.items()}
-    ledgers = {cause: column.tolist() for cause, column in table.ledger.items()}
-    firsts = {cause: column.tolist() for cause, column in table.ttft_ledger.items()}
-    for number in range(table.size):
-        row: dict[str, Any] = {name: each[number] for name, each in columns.items()}
-        row |= {name: None for name, value in row.items() if value != value}  # NaN.
-        ledger = {cause: s for cause, each in ledgers.items() if (s := each[number])}
-        request = Request(
-            "", row["span_id"] or "", "", row["start_ns"], row["end_ns"], server=row["server"]
-        )
-        for name in COPIED_FROM_REQUEST:
-            is_whole = row[name] is not None and name.endswith(("tokens", "priority", "omitted"))
-            setattr(request, name, int(row[name]) if is_whole else row[name])
-        request.id, request.is_derived = NOT_SAMPLED, row["derived"]
-        request.cores_omitted = request.cores_omitted or 0
-        request.tpot = row["per_token"]
-        request.images = row["media"] and int(row["media"])
-        times = {"queue": row["queue"], "idle": ledger.get("idle")}
-        request.times = {part: s for part, s in times.items() if s is not None}
-        verdict = request.verdict = Verdict(ledger, row["cause"], unusual=row["unusual"])
-        verdict.ttft_ledger = {
-            cause: s for cause, each in firsts.items() if (s := each[number]) > 0
-        }
-        verdict.device_time, verdict.delayed_others = row["device_time"], row["delayed_others"]
-        if row["has_culprit"]:
-            verdict.culprit = Culprit(row["culprit_time"] or 0.0, row["culprit_cause"])
-            verdict.culprit.span_id = row["culprit_span_id"]
-            verdict.culprit.tenant = row["culprit_tenant"]
-        yield request
-
-
-def _core(row: CoreRow, request: Request) -> Core:
-    marks = {"queue": row.start, "prefill": row.scheduled, "decode": row.first_token, "": row.end}
-    times = [
-        (name, request.start_ns + round(s * 1e9)) for name, s in marks.items() if s is not None
-    ]
-    core = Core("", "", request.span_id, times[0][1], times[-1][1])
-    for name in (*COPIED_FROM_CORE, "prompt_tokens", "output_tokens", "finish_status"):
-        setattr(core, name, getattr(row, name))
-    core.server = request.server
-    core.phases = [stretch(start, end, name) for (name, start), (_, end) in pairwise(times)]
-    return core

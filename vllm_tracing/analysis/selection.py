@@ -11,8 +11,8 @@ import numpy as np
 
 from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.figures import Figures, figures_of, total
-from vllm_tracing.analysis.model import Request, Server, Timeline, Traces
-from vllm_tracing.analysis.table import Column, Table, among, groups_in, table_of
+from vllm_tracing.analysis.model import Period, Request, Server, Timeline, Traces
+from vllm_tracing.analysis.table import Column, Table, among, groups_in
 from vllm_tracing.analysis.wording import label as as_typed
 from vllm_tracing.analysis.wording import listed
 from vllm_tracing.schema.attributes import as_written, name_of, to_attributes
@@ -69,17 +69,17 @@ def rows_have(key: str, traces: Traces | None = None) -> bool:
 
 def able_to_label(traces: Traces, key: str) -> Traces:
     """If only traces have that attribute, the table is cut to the sampled ones."""
-    if rows_have(key, traces) or not among(traces.table.columns["trace"], [None]).any():
+    if rows_have(key, traces) or traces.rows.has("trace").all():
         return traces
-    is_sampled = [bool(each and not each.kept_for) for each in traces.table.columns["trace"]]
-    if not any(is_sampled):
+    rows = traces.rows.rows(traces.rows.has("trace"))
+    is_kept = np.array([bool(request.kept_for) for request in traces.requests], bool)
+    if (uncounted := rows["uncounted"] | is_kept).all():
         if traces.requests:
             _check_known(traces, key)
         hint = f"Try {', '.join(SHORT_KEYS)}."
         raise BadSelection(f"The request log has no '{key}', and no trace was sampled. {hint}")
-    table = traces.table.rows(np.array(is_sampled))
-    table = table._replace(columns={**table.columns, "weight": np.full(table.size, np.nan)})
-    return dataclasses.replace(traces, table=table, timelines=[], only_traced_for=key)
+    rows = rows.with_columns(uncounted=uncounted, weight=np.nan)
+    return dataclasses.replace(traces, rows=rows, timelines=[], only_traced_for=key)
 
 
 def labels_of(traces: Traces, table: Table, key: str) -> Column:
@@ -90,15 +90,15 @@ def labels_of(traces: Traces, table: Table, key: str) -> Column:
         names = {e: e and prefix.format(e.server.name) + str(e.rank) for e in set(engines)}
         return _objects(map(names.get, engines))
     if key == "server":
-        return _objects(server.name for server in table.columns["server"])
+        return _objects(server.name for server in table["server"])
     if key in SHORT_KEYS:
-        return table.columns[key]
+        return table[key]
     if key in _COLUMNS:
-        values = table.columns[_COLUMNS[key]].tolist()
+        values = table[_COLUMNS[key]].tolist()
         return _objects(None if v is None or v != v else as_typed(v) for v in values)
     if _resource_has(traces, key):
-        return _objects(server.resource.get(key) for server in table.columns["server"])
-    found = (_attributes_of(request).get(key) for request in table.columns["trace"])
+        return _objects(server.resource.get(key) for server in table["server"])
+    found = (_attributes_of(request).get(key) for request in table["trace"])
     labels = _objects(None if value is None else as_typed(value) for value in found)
     if among(labels, [None]).all():
         _check_known(traces, key)
@@ -140,7 +140,7 @@ def _same(typed: str, value: str | None) -> bool:
 
 def _engines_of(table: Table) -> Column:
     """None for a request that reached no engine."""
-    engines, indexes = np.full(table.size, None), table.columns["engine"]
+    engines, indexes = np.full(table.size, None), table["engine"]
     for server, rows in table.groups("engine_server").items():
         for index in np.unique(indexes[rows]):
             if not np.isnan(index):
@@ -155,11 +155,10 @@ def where(traces: Traces, conditions: Sequence[Condition]) -> Traces:
     every_engine = Counter(_engines_of(traces.table).tolist())
     keys = dict.fromkeys(condition.key for condition in conditions)
     traces = functools.reduce(able_to_label, keys, traces)
-    # The rows and the traces are chosen alike, as neither need hold all of the other.
-    tables = [traces.table, table_of(traces.requests)]
+    rows = traces.rows
     for key in keys:
-        labels = [labels_of(traces, table, key) for table in tables]
-        seen, own = set().union(*labels), [c for c in conditions if c.key == key]
+        labels = labels_of(traces, rows, key)
+        seen, own = set(labels), [condition for condition in conditions if condition.key == key]
         wanted = [condition for condition in own if not condition.negated]
         passing = {
             value
@@ -171,16 +170,14 @@ def where(traces: Traces, conditions: Sequence[Condition]) -> Traces:
             values = sorted(seen - {None})
             has = f"They have {listed(values, 8)}." if values else _why_none(key)
             raise BadSelection(f"No request has {' and '.join(map(str, own))}. {has}")
-        tables = [t.rows(among(each, passing)) for t, each in zip(tables, labels, strict=True)]
+        rows = rows.rows(among(labels, passing))
     # A timeline covers all of an engine's traffic, so it stays only if all of that was chosen.
-    whole = [e for e, n in Counter(_engines_of(tables[0]).tolist()).items() if n == every_engine[e]]
-    servers = set().union(
-        *(t.columns[name] for t in tables for name in ("server", "engine_server"))
-    )
+    chosen = Counter(_engines_of(rows.rows(~rows["uncounted"])).tolist())
+    whole = [engine for engine, size in chosen.items() if size == every_engine[engine]]
+    servers = {*rows["server"], *rows["engine_server"]}
     return dataclasses.replace(
         traces,
-        table=tables[0],
-        requests=tables[1].columns["trace"].tolist(),
+        rows=rows,
         timelines=[t for t in traces.timelines if _Engine(t.server, t.engine) in whole],
         events=[event for event in traces.events if event.server in servers],
         coverage=[each for each in traces.coverage if each.server in servers],
@@ -194,39 +191,27 @@ def _why_none(key: str) -> str:
     return "None has a value for it."
 
 
-def split_by_time(traces: Traces, since_ns: int, until_ns: int) -> tuple[Traces, Traces]:
-    """What was in flight at some moment of the period, and the rest."""
+def in_period(traces: Traces, period: Period, inside: bool = True) -> Traces:
+    """What was in flight at some moment of it, or else the rest."""
 
-    def part(inside: bool) -> Traces:
-        def belongs(start_ns: Any, end_ns: Any) -> Any:
-            return ((start_ns <= until_ns) & (end_ns >= since_ns)) == inside
+    def belongs(start_ns: int, end_ns: int) -> bool:
+        return (start_ns <= period[1] and end_ns >= period[0]) == inside
 
-        timelines = [
-            Timeline(
-                server=timeline.server,
-                engine=timeline.engine,
-                seconds=[s for s in timeline.seconds if belongs(*[s.start_ns + 500_000_000] * 2)],
-            )
-            for timeline in traces.timelines
-        ]
-        return dataclasses.replace(
-            traces,
-            table=traces.table.rows(
-                belongs(*map(traces.table.columns.get, ("start_ns", "end_ns")))
-            ),
-            holes=[hole for hole in traces.holes if belongs(hole.start_ns, hole.end_ns)],
-            requests=[r for r in traces.requests if belongs(r.start_ns, r.end_ns)],
-            timelines=timelines,
-            events=[event for event in traces.events if belongs(event.start_ns, event.end_ns)],
-            coverage=[
-                each
-                for each in traces.coverage
-                if each.start_ns == each.end_ns
-                or belongs(*[(each.start_ns + each.end_ns) // 2] * 2)
-            ],
-        )
+    def by_its_middle(start_ns: int, end_ns: int) -> bool:
+        return start_ns == end_ns or (period[0] <= (start_ns + end_ns) // 2 <= period[1]) == inside
 
-    return part(inside=True), part(inside=False)
+    timelines = [
+        Timeline(t.server, t.engine, [s for s in t.seconds if by_its_middle(s.start_ns, s.end_ns)])
+        for t in traces.timelines
+    ]
+    return dataclasses.replace(
+        traces,
+        rows=traces.rows.rows(traces.rows.in_flight(*period) == inside),
+        holes=[hole for hole in traces.holes if belongs(hole.start_ns, hole.end_ns)],
+        timelines=timelines,
+        events=[event for event in traces.events if belongs(event.start_ns, event.end_ns)],
+        coverage=[note for note in traces.coverage if by_its_middle(note.start_ns, note.end_ns)],
+    )
 
 
 def group_by(traces: Traces, key: str, top: int) -> Groups:
@@ -244,11 +229,11 @@ def group_by(traces: Traces, key: str, top: int) -> Groups:
         is_shared = any(engine and n < every_engine[engine] for engine, n in own.items())
         return [t for t in traces.timelines if _Engine(t.server, t.engine) in own and not is_shared]
 
-    costs = table.columns["delayed_others"]
+    costs = table["delayed_others"]
     ranked = sorted(members, key=lambda v: (-(total(costs[members[v]]) or 0), -len(members[v])))
     return Groups(
         first=[Group(v, figures_of(table.rows(members[v]), timelines(v))) for v in ranked[:top]],
         omitted=len(ranked[top:]),
-        device_time=total(table.columns["device_time"]) or 0.0,
+        device_time=total(table["device_time"]) or 0.0,
         delayed_others=total(costs) or 0.0,
     )

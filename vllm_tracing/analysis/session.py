@@ -83,9 +83,8 @@ def _turn(request: Request, between: float | None, last: Request | None) -> Turn
 
 
 def _missing_turns(requests: list[Request], traces: Traces) -> str | None:
-    columns = traces.table.columns
     tenants = {request.tenant for request in requests}
-    is_untraced = among(columns["trace"], [None]) & among(columns["tenant"], tenants)
+    is_untraced = ~traces.table.has("id") & among(traces.table["tenant"], tenants)
     if untraced := np.count_nonzero(is_untraced):
         whose = " of its tenant" if any(tenants) else ""
         why = f"Sampling left out the traces of {count(int(untraced), 'request')}{whose}."

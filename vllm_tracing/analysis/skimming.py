@@ -1,27 +1,34 @@
-"""Spares the decoding of traces whose rows in the request log say all that a summary needs."""
+"""Spares the decoding of ordinary traces, of which a summary needs only the row.
+
+The log has that row. Without the log, it is taken from the attributes of many traces at a time.
+"""
 
 import heapq
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
 
-from vllm_tracing.analysis.model import Brief, Server, Traces
-from vllm_tracing.analysis.otlp import Span
+from vllm_tracing.analysis.model import Server
+from vllm_tracing.analysis.otlp import MALFORMED, Span
+from vllm_tracing.analysis.table import TableBuilder
+from vllm_tracing.analysis.trace_rows import RawTrace, is_ordinary, rows_of
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.request import Request
 
-# A row follows its trace by seconds. Past this many spans, the file seems to have no log.
-_MOST_HELD = 50_000
+# A row follows its trace by seconds. After this many other traces, it does not seem to come.
+_MOST_HELD, _AT_ONCE = 4000, 200
 # What a summary takes from the traces themselves.
 _NEEDED = re.compile(rb"vllm\.(?:crash\.|split\.|partial|core_only)").search
 _ID = re.compile(
     rb'"%b","value":{"stringValue":("[^"\\]*(?:\\.[^"\\]*)*")}' % name_of(Request, "id").encode()
 ).search
+_decode_text = msgspec.json.Decoder(str).decode
 
 
 def interest(span_id: str, duration: float, cost: float | None, outcome: str | None) -> float:
@@ -31,66 +38,104 @@ def interest(span_id: str, duration: float, cost: float | None, outcome: str | N
 
 
 class Skimmer:
-    """Holds a request's spans until its row comes. The others go to `add` after all.
+    """Holds a request's spans until its row comes. Those that are not ordinary go to `decode`.
 
-    So do the `keep` traces of most interest, at the end.
+    So do the `keep` traces of most interest. If some are to be kept, so do all without a row.
     """
 
-    def __init__(self, traces: Traces, add: Callable[[Span, Server], None], keep: int) -> None:
-        self._traces, self._add, self._keep = traces, add, keep
-        self._kept: list[tuple[float, str, list[tuple[Span, Server]]]] = []
+    def __init__(
+        self, builder: TableBuilder, decode: Callable[[Span, Server], None], keep: int
+    ) -> None:
+        self._builder, self._decode, self._keep = builder, decode, keep
         self._requests: dict[str, tuple[Span, Server]] = {}
         self._children: defaultdict[str, list[tuple[Span, Server]]] = defaultdict(list)
+        self._kept: list[tuple[float, str, RawTrace]] = []
+        # By the span id of each request that was skimmed: that of its core, if the row is from it.
+        self.skimmed: dict[str, str | None] = {}
 
     def hold(self, span: Span, server: Server) -> None:
         if span.name != names.REQUEST_SPAN:
             self._children[span.parent_span_id or ""].append((span, server))
-        elif (held := self._requests.get(span.span_id)) and held[0].trace_id != span.trace_id:
-            self._add(span, server)
-        elif not held and span.span_id not in self._traces.briefs:
-            self._requests[span.span_id] = span, server
-        if len(self._children) + len(self._requests) > _MOST_HELD:
-            self._release()
+            if len(self._children) > 4 * _MOST_HELD:
+                self._release(next(iter(self._children)))
+        elif self._requests.setdefault(span.span_id, (span, server))[0].trace_id != span.trace_id:
+            self._decode(span, server)
+        elif len(self._requests) > _MOST_HELD:
+            self._stop_waiting()
 
     def on_rows(self, columns: Mapping[str, Sequence[Any]]) -> None:
+        """The latest of the builder, which get the ids of their traces."""
+        span_ids = columns.get("span_id", ())
         facts = [columns.get(name, [None]) for name in ("duration", "delayed_others", "outcome")]
-        for number, span_id in enumerate(columns.get("span_id", ())):
-            if span_id not in self._requests or not (cores := self._children.get(span_id)):
+        ids: list[str | None] = [None] * len(span_ids)
+        trace_ids = ids.copy()
+        for at, span_id in enumerate(span_ids):
+            if not (trace := span_id in self._requests and self._take(span_id)):
                 continue
-            span, server = self._requests[span_id]
-            if server.settings.get("kv_role") in ("kv_producer", "kv_consumer"):
-                continue  # Its id may be all that links it to its other half.
-            is_from_one_server = all(own is server for _, own in cores)
-            if is_from_one_server and (name := _id_if_ordinary(bytes(span.attributes))):
-                duration, cost, outcome = (each[number % len(each)] for each in facts)
-                self._traces.briefs[span_id] = Brief(span.trace_id, name, cost)
-                spans = [self._requests.pop(span_id), *self._children.pop(span_id)]
-                for core, _ in cores:
-                    spans += self._children.pop(core.span_id, ())
-                if self._keep:
-                    push = heapq.heappush if len(self._kept) < self._keep else heapq.heappushpop
-                    push(self._kept, (interest(span_id, duration, cost, outcome), span_id, spans))
+            # On such a node, its core may be all that shows it to be one half of a request.
+            is_of_a_node = trace.server.settings.get("kv_role") in ("kv_producer", "kv_consumer")
+            if is_of_a_node or not (name := _id_of(trace.request)):
+                self._decode_all([trace])
+                continue
+            ids[at], trace_ids[at], self.skimmed[span_id] = name, trace.request.trace_id, None
+            if self._keep:
+                rank = interest(span_id, *(each[at % len(each)] for each in facts))
+                push = heapq.heappush if len(self._kept) < self._keep else heapq.heappushpop
+                push(self._kept, (rank, span_id, trace))
+        self._builder.amend("id", ids)
+        self._builder.amend("trace_id", trace_ids)
 
     def finish(self) -> None:
-        self._release()
-        for _, span_id, spans in self._kept:
-            del self._traces.briefs[span_id]
-            for span, server in spans:
-                self._add(span, server)
+        while self._requests:
+            self._stop_waiting()
+        for parent_id in list(self._children):
+            self._release(parent_id)
+        self._decode_all([trace for _, _, trace in self._kept])
         self._kept.clear()
 
-    def _release(self) -> None:
-        for held in (self._requests.values(), *self._children.values()):
-            for span, server in held:
-                self._add(span, server)
-        self._requests.clear()
-        self._children.clear()
+    def _take(self, span_id: str) -> RawTrace | None:
+        """None if it is no ordinary one, and has been decoded."""
+        request, server = self._requests.pop(span_id)
+        cores = self._children.get(span_id, ())
+        is_from_one_server = {own for _, own in cores} == {server}
+        if not is_from_one_server or _NEEDED(memoryview(request.attributes)):
+            self._decode(request, server)
+            self._release(span_id)
+            return None
+        phases = [span for core, _ in cores for span, _ in self._children.pop(core.span_id, ())]
+        return RawTrace(server, request, [core for core, _ in self._children.pop(span_id)], phases)
+
+    def _release(self, parent_id: str) -> None:
+        for span, server in self._children.pop(parent_id, ()):
+            self._decode(span, server)
+            if span.name == names.CORE_SPAN:
+                for phase in self._children.pop(span.span_id, ()):
+                    self._decode(*phase)
+
+    def _stop_waiting(self) -> None:
+        """For the rows of the oldest."""
+        ordinary = []
+        for trace in filter(None, map(self._take, list(islice(self._requests, _AT_ONCE)))):
+            if not self._keep and is_ordinary(trace):
+                ordinary.append(trace)
+            else:
+                self._decode_all([trace])
+        try:
+            self._builder.add(len(ordinary), columns := rows_of(ordinary))
+        except MALFORMED:  # Decoding finds out what is wrong with which.
+            self._decode_all(ordinary)
+        else:
+            core_ids = [trace.cores[0].span_id for trace in ordinary]
+            self.skimmed.update(zip(columns["span_id"], core_ids, strict=True))
+
+    def _decode_all(self, traces: Sequence[RawTrace]) -> None:
+        for trace in traces:
+            for span in (trace.request, *trace.cores, *trace.phases):
+                self._decode(span, trace.server)
 
 
-def _id_if_ordinary(attributes: bytes) -> str | None:
-    if _NEEDED(attributes) or not (found := _ID(attributes)):
-        return None
+def _id_of(request: Span) -> str | None:
     try:
-        return msgspec.json.decode(found[1], type=str)
-    except (ValueError, msgspec.DecodeError):
+        return _decode_text(found[1]) if (found := _ID(memoryview(request.attributes))) else None
+    except MALFORMED:
         return None

@@ -9,15 +9,14 @@ from vllm_tracing.analysis.symptoms import Symptom
 from vllm_tracing.analysis.table import Column, Table
 from vllm_tracing.schema.causes import HANDOVER, NO_LOSS, threshold
 
-_ADDED = ("preemptions", "device_time", "delayed_others")
-_OF_CULPRIT = ("has_culprit", "culprit_span_id", "culprit_tenant", "culprit_cause", "culprit_time")
+_ADDED = ("preemptions", "device_time", "delayed_others", "missed_tokens")
 # Where a decode node that got the request early spends the prefill node's time.
 _WAITS_FOR_PREFILL = ("preprocess", "queue_remote_kv")
 
 
 def whole_rows(prefill: Table, decode: Table) -> Table:
     """Row by row. The client's answer is the decode node's, and the other computed its prompt."""
-    first, second = dict(prefill.columns), dict(decode.columns)
+    first, second = dict(prefill), dict(decode)
     whole = dict(second)
     whole["start_ns"] = np.minimum(first["start_ns"], second["start_ns"])
     whole["end_ns"] = np.maximum(first["end_ns"], second["end_ns"])
@@ -26,12 +25,14 @@ def whole_rows(prefill: Table, decode: Table) -> Table:
         whole[name] = second[name] + (second["start_ns"] - whole["start_ns"]) / 1e9
     between = whole["duration"] - first["duration"] - second["duration"]
     whole["queue"] = _sum(first["queue"], np.maximum(second["queue"] + between.clip(max=0), 0))
-    whole |= {name: _sum(first[name], second[name]) for name in _ADDED}
+    whole |= {n: _sum(first[n], second[n]) for n in first if n.startswith(_ADDED)}
     whole |= {name: first[name] | second[name] for name in ("unusual", "derived")}
-    for name in ("tenant", "span_id"):
-        whole[name] = np.where(second[name].astype(bool), second[name], first[name])
+    whole["tenant"] = np.where(decode.has("tenant"), second["tenant"], first["tenant"])
+    # It has the ids of a half whose trace is in the files.
+    is_decodes = decode.has("id") | decode.has("span_id") & ~prefill.has("id")
+    whole |= {n: np.where(is_decodes, second[n], first[n]) for n in ("id", "trace_id", "span_id")}
     is_worse = np.nan_to_num(first["culprit_time"]) > np.nan_to_num(second["culprit_time"])
-    whole |= {name: np.where(is_worse, first[name], second[name]) for name in _OF_CULPRIT}
+    whole |= {n: np.where(is_worse, first[n], second[n]) for n in first if "culprit" in n}
     whole["prefill_server"], whole["prefill_time"] = first["server"], first["duration"]
     whole["prefill_device_time"] = first["device_time"]
     whole["cached_tokens"] = first["cached_tokens"]
@@ -44,25 +45,23 @@ def whole_rows(prefill: Table, decode: Table) -> Table:
     early = {cause: seconds * has_token for cause, seconds in early.items()}
     causes = _main_cause(early, first["cause"], second["ttft_cause"], whole["first_token"])
     whole["ttft_cause"] = np.where(has_token, causes, np.array(None))
-    missed = {
-        r: _sum(tokens, decode.missed_tokens[r]) for r, tokens in prefill.missed_tokens.items()
-    }
-    return Table(whole, ledger, early, missed)
+    whole |= {f"ledger.{cause}": seconds for cause, seconds in ledger.items()}
+    whole |= {f"ttft_ledger.{cause}": seconds for cause, seconds in early.items()}
+    return Table(whole)
 
 
 def is_of_node(server: Server, symptom: Symptom, table: Table) -> bool:
     """Whether a symptom of the requests that passed through a node arose there."""
-    columns = table.columns
-    during = (columns["start_ns"] <= symptom.end_ns) & (columns["end_ns"] >= symptom.start_ns)
+    during = table.in_flight(symptom.start_ns, symptom.end_ns)
     if symptom.kind in ("failures", "shed"):
-        during &= columns["outcome"] != "success"
-    nodes = columns["prefill_server"][during]
+        during &= table["outcome"] != "success"
+    nodes = table["prefill_server"][during]
     if 2 * np.count_nonzero(nodes) <= len(nodes):
         return True
     on_prefill_node = symptom.kind == "cache"
     if symptom.kind == "first_token":
-        before = np.nan_to_num(columns["prefill_time"])
-        parts = before, np.nan_to_num(columns["first_token"] - before)
+        before = np.nan_to_num(table["prefill_time"])
+        parts = before, np.nan_to_num(table["first_token"] - before)
         grown = [part[during].mean() - np.median(part[~during].tolist() or 0) for part in parts]
         on_prefill_node = grown[0] > grown[1]
     return on_prefill_node == (server in nodes.tolist())

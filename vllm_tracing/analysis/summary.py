@@ -1,19 +1,19 @@
 """What `explain` and the report say about a whole set of requests."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from vllm_tracing.analysis.figures import Figures, figures_of
+from vllm_tracing.analysis.joining import culprit_ids
 from vllm_tracing.analysis.model import Request, Traces
-from vllm_tracing.analysis.request_log import requests_from
+from vllm_tracing.analysis.rebuilding import requests_of
 from vllm_tracing.analysis.selection import Groups, group_by
-from vllm_tracing.analysis.table import Table, among, table_of
+from vllm_tracing.analysis.table import Table, among
 from vllm_tracing.analysis.wording import clock, count, duration, listed
 from vllm_tracing.schema.causes import ROUTINE
-from vllm_tracing.schema.verdict import Verdict
 
 NOTABLE_SECONDS = 1.0
 
@@ -60,52 +60,38 @@ class Summary:
 
 def culprits_of(traces: Traces, top: int) -> list[Offender]:
     """By each one's own share of what these requests lost."""
-    culprits: dict[tuple[str | None, str | None], Offender] = {}
-    by_span_id = {request.span_id: request for request in traces.requests}
-    names = ("culprit_span_id", "culprit_tenant", "culprit_cause", "culprit_time")
-    for table in (traces.table, table_of(traces.uncounted)):
-        victims = table.rows(table.columns["has_culprit"]).columns
-        rows = zip(
-            *(victims[name] for name in (*names, "unusual", "duration", "trace")), strict=True
+    rows = traces.rows
+    victims = rows.rows(rows["has_culprit"] & (~rows["uncounted"] | traces.is_beyond_the_ratio))
+    span_ids, tenants, ids = (
+        victims["culprit_span_id"],
+        victims["culprit_tenant"],
+        culprit_ids(rows),
+    )
+    owed = np.nan_to_num(victims["culprit_time"])
+    beyond_routine = owed * (victims["unusual"] | (owed >= victims["duration"] / 3))
+    members: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)
+    for row, (span_id, tenant) in enumerate(zip(span_ids, tenants, strict=True)):
+        members[span_id, None if span_id else tenant].append(row)
+    worst = heapq.nlargest(top, members.values(), key=lambda own: sum(owed[own].tolist()))
+    traced = rows.whole.rows(among(rows.whole["span_id"], span_ids[[own[0] for own in worst]]))
+    requests = {each.span_id: each for each in requests_of(traced.rows(traced.has("id")))}
+    return [
+        Offender(
+            id=span_id and ids.get(span_id, f"span {span_id}"),
+            tenant=tenants[own[0]],
+            request=requests.get(span_id),
+            cause=victims["culprit_cause"][own[0]],
+            victims=len(own),
+            seconds=float(owed[own].sum()),
+            beyond_routine=float(beyond_routine[own].sum()),
         )
-        for key, tenant, cause, seconds, unusual, length, victim in rows:
-            if (culprit := culprits.get(identity := (key, None if key else tenant))) is None:
-                own = by_span_id.get(key) or _skimmed(traces, key)
-                name = own.id if own else key and f"span {key}"
-                culprit = culprits[identity] = Offender(name, tenant, request=own, cause=cause)
-            if victim:
-                culprit.id, culprit.request = victim.culprit_id, culprit.request or victim.culprit
-            culprit.victims += 1
-            culprit.seconds += float(seconds) if seconds > 0 else 0.0
-            if seconds > 0 and (unusual or seconds >= length / 3):
-                culprit.beyond_routine += float(seconds)
-    return heapq.nlargest(top, culprits.values(), key=lambda culprit: culprit.seconds)
-
-
-def _skimmed(traces: Traces, span_id: str) -> Request | None:
-    if (brief := traces.briefs.get(span_id)) is None:
-        return None
-    verdict = Verdict(delayed_others=brief.delayed_others)
-    return Request(brief.trace_id, span_id, "", 0, 0, id=brief.id, verdict=verdict)
-
-
-def _slowest(traces: Traces, top: int) -> list[Request]:
-    traced = heapq.nlargest(top, traces.requests, key=lambda request: request.seconds)
-    rows = traces.table.rows(np.argsort(-traces.table.columns["duration"])[:top])
-    untraced = [
-        request
-        for request in requests_from(rows.rows(among(rows.columns["trace"], [None])))
-        # A culprit's trace can be exported after its row.
-        if request.span_id or all(abs(request.start_ns - t.start_ns) > 2000 for t in traced)
+        for own in worst
+        for span_id in [span_ids[own[0]]]
     ]
-    for request in untraced:
-        if brief := traces.briefs.get(request.span_id):
-            request.trace_id, request.id = brief.trace_id, brief.id
-    return heapq.nlargest(top, traced + untraced, key=lambda request: request.seconds)
 
 
 def _servers_note(traces: Traces) -> str | None:
-    servers, starts = traces.table.groups("server"), traces.table.columns["start_ns"]
+    servers, starts = traces.table.groups("server"), traces.table["start_ns"]
     if len(servers) < 2:
         return None
     runs = sorted((starts[rows[0]], starts[rows[-1]]) for rows in servers.values())
@@ -152,11 +138,11 @@ def notes_on(traces: Traces) -> list[str]:
         _servers_note(traces),
         coverage_note(traces),
     ]
-    columns = traces.table.columns
+    columns = traces.table
     if (with_trace := traces.traced) < traces.table.size:
         traced = f"{with_trace:,} of these" if with_trace else "none"
         notes.append(f"The figures are from the request log. The files have traces of {traced}.")
-    if kept := len(traces.uncounted):
+    if kept := int(traces.is_beyond_the_ratio.sum()):
         notes.append(
             f"Sampling kept {kept:,} more for being slow, unsuccessful or a culprit. They are "
             "listed, but stay out of the figures, as the file has no request log."
@@ -191,19 +177,21 @@ def notes_on_request(request: Request, traces: Traces) -> list[str]:
 
 def models_of(table: Table) -> list[str]:
     """The most used first."""
-    return [name for name, _ in Counter(table.columns["model"].tolist()).most_common() if name]
+    return [name for name, _ in Counter(table["model"].tolist()).most_common() if name]
 
 
 def summarize(traces: Traces, top: int, most_tenants: int) -> Summary:
     start_ns, end_ns = traces.extent()
-    has_tenants = traces.table.columns["tenant"].astype(bool).any()
+    has_tenants = traces.table["tenant"].astype(bool).any()
     return Summary(
         start_ns=start_ns,
         end_ns=end_ns,
         models=models_of(traces.table),
         figures=figures_of(traces.table, traces.timelines),
         tenants=group_by(traces, "tenant", most_tenants) if has_tenants else None,
-        slowest=_slowest(traces, top),
+        slowest=requests_of(
+            traces.rows.rows(np.argsort(-traces.rows["duration"], kind="stable")[:top])
+        ),
         culprits=culprits_of(traces, top),
         notes=notes_on(traces),
     )

@@ -67,8 +67,8 @@ def _usual_p90(times: Column, values: Column) -> float:
 
 
 def _late_first_tokens(served: Table) -> Iterator[Symptom]:
-    starts, ttft = served.columns["start_ns"], served.columns["first_token"]
-    ttft = np.where(np.isnan(ttft), np.nan_to_num(served.columns["queue"]), ttft)
+    starts, ttft = served["start_ns"], served["first_token"]
+    ttft = np.where(np.isnan(ttft), np.nan_to_num(served["queue"]), ttft)
     # Without its own prefill, as a long prompt's wait is no incident.
     waits = np.maximum(ttft - served.ledger.get("own_prefill", 0.0), 0)
     usual, usual_ttft = _usual_p90(starts, waits), _usual_p90(starts, ttft)
@@ -84,8 +84,8 @@ def _late_first_tokens(served: Table) -> Iterator[Symptom]:
 
 def _slow_answers(served: Table) -> Iterator[Symptom]:
     """For a file with no timeline. A request's mean stands at the middle of its decoding."""
-    paces, ends = served.columns["per_token"], served.columns["end_ns"]
-    middles = ends - paces * served.columns["output_tokens"] * SECOND / 2
+    paces, ends = served["per_token"], served["end_ns"]
+    middles = ends - paces * served["output_tokens"] * SECOND / 2
     order = np.argsort(middles)[: np.isfinite(middles).sum()]
     if order.size:
         times, paces = middles[order], paces[order]
@@ -97,13 +97,13 @@ def _slow_answers(served: Table) -> Iterator[Symptom]:
 
 def _falls(served: Table, kind: str, part: str, whole: str, harmed: str) -> Iterator[Symptom]:
     """Of the share that one count of tokens has in another, for each tenant, where it did harm."""
-    known = served.rows((served.columns[part] >= 0) & (served.columns[whole] > 1))
-    if not known.columns[part].any():
+    known = served.rows((served[part] >= 0) & (served[whole] > 1))
+    if not known[part].any():
         return
     groups = sorted(known.groups("tenant").items(), key=lambda group: -len(group[1]))
     rest = [row for _, rows in groups[_MOST_TENANTS:] for row in rows]
     for tenant, rows in [*groups[:_MOST_TENANTS], *([(None, np.sort(rest))] if rest else [])]:
-        own = known.rows(rows).columns
+        own = known.rows(rows)
         starts, shares, latency = own["start_ns"], own[part] / own[whole], own[harmed]
         limit = 0.65 * _quantile([window.mean() for window in _windows(starts, shares)], 0.9)
         # From neighbours' differences, which a change of level hardly moves.
@@ -122,7 +122,7 @@ def _falls(served: Table, kind: str, part: str, whole: str, harmed: str) -> Iter
 
 def _held_streams(served: Table) -> Iterator[Symptom]:
     """One block holds every open stream, so it lies in the time that those have in common."""
-    held = served.rows(served.columns["held_by_api"] >= 1).columns
+    held = served.rows(served["held_by_api"] >= 1)
     starts, ends, seconds = held["start_ns"], held["end_ns"], held["held_by_api"]
     first, ends_from = 0, np.minimum.accumulate(ends[::-1])[::-1]
     while first < starts.size:
@@ -135,8 +135,8 @@ def _held_streams(served: Table) -> Iterator[Symptom]:
 
 
 def _endings(table: Table, outcome: str, kind: str) -> Iterator[Symptom]:
-    order = np.argsort(table.columns["end_ns"])
-    ends, is_bad = table.columns["end_ns"][order], (table.columns["outcome"] == outcome)[order]
+    order = np.argsort(table["end_ns"])
+    ends, is_bad = table["end_ns"][order], (table["outcome"] == outcome)[order]
     for run in _runs(ends, np.where(is_bad, _BAD, -1), enough=5 * _BAD):
         yield Symptom(kind, int(ends[run][0]), int(ends[run][-1]), int(is_bad[run].sum()))
 
@@ -173,7 +173,7 @@ def _of_an_engine(timeline: Timeline, arrivals_a_second: float) -> Iterator[Symp
 
 def can_be_judged(table: Table, timelines: Sequence[Timeline]) -> bool:
     """Whether the lack of a symptom means anything."""
-    starts = table.columns["start_ns"]
+    starts = table["start_ns"]
     is_enough = starts.size >= _ENOUGH_REQUESTS and np.ptp(starts) >= _ENOUGH_SECONDS * SECOND
     return is_enough or any(len(each.seconds) >= 2 * _ENOUGH_SECONDS for each in timelines)
 
@@ -183,12 +183,12 @@ def symptoms_of(table: Table, timelines: Sequence[Timeline]) -> Iterator[Symptom
     yield from _endings(table, "engine_error", "failures")
     yield from _endings(table, "overloaded", "shed")
     yield from _held_streams(table)
-    served = table.rows(~table.columns["turned_away"])
+    served = table.served
     if served.size >= _ENOUGH_REQUESTS / 2:
         yield from _late_first_tokens(served)
         yield from _falls(served, "cache", "cached_tokens", "input_tokens", "first_token")
         yield from _falls(served, "drafts", "accepted_tokens", "output_tokens", "per_token")
         yield from () if timelines else _slow_answers(served)
-    arrivals = np.nansum(table.columns["weight"])
+    arrivals = np.nansum(table["weight"])
     for timeline in (each for each in timelines if each.seconds):
         yield from _of_an_engine(timeline, arrivals / sum(len(each.seconds) for each in timelines))

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from math import nan
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import msgspec
 import numpy as np
@@ -12,71 +12,112 @@ from numpy.typing import NDArray
 from vllm_tracing.schema.request_log import FAMILIES, Row, columns_of, row_of
 
 if TYPE_CHECKING:
-    from vllm_tracing.analysis.model import Request, Server
+    from vllm_tracing.analysis.model import Request
 
 Column = NDArray[Any]
 TURNED_AWAY = ("validation_error", "unauthorized", "overloaded")
-# Each column's type: the row's own fields, and what only a reader knows.
+# Each column's type: the fields of the log's rows, and what only a reader knows.
 _KINDS: dict[str, type] = {
     field.name: bool if field.type is bool else object if str in get_args(field.type) else float
     for field in msgspec.structs.fields(Row)
-    if field.name not in (*FAMILIES, "cores")
-} | {"start_ns": np.int64, "weight": float, "prefill_time": float}
-_KINDS["prefill_device_time"] = float
-_KINDS |= dict.fromkeys(("server", "engine_server", "prefill_server", "trace"), object)
+    if field.name not in FAMILIES
+} | {
+    "start_ns": np.int64,
+    "cores": object,  # Read only for a replay.
+    "server": object,
+    "engine_server": object,  # Another, if its core ran on another host.
+    "weight": float,  # The requests that it stands for: 1, unless a sampled file lacks the log.
+    "in_log": bool,
+    "in_dump": bool,  # In the log of a dump, which has only the requests without a trace.
+    "uncounted": bool,  # A trace that would skew the figures.
+    # If the files have its trace. `trace` is its `Request`, unless that was only skimmed.
+    "trace": object,
+    "id": object,
+    "trace_id": object,
+    "kept_for": object,
+    "culprit_id": object,
+    "transferred_tokens": float,
+    # If it was split. `server` is then its decode node.
+    "prefill_server": object,
+    "prefill_time": float,
+    "prefill_device_time": float,
+}
 _TYPE_CODES: dict[type, str] = {float: "d", bool: "B", np.int64: "q"}
 _TRACES_AT_ONCE = 1000
 
 
-class _Chosen(Mapping[str, Column]):
-    """Some rows of each column. None is copied until it is asked for."""
+class Table(Mapping[str, Column]):
+    """Some rows of read-only columns. NaN or None is unknown.
 
-    def __init__(self, whole: Mapping[str, Column], rows: Column) -> None:
-        self._whole: Mapping[str, Column] = whole._whole if isinstance(whole, _Chosen) else whole
-        self._rows: Column = whole._rows[rows] if isinstance(whole, _Chosen) else rows
-
-    def __getitem__(self, name: str) -> Column:
-        column: Column = self._whole[name][self._rows]
-        return column
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._whole
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._whole)
-
-    def __len__(self) -> int:
-        return len(self._whole)
-
-
-class Table(NamedTuple):
-    """NaN or None is unknown. The columns are read-only.
-
-    They are the fields of the log's `Row`, and: `end_ns`, `turned_away`, `has_culprit`, `server`,
-    `engine_server` (another, if its core ran on another host), `prefill_server`, `prefill_time` and
-    `prefill_device_time` (if it was split; `server` is then its decode node), `trace` (its
-    `Request`, if the files hold that) and `weight` (the requests that it stands for: 1, unless a
-    sampled file lacks the log).
+    A column is copied each time that it is asked for, so fetch it once and not in a loop.
     """
 
-    columns: Mapping[str, Column]
-    ledger: Mapping[str, Column]  # Seconds, by cause.
-    ttft_ledger: Mapping[str, Column]  # The part of those before the first token.
-    missed_tokens: Mapping[str, Column]  # By the reason for a cache miss; NaN without such a miss.
+    def __init__(self, columns: Mapping[str, Column], rows: Column | None = None) -> None:
+        self._columns, self._rows = columns, rows
+        self.size = len(next(iter(columns.values()), ()) if rows is None else rows)
 
-    @property
-    def size(self) -> int:
-        return len(self.columns["derived"])
+    def __getitem__(self, name: str) -> Column:
+        column = self._columns[name]
+        return column if self._rows is None else column[self._rows]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
 
     def rows(self, chosen: Column | Sequence[int]) -> "Table":
-        """By their numbers, or by a mask. Fetch a column of the result once, not in a loop."""
+        """By their numbers, or by a mask."""
         given = np.asarray(chosen)
+        if given.dtype == bool and given.all():
+            return self
         numbers = np.flatnonzero(given) if given.dtype == bool else given.astype(int, copy=False)
-        return Table(*(_Chosen(part, numbers) for part in self))
+        return Table(self._columns, numbers if self._rows is None else self._rows[numbers])
+
+    def with_columns(self, **changed: Any) -> "Table":
+        columns = {name: self._columns[name].copy() for name in changed}
+        for name, values in changed.items():
+            columns[name][slice(None) if self._rows is None else self._rows] = values
+        return Table({**self._columns, **columns}, self._rows)
+
+    @property
+    def whole(self) -> "Table":
+        """With the rows that were not chosen."""
+        return Table(self._columns)
+
+    @property
+    def served(self) -> "Table":
+        """A refusal takes a millisecond, and would flatter the latency."""
+        return self.rows(~self["turned_away"])
+
+    def family(self, name: str) -> "Table":
+        members = ((key.partition("."), column) for key, column in self._columns.items())
+        return Table({key: own for (kind, _, key), own in members if kind == name}, self._rows)
+
+    @property
+    def ledger(self) -> "Table":
+        """Seconds, by cause."""
+        return self.family("ledger")
+
+    @property
+    def ttft_ledger(self) -> "Table":
+        """The part of those before the first token."""
+        return self.family("ttft_ledger")
+
+    def has(self, name: str) -> Column:
+        """Which rows have a value in a column of objects."""
+        return self[name].astype(bool)
+
+    def in_flight(self, since_ns: int, until_ns: int) -> Column:
+        """Which rows were at some moment of that time."""
+        return (self["start_ns"] <= until_ns) & (self["end_ns"] >= since_ns)
 
     def groups(self, name: str) -> dict[Any, Column]:
         """The numbers of the rows that have each value of a column of objects."""
-        return groups_in(self.columns[name])
+        return groups_in(self[name])
 
 
 def groups_in(column: Column) -> dict[Any, Column]:
@@ -91,6 +132,31 @@ def groups_in(column: Column) -> dict[Any, Column]:
 def among(column: Column, values: Any) -> Column:
     """Which objects of a column are among these. `np.isin` would have to sort them."""
     return np.fromiter(map(set(values).__contains__, column.tolist()), bool, len(column))
+
+
+def stacked(*tables: Table) -> dict[str, Column]:
+    return {
+        name: np.concatenate([t[name] if name in t else _absent(name, t.size) for t in tables])
+        for name in sorted(set().union(*tables))
+    }
+
+
+def in_order(columns: dict[str, Column], rows: Column) -> Table:
+    """These rows, by their arrival. It empties `columns`, so that their room is used again."""
+    order, chosen = rows[np.argsort(columns["start_ns"][rows], kind="stable")], {}
+    for name in list(columns):
+        column = columns.pop(name)
+        chosen[name] = column[order] if column.strides[0] else column[: len(order)]
+    return Table(chosen)
+
+
+def _absent(name: str, size: int) -> Column:
+    """A column that no row has. It takes no room."""
+    kind = _KINDS.get(name, float)
+    value = nan if kind is float else False if kind is bool else None
+    if name in ("start_ns", "duration") or "ledger." in name:
+        value = 0
+    return np.broadcast_to(np.array(1 if name == "weight" else value, kind), size)
 
 
 class TableBuilder:
@@ -110,71 +176,54 @@ class TableBuilder:
             self._filled(name).extend(part if len(part) == size else part * size)
         self.size += size
 
+    def amend(self, name: str, objects: list[Any]) -> None:
+        """Gives the latest rows these values."""
+        self._filled(name)[self.size - len(objects) :] = objects
+
+    def add_traces(self, requests: Sequence["Request"]) -> None:
+        for first in range(0, len(requests), _TRACES_AT_ONCE):
+            some = requests[first : first + _TRACES_AT_ONCE]
+            columns = columns_of(list(map(_row_of, some)))
+            for name in ("server", "id", "trace_id", "kept_for", "transferred_tokens"):
+                columns[name] = [getattr(each, name) for each in some]
+            columns["engine_server"] = [(each.main_core or each).server for each in some]
+            columns["culprit_id"] = [each.blame and each.blame.request_id for each in some]
+            self.add(len(some), columns | {"trace": some})
+
+    def finish(self) -> dict[str, Column]:
+        """In the order in which the rows were added, with the columns that follow from others."""
+        columns = {name: self._column(name) for name in sorted({*_KINDS, *self._columns})}
+        table, lengths_ns = Table(columns), (columns["duration"] * 1e9).round().astype(np.int64)
+        return columns | {
+            "end_ns": table["start_ns"] + lengths_ns,
+            "turned_away": among(table["outcome"], TURNED_AWAY),
+            "has_culprit": table.has("culprit_span_id") | table.has("culprit_tenant"),
+        }
+
     def _packed(self, name: str, values: Sequence[Any]) -> Any:
         if (code := _TYPE_CODES.get(_KINDS.get(name, float))) is None:
-            is_text = name != "trace" and not name.endswith("_id")
-            return list(map(self._shared.setdefault, values, values) if is_text else values)
+            is_shared = not name.endswith(("id", "trace", "cores"))
+            return list(map(self._shared.setdefault, values, values) if is_shared else values)
         try:
             return array(code, values)
         except TypeError:
             return array(code, [nan if value is None else value for value in values])
 
-    def add_traces(self, requests: Sequence["Request"], weights: Mapping["Server", float]) -> None:
-        for first in range(0, len(requests), _TRACES_AT_ONCE):
-            some = requests[first : first + _TRACES_AT_ONCE]
-            columns = columns_of(list(map(_row_of, some)))
-            del columns["cores"]
-            columns["trace"], columns["server"] = some, [each.server for each in some]
-            columns["weight"] = [weights.get(each.server, 1) for each in some]
-            columns["engine_server"] = [(each.main_core or each).server for each in some]
-            self.add(len(some), columns)
-
-    def column(self, name: str) -> Column:
-        """The rows so far, in the order in which they were added."""
-        kind = _KINDS.get(name, float)
-        if name not in self._columns:
-            return np.broadcast_to(np.array(_absent(name), kind), self.size)  # It takes no room.
-        if kind is object:
-            return np.fromiter(self._filled(name), object, self.size)
-        return np.frombuffer(self._filled(name), kind).copy()
-
-    def replace(self, name: str, objects: list[Any]) -> None:
-        self._columns[name] = objects
-
-    def finish(self, order: Column) -> Table:
-        """With these of its rows."""
-        parts: dict[str, dict[str, Column]] = {name: {} for name in ("", *FAMILIES)}
-        for name in sorted(_KINDS.keys() | self._columns.keys()):
-            family, _, key = name.partition(".") if "." in name else ("", "", name)
-            column = self.column(name)
-            parts[family][key] = (
-                column[order] if self._columns.pop(name, 0) else column[: len(order)]
-            )
-        own = parts[""]
-        own["end_ns"] = own["start_ns"] + (own["duration"] * 1e9).round().astype(np.int64)
-        own["turned_away"] = among(own["outcome"], TURNED_AWAY)
-        is_nameless = among(own["culprit_span_id"], [None]) & among(own["culprit_tenant"], [None])
-        own["has_culprit"] = ~is_nameless
-        return Table(*parts.values())
-
     def _filled(self, name: str) -> Any:
         """The column, with the rows that came without it."""
-        code = _TYPE_CODES.get(_KINDS.get(name, float))
         if name not in self._columns:
-            self._columns[name] = array(code) if code else []
+            self._columns[name] = self._packed(name, ())
         column = self._columns[name]
         if lacking := self.size - len(column):
-            column += (array(code, [_absent(name)]) if code else [None]) * lacking
+            column += self._packed(name, _absent(name, 1).tolist()) * lacking
         return column
 
-
-def _absent(name: str) -> Any:
-    if name == "weight":
-        return 1
-    if name in ("start_ns", "duration") or "ledger." in name:
-        return 0
-    kind = _KINDS.get(name, float)
-    return nan if kind is float else False if kind is bool else None
+    def _column(self, name: str) -> Column:
+        if name not in self._columns:
+            return _absent(name, self.size)
+        self._filled(name)
+        values, kind = self._columns.pop(name), _KINDS.get(name, float)
+        return np.fromiter(values, kind) if kind is object else np.frombuffer(values, kind)
 
 
 def _row_of(request: "Request") -> Row:
@@ -188,5 +237,5 @@ def _row_of(request: "Request") -> Row:
 
 def table_of(requests: Sequence["Request"]) -> Table:
     builder = TableBuilder()
-    builder.add_traces(requests, weights={})
-    return builder.finish(np.arange(len(requests)))
+    builder.add_traces(requests)
+    return Table(builder.finish())

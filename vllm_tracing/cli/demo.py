@@ -196,7 +196,7 @@ def _heading(title: str, terminal: Terminal) -> list[str]:
 
 def _print_next_steps(directory: Path, traces: Traces, terminal: Terminal) -> None:
     # The last request is the frozen one, and a freeze cannot be replayed.
-    last_arrival = int(max(traces.table.columns["start_ns"], default=time.time_ns()))
+    last_arrival = int(max(traces.table["start_ns"], default=time.time_ns()))
     file = shlex.quote(str(directory / demo_output.TRACES))
     tool = "vllm-tracing"
     if not shutil.which(tool) and (beside := shutil.which(tool, path=Path(sys.executable).parent)):

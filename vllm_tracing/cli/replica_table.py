@@ -29,7 +29,7 @@ def replica_lines(replicas: list[Replica], terminal: Terminal, top: int) -> list
         lines += terminal.wrap(f"None of the {len(replicas):,} is clearly slower or busier.")
     rows = []
     for replica in shown:
-        columns = replica.table.rows(~replica.table.columns["turned_away"]).columns
+        columns = replica.table.served
         ttft, tpot = (percentiles(columns[name]) for name in ("first_token", "per_token"))
         rows.append(
             [terminal.text(replica.server.name, max(terminal.width - 56, 18))]

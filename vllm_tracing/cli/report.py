@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import os
 import sys
 
@@ -68,14 +67,12 @@ def write_report(
 
 def _read(args: argparse.Namespace) -> tuple[Traces, Traces | None]:
     """What was chosen; and if it has split requests, the same with each node's half by itself."""
-    skim = not (args.perfetto or args.where or args.since or args.until)
-    by_node = load(sources(args), by_node=True, skim=skim, keep=MOST_TRACES)
-    traces = dataclasses.replace(by_node)
-    if not is_about_nodes(args.where):
-        join_halves(traces)
+    is_of_all = not (args.perfetto or args.where or args.since or args.until)
+    by_node = load(sources(args), by_node=True, keep=MOST_TRACES if is_of_all else None)
+    traces = by_node if is_about_nodes(args.where) else join_halves(by_node)
     period = chosen_period(args, traces)
     chosen = during(where(traces, args.where), period)
-    if traces.table is not by_node.table:
+    if traces is not by_node:
         # What only a whole request has, such as a hand-over, chooses no half.
         with contextlib.suppress(BadSelection):
             return chosen, during(where(by_node, args.where), period)

@@ -37,7 +37,7 @@ def chosen_slo(args: argparse.Namespace, *chosen: Traces) -> Slo | None:
     """Servers that disagree give none: a share that met different limits would mean nothing."""
     if slo := args.slo or _parsed(os.environ.get(_VARIABLE, ""), _VARIABLE):
         return slo
-    servers = set().union(*(traces.table.columns["server"].tolist() for traces in chosen))
+    servers = set().union(*(traces.table["server"].tolist() for traces in chosen))
     texts = sorted({server.resource.get(SLO_ATTRIBUTE, "") for server in servers})
     found = list(dict.fromkeys(filter(None, (_parsed(text, "A server's SLO") for text in texts))))
     if len(found) > 1:

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     chosen = during(where(everything, args.where), chosen_period(args, everything))
     if note := coverage_note(chosen):
         warn(note)
-    output.write(args.output, output.TABLE, [parquet_of(chosen)])
+    output.write(args.output, output.TABLE, [parquet_of(chosen.table)])
     if args.output != output.STDOUT:
         terminal = Terminal(sys.stderr)
         rows = count(chosen.table.size, "request")

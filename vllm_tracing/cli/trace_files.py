@@ -131,8 +131,8 @@ def load_for(
     """For figures, so only the traces that they need are decoded."""
     keys = {by or "tenant", *(condition.key for condition in conditions)}
     by_node = is_about_nodes(conditions, by)
-    traces = load(paths, by_node=by_node, skim=all(map(rows_have, keys)))
-    if traces.briefs and not all(rows_have(key, traces) for key in keys):
+    traces = load(paths, by_node=by_node, keep=0 if all(map(rows_have, keys)) else None)
+    if traces.traced > len(traces.requests) and not all(rows_have(key, traces) for key in keys):
         return load(paths, by_node=by_node)
     return traces
 
@@ -142,8 +142,7 @@ def load(
     *,
     by_node: bool = False,
     for_replay: bool = False,
-    skim: bool = False,
-    keep: int = 0,
+    keep: int | None = None,
 ) -> Traces:
     """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
     with Progress("Reading:") as progress:
@@ -152,7 +151,6 @@ def load(
             lambda share, spans: progress.update(share, f"{spans:,} spans"),
             by_node=by_node,
             for_replay=for_replay,
-            skim=skim,
             keep=keep,
         )
     # What was read lives until the command ends, so the collector need never walk it.

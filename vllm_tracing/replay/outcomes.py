@@ -200,4 +200,4 @@ def _table(rows: Sequence[Row], columns: Mapping[str, np.ndarray]) -> Table:
     outcomes = [row.failure for row in rows]
     times = {name: columns[name].tolist() for name in _MEASURES}
     builder.add(len(rows), times | ledgers | {"outcome": outcomes})
-    return builder.finish(np.arange(len(rows)))
+    return Table(builder.finish())

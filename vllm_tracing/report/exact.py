@@ -14,7 +14,7 @@ from vllm_tracing.analysis.attainment import Tally, attainment_of
 from vllm_tracing.analysis.figures import Percentiles, percentiles, token_gaps, total
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.periods import BadPeriod
-from vllm_tracing.analysis.selection import labels_of, split_by_time
+from vllm_tracing.analysis.selection import in_period, labels_of
 from vllm_tracing.analysis.summary import Offender, culprits_of
 from vllm_tracing.analysis.table import Column, Table, among, groups_in
 from vllm_tracing.analysis.wording import escape
@@ -33,14 +33,14 @@ def _ranks(found: Percentiles | None) -> dict[str, int | None] | None:
 
 
 def _figures(table: Table, tally: Tally | None) -> dict[str, Any]:
-    served = table.rows(~table.columns["turned_away"]).columns
+    served = table.served
     lost = sum(float(table.ledger[cause].sum()) for cause in table.ledger if cause not in NO_LOSS)
     return {
         "requests": table.size,
         "latency": {name: _ranks(percentiles(served[own])) for name, own in _MEASURES.items()},
         "lost": microseconds(lost),
-        "cost": microseconds(total(table.columns["delayed_others"])),
-        "deviceTime": microseconds(total(table.columns["device_time"])),
+        "cost": microseconds(total(table["delayed_others"])),
+        "deviceTime": microseconds(total(table["device_time"])),
         "slo": tally and tally._asdict(),
     }
 
@@ -62,7 +62,7 @@ def _culprit(culprit: Offender) -> dict[str, Any]:
 
 def _groups(traces: Traces, key: str, tallies: Mapping[Any, Tally]) -> list[dict[str, Any]]:
     members = groups_in(labels_of(traces, traces.table, key))
-    costs = np.nan_to_num(traces.table.columns["delayed_others"])
+    costs = np.nan_to_num(traces.table["delayed_others"])
     first = heapq.nlargest(_MOST_GROUPS, members, key=lambda name: costs[members[name]].sum())
     return [
         {"name": escape(name or "")} | _figures(traces.table.rows(members[name]), tallies.get(name))
@@ -73,7 +73,7 @@ def _groups(traces: Traces, key: str, tallies: Mapping[Any, Tally]) -> list[dict
 def _summary(
     traces: Traces, by_node: Traces | None, period: Period, slo: Slo | None
 ) -> dict[str, Any]:
-    table, columns = traces.table, traces.table.columns
+    table, columns = traces.table, traces.table
     met = slo and attainment_of(traces, slo, period=period, top=_MOST_GROUPS)
     on_nodes = met
     if slo and by_node:
@@ -97,17 +97,16 @@ def _summary(
 
 def _parts(traces: Traces, key: str) -> Iterator[tuple[str, Traces]]:
     """Those of the largest tenants or servers. `where` would pass over all rows for each."""
-    members = traces.table.groups(key)
+    members = traces.rows.groups(key)
     for value in heapq.nlargest(_MOST_CHOICES, members, key=lambda value: len(members[value])):
         name = value.name if key == "server" else value or "(none)"
-        yield escape(name), _part(traces, key, value, members[value])
+        yield escape(name), _part(traces, value, members[value])
 
 
-def _part(traces: Traces, key: str, value: object, rows: Column) -> Traces:
+def _part(traces: Traces, value: object, rows: Column) -> Traces:
     return dataclasses.replace(
         traces,
-        table=traces.table.rows(rows),
-        requests=[request for request in traces.requests if getattr(request, key) == value],
+        rows=traces.rows.rows(rows),
         timelines=[timeline for timeline in traces.timelines if timeline.server is value],
     )
 
@@ -128,9 +127,9 @@ def summaries(
         # In whole milliseconds, as the page's address has them.
         period = bad.start_ns // 10**6 * 10**6, -(-(bad.end_ns // 1000) // 1000) * 10**6
         scope = {"period": list(map(rows.time, period))}
-        inside = split_by_time(traces, *period)[0], by_node and split_by_time(by_node, *period)[0]
+        inside = in_period(traces, period), by_node and in_period(by_node, period)
         found.append({"scope": scope} | _summary(*inside, period, slo))
         if (name := escape(bad.server.name)) in servers:
-            own = split_by_time(servers[name], *period)[0]
+            own = in_period(servers[name], period)
             found.append({"scope": scope | {"server": name}} | _summary(own, None, period, slo))
     return found

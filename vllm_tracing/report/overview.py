@@ -147,7 +147,7 @@ def _replica(replica: Replica) -> dict[str, Any]:
 
 def _servers(traces: Traces, rows: Rows) -> list[dict[str, Any]]:
     """What tells them apart where their names do not."""
-    found, columns, none = [], traces.table.columns, np.arange(0)
+    found, columns, none = [], traces.table, np.arange(0)
     served, prefilled = traces.table.groups("server"), traces.table.groups("prefill_server")
     for server in traces.servers:
         own = np.union1d(served.get(server, none), prefilled.get(server, none))

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from vllm_tracing.analysis.attainment import judge
+from vllm_tracing.analysis.joining import culprit_ids
 from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.periods import BadPeriod
 from vllm_tracing.analysis.skimming import interest
-from vllm_tracing.analysis.table import Column, Table, among, table_of
+from vllm_tracing.analysis.table import Column, Table, among, stacked, table_of
 from vllm_tracing.analysis.wording import escape
 from vllm_tracing.report.rows import Rows
 from vllm_tracing.schema.slo import UNCOUNTED_OUTCOMES, Slo
@@ -46,17 +47,6 @@ def _times(ledger: Mapping[str, Column]) -> dict[str, list[int | None]]:
     return {escape(cause): _whole(seconds * 1e6) for cause, seconds in ledger.items()}
 
 
-def _stacked(tables: Sequence[Table]) -> Table:
-    def stack(parts: Sequence[Mapping[str, Column]]) -> dict[str, Column]:
-        sized = list(zip(parts, (table.size for table in tables), strict=True))
-        return {
-            name: np.concatenate([p[name] if name in p else np.zeros(n) for p, n in sized])
-            for name in sorted(set().union(*parts))
-        }
-
-    return Table(*map(stack, zip(*tables, strict=True)))
-
-
 def _of_most_interest(requests: list[Request]) -> list[Request]:
     def rank(each: Request) -> float:
         return interest(each.span_id, each.seconds, each.verdict.delayed_others, each.outcome)
@@ -70,7 +60,7 @@ def _draw(table: Table, periods: Sequence[BadPeriod], most: int) -> Column:
 
     Trouble is rare and is what people look at, so half of the room is for that.
     """
-    counts, columns = np.ones(table.size, int), table.columns
+    counts, columns = np.ones(table.size, int), table
     if table.size <= most:
         return counts
     is_trouble, starts = ~among(columns["outcome"], ["success"]), columns["start_ns"]
@@ -101,32 +91,22 @@ class Traffic:
         counts, of_halves = _draw(table, periods, room), _draw(halves, periods, MOST_ROWS - room)
         self.drawn = int(np.count_nonzero(counts))
         self.is_thinned = self.drawn < table.size or not of_halves.all()
-        is_needed = (counts > 0) | among(table.columns["trace"], self.requests)
+        is_needed = (counts > 0) | among(table["trace"], self.requests)
         table, halves = table.rows(is_needed), halves.rows(of_halves > 0)
-        in_table = set(table.columns["trace"].tolist())
-        rest = [request for request in self.requests if request not in in_table]
-        self.table = _stacked([table, table_of(rest), halves])
-        self._counts = [*counts[is_needed].tolist(), *[0] * len(rest)]
-        owners = self.table.columns["trace"].tolist()
+        rest = traces.rows.rows(
+            traces.rows["uncounted"] & among(traces.rows["trace"], self.requests)
+        )
+        self.table = Table(stacked(table, rest, halves))
+        self._counts = [*counts[is_needed].tolist(), *[0] * rest.size]
+        owners = self.table["trace"].tolist()
         row_of = {owner: row for row, owner in enumerate(owners[: len(self._counts)])}
         self.rows_of_requests = [row_of[request] for request in self.requests]
         self._first_by_node = len(self._counts)
         self._counts += of_halves[of_halves > 0].tolist()
 
-    def _culprits(self) -> dict[str, str]:
-        """Their ids, by their span ids, wherever the files tell them."""
-        traces, columns = self._traces, self.table.columns
-        named = set(columns["culprit_span_id"].tolist())
-        ids = {key: traces.briefs[key].id for key in named if key in traces.briefs}
-        ids |= {each.span_id: each.id for each in traces.requests if each.span_id in named}
-        for key, victim in zip(columns["culprit_span_id"], columns["trace"], strict=True):
-            if key and victim and victim.culprit_id:
-                ids[key] = victim.culprit_id
-        return {escape(key): escape(name) for key, name in ids.items()}
-
     def _misses(self, slo: Slo, rows: Rows) -> dict[str, list[int]]:
         """For each limit, the cause of each row's miss. `explain` judges by the same call."""
-        is_judged = ~among(self.table.columns["outcome"], UNCOUNTED_OUTCOMES)
+        is_judged = ~among(self.table["outcome"], UNCOUNTED_OUTCOMES)
         misses = {}
         for limit, causes in judge(self.table, slo).causes.items():
             every = np.full(self.table.size, None)
@@ -135,12 +115,14 @@ class Traffic:
         return misses
 
     def columns(self, rows: Rows, slo: Slo | None) -> dict[str, Any]:
-        columns = self.table.columns
+        columns = self.table
         numbers = {name: _whole(columns[own] * 1e6) for name, own in _TIMES.items()}
         numbers |= {name: _whole(columns[own]) for name, own in _NUMBERS.items()}
         numbers["start"] = ((columns["start_ns"] - rows.origin_ns) // 1000).tolist()
         numbers["isJudged"] = _whole(~among(columns["outcome"], UNCOUNTED_OUTCOMES))
-        numbers["isUncounted"] = _whole(among(columns["trace"], self._traces.uncounted))
+        numbers["isUncounted"] = _whole(
+            among(columns["trace"], self._traces.rows["trace"][self._traces.is_beyond_the_ratio])
+        )
         texts = {name: columns[own].tolist() for name, own in _TEXTS.items()}
         for name, own in (("server", "server"), ("prefillServer", "prefill_server")):
             texts[name] = [server and server.name for server in columns[own].tolist()]
@@ -150,7 +132,7 @@ class Traffic:
             "ledger": _times(self.table.ledger),
             "firstTokenLedger": _times(self.table.ttft_ledger),
             "misses": self._misses(slo, rows) if slo else {},
-            "culprits": self._culprits(),
+            "culprits": {escape(key): escape(name) for key, name in culprit_ids(columns).items()},
             "firstByNode": self._first_by_node,
             "isThinned": self.is_thinned,
         }
