@@ -108,6 +108,7 @@ class Status(Part):
         engines = [engine for source in sources for engine in source.engines.values()]
         journeys = self.table.open.unpacked()
         if len(self.table.open) > live.MAX_LISTED:
+            # Of a long queue only a part is listed, and never in place of a running request.
             running = (journey for journey in reversed(journeys) if not journey.is_idle)
             idle = (journey for journey in journeys if journey.is_idle)
             journeys = [*islice(running, _RUNNING_LISTED), *islice(idle, _IDLE_LISTED)]

@@ -1,8 +1,9 @@
 """One scheduler as its records describe it: its steps, and what kept its queue waiting."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from vllm_tracing.daemon.causes.attribution import FOR_BLOCKS, FOR_SLOTS
 from vllm_tracing.daemon.causes.finished_step import Prefill
@@ -19,8 +20,7 @@ _MAX_PENDING_STEPS = 64
 _BRIEF_GAP = 50_000_000
 
 
-@dataclass(slots=True)
-class StepSummary:
+class StepSummary(Struct, gc=False):
     rank: int | None
     plan: Plan
     start: int
@@ -33,16 +33,14 @@ class StepSummary:
     decoders: int = 0
 
 
-@dataclass(slots=True)
-class PendingStep:
-    """A step that is planned and not yet done. The lists are for the caller to fill."""
+class PendingStep(Struct):
+    """A step that is planned and not yet done."""
 
     plan: Plan
-    preempted: int
+    leaving: list[Any]  # The requests that were preempted for it.
     since: Occupancy | None  # None if it begins where the step before it ends.
     hidden_work: str | None = None
-    chunks: list[Any] = field(default_factory=list)
-    leaving: list[Any] = field(default_factory=list)
+    chunks: list[Any] = []  # For the caller to fill.
 
     @property
     def prefill_batch(self) -> int:
@@ -71,7 +69,7 @@ class EngineLog:
         # At the last step's end, while it stays busy.
         self._last_occupancy: Occupancy | None = None
         self._paused_since: int | None = None
-        self._busy_since = self._clock_at = 0
+        self._last_end = self._busy_since = self._clock_at = 0
         self._waited: dict[str, int] = {}
         self._full = RunningTotals(1, capacity=4096)
         self._full_since: int | None = None
@@ -87,7 +85,7 @@ class EngineLog:
     @property
     def in_step_since(self) -> int | None:
         planned = min((pending.plan.time for pending in self.pending_steps.values()), default=None)
-        return planned and max(planned, self.last_step.end if self.last_step else 0)
+        return planned and max(planned, self._last_end)
 
     @property
     def wait_reason(self) -> str:
@@ -105,13 +103,10 @@ class EngineLog:
             if self._clock_at:
                 reason = self.wait_reason
                 self._waited[reason] = self._waited.get(reason, 0) + now - self._clock_at
-                if not self.pending_steps and reason in FOR_SLOTS + FOR_BLOCKS and self._is_idle:
+                is_idle = not self.pending_steps and self.last_plan and not self.last_plan.batch
+                if is_idle and reason in FOR_SLOTS + FOR_BLOCKS:
                     self.history.waited_without_steps(self._clock_at, now, reason)
             self._clock_at = now
-
-    @property
-    def _is_idle(self) -> bool:
-        return self.last_plan is not None and not self.last_plan.batch
 
     def park(self, usage: RequestUsage, now: int, tokens: int, why: str) -> Allocation:
         self._advance(now)
@@ -123,8 +118,7 @@ class EngineLog:
 
     def busy_period(self, now: int) -> tuple[int, int]:
         """When its latest series of steps began and ended."""
-        until = now if self.pending_steps else self.last_step.end if self.last_step else 0
-        return self._busy_since, until
+        return self._busy_since, now if self.pending_steps else self._last_end
 
     def seconds_with_room(self, start: int, end: int) -> float:
         """For how long it had no queue and a free slot."""
@@ -146,7 +140,7 @@ class EngineLog:
             return None
         since = None
         if not self.pending_steps:
-            gap = plan.time - self.last_step.end if self.last_step else _BRIEF_GAP + 1
+            gap = plan.time - self._last_end
             if gap > _BRIEF_GAP:
                 self._busy_since = plan.time
             # The time between two steps counts to the second if anyone was held up by it.
@@ -156,9 +150,8 @@ class EngineLog:
                 since = self.history.occupancy(plan.time)
         elif len(self.pending_steps) >= _MAX_PENDING_STEPS:
             del self.pending_steps[next(iter(self.pending_steps))]
-        pending = PendingStep(plan, len(self.preempted), since, ENCODER if plan.encodes else None)
-        pending.leaving, self.preempted = self.preempted, []
-        self.pending_steps[plan.step] = pending
+        pending = PendingStep(plan, self.preempted, since, ENCODER if plan.encodes else None)
+        self.pending_steps[plan.step], self.preempted = pending, []
         return pending
 
     def _follow_room(self, plan: Plan) -> None:
@@ -173,7 +166,7 @@ class EngineLog:
 
     def _follow_pause(self, plan: Plan) -> None:
         if self._paused_since is not None and not self.pending_steps:
-            start = max(self._paused_since, self.last_step.end if self.last_step else 0)
+            start = max(self._paused_since, self._last_end)
             if plan.time > start:
                 self.history.paused(start, plan.time)
             self._last_occupancy = None
@@ -185,7 +178,7 @@ class EngineLog:
         self._advance(now)
         if step not in self.pending_steps:
             return None
-        for earlier in [number for number in self.pending_steps if number < step]:
+        while (earlier := next(iter(self.pending_steps))) < step:
             del self.pending_steps[earlier]
             self.pending_steps[step].hidden_work = UNTRACED
         return self.pending_steps[step]
@@ -194,9 +187,9 @@ class EngineLog:
         plan, reason = pending.plan, self.wait_reason
         del self.pending_steps[plan.step]
         # With async scheduling a step is planned while the one before it still runs.
-        start = max(plan.time, self.last_step.end if self.last_step else 0)
+        start = max(plan.time, self._last_end)
         since = pending.since or self._last_occupancy or self.history.occupancy(start)
-        end = max(now, start, since.time + 1)
+        end = self._last_end = max(now, start, since.time + 1)
         prefill_tokens = sum([chunk.tokens for chunk in plan.chunks])
         decoders = plan.batch - len(plan.chunks)
         tokens = prefill_tokens + decoders if plan.tokens is None else plan.tokens
@@ -224,6 +217,6 @@ class EngineLog:
         drafts = self.history.settings.get("num_speculative_tokens", 0)
         lane.uneven_steps += tokens - prefill_tokens != decoders * (1 + drafts)
         self.last_step = StepSummary(
-            self.rank, plan, start, end, prefill_tokens, pending.preempted, 0, gap, lane.members
+            self.rank, plan, start, end, prefill_tokens, len(pending.leaving), 0, gap, lane.members
         )
         return lane

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
 from vllm_tracing.daemon.journeys.phases import WAITING
@@ -35,18 +36,22 @@ def request_rows(
     if engines and unseen != "paused" and all(engine.pending_steps for engine in engines):
         unseen = "running_step"
     rows = []
-    # Of a long queue only a part is listed, and never in place of a running request.
-    for journey in islice(sorted(journeys, key=lambda one: one.is_idle), MAX_LISTED):
+    for journey in journeys:
         call = journey.call
         children = list(islice(filter(_is_open, journey.children.values()), MAX_LISTED))
         for child in children:
-            since = call.time if call else None
-            row = _child_row(child, since, now, None if journey.remote_cores else unseen)
+            start = child.start
+            name = child.handoff.request_id if child.handoff else start.engine_request_id
+            row = _row(name, child.join_key, start.tenant, now - (call or start).time)
+            row["prefill_total"], row["decode_max"] = start.prompt_tokens, start.max_tokens
+            if child.core is not None:
+                row |= _progress(child.core)
+            elif not journey.remote_cores:
+                row["phase"], row["wait_reason"] = "queue", unseen
             rows.append(row | {"decode_done": tokens.get(child.join_key, row["decode_done"])})
         if call is not None and not children and journey.call_end is None:
-            phase = "respond" if journey.children else "preprocess"
-            row = _row(call.request_id, call.request_key, now - call.time, phase)
-            rows.append(row | {"tenant": call.tenant})
+            row = _row(call.request_id, call.request_key, call.tenant, now - call.time)
+            rows.append(row | {"phase": "respond" if journey.children else "preprocess"})
     return sorted(rows, key=lambda row: -row["age"])
 
 
@@ -56,28 +61,18 @@ def _is_open(child: EngineRequest) -> bool:
     return child.core is not None and child.core.end is None
 
 
-def _row(name: str | None, join_key: str, age: int, phase: str | None) -> dict[str, Any]:
-    unknown = "wait_reason", "prefill_done", "prefill_total", "decode_done", "decode_max"
-    row = {"id": name, "trace_id": join_key[TRACE_ID], "age": max(age, 0) / 1e9, "phase": phase}
-    return row | dict.fromkeys(unknown)
+def _row(name: str | None, key: str, tenant: str | None, age: int) -> dict[str, Any]:
+    unknown = "phase", "wait_reason", "prefill_done", "prefill_total", "decode_done", "decode_max"
+    row = {"id": name, "trace_id": key[TRACE_ID], "age": max(age, 0) / 1e9}
+    return row | dict.fromkeys(unknown) | {"tenant": tenant}
 
 
-def _child_row(
-    child: EngineRequest, since: int | None, now: int, unseen: str | None
-) -> dict[str, Any]:
-    core_request, start = child.core, child.start
-    name = child.handoff.request_id if child.handoff else start.engine_request_id
-    row = _row(name, child.join_key, now - (since or start.time), "queue" if unseen else None)
-    row |= {"prefill_total": start.prompt_tokens, "decode_max": start.max_tokens}
-    row["tenant"] = start.tenant
-    if core_request is None:
-        return row | {"wait_reason": unseen}
-    waits = core_request.phase in WAITING and core_request.end is None
-    return row | {
-        "phase": core_request.phase if core_request.end is None else "respond",
-        "wait_reason": (core_request.phases.own_reason or core_request.engine.wait_reason)
-        if waits
-        else None,
-        "prefill_done": core_request.prefill_done,
-        "decode_done": None if core_request.first_token else 0,
+def _progress(core: CoreRequest) -> dict[str, Any]:
+    phase = core.phase if core.end is None else "respond"
+    reason = core.phases.own_reason or core.engine.wait_reason
+    return {
+        "phase": phase,
+        "wait_reason": reason if phase in WAITING else None,
+        "prefill_done": core.prefill_done,
+        "decode_done": None if core.first_token else 0,
     }
