@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from benchmarks.blame import recording, tee
 from vllm_tracing import simulator
 
@@ -33,7 +35,7 @@ def serving(
 ) -> contextlib.AbstractContextManager[Server]:
     log = str(directory / recording.DEVICE_LOG)
     variables = simulator.environment(log=log, base=_own_variables())
-    variables[simulator.DEVICE] = setup.device(seed).to_json()
+    variables |= simulator.device(**msgspec.structs.asdict(setup.device(seed)))
     # A forked core starts sooner, and inherits the tee.
     variables["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     return started(directory, _arguments(setup), variables)

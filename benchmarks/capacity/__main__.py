@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from benchmarks.capacity import cases
 from benchmarks.whatif import live
 from vllm_tracing.analysis.reader import read_traces
-from vllm_tracing.replay.capacity import find_capacity
+from vllm_tracing.replay.capacity import Capacity
 from vllm_tracing.replay.experiment import Experiment
 from vllm_tracing.replay.process import replayer
 from vllm_tracing.schema.slo import parse_slo
@@ -84,15 +84,14 @@ async def _stream(http: Any, url: str, request: cases.Sent, start: float) -> dic
 def predict(suite: Mapping[str, cases.Case], directory: Path) -> None:
     """What the command would do. Here, all predictions share one import of vLLM."""
     due = [name for name in suite if not (directory / name / _PREDICTION).exists()]
-    with replayer() if due else contextlib.nullcontext() as run:
+    with replayer() as run:
         for name in due:
             case, home = suite[name], directory / name
             traces = read_traces([str(home / "recorded" / live.TRACES)], for_replay=True)
             [log] = json.loads((home / "recorded" / live.CLIENT_LOG).read_text())
             period = round(log[0]["sent"] * 1e9), 2**62  # Without the request that warmed it up.
-            experiment = Experiment(traces, traces, period, slo=parse_slo(case.slo))
-            options = {"attainment": _ATTAINMENT, "load": 1.0, "tune": case.is_tuned}
-            found = find_capacity(experiment, run, lambda share: None, **options)
+            aim = {"slo": parse_slo(case.slo), "attainment": _ATTAINMENT}
+            found = Capacity(Experiment(traces, traces, period, run, **aim), tune=case.is_tuned)
             if found.recorded is None:
                 print(f"{name}: {' '.join(found.check.doubts)}")
                 continue

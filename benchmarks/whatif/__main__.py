@@ -21,7 +21,7 @@ from vllm_tracing.analysis.figures import percentiles
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.analysis.selection import Condition, where
 from vllm_tracing.replay.experiment import Experiment
-from vllm_tracing.replay.prediction import Prediction, predict
+from vllm_tracing.replay.prediction import Prediction
 from vllm_tracing.replay.process import RunJobs, replayer
 
 _COLUMNS = [(m, p) for m in ("duration", "first_token", "token_gap") for p in ("p50", "p99")]
@@ -54,9 +54,8 @@ def prediction(
     changes = {name.replace("-", "_"): value for name, value in flags}
     traces = read_traces([str(directory / recorded / live.TRACES)], for_replay=True)
     without = [Condition("tenant", after.without_tenant, True)] if after.without_tenant else []
-    experiment = Experiment(traces, where(traces, without), None)
-    candidate = experiment.candidate(changes | {"load": after.load / before.load})
-    return predict(experiment, run, lambda share: None, [candidate])
+    experiment = Experiment(traces, where(traces, without), None, run)
+    return Prediction(experiment, [changes | {"load": after.load / before.load}])
 
 
 def report(suite: cases.Suite, directory: Path) -> None:
@@ -74,7 +73,7 @@ def report(suite: cases.Suite, directory: Path) -> None:
         before, cells = truth(directory / recorded), []
         for key, true in truth(directory / changed).items():
             measure, rank = key.split()
-            predicted = getattr(candidate.outcome.latency[measure], rank)
+            predicted = candidate.seconds(measure, rank)
             miss = "*" * (abs(predicted / true - 1) > targets.get(key, float("inf")))
             cells.append(f"{true:.3g} {predicted / true - 1:+.1%}{miss}")
             if abs(true / before[key] - 1) > 0.1:

@@ -93,11 +93,11 @@ JOBS = {
 }
 MAMBA = {"kv_cache_groups": "FullAttention:528,Mamba:528,Mamba:528", "block_size": 528}
 JOBS["mamba"] = job(*SHARING, **MAMBA, async_scheduling=True)
-JOBS["slower"] = dataclasses.replace(JOBS["alone"], pace=2)
-JOBS["hopeless"] = dataclasses.replace(JOBS["busy"], slo=Slo(ttft=0.1), most_misses=3)
+JOBS["slower"] = JOBS["alone"]._replace(pace=2)
+JOBS["hopeless"] = JOBS["busy"]._replace(slo=Slo(ttft=0.1), most_misses=3)
 for _name, _settings in COASTING.items():
     JOBS[_name] = job(*MIXED, fit=BY_CONTEXT, **_settings)
-    JOBS[_name, "every step"] = dataclasses.replace(JOBS[_name], coasts=False)
+    JOBS[_name, "every step"] = JOBS[_name]._replace(coasts=False)
 
 
 @pytest.fixture(scope="module")

@@ -38,23 +38,24 @@ PUBLISHED = [
 )
 def test_named_curves_are_near_the_published_timings(name, tolerance):
     for members, ms in PUBLISHED:
-        assert curves.load(name).seconds(members) * 1e3 == pytest.approx(ms, rel=tolerance)
+        assert curves.NAMED[name].seconds(members) * 1e3 == pytest.approx(ms, rel=tolerance)
 
 
 def test_stairs_rise_in_jumps_and_go_on_past_the_last():
-    price = curves.Stairs([(128, 1.0), (256, 1.5)], 0, 0, 0).seconds
+    price = curves.Curve(stairs=[(128, 1.0), (256, 1.5)]).seconds
     sizes = (2, 128, 129, 256, 257, 512, 513)
     assert [price(chunk(size)) for size in sizes] == [1.0, 1.0, 1.5, 1.5, 2.5, 3.0, 4.0]
 
 
 def test_a_small_prefill_is_free_under_the_roofline():
-    price, busy = curves.load("roofline").seconds, decoders(100, 1000)
+    price, busy = curves.NAMED["roofline"].seconds, decoders(100, 1000)
     assert price(busy + chunk(200)) == price(busy) < price(busy + chunk(1000))
 
 
 def test_coefficients_make_a_curve():
     terms = {"constant": 1, "per_token": 2, "knees": [[10, 3]], "per_attention": 0.5}
-    curve = curves.load({**terms, "per_context": 0.1, "per_context_with_prefill": 0.2})
+    terms |= {"per_context": 0.1, "per_context_with_prefill": 0.2}
+    curve = DeviceSettings(terms).load_curve()
     assert curve.seconds(decoders(2, 50)) == pytest.approx(1 + 4 + 10)
     assert curve.seconds(decoders(2, 50) + chunk(10, 5)) == pytest.approx(1 + 24 + 6 + 50 + 30)
 
@@ -110,11 +111,13 @@ def test_a_rank_in_lock_step_starts_with_the_last_and_ends_with_the_slowest():
     ("options", "complaint"),
     [
         ({"curve": "h100"}, "Choose from: fitted, stairs, roofline"),
-        ({"curve": {"per_tokens": 1}}, "no term 'per_tokens'"),
-        ({"curve": {"constant": -1}}, "`constant` must be a number of 0 or more"),
-        ({"curve": {"knees": [256, 1]}}, "pairs of tokens and seconds"),
-        ({"launch_ms": -1}, "`launch_ms` must be a number of 0 or more"),
-        ({"noise": float("nan")}, "`noise` must be a number of 0 or more"),
+        ({"curve": {"per_tokens": 1}}, "unknown field `per_tokens`"),
+        ({"curve": {"constant": -1}}, ">= 0.* at `..constant`"),
+        ({"curve": {"knees": [256, 1]}}, "Expected `array`, got `int` - at `..knees"),
+        ({"launch_ms": -1}, ">= 0.* at `..launch_ms`"),
+        ({"noise": float("nan")}, ">= 0.* at `..noise`"),
+        ({"scale": float("inf")}, "at `..scale`"),
+        ({"scales": 2}, "unknown field `scales`"),
     ],
 )
 def test_bad_settings_are_refused_before_vllm_starts(options, complaint):

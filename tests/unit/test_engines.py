@@ -11,7 +11,7 @@ from tests.unit.busy import Busy, Verdict
 from tests.unit.scenario import MS, World
 from vllm_tracing.daemon.journeys.source import Source
 from vllm_tracing.schema import records as r
-from vllm_tracing.simulator.curves import NAMED, HalfWindowed, Member
+from vllm_tracing.simulator.curves import NAMED, Member
 from vllm_tracing.simulator.timing import Device, DeviceSettings
 
 STAIRS = NAMED["stairs"]
@@ -242,7 +242,7 @@ def test_a_context_grows_by_the_drafts_that_were_accepted():
 
 
 def test_a_context_past_the_window_counts_only_in_the_layers_that_see_it():
-    curve = HalfWindowed(NAMED["fitted"], 2048)
+    curve = DeviceSettings("fitted", sliding_window=2048).load_curve()
     busy = Busy(curve, budget=1 << 18, sliding_window=2048, windowed_share=0.5)
     for prompt in (20, 30_000, 60_000):
         busy.arrive(prompt, 50)

@@ -5,13 +5,13 @@ import pytest
 from tests.unit.busy import Busy
 from tests.unit.scenario import MS, Script
 from vllm_tracing.schema import records as r
-from vllm_tracing.simulator.curves import Terms
+from vllm_tracing.simulator.curves import Curve
 
 WAITS = ("queue_max_num_seqs", "queue_token_budget", "queue_running_step")
 OWED = ("others_prefill", "others_decode", *WAITS)
 TENANTS = ("red", "green", "blue")
 # A small model on a CPU, where every token costs the same.
-CPU = Terms(constant=0.08, per_token=0.012)
+CPU = Curve(constant=0.08, per_token=0.012)
 
 
 @pytest.fixture(scope="module", params=["fitted", "stairs", "roofline"])

@@ -10,21 +10,18 @@ with the step times that the tracer learned. It needs no GPU and no model.
 
 import argparse
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
-from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.analysis.wording import count, duration, share_met
 from vllm_tracing.cli import whatif_table
-from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show
-from vllm_tracing.cli.terminal import Progress, Terminal, error
+from vllm_tracing.cli.replaying import add_replay_arguments, experimenting, factor
+from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.trace_files import typed
-from vllm_tracing.cli.whatif_table import flags, outcome_json, paragraph
-from vllm_tracing.replay import process
-from vllm_tracing.replay.capacity import Capacity, Sizing, find_capacity, refuse_early
-from vllm_tracing.replay.experiment import REPLICAS, Candidate
+from vllm_tracing.cli.whatif_table import flags, outcome_json
+from vllm_tracing.replay.capacity import Capacity, Sizing
+from vllm_tracing.replay.experiment import REPLICAS
 from vllm_tracing.replay.goals import NAMES
-from vllm_tracing.replay.jobs import CannotReplay
+from vllm_tracing.replay.outcomes import Outcome
 from vllm_tracing.replay.search import LEAST_LOAD, Limit
 from vllm_tracing.schema.causes import advice_for, cause_named
 from vllm_tracing.schema.slo import LIMITS
@@ -50,18 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    with experimenting(args, "Searching:", _NO_ANSWER) as experiment:
+        found = Capacity(experiment, args.load, tune=args.tune)
     terminal = Terminal()
-    try:
-        experiment = read_experiment(args)
-        refuse_early(experiment)
-        with process.replayer() as run_jobs, Progress("Searching:") as progress:
-            options = {"attainment": args.attainment, "load": args.load, "tune": args.tune}
-            found = find_capacity(experiment, run_jobs, partial(show, progress), **options)
-    except (Refused, CannotReplay) as problem:
-        error(str(problem))
-        if args.json:
-            terminal.print_json(_NO_ANSWER | {"error": str(problem)})
-        return 1
     if args.json:
         terminal.print_json(_json(found))
     else:
@@ -74,12 +62,11 @@ def _lines(found: Capacity, terminal: Terminal, *, was_tuned: bool) -> list[str]
     lines = whatif_table.heading(check, terminal)
     checked = {"The replay against the recording": whatif_table.table(check, terminal)}
     if found.recorded is None:
-        doubts = paragraph([*check.doubts, "So nothing is recommended."], terminal, "yellow")
-        return [*lines, *terminal.sections(checked), *doubts]
-    slo = check.experiment.slo
-    aim = f"{slo.in_words() if slo else ''}, for {share_met(check.attainment)} of the requests"
+        doubts = terminal.wrap([*check.doubts, "So nothing is recommended."], "yellow")
+        return [*lines, *terminal.sections(checked), "", *doubts]
+    aim = whatif_table.aim(found.experiment)
     sections = checked | {"Attainment against load": _curve(found, found.recorded.limit, terminal)}
-    sections[f"Capacity with {aim}"] = _answer(found, found.recorded, terminal)
+    sections[f"Capacity with {aim}"] = terminal.wrap(_sentences(found, found.recorded))
     if found.tuned:
         sections[f"With {flags(found.tuned_flags)}"] = _tuned(found, found.tuned, terminal)
     elif was_tuned:
@@ -93,14 +80,14 @@ def _curve(found: Capacity, limit: Limit, terminal: Terminal) -> list[str]:
         # The search's last steps are too close together to be worth a row each.
         if point not in (limit.best, limit.beyond) and point.load < 1.1 * last:
             continue
-        last, slo = point.load, point.outcome and point.outcome.slo
-        colour = "green" if point.meets(found.check.attainment) else "red"
-        met = share_met(slo.attainment) if slo else f"<{share_met(found.lowest_shown)}"
+        last, slo = point.load, point.slo
+        colour = "green" if point.meets(found.experiment.attainment) else "red"
+        met = share_met(slo.attainment) if slo else f"<{share_met(found.search.lowest_shown)}"
         rows.append(
             [
                 f"{point.load:g}x" + (" *" if point.extrapolation else "  "),
                 f"{found.requests_a_second(point.load):.3g}",
-                *whatif_table.latency_cells(point.outcome, figures),
+                *whatif_table.latency_cells(point, figures),
                 met,
                 terminal.bar(slo.attainment if slo else 0, 16, colour),
             ]
@@ -111,10 +98,6 @@ def _curve(found: Capacity, limit: Limit, terminal: Terminal) -> list[str]:
     lines = terminal.table(header, [units, *rows], ">" * (len(header) - 1) + "<")
     is_marked = any(point.extrapolation for point in limit.points)
     return lines + terminal.wrap(whatif_table.EXTRAPOLATED * is_marked, "dim")
-
-
-def _answer(found: Capacity, sizing: Sizing, terminal: Terminal) -> list[str]:
-    return [line for text in _sentences(found, sizing) for line in terminal.wrap(text)]
 
 
 def _sentences(found: Capacity, sizing: Sizing) -> Iterator[str]:
@@ -139,7 +122,7 @@ def _sentences(found: Capacity, sizing: Sizing) -> Iterator[str]:
         yield " ".join(filter(None, [limited_by["text"], advice]))
     if replicas := found.replicas(peak.max_load):
         what = "The recorded peak" if found.load == 1 else f"{found.load:g}x the recorded peak"
-        safe, had = found.replicas(peak.low), found.check.experiment.recorded[REPLICAS]
+        safe, had = found.replicas(peak.low), found.experiment.recorded[REPLICAS]
         yield (
             f"{what} needs {count(replicas, 'replica')}"
             + f", or {safe} at the low end of the range" * (safe not in (replicas, None))
@@ -152,7 +135,7 @@ def _limited_by(found: Capacity, limit: Limit) -> dict[str, Any] | None:
     if (gives_way := limit.gives_way()) is None or limit.beyond is None:
         return None
     name, cause = gives_way
-    settings = found.check.experiment.traffic.servers[0].settings | limit.beyond.changes
+    settings = found.experiment.traffic.servers[0].settings | limit.beyond.changes
     advice = advice_for(cause, settings)
     clause = cause_named(cause).clause
     why = clause.format("too much time" if clause.startswith("lost") else "too long")
@@ -169,18 +152,15 @@ def _tuned(found: Capacity, tuned: Sizing, terminal: Terminal) -> list[str]:
     gain = f"That carries {tuned.limit.max_load / before - 1:.0%} more load. " if before else ""
     costs = "; ".join(_costs(*found.both)) or "no latency is over 10% longer"
     texts = [f"{gain}At {found.both[0].load:g}x, {costs}."]
-    recorded = found.check.experiment.recorded
+    recorded = found.experiment.recorded
     if any(value > recorded[name] > 0 for name, value in found.tuned_flags.items()):
         texts.append("Larger batches take memory from the KV cache, which is not replayed.")
-    return paragraph(texts, terminal, "bold")[1:] + _answer(found, tuned, terminal)
+    return terminal.wrap(texts, "bold") + terminal.wrap(_sentences(found, tuned))
 
 
-def _costs(recorded: Candidate, tuned: Candidate) -> Iterator[str]:
+def _costs(recorded: Outcome, tuned: Outcome) -> Iterator[str]:
     for measure, rank in _COSTS:
-        before, after = (
-            getattr(each.outcome and each.outcome.latency.get(measure), rank, None)
-            for each in (recorded, tuned)
-        )
+        before, after = recorded.seconds(measure, rank), tuned.seconds(measure, rank)
         if before and after and after > 1.1 * before:
             yield f"{rank} {NAMES[measure]} rises from {duration(before)} to {duration(after)}"
 
@@ -201,7 +181,7 @@ def _sizing_json(found: Capacity, sizing: Sizing) -> dict[str, Any]:
             {
                 "load": point.load,
                 "requests_a_second": found.requests_a_second(point.load),
-                **outcome_json(point.outcome),
+                **outcome_json(point),
                 "extrapolated": point.extrapolation is not None,
             }
             for point in limit.points

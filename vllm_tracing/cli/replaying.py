@@ -1,12 +1,17 @@
 """The arguments and first steps that `whatif` and `capacity` share."""
 
 import argparse
+import contextlib
 import math
+from collections.abc import Iterator
+from typing import Any
 
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
-from vllm_tracing.cli.terminal import Progress
+from vllm_tracing.cli.terminal import Progress, Terminal
 from vllm_tracing.cli.trace_files import typed
 from vllm_tracing.cli.workload import add_traffic_arguments, read_traffic
+from vllm_tracing.replay import process
 from vllm_tracing.replay.experiment import Experiment
 from vllm_tracing.replay.traffic import ROUND_ROBIN
 
@@ -46,12 +51,26 @@ def add_replay_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
-def read_experiment(args: argparse.Namespace, routing: str = ROUND_ROBIN) -> Experiment:
-    """Raises UnreadableFile, BadSelection or CannotReplay."""
-    everything, chosen, period = read_traffic(args)
-    slo = chosen_slo(args, chosen)
-    return Experiment(everything, chosen, period, slo=slo, routing=routing, whole=args.whole)
-
-
-def show(progress: Progress, share: float | None) -> None:
-    progress.update(share, "importing vLLM" if share is None else "")
+@contextlib.contextmanager
+def experimenting(
+    args: argparse.Namespace, label: str, no_answer: dict[str, Any], routing: str = ROUND_ROBIN
+) -> Iterator[Experiment]:
+    """With `--json`, a refusal is also printed beside the keys of `no_answer`."""
+    try:
+        everything, chosen, period = read_traffic(args)
+        with process.replayer() as run_jobs, Progress(label) as progress:
+            yield Experiment(
+                everything,
+                chosen,
+                period,
+                run_jobs,
+                lambda share: progress.update(share, "importing vLLM" if share is None else ""),
+                slo=chosen_slo(args, chosen),
+                attainment=args.attainment,
+                routing=routing,
+                whole=args.whole,
+            )
+    except Refused as problem:
+        if args.json:
+            Terminal().print_json(no_answer | {"error": str(problem)})
+        raise

@@ -45,6 +45,11 @@ def width_of(text: str) -> int:
     return Text.from_ansi(text).cell_len
 
 
+def spaced(*blocks: Sequence[str]) -> list[str]:
+    """Their lines, with an empty one between two blocks."""
+    return [line for block in blocks if block for line in ("", *block)][1:]
+
+
 class Terminal:
     """One output stream. Text from a client or a file goes through `text` before it is printed."""
 
@@ -106,9 +111,12 @@ class Terminal:
         cells = round(min(max(share, 0.0), 1.0) * width)
         return self.paint(full * cells, *styles) + self.paint(empty * (width - cells), "dim")
 
-    def wrap(self, untrusted: str, *styles: str, indent: str = "  ") -> list[str]:
-        text = self.paint(self.text(untrusted), *styles)
-        return [indent + line for line in self._wrap(text, self.width - len(indent))]
+    def wrap(self, untrusted: str | Iterable[str], *styles: str, indent: str = "  ") -> list[str]:
+        """One text, or several that each begin a line."""
+        texts = [untrusted] if isinstance(untrusted, str) else untrusted
+        painted = (self.paint(self.text(text), *styles) for text in texts)
+        width = self.width - len(indent)
+        return [indent + line for text in painted for line in self._wrap(text, width)]
 
     def _wrap(self, painted: str, width: int) -> list[str]:
         """Never within a word, which may be an id or a path that someone will copy."""

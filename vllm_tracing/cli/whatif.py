@@ -14,16 +14,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from vllm_tracing.analysis.errors import Refused
-from vllm_tracing.cli.replaying import add_replay_arguments, factor, read_experiment, show
-from vllm_tracing.cli.terminal import Progress, Terminal, error
+from vllm_tracing.cli.replaying import add_replay_arguments, experimenting, factor
+from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.trace_files import typed
 from vllm_tracing.cli.whatif_table import prediction_json, prediction_lines
-from vllm_tracing.replay import process
 from vllm_tracing.replay.experiment import LOAD, REPLICAS, VARIED, Times
 from vllm_tracing.replay.goals import parse_goal
-from vllm_tracing.replay.jobs import CannotReplay
-from vllm_tracing.replay.prediction import predict
+from vllm_tracing.replay.prediction import Prediction
 from vllm_tracing.replay.traffic import BY_PREFIX, ROUND_ROBIN
 
 _MOST_REPLICAS = 1000
@@ -64,14 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, meaning in _COUNTS.items():
         parse = partial(_count, least=0 if "threshold" in flag else 1)
         add_list(flag, type=_list_of(parse), metavar="N", help=meaning)
-    for flag, value in (("--enable-prefix-caching", True), ("--no-enable-prefix-caching", False)):
-        group.add_argument(
-            flag,
-            dest="enable_prefix_caching",
-            action="append_const",
-            const=value,
-            help=f"prefix caching {'on' if value else 'off'}",
-        )
+    switch = partial(group.add_argument, dest="enable_prefix_caching", action="append_const")
+    switch("--enable-prefix-caching", const=True, help="prefix caching on")
+    switch("--no-enable-prefix-caching", const=False, help="prefix caching off")
     add_list(
         f"--{LOAD}",
         type=_list_of(factor),
@@ -101,25 +93,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    choices = {name: values for name in VARIED if (values := getattr(args, name))}
+    with experimenting(args, "Replaying:", {"candidates": []}, args.routing) as experiment:
+        found = Prediction(experiment, experiment.combinations(choices), args.goal)
     terminal = Terminal()
-    try:
-        experiment = read_experiment(args, args.routing)
-        choices = {name: values for name in VARIED if (values := getattr(args, name))}
-        candidates = experiment.combinations(choices)
-        with process.replayer() as run_jobs, Progress("Replaying:") as progress:
-            found = predict(
-                experiment,
-                run_jobs,
-                partial(show, progress),
-                candidates,
-                goals=args.goal,
-                attainment=args.attainment,
-            )
-    except (Refused, CannotReplay) as problem:
-        error(str(problem))
-        if args.json:
-            terminal.print_json({"error": str(problem), "candidates": []})
-        return 1
     if args.json:
         terminal.print_json(prediction_json(found))
     else:

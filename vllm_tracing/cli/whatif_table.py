@@ -1,13 +1,13 @@
 """What `whatif` prints: its table, or the same as JSON. `capacity` prints parts of it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vllm_tracing.analysis.wording import count, duration, moment, percent, share_met
-from vllm_tracing.cli.terminal import Terminal
+from vllm_tracing.cli.terminal import Terminal, spaced
 from vllm_tracing.replay import process
-from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Candidate
-from vllm_tracing.replay.goals import NAMES
+from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Experiment
+from vllm_tracing.replay.goals import NAMES, RANKS
 from vllm_tracing.replay.outcomes import Outcome
 from vllm_tracing.replay.prediction import MOST_ERROR, Figure, Prediction
 from vllm_tracing.schema.causes import cause_named
@@ -26,7 +26,7 @@ def flags(settings: Mapping[str, Any]) -> str:
     )
 
 
-def _label(candidate: Candidate) -> str:
+def _label(candidate: Outcome) -> str:
     spelled = {"True": "on", "False": "off"}
     words = [
         f"{_SHORT_NAMES.get(name, name)} {spelled.get(str(value), f'{value:.10g}')}"
@@ -42,9 +42,8 @@ def latency_columns(figures: Sequence[Figure]) -> tuple[list[str], list[str]]:
     return titles, [rank for _, rank in figures]
 
 
-def latency_cells(outcome: Outcome | None, figures: Sequence[Figure]) -> list[str]:
-    latency = outcome.latency if outcome else {}
-    return [duration(getattr(latency.get(measure), rank, None)) for measure, rank in figures]
+def latency_cells(outcome: Outcome, figures: Sequence[Figure]) -> list[str]:
+    return [duration(outcome.seconds(*figure)) for figure in figures]
 
 
 def table(found: Prediction, terminal: Terminal) -> list[str]:
@@ -54,17 +53,16 @@ def table(found: Prediction, terminal: Terminal) -> list[str]:
     more = [("output", "tokens/s"), ("preemp-", "tions")]
     more += [("cache", "hits")] * has_hits + [("SLO", "met")] * has_slo
 
-    def cells(outcome: Outcome | None) -> list[str]:
-        if outcome is None:
-            return ["-"] * (len(found.figures) + len(more))
-        own = [f"{outcome.tokens_a_second:,.0f}", f"{outcome.preemptions:,}"]
-        own += [percent(outcome.cache_hit_rate)] * has_hits
-        own += [share_met(outcome.slo.attainment)] if outcome.slo else []
-        return [*latency_cells(outcome, found.figures), *own]
-
-    def row(label: str, candidate: Candidate) -> list[str]:
-        mark = terminal.paint("meets", "green") if candidate.meets_goals else ""
-        return [label + " *" * bool(candidate.extrapolation), *cells(candidate.outcome), mark]
+    def row(label: str, outcome: Outcome) -> list[str]:
+        label += " *" * bool(outcome.extrapolation)
+        if outcome.latency is None:
+            return [label, *["-"] * (len(found.figures) + len(more))]
+        cells = [f"{outcome.output_tokens_a_second:,.0f}", f"{outcome.preemptions:,}"]
+        cells += [percent(outcome.cache_hit_rate or 0)] * has_hits
+        cells += [share_met(outcome.slo.attainment)] if outcome.slo else []
+        if outcome is not found.measured and found.meets_goal(outcome):
+            cells.append(terminal.paint("meets", "green"))
+        return [label, *latency_cells(outcome, found.figures), *cells]
 
     def error(share: float | None) -> str:
         if share is None:
@@ -75,39 +73,36 @@ def table(found: Prediction, terminal: Terminal) -> list[str]:
     titles, ranks = latency_columns(found.figures)
     errors = [error(found.error(*figure)) for figure in found.figures]
     rows = [
-        [terminal.paint(title, "dim") for title in ("", *ranks, *(b for _, b in more), "")],
-        ["measured", *cells(found.measured), ""],
+        [terminal.paint(title, "dim") for title in ("", *ranks, *(b for _, b in more))],
+        row("measured", found.measured),
         row("replayed", found.replay),
-        [terminal.paint("its error", "dim"), *errors, *[""] * len(more), ""],
+        [terminal.paint("its error", "dim"), *errors],
         *(row(_label(candidate), candidate) for candidate in found.candidates),
     ]
     header = ["", *titles, *(title for title, _ in more), ""]
     return terminal.table(header, rows, "<" + ">" * (len(header) - 2) + "<")
 
 
+def aim(experiment: Experiment) -> str | None:
+    slo, share = experiment.slo, share_met(experiment.attainment)
+    return slo and f"{slo.in_words()}, for {share} of the requests"
+
+
 def _verdict(found: Prediction) -> str | None:
     if found.doubts:
         return NOT_RECOMMENDED
-    aims = list(map(str, found.goals))
-    if slo := found.experiment.slo:
-        aims.append(f"{slo.in_words()} for {share_met(found.attainment)} of the requests")
-    if not aims:
+    goal = " and ".join(filter(None, [*map(str, found.goals), aim(found.experiment)]))
+    if not goal:
         return None
-    goal = " and ".join(aims)
     if not found.candidates:
-        verb = "meet" if found.replay.meets_goals else "miss"
+        verb = "meet" if found.meets_goal(found.replay) else "miss"
         return f"The recorded settings {verb} the goal of {goal}."
-    met = [each for each in found.candidates if each.meets_goals]
-    recorded = f"The recorded settings {'do' if found.replay.meets_goals else 'do not'}."
+    met = [each for each in found.candidates if found.meets_goal(each)]
+    recorded = f"The recorded settings {'do' if found.meets_goal(found.replay) else 'do not'}."
     if not met:
         return f"No candidate meets the goal of {goal}. {recorded}"
     ways = "; ".join(flags(each.changes) or "these requests alone" for each in met)
     return f"These meet the goal of {goal}: {ways}. {recorded}"
-
-
-def paragraph(texts: Iterable[str], terminal: Terminal, *styles: str) -> list[str]:
-    lines = [line for text in texts for line in terminal.wrap(text, *styles)]
-    return ["", *lines] if lines else []
 
 
 def heading(found: Prediction, terminal: Terminal) -> list[str]:
@@ -122,63 +117,52 @@ def heading(found: Prediction, terminal: Terminal) -> list[str]:
     return [
         terminal.paint(title, "bold"),
         *terminal.wrap(f"Recorded{on} with {flags(shown)}, and {blocks:,} KV blocks."),
-        *paragraph(found.notes, terminal, "dim")[1:],
+        *terminal.wrap(found.notes, "dim"),
     ]
 
 
-def _main_miss(candidate: Candidate) -> str | None:
-    slo = candidate.outcome and candidate.outcome.slo
-    misses = (
-        [(n, limit, cause) for limit, own in slo.misses.items() for cause, n in own.items()]
-        if slo
-        else []
-    )
-    if candidate.meets_goals is not False or not misses:
-        return None
-    _, limit, cause = max(misses)
-    return f"Most misses are of {LIMITS[limit]}, from {cause_named(cause).label}."
-
-
-def _too_brief(found: Prediction, candidate: Candidate) -> str | None:
+def _remarks(found: Prediction, candidate: Outcome) -> Iterator[str | None]:
+    yield candidate.refusal
+    if found.meets_goal(candidate) is False and (shares := candidate.shares_missed):
+        limit, cause = max(shares, key=shares.__getitem__)
+        yield f"Most misses are of {LIMITS[limit]}, from {cause_named(cause).label}."
+    yield candidate.extrapolation
     seconds = found.experiment.traffic.seconds / candidate.load
-    usual = candidate.outcome and candidate.outcome.latency.get("duration")
-    if candidate.load > 1 and usual and seconds < 3 * usual.p50:
-        return f"The traffic lasts only {duration(seconds)}. `capacity` holds a load for longer."
-    return None
+    if candidate.load > 1 and seconds < 3 * (candidate.seconds("duration", "p50") or 0):
+        yield f"The traffic lasts only {duration(seconds)}. `capacity` holds a load for longer."
 
 
 def prediction_lines(found: Prediction, terminal: Terminal) -> list[str]:
     remarks = [EXTRAPOLATED] * any(each.extrapolation for each in found.candidates)
     for each in found.candidates:
-        said = each.refusal, _main_miss(each), each.extrapolation, _too_brief(found, each)
-        remarks += [f"{_label(each)}: {' '.join(filter(None, said))}"] * any(said)
-    return [
-        *heading(found, terminal),
-        "",
-        *table(found, terminal),
-        *paragraph(remarks, terminal),
-        *paragraph(found.doubts, terminal, "yellow"),
-        *paragraph(filter(None, [_verdict(found)]), terminal, "bold"),
-    ]
+        if said := " ".join(filter(None, _remarks(found, each))):
+            remarks.append(f"{_label(each)}: {said}")
+    return spaced(
+        heading(found, terminal),
+        table(found, terminal),
+        terminal.wrap(remarks),
+        terminal.wrap(found.doubts, "yellow"),
+        terminal.wrap(_verdict(found) or (), "bold"),
+    )
 
 
-def outcome_json(outcome: Outcome | None) -> dict[str, Any]:
-    slo = outcome and outcome.slo
+def outcome_json(outcome: Outcome) -> dict[str, Any]:
+    latency, slo = outcome.latency, outcome.slo
     return {
-        "latency": outcome and {name: each._asdict() for name, each in outcome.latency.items()},
-        "output_tokens_a_second": outcome and outcome.tokens_a_second,
-        "preemptions": outcome and outcome.preemptions,
-        "cache_hit_rate": outcome and outcome.cache_hit_rate,
+        "latency": latency and {name: each._asdict() for name, each in latency.items()},
+        "output_tokens_a_second": outcome.output_tokens_a_second,
+        "preemptions": outcome.preemptions,
+        "cache_hit_rate": outcome.cache_hit_rate,
         "slo": slo and {"attainment": slo.attainment, "goodput": slo.goodput, "misses": slo.misses},
     }
 
 
-def _candidate_json(candidate: Candidate) -> dict[str, Any]:
+def _candidate_json(found: Prediction, candidate: Outcome) -> dict[str, Any]:
     return {
         "settings": candidate.settings,
         "changes": candidate.changes,
-        **outcome_json(candidate.outcome),
-        "meets_goal": candidate.meets_goals,
+        **outcome_json(candidate),
+        "meets_goal": found.meets_goal(candidate),
         "extrapolated": candidate.extrapolation is not None,
         "extrapolation": candidate.extrapolation,
         "refusal": candidate.refusal,
@@ -188,8 +172,8 @@ def _candidate_json(candidate: Candidate) -> dict[str, Any]:
 def check_json(found: Prediction) -> dict[str, Any]:
     experiment, measured = found.experiment, outcome_json(found.measured)
     errors = {
-        measure: {rank: found.error(measure, rank) for rank in ("p50", "p90", "p99", "max")}
-        for measure in found.measured.latency
+        measure: {rank: found.error(measure, rank) for rank in RANKS}
+        for measure in found.measured.latency or ()
     }
     stretches = [
         {
@@ -201,7 +185,7 @@ def check_json(found: Prediction) -> dict[str, Any]:
         }
         for each in experiment.stretches
     ]
-    aim = experiment.slo and {"limits": experiment.slo.limits, "target": found.attainment}
+    aim = experiment.slo and {"limits": experiment.slo.limits, "target": experiment.attainment}
     return {
         "files": experiment.everything.files,
         "simulated": experiment.everything.simulated,
@@ -210,7 +194,7 @@ def check_json(found: Prediction) -> dict[str, Any]:
         "stretches": stretches,
         "slo": aim and aim | measured["slo"],
         "measured": measured,
-        "replay": _candidate_json(found.replay) | {"error": errors},
+        "replay": _candidate_json(found, found.replay) | {"error": errors},
         "doubts": found.doubts,
         "notes": found.notes,
     }
@@ -218,7 +202,7 @@ def check_json(found: Prediction) -> dict[str, Any]:
 
 def prediction_json(found: Prediction) -> dict[str, Any]:
     return check_json(found) | {
-        "candidates": [_candidate_json(candidate) for candidate in found.candidates],
+        "candidates": [_candidate_json(found, candidate) for candidate in found.candidates],
         "routing": found.experiment.routing,
         "goals": [goal._asdict() for goal in found.goals],
         "verdict": _verdict(found),

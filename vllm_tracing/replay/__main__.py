@@ -27,25 +27,25 @@ def _run(index: int, job: Job) -> Result:
     return result
 
 
-def _serve(command: Connection) -> None:
+def _serve(command: Connection, jobs: list[Job]) -> None:
     pool = ProcessPoolExecutor(_WORKERS, mp_context=_FORK)
     while True:
-        jobs: list[Job] = command.recv()
         _progress[: len(jobs)] = [0.0] * len(jobs)
         futures = [pool.submit(_run, index, job) for index, job in enumerate(jobs)]
         while wait(futures, timeout=0.2).not_done:
             command.send(sum(_progress[: len(jobs)]) / len(jobs))
         command.send([future.result() for future in futures])
+        jobs = command.recv()
 
 
 if __name__ == "__main__":
     _command = Connection(int(sys.argv[1]))
     try:
+        _first_jobs = _command.recv()  # Until then, the command cannot show its progress.
         from vllm_tracing.replay import device
 
         gc.freeze()
-        _command.send(0.0)
-        _serve(_command)
+        _serve(_command, _first_jobs)
     except (EOFError, ConnectionError):  # The command was killed. This process leads its own group.
         os.killpg(os.getpid(), signal.SIGKILL)
     except Exception as problem:

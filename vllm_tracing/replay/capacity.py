@@ -1,19 +1,19 @@
 """How much load the recorded servers can take, and how many of them a load needs."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from vllm_tracing.analysis.wording import count, duration, percent
-from vllm_tracing.replay import search
-from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Candidate, Experiment
+from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Experiment
 from vllm_tracing.replay.jobs import CannotReplay
-from vllm_tracing.replay.prediction import Prediction, early_doubts, predict
-from vllm_tracing.replay.process import OnProgress, RunJobs
+from vllm_tracing.replay.outcomes import Outcome
+from vllm_tracing.replay.prediction import Prediction, early_doubts
 from vllm_tracing.replay.search import Limit, Search
 from vllm_tracing.replay.stretches import WAIT_WITHOUT_LIMIT
 
-_PEAK_REPLAYS = 2.0
+# About how many replays of all stretches each part takes, for the estimate of the time left.
+_SEARCH_REPLAYS, _PEAK_REPLAYS, _TUNE_REPLAYS = 8.5, 2.0, 22.0
 _FEW_MISSES = 5
 
 
@@ -24,32 +24,59 @@ class Sizing(NamedTuple):
     peak: Limit  # Of the busiest stretch. In a short file, the same.
 
 
-@dataclass
 class Capacity:
-    check: Prediction
-    load: float  # What the replicas are counted for.
-    recorded: Sizing | None = None  # None with a doubt.
-    lowest_shown: float = 0.0  # A point of the curve without an outcome attained less.
-    tuned: Sizing | None = None
-    both: tuple[Candidate, ...] = ()  # The recorded and the tuned settings, at one load.
+    def __init__(self, experiment: Experiment, load: float = 1.0, *, tune: bool = False) -> None:
+        """The replicas are counted for `load`. Raises CannotReplay."""
+        self.experiment, self.load = experiment, load
+        self.recorded: Sizing | None = None  # None with a doubt.
+        self.tuned: Sizing | None = None
+        self.both: list[Outcome] = []  # The recorded and the tuned settings, at one load.
+        _refuse_early(experiment)
+        notes = _limit_the_wait(experiment)
+        self._is_long = len(experiment.stretches) > 1
+        more = _PEAK_REPLAYS * self._is_long + _TUNE_REPLAYS * tune
+        experiment.expected_replays = _SEARCH_REPLAYS + more
+        check = self.check = Prediction(experiment)
+        search = self.search = Search(check)
+        if check.doubts:
+            return
+        limit = search.highest_load({})
+        check.notes += [*notes, *_notes(experiment, limit, search.hold)]
+        measured = check.measured.slo
+        # Near the limit, a little error moves the attainment a lot. Far below, something else did.
+        if measured and limit.low > 1 and measured.attainment < experiment.attainment - 0.02:
+            check.doubts.append(
+                f"The replay finds room for more load, but only {percent(measured.attainment)} of "
+                "the recorded requests met the SLO. What they lost is not replayed: `explain` "
+                "names it."
+            )
+            return
+        self.recorded = self._sizing(limit)
+        if tune and (better := search.tune(limit)):
+            self.tuned = self._sizing(better)
+            self.both = search.at_load([{}, self.tuned_flags], limit.max_load or better.max_load)
+
+    def _sizing(self, limit: Limit) -> Sizing:
+        if not self._is_long or not limit.best:
+            return Sizing(limit, limit)
+        busiest = self.experiment.stretches[0]
+        return Sizing(limit, self.search.highest_load(limit.changes, limit.max_load, 1.15, busiest))
 
     def replicas(self, max_load: float) -> int | None:
-        servers = self.check.experiment.recorded[REPLICAS]
+        servers = self.experiment.recorded[REPLICAS]
         return math.ceil(servers * self.load / max_load - 1e-9) if max_load else None
 
     def requests_a_second(self, load: float) -> float:
         """For one replica."""
-        experiment = self.check.experiment
-        return float(experiment.traffic.rate * load / experiment.recorded[REPLICAS])
+        return float(self.experiment.traffic.rate * load / self.experiment.recorded[REPLICAS])
 
     @property
     def tuned_flags(self) -> dict[str, int]:
-        settings = self.tuned.limit.points[0].settings if self.tuned else {}
-        recorded = self.check.experiment.recorded
-        return {name: v for name, v in settings.items() if name in FLAGS and v != recorded[name]}
+        changes, recorded = self.tuned.limit.changes if self.tuned else {}, self.experiment.recorded
+        return {n: changes[n] for n in FLAGS if changes.get(n, recorded[n]) != recorded[n]}
 
 
-def refuse_early(experiment: Experiment) -> None:
+def _refuse_early(experiment: Experiment) -> None:
     """Raises CannotReplay if no search could end in an answer."""
     if experiment.slo is None:
         raise CannotReplay(
@@ -69,77 +96,33 @@ def refuse_early(experiment: Experiment) -> None:
         )
 
 
-def find_capacity(
-    experiment: Experiment,
-    run: RunJobs,
-    on_progress: OnProgress,
-    *,
-    attainment: float,
-    load: float,
-    tune: bool,
-) -> Capacity:
-    """Raises CannotReplay."""
-    slo, notes = experiment.slo, []
-    if slo and slo.ttft is None and slo.duration is None:
-        waits = experiment.measured().latency.get("first_token")
-        wait = max(WAIT_WITHOUT_LIMIT, 2 * waits.p50 if waits else 0)
-        experiment.slo = slo._replace(ttft=wait)
-        notes.append(f"TTFT gets a limit of {duration(wait)}, or the queue could grow without end.")
-    is_long = len(experiment.stretches) > 1
-    replays = search.CHECK_REPLAYS + search.SEARCH_REPLAYS + _PEAK_REPLAYS * is_long
-    replays += search.TUNE_REPLAYS * tune
-    check = predict(
-        experiment,
-        run,
-        lambda share: on_progress(share and share * search.CHECK_REPLAYS / replays),
-        attainment=attainment,
-    )
-    if check.doubts:
-        return Capacity(check, load)
-    searcher = Search(check, run, on_progress, replays)
-
-    def sizing(limit: Limit) -> Sizing:
-        if not is_long or not limit.best:
-            return Sizing(limit, limit)
-        changes, busiest = limit.best.changes, experiment.stretches[0]
-        return Sizing(limit, searcher.highest_load(changes, limit.max_load, 1.15, only=busiest))
-
-    limit = searcher.highest_load({})
-    check.notes += [*notes, *_notes(check, limit, searcher.hold)]
-    measured = check.measured.slo
-    # Near the limit, a little error moves the attainment a lot. Far below it, something else did.
-    if measured and limit.low > 1 and measured.attainment < attainment - 0.02:
-        check.doubts.append(
-            f"The replay finds room for more load, but only {percent(measured.attainment)} of the "
-            "recorded requests met the SLO. What they lost is not replayed: `explain` names it."
-        )
-        return Capacity(check, load)
-    found = Capacity(check, load, sizing(limit), searcher.lowest_shown)
-    if tune and (better := searcher.tune(limit)):
-        found.tuned = sizing(better)
-        at = limit.max_load or better.max_load
-        found.both = tuple(searcher.side_by_side([{}, found.tuned_flags], at))
-    return found
+def _limit_the_wait(experiment: Experiment) -> list[str]:
+    """Returns a note if the SLO needed that."""
+    slo = experiment.slo
+    if not slo or slo.ttft or slo.duration:
+        return []
+    wait = max(WAIT_WITHOUT_LIMIT, 2 * (experiment.measured().seconds("first_token", "p50") or 0))
+    experiment.slo = slo._replace(ttft=wait)
+    return [f"TTFT gets a limit of {duration(wait)}, or the queue could grow without end."]
 
 
-def _notes(check: Prediction, limit: Limit, hold: float) -> list[str]:
-    traffic, most_laps, notes = check.experiment.traffic, check.experiment.most_laps, []
+def _notes(experiment: Experiment, limit: Limit, hold: float) -> Iterator[str]:
+    traffic, most_laps = experiment.traffic, experiment.most_laps
     laps = hold * limit.max_load / traffic.seconds
     if min(laps, most_laps) > 1:
-        notes.append("The traffic is repeated with new prompts, so that each load lasts.")
+        yield "The traffic is repeated with new prompts, so that each load lasts."
     if laps > 2 * most_laps:
         held = duration(hold * most_laps / laps)
-        notes.append(f"The highest load was held for only {held}. Over longer, it may be too high.")
-    least = limit.points[0]
-    missed = 1 - least.outcome.slo.attainment if least.outcome and least.outcome.slo else 0
-    if least.load < limit.max_load / 1.5 and missed > (1 - check.attainment) / 2:
-        notes.append(
+        yield f"The highest load was held for only {held}. Over longer, it may be too high."
+    least, may_miss = limit.points[0], 1 - experiment.attainment
+    missed = 1 - least.slo.attainment if least.slo else 0
+    if least.load < limit.max_load / 1.5 and missed > may_miss / 2:
+        yield (
             f"Even at {least.load:g}x, {percent(missed)} of the requests miss. "
             "So a slightly looser SLO would change the answer a lot."
         )
-    if len(traffic.requests) * max(1 - check.attainment, 0.001) < _FEW_MISSES:
-        notes.append(
+    if len(traffic.requests) * max(may_miss, 0.001) < _FEW_MISSES:
+        yield (
             f"With only {count(len(traffic.requests), 'request')}, a few decide the answer. "
             "A longer recording is surer."
         )
-    return notes

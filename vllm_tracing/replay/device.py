@@ -10,6 +10,7 @@ from vllm_tracing.daemon.causes.step_curve import Work, sum_past
 from vllm_tracing.replay.jobs import Arrival, CannotReplay, Job, Result, Served, head_of
 from vllm_tracing.replay.rank import History, Planned, Rank
 from vllm_tracing.schema.kv_groups import parse_groups
+from vllm_tracing.simulator.timing import Stages
 
 # A scheduler may plan nothing a few times in a row, as when it preempts or defers.
 _MOST_EMPTY_PLANS = 64
@@ -47,7 +48,8 @@ class _Run:
         self._ranks = {rank: Rank(job, self._history, self._judge) for rank in ranks}
         self._depth = max((rank.depth for rank in self._ranks.values()), default=1)
         self._under_way: deque[_Step] = deque()
-        self._stage_free_at = [-math.inf] * job.settings.get("pipeline_parallel_size", 1)
+        self._stage_count: int = job.settings.get("pipeline_parallel_size", 1)
+        self._stages = Stages(self._stage_count)
         self._now, self._planned, self._had_prefill = 0.0, 0, False
         self._misses = 0
         self._unfinished = sum(arrival.is_counted for arrival in job.arrivals)
@@ -88,7 +90,7 @@ class _Run:
                 self._ranks[arrival.rank].add(f"cached-{index}", filler, Served(), 0.0)
                 while self._turn(math.inf):
                     pass
-        self._now, self._stage_free_at = 0.0, [-math.inf] * len(self._stage_free_at)
+        self._now, self._stages = 0.0, Stages(self._stage_count)
         self._result.steps.clear()
 
     def _turn(self, next_arrival: float) -> bool:
@@ -99,7 +101,7 @@ class _Run:
         has_planned, under_way = self._plan(), self._under_way
         if not under_way or (has_planned and len(under_way) < self._depth):
             return has_planned
-        is_pipeline = len(self._stage_free_at) > 1
+        is_pipeline = self._stage_count > 1
         if is_pipeline and len(under_way) < self._depth and next_arrival < under_way[0].ready_at:
             self._now = next_arrival  # A free lane takes a new request at once.
             return True
@@ -120,20 +122,14 @@ class _Run:
                 rank.report(planned, self._planned, now, 0.0)
             return False
         work = max(works, key=fit.curve.seconds) if len(works) > 1 else works[0]
-        seconds, prefill, free_at = fit.curve.seconds(work), 0.0, self._stage_free_at
-        per_stage = self._job.pace / len(free_at)
+        seconds, prefill, pace = fit.curve.seconds(work), 0.0, self._job.pace
         if work.has_prefill:
-            seconds += fit.continued * (self._had_prefill and now <= free_at[-1])
+            seconds += fit.continued * (self._had_prefill and now <= self._stages.free_at[-1])
             decoding = [fit.curve.seconds(p.decoding) for _, p in parts if p.decoding.tokens]
-            prefill = (seconds - max(decoding, default=0.0)) * per_stage
+            prefill = (seconds - max(decoding, default=0.0)) * pace / self._stage_count
             # The core's own thread launches the batch, so the step before it is reported late.
             self._now += sum_past(fit.launch, work.tokens) if self._under_way else 0.0
-        # A step needs the tokens of the one that is as many before it as there are stages.
-        end = now
-        if len(self._under_way) >= len(free_at):
-            end = max(now, self._under_way[-len(free_at)].ready_at)
-        for stage, since in enumerate(free_at):
-            end = free_at[stage] = max(end, since) + seconds * per_stage
+        _, end = self._stages.run(now, seconds * pace)
         self._under_way.append(_Step(parts, end, prefill))
         self._planned, self._had_prefill = self._planned + 1, work.has_prefill
         sequences, tokens, attention, context, has_prefill = work

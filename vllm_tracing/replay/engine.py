@@ -3,31 +3,25 @@
 import dataclasses
 import inspect
 import json
-import math
 import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import torch
 from vllm import ModelRegistry, SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.llama import LlamaForCausalLM
-from vllm.v1 import kv_cache_interface
-from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine import core as engine_core
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.request import Request
 
 from vllm_tracing.replay.jobs import Arrival, CannotReplay
-from vllm_tracing.schema.kv_groups import MAMBA, WINDOW_FIELDS, KvGroup, parse_groups
-from vllm_tracing.simulator.clock import DeviceClock
-from vllm_tracing.simulator.model import BatchResult
+from vllm_tracing.schema.kv_groups import KvGroup, parse_groups
+from vllm_tracing.simulator.kv_cache import KvLayers
 from vllm_tracing.simulator.pipeline import PipelineExecutor
-from vllm_tracing.simulator.worker import SimulatedWorker
+from vllm_tracing.simulator.worker import SimulatedWorker, runner_output
 
 # The scheduler reads none of these, but vLLM checks them.
 _MODEL = {
@@ -50,55 +44,18 @@ engine_core.freeze_gc_heap = lambda: None
 
 
 class ReplayWorker(SimulatedWorker):
-    """It answers vLLM's questions at start-up, with one layer for each group of the KV cache."""
+    """It only answers vLLM's questions at start-up."""
 
     groups: tuple[KvGroup, ...] = ()
 
     def init_device(self) -> None:
-        self._clock = DeviceClock(0, stages=1, keeps_log=False)
-        self._model: Any = SimpleNamespace(pooling=False, logprobs=lambda answer: None)
+        pass
 
     def determine_available_memory(self) -> int:
         return 1 << 50  # The number of blocks is always given.
 
-    def get_kv_cache_spec(self) -> dict[str, Any]:
-        if any(group.kind == MAMBA for group in self.groups):
-            raise ValueError("Mamba layers are replayed from vLLM 0.36 on.")
-        return {
-            f"layers.{index}": self._layout(group, f"{group.kind}Spec", **_window_of(group))
-            for index, group in enumerate(self.groups)
-        }
-
-    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        """Takes the place of `get_kv_cache_spec` in newer releases."""
-        return {f"layers.{n}": self._layer_config(group) for n, group in enumerate(self.groups)}
-
-    def _layer_config(self, group: KvGroup) -> Any:
-        manager = getattr(managers, f"{group.kind}Manager")
-        if group.kind != MAMBA:
-            return manager.layer_config(self._layout(group, "AttentionSpec"), **_window_of(group))
-        page = self._layout(KvGroup("FullAttention"), "AttentionSpec").page_size_bytes
-        state = {"shapes": ((page,),), "dtypes": (torch.uint8,), "block_size": group.block_size}
-        return manager.layer_config(
-            kv_cache_interface.MambaSpec(**state),
-            enable_prefix_caching=self.cache_config.enable_prefix_caching,
-            num_speculative_blocks=self.vllm_config.num_speculative_tokens,
-        )
-
-    def _layout(self, group: KvGroup, spec: str, **more: int) -> Any:
-        """Every group's blocks take the same bytes, as they come from one pool."""
-        usual = self.cache_config.block_size
-        sizes = [each.block_size or usual for each in self.groups if each.kind != MAMBA]
-        size = group.block_size or usual
-        more |= {"block_size": size, "head_size": 8 * math.lcm(usual, *sizes) // size}
-        return self._attention(getattr(kv_cache_interface, spec), **more)
-
-    def _finished_loads(self) -> None:
-        return None
-
-
-def _window_of(group: KvGroup) -> dict[str, int]:
-    return {WINDOW_FIELDS[group.kind]: group.window} if group.window else {}
+    def _layers(self) -> KvLayers:
+        return KvLayers(self.vllm_config, self.groups)
 
 
 class Engine:
@@ -110,7 +67,6 @@ class Engine:
             raise CannotReplay(f"vLLM refuses these settings: {_why(problem, settings)}") from None
         self.scheduler, self.depth = core.scheduler, core.batch_queue_size
         self._hasher = core.request_block_hasher
-        self._worker = core.model_executor.driver_worker.worker
 
     def add(self, request_id: str, arrival: Arrival) -> Any:
         tokens: list[int] = []
@@ -131,9 +87,10 @@ class Engine:
         self.scheduler.add_request(request)
         return request
 
-    def update(self, batch: Any, answer: BatchResult) -> list[Any]:
+    def update(self, batch: Any, answer: Mapping[str, list[int]]) -> list[Any]:
         """Gives the scheduler a step's tokens, and returns what it sends to the API server."""
-        by_client = self.scheduler.update_from_output(batch, self._worker._output(answer))
+        sampled = runner_output(list(answer), list(answer.values()))
+        by_client = self.scheduler.update_from_output(batch, sampled)
         return [output for own in by_client.values() for output in own.outputs]
 
 

@@ -1,10 +1,9 @@
-"""Replays a file's traffic under any candidates. Both `whatif` and `capacity` ask it."""
+"""Replays a file's traffic under other settings. Both `whatif` and `capacity` ask it."""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vllm_tracing.analysis.model import Traces
@@ -37,32 +36,14 @@ _WORK = {
     "attention": "query-key pairs",
 }
 
+# Other values for some of `VARIED`. Only the requests that `--where` leaves come to such a server.
+Changes = dict[str, Any]
+
 
 class Times(NamedTuple):
     """A value as a multiple of the recorded one."""
 
     factor: float
-
-
-@dataclass
-class Candidate:
-    changes: dict[str, Any]
-    settings: dict[str, Any]  # All that can be varied.
-    is_alone: bool = True  # The requests that `--where` leaves out do not come.
-    hold: float = 0.0  # The traffic is repeated until it has lasted this many seconds.
-    outcome: Outcome | None = None  # None if it was refused, or given up.
-    refusal: str | None = None
-    extrapolation: str | None = None
-    most_sequences: int = 0  # In one step.
-    meets_goals: bool | None = None  # None without a goal or an SLO, or with a doubt.
-
-    @property
-    def load(self) -> float:
-        return float(self.settings[LOAD])
-
-    def meets(self, attainment: float) -> bool:
-        slo = self.outcome and self.outcome.slo
-        return bool(slo and slo.attainment >= attainment - 1e-9)
 
 
 class _Plan(NamedTuple):
@@ -76,27 +57,24 @@ class _Plan(NamedTuple):
     only_chosen: bool
 
 
-class _Replayed(NamedTuple):
-    part: Part | None
-    refusal: str | None = None
-    extrapolation: str | None = None
-    most_sequences: int = 0
-
-
 class Experiment:
     def __init__(
         self,
         everything: Traces,
         chosen: Traces,
         period: tuple[int, int] | None,
+        run: RunJobs,
+        on_progress: OnProgress = lambda share: None,
         *,
         slo: Slo | None = None,
+        attainment: float = 0.95,
         routing: str = ROUND_ROBIN,
         whole: bool = False,
     ) -> None:
         """Raises BadSelection, or CannotReplay for all that can be known without a replay."""
-        self.everything, self.slo, self.routing = everything, slo, routing
-        self._timelines = chosen.timelines
+        self.everything, self.slo, self.attainment = everything, slo, attainment
+        self.routing, self._timelines = routing, chosen.timelines
+        self._run, self._on_progress = run, on_progress
         traffic = self.traffic = traffic_in(everything, chosen, period)
         self.engines = {
             e: recording.recorded_engine(e, traffic, everything) for e in traffic.engines
@@ -108,18 +86,14 @@ class Experiment:
         self.recorded |= {LOAD: 1.0, REPLICAS: traffic.replicas}
         laps = _MOST_REPEATED * stretches.affordable_requests(traffic) / len(traffic.requests)
         self.most_laps = max(laps, 1) if len(self.stretches) == 1 else 1
-        self._done: dict[_Plan, _Replayed] = {}
+        self._done: dict[_Plan, Part] = {}
+        # In replays of all stretches, for the estimate of the time left.
+        self.expected_replays = self._replays = 0.0
 
-    def candidate(self, changes: Mapping[str, Any], **options: Any) -> Candidate:
-        return Candidate(dict(changes), self.recorded | dict(changes), **options)
-
-    def combinations(self, choices: Mapping[str, Sequence[Any]]) -> list[Candidate]:
+    def combinations(self, choices: Mapping[str, Sequence[Any]]) -> list[Changes]:
         """Raises CannotReplay."""
-        recorded = self.recorded
-        if (
-            True in choices.get("enable_prefix_caching", ())
-            and not recorded["enable_prefix_caching"]
-        ):
+        recorded, caching = self.recorded, "enable_prefix_caching"
+        if True in choices.get(caching, ()) and not recorded[caching]:
             raise CannotReplay(
                 "This server ran without prefix caching, so the file does not say which prompts "
                 "share a prefix. Record with caching on; turning it off can then be predicted."
@@ -134,7 +108,7 @@ class Experiment:
             raise CannotReplay(f"That makes {total} candidates, and {MOST_CANDIDATES} is the most.")
         changes = [dict(zip(choices, each, strict=True)) for each in itertools.product(*lists)]
         # Leaving requests out is a change in itself.
-        return [self.candidate(each) for each in changes if each or self.traffic.left_out]
+        return [each for each in changes if each or self.traffic.left_out]
 
     def measured(self) -> Outcome:
         """Of the same stretches that are replayed."""
@@ -145,57 +119,72 @@ class Experiment:
                 for second in timeline.seconds if timeline.server in stretch.servers else ():
                     if stretch.start_ns - 10**9 < second.start_ns <= stretch.end_ns:
                         gaps.update({seconds_of(bucket): n for bucket, n in second.gaps.items()})
-            parts.append(
-                Part(list(map(outcomes.measured_row, stretch.requests)), gaps, stretch.weight)
-            )
-        return outcomes.outcome_of(parts, self.slo, self.traffic.rate)
+            rows = list(map(outcomes.measured_row, stretch.requests))
+            parts.append(Part(rows, gaps, stretch.weight))
+        return self._outcome({}, parts, self.traffic.rate)
 
-    def evaluate(
+    def replay(
         self,
-        run: RunJobs,
-        candidates: Sequence[Candidate],
-        on_progress: OnProgress,
+        candidates: Sequence[Changes | None],
         *,
+        hold: float = 0.0,
         give_up_at: float = math.inf,
         only: Traffic | None = None,
-    ) -> None:
-        """Fills the candidates in. One is given up once the share `give_up_at` has missed the SLO.
+    ) -> list[Outcome]:
+        """None stands for the recorded settings and all the traffic. Raises CannotReplay.
 
-        With `only`, that stretch stands for itself. Raises CannotReplay.
+        The traffic is repeated until it has lasted `hold` seconds. A candidate is given up once
+        the share `give_up_at` has missed the SLO. With `only`, that stretch stands for itself.
         """
         chosen = [only] if only else self.stretches
-        plans = [[self._plan(stretch, each) for stretch in chosen] for each in candidates]
+        plans = [[self._plan(stretch, each, hold) for stretch in chosen] for each in candidates]
         counted = sum(stretch.weight * len(stretch.requests) for stretch in chosen)
         due = {
             plan: self._jobs(plan, give_up_at * counted * plan.laps / plan.stretch.weight)
             for plan in dict.fromkeys(itertools.chain(*plans))
-            if plan not in self._done or self._done[plan].part is None
+            if plan not in self._done or not self._done[plan].rows
         }
-        jobs = [job for own in due.values() for job, _, _ in own]
-        results = iter(run(jobs, on_progress) if jobs else ())
-        for plan, own in due.items():
-            self._done[plan] = _take(plan, [(*each[1:], next(results)) for each in own])
-        rate = only.rate if only else self.traffic.rate
-        for candidate, replayed in zip(candidates, plans, strict=True):
-            parts, refusals, marks, sequences = zip(*map(self._done.get, replayed), strict=True)
-            candidate.refusal = next(filter(None, refusals), None)
-            candidate.extrapolation = next(filter(None, marks), None)
-            candidate.most_sequences = max(sequences)
-            if all(parts):
-                candidate.outcome = outcomes.outcome_of(parts, self.slo, rate * candidate.load)
+        before, size = self._replays, len(due) / len(self.stretches)
+        self._replays += size
+        expected = max(self.expected_replays, self._replays)
 
-    def _plan(self, stretch: Traffic, candidate: Candidate) -> _Plan:
-        # Each server's traffic goes to whole copies of it, and its pace makes up for the rest.
-        per_server = candidate.settings[REPLICAS] / self.recorded[REPLICAS]
-        copies = math.ceil(per_server)
-        load = candidate.load * copies / per_server
-        laps = min(max(candidate.hold * load / stretch.seconds, 1), self.most_laps)
-        flags = {name: value for name, value in candidate.changes.items() if name in FLAGS}
-        is_same = all(flags.items() <= each.settings.items() for each in self.engines.values())
-        only_chosen = candidate.is_alone and stretch.left_out > 0
-        return _Plan(
-            stretch, frozenset(() if is_same else flags.items()), load, laps, copies, only_chosen
+        def on_progress(share: float | None) -> None:
+            self._on_progress(None if share is None else (before + size * share) / expected)
+
+        jobs = [job for own in due.values() for job, _, _ in own]
+        results = iter(self._run(jobs, on_progress) if jobs else ())
+        for plan, own in due.items():
+            self._done[plan] = _part(plan, [(*each[1:], next(results)) for each in own])
+        rate = (only or self.traffic).rate
+        return [
+            self._outcome(changes or {}, [self._done[plan] for plan in own], rate)
+            for changes, own in zip(candidates, plans, strict=True)
+        ]
+
+    def _outcome(self, changes: Changes, parts: Sequence[Part], rate: float) -> Outcome:
+        found = Outcome(
+            changes,
+            self.recorded | changes,
+            refusal=_first(part.refusal for part in parts),
+            extrapolation=_first(part.extrapolation for part in parts),
+            most_sequences=max(part.most_sequences for part in parts),
         )
+        if all(part.rows for part in parts):
+            outcomes.add_figures(found, parts, rate * found.load, self.slo, self.attainment)
+        return found
+
+    def _plan(self, stretch: Traffic, changes: Changes | None, hold: float) -> _Plan:
+        settings = self.recorded | (changes or {})
+        # Each server's traffic goes to whole copies of it, and its pace makes up for the rest.
+        per_server = settings[REPLICAS] / self.recorded[REPLICAS]
+        copies = math.ceil(per_server)
+        load = settings[LOAD] * copies / per_server
+        laps = min(max(hold * load / stretch.seconds, 1), self.most_laps)
+        flags = frozenset(item for item in (changes or {}).items() if item[0] in FLAGS)
+        if all(flags <= each.settings.items() for each in self.engines.values()):
+            flags = frozenset()
+        only_chosen = changes is not None and stretch.left_out > 0
+        return _Plan(stretch, flags, load, laps, copies, only_chosen)
 
     def _jobs(
         self, plan: _Plan, most_misses: float
@@ -222,16 +211,20 @@ class Experiment:
         return found
 
 
-def _take(plan: _Plan, ran: Sequence[tuple[RecordedEngine, list[Sent], Result]]) -> _Replayed:
+def _first(texts: Iterable[str | None]) -> str | None:
+    return next(filter(None, texts), None)
+
+
+def _part(plan: _Plan, ran: Sequence[tuple[RecordedEngine, list[Sent], Result]]) -> Part:
     results = [result for _, _, result in ran]
     if any(result.refusal or result.gave_up for result in results):
-        return _Replayed(None, next(filter(None, (result.refusal for result in results)), None))
+        return Part((), Counter(), 0, refusal=_first(result.refusal for result in results))
     pairs = [pair for _, sent, result in ran for pair in zip(sent, result.served, strict=True)]
-    gaps = sum((result.token_gaps for result in results), Counter())
-    marks = (_extrapolation(engine, result) for engine, _, result in ran)
-    return _Replayed(
-        part=Part(outcomes.replayed_rows(pairs), gaps, plan.stretch.weight),
-        extrapolation=next(filter(None, marks), None),
+    return Part(
+        rows=outcomes.replayed_rows(pairs),
+        token_gaps=sum((result.token_gaps for result in results), Counter()),
+        weight=plan.stretch.weight,
+        extrapolation=_first(_extrapolation(engine, result) for engine, _, result in ran),
         most_sequences=max(work.sequences for result in results for work in result.steps),
     )
 

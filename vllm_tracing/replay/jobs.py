@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.daemon.causes.step_curve import Fit, Work
 from vllm_tracing.schema.slo import Slo
 
 
-class CannotReplay(Exception):
-    """The message says why, in words for the user."""
+class CannotReplay(Refused):
+    pass
 
 
 class Segment(NamedTuple):
@@ -49,15 +50,14 @@ class Arrival(NamedTuple):
         return self.prompt[-1].end
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """The traffic of one engine, or of several ranks in lock step, under one set of settings."""
 
     settings: Mapping[str, Any]
     fit: Fit
     arrivals: Sequence[Arrival]  # In order of time.
     pace: float = 1.0  # Every step takes this many times what `fit` says.
-    slo: Slo = field(default_factory=Slo)
+    slo: Slo = Slo()
     most_misses: float = math.inf  # With more, the job is given up.
     coasts: bool = True  # See `rank`.
 

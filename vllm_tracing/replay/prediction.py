@@ -3,85 +3,58 @@
 import bisect
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from itertools import product
 
 from vllm_tracing.analysis.attainment import MEASURE_OF
 from vllm_tracing.analysis.model import Request
 from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import clock, count, duration
 from vllm_tracing.replay import process, recording
-from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Candidate, Experiment
-from vllm_tracing.replay.goals import NAMES, Goal
+from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Changes, Experiment
+from vllm_tracing.replay.goals import NAMES, RANKS, Goal
 from vllm_tracing.replay.jobs import CannotReplay
 from vllm_tracing.replay.outcomes import Outcome
-from vllm_tracing.replay.process import OnProgress, RunJobs
-from vllm_tracing.replay.traffic import BY_PREFIX, cores_of, has_succeeded
+from vllm_tracing.replay.traffic import BY_PREFIX, SUCCESSES, cores_of
 
 Figure = tuple[str, str]  # A measure and a rank.
 MOST_ERROR = 0.2
 # An error is negligible below this many seconds, or this share of the measure's limit.
 _NEGLIGIBLE_SECONDS, _NEGLIGIBLE_SHARE = 0.002, 0.05
+_FIGURES = list(product(("first_token", "token_gap", "duration"), ("p50", "p99")))
+# An SLO is decided before the last percent, which one hiccup of the host can move.
+_SLO_FIGURES = list(product(("first_token", "per_token", "duration"), ("p50", "p90")))
 
 
-@dataclass
 class Prediction:
-    experiment: Experiment
-    figures: Sequence[Figure]  # Those in the table. The replay must match each.
-    measured: Outcome
-    replay: Candidate  # Of the recorded settings.
-    candidates: Sequence[Candidate]
-    goals: Sequence[Goal]
-    attainment: float
-    doubts: list[str] = field(default_factory=list)  # With any, nothing is recommended.
-    notes: list[str] = field(default_factory=list)
+    def __init__(
+        self, experiment: Experiment, candidates: Sequence[Changes] = (), goals: Sequence[Goal] = ()
+    ) -> None:
+        """Replays the recorded settings and the candidates. Raises CannotReplay."""
+        self.experiment, self.goals = experiment, goals
+        self.replay, *self.candidates = experiment.replay([None, *candidates])
+        if refusal := self.replay.refusal:
+            raise CannotReplay(f"The recorded settings cannot be replayed. {refusal}")
+        self.measured = experiment.measured()
+        shown = {*(_SLO_FIGURES if experiment.slo else _FIGURES), *(goal[:2] for goal in goals)}
+        # Those in the table. The replay must match each.
+        self.figures: list[Figure] = [each for each in product(NAMES, RANKS) if each in shown]
+        # With any doubt, nothing is recommended.
+        self.doubts = [*early_doubts(experiment), *_mismatches(self)]
+        self.notes = list(_notes(experiment, candidates))
 
     def error(self, measure: str, rank: str) -> float | None:
         """Of the replay of the recorded settings, as a share of what was measured."""
-        true, replayed = self.values(measure, rank)
+        true, replayed = self.measured.seconds(measure, rank), self.replay.seconds(measure, rank)
         return replayed / true - 1 if true and replayed is not None else None
 
-    def values(self, measure: str, rank: str) -> list[float | None]:
-        rows = self.measured, self.replay.outcome
-        return [getattr(row and row.latency.get(measure), rank, None) for row in rows]
-
-
-def predict(
-    experiment: Experiment,
-    run: RunJobs,
-    on_progress: OnProgress,
-    candidates: Sequence[Candidate] = (),
-    *,
-    goals: Sequence[Goal] = (),
-    attainment: float = 0.95,
-) -> Prediction:
-    """Raises CannotReplay."""
-    replay, slo = experiment.candidate({}, is_alone=False), experiment.slo
-    experiment.evaluate(run, [replay, *candidates], on_progress)
-    if replay.refusal:
-        raise CannotReplay(f"The recorded settings cannot be replayed. {replay.refusal}")
-    figures = {goal[:2] for goal in goals}
-    if slo:
-        # An SLO is decided before the last percent, which one hiccup of the host can move.
-        figures |= {
-            (m, rank) for m in ("first_token", "per_token", "duration") for rank in ("p50", "p90")
-        }
-    else:
-        figures |= {
-            (m, rank) for m in ("first_token", "token_gap", "duration") for rank in ("p50", "p99")
-        }
-    shown = sorted(
-        figures, key=lambda figure: (list(NAMES).index(figure[0]), figure[1].replace("max", "z"))
-    )
-    found = Prediction(
-        experiment, shown, experiment.measured(), replay, candidates, goals, attainment
-    )
-    found.doubts = [*early_doubts(experiment), *_mismatches(found)]
-    found.notes = list(_notes(experiment, candidates))
-    for each in (replay, *candidates) if (goals or slo) and not found.doubts else ():
-        latency = each.outcome.latency if each.outcome else {}
-        each.meets_goals = all(goal.is_met(latency) for goal in goals)
-        each.meets_goals &= not slo or each.meets(attainment)
-    return found
+    def meets_goal(self, outcome: Outcome) -> bool | None:
+        """None without a goal or an SLO, or with a doubt."""
+        experiment, goals = self.experiment, self.goals
+        if self.doubts or not (goals or experiment.slo):
+            return None
+        times = ((outcome.seconds(measure, rank), most) for measure, rank, most in goals)
+        meets_slo = not experiment.slo or outcome.meets(experiment.attainment)
+        return meets_slo and all(time is not None and time <= most for time, most in times)
 
 
 def early_doubts(experiment: Experiment) -> list[str]:
@@ -89,7 +62,7 @@ def early_doubts(experiment: Experiment) -> list[str]:
     doubts = list(recording.missing_traffic(experiment.traffic, experiment.everything))
     for problem in filter(None, (engine.problem for engine in experiment.engines.values())):
         doubts.append(f"The recorded step model is unreliable ({problem.replace('_', ' ')}).")
-    if not any(map(has_succeeded, experiment.traffic.requests)):
+    if not any(request.outcome in SUCCESSES for request in experiment.traffic.requests):
         doubts.append("No request succeeded, so there is nothing to check the replay against.")
     return list(dict.fromkeys(doubts))
 
@@ -98,7 +71,7 @@ def _mismatches(found: Prediction) -> Iterator[str]:
     slo, misses = found.experiment.slo, []
     limits = {MEASURE_OF[name]: limit for name, limit in slo.limits.items()} if slo else {}
     for measure, rank in found.figures:
-        true, replayed = found.values(measure, rank)
+        true, replayed = found.measured.seconds(measure, rank), found.replay.seconds(measure, rank)
         # An SLO that says nothing of TTFT is not decided by its milliseconds.
         limit = limits.get(
             measure, limits.get("duration", math.inf) if measure == "first_token" else 0
@@ -114,7 +87,7 @@ def _mismatches(found: Prediction) -> Iterator[str]:
         )
 
 
-def _notes(experiment: Experiment, candidates: Sequence[Candidate]) -> Iterator[str]:
+def _notes(experiment: Experiment, candidates: Sequence[Changes]) -> Iterator[str]:
     traffic, engines = experiment.traffic, experiment.engines
     if experiment.everything.simulated:
         yield SIMULATED_NOTE
@@ -128,7 +101,7 @@ def _notes(experiment: Experiment, candidates: Sequence[Candidate]) -> Iterator[
         yield f"Each of the {len(engines)} engines is replayed with the requests that it got."
     if len({tuple(map(each.settings.get, FLAGS[:3])) for each in engines.values()}) > 1:
         yield "The servers' settings differ, and the first's are shown. See --where server=NAME."
-    if any(REPLICAS in each.changes for each in candidates):
+    if any(REPLICAS in each for each in candidates):
         yield (
             "A request goes to the replica that has its longest prefix, unless that one is ahead "
             "of the others."
@@ -141,7 +114,7 @@ def _notes(experiment: Experiment, candidates: Sequence[Candidate]) -> Iterator[
     if traffic.left_out:
         others_count = count(traffic.left_out, "other request")
         yield f"They ran beside {others_count}, which the predictions leave out."
-    if cut_short := sum(not has_succeeded(request) for request in traffic.requests):
+    if cut_short := sum(request.outcome not in SUCCESSES for request in traffic.requests):
         yield f"The percentiles leave out {count(cut_short, 'request')} that ended early."
     yield from experiment.left_out
     if _seems_closed_loop(traffic.requests):

@@ -1,6 +1,7 @@
 """Starts the replay process, so that vLLM's imports, logs and faults stay out of the command."""
 
 import contextlib
+import functools
 import importlib.metadata
 import multiprocessing
 import os
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
 
 from vllm_tracing import simulator
 from vllm_tracing.replay.jobs import CannotReplay, Job, Result
@@ -33,45 +34,21 @@ def installed_release() -> str:
 
 @contextlib.contextmanager
 def replayer() -> Iterator[RunJobs]:
-    """Starts the process once, for any number of calls. They raise CannotReplay."""
-    release = installed_release()
-    (ours, theirs), is_ready = multiprocessing.Pipe(), False
+    """The first call starts the process, and the others share it. They raise CannotReplay."""
+    with contextlib.ExitStack() as stack:
+        started = functools.cache(lambda: _ReplayProcess(stack))
+        yield lambda jobs, on_progress: started().run(jobs, on_progress)
 
-    def reply(on_progress: OnProgress, share: float | None) -> Any:
-        try:
-            while not ours.poll(0.1):
-                on_progress(share)
-            if not isinstance(message := ours.recv(), str):
-                return message
-        except (EOFError, ConnectionError):
-            message = f"its process ended with status {process.wait()}"
-        log.seek(0)
-        with tempfile.NamedTemporaryFile(prefix="whatif-", suffix=".log", delete=False) as kept:
-            kept.write(log.read())
-        raise CannotReplay(
-            f"The replay cannot run on this vLLM, {release} ({message}). It is tested on "
-            f"{TESTED_RELEASES}: run it where one of those is installed. The log is {kept.name}."
-        )
 
-    def run(jobs: Sequence[Job], on_progress: OnProgress) -> list[Result]:
-        nonlocal is_ready
-        if not is_ready:
-            reply(on_progress, None)
-            is_ready = True
-        with contextlib.suppress(ConnectionError):  # The reply then says why.
-            ours.send(list(jobs))
-        answer: Any = 0.0
-        while isinstance(answer := reply(on_progress, answer), float):
-            on_progress(answer)
-        return list(answer)
-
-    with (
-        tempfile.TemporaryDirectory(prefix="vllm-tracing-") as directory,
-        tempfile.TemporaryFile() as log,
-        ours,
-    ):
-        with theirs:
-            process = subprocess.Popen(
+class _ReplayProcess:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._release, self._is_importing = installed_release(), True
+        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="vllm-tracing-"))
+        self._log = Path(directory, "log")
+        ours, theirs = multiprocessing.Pipe()
+        self._pipe = stack.enter_context(ours)
+        with theirs, self._log.open("wb") as log:
+            self._child = subprocess.Popen(
                 [sys.executable, "-m", "vllm_tracing.replay", str(theirs.fileno())],
                 env=_environment(directory),
                 cwd=directory,
@@ -81,12 +58,31 @@ def replayer() -> Iterator[RunJobs]:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        stack.callback(self._stop)
+
+    def run(self, jobs: Sequence[Job], on_progress: OnProgress) -> list[Result]:
         try:
-            yield run
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            self._pipe.send(list(jobs))
+            while self._is_importing and not self._pipe.poll(0.1):
+                on_progress(None)
+            self._is_importing = False
+            while isinstance(answer := self._pipe.recv(), float):
+                on_progress(answer)
+        except (EOFError, ConnectionError):
+            answer = f"its process ended with status {self._stop()}"
+        if isinstance(answer, list):
+            return answer
+        with tempfile.NamedTemporaryFile(prefix="whatif-", suffix=".log", delete=False) as kept:
+            kept.write(self._log.read_bytes())
+        raise CannotReplay(
+            f"The replay cannot run on this vLLM, {self._release} ({answer}). It is tested on "
+            f"{TESTED_RELEASES}: run it where one of those is installed. The log is {kept.name}."
+        )
+
+    def _stop(self) -> int:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        return self._child.wait()
 
 
 def _environment(directory: str) -> dict[str, str]:

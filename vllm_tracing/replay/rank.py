@@ -18,7 +18,6 @@ from vllm.v1.request import RequestStatus
 from vllm_tracing.daemon.causes.step_curve import Work
 from vllm_tracing.replay.engine import Engine
 from vllm_tracing.replay.jobs import Arrival, Job, Served, can_coast
-from vllm_tracing.simulator.model import BatchResult
 
 _PREFILL = "others_prefill"
 _NEVER = 1 << 62
@@ -36,7 +35,7 @@ class Planned(NamedTuple):
     """One rank's part in a step."""
 
     batch: Any  # vLLM's. None if every request coasts.
-    answer: BatchResult
+    answer: dict[str, list[int]]  # The tokens of each request in it.
     work: Work
     decoding: Work  # The same without its prefills.
     counted_coasters: int
@@ -94,13 +93,12 @@ class Rank:
         batch: Any = None if all_coast else self._schedule(step, now)
         decoders = decode_tokens = len(self._coasting)
         context, counted = self._offsets + self._slopes * step, self._counted_coasters
-        answer, prefills, prefill_tokens, attention = BatchResult([], []), 0, 0, 0.0
+        answer, prefills, prefill_tokens, attention = {}, 0, 0, 0.0
         for request_id, position in self._members(batch, now) if batch else ():
             flight, tokens = self.flights[request_id], batch.num_scheduled_tokens[request_id]
             drafts = len(batch.scheduled_spec_decode_tokens.get(request_id, ()))
-            answer.ids.append(request_id)
             is_whole = position + tokens >= flight.request.num_tokens
-            answer.tokens.append(self._sample(flight, drafts) if is_whole else [])
+            answer[request_id] = self._sample(flight, drafts) if is_whole else []
             if tokens - drafts > 1 or not is_whole:
                 prefills, prefill_tokens = prefills + 1, prefill_tokens + tokens
                 attention += tokens * self._attended(position + tokens / 2)
@@ -189,17 +187,13 @@ class Rank:
     def _acceptable(self, flight: _Flight) -> int:
         return round(flight.arrival.accepted * flight.decode_steps) - flight.accepted
 
-    def _propose(self, answer: BatchResult) -> None:
-        drafts = {}
-        for request_id, tokens in zip(answer.ids, answer.tokens, strict=True):
+    def _propose(self, answer: dict[str, list[int]]) -> None:
+        drafts, most = {}, self._settings["num_speculative_tokens"]
+        for request_id, tokens in answer.items():
             if tokens and (flight := self.flights.get(request_id)):
                 rate, steps = flight.arrival.drafted, flight.decode_steps
-                length = max(
-                    round(rate * steps) - round(rate * (steps - 1)), self._acceptable(flight)
-                )
-                drafts[request_id] = tokens[:1] * min(
-                    length, self._settings["num_speculative_tokens"]
-                )
+                due = round(rate * steps) - round(rate * (steps - 1))
+                drafts[request_id] = tokens[:1] * min(max(due, self._acceptable(flight)), most)
         self._scheduler.update_draft_token_ids(DraftTokenIds(list(drafts), list(drafts.values())))
 
     def _coast(self, flight: _Flight, position: int, step: int) -> None:

@@ -19,6 +19,8 @@ Engine = tuple[Server, int]
 ROUND_ROBIN, BY_PREFIX = "round-robin", "prefix"
 # A router that follows prefixes leaves a replica that is this many requests ahead of another.
 _MOST_AHEAD = 8
+# Without the API server's side, a stop string leaves the outcome unknown.
+SUCCESSES = ("success", "unknown")
 
 
 class Sent(NamedTuple):
@@ -34,11 +36,6 @@ def engine_of(core: Core) -> Engine:
 
 def cores_of(requests: Sequence[Request]) -> list[Core]:
     return [core for request in requests for core in request.cores if core.prompt_tokens]
-
-
-def has_succeeded(request: Request) -> bool:
-    """Without the API server's side, a stop string leaves the outcome unknown."""
-    return request.outcome in ("success", "unknown")
 
 
 def traffic_in(everything: Traces, chosen: Traces, period: tuple[int, int] | None) -> "Traffic":
@@ -230,4 +227,4 @@ def _route(members: Sequence[Recorded], copies: int, routing: str) -> dict[Reque
 
 def _was_cut_short(recorded: Recorded) -> bool:
     is_natural = recorded.core.finish_status in ("stopped", "length")
-    return not is_natural and not has_succeeded(recorded.request)
+    return not is_natural and recorded.request.outcome not in SUCCESSES

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from vllm_tracing import guard
 from vllm_tracing.schema import names
 from vllm_tracing.simulator.timing import DeviceSettings
@@ -91,29 +93,26 @@ def environment(
 
 
 def device(
-    curve: str | Mapping[str, Any] = "stairs",
-    *,
-    scale: float = 1.0,
-    noise: float = 0.03,
-    seed: int = 0,
-    sliding_window: int = 0,
-    graph_tokens: int = 512,
-    eager_ms: float = 0.0,
-    launch_ms: float = 0.0,
+    curve: str | Mapping[str, Any] = "stairs", *, noise: float = 0.03, **settings: float
 ) -> dict[str, str]:
     """The variables to add to `environment()` for a curved, noisy step time.
 
-    `curve` is a name in `curves.NAMED`, or the fields of `curves.Terms`. Every step takes `scale`
-    times what the curve says, with a relative standard deviation of `noise`. A `sliding_window`
-    gives half of the layers a window of that many tokens, and so makes the KV cache hybrid.
-
-    A batch of more than `graph_tokens` fits no CUDA graph. Its step takes at least `eager_ms`, and
-    launching it takes the worker's thread for `launch_ms`.
+    The arguments are the fields of `timing.DeviceSettings`. A bad one raises ValueError.
     """
-    settings = DeviceSettings(
-        curve, scale, noise, seed, sliding_window, graph_tokens, eager_ms, launch_ms
-    )
-    return {DEVICE: settings.to_json()}
+    try:
+        chosen = msgspec.convert({"curve": curve, "noise": noise, **settings}, DeviceSettings)
+        chosen.load_curve()
+    except msgspec.ValidationError as problem:
+        raise ValueError(f"That is no simulated device. {problem}") from None
+    return {DEVICE: msgspec.json.encode(chosen).decode()}
+
+
+def device_settings() -> DeviceSettings:
+    """Those that this process was given by `device()`, or else by `environment()`."""
+    if chosen := os.environ.get(DEVICE):
+        return msgspec.json.decode(chosen, type=DeviceSettings)
+    step_ms, token_us = (float(os.environ.get(name) or 0) for name in (STEP_MS, TOKEN_US))
+    return DeviceSettings({"constant": step_ms / 1e3, "per_token": token_us / 1e6})
 
 
 def make_adapter(directory: str | os.PathLike[str]) -> str:

@@ -10,17 +10,16 @@ from vllm_tracing import simulator
 from vllm_tracing.simulator.curves import Member
 from vllm_tracing.simulator.lock_step import Peers
 from vllm_tracing.simulator.model import BatchResult
-from vllm_tracing.simulator.timing import Booking, Device, DeviceSettings
+from vllm_tracing.simulator.timing import Booking, Device
 
 
 class DeviceClock:
     def __init__(
         self, engine_index: int, *, stages: int, keeps_log: bool, peers: Peers | None = None
     ) -> None:
-        chosen = os.environ.get(simulator.DEVICE)
-        self._is_linear = not chosen
-        self.settings = DeviceSettings(**json.loads(chosen)) if chosen else _linear_device()
-        self._device = Device(self.settings, stages=stages, meet=peers.meet if peers else None)
+        settings, meet = simulator.device_settings(), peers.meet if peers else None
+        self.device = Device(settings, stages=stages, meet=meet)
+        self._is_linear = not os.environ.get(simulator.DEVICE)
         self._engine_index = engine_index
         path = os.environ.get(simulator.LOG) if keeps_log else None
         # One appending write for each line, so that several engines can share the file.
@@ -36,8 +35,8 @@ class DeviceClock:
             self._write(batch, answer, Booking(now, now, 0.0, 0.0, now), {**notes, "crashed": True})
             raise RuntimeError("simulated device fault")
         if slowdown := answer.slowdown:
-            self._device.slow_down(slowdown.slow_factor, until=now + slowdown.slow_seconds)
-        booking = self._device.book(now, self._members(batch, answer), answer.frozen_seconds)
+            self.device.slow_down(slowdown.slow_factor, until=now + slowdown.slow_seconds)
+        booking = self.device.book(now, self._members(batch, answer), answer.frozen_seconds)
         if answer.frozen_seconds:
             notes["frozen"] = answer.frozen_seconds
         if booking.slowed:
@@ -46,13 +45,10 @@ class DeviceClock:
         sleep_until(booking.launched)
         return booking.end
 
-    def hold_until(self, moment: float) -> None:
-        self._device.hold_until(moment)
-
     def book_dummy_batch(self) -> None:
         """An idle rank takes part in its peers' step, and stays one step ahead of the device."""
         now = time.time()
-        booking = self._device.book(now, [Member(0, 1, is_prefill=False)])
+        booking = self.device.book(now, [Member(0, 1, is_prefill=False)])
         self._write(None, BatchResult([], []), booking, {"submitted": now, "dummy": True})
         sleep_until(max(booking.launched, booking.start))
 
@@ -107,15 +103,6 @@ class DeviceClock:
 def sleep_until(moment: float) -> None:
     if (wait := moment - time.time()) > 0:
         time.sleep(wait)
-
-
-def _linear_device() -> DeviceSettings:
-    return DeviceSettings(
-        {
-            "constant": float(os.environ.get(simulator.STEP_MS) or 0) / 1e3,
-            "per_token": float(os.environ.get(simulator.TOKEN_US) or 0) / 1e6,
-        }
-    )
 
 
 class _SlowGarbage:

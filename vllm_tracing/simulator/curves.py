@@ -5,10 +5,14 @@ layer timings that casys-kaist/LLMServingSim (MIT) published for vLLM 0.19.
 """
 
 import bisect
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+Amount = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
 
 
 class Member(NamedTuple):
@@ -17,10 +21,6 @@ class Member(NamedTuple):
     position: int  # The tokens that were computed before this step.
     tokens: int
     is_prefill: bool
-
-
-class Curve(Protocol):
-    def seconds(self, members: Sequence[Member]) -> float: ...
 
 
 class BatchSums(NamedTuple):
@@ -43,80 +43,44 @@ class BatchSums(NamedTuple):
         return cls(total, attention, context, has_prefill=attention > 0)
 
 
-@dataclasses.dataclass(frozen=True)
-class Terms:
-    """A sum of terms, which is the form that the tracer's step model has. All are in seconds."""
+class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A sum of terms, in seconds. The first six are the form that the tracer's step model has."""
 
-    constant: float = 0.0
-    per_token: float = 0.0
+    constant: Amount = 0.0
+    per_token: Amount = 0.0
     # Each is a number of tokens, and what every token beyond that number adds.
-    knees: Sequence[tuple[float, float]] = ()
-    per_attention: float = 0.0
-    per_context: float = 0.0
+    knees: Sequence[tuple[Amount, Amount]] = ()
+    per_attention: Amount = 0.0
+    per_context: Amount = 0.0
     # Added to `per_context` in a step that holds a prefill, which takes a slower kernel.
-    per_context_with_prefill: float = 0.0
+    per_context_with_prefill: Amount = 0.0
+    # A batch is padded to a CUDA graph's size or to whole tiles, so its cost rises in jumps. Each
+    # is a padded size and its seconds, in rising order.
+    stairs: Sequence[tuple[Annotated[int, msgspec.Meta(ge=1)], Amount]] = ()
+    # Reading memory and computing overlap, so a step takes as long as the slower of the two.
+    is_roofline: bool = False
+    window: int = 0  # Half of the layers attend only to this many tokens.
 
     def seconds(self, members: Sequence[Member]) -> float:
-        sums = BatchSums.of(members)
-        return (
-            self.constant
-            + self.per_token * sums.tokens
-            + sum(slope * max(0, sums.tokens - knee) for knee, slope in self.knees)
-            + self.per_attention * sums.attention
-            + (self.per_context + self.per_context_with_prefill * sums.has_prefill) * sums.context
-        )
+        if not self.window:
+            return self._seconds(members)
+        clipped = [each._replace(position=min(each.position, self.window)) for each in members]
+        return (self._seconds(members) + self._seconds(clipped)) / 2
 
+    def _seconds(self, members: Sequence[Member]) -> float:
+        tokens, attention, context, has_prefill = BatchSums.of(members)
+        per_context = self.per_context + self.per_context_with_prefill * has_prefill
+        reading = self.constant + per_context * context
+        computing = self.per_token * tokens + self.per_attention * attention
+        computing += sum(slope * max(0, tokens - knee) for knee, slope in self.knees)
+        computing += self._padded(tokens) if self.stairs else 0.0
+        return max(reading, computing) if self.is_roofline else reading + computing
 
-@dataclasses.dataclass(frozen=True)
-class Stairs:
-    """The batch is padded to a CUDA graph's size or to whole tiles, so its cost rises in jumps."""
-
-    # Each is a padded size, and the seconds of all but attention at that size, in rising order.
-    stairs: Sequence[tuple[float, float]]
-    per_attention: float
-    per_context: float
-    per_context_with_prefill: float
-
-    def seconds(self, members: Sequence[Member]) -> float:
-        sums = BatchSums.of(members)
+    def _padded(self, tokens: int) -> float:
         largest, its_seconds = self.stairs[-1]
-        whole = max(0, math.ceil(sums.tokens / largest) - 1)
-        stair = bisect.bisect_left(self.stairs, sums.tokens - whole * largest, key=lambda s: s[0])
-        return (
-            whole * its_seconds
-            + self.stairs[stair][1]
-            + self.per_attention * sums.attention
-            + (self.per_context + self.per_context_with_prefill * sums.has_prefill) * sums.context
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Roofline:
-    """Reading memory and computing overlap, so a step takes as long as the slower of the two."""
-
-    weights: float
-    per_context: float
-    per_token: float
-    per_attention: float
-
-    def seconds(self, members: Sequence[Member]) -> float:
-        sums = BatchSums.of(members)
-        return max(
-            self.weights + self.per_context * sums.context,
-            self.per_token * sums.tokens + self.per_attention * sums.attention,
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class HalfWindowed:
-    """Half of the layers attend only to a sliding window."""
-
-    curve: Curve
-    window: int
-
-    def seconds(self, members: Sequence[Member]) -> float:
-        clipped = [Member(min(m.position, self.window), m.tokens, m.is_prefill) for m in members]
-        return (self.curve.seconds(members) + self.curve.seconds(clipped)) / 2
+        whole = max(0, math.ceil(tokens / largest) - 1)
+        stair = bisect.bisect_left(self.stairs, tokens - whole * largest, key=lambda s: s[0])
+        return whole * its_seconds + self.stairs[stair][1]
 
 
 _STAIRS_MS = {
@@ -124,49 +88,25 @@ _STAIRS_MS = {
     **{640: 25.4, 768: 32.2, 896: 36.0, 1024: 40.5, 1152: 45.8, 1280: 47.7, 1408: 54.2},
     **{1536: 62.4, 1664: 63.1, 1792: 67.5, 1920: 69.4, 2048: 77.5},
 }
-NAMED: dict[str, Curve] = {
-    "fitted": Terms(
+NAMED = {
+    "fitted": Curve(
         constant=13.5e-3,
         knees=[(256, 36.8e-6)],
         per_attention=2.74e-9,
         per_context=8.2e-8,
         per_context_with_prefill=9.3e-8,
     ),
-    "stairs": Stairs(
+    "stairs": Curve(
         stairs=[(size, ms / 1e3) for size, ms in _STAIRS_MS.items()],
         per_attention=2.74e-9,
         per_context=9.2e-8,
         per_context_with_prefill=5.5e-8,
     ),
-    "roofline": Roofline(
-        weights=11.2e-3, per_context=9.2e-8, per_token=37.8e-6, per_attention=2.74e-9
+    "roofline": Curve(
+        is_roofline=True,
+        constant=11.2e-3,
+        per_context=9.2e-8,
+        per_token=37.8e-6,
+        per_attention=2.74e-9,
     ),
 }
-
-
-def load(curve: str | Mapping[str, Any]) -> Curve:
-    """A curve by its name, or from the fields of `Terms`."""
-    if isinstance(curve, str):
-        if curve not in NAMED:
-            raise ValueError(f"No curve is named {curve!r}. Choose from: {', '.join(NAMED)}")
-        return NAMED[curve]
-    known = [field.name for field in dataclasses.fields(Terms)]
-    for name, value in curve.items():
-        if name not in known:
-            raise ValueError(f"A curve has no term {name!r}. Its terms are: {', '.join(known)}")
-        if name == "knees" and not _are_pairs(value):
-            raise ValueError(f"`knees` must be pairs of tokens and seconds, not {value!r}")
-        if name != "knees" and not is_amount(value):
-            raise ValueError(f"`{name}` must be a number of 0 or more, not {value!r}")
-    return Terms(**curve)
-
-
-def is_amount(value: object) -> bool:
-    return isinstance(value, int | float) and 0 <= value < math.inf
-
-
-def _are_pairs(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(
-        isinstance(pair, list | tuple) and len(pair) == 2 and all(map(is_amount, pair))
-        for pair in value
-    )

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.simulator.curves import is_amount
 
 PREFIX = "sim_"
 
@@ -43,13 +42,17 @@ _TEXT = PREFIX + "text"
 _KNOWN = [PREFIX + field.name for field in dataclasses.fields(Orders)]
 
 
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf
+
+
 def of(sampling_params: Any) -> Orders:
     extra = getattr(sampling_params, "extra_args", None)
     if not extra:
         return NONE
     values: dict[str, Any] = {}
     for name, value in extra.items():
-        if name in _KNOWN and (isinstance(value, str) if name == _TEXT else is_amount(value)):
+        if name in _KNOWN and (isinstance(value, str) if name == _TEXT else _is_amount(value)):
             values[name.removeprefix(PREFIX)] = value
         elif name.startswith(PREFIX):
             guard.warn(

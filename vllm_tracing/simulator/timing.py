@@ -3,38 +3,36 @@
 Nothing here imports vLLM.
 """
 
-import dataclasses
-import json
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
 
-from vllm_tracing.simulator import curves
+import msgspec
+
+from vllm_tracing.simulator.curves import NAMED, Amount, Curve, Member
+
+_Tokens = Annotated[int, msgspec.Meta(ge=0)]
 
 
-@dataclasses.dataclass(frozen=True)
-class DeviceSettings:
-    """`simulator.device` explains the fields."""
-
-    curve: str | Mapping[str, Any]
-    scale: float = 1.0
-    noise: float = 0.0
+class DeviceSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    curve: str | dict[str, Any]  # A name in `NAMED`, or the fields of a `Curve`.
+    scale: Amount = 1.0  # Every step takes this many times what the curve says.
+    noise: Amount = 0.0  # The relative standard deviation of a step's time.
     seed: int = 0
-    sliding_window: int = 0
-    graph_tokens: int = 512
-    eager_ms: float = 0.0
-    launch_ms: float = 0.0
+    sliding_window: _Tokens = 0  # Half of the layers have it, which makes the KV cache hybrid.
+    # A batch of more than `graph_tokens` fits no CUDA graph. Its step takes at least `eager_ms`,
+    # and launching it takes the worker's thread for `launch_ms`.
+    graph_tokens: _Tokens = 512
+    eager_ms: Amount = 0.0
+    launch_ms: Amount = 0.0
 
-    def __post_init__(self) -> None:
-        curves.load(self.curve)
-        for name in ("scale", "noise", "sliding_window", "graph_tokens", "eager_ms", "launch_ms"):
-            if not curves.is_amount(value := getattr(self, name)):
-                raise ValueError(f"`{name}` must be a number of 0 or more, not {value!r}")
-
-    def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+    def load_curve(self) -> Curve:
+        curve = NAMED.get(self.curve) if isinstance(self.curve, str) else self.curve
+        if curve is None:
+            raise ValueError(f"No curve is named {self.curve!r}. Choose from: {', '.join(NAMED)}")
+        return msgspec.structs.replace(msgspec.convert(curve, Curve), window=self.sliding_window)
 
 
 class Booking(NamedTuple):
@@ -54,13 +52,29 @@ class Submission(NamedTuple):
     launch: float
 
 
-class Device:
+class Stages:
     """Steps queue up behind each other, as kernels do on one stream.
 
-    With several pipeline `stages`, each does an equal part of a step and then takes the next.
-    A step needs the tokens of the one that many before it, so it waits for that one's end.
-    For ranks in lock step, `meet` gives the largest of each figure that they submit.
+    In a pipeline, each stage does an equal part of a step and then takes the next. A step needs
+    the tokens of the one that is as many before it as there are stages, so it waits for its end.
     """
+
+    def __init__(self, count: int) -> None:
+        self.free_at = [-math.inf] * count
+        self._ends = deque(self.free_at, maxlen=count)
+
+    def run(self, now: float, seconds: float, frozen: float = 0.0) -> tuple[float, float]:
+        """When the step starts and ends. It stands still for `frozen` seconds first."""
+        start = max(now, self.free_at[0], self._ends[0])
+        end = start + frozen
+        for stage, free_at in enumerate(self.free_at):
+            end = self.free_at[stage] = max(end, free_at) + seconds / len(self.free_at)
+        self._ends.append(end)
+        return start, end
+
+
+class Device:
+    """For ranks in lock step, `meet` gives the largest of each figure that they submit."""
 
     def __init__(
         self,
@@ -70,45 +84,37 @@ class Device:
         meet: Callable[[Submission], Submission] | None = None,
     ) -> None:
         self.settings, self._meet = settings, meet
-        self._curve = curves.load(settings.curve)
-        if settings.sliding_window:
-            self._curve = curves.HalfWindowed(self._curve, settings.sliding_window)
+        self._curve, self._stages = settings.load_curve(), Stages(stages)
         self._random = random.Random(settings.seed)
-        self._free_at = [-math.inf] * stages
-        self._ends = deque(self._free_at, maxlen=stages)
         self._slow_factor, self._slow_until = 1.0, -math.inf
 
-    def price(self, members: Sequence[curves.Member]) -> float:
+    def price(self, members: Sequence[Member]) -> float:
         settings = self.settings
         price = settings.scale * self._curve.seconds(members)
         floor = max(settings.eager_ms, settings.launch_ms) / 1e3
         return max(price, floor) if floor and self._is_eager(members) else price
 
-    def _is_eager(self, members: Sequence[curves.Member]) -> bool:
+    def _is_eager(self, members: Sequence[Member]) -> bool:
         """No CUDA graph is large enough for it, so its kernels are launched one by one."""
         return sum(member.tokens for member in members) > self.settings.graph_tokens
 
     def hold_until(self, moment: float) -> None:
         """It has waited for another rank until then."""
-        self._free_at[0] = max(self._free_at[0], moment)
+        self._stages.free_at[0] = max(self._stages.free_at[0], moment)
 
     def slow_down(self, factor: float, *, until: float) -> None:
         """Steps that start before `until` take `factor` times as long, as on a throttled card."""
         self._slow_factor, self._slow_until = factor, until
 
-    def book(self, now: float, members: Sequence[curves.Member], frozen: float = 0.0) -> Booking:
+    def book(self, now: float, members: Sequence[Member], frozen: float = 0.0) -> Booking:
         """Take a step on. It stands still for `frozen` seconds on top of its work."""
         work = price = self.price(members)
         if noise := self.settings.noise:
             work *= self._random.lognormvariate(-(noise**2) / 2, noise)  # Its mean is 1.
-        is_slowed = max(now, self._free_at[0]) < self._slow_until
+        is_slowed = max(now, self._stages.free_at[0]) < self._slow_until
         slowed = work * (self._slow_factor - 1) if is_slowed else 0.0
         launch = self.settings.launch_ms / 1e3 if self._is_eager(members) else 0.0
         own = Submission(now, work + slowed, frozen, launch)
         step = self._meet(own) if self._meet else own
-        start = max(step.time, self._free_at[0], self._ends[0])
-        end = start + step.frozen
-        for stage, free_at in enumerate(self._free_at):
-            end = self._free_at[stage] = max(end, free_at) + step.work / len(self._free_at)
-        self._ends.append(end)
+        start, end = self._stages.run(step.time, step.work, step.frozen)
         return Booking(start, end, price, slowed, step.time + step.launch)

@@ -7,15 +7,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import wrapt
-from vllm.v1 import kv_cache_interface, outputs
+from vllm.v1 import outputs
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker import worker_base
 
 from vllm_tracing import guard, simulator
+from vllm_tracing.schema.kv_groups import KvGroup
 from vllm_tracing.simulator import orders
 from vllm_tracing.simulator.clock import DeviceClock, sleep_until
+from vllm_tracing.simulator.kv_cache import KvLayers
 from vllm_tracing.simulator.lock_step import Peers, slowest_rank
 from vllm_tracing.simulator.model import BatchResult, ScriptedModel
 
@@ -90,7 +91,7 @@ class SimulatedWorker(worker_base.WorkerBase):
             return self._output(answer)
         if self._has_shards:
             # A worker gets one step ahead of the others at most, as its inputs share one buffer.
-            self._clock.hold_until(self._ready_at())
+            self._clock.device.hold_until(self._ready_at())
         end = self._clock.book(scheduler_output, answer)
         self._answer = answer
         self._ready_at = slowest_rank(end) if self._has_shards else lambda: end
@@ -112,17 +113,12 @@ class SimulatedWorker(worker_base.WorkerBase):
         return self._model.propose(self._answer) if self._model.draft_length else None
 
     def _output(self, answer: BatchResult) -> Any:
-        by_index = {}
-        if "req_id_to_index" in OUTPUT_FIELDS:
-            by_index["req_id_to_index"] = {id_: index for index, id_ in enumerate(answer.ids)}
-        return outputs.ModelRunnerOutput(
-            req_ids=answer.ids,
-            sampled_token_ids=answer.tokens,
+        return runner_output(
+            answer.ids,
+            answer.tokens,
             logprobs=self._model.logprobs(answer),
-            prompt_logprobs_dict={},
             pooler_output=answer.vectors,
             kv_connector_output=self._finished_loads(),
-            **by_index,
         )
 
     def _finished_loads(self) -> Any:
@@ -154,44 +150,23 @@ class SimulatedWorker(worker_base.WorkerBase):
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("embed",) if self._model.pooling else ("generate",)
 
-    def _attention(self, spec_class: type, **more: Any) -> Any:
-        values = {
-            "block_size": self.cache_config.block_size,
-            "num_kv_heads": 1,
-            "head_size": 8,
-            "dtype": torch.float16,
-            "use_mla": False,
-            **more,
-        }
-        known = {field.name for field in dataclasses.fields(spec_class)}
-        return spec_class(**{name: value for name, value in values.items() if name in known})
-
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        layers = {"layer": self._attention(kv_cache_interface.FullAttentionSpec)}
-        if window := self._clock.settings.sliding_window:
-            windowed = kv_cache_interface.SlidingWindowSpec
-            layers["windowed"] = self._attention(windowed, sliding_window=window)
-        return layers
+        return self._layers().specs()
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        """Takes the place of `get_kv_cache_spec` in newer releases."""
-        from vllm.v1.core import single_type_kv_cache_manager as managers
+        return {} if self.model_config.runner_type == "pooling" else self._layers().layer_configs()
 
-        if self._model.pooling:
-            return {}
-        spec = self._attention(kv_cache_interface.AttentionSpec)
-        layers = {"layer": managers.FullAttentionManager.layer_config(spec)}
-        if window := self._clock.settings.sliding_window:
-            windowed = managers.SlidingWindowManager
-            layers["windowed"] = windowed.layer_config(spec, sliding_window=window)
-        return layers
+    def _layers(self) -> KvLayers:
+        groups = [KvGroup("FullAttention")]
+        if window := simulator.device_settings().sliding_window:
+            groups.append(KvGroup("SlidingWindow", window=window))
+        return KvLayers(self.vllm_config, groups)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]
 
     def determine_available_memory(self) -> int:
-        page: int = self._attention(kv_cache_interface.AttentionSpec).page_size_bytes
-        return DEFAULT_BLOCKS * page
+        return DEFAULT_BLOCKS * self._layers().page_bytes
 
     def compile_or_warm_up_model(self) -> Any:
         times = getattr(worker_base, "CompilationTimes", None)
@@ -207,6 +182,13 @@ class SimulatedWorker(worker_base.WorkerBase):
     load_model = initialize_from_config = initialize_cache = update_max_model_len = _nothing
     reset_mm_cache = reset_encoder_cache = synchronize_device = _nothing
     get_kv_connector_handshake_metadata = sleep = wake_up = _nothing
+
+
+def runner_output(ids: list[str], tokens: list[list[int]], **fields: Any) -> Any:
+    fields = {"logprobs": None, "prompt_logprobs_dict": {}, "pooler_output": [], **fields}
+    if "req_id_to_index" in OUTPUT_FIELDS:
+        fields["req_id_to_index"] = {id_: index for index, id_ in enumerate(ids)}
+    return outputs.ModelRunnerOutput(req_ids=ids, sampled_token_ids=tokens, **fields)
 
 
 def _take_due(due_at: dict[str, float]) -> set[str]:
