@@ -56,7 +56,7 @@ def replayed(directory: Path) -> Path:
     records, spans = directory.absolute() / recording.RECORDS, directory.absolute() / REPLAYED_SPANS
     with tempfile.TemporaryDirectory(prefix="vt-", dir="/tmp") as runtime:
         command = [sys.executable, "-m", tee.__name__, "replay", records, spans, runtime]
-        subprocess.run(command, cwd=server.ROOT, check=True)
+        subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
     return spans
 
 

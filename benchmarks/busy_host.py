@@ -26,23 +26,11 @@ from benchmarks import workload
 from benchmarks.accuracy import replayed
 from benchmarks.blame import recording, server
 from benchmarks.blame.score import TIME
-from vllm_tracing import simulator
 
 PAIR = ((40, 24), (100, 12))  # Prompt and answer tokens.
 LOOPS = 2
 MOST_ERROR, LEAST_NAMED = 0.25, 0.9
 _ARGUMENTS = ["--dtype=float32", "--block-size=128", "--max-model-len=2048", "--max-num-seqs=4"]
-_VARIABLES = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-    "TORCHDYNAMO_DISABLE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "PYTHONDONTWRITEBYTECODE": "",
-}
 
 
 class Pair(NamedTuple):
@@ -77,10 +65,8 @@ async def _send_pairs(
 def record(directory: Path, quiet_seconds: float, minutes: float) -> None:
     import psutil  # vLLM depends on it.
 
-    directory.mkdir(parents=True, exist_ok=True)
     pairs: list[Pair] = []
-    arguments = [simulator.MODEL, *simulator.SERVE_ARGS, *_ARGUMENTS]
-    with server.started(directory, arguments, _VARIABLES) as running:
+    with server.started(directory, _ARGUMENTS, {}, real=True) as running:
         core, cpu = psutil.Process(running.core_pid), {max(os.sched_getaffinity(0))}
         worker = max([core, *core.children()], key=lambda one: "Worker" in one.name()).pid
         asyncio.run(_send_pairs(running.url, worker, pairs, quiet_seconds, is_busy=False))

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks import workload
 from benchmarks.blame.recording import Period, Sent, Setup, name_in
-from benchmarks.blame.server import TENANT_HEADER, Server
+from benchmarks.serving import TENANT_HEADER, Server
 from vllm_tracing import simulator
 
 

@@ -6,16 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks import serving
 from benchmarks.blame.tee import ARRIVALS
 from vllm_tracing.simulator.timing import DeviceSettings
 
-RUN, DEVICE_LOG, SPANS, RECORDS, SERVER_LOG = (
-    "run.json",
-    "device.jsonl",
-    "traces.jsonl",
-    "records.bin",
-    "server.log",
-)
+RUN, RECORDS = "run.json", "records.bin"
+DEVICE_LOG, SPANS = serving.DEVICE_LOG, serving.TRACES
 BLOCK_SIZE = 16
 
 

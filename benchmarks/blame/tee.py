@@ -1,7 +1,9 @@
 """Saves what the export process reads, and plays it to a new one with no vLLM and no waiting.
 
 So a change to the analysis can be scored in seconds. A change to the records themselves needs a
-new recording. Run as a module, this is the `vllm` command with the tee put in.
+new recording.
+
+    python -m benchmarks.blame.tee replay RECORDS TRACE_FILE RUNTIME_DIRECTORY
 """
 
 import itertools
@@ -44,9 +46,8 @@ class Connected(NamedTuple):
     pid: int
 
 
-def serve() -> None:
-    from vllm.entrypoints.cli.main import main
-
+def install() -> None:
+    """In the process of a server that is about to start."""
     from vllm_tracing.transport import launch
 
     last_call = ";main()"
@@ -54,7 +55,6 @@ def serve() -> None:
     tee = f";import {__spec__.name} as tee;tee.record()"
     launch._BOOT = launch._BOOT.removesuffix(last_call) + tee + last_call
     _log_arrivals_at_the_core(Path(os.environ[FILE]).with_name(ARRIVALS))
-    main()
 
 
 def _log_arrivals_at_the_core(path: Path) -> None:
@@ -180,7 +180,4 @@ def _entries(file: Any) -> Iterator[Connected | Received | WithoutCpu]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "replay":
-        replay(*map(Path, sys.argv[2:]))
-    else:
-        serve()
+    replay(*map(Path, sys.argv[2:]))

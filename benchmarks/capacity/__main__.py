@@ -12,14 +12,13 @@ import argparse
 import asyncio
 import contextlib
 import json
-import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.capacity import cases
+from benchmarks.serving import TRACES, Server
 from benchmarks.whatif import live
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.replay.capacity import Capacity
@@ -43,18 +42,17 @@ def serve(plans: Mapping[Path, Plan], *, real: bool) -> None:
     due = {path: plan for path, plan in plans.items() if not (path / live.CLIENT_LOG).exists()}
     if not due:
         return
-    live.import_vllm(real=real)
     with contextlib.ExitStack() as stack:
-        servers = {
-            str(path): stack.enter_context(live.serving(path, plan.flags, plan.case.device))
+        servers = [
+            stack.enter_context(live.sampled_server(path, plan.flags, plan.case.device, real=real))
             for path, plan in due.items()
-        }
+        ]
         logs = asyncio.run(_play_all(servers, list(due.values())))
     for path, log in zip(due, logs, strict=True):
         (path / live.CLIENT_LOG).write_text(json.dumps(log))
 
 
-async def _play_all(servers: dict[str, tuple[str, Any]], plans: Sequence[Plan]) -> Any:
+async def _play_all(servers: Sequence[Server], plans: Sequence[Plan]) -> Any:
     async def play(url: str, plan: Plan, delay: float) -> list[Any]:
         logs = []
         for requests in plan.runs:
@@ -63,8 +61,8 @@ async def _play_all(servers: dict[str, tuple[str, Any]], plans: Sequence[Plan]) 
         return logs
 
     async with live.connected(servers) as http:
-        pairs = enumerate(zip(servers.values(), plans, strict=True))
-        return await asyncio.gather(*(play(url, plan, 0.7 * n) for n, ((url, _), plan) in pairs))
+        pairs = enumerate(zip(servers, plans, strict=True))
+        return await asyncio.gather(*(play(each.url, plan, 0.7 * n) for n, (each, plan) in pairs))
 
 
 async def _stream(http: Any, url: str, request: cases.Sent, start: float) -> dict[str, float]:
@@ -87,7 +85,7 @@ def predict(suite: Mapping[str, cases.Case], directory: Path) -> None:
     with replayer() as run:
         for name in due:
             case, home = suite[name], directory / name
-            traces = read_traces([str(home / "recorded" / live.TRACES)], for_replay=True)
+            traces = read_traces([str(home / "recorded" / TRACES)], for_replay=True)
             [log] = json.loads((home / "recorded" / live.CLIENT_LOG).read_text())
             period = round(log[0]["sent"] * 1e9), 2**62  # Without the request that warmed it up.
             aim = {"slo": parse_slo(case.slo), "attainment": _ATTAINMENT}
@@ -156,21 +154,16 @@ def main() -> None:
     args = parser.parse_args()
     suite = cases.REAL if args.real else cases.SIMULATED
     suite = {name: suite[name] for name in args.only or suite}
-    if args.step == "record":
+    if args.step in (None, "record"):
         plans = {
             args.directory / name / "recorded": Plan(case, case.flags, [cases.recorded(case)])
             for name, case in suite.items()
         }
         serve(plans, real=args.real)
-    elif args.step == "predict":
+    if args.step in (None, "predict"):
         predict(suite, args.directory)
-    elif args.step == "verify":
+    if args.step in (None, "verify"):
         verify(suite, args.directory, real=args.real)
-    else:
-        # Each in a process of its own, as two of them set up the environment for a server.
-        for step in _STEPS:
-            again = [sys.executable, "-m", __package__, *sys.argv[1:], f"--step={step}"]
-            subprocess.run(again, check=True)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.blame.recording import request_spans
-from benchmarks.remedies import scenes, server
+from benchmarks.remedies import scenes
 from benchmarks.remedies.scenes import Client, Timed
+from benchmarks.serving import TRACES, serving
 from vllm_tracing import simulator
 
 HELPS = 0.75
@@ -101,8 +102,8 @@ def play(trials: list[Trial], change: tuple[str, ...], directory: Path) -> dict[
         return results
 
     device = simulator.device("stairs", sliding_window=window, eager_ms=40)
-    with server.serving(directory, arguments, device) as url:
-        results = asyncio.run(play_all(url))
+    with serving(directory, arguments, device) as server:
+        results = asyncio.run(play_all(server.ready().url))
         time.sleep(2)  # For the last traces to be written.
         return results
 
@@ -110,7 +111,7 @@ def play(trials: list[Trial], change: tuple[str, ...], directory: Path) -> dict[
 def try_advice(trials: list[Trial], directory: Path) -> bool:
     """For trials with one setup. Those that get the same advice share a server."""
     before = play(trials, (), directory / "before")
-    spans = request_spans(directory / "before" / server.TRACES)
+    spans = request_spans(directory / "before" / TRACES)
     verdicts = {span["gen_ai.request.id"]: span for span in spans}
     by_change: dict[tuple[str, ...], list[Trial]] = {}
     for trial in trials:
@@ -139,7 +140,6 @@ def main() -> int:
     trials = [trial for trial in TRIALS if any(part in trial.name for part in args.names or [""])]
     if not trials:
         parser.error(f"no such trial. There are: {', '.join(trial.name for trial in TRIALS)}")
-    server.prepare()
     with tempfile.TemporaryDirectory() as scratch:
         directory = (args.keep or Path(scratch)).absolute()
         helped = [

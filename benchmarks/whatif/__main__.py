@@ -11,11 +11,10 @@ import argparse
 import itertools
 import json
 import re
-import subprocess
-import sys
 from collections import defaultdict
 from pathlib import Path
 
+from benchmarks.serving import DEVICE_LOG, TRACES
 from benchmarks.whatif import cases, live
 from vllm_tracing.analysis.figures import percentiles
 from vllm_tracing.analysis.reader import read_traces
@@ -33,9 +32,9 @@ def truth(directory: Path) -> dict[str, float]:
     log = json.loads((directory / live.CLIENT_LOG).read_text())
     finished = [request for request in log if request["ended"]]
     measures = {"duration": [request["ended"] - request["sent"] for request in finished]}
-    if (directory / live.DEVICE_LOG).exists():
+    if (directory / DEVICE_LOG).exists():
         tokens = defaultdict(list)
-        for step in map(json.loads, (directory / live.DEVICE_LOG).read_text().splitlines()):
+        for step in map(json.loads, (directory / DEVICE_LOG).read_text().splitlines()):
             for name in re.findall(r"r\d+x", " ".join(step["answered"])):
                 tokens[name].append(step["end"])
         measures["first_token"] = [tokens[r["name"]][0] - r["sent"] for r in finished]
@@ -52,7 +51,7 @@ def prediction(
     before, after = suite.runs[recorded], suite.runs[changed]
     flags = suite.flags_of(changed).items() - suite.flags_of(recorded).items()
     changes = {name.replace("-", "_"): value for name, value in flags}
-    traces = read_traces([str(directory / recorded / live.TRACES)], for_replay=True)
+    traces = read_traces([str(directory / recorded / TRACES)], for_replay=True)
     without = [Condition("tenant", after.without_tenant, True)] if after.without_tenant else []
     experiment = Experiment(traces, where(traces, without), None, run)
     return Prediction(experiment, [changes | {"load": after.load / before.load}])
@@ -99,15 +98,10 @@ def main() -> None:
     args = parser.parse_args()
     suite = cases.REAL if args.real else cases.SIMULATED
     due = [name for name in suite.runs if not (args.directory / name / live.CLIENT_LOG).exists()]
-    if args.record:
-        if due:
-            live.record(suite, due[: args.record], args.directory, args.seed)
-        return
-    if due and not args.report:
-        # In a process of its own, as it sets up the environment for a server.
-        again = [sys.executable, "-m", __package__, *sys.argv[1:], f"--record={len(due)}"]
-        subprocess.run(again, check=True)
-    report(suite, args.directory)
+    if not args.report:
+        live.record(suite, due[: args.record], args.directory, args.seed)
+    if not args.record:
+        report(suite, args.directory)
 
 
 if __name__ == "__main__":
