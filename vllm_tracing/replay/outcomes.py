@@ -78,18 +78,18 @@ def add_figures(
     rows, builder = [row for part in parts for row in part.rows], TableBuilder()
     builder.add(len(rows), columns_of(rows))
     # Whole weights let every figure be that of a longer list.
-    numbers, weights = np.arange(len(rows)), [part.weight for part in parts for _ in part.rows]
-    table = builder.finish(numbers).rows(numbers.repeat(weights))
-    every, gaps = table.columns, Counter[float]()
+    weights = [part.weight for part in parts for _ in part.rows]
+    table = Table(builder.finish(), np.arange(len(rows)).repeat(weights))
+    gaps: Counter[float] = Counter()
     for part in parts:
         gaps.update({gap: times * part.weight for gap, times in part.token_gaps.items()})
-    succeeded = table.rows(among(every["outcome"], SUCCESSES)).columns
+    succeeded = table.rows(among(table["outcome"], SUCCESSES))
     latency = {name: percentiles(succeeded[name]) for name in _MEASURES}
     latency["token_gap"] = percentiles_of_counts(gaps)
     found.latency = {name: figures for name, figures in latency.items() if figures}
-    found.output_tokens_a_second = float(every["output_tokens"].mean()) * _served(parts, rate)
-    found.preemptions = int(every["preemptions"].sum())
-    found.cache_hit_rate = float(every["cached_tokens"].sum() / every["input_tokens"].sum())
+    found.output_tokens_a_second = float(table["output_tokens"].mean()) * _served(parts, rate)
+    found.preemptions = int(table["preemptions"].sum())
+    found.cache_hit_rate = float(table["cached_tokens"].sum() / table["input_tokens"].sum())
     if slo:
         found.slo, found.strain = tally(judge(table, slo), rate), _strain(table, slo, attainment)
 
@@ -166,7 +166,7 @@ def _served(parts: Sequence[Part], rate: float) -> float:
 
 
 def _strain(table: Table, slo: Slo, attainment: float) -> float:
-    times = {limit: table.columns[measure] for limit, measure in MEASURE_OF.items()}
+    times = {limit: table[measure] for limit, measure in MEASURE_OF.items()}
     times["ttft"] = np.where(np.isnan(times["ttft"]), times["duration"], times["ttft"])
     strains = np.nan_to_num([times[limit] / most for limit, most in slo.limits.items()]).max(axis=0)
     return float(np.quantile(strains, attainment, method="inverted_cdf"))
