@@ -97,8 +97,10 @@ class ProtobufEncoder:
 
     def batch(self, traces: list[bytes]) -> bytes:
         """An `ExportTraceServiceRequest`."""
-        scope_spans = b"".join([self._scope, *traces])
-        return _field(_FIELD_1, self._resource + _field(_FIELD_2, scope_spans))
+        size = len(self._scope) + sum(map(len, traces))
+        head = self._resource + _FIELD_2 + _varint(size)
+        # One join, as a batch is too large to copy for each message that holds it.
+        return b"".join([_FIELD_1, _varint(len(head) + size), head, self._scope, *traces])
 
     def _span(self, span: Span) -> bytes:
         parts = [

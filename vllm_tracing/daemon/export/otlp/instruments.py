@@ -1,11 +1,11 @@
 """Counters, gauges and histograms that cost a dictionary look-up and an addition."""
 
-import math
 import threading
 import time
 from bisect import bisect_left
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
+from math import inf, isfinite
 
 from msgspec import Struct
 
@@ -28,8 +28,8 @@ class Series(Struct):
 
     buckets: list[int]
     total: float = 0
-    lowest: float = math.inf
-    highest: float = -math.inf
+    lowest: float = inf
+    highest: float = -inf
     exemplars: dict[int, tuple[Exemplar, float]] = {}  # The newest in each bucket.
     is_new: bool = True  # To the back end.
 
@@ -40,14 +40,10 @@ class Series(Struct):
         self.exemplars |= newer.exemplars
 
 
-Tables = dict[Metric, dict[Labels, Series]]
+Tables = defaultdict[Metric, dict[Labels, Series]]
 
 
-def _series(tables: Tables, metric: Metric, labels: Labels) -> Series:
-    try:
-        return tables[metric][labels]
-    except KeyError:
-        table = tables.setdefault(metric, {})
+def _begin(table: dict[Labels, Series], metric: Metric, labels: Labels) -> Series:
     empty = Series([0] * (len(metric.bounds) + 1))
     return table.setdefault(labels if len(table) < MAX_SERIES else OVERFLOW, empty)
 
@@ -58,37 +54,42 @@ class Instruments:
     def __init__(self, *, enabled: bool) -> None:
         self.enabled, self._exemplars = enabled, otel.EXEMPLAR_FILTER.get() != "always_off"
         self._lock = threading.Lock()
-        self._tables: Tables = {}
+        self._tables = Tables(dict)
         self.retired: deque[tuple[str, str]] = deque(maxlen=MAX_SERIES)
 
     def add(self, metric: Metric, labels: Labels, value: float) -> None:
         # One NaN or negative value would spoil the series for good.
-        if self.enabled and 0 <= value < math.inf:
+        if self.enabled and 0 <= value < inf:
             with self._lock:
-                _series(self._tables, metric, labels).total += value
+                table = self._tables[metric]
+                (table.get(labels) or _begin(table, metric, labels)).total += value
 
     def add_each(
         self, metric: Metric, labels: Labels, values: Mapping[str, float], scale: float = 1
     ) -> None:
         """Each key is the last label of a series."""
         with self._lock:
+            table = self._tables[metric]
             for last, value in values.items() if self.enabled else ():
-                if 0 <= value < math.inf:
-                    _series(self._tables, metric, labels + (last,)).total += value / scale
+                if 0 <= value < inf:
+                    each = labels + (last,)
+                    (table.get(each) or _begin(table, metric, each)).total += value / scale
 
     def set(self, metric: Metric, labels: Labels, value: float) -> None:
-        if self.enabled and math.isfinite(value):
+        if self.enabled and isfinite(value):
             with self._lock:
-                _series(self._tables, metric, labels).total = value
+                table = self._tables[metric]
+                (table.get(labels) or _begin(table, metric, labels)).total = value
 
     def record(
         self, metric: Metric, labels: Labels, value: float, exemplar: Exemplar | None = None
     ) -> None:
-        if not (self.enabled and 0 <= value < math.inf):
+        if not (self.enabled and 0 <= value < inf):
             return
         bucket = bisect_left(metric.bounds, value)
         with self._lock:
-            series = _series(self._tables, metric, labels)
+            table = self._tables[metric]
+            series = table.get(labels) or _begin(table, metric, labels)
             series.total += value
             series.buckets[bucket] += 1
             if value < series.lowest:
@@ -104,7 +105,7 @@ class Instruments:
 
     def take(self) -> Tables:
         with self._lock:
-            tables, self._tables = self._tables, {}
+            tables, self._tables = self._tables, Tables(dict)
         return tables
 
 
@@ -112,7 +113,7 @@ class Totals:
     """What the next export is to hold: all since the start, or for deltas since the last one."""
 
     def __init__(self) -> None:
-        self.tables: Tables = {}
+        self.tables = Tables(dict)
         self.is_delta = otel.TEMPORALITY.get() != "cumulative"
         self.start_ns = self.end_ns = time.time_ns()
         # When a series that is new was last known to be zero.
@@ -122,13 +123,14 @@ class Totals:
     def collect(self, instruments: Instruments) -> None:
         while instruments.retired:
             self._retired.add(instruments.retired.popleft())
-        for metric, table in instruments.take().items():
-            for labels, newer in table.items():
-                series = _series(self.tables, metric, labels)
+        for metric, taken in instruments.take().items():
+            for labels, newer in taken.items():
+                table = self.tables[metric]
+                series = table.get(labels) or _begin(table, metric, labels)
                 series.absorb(newer)
                 if metric.kind == "gauge":
                     series.total = newer.total
-            if OVERFLOW in self.tables[metric]:
+            if OVERFLOW in self.tables.get(metric, ()):
                 message = f"{metric.name} has {MAX_SERIES} series; further ones share one."
                 guard.warn_once(metric.name, message)
         self.end_ns = max(time.time_ns(), self.delivered_ns + 2 * _MILLISECOND)
@@ -137,8 +139,9 @@ class Totals:
         self.delivered_ns = self.end_ns
         if self.is_delta:
             self.start_ns = self.end_ns
-            self.tables = {m: table for m, table in self.tables.items() if m.kind == "gauge"}
-        for metric, table in self.tables.items():
+        for metric, table in list(self.tables.items()):
+            if self.is_delta and metric.kind != "gauge":
+                del self.tables[metric]
             for labels, series in list(table.items()):
                 series.is_new, series.exemplars = False, {}
                 if not self._retired.isdisjoint(zip(metric.labels, labels, strict=False)):
