@@ -9,7 +9,7 @@ a part of the span or event itself, such as its id.
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -59,7 +59,7 @@ class Spanned(Attributed):
 A = TypeVar("A", bound=Attributed)
 
 
-class Layout(NamedTuple):
+class Layout(Struct):
     """A struct's fields by their role. Names are as msgspec encodes them."""
 
     own: list[str]  # No attributes.
@@ -110,17 +110,19 @@ def to_attributes(item: Attributed) -> dict[str, Any]:
 
 
 def _flatten(values: dict[str, Any], kind: type[Attributed]) -> dict[str, Any]:
-    own, _, families, groups, _ = layout_of(kind)
-    for name in own:
+    layout = layout_of(kind)
+    for name in layout.own:
         del values[name]
+    if not (layout.groups or layout.families or kind.aliases):
+        return values
     for alias, name in kind.aliases.items():
         if name in values:
             values[alias] = values[name]
-    for name, group in groups.items():
+    for name, group in layout.groups.items():
         if name in values:
             values.update(_flatten(values.pop(name), group))
     # Last, as a client can choose some of these keys.
-    for pattern, prefix in families.items():
+    for pattern, prefix in layout.families.items():
         if pattern in values:
             for key, value in values.pop(pattern).items():
                 values.setdefault(prefix + key, value)

@@ -18,14 +18,14 @@ _DROPPED = b',"droppedAttributesCount":%d,"droppedEventsCount":%d,"droppedLinksC
 
 
 def _string(text: str) -> bytes:
-    return encode_basestring_ascii(text if text.isascii() else plain(text)).encode()
+    return encode_basestring_ascii(plain(text)).encode()
 
 
 def _any_value(value: Any) -> bytes:
-    kind = type(value)
+    kind = type(value := plain(value))
     if kind is str:
         return b'{"stringValue":%b}' % _string(value)
-    if kind is int and -(2**63) <= value < 2**63:
+    if kind is int:
         return b'{"intValue":"%d"}' % value
     if kind is bool:
         return b'{"boolValue":%b}' % _number(value)
@@ -33,9 +33,7 @@ def _any_value(value: Any) -> bytes:
         if math.isfinite(value):
             return b'{"doubleValue":%b}' % _number(value)
         return b'{"doubleValue":"%b"}' % json.dumps(value).encode()  # "NaN" or "Infinity".
-    if isinstance(value := plain(value), list):
-        return b'{"arrayValue":{"values":[%b]}}' % b",".join(map(_any_value, value))
-    return _any_value(value)
+    return b'{"arrayValue":{"values":[%b]}}' % b",".join(map(_any_value, value))
 
 
 def _for_any(key: str) -> Encode:

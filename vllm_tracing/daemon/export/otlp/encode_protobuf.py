@@ -40,19 +40,16 @@ def _field(tag: bytes, body: bytes) -> bytes:
 
 
 def _any_value(value: Any) -> bytes:
-    kind = type(value)
+    kind = type(value := plain(value))
     if kind is str:
-        text = utf8(value)
-        return _STRING + _varint(len(text)) + text
-    if kind is int and -(2**63) <= value < 2**63:
+        return _field(_STRING, value.encode())
+    if kind is int:
         return _INT + _varint(value if value >= 0 else value + 2**64)
     if kind is bool:
         return _BOOL + _varint(value)
     if kind is float:
         return _DOUBLE + _double(value)
-    if isinstance(value := plain(value), list):
-        return _field(_ARRAY, b"".join([_field(_FIELD_1, _any_value(item)) for item in value]))
-    return _any_value(value)
+    return _field(_ARRAY, b"".join([_field(_FIELD_1, _any_value(item)) for item in value]))
 
 
 def _attributes_under(tag: bytes) -> Encode:
@@ -93,7 +90,7 @@ class ProtobufEncoder:
         self._scope = _field(_FIELD_1, scope)
 
     def trace(self, spans: list[Span]) -> bytes:
-        return b"".join(map(self._span, spans))
+        return b"".join([self._span(span) for span in spans])
 
     def batch(self, traces: list[bytes]) -> bytes:
         """An `ExportTraceServiceRequest`."""

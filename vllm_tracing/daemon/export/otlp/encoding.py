@@ -41,9 +41,10 @@ def utf8(text: str) -> bytes:
 
 def plain(value: Any) -> Any:
     """The nearest value that OTLP can hold: exactly a str, bool, int, float, or list of these."""
-    if isinstance(value, bool):
+    kind = type(value)
+    if (kind is str and value.isascii()) or kind is bool or kind is float:
         return value
-    if isinstance(value, numbers.Integral):
+    if kind is int or isinstance(value, numbers.Integral):
         whole = int(value)
         if -(2**63) <= whole < 2**63:
             return whole
@@ -78,15 +79,17 @@ class AttributeEncoder:
         self._encoders: dict[str, dict[type, Encode]] = {}
 
     def encode(self, attributes: Attributes) -> bytes:
-        known, items = self._encoders, attributes.items()
-        try:
-            return b"".join([known[key][type(value)](value) for key, value in items])
-        except KeyError:
-            if len(known) > _MOST_KEYS:
-                known.clear()
-            return b"".join([self._learn(key, type(value))(value) for key, value in items])
+        known, pairs = self._encoders, []
+        for key, value in attributes.items():
+            try:
+                pairs.append(known[key][type(value)](value))
+            except KeyError:
+                pairs.append(self._learn(key, type(value))(value))
+        return b"".join(pairs)
 
     def _learn(self, key: str, kind: type) -> Encode:
+        if len(self._encoders) > _MOST_KEYS:
+            self._encoders.clear()
         if key not in self._encoders:
             encode = self._for_any(key)
             one_word = Cache[str](lambda word: encode([word]))

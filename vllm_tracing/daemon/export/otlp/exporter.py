@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.export.otlp import drops, trace_file
+from vllm_tracing.daemon.export.otlp import trace_file
 from vllm_tracing.daemon.export.otlp.encode_json import JsonLinesEncoder
 from vllm_tracing.daemon.export.otlp.limits import SpanLimits
 from vllm_tracing.daemon.export.otlp.metric_reporter import MetricReporter
@@ -58,14 +58,14 @@ class Exporter:
             return
         if (result := self._plugins.process(spans)) is None:
             for sink in sinks:
-                sink.lose(len(spans), drops.PROCESSOR)
+                sink.lose(len(spans), "processor")
             return
         if repeat_as is not None:
             with guard.guarded("span encoding"):
                 self._headings[repeat_as] = self._line(result)
         for sink in sinks:
-            allowed = result if sink.name == FILE else map(Span.for_back_ends, result)
-            sink.put(list(map(self._limit, allowed)), important)
+            allowed = result if sink.name == FILE else [span.for_back_ends() for span in result]
+            sink.put([self._limit(span) for span in allowed], important)
 
     def encode_line(self, spans: list[Span]) -> bytes:
         """One trace as a line of a trace file. Empty if the span processor failed on it."""

@@ -1,7 +1,6 @@
 """What the gRPC and HTTP clients share: late connection, credentials and partial success."""
 
 import json
-import ssl
 from typing import Any
 
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
@@ -67,8 +66,10 @@ def provided(name: str, kind: str) -> Any:
     return made
 
 
-def tls_context(signal: str) -> ssl.SSLContext:
+def tls_context(signal: str) -> Any:
     """Proves the TLS files usable. A bad one must never mean "trust the default CAs"."""
+    import ssl
+
     certificate, key = otel.CLIENT_CERTIFICATE.get(signal), otel.CLIENT_KEY.get(signal)
     involved: tuple[otel.PerSignal[str | None], ...] = (otel.CERTIFICATE,)
     try:
@@ -89,7 +90,7 @@ def tls_context(signal: str) -> ssl.SSLContext:
 
 def partial_success(destination: Destination, body: bytes, *, as_json: bool) -> SendFailure | None:
     """What a successful answer says was refused. An answer that we cannot read refuses nothing."""
-    if body in (b"", b"\x0a\x00"):
+    if body in (b"", b"\x0a\x00"):  # The usual answers need no import.
         return None
     try:
         rejected, message = _from_json(body) if as_json else _from_protobuf(body)

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.export.otlp import drops
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.attempts import SendFailure, backoff
 from vllm_tracing.daemon.export.otlp.backlog import Backlog, Entry
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.otlp.routes import Route
+from vllm_tracing.daemon.export.otlp.sink_log import DROP_REASONS, DropReason
 from vllm_tracing.daemon.export.otlp.trace_file import TraceFile
 from vllm_tracing.schema import names
 
@@ -39,7 +39,7 @@ class Sink:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._sent = 0
-        self._dropped: Counter[str] = Counter()
+        self._dropped: Counter[DropReason] = Counter()
         self._last_error: str | None = None
         self.newest = self._newest_failure = self._flush_through = 0  # Entry numbers.
         self._attempts = self._last_failed_attempt = self._failures_in_a_row = 0
@@ -51,7 +51,7 @@ class Sink:
         self._patience = PROGRESS_SECONDS  # For one attempt.
         self._skip_backoff = self.closed = False
         metrics.add(names.SPANS_SENT, (self.name,), 0)
-        metrics.add(names.SPANS_DROPPED, (self.name, drops.QUEUE_FULL), 0)
+        metrics.add(names.SPANS_DROPPED, (self.name, "queue_full"), 0)
         name = f"vllm-tracing-{self.name}"
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
@@ -84,18 +84,17 @@ class Sink:
             data = self.route.encoder.trace(spans)
         except Exception as error:
             guard.failed("span encoding", error)
-            self.lose(len(spans), drops.ENCODING)
+            self.lose(len(spans), "encoding")
             return
         if len(data) > _LARGEST_ENTRY and (half := len(spans) // 2):
             self.put(spans[:half], important)
             self.put(spans[half:], important)
         elif self.closed or not spans:
-            self.lose(len(spans), drops.CLOSED)
+            self.lose(len(spans), "closed")
         else:
             self._queue(data, len(spans), important, important and any(s.failed for s in spans))
 
-    def lose(self, spans: int, reason: str) -> None:
-        """Count spans as dropped. The reason is one of those in `drops`."""
+    def lose(self, spans: int, reason: DropReason) -> None:
         if spans:
             with self._lock:
                 self._dropped[reason] += spans
@@ -130,10 +129,10 @@ class Sink:
             if self.closed:
                 return
             self.closed, is_busy = True, bool(self._backlog.in_flight)
-            self.lose(self._backlog.all_spans, drops.CLOSED)
+            self.lose(self._backlog.all_spans, "closed")
             self._backlog = Backlog(0)
             if self._dropped:
-                causes = "; ".join(drops.EXPLANATIONS[reason] for reason in self._dropped)
+                causes = "; ".join(DROP_REASONS[reason] for reason in self._dropped)
                 cause = self._last_error or ("no answer" if is_busy else causes)
                 self._log.final_count(cause, self._dropped.total())
             self._changed.notify_all()
@@ -168,7 +167,7 @@ class Sink:
                 self._changed.notify_all()
             self._notice_if_stuck()
             if shed:
-                self.lose(shed, drops.QUEUE_FULL)
+                self.lose(shed, "queue_full")
                 self._log.overflowed(self._last_error, self._dropped.total())
 
     def _run(self) -> None:
@@ -206,12 +205,12 @@ class Sink:
             self._due_at, self._retry_at = now, now + backoff(self._failures_in_a_row)
             self._paused_until = now + failure.pause
             self._last_failed_attempt, self._last_error = self._attempts, failure.cause
-            self.lose(self._backlog.put_back(), drops.QUEUE_FULL)
+            self.lose(self._backlog.put_back(), "queue_full")
             self._log.will_retry(failure.cause, self._dropped.total())
             return
         self._failures_in_a_row, spans = 0, self._backlog.let_go()
         lost = min(spans, spans if failure.rejected is None else failure.rejected) if failure else 0
-        self.lose(lost, drops.REFUSED)
+        self.lose(lost, "refused")
         if lost < spans:
             # One that is slow but steady is making progress too.
             self._patience = max(PROGRESS_SECONDS, 3 * (now - self._attempt_at))

@@ -1,9 +1,20 @@
 """What the operator reads when a destination is in trouble."""
 
 import time
+from typing import Literal
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
+
+# Why a destination lost spans: the keys of a sink's `dropped_by`, and the words for them.
+DropReason = Literal["queue_full", "refused", "encoding", "closed", "processor"]
+DROP_REASONS: dict[str, str] = {
+    "queue_full": f"its queue was full ({otel.QUEUE_SIZE.variable})",
+    "refused": "the destination refused them",
+    "encoding": "they could not be encoded",
+    "closed": "they were still waiting when it was closed",
+    "processor": "the span processor raised or timed out",
+}
 
 
 class SinkLog:

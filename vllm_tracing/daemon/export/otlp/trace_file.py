@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from vllm_tracing.daemon.export.otlp.attempts import SendFailure
+from vllm_tracing.daemon.export.otlp.attempts import SendFailure, write_all
 from vllm_tracing.daemon.export.otlp.rotation import Rotation
 
 _PATIENCE = 1.0  # Seconds to wait for another writer's lock.
@@ -111,11 +111,6 @@ class TraceFile:
         headings = tuple(self._headings.values())
         write_all(self._stream, self._with_each_once(headings, payload))
         self._headings_in_this_file = headings
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
 
 
 def is_stream(path: str) -> bool:

@@ -95,15 +95,16 @@ class Converter:
             _span_context(span, span.span_id, sampled=sampled),
             parent=_parent(span),
             resource=self._resource,
-            attributes=known(span.attributes),
             events=events,
             links=[trace.Link(trace.SpanContext(*ids, is_remote=False)) for ids in linked],
             kind=kind_of(span),
             limits=_NO_LIMITS,
             instrumentation_scope=self._scope,
         )
+        # The SDK would check each value once more, and make those of events immutable.
+        result._attributes = known(span.attributes)
         for event, ours in zip(events, span.events, strict=True):
-            event._attributes = known(ours.attributes)  # The SDK would make them immutable.
+            event._attributes = known(ours.attributes)
             event.dropped_attributes = ours.dropped_attributes
         if span.failed:
             result.set_status(trace.StatusCode.ERROR)

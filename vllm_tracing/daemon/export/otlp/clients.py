@@ -1,8 +1,10 @@
-"""What a destination's client must offer, how an attempt can fail, and the wait before a retry."""
+"""What a client must offer, how its attempts can fail, and the simplest one."""
 
+import os
 import random
 from typing import NamedTuple, Protocol
 
+_STDERR = 2
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 4.0
 # The cap on Retry-After, in seconds. In a longer pause the queue would overflow.
 _LONGEST_RETRY_AFTER = 300.0
@@ -31,6 +33,25 @@ class Client(Protocol):
     def send(self, payload: bytes) -> SendFailure | None: ...
 
     def close(self) -> None: ...
+
+
+class Console:
+    """Bypasses `sys.stderr`, whose lock a write to a full pipe would hold against other threads."""
+
+    def send(self, payload: bytes) -> SendFailure | None:
+        try:
+            write_all(_STDERR, payload.removesuffix(b"\n") + b"\n")
+        except OSError as error:
+            return SendFailure(f"standard error cannot be written ({error.strerror})")
+        return None
+
+    def close(self) -> None:
+        """Standard error is not ours to close."""
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def backoff(failures: int) -> float:
