@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tests.export.samples import eventually, numbers, sink, trace, warnings
 from vllm_tracing import guard
-from vllm_tracing.daemon.export.otlp.attempts import backoff
+from vllm_tracing.daemon.export.otlp.clients import backoff
 from vllm_tracing.daemon.export.otlp.diagnosis import TEST_SPAN, send_test_span
 
 SECRET = "s3cr3t-t0ken"

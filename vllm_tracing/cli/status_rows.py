@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_tracing.analysis.wording import count, duration
 from vllm_tracing.cli.terminal import Terminal
-from vllm_tracing.daemon.export.otlp.drops import EXPLANATIONS
+from vllm_tracing.daemon.export.otlp.sink_log import DROP_REASONS
 from vllm_tracing.schema import settings
 
 Status = dict[str, Any]
@@ -40,7 +40,7 @@ def _sink(sink: Status, terminal: Terminal) -> list[list[str]]:
     ]
     rows = [[terminal.text(sink.get("name")), *parts]]
     troubles = [
-        f"{count(spans, 'span')} dropped, as {EXPLANATIONS.get(reason, reason)}"
+        f"{count(spans, 'span')} dropped, as {DROP_REASONS.get(reason, reason)}"
         for reason, spans in (sink.get("dropped_by") or {}).items()
     ]
     troubles += filter(None, [sink.get("last_error")])

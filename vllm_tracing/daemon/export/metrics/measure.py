@@ -3,12 +3,12 @@
 from vllm_tracing.daemon.causes.prefixes import NEW
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.metrics.equal_work import measure_speed
-from vllm_tracing.daemon.export.metrics.request_metrics import measure_request
 from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
 from vllm_tracing.daemon.export.otlp.instruments import Instruments, Labels
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.daemon.journeys.summary import CoreSummary, Summary
 from vllm_tracing.schema import names
+from vllm_tracing.schema.request import Request
 from vllm_tracing.schema.verdict import Verdict
 
 
@@ -19,11 +19,10 @@ def measure(metrics: Instruments, tenants: TenantLabels, summary: Summary, *, ke
             use = (verdict.device_time or 0.0) + (verdict.delayed_others or 0.0)
         tenant = request.tenant and tenants.label(request.tenant, use, summary.end)
         labels = summary.model, tenant
-        measure_request(metrics, request, summary, tenant, kept)
+        _request(metrics, request, summary, tenant, kept)
         if summary.counts_for_slo:
-            metrics.add(
-                names.SLO_REQUESTS, (*labels, ",".join(request.slo_missed or ()) or None), 1
-            )
+            missed = ",".join(request.slo_missed or ()) or None
+            metrics.add(names.SLO_REQUESTS, (*labels, missed), 1)
         if verdict is not None:
             _causes(metrics, labels, verdict, summary.unusual)
     for core in summary.cores:
@@ -37,6 +36,32 @@ def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> N
         model = engine.about.model if engine.about else None
         for cause, seconds in step.excess.by_cause().items():
             metrics.add(names.SLOW_STEP_TIME, (model, cause), seconds)
+
+
+def _request(
+    metrics: Instruments, request: Request, summary: Summary, tenant: str | None, kept: bool
+) -> None:
+    model, outcome = summary.model, request.outcome
+    labels = (request.operation, "vllm", model, tenant)
+    exemplar = (request.trace_id, request.span_id, request.end_ns) if kept else None
+    succeeded = outcome == "success"
+    error = None if succeeded else outcome
+    metrics.record(names.REQUEST_DURATION, (*labels, error), request.seconds, exemplar)
+    metrics.add(names.REQUESTS, (request.operation, model, outcome), 1)
+    metrics.add_each(names.PHASE_TIME, (model,), request.times)
+    metrics.add(names.INPUT_TOKENS, (model, tenant), request.input_tokens)
+    metrics.add(names.OUTPUT_TOKENS, (model, tenant), request.output_tokens)
+    metrics.add(names.CACHED_TOKENS, (model, tenant), request.cached_tokens)
+    if (call := summary.journey.call_end) and (stream := call.stream):
+        gap = stream.gap_end - stream.gap_start - stream.client_wait_in_gap
+        metrics.record(names.LONGEST_GAP, (model,), max(gap, 0) / 1e9, exemplar)
+    if succeeded:
+        metrics.record(names.TIME_TO_FIRST_CHUNK, (model,), request.first_chunk, exemplar)
+    if request.held is not None:
+        metrics.add(names.HELD_STREAMS, (model, request.held.by), 1)
+    if error is None and request.output_tokens:
+        metrics.record(names.TIME_TO_FIRST_TOKEN, labels, request.first_token, exemplar)
+        metrics.record(names.TIME_PER_OUTPUT_TOKEN, labels, request.tpot, exemplar)
 
 
 def _causes(metrics: Instruments, labels: Labels, verdict: Verdict, unusual: str | None) -> None:

@@ -57,9 +57,9 @@ class Instruments:
         self._tables = Tables(dict)
         self.retired: deque[tuple[str, str]] = deque(maxlen=MAX_SERIES)
 
-    def add(self, metric: Metric, labels: Labels, value: float) -> None:
-        # One NaN or negative value would spoil the series for good.
-        if self.enabled and 0 <= value < inf:
+    def add(self, metric: Metric, labels: Labels, value: float | None) -> None:
+        # None is unknown. One NaN or negative value would spoil the series for good.
+        if self.enabled and value is not None and 0 <= value < inf:
             with self._lock:
                 table = self._tables[metric]
                 (table.get(labels) or _begin(table, metric, labels)).total += value
@@ -82,9 +82,9 @@ class Instruments:
                 (table.get(labels) or _begin(table, metric, labels)).total = value
 
     def record(
-        self, metric: Metric, labels: Labels, value: float, exemplar: Exemplar | None = None
+        self, metric: Metric, labels: Labels, value: float | None, exemplar: Exemplar | None = None
     ) -> None:
-        if not (self.enabled and 0 <= value < inf):
+        if value is None or not (self.enabled and 0 <= value < inf):
             return
         bucket = bisect_left(metric.bounds, value)
         with self._lock:

@@ -7,7 +7,7 @@ import time
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import Console, SendFailure, backoff
+from vllm_tracing.daemon.export.otlp.clients import Console, SendFailure, backoff
 from vllm_tracing.daemon.export.otlp.destinations import Destination, resolve
 from vllm_tracing.daemon.export.otlp.instruments import Instruments, Totals
 from vllm_tracing.daemon.export.otlp.model import Attributes

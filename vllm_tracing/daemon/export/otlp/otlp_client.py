@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import Client, SendFailure
+from vllm_tracing.daemon.export.otlp.clients import Client, SendFailure
 from vllm_tracing.daemon.export.otlp.destinations import Destination
 from vllm_tracing.daemon.export.plugins.loading import describe, find
 

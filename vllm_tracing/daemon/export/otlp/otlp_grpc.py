@@ -10,7 +10,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 from vllm_tracing import __version__
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import SendFailure
+from vllm_tracing.daemon.export.otlp.clients import SendFailure
 from vllm_tracing.daemon.export.otlp.destinations import Destination
 from vllm_tracing.daemon.export.otlp.otlp_client import (
     NO_TLS,

@@ -14,7 +14,7 @@ from google.rpc.status_pb2 import Status
 
 from vllm_tracing import __version__
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import SendFailure
+from vllm_tracing.daemon.export.otlp.clients import SendFailure
 from vllm_tracing.daemon.export.otlp.destinations import Destination
 from vllm_tracing.daemon.export.otlp.http_posters import Pool, ProvidedSession
 from vllm_tracing.daemon.export.otlp.otlp_client import NO_TLS, partial_success

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import Client, Console
+from vllm_tracing.daemon.export.otlp.clients import Client, Console
 from vllm_tracing.daemon.export.otlp.destinations import Destination, resolve
 from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder, JsonLinesEncoder
 from vllm_tracing.daemon.export.otlp.encode_protobuf import ProtobufEncoder

@@ -9,8 +9,8 @@ from typing import Any
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import SendFailure, backoff
 from vllm_tracing.daemon.export.otlp.backlog import Backlog, Entry
+from vllm_tracing.daemon.export.otlp.clients import SendFailure, backoff
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.otlp.routes import Route

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from vllm_tracing.daemon.export.otlp.attempts import SendFailure, write_all
+from vllm_tracing.daemon.export.otlp.clients import SendFailure, write_all
 from vllm_tracing.daemon.export.otlp.rotation import Rotation
 
 _PATIENCE = 1.0  # Seconds to wait for another writer's lock.

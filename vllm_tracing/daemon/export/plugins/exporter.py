@@ -7,7 +7,7 @@ from typing import Any
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.attempts import SendFailure
+from vllm_tracing.daemon.export.otlp.clients import SendFailure
 from vllm_tracing.daemon.export.otlp.destinations import configured_endpoint
 from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 from vllm_tracing.daemon.export.otlp.routes import Route
