@@ -65,7 +65,7 @@ ANY_TYPE = (
     *("BatchRequestInput.body", "BatchRequestOutput.error", "StructuredOutputsParams.grammar"),
     *EITHER,
 )
-TAKE_ANY_ARGUMENT = ("JSONResponse.render", "LLMEngine.add_request", "Scheduler._free_blocks")
+TAKE_ANY_ARGUMENT = ("JSONResponse.render", "LLMEngine.add_request")
 # Without one of these, one side of the trace or its phases are lost.
 HOLD_THE_TRACE_TOGETHER = (
     *("Request.request_id", "Request.trace_headers", "Request.num_output_tokens"),

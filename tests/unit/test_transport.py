@@ -15,7 +15,7 @@ from vllm_tracing.schema import records as r
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.transport import address, frames, launch, protocol, spool
 from vllm_tracing.transport.listener import Listener
-from vllm_tracing.transport.trackers import snapshot_of
+from vllm_tracing.transport.trackers import Tracker, snapshot_of
 
 
 def framed(records):
@@ -175,11 +175,8 @@ def test_the_listener_leaves_a_successors_socket_alone(tmp_path_factory):
 
 
 def test_a_snapshot_bears_a_table_that_changes_while_it_is_copied():
-    class Tracker:
-        introduction, open, arrivals = None, {"first": 1}, ["second", "third"]
-
-        def entries(self):
-            return len(self.open)
+    class Busy(Tracker):
+        open, arrivals = {"first": 1}, ["second", "third"]
 
         def rows(self):
             rows = iter(self.open.items())
@@ -187,5 +184,5 @@ def test_a_snapshot_bears_a_table_that_changes_while_it_is_copied():
                 self.open[self.arrivals.pop(0)] = 0
             return rows
 
-    snapshot = snapshot_of([Tracker()])
+    snapshot = snapshot_of([Busy()])
     assert snapshot.complete and snapshot.rows == [("first", 1), ("second", 0), ("third", 0)]

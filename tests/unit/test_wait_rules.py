@@ -28,8 +28,8 @@ def test_draft_slots_take_the_last_tokens():
     drafting = SimpleNamespace(speculative_config=SimpleNamespace(max_num_new_slots_for_drafting=1))
     scheduler = scheduler_with(vllm_config=drafting)
     obstacles = Obstacles(scheduler, {})
-    assert obstacles.shared(scheduler, 1, running=10, batch=10, tokens=89) == "draft_slots"
-    assert obstacles.shared(scheduler, 2, running=10, batch=10, tokens=80) == "unknown"
+    assert obstacles.shared(scheduler, running=10, batch=10, tokens=89) == "draft_slots"
+    assert obstacles.shared(scheduler, running=10, batch=10, tokens=80) == "unknown"
 
 
 def test_only_the_admission_loops_refusals_count_and_no_wrapper_stays():
@@ -41,7 +41,7 @@ def test_only_the_admission_loops_refusals_count_and_no_wrapper_stays():
             scheduler.waiting.peek_request()
         assert scheduler._try_schedule_encoder_inputs(None) == ([], 0, 0)
         obstacles.admission.end()
-        assert obstacles.shared(scheduler, 1, running=1, batch=1, tokens=1) == reason
+        assert obstacles.shared(scheduler, running=1, batch=1, tokens=1) == reason
         assert waiting.PEEK not in vars(scheduler.waiting)
         assert "_try_schedule_encoder_inputs" not in vars(scheduler)
 
@@ -65,14 +65,15 @@ class Manager:
 
 def test_a_full_cache_is_seen_and_its_manager_is_left_untouched():
     scheduler = scheduler_with(kv_cache_manager=(manager := Manager()))
-    admission = Obstacles(scheduler, {}).admission
+    obstacles = Obstacles(scheduler, {})
+    admission = obstacles.admission
     admission.begin(scheduler)
     scheduler.kv_cache_manager.allocate_slots("running")
-    assert admission.reason is None
+    assert obstacles.step.refusal is None
     waiting_request = scheduler.waiting.peek_request()
     scheduler.kv_cache_manager.allocate_slots(waiting_request)
     assert isinstance(scheduler.kv_cache_manager, Manager)
     admission.end()
-    assert admission.reason == "kv_cache"
+    assert obstacles.step.refusal == "kv_cache"
     assert scheduler.kv_cache_manager is manager
     assert not Manager.touched

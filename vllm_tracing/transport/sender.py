@@ -71,6 +71,10 @@ class Sender:
         self.trackers.clear()
         self._reset()
 
+    def send_now(self, record: Record) -> None:
+        self.note(record)
+        self.send()
+
     def was_just_paused(self) -> bool:
         return self.paused or time.monotonic() - self._resumed_at < _JUST_PAUSED
 

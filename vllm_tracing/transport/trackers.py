@@ -1,13 +1,13 @@
-"""The objects that hold per-request state inside vLLM, as the sender sees them."""
+"""The objects that hold state inside vLLM, as the sender sees them."""
 
 import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence, Sized
-from typing import Protocol
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
-from vllm_tracing.schema.records import EngineInfo, Record, Snapshot
+from vllm_tracing.schema.records import Record, Snapshot
 
 MAX_SNAPSHOT_ROWS = 8192
 # If not all fit, only the oldest are worth vLLM's time: those are the ones that run.
@@ -15,22 +15,26 @@ _ROWS_OF_A_LONG_QUEUE = 1024
 _ATTEMPTS = 10
 
 
-class Tracker(Protocol):
-    """The sender's thread reads these while vLLM's threads change them.
+class Tracker:
+    """The sender's thread reads these while vLLM's threads change them."""
 
-    A tracker that introduces an engine also has `counts()`: its running and waiting requests.
-    """
+    introduction: Record | None = None  # What every export process must first learn of it.
+    open: Collection[Any]  # Its requests. A default here would make Python slow to read it.
 
-    introduction: Record | None
+    def entries(self) -> int:
+        """In all of its tables of requests."""
+        return len(self.open)
 
-    @property
-    def open(self) -> Sized: ...
+    def rows(self) -> Iterable[tuple[str, int | None]]:
+        """Each open request's key and output tokens."""
+        return ()
 
-    def entries(self) -> int: ...
+    def queues(self) -> Iterable[tuple[int, int, int]]:
+        """Its engine, if it has one, with the running and the waiting requests."""
+        return ()
 
-    def rows(self) -> Iterable[tuple[str, int | None]]: ...
-
-    def retire(self) -> None: ...
+    def retire(self) -> None:
+        """Tracing is being removed."""
 
 
 def _rows_of(tracker: Tracker, most: int) -> list[tuple[str, int | None]]:
@@ -43,22 +47,17 @@ def _rows_of(tracker: Tracker, most: int) -> list[tuple[str, int | None]]:
 
 def snapshot_of(trackers: Sequence[Tracker]) -> Snapshot:
     now = time.monotonic_ns()
-    fits = sum(len(tracker.open) for tracker in trackers) < MAX_SNAPSHOT_ROWS
-    most = MAX_SNAPSHOT_ROWS if fits else _ROWS_OF_A_LONG_QUEUE
-    rows = [row for tracker in trackers for row in _rows_of(tracker, most)]
     open_requests: Counter[str] = Counter()
-    queues = []
     for tracker in trackers:
         open_requests[type(tracker).__name__] += len(tracker.open)
-        counts = getattr(tracker, "counts", None)
-        if counts is not None and isinstance(tracker.introduction, EngineInfo):
-            running, waiting = counts()
-            queues.append((tracker.introduction.engine, running, waiting))
+    fits = open_requests.total() < MAX_SNAPSHOT_ROWS
+    most = MAX_SNAPSHOT_ROWS if fits else _ROWS_OF_A_LONG_QUEUE
+    rows = [row for tracker in trackers for row in _rows_of(tracker, most)]
     return Snapshot(
         time=now,
         entries=sum(tracker.entries() for tracker in trackers),
         rows=rows,
         complete=fits and len(rows) < MAX_SNAPSHOT_ROWS,
         open=dict(open_requests),
-        queues=queues,
+        queues=[queue for tracker in trackers for queue in tracker.queues()],
     )

@@ -45,13 +45,11 @@ def _keys_of_middleware(app: Any) -> list[str]:
 
 def builtin_endpoint(config: Any) -> str | None:
     path = "observability_config.otlp_traces_endpoint"
-    endpoint: str | None = read(config, "VllmConfig", path, str)
-    return endpoint
+    return read(config, "VllmConfig", path, str)
 
 
 def builtin_endpoint_in(arguments: Any) -> str | None:
-    endpoint: str | None = read(arguments, "Namespace", "otlp_traces_endpoint", str)
-    return endpoint
+    return read(arguments, "Namespace", "otlp_traces_endpoint", str)
 
 
 def data_parallel_rank(config: Any) -> int | None:

@@ -78,13 +78,11 @@ def output_tokens(request: Any) -> int | None:
             return count
     except Exception:
         pass
-    checked: int | None = read(request, "Request", "num_output_tokens", int)
-    return checked
+    return read(request, "Request", "num_output_tokens", int)
 
 
 def prompt_tokens(request: Any) -> int | None:
-    count: int | None = read(request, "Request", "num_prompt_tokens", int)
-    return count
+    return read(request, "Request", "num_prompt_tokens", int)
 
 
 def is_stub(request: Any) -> bool:
@@ -93,13 +91,7 @@ def is_stub(request: Any) -> bool:
 
 
 def kv_usage(scheduler: Any) -> float | None:
-    try:
-        if type(found := scheduler.kv_cache_manager.usage) is float:
-            return found
-    except Exception:
-        pass
-    usage: float | None = read(scheduler, "Scheduler", "kv_cache_manager.usage", float)
-    return usage
+    return read(scheduler, "Scheduler", "kv_cache_manager.usage", float)
 
 
 def cache_hits(request: Any, has_connector: bool) -> tuple[int | None, int | None] | None:

@@ -6,7 +6,7 @@ seen to be reached.
 
 import enum
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from itertools import islice
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ _GRAMMAR_STATUSES = ("WAITING_FOR_FSM", "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR")
 # In the order in which vLLM serves them. Only `waiting` is in every release.
 _QUEUES = ("kv_holding_waiting", "skipped_waiting", "waiting", "async_kv_waiting")
 PEEK = "peek_request"
+FOR_A_LOAD = "delay_cache_blocks"  # The keyword with which blocks are allocated for a connector.
 
 
 class Check(NamedTuple):
@@ -41,16 +42,14 @@ CHECKS = (
 )
 
 
-class Step(NamedTuple):
-    """What is known of the step that was just planned."""
+class Step:
+    """What the hooks have seen of the step that is being planned."""
 
-    running: int | None
-    batch: int
-    tokens: int | None
-    cap: int | None
-    deferral: str | None
-    refusal: str | None  # The reason of the last `Check` that refused, if they were watched.
-    loads_started: int
+    def __init__(self) -> None:
+        self.cap: int | None = None  # The pipeline's cap on its tokens.
+        self.deferral: str | None = None  # Why it holds no prefill.
+        self.refusal: str | None = None  # Of the last `Check` that refused, if they were watched.
+        self.loads_started = 0
 
 
 class Limits:
@@ -109,14 +108,10 @@ def method_of(owner: Any, name: str) -> Any:
     return read(owner, type(owner).__name__, name, Callable, required=False)
 
 
-def starts_a_load(options: Mapping[str, Any]) -> bool:
-    """Whether these keyword arguments of `allocate_slots` are for a connector's load."""
-    return bool(options.get("delay_cache_blocks"))
-
-
-def shared_reason(scheduler: Any, limits: Limits, step: Step) -> str:
+def shared_reason(
+    scheduler: Any, limits: Limits, step: Step, running: int | None, batch: int, tokens: int | None
+) -> str:
     """What holds every waiting request that has no obstacle of its own."""
-    running, tokens = step.running, step.tokens
     if running is None or tokens is None or limits.sequences is None or limits.tokens is None:
         return "unknown"
     idle_sessions = optional(scheduler, "Scheduler", "num_waiting_for_streaming_input", int) or 0
@@ -127,9 +122,9 @@ def shared_reason(scheduler: Any, limits: Limits, step: Step) -> str:
     if step.cap is not None and tokens >= step.cap:
         return "microbatch_cap"
     if limits.draft_slots and limits.input_tokens is not None:
-        if tokens + (step.batch + 1) * limits.draft_slots >= limits.input_tokens:
+        if tokens + (batch + 1) * limits.draft_slots >= limits.input_tokens:
             return "draft_slots"
-    if step.deferral and step.batch:
+    if step.deferral and batch:
         return step.deferral
     if step.refusal is not None:
         return step.refusal
@@ -174,8 +169,7 @@ def front_of_queues(scheduler: Any, most: int) -> list[str]:
 
 
 def lora_of(request: Any) -> int | None:
-    number: int | None = read(request, "Request", "lora_request.lora_int_id", int)
-    return number
+    return read(request, "Request", "lora_request.lora_int_id", int)
 
 
 def own_reason(scheduler: Any, request: Any, full_slots: Collection[int]) -> str | None:

@@ -13,8 +13,7 @@ def place_of(wrapper: Any) -> tuple[int, int] | None:
 
 
 def adapter_name(_: Any, lora_request: Any) -> str | None:
-    name: str | None = read(lora_request, "LoRARequest", "lora_name", str)
-    return name
+    return read(lora_request, "LoRARequest", "lora_name", str)
 
 
 def kernel_name(kernel: Any) -> str | None:

@@ -31,9 +31,8 @@ class _WithOneMethod(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class AdmissionWatch:
-    def __init__(self) -> None:
-        self.reason: str | None = None  # Of the last refusal in this step.
-        self.loads_started = 0
+    def __init__(self, step: waiting.Step) -> None:
+        self._step = step
         self._placed: list[tuple[dict[str, Any], str, Any]] = []  # Where, and what of ours.
 
     def begin(self, scheduler: Any) -> None:
@@ -59,9 +58,9 @@ class AdmissionWatch:
     def _watch(self, scheduler: Any, check: waiting.Check) -> None:
         def judge(result: Any, options: Any) -> None:
             if check.refuses(result):
-                self.reason = check.reason
-            elif waiting.starts_a_load(options):
-                self.loads_started += 1
+                self._step.refusal = check.reason
+            elif options.get(waiting.FOR_A_LOAD):
+                self._step.loads_started += 1
 
         if check.owner is None:
             self._shadow(scheduler, check.method, judge)

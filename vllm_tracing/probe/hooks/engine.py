@@ -11,7 +11,7 @@ from vllm_tracing import guard
 from vllm_tracing.probe.extractors import config, refusals
 from vllm_tracing.probe.extractors import frontend as extract
 from vllm_tracing.probe.extractors.fields import optional, read
-from vllm_tracing.probe.hooks import builtin_endpoint, frontend
+from vllm_tracing.probe.hooks import builtin_endpoint, frontend, liveness
 from vllm_tracing.probe.hooks.calls import Adding, current_add, current_call
 from vllm_tracing.probe.hooks.frontend_state import FrontendState
 from vllm_tracing.schema.endings import Ending
@@ -61,8 +61,7 @@ def stopping(engine: Any) -> FrontendState | None:
         return None
     if not read(engine, "AsyncLLM", "errored", bool):
         state.stopping = True
-        sender.note(Stopping(monotonic_ns(), leaving=False))
-        sender.send()
+        sender.send_now(Stopping(monotonic_ns(), leaving=False))
     return state
 
 
@@ -72,6 +71,7 @@ def stopped(engine: Any, state: FrontendState | None, _: Any) -> None:
 
 
 def step_failed(engine: Any, _: Any, error_type: type[BaseException]) -> None:
+    liveness.note_failure_of_core()
     # After Ctrl-C the caller may step on; if it exits instead, that is a shutdown.
     if issubclass(error_type, Exception) and (state := state_of(engine)):
         state.end_all(Ending.ENGINE_ERROR, error_type.__name__)
@@ -85,8 +85,7 @@ def supervising(manager: Any, arguments: Any) -> None:
 
 def stopping_api_servers(manager: Any) -> None:
     if not isinstance(sys.exc_info()[1], Exception):
-        sender.note(Stopping(monotonic_ns(), leaving=False))
-        sender.send()
+        sender.send_now(Stopping(monotonic_ns(), leaving=False))
 
 
 def add_our_settings(_: Any, __: Any, copied_to_ray: set[str]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from vllm_tracing.probe.hooks import stacks, worker
 from vllm_tracing.probe.hooks.loop_watch import loop_watch
 from vllm_tracing.schema.records import MAX_ID_LENGTH, CoresEnding, Failure, Pulse
+from vllm_tracing.transport import procfs
 from vllm_tracing.transport.commands import Probe
 from vllm_tracing.transport.sender import sender
 
@@ -53,23 +54,25 @@ def note_failure(*, in_startup: bool) -> bool:
     if kind is None or not (in_startup or issubclass(kind, Exception)):
         return False
     name = kind.__name__[:MAX_ID_LENGTH]
-    sender.note(Failure(monotonic_ns(), name, stacks.of_traceback(trace), in_startup))
-    sender.send()
+    sender.send_now(Failure(monotonic_ns(), name, stacks.of_traceback(trace), in_startup))
     return True
 
 
-def core_failed(*_: Any) -> None:
+def core_failed(_: Any) -> None:
     if sender.trackers:
         note_failure(in_startup=False)
 
 
+def note_failure_of_core() -> bool:
+    """For a core in its caller's process, which may be handling an exception of its own."""
+    came_from_the_core = stacks.passes_through(sys.exc_info()[2], "vllm.v1.engine.core")
+    return bool(sender.trackers) and came_from_the_core and note_failure(in_startup=False)
+
+
 def core_shutting_down(core: Any) -> None:
     """A core that failed gets here from a `finally`. Its workers can take long to stop."""
-    # A caller in the same process may be handling an exception of its own.
-    came_from_the_core = stacks.passes_through(sys.exc_info()[2], "vllm.v1.engine.core")
-    if sender.trackers and not (came_from_the_core and note_failure(in_startup=False)):
-        sender.note(CoresEnding(alive=[os.getpid()]))
-        sender.send()
+    if sender.trackers and not note_failure_of_core():
+        sender.send_now(CoresEnding(alive=[os.getpid()]))
 
 
 def stopping_cores(_: Any, processes: Any) -> None:
@@ -84,8 +87,7 @@ def stopping_cores(_: Any, processes: Any) -> None:
             alive.append(process.pid)
         elif (code := _exit_code(process)) is not None:
             exits.append((process.pid, code))
-    sender.note(CoresEnding(alive, exits))
-    sender.send()
+    sender.send_now(CoresEnding(alive, exits))
 
 
 def _exit_code(process: Any) -> int | None:
@@ -96,14 +98,5 @@ def _exit_code(process: Any) -> int | None:
         code: int | None = process.exitcode
         return code
     if found is None:
-        return _exit_code_of_dying(process.pid)
+        return procfs.exit_code_of_dying(process.pid)
     return found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
-
-
-def _exit_code_of_dying(pid: int) -> int | None:
-    """A process closes its files some time before its parent can wait for it."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            return os.waitstatus_to_exitcode(int(stat.read().split()[-1])) or None
-    except (OSError, ValueError, IndexError):
-        return None

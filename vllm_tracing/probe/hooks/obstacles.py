@@ -24,32 +24,27 @@ class Obstacles:
         # Ordered, because a plain dict is slow to read from the front after many deletions.
         self.own: OrderedDict[str, str] = OrderedDict()
         self.running_loras: Counter[int] = Counter()
-        self.admission = AdmissionWatch()
-        self.watch_until = _WATCHED_STEPS
-        self.step_cap: int | None = None  # The pipeline's cap on this step's tokens.
-        self.deferral: str | None = None  # Why this step holds no prefill.
+        self.step = waiting.Step()
+        self.admission = AdmissionWatch(self.step)
+        self._steps_to_watch = _WATCHED_STEPS
         self._queue = queue
 
-    def shared(
-        self, scheduler: Any, step: int, *, running: int | None, batch: int, tokens: int | None
-    ) -> str:
+    def begin_plan(self, scheduler: Any, throttled: Any) -> None:
+        step = self.step
+        if throttled or step.deferral or self.limits.holds_prefills:
+            step.deferral = waiting.deferral(scheduler, self.limits, throttled)
+        if self._queue:
+            step.refusal, step.loads_started = None, 0
+            if self._steps_to_watch:
+                self.admission.begin(scheduler)
+        if self._steps_to_watch:
+            self._steps_to_watch -= 1
+
+    def shared(self, scheduler: Any, *, running: int | None, batch: int, tokens: int | None) -> str:
         """The reason for every waiting request that has none of its own."""
-        admission = self.admission
-        reason = waiting.shared_reason(
-            scheduler,
-            self.limits,
-            waiting.Step(
-                running=running,
-                batch=batch,
-                tokens=tokens,
-                cap=self.step_cap,
-                deferral=self.deferral,
-                refusal=admission.reason,
-                loads_started=admission.loads_started,
-            ),
-        )
-        if reason not in _PLAIN_LIMITS or admission.reason:
-            self.watch_until = step + _WATCHED_STEPS
+        reason = waiting.shared_reason(scheduler, self.limits, self.step, running, batch, tokens)
+        if reason not in _PLAIN_LIMITS or self.step.refusal:
+            self._steps_to_watch = _WATCHED_STEPS
         return reason
 
     def review(self, scheduler: Any, requests: Any, shared: str, now: int) -> None:

@@ -110,12 +110,9 @@ class OpenRequests(Owned):
             has_lora=lora is not None,
             stand_in=stand_in,
         )
-        self.open[request_id] = self.waiting[request_id] = tracked = OpenRequest(start, serial)
+        tracked = OpenRequest(start, serial, lora, is_session)
+        self.open[request_id] = self.waiting[request_id] = tracked
         _note(start)
-        if lora is not None:
-            tracked.lora = lora
-        if is_session:
-            tracked.is_session = True
         if grammar is not None:
             self.obstacles.set(request_id, waiting.own_reason(scheduler, request, ()), now)
 
@@ -206,9 +203,10 @@ class OpenRequests(Owned):
                 self.kept[freeing[0]] = freeing[1]
                 _note(Kept(self._engine, freeing[1], monotonic_ns(), tokens))
 
-    def blocks_freed(self, request: Any) -> None:
-        if serial := self.kept.pop(_read_standing(request)[0], None):
-            _note(Kept(self._engine, serial, monotonic_ns(), 0))
+    def _follow_kept(self, requests: Mapping[str, Any]) -> None:
+        """The blocks bound how many are kept, and no Python code runs for those that stay."""
+        for request_id in list(itertools.filterfalse(requests.__contains__, self.kept)):
+            _note(Kept(self._engine, self.kept.pop(request_id), monotonic_ns(), 0))
 
     def end_all(self, scheduler: Any, failure: str | None) -> None:
         requests, _ = extract.QUEUES.of(scheduler)
@@ -262,9 +260,8 @@ class OpenRequests(Owned):
     def _now(self) -> Moment:
         return self.inside or (self._step, monotonic_ns())
 
-    def counts(self) -> tuple[int, int]:
-        """Running and waiting requests. Safe from another thread."""
-        return len(self.running), len(self.waiting)
+    def queues(self) -> list[tuple[int, int, int]]:
+        return [(self._engine, len(self.running), len(self.waiting))]
 
     def entries(self) -> int:
         tables: list[Sized] = [self.open, self.waiting, self.running, self.prefilling]

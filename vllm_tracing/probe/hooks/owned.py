@@ -3,16 +3,14 @@
 import weakref
 from typing import Any, TypeVar
 
-from vllm_tracing.schema.records import Record
+from vllm_tracing.transport.trackers import Tracker
 
 ATTRIBUTE = "_vllm_tracing"
 T = TypeVar("T", bound="Owned")
 
 
-class Owned:
+class Owned(Tracker):
     """Only its owner holds it strongly, and it holds the owner weakly: it can pin nothing."""
-
-    introduction: Record | None = None
 
     def __init__(self, owner: Any) -> None:
         self._owner = weakref.ref(owner)

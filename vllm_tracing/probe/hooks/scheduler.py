@@ -34,7 +34,7 @@ def planning(scheduler: Any, throttled: Any) -> SchedulerState | None:
     state = getattr(scheduler, ATTRIBUTE, None) or SchedulerState(scheduler)
     if state.inside is not None:
         return None
-    if not state.open and (sender.paused or state.is_silent):
+    if not state.open and (sender.paused or state.is_silent) and not state.kept:
         state.skip_plan()
         return None
     state.begin_plan(scheduler, throttled)
@@ -44,7 +44,6 @@ def planning(scheduler: Any, throttled: Any) -> SchedulerState | None:
 def planned(scheduler: Any, state: SchedulerState | None, output: Any) -> None:
     if state is not None:
         try:
-            state.obstacles.admission.end()
             state.end_plan(scheduler, output)
         finally:
             state.inside = None
@@ -52,7 +51,9 @@ def planned(scheduler: Any, state: SchedulerState | None, output: Any) -> None:
 
 def updating(scheduler: Any, output: Any) -> SchedulerState | None:
     state = getattr(scheduler, ATTRIBUTE, None) or SchedulerState(scheduler)
-    if state.inside is not None or (state.skipped_a_plan and not state.pending_steps):
+    if state.inside is not None or (
+        state.skipped_a_plan and not (state.pending_steps or state.kept)
+    ):
         return None
     state.begin_update(output)
     return state
@@ -88,16 +89,10 @@ def freed(scheduler: Any, state: SchedulerState | None, _: Any) -> None:
         state.finished(scheduler)
 
 
-def freeing_blocks(scheduler: Any, request: Any) -> None:
-    state = getattr(scheduler, ATTRIBUTE, None)
-    if state is not None and state.kept:
-        state.blocks_freed(request)
-
-
 def step_capped(cap: Any, _: Any, tokens: Any) -> None:
     state = getattr(extract.owner_of_cap(cap), ATTRIBUTE, None)
     if state is not None:
-        state.obstacles.step_cap = int(tokens)
+        state.obstacles.step.cap = int(tokens)
 
 
 def pause_changed(scheduler: Any, *_: Any) -> None:

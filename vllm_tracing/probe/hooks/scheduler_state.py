@@ -82,16 +82,11 @@ class SchedulerState(OpenRequests):
         self._running_before = None if running is None else len(running)
         self._preempted = False
         self._step += 1
-        obstacles = self.obstacles
-        if throttled or obstacles.deferral or obstacles.limits.holds_prefills:
-            obstacles.deferral = waiting.deferral(scheduler, obstacles.limits, throttled)
-        if self.waiting:
-            obstacles.admission.reason, obstacles.admission.loads_started = None, 0
-            if self._step < obstacles.watch_until:
-                obstacles.admission.begin(scheduler)
+        self.obstacles.begin_plan(scheduler, throttled)
         self.inside = self._last_plan = (self._step, monotonic_ns())
 
     def end_plan(self, scheduler: Any, output: Any) -> None:
+        self.obstacles.admission.end()
         step, now = self.inside or self._now()
         batch, tokens, encoder_inputs = _read_batch(output)
         requests, running = _read_queues(scheduler)
@@ -103,7 +98,12 @@ class SchedulerState(OpenRequests):
             self._follow_queues(requests, batch, count)
         reason = "paused" if self._paused else None
         if self.waiting:
-            reason = self._review_waiting(scheduler, requests, count, len(batch), tokens)
+            shared = self.obstacles.shared(
+                scheduler, running=count, batch=len(batch), tokens=tokens
+            )
+            # vLLM admits nobody in a step in which it preempts.
+            reason = "kv_cache" if self._preempted else reason or shared
+            self.obstacles.review(scheduler, requests, reason, now)
         lane = 0
         chunks: Sequence[Chunk] = ()
         left: Sequence[int] = ()
@@ -127,6 +127,7 @@ class SchedulerState(OpenRequests):
         usage = None
         if self._traces_steps or chunks or not batch or step % _KV_USAGE_EVERY == 0:
             usage = extract.kv_usage(scheduler)
+        leaves_prefills_out = self.prefilling and batch and not chunks
         plan = Plan(
             engine=self._engine,
             step=step,
@@ -142,25 +143,13 @@ class SchedulerState(OpenRequests):
             joined=joined,
             lane=lane,
             encodes=bool(encoder_inputs),
-            deferral=self.obstacles.deferral if self.prefilling and batch and not chunks else None,
+            deferral=self.obstacles.step.deferral if leaves_prefills_out else None,
         )
         _note(plan)
         # If this step kills the process, whoever has just joined is the first suspect.
         if chunks and self._has_news:
             self._has_news = False
             sender.send()
-
-    def _review_waiting(
-        self, scheduler: Any, requests: Any, running: int | None, batch: int, tokens: int | None
-    ) -> str:
-        step, now = self._now()
-        reason = self.obstacles.shared(scheduler, step, running=running, batch=batch, tokens=tokens)
-        if self._preempted:
-            reason = "kv_cache"  # vLLM admits nobody in a step in which it preempts.
-        elif self._paused:
-            reason = "paused"
-        self.obstacles.review(scheduler, requests, reason, now)
-        return reason
 
     def _follow_queues(self, requests: Any, batch: Any, running: int | None) -> None:
         if not self._preempted and (running is None or running < (self._running_before or 0)):
@@ -260,6 +249,8 @@ class SchedulerState(OpenRequests):
             self._note_first_tokens(requests)
         if self.sessions:
             self._follow_sessions(scheduler)
+        if self.kept:
+            self._follow_kept(requests)
         if len(self.open) > len(requests):
             self._end_departed(requests)
         # Sent before the outputs leave, as the core may be killed right after the last response.

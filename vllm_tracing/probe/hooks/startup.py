@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import sys
-import time
 from collections.abc import Iterator
 from time import monotonic_ns
 from typing import Any
@@ -15,30 +14,25 @@ from vllm_tracing import guard
 from vllm_tracing.probe.extractors import config, engine_settings, startup_marks
 from vllm_tracing.probe.hooks import builtin_endpoint, liveness
 from vllm_tracing.probe.hooks.wrappers import Observing
-from vllm_tracing.schema.records import NO_ORIGIN, Building, Record, StartupStage
+from vllm_tracing.schema.records import NO_ORIGIN, Building, StartupStage
+from vllm_tracing.transport import procfs
 from vllm_tracing.transport.sender import sender
+from vllm_tracing.transport.trackers import Tracker
 
 _MOST_STAGES = 64
 _FIRST_STAGE, _LAST_STAGE = "workers", "prepare_model"
 _SERVER_COMMAND = re.compile(r"(^|/)(vllm|api_server\.py)$")
 
 
-class _Build:
-    """The core that this process is building. To the sender it is a tracker with no requests."""
+class _Build(Tracker):
+    """The core that this process is building."""
 
-    introduction: Record | None = None
     open = ()
 
     def __init__(self) -> None:
         self.pid = os.getpid()  # A forked worker inherits this object, and has no sender.
         self.open_stages: set[str] = set()
         self.stages = 0
-
-    def entries(self) -> int:
-        return 0
-
-    def rows(self) -> tuple[()]:
-        return ()
 
     def retire(self) -> None:
         global _build
@@ -62,7 +56,7 @@ def configured(arguments: Any, start: int | None, made: Any, error_type: str | N
         return
     # A script may have done anything before it came here.
     if not _has_configured and _SERVER_COMMAND.search(sys.argv[0] if sys.argv else ""):
-        if (began := _process_start()) is not None and began < start:
+        if (age := procfs.age_of(os.getpid())) and (began := monotonic_ns() - age) < start:
             sender.note(StartupStage("imports", began, start))
     _has_configured = True
     sender.note(StartupStage("configure", start, monotonic_ns(), error_type))
@@ -142,8 +136,8 @@ def _begin(name: str) -> StartupStage | None:
         return None
     build.open_stages.add(name)
     build.stages += 1
-    sender.note(begun := StartupStage(name, monotonic_ns()))
-    sender.send()  # The process may be killed in this stage, as for lack of memory.
+    # The process may be killed in this stage, as for lack of memory.
+    sender.send_now(begun := StartupStage(name, monotonic_ns()))
     return begun
 
 
@@ -160,13 +154,3 @@ def _end(begun: StartupStage | None, error_type: str | None) -> None:
     if has_failed or begun.name == _LAST_STAGE:
         sender.trackers.discard(build)
         build.retire()
-
-
-def _process_start() -> int | None:
-    try:
-        with open("/proc/self/stat", "rb") as stat:
-            ticks = int(stat.read().rpartition(b")")[2].split()[19])
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    except (OSError, ValueError, IndexError, AttributeError):
-        return None
-    return monotonic_ns() - int(age * 1e9)

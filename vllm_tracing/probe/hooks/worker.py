@@ -13,29 +13,23 @@ from typing import Any
 
 from vllm_tracing.probe.extractors import worker as extract
 from vllm_tracing.probe.hooks import stalls
-from vllm_tracing.schema.records import Record, WorkerInfo, WorkerMarks
+from vllm_tracing.schema.records import WorkerInfo, WorkerMarks
 from vllm_tracing.transport.sender import sender
+from vllm_tracing.transport.trackers import Tracker
 
 _LONG_GAP = 50_000_000  # Nanoseconds.
 _MARKS_REPORTED = 8
 
 
-class _Worker:
-    """This process's own. To the sender it is a tracker with no requests."""
+class _Worker(Tracker):
+    """This process's own. It has no introduction in the core's process, where it has no peer."""
 
-    introduction: Record | None = None  # None in the core's process, where it has no peer.
     open = ()
 
     def __init__(self) -> None:
         self.marks = 0
         self.times = deque([0], maxlen=_MARKS_REPORTED)
         self.compiling: tuple[int, str] | None = None
-
-    def entries(self) -> int:
-        return 0
-
-    def rows(self) -> tuple[()]:
-        return ()
 
     def retire(self) -> None:
         self.introduction = None
@@ -56,7 +50,7 @@ def starting(wrapper: Any) -> None:
         stalls.watch_collections()
 
 
-def passed_mark(*_: Any) -> None:
+def passed_mark(_: Any, __: Any = None, ___: Any = None) -> None:
     worker, now = _worker, monotonic_ns()
     worker.marks += 1
     worker.times.append(now)
@@ -64,8 +58,7 @@ def passed_mark(*_: Any) -> None:
         (start, kernel), worker.compiling = worker.compiling, None
         stalls.note("compile", start, kernel, waits=True)
     if now - worker.times[-2] > _LONG_GAP and worker.introduction and not sender.paused:
-        sender.note(WorkerMarks(worker.marks, list(worker.times)))
-        sender.send()
+        sender.send_now(WorkerMarks(worker.marks, list(worker.times)))
 
 
 def marks_passed() -> int:

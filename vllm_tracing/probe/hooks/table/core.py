@@ -43,11 +43,6 @@ HOOKS = (
         Observing(scheduler.freeing, scheduler.freed),
         "how llm_core ended",
     ),
-    hook(
-        f"{_SCHEDULER}._free_blocks(request)",
-        Observing(scheduler.freeing_blocks),
-        "the KV blocks that a connector keeps",
-    ),
     optional_hook(
         f"{_SCHEDULER}.set_pause_state",
         Observing(after=scheduler.pause_changed),

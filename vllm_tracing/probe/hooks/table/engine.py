@@ -47,11 +47,6 @@ HOOKS = (
         "the exception of a crash",
     ),
     hook(
-        "vllm.v1.engine.core_client:InprocClient.get_output",
-        Observing(on_error=liveness.core_failed),
-        "the crash of a core in the caller's process",
-    ),
-    hook(
         f"{_CORE}.shutdown",
         Observing(liveness.core_shutting_down),
         "telling a core's shutdown from its crash",
