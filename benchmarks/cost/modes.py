@@ -55,6 +55,11 @@ def prepare(sink: Sink, *modules: str) -> None:
     sys.path += [str(simulator.PLUGIN_DIRECTORY), sys.argv[2]]
     for module in (*_ENGINE_MODULES, *modules):
         importlib.import_module(module)
+    # vLLM searches a histogram's buckets for each token's latency. The search is longer on a
+    # slower host, by up to 500 instructions a token, so every mode gets the same latency.
+    histogram = importlib.import_module("prometheus_client").Histogram
+    observe = histogram.observe
+    histogram.observe = lambda self, amount: observe(self, STEP_SECONDS)
 
 
 class Tracer:

@@ -192,7 +192,7 @@ class SchedulerState(OpenRequests):
     def _chunks(
         self, requests: Any, batch: Any, prefills: Collection[str], lane: int
     ) -> list[Chunk]:
-        chunks = []
+        chunks: list[Any] = []  # Plain tuples look the same on the wire, and are far cheaper.
         decoding = self._lanes.members[lane]
         for request_id in prefills:
             tracked = self.prefilling[request_id]
@@ -200,7 +200,7 @@ class SchedulerState(OpenRequests):
             if computed is not None and known is not None:
                 # vLLM has already counted this step's tokens, drafts included.
                 first = computed - index(batch[request_id])
-                chunks.append(Chunk(tracked.serial, first, min(computed, known) - first, known))
+                chunks.append((tracked.serial, first, min(computed, known) - first, known))
                 if computed < known:
                     tracked.computed = computed
                     continue
