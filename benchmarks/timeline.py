@@ -15,8 +15,8 @@ from tests.support import incidents
 from tests.support.process import BIN
 from tests.support.receiver import spans_in_file
 from tests.support.server import Server
-from vllm_tracing import timeline
 from vllm_tracing.analysis.figures import percentiles_of_counts
+from vllm_tracing.analysis.model import gap_counts
 from vllm_tracing.schema import names
 
 PERCENTILES = (50, 90, 99)
@@ -42,8 +42,8 @@ def run(directory: Path) -> bool:
     lines = file.read_bytes().splitlines(keepends=True)
     size = sum(len(line) for line in lines if any(mark in line for mark in marks)) / len(seconds)
     print(f"{size:.0f} bytes a second, over {len(seconds)} s")
-    gaps, met = incidents.total_of(seconds.values()).gaps, size < MOST_BYTES
-    found = percentiles_of_counts({timeline.seconds_of(bucket): n for bucket, n in gaps.items()})
+    gaps, met = gap_counts(seconds.values()), size < MOST_BYTES
+    found = percentiles_of_counts(gaps)
     for percentile in PERCENTILES:
         ours = getattr(found, f"p{percentile}", 0) * 1000
         theirs = bench[f"p{percentile}_itl_ms"]

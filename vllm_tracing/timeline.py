@@ -7,17 +7,19 @@ when a step is found to be slow only later: `EngineSecond.add` puts the parts to
 import functools
 import json
 from array import array
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
-from itertools import accumulate, chain
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, repeat
 from math import log
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import astuple
 
-from vllm_tracing.schema.attributes import from_attributes, layout_of, name_of, to_attributes
+from vllm_tracing.schema.attributes import Amount, Count, layout_of, name_of, to_attributes
 from vllm_tracing.schema.steps import EngineSecond
 
 _GAPS = name_of(EngineSecond, "gaps")
+_SLOW_TIMES = name_of(EngineSecond, "slow_step_times")
 _TEXTS = [name_of(EngineSecond, field) for field in ("wait_reason", "holder")]
 _SERIES = [name for name in layout_of(EngineSecond).plain if name not in (_GAPS, *_TEXTS)]
 _SLOW_STEPS = "vllm.timeline.slow_step_"  # A later release may know more causes.
@@ -25,6 +27,7 @@ _SLOW_STEPS = "vllm.timeline.slow_step_"  # A later release may know more causes
 _BUCKET_RATIO = 1.04
 _LOG_RATIO = log(_BUCKET_RATIO)
 _LAST_BUCKET = 699  # A gap of days.
+_decode_series = msgspec.json.Decoder(list[Count | Amount]).decode
 _decode_counts = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]).decode
 
 
@@ -37,32 +40,16 @@ def seconds_of(bucket: int) -> float:
     return _BUCKET_RATIO**bucket / 1e6
 
 
-class PackedGaps(Mapping[int, int]):
-    """A second's histogram for the readers, in a fifth of a dictionary's room."""
+class Second(EngineSecond):
+    """As it is read. It covers all traffic, whatever the sampling."""
 
-    __slots__ = ("packed",)
+    # Buckets and counts in turn, as 32-bit numbers, which take a fifth of a dictionary's room.
+    gaps: bytes = b""  # type: ignore[assignment]
+    start_ns: int = 0
 
-    def __init__(self, gaps: Mapping[int, int]) -> None:
-        self.packed = array("I", chain.from_iterable(gaps.items())).tobytes()
-
-    def _unpacked(self) -> dict[int, int]:
-        numbers = array("I", self.packed)
-        return dict(zip(numbers[::2], numbers[1::2], strict=True))
-
-    def __getitem__(self, bucket: int) -> int:
-        return self._unpacked()[bucket]
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._unpacked())
-
-    def __len__(self) -> int:
-        return len(self.packed) // 8
-
-    def items(self) -> ItemsView[int, int]:
-        return self._unpacked().items()
-
-    def values(self) -> ValuesView[int]:
-        return self._unpacked().values()
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + 10**9
 
 
 def encode(seconds: Sequence[EngineSecond]) -> dict[str, str | list[str]]:
@@ -81,15 +68,13 @@ def encode(seconds: Sequence[EngineSecond]) -> dict[str, str | list[str]]:
     return attributes
 
 
-def decode(
-    start_ns: int, end_ns: int, attributes: Mapping[str, Any]
-) -> Iterator[tuple[int, EngineSecond]]:
-    """Each Unix second of a span. Raises ValueError if a text is damaged, or was cut short."""
+def decode(start_ns: int, end_ns: int, attributes: Mapping[str, Any]) -> dict[int, Second]:
+    """By the Unix second. Raises ValueError or DecodeError if a text is damaged or cut short."""
     first, length = start_ns // 10**9, (end_ns - start_ns) // 10**9
     columns: dict[str, list[Any]] = {}
     for name in _series_among(attributes):
         if (text := attributes.get(name)) is not None:
-            columns[name] = list(map(float, str(text).split()))
+            columns[name] = _decode_series(f"[{str(text).replace(' ', ',')}]")
     for name in (*_TEXTS, _GAPS):
         if (texts := attributes.get(name)) is not None:
             texts = json.loads(texts) if isinstance(texts, str) else texts  # As Jaeger stores it.
@@ -97,8 +82,12 @@ def decode(
             columns[name] = list(map(_decode_gaps, texts)) if name == _GAPS else texts
     if any(len(column) != length for column in columns.values()):
         raise ValueError("a series of the timeline does not have one value for each second")
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return enumerate([from_attributes(EngineSecond, row) for row in rows], first)
+    slow = {n.rpartition(".")[2]: each for n, each in columns.items() if n.startswith(_SLOW_STEPS)}
+    numbers = range(length if columns else 0)
+    columns[_SLOW_TIMES] = [{cause: each[n] for cause, each in slow.items()} for n in numbers]
+    fields = zip(EngineSecond.__struct_encode_fields__, astuple(Second()), strict=False)
+    seconds = map(Second, *[columns.get(name, repeat(default)) for name, default in fields])
+    return dict(enumerate(seconds, first))
 
 
 def _series_among(names: Iterable[str]) -> list[str]:
@@ -113,12 +102,9 @@ def _encode_gaps(gaps: Mapping[int, int]) -> str:
     return " ".join(pairs)
 
 
-def _decode_gaps(text: str) -> dict[int, int]:
-    try:
-        numbers = _decode_counts(f"[{text.replace(':', ',').replace(' ', ',')}]")
-    except msgspec.DecodeError:
-        raise ValueError("not a histogram") from None
-    gaps = dict(zip(accumulate(numbers[::2]), numbers[1::2], strict=True))
-    if gaps and (max(gaps) > _LAST_BUCKET or not all(gaps.values())):
+def _decode_gaps(text: str) -> bytes:
+    numbers = _decode_counts(f"[{text.replace(':', ',').replace(' ', ',')}]")
+    if len(numbers) % 2 or sum(numbers[::2]) > _LAST_BUCKET or 0 in numbers[1::2]:
         raise ValueError("not a histogram")
-    return gaps
+    numbers[::2] = accumulate(numbers[::2])
+    return array("I", numbers).tobytes()

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from tests.support.waiting import eventually
 from vllm_tracing import timeline
 from vllm_tracing.schema import names
-from vllm_tracing.schema.steps import EngineSecond
 
 
 def named(spans, name, **attributes):
@@ -37,15 +36,15 @@ def stages_of(startup, spans):
 
 def seconds_of(spans, engine=0):
     """The timeline, by Unix second."""
-    seconds = defaultdict(EngineSecond)
+    seconds = defaultdict(timeline.Second)
     for span in named(spans, names.TIMELINE_SPAN, engine_index=engine):
-        for at, second in timeline.decode(span.start_ns, span.end_ns, span.attributes):
+        for at, second in timeline.decode(span.start_ns, span.end_ns, span.attributes).items():
             seconds[at].add(second)
     return seconds
 
 
 def total_of(seconds):
-    total = EngineSecond()
+    total = timeline.Second()
     for second in seconds:
         total.add(replace(second, busy=0.0))  # Past 1, it would be taken for a repeated second.
     return total

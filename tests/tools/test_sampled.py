@@ -171,6 +171,6 @@ def test_a_damaged_column_costs_only_its_own_rows(tool, tmp_path, column):
 
 
 def test_traces_whose_rows_are_late_count_once(files, monkeypatch):
-    monkeypatch.setattr("vllm_tracing.analysis.skimming._MOST_HELD", 300)
+    monkeypatch.setattr("vllm_tracing.analysis.skimming._MOST_HELD", 50)
     traces = read_traces([files["100%"]], keep=0)
     assert traces.rows.size == traces.table.size == traces.traced == 600 and not traces.warnings

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from tests.unit.scenario import MS, START, Script, World
 from vllm_tracing import timeline
 from vllm_tracing.analysis.figures import percentiles_of_counts
+from vllm_tracing.analysis.model import gap_counts
 from vllm_tracing.daemon.export.otlp.encode_json import JsonLinesEncoder
 from vllm_tracing.daemon.export.spans.timeline_spans import EngineTimeline
 from vllm_tracing.schema import records as r
-from vllm_tracing.schema.steps import EngineSecond
 
 SECOND = 1000 * MS
 
@@ -37,9 +37,9 @@ def written(script, wall_at=lambda now: 0):
 
 
 def merged(spans):
-    seconds = defaultdict(EngineSecond)
+    seconds = defaultdict(timeline.Second)
     for span in spans:
-        for at, second in timeline.decode(span.start_ns, span.end_ns, span.attributes):
+        for at, second in timeline.decode(span.start_ns, span.end_ns, span.attributes).items():
             seconds[at - START // SECOND].add(second)
     return seconds
 
@@ -63,13 +63,13 @@ def test_a_noisy_engine_takes_under_a_kilobyte_a_second_and_keeps_its_percentile
     encoder = JsonLinesEncoder({f"resource.attribute.{n}": "x" * 20 for n in range(8)})
     assert len(encoder.batch([encoder.trace([span]) for span in spans])) / 60 < 1000
     seconds = merged(spans).values()
-    counts = sum((Counter(second.gaps) for second in seconds), Counter())
+    counts = Counter(gap_counts(seconds))
     assert counts.total() == sum(s.decode_tokens for s in seconds) == 200 * len(gaps)
     assert sum(second.steps for second in seconds) == len(gaps) + 1
     assert sum(second.prefill_tokens for second in seconds) == 2000
     assert sum(second.work_tokens for second in seconds) == 2000 + 200 * len(gaps)
     assert sum(second.work_time for second in seconds) == pytest.approx(60, rel=0.02)
-    found = percentiles_of_counts({timeline.seconds_of(bucket): n for bucket, n in counts.items()})
+    found = percentiles_of_counts(counts)
     true = [sorted(gaps)[int(share * len(gaps))] / 1000 for share in (0.5, 0.9, 0.99)]
     assert [found.p50, found.p90, found.p99] == pytest.approx(true, rel=0.025)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from vllm_tracing import timeline
-from vllm_tracing.analysis.model import Coverage, Event, Second, Server, Timeline, Traces
+from vllm_tracing.analysis.model import Coverage, Event, Server, Timeline, Traces
 from vllm_tracing.analysis.otlp import Span
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import from_attributes
@@ -19,7 +19,9 @@ class EngineSpans:
     def __init__(self, traces: Traces) -> None:
         self._traces = traces
         self._seen: set[str] = set()
-        self._seconds: defaultdict[tuple[Server, int], dict[int, Second]] = defaultdict(dict)
+        self._seconds: defaultdict[tuple[Server, int], dict[int, timeline.Second]] = defaultdict(
+            dict
+        )
         self._events: dict[tuple[str, str], Event] = {}
         self._stages: defaultdict[str, list[tuple[str, EngineSpan]]] = defaultdict(list)
 
@@ -47,11 +49,10 @@ class EngineSpans:
             self._add_event(item, server)
         elif isinstance(item, EngineSpan):
             seconds = self._seconds[server, item.engine or 0]
-            for at, part in timeline.decode(item.start_ns, item.end_ns, attributes):
-                if at in seconds:
-                    part, later = seconds[at].as_written(), part
-                    part.add(later)
-                seconds[at] = Second.of(part, at)
+            for at, part in timeline.decode(item.start_ns, item.end_ns, attributes).items():
+                if seconds.setdefault(at, part) is not part:
+                    seconds[at].add(part)
+                seconds[at].start_ns = at * 10**9
         self._seen.add(key)
         return True
 

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
-from vllm_tracing.analysis.model import Timeline
+from vllm_tracing.analysis.model import Timeline, gap_counts
 from vllm_tracing.analysis.table import Column, Table
 from vllm_tracing.schema.causes import time_lost
-from vllm_tracing.timeline import PackedGaps, seconds_of
 
 # The latency measures, by their key in `--json`.
 MEASURES = {
@@ -109,11 +108,7 @@ def _ranked(values: Column, samples_so_far: Column) -> Percentiles | None:
 
 def token_gaps(timelines: Iterable[Timeline]) -> Percentiles | None:
     """ITL: every gap between two outputs of every request, from the engines' histograms."""
-    histograms = (cast(PackedGaps, second.gaps) for each in timelines for second in each.seconds)
-    packed = b"".join([gaps.packed for gaps in histograms])
-    buckets, counts = np.frombuffer(packed, np.uint32).reshape(-1, 2).T
-    totals = enumerate(np.bincount(buckets, counts).tolist())
-    return percentiles_of_counts({seconds_of(bucket): int(n) for bucket, n in totals if n})
+    return percentiles_of_counts(gap_counts(s for each in timelines for s in each.seconds))
 
 
 def _known(column: Column) -> Column:

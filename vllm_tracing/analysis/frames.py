@@ -1,6 +1,5 @@
 """The Collector's file with `format: proto` or `compression: zstd`: each batch after its length."""
 
-import io
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
@@ -17,34 +16,12 @@ def is_framed(head: bytes) -> bool:
     return is_length and head[4:].startswith((ZSTD, _FIELD_ONE, b'{"resource'))
 
 
-class BadZstd(Exception):
-    pass
-
-
-class Unzstd(io.RawIOBase):
-    """The library is imported only for a file that needs it."""
-
-    def __init__(self, source: Any) -> None:
-        import zstandard
-
-        self._reader = zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True)
-        self._error = zstandard.ZstdError
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return int(self._reader.readinto(buffer))
-        except self._error as problem:
-            raise BadZstd from problem
-
-
 def documents_in(file: IO[bytes], warn: Callable[[str], None]) -> Iterator[otlp.Document]:
+    import zstandard
     from google.protobuf.message import DecodeError
     from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
-    damaged = 0
+    damaged, unzstd = 0, zstandard.ZstdDecompressor().stream_reader
     while prefix := file.read(4):
         if (length := int.from_bytes(prefix, "big")) > MAX_LINE:
             warn(f"stopped at a batch that {TOO_LARGE}")
@@ -54,14 +31,14 @@ def documents_in(file: IO[bytes], warn: Callable[[str], None]) -> Iterator[otlp.
             break
         try:
             if batch.startswith(ZSTD):
-                batch = io.BufferedReader(Unzstd(batch)).read(MAX_LINE + 1)
+                batch = unzstd(batch, read_across_frames=True).read(MAX_LINE + 1)
             if len(batch) > MAX_LINE:
                 warn(f"a batch {TOO_LARGE}")
             elif batch.startswith(b"{"):
                 yield otlp.decode_document(batch)
             else:
                 yield _document(TracesData.FromString(batch))
-        except (DecodeError, BadZstd, *otlp.MALFORMED):
+        except (DecodeError, zstandard.ZstdError, *otlp.MALFORMED):
             damaged += 1
     if damaged:
         warn(f"skipped {count(damaged, 'piece')} of damage, or of data other than traces.")
@@ -72,7 +49,7 @@ def _document(message: Any) -> otlp.Document:
     return otlp.Document(
         [
             otlp.Batch(
-                otlp.Resource(attributes=_pairs(batch.resource.attributes)),
+                otlp.raw({"attributes": _pairs(batch.resource.attributes)}),
                 [otlp.Scope(list(map(_span, scope.spans))) for scope in batch.scope_spans],
             )
             for batch in message.resource_spans

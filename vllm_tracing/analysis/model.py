@@ -1,13 +1,11 @@
 """The schema's structs, with what only a reader knows: how the spans of a file belong together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from operator import mul
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import astuple
 
 from vllm_tracing.analysis.table import TURNED_AWAY, Column, Table, among, table_of
 from vllm_tracing.schema import core, coverage, names, request, steps
@@ -16,7 +14,7 @@ from vllm_tracing.schema.causes import HANDOVER
 from vllm_tracing.schema.core import Phase
 from vllm_tracing.schema.engine import Batch, Crash, Freeze, Startup
 from vllm_tracing.schema.verdict import Culprit, Verdict
-from vllm_tracing.timeline import PackedGaps, seconds_of
+from vllm_tracing.timeline import Second, seconds_of
 
 # The fields for what a client asked for, besides the usual sampling parameters.
 _SHAPE = {
@@ -215,31 +213,6 @@ class Coverage(coverage.CoverageNote):
     server: Server = _NO_SERVER
 
 
-class Second(steps.EngineSecond):
-    """It covers all traffic, whatever the sampling."""
-
-    start_ns: int = 0
-    mean_gap: float | None = None
-
-    @property
-    def end_ns(self) -> int:
-        return self.start_ns + 10**9
-
-    @classmethod
-    def of(cls, written: steps.EngineSecond, unix_second: int) -> "Second":
-        second, gaps = cls(*astuple(written)), written.gaps
-        second.start_ns, second.gaps = unix_second * 10**9, cast(Any, PackedGaps(gaps))
-        if gaps:
-            total = sum(map(mul, map(seconds_of, gaps), gaps.values()))
-            second.mean_gap = total / sum(gaps.values())
-        return second
-
-    def as_written(self) -> steps.EngineSecond:
-        written = steps.EngineSecond(*astuple(self)[: len(steps.EngineSecond.__struct_fields__)])
-        written.gaps = dict(self.gaps.items())
-        return written
-
-
 @dataclass(slots=True, eq=False)
 class Timeline:
     """An engine's seconds, in order. Those in which it was idle may be missing."""
@@ -247,6 +220,26 @@ class Timeline:
     server: Server
     engine: int
     seconds: list[Second] = field(default_factory=list)
+
+    def mean_gaps(self) -> Column:
+        """Between two tokens, for each second. NaN where there was none."""
+        buckets, counts = _histogram(self.seconds)
+        lengths = np.array(list(map(seconds_of, range(buckets.max(initial=0) + 1))))[buckets]
+        owners = np.repeat(np.arange(len(self.seconds)), [len(s.gaps) // 8 for s in self.seconds])
+        time, gaps = (np.bincount(owners, x, len(self.seconds)) for x in (lengths * counts, counts))
+        return time / np.where(gaps, gaps, np.nan)
+
+
+def _histogram(seconds: Iterable[Second]) -> tuple[Column, Column]:
+    packed = b"".join([second.gaps for second in seconds])
+    buckets, counts = np.frombuffer(packed, np.uint32).reshape(-1, 2).T
+    return buckets, counts
+
+
+def gap_counts(seconds: Iterable[Second]) -> dict[float, int]:
+    """How many gaps between two tokens had each length, from the shortest on."""
+    totals = np.bincount(*_histogram(seconds)).tolist()
+    return {seconds_of(bucket): int(count) for bucket, count in enumerate(totals) if count}
 
 
 class Event:

@@ -38,13 +38,14 @@ class Value(_Message, omit_defaults=True):
     array_value: "Array | None" = None
 
     def bare(self) -> Any:
+        if text := self.string_value:
+            # Spans share most of their short texts, which are then stored once.
+            return intern(text) if len(text) <= 256 else text
         if self.array_value:
             return [value.bare() for value in self.array_value.values]
-        for value in (self.int_value, self.double_value, self.bool_value):
-            if value is not None:
-                return value
-        # Spans share most of their short texts, which are then stored once.
-        return intern(text) if (text := self.string_value) and len(text) <= 256 else text or None
+        if self.int_value is not None:
+            return self.int_value
+        return self.bool_value if self.double_value is None else self.double_value
 
 
 class Array(_Message):
@@ -56,7 +57,7 @@ class Pair(_Message):
     value: Value | None = None
 
 
-def bare(pairs: Sequence[Pair] | None) -> Json:
+def _bare(pairs: Sequence[Pair] | None) -> Json:
     return {
         pair.key: value.double_value or value.int_value or value.bare()
         for pair in pairs or ()
@@ -64,11 +65,8 @@ def bare(pairs: Sequence[Pair] | None) -> Json:
     }
 
 
-class Resource(_Message):
+class Event(_Message):
     attributes: Sequence[Pair] | None = None
-
-
-class Event(Resource):
     name: str | None = None
 
 
@@ -88,20 +86,17 @@ class Span(_Message):
     links: Sequence[Link] | None = None
     attributes: Raw = Raw(b"[]")  # Decoded when they are asked for.
 
-    def pairs(self) -> Sequence[Pair]:
-        return _decode_pairs(self.attributes) or ()
-
     def bare_attributes(self) -> Json:
-        return bare(self.pairs())
+        return _bare(_decode_pairs(self.attributes))
 
-    def last_event(self) -> Sequence[Pair]:
-        """FINISHED, or else the last one: Grafana can drop the events' names."""
-        found = Event()
+    def last_event(self) -> Json:
+        """The attributes of FINISHED, or else of the last: Grafana can drop the events' names."""
+        found = None
         for event in map(_decode_event, reversed(self.events or ())):
             if event.name == "journey.FINISHED":
-                return event.attributes or ()
-            found = found if found.attributes else event
-        return found.attributes or ()
+                return _bare(event.attributes)
+            found = found or event
+        return _bare(found.attributes if found else None)
 
     def identity(self) -> tuple[str, str, str, int, int]:
         """The fields that every `Spanned` begins with."""
@@ -126,7 +121,7 @@ class Scope(_Message):
 
 
 class Batch(_Message):
-    resource: Resource | None = None
+    resource: Raw = Raw(b"{}")  # A file repeats a few, and each is decoded once.
     scope_spans: Sequence[Scope] = ()
 
 
@@ -138,6 +133,13 @@ class Document(_Message):
 decode_document = msgspec.json.Decoder(Document, strict=False).decode
 _decode_pairs = msgspec.json.Decoder(list[Pair] | None, strict=False).decode
 _decode_event = msgspec.json.Decoder(Event, strict=False).decode
+
+
+def attributes_of(resource: bytes) -> Json:
+    try:
+        return _bare(_decode_event(resource).attributes)
+    except MALFORMED:
+        return {}
 
 
 def raw(value: Any) -> Raw:
@@ -167,15 +169,13 @@ def document_from(parsed: Json) -> Document:
             span = _from_jaeger(span) if "spans" in parsed else span
             span["attributes"] = raw(span.get("attributes"))
             span["events"] = list(map(raw, span.get("events") or ()))
-            batches.append(
-                Batch(resource, [Scope([msgspec.convert(span, Span, strict=False)])]),
-            )
+            batches.append(Batch(resource, [Scope([msgspec.convert(span, Span, strict=False)])]))
         except MALFORMED:
             malformed += 1
     return Document(batches, malformed)
 
 
-def _spans_in(parsed: Json) -> Iterator[tuple[Resource | None, Any]]:
+def _spans_in(parsed: Json) -> Iterator[tuple[Raw, Any]]:
     """Each with its resource. A batch of another shape counts as one span, which is None."""
     # Tempo and Grafana say `batches`. Jaeger has the spans alone, and each names its process.
     batches = parsed.get("spans", parsed.get("resourceSpans", parsed.get("batches")))
@@ -185,21 +185,14 @@ def _spans_in(parsed: Json) -> Iterator[tuple[Resource | None, Any]]:
                 process = batch.get("process") or parsed["processes"][batch["processID"]]
                 service = {"key": "service.name", "value": process.get("serviceName")}
                 tags = _attributes([service, *(process.get("tags") or ())])
-                yield _resource({"attributes": tags}), batch
+                yield raw({"attributes": tags}), batch
                 continue
-            resource = _resource(batch.get("resource"))
+            resource = raw(batch.get("resource"))
             # The second is its name before OTLP 0.15, which Grafana still writes.
             for scope in batch.get("scopeSpans") or batch.get("instrumentationLibrarySpans") or ():
                 yield from ((resource, span) for span in scope.get("spans") or ())
         except MALFORMED:
-            yield None, None
-
-
-def _resource(parsed: Any) -> Resource | None:
-    try:
-        return msgspec.convert(parsed, Resource, strict=False)
-    except MALFORMED:
-        return None
+            yield Raw(), None
 
 
 def _attributes(tags: list[Json] | None) -> list[Json]:

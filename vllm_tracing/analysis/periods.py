@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_tracing.analysis.joining import culprit_ids
-from vllm_tracing.analysis.model import Second, Server, Timeline, Traces
+from vllm_tracing.analysis.model import Server, Timeline, Traces
 from vllm_tracing.analysis.split_rows import is_of_node
 from vllm_tracing.analysis.symptoms import SECOND, Symptom, can_be_judged, symptoms_of
 from vllm_tracing.analysis.table import Table
+from vllm_tracing.timeline import Second
 
 _JOIN_NS, _START = 10 * SECOND, attrgetter("start_ns")
 _OF_AN_ENGINE = ("slow_steps", "queue", "per_token", "speed")

@@ -90,8 +90,7 @@ class _Joiner:
         self._cores: dict[str, Core] = {}
         self._phases: defaultdict[str, list[Phase]] = defaultdict(list)  # By their core.
         self._servers: dict[tuple[str | None, ...], Server] = {}
-        self._resource: otlp.Resource | None = None
-        self._server: Server | None = None
+        self._by_resource: dict[bytes, Server] = {}
         self._engine_spans, self._upgrade = EngineSpans(traces), Upgrade()
         self._foreign_spans = 0
         self._has_late_cores = False
@@ -100,13 +99,13 @@ class _Joiner:
 
     def read(self, path: Source, on_bytes: Callable[[int], None]) -> None:
         name = source.name_of(path)
-        for document in source.documents(path, on_bytes, self.traces.warnings.append):
+        for document in source.documents(path, on_bytes, self.traces.warnings):
             self._malformed[name] += document.malformed
             for batch in document.resource_spans:
                 self._add_batch(batch, name)
 
-    def _server_of(self, resource: otlp.Resource | None, file: str) -> Server:
-        found = otlp.bare(resource.attributes) if resource else {}
+    def _server_of(self, resource: bytes, file: str) -> Server:
+        found = otlp.attributes_of(resource)
         labels = {key: label(value) for key, value in found.items() if value is not None}
         its_format = labels.get(FORMAT_ATTRIBUTE, "")
         if its_format.isdecimal() and len(its_format) < 4 and int(its_format) > FORMAT:
@@ -118,9 +117,8 @@ class _Joiner:
         return self._servers.setdefault(identity, Server(labels))
 
     def _add_batch(self, batch: otlp.Batch, file: str) -> None:
-        if self._server is None or batch.resource != self._resource:
-            self._resource, self._server = batch.resource, self._server_of(batch.resource, file)
-        server = self._server
+        if (server := self._by_resource.get(resource := bytes(batch.resource))) is None:
+            server = self._by_resource[resource] = self._server_of(resource, file)
         self._file_of[server] = file
         for scope in batch.scope_spans:
             self.traces.spans += len(scope.spans)
@@ -170,7 +168,7 @@ class _Joiner:
         if core.id is None and core.engine is None:
             self._foreign_spans += 1
             return
-        last = from_attributes(Milestone, otlp.bare(span.last_event()), "", 0)
+        last = from_attributes(Milestone, span.last_event(), "", 0)
         core.server, core.finish_status, core.last_phase = server, last.finish_status, last.phase
         core.prompt_tokens, core.output_tokens = last.prefill_total, last.decode_done
         if core.preemptions is None:

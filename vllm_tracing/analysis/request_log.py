@@ -22,7 +22,7 @@ _DECODERS = {name: msgspec.json.Decoder(list[kind]).decode for name, kind in _TY
 _OF_A_TRACE = ("span_id", "trace", "id", "trace_id", "kept_for", "culprit_id", "transferred_tokens")
 _MOST_ROWS = 100_000  # In one span, whose constant columns would else claim any amount of memory.
 # The log is written every ten seconds, and traces at once.
-_LAG_NS = 15 * 10**9
+LAG_NS = 15 * 10**9
 
 
 class LogReader:
@@ -103,7 +103,7 @@ def _would_skew(table: Table) -> Column:
     is_early, ends = np.zeros(table.size, bool), table["end_ns"]
     is_unsampled = table["in_log"] & ~table["in_dump"] & ~table.has("span_id")
     for rows in table.groups("server").values() if is_unsampled.any() else ():
-        is_early[rows] = ends[rows] <= ends[rows[is_unsampled[rows]]].max(initial=0) + _LAG_NS
+        is_early[rows] = ends[rows] <= ends[rows[is_unsampled[rows]]].max(initial=0) + LAG_NS
     skews: Column = ~table["in_log"] & (table.has("kept_for") | is_early & ~_spans_hosts(table))
     return skews
 

@@ -4,6 +4,7 @@ So one rule reads JSON Lines, indented JSON, an array of documents, documents jo
 API's envelope around a trace, and a log with traces among its lines or behind its timestamps.
 """
 
+import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -30,7 +31,7 @@ _START = re.compile(
     r'\{\s{0,200}"(resourceSpans|resource_spans|batches|traceID|processes|services)"\s{0,9}:'
 )
 _LONGEST_START = 256
-_OUR_START = '{"resourceSpans":'
+OUR_START = b'{"resourceSpans":'
 _BLANK = "\ufeff\0 \t\r\n"
 # Between documents, a line that is not a piece of JSON: a log's line, or the stump of a torn one.
 _STRAY_LINE = re.compile(r'^[ \t\r\0\ufeff]*(?:[^\s\0\ufeff{}\[\],"]|\{"\w*\r?$)', re.MULTILINE)
@@ -57,39 +58,58 @@ class _Skip(Exception):
         self.length, self.cut_off, self.too_large = length, cut_off, too_large
 
 
-class Scanner:
-    """`read(size)` gives about that much text, up to a line's end if one is near; "" at the end."""
+def _sound_line(line: bytes) -> Document | None:
+    """The usual case, a whole line of OTLP, is decoded without what the readers do not use."""
+    try:
+        is_ours = line.startswith(OUR_START) and len(line) <= MAX_LINE
+        document = decode_document(line) if is_ours else None
+    except MALFORMED:
+        return None
+    # A batch's spans may be there under an older name.
+    return document if document and all(b.scope_spans for b in document.resource_spans) else None
 
-    def __init__(self, read: Callable[[int], str], warn: Callable[[str], None]) -> None:
-        self._read, self._warn = read, warn
+
+class Scanner:
+    """`lines` are in UTF-8. They can also be several at a time, or the pieces of a long one."""
+
+    def __init__(self, lines: Iterator[bytes], warn: Callable[[str], None]) -> None:
+        self._lines, self._warn = lines, warn
+        self._to_text = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._text, self._cursor, self._line = "", 0, 1
         self.head = ""  # The start of the text, for saying what a file of another kind is.
         self.began_a_document = False
         self._damaged_lines = self._first_damaged = self._last_damaged = self._cut_line = 0
         self._judged_line = 0  # The rest of this line is no stray line of its own.
+        self._waste = 0
 
     def __iter__(self) -> Iterator[Document]:
-        waste = 0
-        while first_key := self._find_start():
-            is_otlp = first_key in ("resourceSpans", "resource_spans")
-            self._judged_line = self._line
-            if line := self._sound_line():
-                self.began_a_document, waste = True, 0
-                yield line
+        for line in self._lines:
+            if document := _sound_line(line):
+                self.began_a_document, self._waste, self._cut_line = True, 0, 0
+                self._line += 1
+                yield document
                 continue
+            self._append(line)
+            yield from self._scan()
+            if self._waste > _MAX_WASTE:
+                self._warn(f"gave up at line {self._line:,}, after too much damage in a row.")
+                return
+
+    def _scan(self) -> Iterator[Document]:
+        """To the end of a line that no document goes on from."""
+        while self._waste <= _MAX_WASTE and (first_key := self._find_start()):
+            self._judged_line = self._line
             try:
                 document = self._parse(first_key)
             except _Skip as skip:
                 self.began_a_document = True
                 self._note(skip)
                 self._cursor += 1  # A writer that was killed leaves the next batch on its line.
-                waste += max(skip.length, _CHUNK)
-                if waste > _MAX_WASTE:
-                    self._warn(f"gave up at line {self._line:,}, after too much damage in a row.")
-                    return
+                self._waste += max(skip.length, _CHUNK)
                 continue
+            is_otlp = first_key in ("resourceSpans", "resource_spans")
             if is_otlp or isinstance(document.get("batches", document.get("spans")), list):
-                self.began_a_document, waste = True, 0
+                self.began_a_document, self._waste = True, 0
                 yield document_from(document)
 
     def report_damage(self) -> None:
@@ -101,12 +121,16 @@ class Scanner:
                 f"at line {self._first_damaged:,}."
             )
 
+    def _append(self, more: bytes) -> None:
+        self._text, self._cursor = self._text[self._cursor :] + (text := self._to_text(more)), 0
+        if len(self.head) < _HEAD:
+            self.head = (self.head + text).lstrip(" \t\r\n")[:_HEAD]
+
     def _fill(self, size: int) -> bool:
-        more = self._read(size)
-        self._text = self._text[self._cursor :] + more
-        self._cursor = 0
-        if not self.head:
-            self.head = more.strip(" \t\r\n")[:_HEAD]
+        more = bytearray()
+        while len(more) < size and (line := next(self._lines, b"")):
+            more += line
+        self._append(bytes(more))
         return bool(more)
 
     def _find_start(self) -> str | None:
@@ -115,15 +139,20 @@ class Scanner:
             if start := _START.search(self._text, self._cursor):
                 self._pass_over(start.start())
                 return start[1]
+            if self._text.endswith("\n") and not self._text[-_LONGEST_START:].rstrip().endswith(
+                "{"
+            ):
+                self._pass_over(len(self._text))
+                return None
             # A start may straddle the end of what has been read.
             keep_from = max(len(self._text) - _LONGEST_START, self._cursor)
             line_start = self._text.rfind("\n", self._cursor, keep_from) + 1
             is_near = line_start and keep_from - line_start < _CHUNK
             self._pass_over(line_start if is_near else keep_from)
-            if not self._fill(_CHUNK):
+            if not self._fill(1):
                 break
         rest, _, last_line = self._text.rpartition("\n")
-        if (stump := last_line.strip(_BLANK)) and _OUR_START.startswith(stump):
+        if (stump := last_line.strip(_BLANK)) and OUR_START.decode().startswith(stump):
             self._text = rest + "\n" if _ else ""
             self._cut_line = self._line + self._text.count("\n")
             self.began_a_document = True
@@ -157,21 +186,6 @@ class Scanner:
             self._cut_line = self._line + self._text.rstrip().count("\n", self._cursor)
         else:
             self._damage(self._line)
-
-    def _sound_line(self) -> Document | None:
-        """The usual case, a whole line of OTLP, is decoded without what the readers do not use."""
-        text, start = self._text, self._cursor
-        end = text.find("\n", start) if start == 0 or text[start - 1] == "\n" else -1
-        if not 0 < end - start <= MAX_LINE or not text.startswith(_OUR_START, start):
-            return None
-        try:
-            document = decode_document(text[start:end])
-        except MALFORMED:
-            return None
-        if not all(batch.scope_spans for batch in document.resource_spans):
-            return None  # They may be there under an older name.
-        self._cursor, self._cut_line = end, 0
-        return document
 
     def _parse(self, first_key: str) -> Json:
         """Reads on until the document at the cursor is whole, and moves the cursor past it."""

@@ -4,27 +4,27 @@ The log has that row. Without the log, it is taken from the attributes of many t
 """
 
 import heapq
+import math
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import msgspec
 
 from vllm_tracing.analysis.model import Server
 from vllm_tracing.analysis.otlp import MALFORMED, Span
+from vllm_tracing.analysis.request_log import LAG_NS
 from vllm_tracing.analysis.table import TableBuilder
-from vllm_tracing.analysis.trace_rows import RawTrace, is_ordinary, rows_of
+from vllm_tracing.analysis.trace_rows import NOT_ORDINARY, RawTrace, attributes_if_ordinary, rows_of
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.request import Request
 
-# A row follows its trace by seconds. After this many other traces, it does not seem to come.
-_MOST_HELD, _AT_ONCE = 4000, 200
-# What a summary takes from the traces themselves.
-_NEEDED = re.compile(rb"vllm\.(?:crash\.|split\.|partial|core_only)").search
+_MOST_HELD, _AT_ONCE = 4000, 100  # Traces.
+_IS_NEEDED = re.compile("|".join(map(re.escape, NOT_ORDINARY)).encode()).search
 _ID = re.compile(
     rb'"%b","value":{"stringValue":("[^"\\]*(?:\\.[^"\\]*)*")}' % name_of(Request, "id").encode()
 ).search
@@ -49,6 +49,7 @@ class Skimmer:
         self._builder, self._decode, self._keep = builder, decode, keep
         self._requests: dict[str, tuple[Span, Server]] = {}
         self._children: defaultdict[str, list[tuple[Span, Server]]] = defaultdict(list)
+        self._count = 0
         self._kept: list[tuple[float, str, RawTrace]] = []
         # By the span id of each request that was skimmed: that of its core, if the row is from it.
         self.skimmed: dict[str, str | None] = {}
@@ -60,8 +61,10 @@ class Skimmer:
                 self._release(next(iter(self._children)))
         elif self._requests.setdefault(span.span_id, (span, server))[0].trace_id != span.trace_id:
             self._decode(span, server)
-        elif len(self._requests) > _MOST_HELD:
-            self._stop_waiting()
+        else:
+            self._count += 1
+            if self._count % _AT_ONCE == 0:
+                self._stop_waiting(ended_ns=span.end_time_unix_nano - LAG_NS)
 
     def on_rows(self, columns: Mapping[str, Sequence[Any]]) -> None:
         """The latest of the builder, which get the ids of their traces."""
@@ -74,7 +77,7 @@ class Skimmer:
                 continue
             # On such a node, its core may be all that shows it to be one half of a request.
             is_of_a_node = trace.server.settings.get("kv_role") in ("kv_producer", "kv_consumer")
-            if is_of_a_node or not (name := _id_of(trace.request)):
+            if is_of_a_node or not (name := _id_if_ordinary(bytes(trace.request.attributes))):
                 self._decode_all([trace])
                 continue
             ids[at], trace_ids[at], self.skimmed[span_id] = name, trace.request.trace_id, None
@@ -87,18 +90,17 @@ class Skimmer:
 
     def finish(self) -> None:
         while self._requests:
-            self._stop_waiting()
+            self._stop_waiting(ended_ns=math.inf)
         for parent_id in list(self._children):
             self._release(parent_id)
         self._decode_all([trace for _, _, trace in self._kept])
         self._kept.clear()
 
     def _take(self, span_id: str) -> RawTrace | None:
-        """None if it is no ordinary one, and has been decoded."""
+        """None if its cores are not all here, so that it has been decoded."""
         request, server = self._requests.pop(span_id)
         cores = self._children.get(span_id, ())
-        is_from_one_server = {own for _, own in cores} == {server}
-        if not is_from_one_server or _NEEDED(memoryview(request.attributes)):
+        if {own for _, own in cores} != {server}:
             self._decode(request, server)
             self._release(span_id)
             return None
@@ -112,21 +114,22 @@ class Skimmer:
                 for phase in self._children.pop(span.span_id, ()):
                     self._decode(*phase)
 
-    def _stop_waiting(self) -> None:
-        """For the rows of the oldest."""
-        ordinary = []
-        for trace in filter(None, map(self._take, list(islice(self._requests, _AT_ONCE)))):
-            if not self._keep and is_ordinary(trace):
-                ordinary.append(trace)
-            else:
-                self._decode_all([trace])
+    def _stop_waiting(self, ended_ns: float) -> None:
+        """For the rows of the oldest: those that had ended by then, or that are too many."""
+        is_full = len(self._requests) > _MOST_HELD
+        oldest = islice(self._requests.items(), 2 * _AT_ONCE)
+        late = [key for key, (span, _) in oldest if is_full or span.end_time_unix_nano < ended_ns]
+        traces = list(filter(None, map(self._take, late)))
         try:
-            self._builder.add(len(ordinary), columns := rows_of(ordinary))
-        except MALFORMED:  # Decoding finds out what is wrong with which.
-            self._decode_all(ordinary)
-        else:
-            core_ids = [trace.cores[0].span_id for trace in ordinary]
-            self.skimmed.update(zip(columns["span_id"], core_ids, strict=True))
+            found = [None if self._keep else attributes_if_ordinary(trace) for trace in traces]
+            if ordinary := list(compress(traces, found)):
+                self._builder.add(len(ordinary), rows := rows_of(ordinary, [*filter(None, found)]))
+                core_ids = [trace.cores[0].span_id for trace in ordinary]
+                self.skimmed.update(zip(rows["span_id"], core_ids, strict=True))
+            traces = [trace for trace, own in zip(traces, found, strict=True) if not own]
+        except MALFORMED:
+            pass  # Decoding finds out what is wrong with which.
+        self._decode_all(traces)
 
     def _decode_all(self, traces: Sequence[RawTrace]) -> None:
         for trace in traces:
@@ -134,8 +137,10 @@ class Skimmer:
                 self._decode(span, trace.server)
 
 
-def _id_of(request: Span) -> str | None:
+def _id_if_ordinary(attributes: bytes) -> str | None:
+    if _IS_NEEDED(attributes) or not (found := _ID(attributes)):
+        return None
     try:
-        return _decode_text(found[1]) if (found := _ID(memoryview(request.attributes))) else None
+        return _decode_text(found[1])
     except MALFORMED:
         return None

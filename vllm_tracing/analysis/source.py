@@ -5,29 +5,32 @@ import gzip
 import io
 import json
 import os
+import re
 import stat
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, AnyStr, NamedTuple
 
 from vllm_tracing.analysis import frames
 from vllm_tracing.analysis.errors import UnreadableFile
 from vllm_tracing.analysis.otlp import Document
-from vllm_tracing.analysis.scanner import Scanner
+from vllm_tracing.analysis.scanner import OUR_START, Scanner
 
 EXPECTED = (
     "Expected OTLP, as TRACE_VLLM_FILE or the Collector's file exporter writes, or a "
     "download from Grafana, Tempo or Jaeger."
 )
 
+_GZIP = b"\x1f\x8b"
+# Patterns for the start of a file.
 _OTHER_FORMATS = {
     b"\xfd7zXZ": "is compressed with xz. Pipe it in: xz -dc FILE | vllm-tracing ... -",
     b"BZh": "is compressed with bzip2. Pipe it in: bzip2 -dc FILE | vllm-tracing ... -",
     b"PK\x03\x04": "is a zip archive. Unpack it first.",
-    b"\x1f\x8b": "is compressed twice. Pipe it in: gzip -dc FILE | vllm-tracing ... -",
-    b"<!doctype html": f"is an HTML page, not a trace file. {EXPECTED}",
-    b"<!DOCTYPE html": f"is an HTML page, not a trace file. {EXPECTED}",
+    b".{257}ustar": "is a tar archive. Unpack it first.",
+    _GZIP: "is compressed twice. Pipe it in: gzip -dc FILE | vllm-tracing ... -",
+    b"(?i)<!doctype html": f"is an HTML page, not a trace file. {EXPECTED}",
 }
 # Text that gives away what a file without traces holds instead. The first match wins.
 _OTHER_CONTENT = {
@@ -41,7 +44,7 @@ _OTHER_CONTENT = {
     '"localEndpoint"': f"is in Zipkin's format. {EXPECTED}",
     '"traceID"': "looks like Jaeger's JSON, but holds no spans.",
 }
-_BROKEN = EOFError, zlib.error, gzip.BadGzipFile, frames.BadZstd
+_LONGEST_PIECE = 16 << 20  # Of a line.
 
 
 class Lines(NamedTuple):
@@ -54,19 +57,37 @@ class Lines(NamedTuple):
 Source = str | Lines  # A path, or "-" for standard input.
 
 
-class _CountingReader(io.RawIOBase):
-    """Reports the bytes read so far, as a pipe or a gzip stream has no position to ask for."""
-
-    def __init__(self, file: io.BufferedIOBase, on_bytes: Callable[[int], None]) -> None:
-        self._file, self._on_bytes = file, on_bytes
+class _Stream(io.RawIOBase):
+    def __init__(self, read_into: Callable[[Any], int]) -> None:
+        self.readinto = read_into  # type: ignore[method-assign]
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        size = self._file.readinto(buffer)
-        self._on_bytes(size)
-        return size
+
+def _decompressed(data: io.BufferedReader, warn: Callable[[str], None]) -> io.BufferedReader:
+    """It ends where the compressed data is damaged."""
+    errors: tuple[type[Exception], ...] = EOFError, zlib.error, gzip.BadGzipFile
+    if data.peek(2).startswith(_GZIP):
+        unpacked: Any = gzip.GzipFile(fileobj=data)
+    elif data.peek(4).startswith(frames.ZSTD):
+        import zstandard
+
+        unpacked = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
+        errors = (zstandard.ZstdError,)
+    else:
+        return data
+
+    def read_into(buffer: Any) -> int:
+        try:
+            return 0 if unpacked.closed else int(unpacked.readinto1(buffer))
+        except errors as problem:
+            state = "is cut off" if isinstance(problem, EOFError) else "is damaged"
+            warn(f"the compressed data {state}. Everything before that point was read.")
+            unpacked.close()
+            return 0
+
+    return io.BufferedReader(_Stream(read_into))
 
 
 def size_of(path: Source) -> int | None:
@@ -85,29 +106,25 @@ def name_of(path: Source) -> str:
     return "standard input" if path == "-" else path
 
 
-def _refuse_other_formats(head: bytes, name: str) -> None:
-    for magic, problem in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise UnreadableFile(f"{name} {problem}")
-    if head[257:262] == b"ustar":
-        raise UnreadableFile(f"{name} is a tar archive. Unpack it first.")
-
-
 @contextlib.contextmanager
-def _open(path: str, on_bytes: Callable[[int], None]) -> Iterator[Any]:
-    """Its bytes, decompressed."""
+def _open(path: str, on_bytes: Callable[[int], None]) -> Iterator[io.BufferedReader]:
+    """It reports the bytes that are read, as a pipe has no position to ask for."""
     if path == "-" and sys.stdin is None:
         raise UnreadableFile("Cannot read standard input: it is closed.")
     if path != "-" and not os.path.lexists(path) and os.path.exists(f"{path}.gz"):
         path += ".gz"  # Rotation has compressed it since the shell listed it.
-    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-        data: Any = io.BufferedReader(_CountingReader(file, on_bytes), 1 << 18)
-        if data.peek(2).startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=data)
-        elif data.peek(4).startswith(frames.ZSTD):
-            data = io.BufferedReader(frames.Unzstd(data))
-        _refuse_other_formats(data.peek(512)[:512], name_of(path))
-        yield data
+
+    def read_into(buffer: Any) -> int:
+        on_bytes(size := file.readinto(buffer))
+        return size
+
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            yield io.BufferedReader(_Stream(read_into), 1 << 18)
+    except IsADirectoryError:
+        raise UnreadableFile(f"{path} is a directory. Name the trace files in it.") from None
+    except OSError as error:
+        raise UnreadableFile(f"Cannot read {name_of(path)}: {error.strerror or error}.") from None
 
 
 def _what_it_is(head: str) -> str:
@@ -121,60 +138,43 @@ def _what_it_is(head: str) -> str:
     return f"is not a trace file. {EXPECTED}"
 
 
-def documents(
-    path: Source, on_bytes: Callable[[int], None], warn: Callable[[str], None]
-) -> Iterator[Document]:
-    """Every JSON object with spans in the file. Damage goes to `warn`, and the rest is read."""
-    name = name_of(path)
-    broken: Exception | None = None
+def _pieces(file: IO[AnyStr]) -> Iterator[AnyStr]:
+    """Lines. Where there are no lines of OTLP among them, many at a time."""
+    others = 0
+    while line := file.readline(_LONGEST_PIECE):
+        others = 0 if line[: len(OUR_START)] == OUR_START else others + 1
+        yield line if others < 100 else line + file.read(1 << 16) + file.readline(_LONGEST_PIECE)
 
-    def warn_of(problem: str) -> None:
-        warn(f"{name}: {problem}")
 
-    if isinstance(path, Lines):
-        lines = path.lines
-
-        def read_line(_size: int) -> str:
-            on_bytes(len(line := next(lines, b"")))
-            return line.decode(errors="replace")
-
-        yield from (scanner := Scanner(read_line, warn_of))
-        scanner.report_damage()
-        return
-
-    def read(size: int) -> str:
-        """Gzip data in small pieces, so that damage costs none of the text before it."""
-        nonlocal broken
-        pieces, left = [], size
-        step = 4096 if isinstance(text.buffer, gzip.GzipFile) else size
-        try:
-            while left > 0 and not broken and (piece := text.read(min(left, step))):
-                pieces.append(piece)
-                left -= len(piece)
-            if not broken:
-                pieces.append(text.readline(1 << 22))
-        except _BROKEN as problem:
-            broken = problem
-        return "".join(pieces)
-
-    scanner = Scanner(read, warn_of)
-    try:
-        with _open(path, on_bytes) as data:
-            if frames.is_framed(head := data.peek(512)):
-                yield from frames.documents_in(data, warn_of)
-            else:
-                text = io.TextIOWrapper(data, json.detect_encoding(head), "replace", "\n")
-                with text:
-                    yield from scanner
-    except _BROKEN as problem:
-        broken = problem
-    except IsADirectoryError:
-        raise UnreadableFile(f"{name} is a directory. Name the trace files in it.") from None
-    except OSError as problem:
-        raise UnreadableFile(f"Cannot read {name}: {problem.strerror or problem}.") from None
-    if broken:
-        damage = "is cut off" if isinstance(broken, EOFError) else "is damaged"
-        warn_of(f"the compressed data {damage}. Everything before that point was read.")
+def _scanned(lines: Iterator[bytes], name: str, warn: Callable[[str], None]) -> Iterator[Document]:
+    yield from (scanner := Scanner(lines, warn))
     if scanner.head and not scanner.began_a_document:
         raise UnreadableFile(f"{name} {_what_it_is(scanner.head)}")
     scanner.report_damage()
+
+
+def documents(
+    path: Source, on_bytes: Callable[[int], None], warnings: list[str]
+) -> Iterator[Document]:
+    """Every JSON object with spans in the file. Damage is a warning, and the rest is read."""
+    name = name_of(path)
+
+    def warn(problem: str) -> None:
+        warnings.append(f"{name}: {problem}")
+
+    if isinstance(path, Lines):
+        yield from _scanned(path.lines, name, warn)
+        return
+    with _open(path, on_bytes) as file:
+        data = _decompressed(file, warn)
+        head = data.peek(512)
+        for magic, problem in _OTHER_FORMATS.items():
+            if re.match(magic, head, re.DOTALL):
+                raise UnreadableFile(f"{name} {problem}")
+        if frames.is_framed(head):
+            yield from frames.documents_in(data, warn)
+        elif (encoding := json.detect_encoding(head)).startswith("utf-8"):
+            yield from _scanned(_pieces(data), name, warn)
+        else:
+            text = io.TextIOWrapper(data, encoding, "replace")
+            yield from _scanned(map(str.encode, _pieces(text)), name, warn)

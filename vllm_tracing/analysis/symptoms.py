@@ -142,8 +142,7 @@ def _endings(table: Table, outcome: str, kind: str) -> Iterator[Symptom]:
 
 
 def _of_an_engine(timeline: Timeline, arrivals_a_second: float) -> Iterator[Symptom]:
-    rows = [(s.waiting, s.slow_time, s.mean_gap) for s in timeline.seconds]
-    waiting, slow, gaps = np.array(rows, float).T
+    waiting, slow = np.array([(s.waiting, s.slow_time) for s in timeline.seconds], float).T
     times = np.array([second.start_ns for second in timeline.seconds])
 
     def edges(times: Column) -> tuple[int, int]:
@@ -158,6 +157,7 @@ def _of_an_engine(timeline: Timeline, arrivals_a_second: float) -> Iterator[Symp
     is_long = waiting > max(4 * usual, usual + 0.5 * arrivals_a_second, 0.9)
     for run in _runs(times, np.where(is_long, 1, -1), enough=8, so_far=4):
         yield Symptom("queue", *edges(times[run]), float(waiting[run].max()), usual)
+    gaps = timeline.mean_gaps()
     times, gaps = times[gaps > 0], gaps[gaps > 0]
     if gaps.size >= _ENOUGH_SECONDS:
         # Tokens come more slowly at the day's peak, which widens the spread and so the limit.

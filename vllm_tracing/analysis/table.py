@@ -150,13 +150,17 @@ def in_order(columns: dict[str, Column], rows: Column) -> Table:
     return Table(chosen)
 
 
+def _lacking(name: str) -> Any:
+    """The value of a row that came without it."""
+    if name in ("start_ns", "duration") or "ledger." in name:
+        return 0
+    kind = _KINDS.get(name, float)
+    return 1 if name == "weight" else nan if kind is float else False if kind is bool else None
+
+
 def _absent(name: str, size: int) -> Column:
     """A column that no row has. It takes no room."""
-    kind = _KINDS.get(name, float)
-    value = nan if kind is float else False if kind is bool else None
-    if name in ("start_ns", "duration") or "ledger." in name:
-        value = 0
-    return np.broadcast_to(np.array(1 if name == "weight" else value, kind), size)
+    return np.broadcast_to(np.array(_lacking(name), _KINDS.get(name, float)), size)
 
 
 class TableBuilder:
@@ -215,7 +219,7 @@ class TableBuilder:
             self._columns[name] = self._packed(name, ())
         column = self._columns[name]
         if lacking := self.size - len(column):
-            column += self._packed(name, _absent(name, 1).tolist()) * lacking
+            column += self._packed(name, [_lacking(name)]) * lacking
         return column
 
     def _column(self, name: str) -> Column:

@@ -3,7 +3,6 @@
 They are what `row_of` gives for a request that has a verdict and one core.
 """
 
-import re
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -12,9 +11,10 @@ import msgspec
 from msgspec.structs import FieldInfo
 
 from vllm_tracing.analysis.model import Server
-from vllm_tracing.analysis.otlp import Span, Value
-from vllm_tracing.schema.attributes import Seconds, name_of
+from vllm_tracing.analysis.otlp import Json, Span
+from vllm_tracing.schema.attributes import Seconds, name_of, names_in
 from vllm_tracing.schema.core import Core, Milestone
+from vllm_tracing.schema.engine import CrashMark
 from vllm_tracing.schema.request import MEDIA, Hold, Request
 from vllm_tracing.schema.request_log import COPIED_FROM_REQUEST
 from vllm_tracing.schema.verdict import Culprit, Verdict
@@ -38,7 +38,6 @@ _OF_THE_CORE = _fields(
     *("engine", "longest_gap", "preemptions", "drafted_tokens", "accepted_tokens"),
     *("miss_reason", "missed_tokens", "external_cached_tokens"),
 )
-_OF_THE_END = _fields(Milestone, "decode_done")
 _TIMES = {part: name_of(Request, "times").replace("<part>", part) for part in ("queue", "idle")}
 _TIMES["culprit_time"] = name_of(Culprit, "seconds")
 _LEDGERS = {f"{n}.": name_of(Verdict, n).partition("<")[0] for n in ("ledger", "ttft_ledger")}
@@ -46,11 +45,15 @@ _LEDGERS = {f"{n}.": name_of(Verdict, n).partition("<")[0] for n in ("ledger", "
 _Checked = msgspec.defstruct(
     "_Checked",
     [
-        *((n, list[f.type]) for n, f in (_OF_THE_REQUEST | _OF_THE_CORE | _OF_THE_END).items()),  # type: ignore[name-defined]
+        *((n, list[f.type]) for n, f in (_OF_THE_REQUEST | _OF_THE_CORE).items()),  # type: ignore[name-defined]
         ("times", dict[str, list[Seconds | None]]),
     ],
 )
-_HAS_LEDGER = re.compile(re.escape(_LEDGERS["ledger."]).encode()).search
+_CAUSE, _DECODE_DONE = name_of(Verdict, "cause"), name_of(Milestone, "decode_done")
+# A summary needs more than the row of a trace that has one of these.
+NOT_ORDINARY = frozenset(
+    [*names_in(CrashMark), *(name_of(Request, n) for n in ("split_role", "partial", "core_only"))]
+)
 
 Columns = dict[str, list[Any]]
 
@@ -62,29 +65,24 @@ class RawTrace(NamedTuple):
     phases: list[Span]
 
 
-def is_ordinary(trace: RawTrace) -> bool:
-    """It has a verdict and one core, of which no phase is missing or repeated."""
+def attributes_if_ordinary(trace: RawTrace) -> Json | None:
+    """If it has a verdict and one core, of which no phase is missing or repeated."""
     core, *others = trace.cores
     filled = sum([span.end_time_unix_nano - span.start_time_unix_nano for span in trace.phases])
-    is_filled = filled == core.end_time_unix_nano - core.start_time_unix_nano
-    return is_filled and not others and bool(_HAS_LEDGER(memoryview(trace.request.attributes)))
+    if others or filled != core.end_time_unix_nano - core.start_time_unix_nano:
+        return None
+    found = trace.request.bare_attributes()
+    return found if _CAUSE in found and found.keys().isdisjoint(NOT_ORDINARY) else None
 
 
-def _column(spans: list[dict[str, Value | None]], name: str, default: Any = None) -> list[Any]:
-    return [
-        default if v is None else v.double_value or v.int_value or v.string_value or v.bare()
-        for v in map(dict.get, spans, repeat(name))
-    ]
+def _column(spans: Sequence[Json], name: str, default: Any = None) -> list[Any]:
+    return list(map(dict.get, spans, repeat(name), repeat(default)))
 
 
-def _attributes(traces: Sequence[RawTrace]) -> Columns:
-    requests = [{p.key: p.value for p in trace.request.pairs()} for trace in traces]
-    cores = [{p.key: p.value for p in trace.cores[0].pairs()} for trace in traces]
-    ends = [{p.key: p.value for p in trace.cores[0].last_event()} for trace in traces]
-    sources = (requests, _OF_THE_REQUEST), (cores, _OF_THE_CORE), (ends, _OF_THE_END)
+def _checked_columns(requests: Sequence[Json], cores: Sequence[Json]) -> Columns:
     columns: dict[str, Any] = {
         name: _column(spans, field.encode_name, field.default)
-        for spans, fields in sources
+        for spans, fields in ((requests, _OF_THE_REQUEST), (cores, _OF_THE_CORE))
         for name, field in fields.items()
     }
     times = columns["times"] = {name: _column(requests, key) for name, key in _TIMES.items()}
@@ -98,9 +96,9 @@ def _attributes(traces: Sequence[RawTrace]) -> Columns:
     return {**checked.pop("times"), **checked}
 
 
-def rows_of(traces: Sequence[RawTrace]) -> Columns:
+def rows_of(traces: Sequence[RawTrace], attributes: Sequence[Json]) -> Columns:
     """Raises one of `otlp.MALFORMED` if a value of one of them is not as it should be."""
-    columns = _attributes(traces)
+    columns = _checked_columns(attributes, [trace.cores[0].bare_attributes() for trace in traces])
     if not all(columns["id"]) or not all(columns["outcome"]) or None in columns["preemptions"]:
         raise ValueError("an attribute is missing")
     trace_ids, span_ids, _, starts, ends = zip(*[t.request.identity() for t in traces], strict=True)
@@ -115,19 +113,19 @@ def rows_of(traces: Sequence[RawTrace]) -> Columns:
     misses = list(zip(columns.pop("miss_reason"), columns.pop("missed_tokens"), strict=True))
     for reason in {reason for reason, _ in misses if reason}:
         columns[f"missed_tokens.{reason}"] = [n or 0 if r == reason else None for r, n in misses]
-    paces = columns["per_token"], columns.pop("decode_done"), columns.pop("idle")
-    columns["per_token"] = list(map(_per_token, traces, *paces))
+    columns["per_token"] = list(map(_per_token, traces, columns["per_token"], columns.pop("idle")))
     culprits = columns["culprit_span_id"], columns["culprit_id"]
     columns["culprit_span_id"] = list(map(_culprit_span_id, traces, *culprits))
     return columns
 
 
-def _per_token(
-    trace: RawTrace, tpot: float | None, tokens: int | None, idle: float | None
-) -> float | None:
-    starts = [span.start_time_unix_nano for span in trace.phases if span.name == "vllm.decode"]
-    if tpot is not None or idle or not starts or not tokens or tokens < 2:
+def _per_token(trace: RawTrace, tpot: float | None, idle: float | None) -> float | None:
+    """As `Request.per_token`."""
+    if tpot is not None or idle:
         return tpot
+    starts = [span.start_time_unix_nano for span in trace.phases if span.name == "vllm.decode"]
+    if not starts or (tokens := int(trace.cores[0].last_event().get(_DECODE_DONE) or 0)) < 2:
+        return None
     return (trace.cores[0].end_time_unix_nano - min(starts)) / 1e9 / (tokens - 1)
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.model import Traces, gap_counts
 from vllm_tracing.replay import outcomes, recording, stretches
 from vllm_tracing.replay.jobs import CannotReplay, Job, Result
 from vllm_tracing.replay.outcomes import Outcome, Part
@@ -14,7 +14,6 @@ from vllm_tracing.replay.process import OnProgress, RunJobs
 from vllm_tracing.replay.recording import RecordedEngine
 from vllm_tracing.replay.traffic import ROUND_ROBIN, Sent, Traffic, traffic_in
 from vllm_tracing.schema.slo import Slo
-from vllm_tracing.timeline import seconds_of
 
 LOAD, REPLICAS = "load", "replicas"
 FLAGS = (
@@ -114,13 +113,11 @@ class Experiment:
         """Of the same stretches that are replayed."""
         parts = []
         for stretch in self.stretches:
-            gaps: Counter[float] = Counter()
-            for timeline in self._timelines:
-                for second in timeline.seconds if timeline.server in stretch.servers else ():
-                    if stretch.start_ns - 10**9 < second.start_ns <= stretch.end_ns:
-                        gaps.update({seconds_of(bucket): n for bucket, n in second.gaps.items()})
+            own = [each.seconds for each in self._timelines if each.server in stretch.servers]
+            since, until = stretch.start_ns - 10**9, stretch.end_ns
+            gaps = gap_counts(s for each in own for s in each if since < s.start_ns <= until)
             rows = list(map(outcomes.measured_row, stretch.requests))
-            parts.append(Part(rows, gaps, stretch.weight))
+            parts.append(Part(rows, Counter(gaps), stretch.weight))
         return self._outcome({}, parts, self.traffic.rate)
 
     def replay(

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import Counter
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from vllm_tracing.analysis.crashes import common_traits, describe, describe_traits
 from vllm_tracing.analysis.investigation import LEAST_OWED
-from vllm_tracing.analysis.model import Event, Timeline, Traces
+from vllm_tracing.analysis.model import Event, Timeline, Traces, gap_counts
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod, Periods
 from vllm_tracing.analysis.replicas import Replica, finding_of, replicas_of
@@ -20,7 +19,6 @@ from vllm_tracing.report.rows import Rows, microseconds
 from vllm_tracing.report.traffic import Traffic
 from vllm_tracing.schema.causes import CAUSES, NO_LOSS, ROUTINE, cause_named
 from vllm_tracing.schema.slo import LIMITS, Slo
-from vllm_tracing.timeline import seconds_of
 
 MOST_BLOCKS = 15_000
 _NO_TIMELINE = (
@@ -35,7 +33,7 @@ def extent_of(traces: Traces) -> tuple[int, int]:
     times = [*traces.extent()]
     for timeline in traces.timelines:
         if seconds := timeline.seconds:
-            times += seconds[0].start_ns, seconds[-1].start_ns + 10**9
+            times += seconds[0].start_ns, seconds[-1].end_ns
     return min(times), max(times)
 
 
@@ -84,9 +82,7 @@ def seconds_in_a_block(traces: Traces) -> int:
 def _timeline(timeline: Timeline, length: int, rows: Rows) -> dict[str, Any]:
     blocks = []
     for number, group in groupby(timeline.seconds, lambda s: s.start_ns // (length * 10**9)):
-        seconds, gaps = list(group), Counter[int]()
-        for second in seconds:
-            gaps.update(dict(second.gaps.items()))
+        gaps = gap_counts(seconds := list(group))
         blocks.append(
             [
                 rows.time(number * length * 10**9),
@@ -94,8 +90,8 @@ def _timeline(timeline: Timeline, length: int, rows: Rows) -> dict[str, Any]:
                 round(sum(second.waiting for second in seconds) / length, 1),
                 round(max(second.kv_usage for second in seconds), 3),
                 microseconds(max(second.slow_time for second in seconds)),
-                [microseconds(seconds_of(bucket)) for bucket in sorted(gaps)],
-                [gaps[bucket] for bucket in sorted(gaps)],
+                list(map(microseconds, gaps)),
+                list(gaps.values()),
             ]
         )
     return {"server": escape(timeline.server.name), "blocks": blocks}

@@ -1,38 +1,39 @@
 """The engines' counters, freezes and crashes, in the JSON trace event format."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from vllm_tracing.analysis.crashes import describe
-from vllm_tracing.analysis.model import Second, Server, Timeline, Traces
+from vllm_tracing.analysis.model import Server, Timeline, Traces
 from vllm_tracing.analysis.wording import escape
+from vllm_tracing.timeline import Second
 
-_SECOND = 10**9
 # Perfetto takes a thread's number to be unique across processes, and requests count up from 2.
 _FIRST_TRACK = 2**30
 
 
-def _counters(second: Second) -> dict[str, float | None]:
-    gap = second.mean_gap
+def _counters(second: Second, gap: float) -> dict[str, float]:
     return {
         "running requests": second.running,
         "waiting requests": second.waiting,
         "KV cache use (%)": 100 * second.kv_usage,
         "prefill tokens/s": second.prefill_tokens,
         "decode tokens/s": second.decode_tokens,
-        "mean ITL (ms)": None if gap is None else 1000 * gap,
+        "mean ITL (ms)": 1000 * gap,
         "slow steps (ms/s)": 1000 * second.slow_time,
     }
 
 
-def _samples(timeline: Timeline) -> Iterator[tuple[int, dict[str, float | None]]]:
+def _samples(timeline: Timeline) -> Iterator[tuple[int, dict[str, float]]]:
     """A counter keeps its value until the next one, so an idle stretch begins with zeros."""
-    for second, following in itertools.zip_longest(timeline.seconds, timeline.seconds[1:]):
-        counters = _counters(second)
+    seconds, gaps = timeline.seconds, timeline.mean_gaps().tolist()
+    for second, gap, following in itertools.zip_longest(seconds, gaps, seconds[1:]):
+        counters = _counters(second, gap)
         yield second.start_ns, counters
-        if following is None or following.start_ns > second.start_ns + _SECOND:
-            yield second.start_ns + _SECOND, dict.fromkeys(counters, 0)
+        if following is None or following.start_ns > second.end_ns:
+            yield second.end_ns, dict.fromkeys(counters, 0)
 
 
 def engine_events(traces: Traces, origin_ns: int, first_process: int) -> Iterator[dict[str, Any]]:
@@ -49,7 +50,7 @@ def engine_events(traces: Traces, origin_ns: int, first_process: int) -> Iterato
         for time_ns, counters in _samples(timeline):
             at = {"ph": "C", "pid": pid, "ts": (time_ns - origin_ns) // 1000}
             for name, value in counters.items():
-                if value is not None:
+                if not math.isnan(value):
                     yield at | {"name": name, "args": {"value": round(value, 2)}}
     # A freeze can end in a crash, and Perfetto drops slices that overlap, so each has a track.
     for track, event in enumerate(events, _FIRST_TRACK):
