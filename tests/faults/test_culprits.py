@@ -85,7 +85,7 @@ def test_a_culprit_that_cannot_be_exported_is_named_without_a_link(file, decisio
 
 
 def test_status_sums_each_tenants_requests(file):
-    with running_rig(TRACE_VLLM_FILE=file) as rig:
+    with running_rig(TRACE_VLLM_FILE=file, TRACE_VLLM_TENANT="user") as rig:
         for tenant, step_ms in (("chat", 10), ("batch", 50), ("chat", 10)):
             request = rig.arrive()
             rig.script.step(prefill={request: request.prompt}, ms=step_ms)

@@ -25,7 +25,10 @@ def serve(rig, tenant, tokens):
 def test_a_heavy_latecomer_gets_a_label_and_no_tenant_passes_for_the_rest(capfd):
     small = ["other", "(other)", *(f"small-{number}" for number in range(600))]
     with Receiver() as receiver:
-        variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.grpc_endpoint}
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.grpc_endpoint,
+            "TRACE_VLLM_TENANT": "user",
+        }
         with running_rig(OTEL_METRIC_EXPORT_INTERVAL=200, **variables) as rig:
             for tenant in small:
                 serve(rig, tenant, tokens=2)

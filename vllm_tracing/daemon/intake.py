@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from time import monotonic_ns
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from vllm_tracing.transport.commands import Command, Heartbeat
 from vllm_tracing.transport.listener import Listener, Peer
 from vllm_tracing.transport.spool import Spool
 
+_RECORDS_AT_ONCE = 128  # Between these, the loop can attend to the sockets.
 _REPAIR_EVERY = SECOND // 4
 _OVERLOADED_AT, _ACCEPTS_AGAIN_AT = 0.5, 0.75  # Shares of the spool.
 # Waiting for a slow destination also delays the metrics and every other destination.
@@ -161,9 +163,12 @@ class Intake:
         self.clock = self.spool.oldest.arrived if self.spool else self._read_at
         while self.spool and self.spool.oldest.arrived == self.clock:
             (sender, _), data = self.spool.take()
-            records = list(self.decoder.decode(data))
-            yield sender, records if data else None
-            sender.ended += frames.count_ends(records)
+            if not data:
+                yield sender, None
+            decoded = iter(self.decoder.decode(data))
+            while records := list(islice(decoded, _RECORDS_AT_ONCE)):
+                yield sender, records
+                sender.ended += frames.count_ends(records)
 
     def _arrived(self, peer: Peer, data: bytes, now: int) -> None:
         urgent = list(frames.urgent_records(data))

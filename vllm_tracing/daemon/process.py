@@ -119,14 +119,15 @@ class ExportProcess:
         while not intake.is_over:
             for sender, records in intake.take():
                 self._feed(sender, records)
+                self._attend_if_due()
             self._publisher.analyse()
             with guard.guarded("the join's timers"):
                 self._table.tick(intake.clock, hurry_before=self._flushes.hurry_before)
             self._publisher.publish()
-            if not intake.spool:
+            if intake.spool:
+                self._attend_if_due()
+            else:
                 self._rest()
-            elif monotonic_ns() >= self._attend_at:
-                self._attend()
 
     def finish(self) -> None:
         clock = self._intake.clock
@@ -157,6 +158,10 @@ class ExportProcess:
             return
         self._attend()
 
+    def _attend_if_due(self) -> None:
+        if monotonic_ns() >= self._attend_at:
+            self._attend()
+
     def _attend(self, wait: float = 0) -> None:
         """What cannot wait for the join: emptying the sockets, timers, and answers to commands."""
         self._publisher.publish()  # The parts take all that has left the join for published.
@@ -185,8 +190,6 @@ class ExportProcess:
             if kind in _FOR_THE_PARTS:
                 publisher.publish()
                 self._parts.tell(Part.on_record, sender, record)
-            if monotonic_ns() >= self._attend_at:
-                self._attend()
 
     def _on_journey(self, journey: Journey) -> None:
         """Waiting here keeps memory flat when one record ends a whole batch, as a stop does."""
@@ -197,5 +200,4 @@ class ExportProcess:
             self._waits_for_room = self._intake.can_wait
         # One that is too slow for good must shed its own queue, and not keep all else late.
         self._waits_for_room |= has_room
-        if monotonic_ns() >= self._attend_at:
-            self._attend()
+        self._attend_if_due()

@@ -93,6 +93,8 @@ class Publisher(Part):
 
     def analyse(self) -> None:
         """All that reads the engines' histories, so call it before those move on."""
+        if not self.ended:
+            return
         journeys, self.ended = self.ended, []
         site, summarizer, wall = "the analysis of a request", self._summarizer, wall_offset()
         summaries = guard.each(site, lambda journey: summarizer.outline(journey, wall), journeys)
@@ -101,7 +103,8 @@ class Publisher(Part):
             _Draft(each, each.key[REQUEST_SPAN_ID], each.key[DECISION], _failed(each))
             for each in summaries
         ]
-        guard.each(site, self._tenants.add, summaries)
+        if self._tenants.has_source:
+            guard.each(site, self._tenants.add, summaries)
 
     def publish(self) -> None:
         if not self._events:
@@ -208,8 +211,9 @@ class Publisher(Part):
 
 
 def _failed(summary: Summary) -> bool:
-    results = [summary.result] if summary.request else [c.result for c in summary.cores]
-    return any(result.ending is not None and result.ending.is_failure for result in results)
+    if summary.request is None:
+        return any(core.result.ending and core.result.ending.is_failure for core in summary.cores)
+    return summary.result.ending is not None and summary.result.ending.is_failure
 
 
 def _without_links_to(span_ids: set[str], spans: list[Span]) -> list[Span]:

@@ -1,6 +1,7 @@
 """Writes the request log, from which the tools take their figures at any sampling ratio."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -31,6 +32,7 @@ _WRITE_EVERY = 10 * SECOND
 _MOST_ENTRIES = 1000
 _TEXTS = {field: name_of(Request, field) for field in ("tenant", "model", "lora", "route")}
 _TEXTS["culprit_tenant"] = name_of(Culprit, "tenant")
+_copied = attrgetter(*COPIED_FROM_CORE)
 
 
 class RequestLog(Part):
@@ -86,12 +88,14 @@ class RequestLog(Part):
 
 
 def _row(request: Request, summary: Summary) -> Row:
-    cores = summary.written_cores
-    written = [core.span for core in cores]
-    followed = [n for n, core in enumerate(written) if core.followed or len(cores) == 1]
-    row = row_of(request, written, written[followed[-1]] if followed else None)
-    row.cores = [_core_row(core, summary.start) for core in cores]
-    row.per_token = request.tpot
+    spans, cores, main = [], [], None
+    for core in summary.written_cores:
+        spans.append(core.span)
+        cores.append(_core_row(core, summary.start))
+        if core.span.followed or len(summary.cores) == 1:
+            main = core.span
+    row = row_of(request, spans, main)
+    row.cores, row.per_token = cores, request.tpot
     return row
 
 
@@ -109,7 +113,7 @@ def _core_row(summary: CoreSummary, origin: int) -> CoreRow:
         last.prefill_total,
         last.decode_done,
         last.finish_status,
-        *[getattr(summary.span, name) for name in COPIED_FROM_CORE],
+        *_copied(summary.span),
     )
 
 
@@ -130,8 +134,9 @@ def log_span(rows: Sequence[Row], rows_before: int | None) -> Span:
 
 def _text(column: Sequence[Any]) -> str:
     """To the microsecond."""
-    values = [round(value * 1e6) / 1e6 if type(value) is float else value for value in column]
+    if float in set(map(type, column)):
+        column = [value and round(value * 1e6) / 1e6 for value in column]
     try:
-        return msgspec.json.encode(values).decode()
+        return msgspec.json.encode(column).decode()
     except UnicodeError:  # A client's text can hold half of a surrogate pair.
-        return msgspec.json.encode(exportable(msgspec.to_builtins(values))).decode()
+        return msgspec.json.encode(exportable(msgspec.to_builtins(column))).decode()

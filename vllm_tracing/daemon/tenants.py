@@ -10,6 +10,7 @@ from vllm_tracing.daemon.export.metrics.tenant_labels import OTHER_TENANTS, labe
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.daemon.part import Hub, Part
+from vllm_tracing.schema import settings
 from vllm_tracing.schema.advice import slot_limit
 
 WINDOW, _SLOT = 300 * SECOND, 15 * SECOND
@@ -38,7 +39,7 @@ class Tenants(Part):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._slots: deque[tuple[int, dict[str | None, _Use]]] = deque(maxlen=WINDOW // _SLOT)
-        self._any_named = False
+        self._any_named, self.has_source = False, bool(settings.TENANT.get())
 
     def add(self, summary: Summary) -> None:
         request = summary.request

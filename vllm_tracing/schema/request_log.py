@@ -1,6 +1,7 @@
 """The request log: one compact row for every request, whether or not its trace is exported."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -124,16 +125,16 @@ _FIELDS = Row.__struct_fields__
 COPIED_FROM_REQUEST = _FIELDS[_FIELDS.index("tenant") : _FIELDS.index("per_token")]
 FAMILIES = ("ledger", "ttft_ledger", "missed_tokens")
 ARRIVAL = "arrival"  # Takes the place of `start_ns`: microseconds after the span's start.
+_copied, _media = attrgetter(*COPIED_FROM_REQUEST), attrgetter(*MEDIA)
 
 
 def row_of(request: Request, cores: Sequence[Core], main: Core | None) -> Row:
     """All but what the phases tell. `main` is the core that the request's own times follow."""
-    copied = [getattr(request, name) for name in COPIED_FROM_REQUEST]
-    row = Row(request.start_ns, request.seconds, request.span_id, *copied)
+    row = Row(request.start_ns, request.seconds, request.span_id, *_copied(request))
     verdict, held = request.verdict or _NO_VERDICT, request.held
     row.queue, row.engine = request.times.get("queue"), main.engine if main else None
     row.held_by_api = held.seconds if held and (held.by, held.at) == ("api_busy", "gap") else None
-    row.media = sum([getattr(request, kind) or 0 for kind in MEDIA]) or None
+    row.media = sum(filter(None, _media(request))) or None
     row.cause, row.ttft_cause, row.unusual = verdict.cause, verdict.ttft_cause, verdict.unusual
     row.ledger, row.ttft_ledger = verdict.ledger, verdict.ttft_ledger
     row.device_time, row.delayed_others = verdict.device_time, verdict.delayed_others
