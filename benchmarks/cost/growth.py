@@ -1,6 +1,6 @@
 """The export process's memory over 200,000 made-up requests, as fast as it takes them.
 
-Its bounded histories take 16,384 steps to fill, which is longer than the live soak lasts.
+Its histories are full or allocated by the first checkpoint, as in the live soak.
 """
 
 import os
@@ -14,9 +14,9 @@ from benchmarks.cost.sink import Sink
 from vllm_tracing.schema import settings
 from vllm_tracing.transport.sender import sender
 
-ARRIVALS, CHECKPOINTS, WARM_UP = 5, 20, 8  # Requests a step; the last two count checkpoints.
+ARRIVALS, CHECKPOINTS = 5, 20  # The first is requests a step.
 STEPS_BETWEEN_FLUSHES = 250
-FLAT_MB = 2
+FLAT_MB = 5
 
 
 def _megabytes(pid: int) -> float:
@@ -46,10 +46,8 @@ def main() -> None:
         vllm_tracing.flush(120)
         sink.expect("ours", traffic.made)
         sender.stop()
-    growth = max(sizes[WARM_UP:]) - max(sizes[:WARM_UP])
-    common.target(
-        f"under {FLAT_MB} MB more after the warm-up", f"{growth:.1f} MB", growth < FLAT_MB
-    )
+    growth = max(sizes) - sizes[0]
+    common.target(f"under {FLAT_MB} MB more than at first", f"{growth:.1f} MB", growth < FLAT_MB)
 
 
 if __name__ == "__main__":

@@ -84,10 +84,13 @@ def _start_process(listener: int, path: str, origin: str, environment: Mapping[s
     subprocess.run(
         # -S keeps out other tracers' sitecustomize, which would trace our own exports.
         [sys.executable, "-S", "-c", _BOOT, "vllm-tracing-export", str(listener), path, origin],
-        # numpy would start a thread for each core, for matrices that need none.
         env={
             **environment,
+            # numpy would start a thread for each core, for matrices that need none.
             "OPENBLAS_NUM_THREADS": "1",
+            # glibc would keep what each burst took: in a heap for each thread, large buffers too.
+            "MALLOC_ARENA_MAX": "1",
+            "MALLOC_MMAP_THRESHOLD_": str(128 << 10),
             _PATH: os.pathsep.join([*search_path, home]),
         },
         stdin=subprocess.DEVNULL,
