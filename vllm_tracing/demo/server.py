@@ -2,53 +2,64 @@
 
 import contextlib
 import ctypes
+import fcntl
+import importlib.util
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_tracing import simulator
-from vllm_tracing.demo import traffic as demo_traffic
-from vllm_tracing.demo.client import HOST, TENANT_HEADER, DemoError, fetch
-from vllm_tracing.demo.output import DUMPS
+from vllm_tracing.demo import output, traffic
+from vllm_tracing.demo.client import TENANT_HEADER, DemoError, fetch
 from vllm_tracing.schema import settings
 
 _STOP_SECONDS = 20.0
 # The export process leaves within 5 s of the server.
-_EXPORT_SECONDS = 8.0
+_EXPORT_SECONDS = 8
 _PR_SET_PDEATHSIG = 1
 
 # What the log says as each stage of the start begins.
-_STAGES = (
-    ("non-default args", "fetching the model's configuration and tokenizer"),
-    ("Resolved architecture", "starting the engine core"),
-    ("Initializing a V1 LLM engine", "setting up the engine"),
-    ("Supported tasks", "starting the HTTP server"),
-)
-# The warnings that the demo brings about itself.
-_EXPECTED = re.compile(f"{re.escape(simulator.NOTICE)}|Engine 0 ")
+_STAGES = {
+    "": "importing vLLM",
+    "non-default args": "fetching the model's configuration and tokenizer",
+    "Resolved architecture": "starting the engine core",
+    "Initializing a V1 LLM engine": "setting up the engine",
+    "Supported tasks": "starting the HTTP server",
+}
+# Ours, apart from those that the demo brings about itself.
+_WARNING = re.compile(rf"WARNING \[vllm-tracing\] (?!{re.escape(simulator.NOTICE)}|Engine 0 )(.*)")
 _DOWNLOAD_FAILED = re.compile(
     "LocalEntryNotFoundError|OfflineModeIsEnabled|RepositoryNotFoundError|HfHubHTTPError"
     "|couldn't connect to|Invalid repository ID|Can't load the config|Can't load tokenizer"
 )
 
 
-def _environment(trace_file: Path) -> dict[str, str]:
+def check_set_up() -> None:
+    if variable := settings.switched_off_by():
+        raise DemoError(f"{variable} switches tracing off. Unset it to run the demo.")
+    if importlib.util.find_spec("vllm") is None:
+        raise DemoError(
+            "The demo runs a real vLLM server, which needs no GPU, and vLLM is not installed. "
+            f"Run: {shlex.quote(sys.executable)} -m pip install vllm"
+        )
+
+
+def _environment(directory: Path) -> dict[str, str]:
     environment = {
         # At the usual 60 s a dashboard would get a single point.
         "OTEL_METRIC_EXPORT_INTERVAL": "2000",
-        settings.SLO.variable: demo_traffic.SLO,
+        settings.SLO.variable: traffic.SLO,
         **os.environ,
-        **simulator.environment(step_ms=demo_traffic.STEP_MS, token_us=demo_traffic.TOKEN_US),
-        settings.FILE.variable: str(trace_file),
-        settings.DUMP_DIR.variable: str(trace_file.with_name(DUMPS)),
+        **simulator.environment(step_ms=traffic.STEP_MS, token_us=traffic.TOKEN_US),
+        settings.FILE.variable: str(directory / output.TRACES),
+        settings.DUMP_DIR.variable: str(directory / output.DUMPS),
         "TRACE_VLLM_TENANT": f"header:{TENANT_HEADER}",
         "PYTHONUNBUFFERED": "1",
     }
@@ -62,59 +73,60 @@ def _command(port: int) -> list[str]:
     script = Path(sys.executable).with_name("vllm")
     vllm = [str(script)] if script.exists() else [sys.executable, "-m", "vllm.entrypoints.cli.main"]
     launcher = [sys.executable, "-m", "vllm_tracing.cli.launcher"]
-    options = [*simulator.SERVE_ARGS, "--port", str(port), *demo_traffic.SERVE_ARGS]
+    options = [*simulator.SERVE_ARGS, "--port", str(port), *traffic.SERVE_ARGS]
     return [*launcher, *vllm, "serve", simulator.MODEL, *options]
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
-
-
 class Server:
-    def __init__(self, trace_file: Path, log_file: Path) -> None:
-        self.port = _free_port()
-        self.warnings: list[str] = []
-        self._stage = "importing vLLM"
-        self._log_file = log_file
-        self._tail: deque[str] = deque(maxlen=15)
-        self._download_failed = False
+    def __init__(self, directory: Path) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url, self._log_file = f"http://127.0.0.1:{port}", directory / output.LOG
         prctl = getattr(ctypes.CDLL(None), "prctl", None)
-        self._process = subprocess.Popen(
-            _command(self.port),
-            env=_environment(trace_file),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            # A session of its own lets us signal all its processes at once. The kernel signals it
-            # for us if the demo is killed.
-            start_new_session=True,
-            preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
-        )
-        self._reader = threading.Thread(target=self._read_log, daemon=True)
-        self._reader.start()
+        with self._log_file.open("ab") as log:
+            # The lock lasts until the last process that writes to this log has ended.
+            fcntl.flock(log, fcntl.LOCK_EX)
+            self._process = subprocess.Popen(
+                _command(port),
+                env=_environment(directory.absolute()),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # A session of its own lets us signal all its processes at once. The kernel signals
+                # it for us if the demo is killed.
+                start_new_session=True,
+                preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
+            )
 
-    def wait_until_ready(self, timeout: float, show: Callable[[str], None]) -> None:
+    @property
+    def log(self) -> str:
+        return self._log_file.read_text(errors="replace")
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(_WARNING.findall(self.log)))
+
+    def starting(self, timeout: float) -> Iterator[str]:
+        """Says again and again what it is doing, until it is ready."""
         deadline = time.monotonic() + timeout
-        while self._process.poll() is None:
-            show(self._stage)
-            with contextlib.suppress(OSError):
-                fetch(self.port, "/health")
-                return
+        while fetch(f"{self.url}/health") is None:
+            code, log = self._process.poll(), self.log
+            *_, stage = (stage for sign, stage in _STAGES.items() if sign in log)
+            if code is not None and _DOWNLOAD_FAILED.search(log):
+                raise DemoError(
+                    f"vLLM could not download the configuration and tokenizer of {simulator.MODEL} "
+                    "(no weights are needed). Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
+                )
+            if code is not None:
+                raise DemoError(f"vLLM exited with code {code} while {stage}.")
             if time.monotonic() > deadline:
                 raise DemoError(
-                    f"vLLM was not ready after {timeout:g} s, while {self._stage}. "
+                    f"vLLM was not ready after {timeout:g} s, while {stage}. "
                     "--start-timeout gives it longer."
                 )
+            yield stage
             time.sleep(0.25)
-        self._reader.join(_EXPORT_SECONDS)
-        if self._download_failed:
-            raise DemoError(
-                f"vLLM could not download the configuration and tokenizer of {simulator.MODEL} "
-                "(no weights are needed). Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
-            )
-        raise DemoError(f"vLLM exited with code {self._process.returncode} while {self._stage}.")
 
     def stop(self) -> None:
         """Also waits for the export process, which holds the log open until its last span."""
@@ -126,22 +138,8 @@ class Server:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-        self._reader.join(_EXPORT_SECONDS)
-
-    def log_tail(self) -> str:
-        lines = "".join(f"\n  {line[:300]}" for line in list(self._tail))
-        return f"\nThe end of {self._log_file}:{lines}" if lines else ""
-
-    def _read_log(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as output, self._log_file.open("wb", buffering=0) as log:
-            for data in output:
-                with contextlib.suppress(OSError):  # A full disk must not block the server.
-                    log.write(data)
-                line = data.decode(errors="replace").rstrip()
-                self._tail.append(line)
-                self._stage = next((stage for sign, stage in _STAGES if sign in line), self._stage)
-                self._download_failed |= bool(_DOWNLOAD_FAILED.search(line))
-                _, ours, warning = line.partition("WARNING [vllm-tracing] ")
-                if ours and not _EXPECTED.match(warning) and warning not in self.warnings:
-                    self.warnings.append(warning)
+        with self._log_file.open() as log:
+            for _ in range(10 * _EXPORT_SECONDS):
+                with contextlib.suppress(BlockingIOError):
+                    return fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                time.sleep(0.1)

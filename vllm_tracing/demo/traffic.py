@@ -5,13 +5,12 @@ then confirmed without the tracer, and staged again if a busy machine upset it.
 """
 
 import re
-import secrets
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vllm_tracing import simulator
-from vllm_tracing.demo.client import Call, Caller, DemoError, fetch
+from vllm_tracing.demo.client import Call, DemoError, fetch
 
 STEP_MS = 10.0
 TOKEN_US = 100.0
@@ -39,9 +38,9 @@ _WORDS = "red blue green black white sun moon star rain snow wind fire tree leaf
 
 
 class Traffic:
-    def __init__(self, port: int) -> None:
+    def __init__(self, url: str) -> None:
         self.calls: list[Call] = []
-        self._port = port
+        self._url = url
         self._words = iter(_WORDS)
         self._suffix = ""
 
@@ -63,19 +62,18 @@ class Traffic:
         prompt = f" {next(self._words)}" * prompt_tokens
         return self._send(name, prompt=prompt, max_tokens=max_tokens, **options)
 
-    def _send(self, name: str, tenant: str = "chat", **fields: Any) -> Call:
-        options = {key: fields.pop(key, None) for key in ("caller", "hang_up_after")}
-        if fields.get("stream"):
-            fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-        body = {"model": simulator.MODEL, **fields}
-        self.calls.append(Call(self._port, name + self._suffix, body, tenant=tenant, **options))
+    def _send(self, name: str, **options: Any) -> Call:
+        self.calls.append(Call(self._url, name + self._suffix, model=simulator.MODEL, **options))
         return self.calls[-1]
 
+    def shown_in(self, scene: "Scene") -> Call:
+        """The call that the scene is about, from its last attempt."""
+        return [call for call in self.calls if call.name.startswith(scene.shows)][-1]
+
     def metrics(self) -> str:
-        try:
-            return fetch(self._port, "/metrics")
-        except OSError as error:
-            raise DemoError(f"vLLM stopped answering: {error}") from None
+        if (text := fetch(f"{self._url}/metrics")) is None:
+            raise DemoError("vLLM stopped answering.")
+        return text
 
     def metric(self, name: str) -> float:
         values = re.findall(rf"^vllm:{name}(?:\{{.*\}})? (\S+)$", self.metrics(), re.MULTILINE)
@@ -87,8 +85,7 @@ def _plain(traffic: Traffic) -> bool:
 
 
 def _with_parent(traffic: Traffic) -> bool:
-    caller = Caller(trace_id=secrets.token_hex(16), span_id=secrets.token_hex(8))
-    return traffic.chat("with-parent", "Count for me.", 20, caller=caller).end().status == 200
+    return traffic.chat("with-parent", "Count for me.", 20, has_parent=True).end().status == 200
 
 
 def _cache_hit(traffic: Traffic) -> bool:
@@ -121,9 +118,10 @@ def _too_long(traffic: Traffic) -> bool:
 
 
 def _stall(traffic: Traffic) -> bool:
-    victim = traffic.chat("stalled-stream", "Count steadily.", 150, stream=True).first_token()
+    victim = traffic.chat("stalled-stream", "Count steadily.", 150, stream=True).begin()
     culprit = traffic.complete("long-prompt", LONG_PROMPT, 4, tenant="documents").end()
-    return victim.end().ended_at > culprit.ended_at and culprit.status == 200
+    was_streaming = not victim.has_ended
+    return victim.end().status == culprit.status == 200 and was_streaming
 
 
 def _queue(traffic: Traffic) -> bool:
@@ -132,7 +130,7 @@ def _queue(traffic: Traffic) -> bool:
         for slot in range(1, SLOTS + 1)
     ]
     for holder in holders:
-        holder.first_token()
+        holder.begin()
     queued = traffic.chat("queued", "Count, when you are free.", 20, stream=True)
     seen_waiting = False
     while not (seen_waiting or queued.has_begun):
@@ -146,7 +144,7 @@ def _queue(traffic: Traffic) -> bool:
 def _preemption(traffic: Traffic) -> bool:
     before = traffic.metric("num_preemptions_total")
     # Both prompts fit. As the answers grow the cache fills, and vLLM evicts the later request.
-    first = traffic.complete("kv-hog", 3400, 400, stream=True, tenant="agents").first_token()
+    first = traffic.complete("kv-hog", 3400, 400, stream=True, tenant="agents").begin()
     second = traffic.complete("preempted", 3000, 260, stream=True)
     first.end()
     second.end()
@@ -156,7 +154,7 @@ def _preemption(traffic: Traffic) -> bool:
 def _freeze(traffic: Traffic) -> bool:
     orders = {"sim_freeze_after": 10, "sim_freeze_seconds": FREEZE_SECONDS}
     call = traffic.chat("frozen-stream", "Count to thirty.", 30, stream=True, vllm_xargs=orders)
-    return call.end().ended_at - call.sent_at > FREEZE_SECONDS
+    return call.end().seconds > FREEZE_SECONDS
 
 
 class Scene(NamedTuple):
