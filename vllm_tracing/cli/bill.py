@@ -41,7 +41,7 @@ def cost_lines(costs: Costs, by: str | None, terminal: Terminal) -> list[str]:
     header = ("Cost", "Share", "Tokens in", "Tokens out", "A million", "A million out")
     lines += terminal.table((terminal.text(by or "tenant", 18), *header), rows, "<>>>>>>")
     lines[-1:-1] = terminal.more(costs.omitted)
-    return lines + [line for note in costs.notes for line in terminal.wrap(note, "yellow")]
+    return lines + terminal.wrap(costs.notes, "yellow")
 
 
 def cost_json(costs: Costs, by: str | None) -> Json:

@@ -26,13 +26,12 @@ from vllm_tracing.cli.report import write_report
 from vllm_tracing.cli.slo import chosen_slo, headline
 from vllm_tracing.cli.terminal import Progress, Terminal, warn
 from vllm_tracing.cli.trace_files import load
-from vllm_tracing.cli.waterfall import outcome_text, waterfall
+from vllm_tracing.cli.waterfall import cause_text, outcome_text, waterfall
 from vllm_tracing.demo import output
 from vllm_tracing.demo.client import DemoError
 from vllm_tracing.demo.server import Server, check_set_up
 from vllm_tracing.demo.traffic import ATTEMPTS, SCENES, STEP_MS, TOKEN_US, Scene, Traffic
 from vllm_tracing.schema import parsers, settings
-from vllm_tracing.schema.causes import cause_named
 
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 _SIMULATED = (
@@ -154,9 +153,9 @@ def _scenes(
             if event.kind == "freeze" and request.start_ns <= event.start_ns <= request.end_ns:
                 text = f"The tracer reported this while it lasted. {describe(event)}"
                 lines += ["", *terminal.wrap(text)]
-        cause, culprit = cause_named(request.verdict.cause or "").label, _culprit_of(request)
-        lost = duration(request.verdict.lost)
-        culprits.append([terminal.text(request.id), lost, cause, terminal.text(culprit)])
+        lost, cause = duration(request.verdict.lost), cause_text(request.verdict.cause, terminal)
+        culprit = terminal.text(_culprit_of(request))
+        culprits.append([terminal.text(request.id), lost, cause, culprit])
     header = ("Request", "Lost", "Main cause", "Culprit")
     return {
         "Everyday requests": terminal.table((), everyday, "<<><"),

@@ -26,6 +26,5 @@ def event_lines(found: Investigation, terminal: Terminal, top: int) -> list[str]
         for frame in where_it_stood(event):
             lines.append("      " + terminal.paint(terminal.text(frame, terminal.width - 6), "dim"))
     if found.crash_traits is not None:
-        for sentence in describe_traits(found.crash_traits, traces):
-            lines += terminal.wrap(sentence, "bold")
+        lines += terminal.wrap(describe_traits(found.crash_traits, traces), "bold")
     return lines

@@ -75,49 +75,43 @@ def _refusing(path: str) -> Iterator[None]:
 def check(path: str, kind: Kind) -> None:
     """Refuses now what would otherwise fail, or do harm, after a long read."""
     with _refusing(path):
-        _check(path, kind)
+        if os.path.isdir(path) or path.endswith(os.sep):
+            raise IsADirectoryError("it is a directory")
+        if path == STDOUT or is_stream(path):
+            return
+        if not os.path.isdir(os.path.dirname(os.path.realpath(path))):
+            raise FileNotFoundError("its directory does not exist")
+        if os.path.exists(path) and os.path.getsize(path):
+            with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error):
+                with _open(path, "rb") as file:
+                    if kind.is_in(file):
+                        return
+            raise FileExistsError(f"it exists, and is not an earlier {kind.name}")
 
 
 def write(path: str, kind: Kind, chunks: Iterable[bytes]) -> None:
     """If it fails, an earlier file of that name is as it was. `.gz` compresses."""
+    check(path, kind)
     with _refusing(path):
-        _check(path, kind)
-        _write(path, chunks)
+        if path == STDOUT:
+            sys.stdout.buffer.writelines(chunks)
+        elif is_stream(path):
+            with open(path, "ab") as stream:
+                stream.writelines(chunks)
+        else:
+            _replace(path, chunks)
 
 
-def _check(path: str, kind: Kind) -> None:
-    if os.path.isdir(path) or path.endswith(os.sep):
-        raise IsADirectoryError("it is a directory")
-    if path == STDOUT or is_stream(path):
-        return
-    if not os.path.isdir(os.path.dirname(os.path.realpath(path))):
-        raise FileNotFoundError("its directory does not exist")
-    if os.path.exists(path) and os.path.getsize(path):
-        with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error):
-            with _opener(path)(path, "rb") as file:
-                if kind.is_in(file):
-                    return
-        raise FileExistsError(f"it exists, and is not an earlier {kind.name}")
+def _replace(path: str, chunks: Iterable[bytes]) -> None:
+    target = os.path.realpath(path)
+    # The draft has the name that was given, which gzip stores.
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=os.path.dirname(target)) as private:
+        draft = os.path.join(private, os.path.basename(path))
+        os.close(os.open(draft, os.O_CREAT, 0o600))
+        with _open(draft, "wb") as file:
+            file.writelines(chunks)
+        os.replace(draft, target)
 
 
-def _write(path: str, chunks: Iterable[bytes]) -> None:
-    if path == STDOUT:
-        sys.stdout.buffer.writelines(chunks)
-    elif is_stream(path):
-        with open(path, "ab") as stream:
-            stream.writelines(chunks)
-    else:
-        target = os.path.realpath(path)
-        # The draft has the final name, which gzip stores.
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=os.path.dirname(target)) as private:
-            draft = os.path.join(private, os.path.basename(target))
-            os.close(os.open(draft, os.O_CREAT, 0o600))
-            with _opener(path)(draft, "wb") as file:
-                file.writelines(chunks)
-            os.replace(draft, target)
-
-
-def _opener(path: str) -> Callable[[str, str], Any]:
-    if path.endswith(".gz"):
-        return lambda name, mode: gzip.open(name, mode, compresslevel=6)
-    return open
+def _open(path: str, mode: str) -> Any:
+    return gzip.open(path, mode, compresslevel=6) if path.endswith(".gz") else open(path, mode)

@@ -15,9 +15,9 @@ from vllm_tracing.cli.engine_events import event_lines
 from vllm_tracing.cli.replica_table import replica_lines
 from vllm_tracing.cli.side_by_side import comparison_sections, group_tables
 from vllm_tracing.cli.slo import slo_lines
-from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal
-from vllm_tracing.cli.waterfall import outcome_text
-from vllm_tracing.schema.causes import NO_LOSS, cause_named
+from vllm_tracing.cli.terminal import Terminal
+from vllm_tracing.cli.waterfall import cause_row, cause_text, outcome_text
+from vllm_tracing.schema.causes import NO_LOSS
 
 
 def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str]:
@@ -74,9 +74,7 @@ def _header(found: Investigation, terminal: Terminal) -> list[str]:
         notes += (
             rest.warnings if rest else ["No request lies outside this period to compare it with."]
         )
-    for note in notes:
-        lines += terminal.wrap(note, "yellow")
-    return lines
+    return lines + terminal.wrap(notes, "yellow")
 
 
 def _bad_periods(found: Investigation, terminal: Terminal, top: int) -> list[str]:
@@ -96,8 +94,7 @@ def _bad_periods(found: Investigation, terminal: Terminal, top: int) -> list[str
         title = terminal.paint(terminal.text(title_of(period)), "red", "bold")
         lines.append(f"  {when} ({duration(period.seconds)}){terminal.text(server)}  {title}")
         lines += terminal.wrap(f"{what_happened(period)} {why(period)}", indent="    ")
-    if len(periods) > len(worst):
-        lines.append(f"  and {len(periods) - len(worst):,} milder ones (--top)")
+    lines += terminal.more(len(periods) - len(worst), "milder ones")
     if not found.period:
         times = clock(worst[0].start_ns, with_date=with_date), _end(worst[0], with_date)
         since, until = (f"'{time}'" if with_date else time for time in times)
@@ -123,15 +120,9 @@ def _latency(figures: Figures, terminal: Terminal) -> list[str]:
 
 
 def cause_lines(figures: Figures, terminal: Terminal) -> list[str]:
-    width = min(max(terminal.width - 70, 6), 30)
     rows = [
-        [
-            terminal.text(cause_named(cause).label, 26),
-            duration(seconds),
-            percent(share),
-            terminal.bar(share, width, PHASE_STYLES.get(cause_named(cause).phase, "cyan")),
-            f"{requests:,}" if requests and cause not in NO_LOSS else "",
-        ]
+        cause_row(cause, seconds, share, terminal)
+        + [f"{requests:,}" if requests and cause not in NO_LOSS else ""]
         for cause, seconds, share, requests in figures.causes
         if share >= 0.001 or requests
     ]
@@ -176,7 +167,7 @@ def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
             clock(request.start_ns),
             duration(request.seconds),
             duration(request.verdict.lost),
-            terminal.text(_main_cause(request), 26),
+            _main_cause(request, terminal),
             outcome_text(request.outcome, terminal),
         ]
         for request in summary.slowest
@@ -186,11 +177,11 @@ def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
     )
 
 
-def _main_cause(request: Request) -> str:
+def _main_cause(request: Request, terminal: Terminal) -> str:
     """Beside a loss of most of its time, "own decode" would read as a contradiction."""
     if is_mostly_shared(request):
         return "routine sharing"
-    return cause_named(request.verdict.cause or "").label
+    return cause_text(request.verdict.cause, terminal)
 
 
 def _culprits(summary: Summary, terminal: Terminal) -> list[str]:
@@ -210,7 +201,7 @@ def _culprits(summary: Summary, terminal: Terminal) -> list[str]:
                 terminal.text(name, max(terminal.width - 59, 20)) + ("*" if is_missing else ""),
                 f"{culprit.victims:,}",
                 duration(culprit.seconds),
-                terminal.text(cause_named(culprit.cause or "").label, 26),
+                cause_text(culprit.cause, terminal),
             ]
         )
     figures = summary.figures

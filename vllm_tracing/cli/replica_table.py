@@ -18,7 +18,7 @@ def replica_lines(replicas: list[Replica], terminal: Terminal, top: int) -> list
         return []
     named = [replica for replica in replicas if replica.is_slow or replica.more_load]
     shown = replicas[: max(top, min(len(named), _MOST_NAMED))]
-    lines = [line for r in named[: len(shown)] for line in terminal.wrap(finding_of(r), "red")]
+    lines = terminal.wrap(map(finding_of, named[: len(shown)]), "red")
     if untold := sum(replica.speed is None for replica in replicas):
         lines += terminal.wrap(
             f"The speed of {count(untold, 'replica')} is unknown: it takes ten busy seconds of "

@@ -119,9 +119,7 @@ def headline(found: Attainment, terminal: Terminal) -> list[str]:
         for limit, causes in whole.misses.items()
         if causes
     ]
-    if rows:
-        lines += terminal.table(("Missed", "Requests", "Through"), rows, "<><")
-    return lines
+    return lines + terminal.table(("Missed", "Requests", "Through"), rows, "<><")
 
 
 def slo_lines(found: Attainment, terminal: Terminal, by: str | None, with_date: bool) -> list[str]:

@@ -19,7 +19,6 @@ from vllm_tracing.analysis.wording import duration, escape
 
 if TYPE_CHECKING:
     import rich.console
-    import rich.progress
 
 P = ParamSpec("P")
 
@@ -163,8 +162,8 @@ class Terminal:
         return self.table((), cells, "<<")
 
     @contextlib.contextmanager
-    def screen(self) -> Iterator[Callable[[Sequence[str]], None]]:
-        """Takes the whole screen until the end. Each call of the result replaces what it shows."""
+    def screen(self, *, whole: bool = True) -> Iterator[Callable[[Sequence[str]], None]]:
+        """Each call of the result replaces what it shows, and the end wipes that."""
         from rich.live import Live
         from rich.text import Text
 
@@ -172,7 +171,14 @@ class Terminal:
             text = Text.from_ansi(self._encodable("\n".join(lines)), no_wrap=True)
             live.update(text, refresh=True)
 
-        with Live(console=self.console, screen=True, auto_refresh=False) as live:
+        with Live(
+            console=self.console,
+            screen=whole,
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as live:
             yield show
 
     def sections(self, bodies: Mapping[str, Sequence[str]]) -> list[str]:
@@ -189,9 +195,9 @@ class Terminal:
         valid = json.loads(json.dumps(value), parse_constant=lambda _: None)
         self.print(json.dumps(valid, indent=2))
 
-    def more(self, number: int) -> list[str]:
-        """The last line of a table that `--top` has cut."""
-        return [f"  and {number:,} more (--top)"] if number > 0 else []
+    def more(self, number: int, what: str = "more") -> list[str]:
+        """The last line of a list that `--top` has cut."""
+        return [f"  and {number:,} {what} (--top)"] if number > 0 else []
 
     def group(self, value: str | None) -> str:
         """A tenant, or another label, for the first column of a wide table."""
@@ -211,18 +217,19 @@ def error(message: str) -> None:
     _complain("error:", "red", message)
 
 
-class Progress:
+class Progress(contextlib.ExitStack):
     """A bar with an estimate on stderr, wiped at the end. A pipe gets a line now and then.
 
     Work that ends within `delay` seconds shows nothing. No thread draws it, so callers may fork.
     """
 
     def __init__(self, label: str, *, delay: float = 0.3, stream: TextIO | None = None) -> None:
+        super().__init__()
         self.label = label
         self._terminal = Terminal(stream or sys.stderr)
         self._started = self._measured_from = time.monotonic()
         self._due = self._started + (delay if self._terminal.interactive else _TELL_A_PIPE_EVERY)
-        self._bar: rich.progress.Progress | None = None
+        self._show: Callable[[Sequence[str]], None] | None = None
 
     def update(self, share: float | None = None, note: str = "") -> None:
         """With no `share` the end is unknown, and the time until then is left out of estimates."""
@@ -238,39 +245,11 @@ class Progress:
             state = f"{_roughly(now - self._started)} so far"
         words = terminal.text(" ".join(filter(None, [self.label, note, f"({state})"])))
         if terminal.interactive:
-            self._draw(share, words)
+            self._show = self._show or self.enter_context(terminal.screen(whole=False))
+            self._show([f"{terminal.bar(share or 0, terminal.width // 4, 'green')} {words}"])
         else:
             terminal.print(words)
         self._due = now + (_REDRAW_EVERY if terminal.interactive else _TELL_A_PIPE_EVERY)
-
-    def _draw(self, share: float | None, words: str) -> None:
-        from rich import progress
-
-        if self._bar is None:
-            self._bar = progress.Progress(
-                progress.BarColumn(self._terminal.width // 4),
-                progress.TextColumn("{task.description}", markup=False),
-                console=self._terminal.console,
-                transient=True,
-                auto_refresh=False,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._bar.add_task("", total=None)
-            self._bar.start()
-        task, total = self._bar.task_ids[0], None if share is None else 1
-        self._bar.update(task, total=total, completed=share, description=words, refresh=True)
-
-    def clear(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-            self._bar = None
-
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.clear()
 
 
 def _roughly(seconds: float) -> str:

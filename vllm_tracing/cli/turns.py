@@ -10,8 +10,8 @@ from vllm_tracing.analysis.session import Session, Turn
 from vllm_tracing.analysis.wording import count, duration, moment, percent, share_of
 from vllm_tracing.cli.overview import cause_lines
 from vllm_tracing.cli.terminal import Terminal
-from vllm_tracing.cli.waterfall import outcome_text
-from vllm_tracing.schema.causes import NO_LOSS, cause_named
+from vllm_tracing.cli.waterfall import cause_text, outcome_text
+from vllm_tracing.schema.causes import NO_LOSS
 
 # Whole blocks are cached, so a few tokens of the last turn are always computed again.
 _ROUNDING_TOKENS = 64
@@ -22,7 +22,7 @@ def _remark(turn: Turn, terminal: Terminal) -> str:
     if request.outcome != "success":
         remarks.append(outcome_text(request.outcome, terminal))
     if request.verdict.cause and request.verdict.cause not in NO_LOSS:
-        remarks.append(terminal.text(cause_named(request.verdict.cause).label, 26))
+        remarks.append(cause_text(request.verdict.cause, terminal))
     left, cached = turn.reusable_tokens or 0, turn.cached_tokens
     if turn.miss_reason not in (None, "new"):
         remarks.append(f"cache: {terminal.text(turn.miss_reason, 16)}")
@@ -50,8 +50,7 @@ def session_lines(session: Session, terminal: Terminal, top: int) -> list[str]:
     title = f"Session {terminal.text(session.id, 40)}: {count(len(turns), 'turn')}"
     start = moment(turns[0].request.start_ns)
     lines = [f"{terminal.paint(f'{title} in {duration(whole)}', 'bold')}, from {start}"]
-    for note in session.notes:
-        lines += terminal.wrap(note, "yellow")
+    lines += terminal.wrap(session.notes, "yellow")
     text = f"It spent {share_of(whole - session.between, whole)} on the server"
     if session.between:
         text += f", and {share_of(session.between, whole)} between turns, outside it"
@@ -66,7 +65,7 @@ def session_lines(session: Session, terminal: Terminal, top: int) -> list[str]:
     header = ("Turn", "Span", "Before it", "Time", "TTFT", "Prompt", "Cached", "Output", "")
     rows = [_row(*each, terminal) for each in sorted(shown, key=lambda each: each[0])]
     table = terminal.table(header, rows, "><>>>>>><")
-    table += [f"  and {len(turns) - top:,} quicker ones (--top)"] if len(turns) > top else []
+    table += terminal.more(len(turns) - top, "quicker ones")
     sections = {
         "Turns": table,
         "Where its turns' time went": cause_lines(session.figures, terminal),

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from vllm_tracing.analysis.diagnosis import Advice, diagnose
+from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.facts import facts_of
-from vllm_tracing.analysis.model import Core, Handover, Request
+from vllm_tracing.analysis.model import Handover, Request
 from vllm_tracing.analysis.wording import count, duration, moment, percent
-from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, width_of
+from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, spaced, width_of
 from vllm_tracing.schema.causes import HANDOVER, cause_named, threshold
 from vllm_tracing.schema.core import Phase
 from vllm_tracing.schema.names import TIME_PARTS
@@ -21,34 +21,40 @@ def outcome_text(outcome: str, terminal: Terminal) -> str:
     return terminal.paint(terminal.text(outcome, 20), style)
 
 
-def waterfall(request: Request, terminal: Terminal, *, brief: bool = False) -> list[str]:
-    """`brief` leaves out the ids, the ledger and the advice, for a list of many requests."""
-    title = terminal.paint(terminal.text(request.id), "bold")
-    lines = [f"{title}  {outcome_text(request.outcome, terminal)}  {duration(request.seconds)}"]
-    facts = [f"{label} {value}" for label, value in facts_of(request)]
-    trace = (
-        f"caller's trace {request.trace_id}" if request.parent_id else f"trace {request.trace_id}"
-    )
-    if not brief:
-        facts += [moment(request.start_ns), trace, f"span {request.span_id}"]
-    elif request.parent_id:
-        facts.append(trace)
-    lines += _facts(facts, terminal)
-    gap = [] if brief else [""]
+def cause_text(cause: str | None, terminal: Terminal) -> str:
+    return terminal.text(cause_named(cause or "").label, 26)
+
+
+def cause_row(cause: str, seconds: float, share: float, terminal: Terminal) -> list[str]:
+    style = PHASE_STYLES.get(cause_named(cause).phase, "cyan")
+    bar = terminal.bar(share, min(max(terminal.width - 70, 6), 30), style)
+    return [cause_text(cause, terminal), duration(seconds), percent(share), bar]
+
+
+def waterfall(request: Request, terminal: Terminal) -> list[str]:
+    name, outcome = terminal.text(request.id), outcome_text(request.outcome, terminal)
+    title = f"{terminal.paint(name, 'bold')}  {outcome}  {duration(request.seconds)}"
     if request.handover:
-        lines[0] += " across two nodes"
-        lines += [*gap, *_rows_by_node(request.handover, request, terminal), *gap]
+        title += " across two nodes"
+        phases = _rows_by_node(request.handover, request, terminal)
     else:
-        lines += [*gap, *terminal.table((), _rows(request, request, terminal), "<><<"), *gap]
+        phases = terminal.table((), _rows(request, request, terminal), "<><<")
     diagnosis = diagnose(request)
-    lines += [] if brief else _ledger(request, terminal)
-    lines += terminal.wrap(diagnosis.sentence)
-    if brief:
-        return lines
-    return lines + _advice(diagnosis.advice, terminal) + _relations(request, terminal)
+    return spaced(
+        [title, *_facts(request, terminal)],
+        phases,
+        _ledger(request, terminal),
+        terminal.wrap(diagnosis.sentence),
+        *(_advice(*each, terminal) for each in diagnosis.advice),
+        _culprit(request, terminal),
+        _victims(request, terminal),
+    )
 
 
-def _facts(facts: list[str], terminal: Terminal) -> list[str]:
+def _facts(request: Request, terminal: Terminal) -> list[str]:
+    trace = "caller's trace" if request.parent_id else "trace"
+    facts = [f"{label} {value}" for label, value in facts_of(request)]
+    facts += [moment(request.start_ns), f"{trace} {request.trace_id}", f"span {request.span_id}"]
     lines = terminal.flow(terminal.text(fact, max(terminal.width - 2, 40)) for fact in facts)
     return [terminal.paint(line, "dim") for line in lines]
 
@@ -71,7 +77,8 @@ def _track(phases: Sequence[Phase], axis: Request, terminal: Terminal) -> str:
     return "".join(cells)
 
 
-def _note(name: str, phases: list[Phase], request: Request, core: Core | None) -> str:
+def _note(name: str, phases: list[Phase], request: Request) -> str:
+    core = request.main_core if len(request.followed_cores) == 1 else None
     notes = [f"{len(phases)} times"] if len(phases) > 1 and name != "decode" else []
     longest = max(phases, key=lambda phase: phase.seconds)
     # Every request passes through the queue, and an instant there needs no reason.
@@ -109,14 +116,12 @@ def _rows(request: Request, axis: Request, terminal: Terminal) -> list[list[str]
     for name in TIME_PARTS:
         if phases := [phase for phase in timeline if phase.name == name]:
             seconds = sum(phase.seconds for phase in phases)
-            note = terminal.text(
-                _note(name, phases, request, last if len(followed) == 1 else None), 25
-            )
+            note = terminal.text(_note(name, phases, request), 25)
             label = terminal.paint(name, "bold") if name == longest else name
             rows.append([label, duration(seconds), _track(phases, axis, terminal), note])
             rows += _preprocess_parts(request, terminal) if name == "preprocess" else []
     if len(request.cores) > 1:
-        rows.append(["", "", "", ""])
+        rows.append([""])
         for number, core in enumerate(request.cores, start=1):
             if number <= _MOST_CORES or core is last:
                 note = count(core.output_tokens, "token") if core.output_tokens else ""
@@ -125,60 +130,49 @@ def _rows(request: Request, axis: Request, terminal: Terminal) -> list[list[str]
                 rows.append([f"core {number}", length, _track(core.phases, axis, terminal), note])
         shown = len({*request.cores[:_MOST_CORES], last})
         if hidden := len(request.cores) - shown + request.cores_omitted:
-            rows.append([f"{hidden:,} more", "", "", ""])
+            rows.append([f"{hidden:,} more"])
     return rows
 
 
 def _ledger(request: Request, terminal: Terminal) -> list[str]:
     ledger = request.verdict.ledger if request.cores else {}
-    width, whole = max(terminal.width - _ROOM_BESIDE_THE_BARS - 10, 6), sum(ledger.values())
+    whole = sum(ledger.values())
     rows = [
-        [
-            terminal.text(cause_named(cause).label, 26),
-            duration(seconds),
-            percent(seconds / whole),
-            terminal.bar(
-                seconds / whole, width, PHASE_STYLES.get(cause_named(cause).phase, "cyan")
-            ),
-        ]
+        cause_row(cause, seconds, seconds / whole, terminal)
         for cause, seconds in sorted(ledger.items(), key=lambda item: -item[1])
         if seconds >= 0.005 * whole > 0
     ]
-    return [*terminal.table(("Cause", "Time", "Share", ""), rows, "<>><"), ""] if rows else []
+    return terminal.table(("Cause", "Time", "Share", ""), rows, "<>><")
 
 
-def _advice(advice: list[Advice], terminal: Terminal) -> list[str]:
-    lines = []
-    for setting, effect in advice:
-        title = f"Setting: {terminal.paint(setting, 'cyan', 'bold')}" if setting else "Advice:"
-        lines += ["", f"  {title}", *terminal.wrap(effect, indent="    ")]
-    return lines
+def _advice(setting: str | None, effect: str, terminal: Terminal) -> list[str]:
+    title = f"Setting: {terminal.paint(setting, 'cyan', 'bold')}" if setting else "Advice:"
+    return [f"  {title}", *terminal.wrap(effect, indent="    ")]
 
 
-def _relations(request: Request, terminal: Terminal) -> list[str]:
-    lines = []
-    if blame := request.blame:
-        name = terminal.text(request.culprit_id or f"tenant {blame.tenant}")
-        about = [f"tenant {blame.tenant}"] if request.culprit_id and blame.tenant else []
-        about += [f"its share {duration(blame.seconds)}"]
-        if request.culprit_id:
-            about.append(
-                f"span {request.culprit.span_id}" if request.culprit else "not in the file"
-            )
-        details = terminal.paint(terminal.text(f"({', '.join(about)})"), "dim")
-        line = f"  Culprit: {terminal.paint(name, 'bold')}"
-        fits = width_of(f"{line} {details}") <= terminal.width
-        lines += ["", f"{line} {details}"] if fits else ["", line, f"    {details}"]
-    if request.victims:
-        rows = [
-            [terminal.text(victim.id, 48), duration(victim.blame.seconds), victim.span_id]
-            for victim in request.victims[:_MOST_VICTIMS]
-            if victim.blame
-        ]
-        lines += ["", *terminal.table(("Victim", "Cost it", "Span"), rows, "<><")]
-        if len(request.victims) > _MOST_VICTIMS:
-            lines.append(f"  and {len(request.victims) - _MOST_VICTIMS:,} more")
-    return lines
+def _culprit(request: Request, terminal: Terminal) -> list[str]:
+    if not (blame := request.blame):
+        return []
+    name = terminal.text(request.culprit_id or f"tenant {blame.tenant}")
+    about = [f"tenant {blame.tenant}"] if request.culprit_id and blame.tenant else []
+    about += [f"its share {duration(blame.seconds)}"]
+    if request.culprit_id:
+        about.append(f"span {request.culprit.span_id}" if request.culprit else "not in the file")
+    details = terminal.paint(terminal.text(f"({', '.join(about)})"), "dim")
+    line = f"  Culprit: {terminal.paint(name, 'bold')}"
+    fits = width_of(f"{line} {details}") <= terminal.width
+    return [f"{line} {details}"] if fits else [line, f"    {details}"]
+
+
+def _victims(request: Request, terminal: Terminal) -> list[str]:
+    rows = [
+        [terminal.text(victim.id, 48), duration(victim.blame.seconds), victim.span_id]
+        for victim in request.victims[:_MOST_VICTIMS]
+        if victim.blame
+    ]
+    more = len(request.victims) - _MOST_VICTIMS
+    lines = terminal.table(("Victim", "Cost it", "Span"), rows, "<><")
+    return lines + [f"  and {more:,} more"] * (more > 0)
 
 
 def _rows_by_node(handover: Handover, whole: Request, terminal: Terminal) -> list[str]:
