@@ -1,6 +1,7 @@
 """The `vllm-tracing` command. Only the subcommand that was asked for is imported."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -72,7 +73,11 @@ def main(argv: list[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     words = sys.argv[1:] if argv is None else argv
     chosen = next((word for word in words if not word.startswith("-")), None)
+    # Imports make no garbage, and to walk what they made takes a tenth of a short command's time.
+    gc.disable()
     parser = _parser(chosen)
+    gc.freeze()
+    gc.enable()
     if words and words[0] in ("vllm", "serve", "run", "info", "--info"):
         parser.error("to start a traced server or check the set-up, use vllm-tracing-run")
     args = parser.parse_args(words)

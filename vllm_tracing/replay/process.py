@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import multiprocessing
 import os
 import signal
@@ -24,8 +23,8 @@ RunJobs = Callable[[Sequence[Job], OnProgress], list[Result]]
 
 def installed_release() -> str:
     """Raises CannotReplay if there is no vLLM."""
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version("vllm")
+    if release := simulator.vllm_release():
+        return release
     raise CannotReplay(
         f"A replay runs vLLM's own scheduler, and {sys.executable} has no vLLM. Run this where "
         "vLLM is installed, best the release that made the file. It needs no GPU and no model."

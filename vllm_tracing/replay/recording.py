@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from vllm_tracing.analysis.model import Request, Server, Traces
 from vllm_tracing.analysis.wording import count, percent
-from vllm_tracing.daemon.causes.lock_step import ranks_in_lock_step
 from vllm_tracing.daemon.causes.step_curve import Fit, StepCurve
 from vllm_tracing.replay.jobs import CannotReplay
 from vllm_tracing.replay.traffic import Engine, Traffic, cores_of
@@ -20,7 +19,7 @@ from vllm_tracing.schema.kv_groups import (
     text_of_groups,
 )
 from vllm_tracing.schema.request import MEDIA
-from vllm_tracing.schema.steps import StepModelNote
+from vllm_tracing.schema.steps import StepModelNote, ranks_in_lock_step
 
 # The settings that the replay is given, by the names of vLLM's flags.
 _NEEDED = ("max_num_batched_tokens", "max_num_seqs", "max_model_len", "block_size")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.model import Core, Request, Server, Traces
-from vllm_tracing.daemon.causes.lock_step import ranks_in_lock_step
 from vllm_tracing.replay import prompts
 from vllm_tracing.replay.jobs import Arrival, Segment
 from vllm_tracing.replay.prompts import Recorded
+from vllm_tracing.schema.steps import ranks_in_lock_step
 
 Engine = tuple[Server, int]
 ROUND_ROBIN, BY_PREFIX = "round-robin", "prefix"

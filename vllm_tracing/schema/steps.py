@@ -1,5 +1,6 @@
 """What is written of an engine's steps: each second's sums, single steps, and their model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -149,3 +150,8 @@ class StepEvent(Attributed):
     """Requests preempted to plan this step."""
     kv_usage: Amount | None = attribute("kv.usage")
     """The share of the KV cache in use, from 0 to 1."""
+
+
+def ranks_in_lock_step(settings: Mapping[str, Any]) -> int:
+    """How many engines share each step, by a server's settings."""
+    return int(settings.get("data_parallel_size", 1)) if settings.get("is_moe") else 1

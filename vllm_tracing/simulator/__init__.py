@@ -4,7 +4,6 @@ It takes two things to switch it on, and `environment()` supplies both: a privat
 PYTHONPATH, which alone holds its entry point, and the variable SWITCH.
 """
 
-import importlib.metadata
 import json
 import os
 from collections.abc import Mapping
@@ -137,6 +136,16 @@ def register() -> str | None:
     return "vllm_tracing.simulator.platform.SimulatedPlatform"
 
 
+def vllm_release() -> str | None:
+    """That which is installed."""
+    import importlib.metadata  # At the top, it would be a sixth of a command's start.
+
+    try:
+        return importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 def _with(listing: str, item: str, separator: str) -> str:
     others = [entry for entry in listing.split(separator) if entry and entry != item]
     return separator.join([*others, item])
@@ -144,9 +153,5 @@ def _with(listing: str, item: str, separator: str) -> str:
 
 def _cache_root(base: Mapping[str, str]) -> str:
     """A cache for each release, as releases that share one evict each other's model details."""
-    try:
-        release = importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        release = "any"
     cache = base.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(cache, "vllm-tracing", "simulator", release)
+    return os.path.join(cache, "vllm-tracing", "simulator", vllm_release() or "any")

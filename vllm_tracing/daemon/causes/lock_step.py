@@ -4,8 +4,7 @@ Their experts are spread over all of them, so they share each forward pass, whic
 the slowest rank's. A rank with nothing to do runs a dummy batch, and reports no step.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from vllm_tracing.daemon.causes.attribution import slowest
 from vllm_tracing.daemon.causes.finished_step import FinishedStep
@@ -16,10 +15,6 @@ from vllm_tracing.daemon.causes.step_timing import LOCK_STEP
 UNKNOWN_YET = 500_000_000
 
 Round = dict[int, FinishedStep]  # By the rank's place in the list.
-
-
-def ranks_in_lock_step(settings: Mapping[str, Any]) -> int:
-    return int(settings.get("data_parallel_size", 1)) if settings.get("is_moe") else 1
 
 
 def shared_work(step: FinishedStep, curve: StepCurve) -> Work:

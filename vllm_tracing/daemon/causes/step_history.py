@@ -42,6 +42,7 @@ from vllm_tracing.daemon.causes.usage import (
     prefills_within,
 )
 from vllm_tracing.schema.causes import SLOW_STEPS
+from vllm_tracing.schema.steps import ranks_in_lock_step
 
 _MOST_PENDING = 512
 _SLOW_STEPS_IN_DETAIL, _PAUSES_IN_DETAIL = 8192, 1024
@@ -168,7 +169,7 @@ class StepHistory:
         work = decoding = Work(decoders, decode_tokens, 0.0, held.decoder_tokens * in_batch, False)
         if prefills:
             work = Work(sequences, tokens, attention, decoding.context, True)
-        if len(self.ranks) < lock_step.ranks_in_lock_step(self.settings):
+        if len(self.ranks) < ranks_in_lock_step(self.settings):
             hidden_work = hidden_work or LOCK_STEP
         step = FinishedStep(
             start=since.time,

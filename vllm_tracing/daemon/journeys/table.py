@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from vllm_tracing.daemon.causes.lock_step import ranks_in_lock_step
 from vllm_tracing.daemon.causes.prefixes import Prefixes
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.journeys.completed import CompletedSpans
@@ -22,6 +21,7 @@ from vllm_tracing.daemon.journeys.stand_in import api_end_of, handoff_on
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.steps import ranks_in_lock_step
 
 # Past these, start records are ignored, and end records alone give partial traces.
 MAX_OPEN = 250_000
