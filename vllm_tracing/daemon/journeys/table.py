@@ -197,9 +197,10 @@ class JourneyTable:
     def _call_started(self, source: Source, record: r.CallStart) -> None:
         journey = self._journey(record.request_key[r.REQUEST_SPAN_ID], record.time, must=False)
         if journey is not None and journey.call_end is None:
-            self._attach(journey, source)
-            journey.call = record
-            self._review(journey)
+            is_resent, journey.call = journey.call is not None, record
+            if not is_resent:
+                self._attach(journey, source)
+                self._review(journey)
 
     def _call_ended(self, source: Source, record: r.CallEnd) -> None:
         start = record.start
