@@ -45,8 +45,6 @@ _NAP, _IDLE_WAIT, _WAIT_FOR_ROOM = 0.05, 0.25, 0.02
 _ATTEND_EVERY = SECOND // 50
 _NOT_FOR_THE_JOIN = {r.Flush, r.LiveSettings, *r.EngineRecord.__args__}
 _FOR_THE_PARTS = {r.EngineInfo, r.Health, *_NOT_FOR_THE_JOIN}
-# After any other record, the analysis of a request that ended before it could differ.
-_KEEPS_THE_HISTORY = {r.CoreEnd, r.ApiEnd, r.CallEnd, r.CallStart}
 
 
 def main() -> None:
@@ -120,7 +118,6 @@ class ExportProcess:
             for sender, records in intake.take():
                 self._feed(sender, records)
                 self._attend_if_due()
-            self._publisher.analyse()
             with guard.guarded("the join's timers"):
                 self._table.tick(intake.clock, hurry_before=self._flushes.hurry_before)
             self._publisher.publish()
@@ -180,8 +177,6 @@ class ExportProcess:
             return
         for record in records:
             kind = type(record)
-            if publisher.ended and kind not in _KEEPS_THE_HISTORY:
-                publisher.analyse()
             try:
                 if kind not in _NOT_FOR_THE_JOIN:
                     self._table.feed(source, record, clock)

@@ -61,11 +61,10 @@ class Publisher(Part):
         self, hub: Hub, plugins: Plugins, crashes: Crashes, log: RequestLog, tenants: Tenants
     ) -> None:
         super().__init__(hub)
-        self.ended: list[Journey] = []  # Not yet analysed.
+        self._ended: list[Journey] = []
         self._plugins, self._crashes, self._log, self._tenants = plugins, crashes, log, tenants
         self._keeper, self._summarizer = Keeper(), Summarizer(settings.SLO.get())
         self._tenant_labels = TenantLabels(self.metrics)
-        self._drafts: list[_Draft] = []
         self._undecided: set[str] = set()  # The drafts' span ids, until each one's turn.
         self._outgoing: list[tuple[list[Span], bool]] = []  # Traces, and whether each is important.
         # Culprits that a kept trace links to, and that will be exported when they end.
@@ -84,33 +83,29 @@ class Publisher(Part):
         return {"sampling": self._keeper.status()}
 
     def add(self, journey: Journey) -> None:
-        self.ended.append(journey)
+        self._ended.append(journey)
         self._events += 1
         for child in journey.children.values():
             self._events += len(child.core.milestones) if child.core else 1
         if self._events >= self._most_events:
             self.publish()
 
-    def analyse(self) -> None:
-        """All that reads the engines' histories, so call it before those move on."""
-        if not self.ended:
-            return
-        journeys, self.ended = self.ended, []
+    def _analyse(self, journeys: list[Journey]) -> list[_Draft]:
         site, summarizer, wall = "the analysis of a request", self._summarizer, wall_offset()
         summaries = guard.each(site, lambda journey: summarizer.outline(journey, wall), journeys)
         summaries = guard.each(site, summarizer.add_verdict, summaries)
-        self._drafts += [
+        if self._tenants.has_source:
+            guard.each(site, self._tenants.add, summaries)
+        return [
             _Draft(each, each.key[REQUEST_SPAN_ID], each.key[DECISION], _failed(each))
             for each in summaries
         ]
-        if self._tenants.has_source:
-            guard.each(site, self._tenants.add, summaries)
 
     def publish(self) -> None:
-        if not self._events:
+        if not self._ended:
             return
-        self.analyse()
-        drafts, self._drafts, self._events = self._drafts, [], 0
+        journeys, self._ended, self._events = self._ended, [], 0
+        drafts = self._analyse(journeys)
         site, is_overloaded = "the publishing of a request", self.intake.is_overloaded
         traced = [draft for draft in drafts if not self._leave_out(draft, is_overloaded)]
         self._undecided = {draft.span_id for draft in traced}

@@ -17,7 +17,7 @@ from vllm_tracing.schema.slo import FAILED, FAILED_OUTCOMES, UNCOUNTED_OUTCOMES,
 
 
 class Summarizer:
-    """Its two steps read the engines' histories, so take both before those move on."""
+    """Its two steps are apart so that a batch of journeys can take each in turn."""
 
     def __init__(self, slo: Slo | None) -> None:
         self._slo, self._content_limit = slo, settings.content_limit()
