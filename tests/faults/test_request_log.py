@@ -41,6 +41,13 @@ def test_each_request_counts_once_however_it_was_sampled(file, tmp_path):
         assert not [note for note in summary["notes"] if "not all" in note]
 
 
+def test_a_file_says_until_when_its_server_was_up(file):
+    with running_rig(TRACE_VLLM_FILE=file) as rig:
+        assert rig.serve(1) and rig.flush()
+        idle_ns = time.time_ns()
+    assert read_traces([str(file)]).coverage[-1].end_ns > idle_ns - 10**7
+
+
 def test_a_row_says_what_its_trace_says(file, tmp_path):
     with running_rig(TRACE_VLLM_FILE=file) as rig:
         rig.script.streaming(tokens=30)

@@ -5,6 +5,7 @@ from pytest import approx
 
 from tests.tools import tracefile
 from tests.tools.tracefile import decided, engine_span
+from vllm_tracing.schema import names
 
 
 def started(engine=0, **settings):
@@ -33,10 +34,43 @@ def test_tenants_pay_for_every_gpu_of_their_engine_and_idle_time_is_apart(
     # The second rank got no request, and is paid for too.
     found = cost(explain, made + [started(n, tensor=2, pipeline=3, data=2) for n in (0, 1)])
     assert {t["value"]: t["cost"] for t in found["tenants"]} == approx({"batch": 150, "chat": 90})
-    assert (found["gpus"], found["total"]) == approx((12, 12 * 101.11))
-    assert found["idle"] == approx(12 * 101.11 - 240)
+    # The log shows that no request came in the second between the start and the first one.
+    seconds = 101.11 + is_sampled
+    assert (found["gpus"], found["total"]) == approx((12, 12 * seconds))
+    assert found["idle"] == approx(12 * seconds - 240)
     assert found["requests"]["per_million_tokens"] == approx(240 / 11_100 * 1e6)
     assert found["tenants"][0]["per_million_output_tokens"] == approx(150 / 275 * 1e6)
+
+
+def up(ready, *noted):
+    notes = [engine_span(names.COVERAGE_SPAN, at, at, {"vllm.coverage.ratio": 1.0}) for at in noted]
+    return [engine_span("vllm.engine.startup", ready - 30, ready, {}), *notes]
+
+
+@pytest.mark.parametrize(
+    ("first_part", "words", "seconds"),
+    [
+        (0, (), 500 + 400),
+        (0, ("--since", "07:59:00"), 60 + 400),
+        (0, ("--until", "08:05:00"), 500 + 300),
+        # A rotated file repeats the start, and what came after that is in another file.
+        (1, (), 400 - 100),
+    ],
+)
+def test_idle_time_before_the_first_request_and_after_the_last_is_paid_for(
+    explain, tmp_path, first_part, words, seconds
+):
+    log = tracefile.logged(tmp_path, [decided(f"r{n}", n) for n in range(200)], [])[first_part:]
+    found = cost(explain, [*up(-500, -520, 400), *log], *words)
+    used = 0.2 * 100 * len(log)
+    assert (found["total"], found["idle"]) == approx((seconds, seconds - used))
+
+
+def test_a_replica_that_got_no_request_is_paid_for(tool, tmp_path):
+    contents = {"busy": traffic(), "idle": up(-50, -70, -10, 50, 90)}
+    paths = [tracefile.write(tmp_path / n, own, {"host.name": n}) for n, own in contents.items()]
+    found = tool("explain", *paths, "--price", "3600", "--json").json["cost"]
+    assert (found["gpus"], found["total"]) == approx((2, 101.11 + 100))
 
 
 def test_what_others_used_is_not_idle_time(explain):

@@ -8,6 +8,7 @@ from datetime import time as clock_time
 from typing import NamedTuple
 
 from vllm_tracing.analysis.errors import BadSelection
+from vllm_tracing.analysis.model import ALWAYS, Period
 from vllm_tracing.analysis.wording import clock, moment
 
 EXAMPLES = "14:05, 14:05:30 UTC, 2:05pm, 2026-12-25 14:05, yesterday 14:05, 10m or a Unix time"
@@ -106,10 +107,14 @@ def parse_time(text: str) -> TypedTime:
     return TypedTime(text, candidates, is_whole_day=not has_time)
 
 
-def resolve(
-    since: TypedTime | None, until: TypedTime | None, extent: tuple[int, int]
-) -> tuple[int, int]:
-    """The period that was meant, cut to the file's. Raises BadSelection if that is unclear."""
+def resolve(since: TypedTime | None, until: TypedTime | None, extent: Period) -> Period:
+    """Cut to the file's extent."""
+    since_ns, until_ns = period_meant(since, until, extent)
+    return max(since_ns, extent[0]), min(until_ns, extent[1])
+
+
+def period_meant(since: TypedTime | None, until: TypedTime | None, extent: Period) -> Period:
+    """Raises BadSelection if that is unclear."""
     first_ns, last_ns = extent
     days = [datetime.fromtimestamp(time_ns // 10**9).date() for time_ns in extent]
     starts = since.candidates(*days) if since else [first_ns]
@@ -143,4 +148,5 @@ def resolve(
         raise BadSelection(
             f"The traces cover that time on {len(found)} days. Add one: '{example}'."
         )
-    return max(found[0][0], first_ns), min(found[0][1], last_ns)
+    start, end = found[0]
+    return start if since else ALWAYS[0], min(end, ALWAYS[1]) if until else ALWAYS[1]

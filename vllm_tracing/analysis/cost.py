@@ -3,16 +3,16 @@
 import math
 import re
 from collections import defaultdict
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from vllm_tracing.analysis.model import Period, Server, Traces
+from vllm_tracing.analysis.model import ALWAYS, Period, Server, Traces
 from vllm_tracing.analysis.selection import labels_of
 from vllm_tracing.analysis.table import Column, Table, groups_in
 from vllm_tracing.schema.causes import HANDOVER
 
-_ALWAYS = 0, 2**62
 _NONE: tuple[Column, Column] = np.zeros(0, int), np.zeros(0)
 # Three digits after a comma could be thousands. An unquoted $2.50 arrives as .50.
 _PRICE = re.compile(r"[$€£¥]?\s*([0-9]{1,9}(?:\.[0-9]+|,[0-9]{1,2})?)\s*[$€£¥]?")
@@ -91,6 +91,16 @@ def _stays(table: Table, server: Server) -> tuple[Column, Column]:
     return np.where(is_prefill, starts, handed), np.where(is_prefill, prefilled, ends)
 
 
+def _times_up(traces: Traces, server: Server) -> list[int]:
+    """Times at which it ran, and from which on the files would hold its requests."""
+    starts = [each for each in traces.events if each.server is server and not each.is_trouble]
+    ready = min([event.end_ns for event in starts], default=0)
+    # Every file repeats the server's start and one note, however long ago those were.
+    notes = [note.end_ns for note in traces.coverage if note.server is server][1:]
+    times = [time_ns for time_ns in notes if time_ns > ready]
+    return [*times, ready] if ready and server.is_logged_from_the_start else times
+
+
 def _capacity(
     traces: Traces, server: Server, own: Table, period: Period
 ) -> tuple[int, float, float]:
@@ -102,10 +112,11 @@ def _capacity(
     engines |= set(np.unique(indexes[~np.isnan(indexes)]).tolist())
     seconds = [second for timeline in timelines for second in timeline.seconds]
     ticks = np.array([second.start_ns for second in seconds], np.int64)
-    starts, ends = _stays(own, server) if own.size else (ticks, ticks)
-    if not starts.size:
+    at_work = _stays(own, server) if own.size else [ticks]
+    times = np.concatenate([*at_work, np.array(_times_up(traces, server), np.int64)])
+    if not times.size:
         return 0, 0.0, 0.0
-    since, until = max(int(starts.min()), period[0]), min(int(ends.max()), period[1])
+    since, until = max(int(times.min()), period[0]), min(int(times.max()), period[1])
     length_ns = max(until - since, 0) - sum(
         max(min(until, hole.end_ns) - max(since, hole.start_ns), 0)
         for hole in traces.holes
@@ -124,23 +135,25 @@ def costs_of(
     chosen: Traces,
     price: float,
     *,
-    period: Period | None = None,
+    period: Period = ALWAYS,
     by: str | None = None,
     top: int = 100,
 ) -> Costs | None:
     """None if no request has a device time. Idle time is that of whole servers."""
-    table, period = chosen.table, period or _ALWAYS
+    table = chosen.table
     is_known = ~np.isnan(table["device_time"])
     if not is_known.any():
         return None
     own, every = _gpu_seconds(table, period), _gpu_seconds(everything.table, period)
     used, weights = np.zeros(table.size), _weights(table, period) * is_known
     gpus, idle, busy, is_idle_known = 0, 0.0, 0.0, True
-    for server in {*own, *(timeline.server for timeline in chosen.timelines)}:
+    for server in {*own, *map(attrgetter("server"), (*chosen.timelines, *chosen.coverage))}:
         rows, seconds = every.get(server, _NONE)
         served = everything.table.rows(rows)
         its_gpus, had, in_steps = _capacity(everything, server, served, period)
-        if its_gpus and not in_steps:  # Without a timeline, the requests must account for all.
+        if (
+            its_gpus and served.size and not in_steps
+        ):  # Without a timeline, the requests must account for all.
             lacking = np.isnan(served["device_time"] * served["weight"])
             is_idle_known &= (lacking & (served["output_tokens"] > 0)).mean() < 0.01
         # Estimates, from a sample or at a period's edge, can add up to more than the GPUs had.

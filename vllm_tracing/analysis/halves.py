@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from vllm_tracing.analysis.errors import BadSelection
-from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.model import ALWAYS, Traces
 from vllm_tracing.analysis.selection import (
     Condition,
     able_to_label,
@@ -32,7 +32,7 @@ def halves_at(traces: Traces, time_ns: int) -> list[Half]:
         raise BadSelection(f"No request arrived {side} {moment(time_ns)}.")
     halves = []
     for word, is_after in (("until", False), ("from", True)):
-        part = in_period(traces, (time_ns, 2**62), inside=is_after)
+        part = in_period(traces, (time_ns, ALWAYS[1]), inside=is_after)
         rows = traces.rows.rows((traces.rows["start_ns"] >= time_ns) == is_after)
         halves.append(Half(f"{word} {clock(time_ns)}", dataclasses.replace(part, rows=rows)))
     return halves

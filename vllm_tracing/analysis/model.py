@@ -24,6 +24,7 @@ _SHAPE = {
 }
 
 Period = tuple[int, int]  # From and until, in Unix nanoseconds.
+ALWAYS = 0, 2**62
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +37,7 @@ class Server:
     version: str | None = None  # vLLM's.
     step_models: list[steps.StepModelNote] = field(default_factory=list)
     is_logged: bool = False  # The files have its request log, so sampling changes no figure.
+    is_logged_from_the_start: bool = False
 
     @property
     def host(self) -> str:

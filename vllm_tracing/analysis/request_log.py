@@ -53,6 +53,7 @@ class LogReader:
         self._seen.add(note.span_id)
         self._notes[server].append(note)
         server.is_logged = True
+        server.is_logged_from_the_start |= note.rows_before == 0
         return columns
 
     def finish(self, traces: Traces) -> None:

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from vllm_tracing.analysis.as_json import summary_json
+from vllm_tracing.analysis.clock import period_meant
 from vllm_tracing.analysis.cost import costs_of, parse_price
 from vllm_tracing.analysis.investigation import during, investigate
 from vllm_tracing.analysis.model import Request, Traces
@@ -97,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
             everything,
             answer.traces,
             args.price,
-            period=period,
+            period=period_meant(args.since, args.until, everything.extent()),
             by=args.by,
             top=args.top or max(most_groups, _TOP_GROUPS),
         )

@@ -15,6 +15,7 @@ from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.coverage import CoverageNote
 
 _PERIOD = 10 * SECOND
+_SIGN_OF_LIFE_EVERY = 60 * SECOND  # An idle server writes nothing else, and its GPUs cost money.
 _RECORDER: dict[str, Any] = {"sampler": "recorder", "ratio": 1.0}
 
 
@@ -22,7 +23,7 @@ class Coverage(Part):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._state: dict[str, Any] = {}  # As it was last written.
-        self._since = self.intake.clock
+        self._since = self._noted = self.intake.clock
         self._counted: Counter[str] = Counter()
         self._file_only = not settings.EXPORT_TIMELINE.get()
         settings.follow(self._read_settings)
@@ -35,6 +36,9 @@ class Coverage(Part):
             self._close_period(now)
             self._state = self._in_force
             self._write(_note(now, now, self._state), repeat_as=names.COVERAGE_SPAN)
+        elif now - self._noted >= _SIGN_OF_LIFE_EVERY:
+            self._noted = now
+            self._write(_note(now, now, self._state))
         if self.intake.clock - self._since >= _PERIOD:
             self.write_now()
 
@@ -42,7 +46,8 @@ class Coverage(Part):
         self._close_period(self.intake.clock)
 
     def finish(self) -> None:
-        self._close_period(monotonic_ns())
+        self._close_period(now := monotonic_ns())
+        self._write(_note(now, now, self._state))
 
     def _close_period(self, end: int) -> None:
         """Note what has gone missing since the previous call, if anything has."""

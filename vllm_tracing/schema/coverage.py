@@ -10,8 +10,8 @@ FORMAT_ATTRIBUTE, FORMAT = "vllm.tracing.format", 3
 class CoverageNote(Spanned):
     """It goes where the timeline goes.
 
-    One with no length begins each file and marks each change. One with a length counts what is
-    missing from that period.
+    One with no length begins each file, and marks each change, each minute and the server's end.
+    One with a length counts what is missing from that period.
     """
 
     span_name = names.COVERAGE_SPAN
