@@ -115,7 +115,6 @@ def test_a_pulse_alone_is_told_from_one_with_company():
     pulse = r.Pulse(1, True, None, None)
     assert frames.is_only_a_pulse(framed([pulse]))
     assert not frames.is_only_a_pulse(framed([pulse, r.StepDone(1, 1, 1)]))
-    assert frames.count_records(framed([pulse, r.Plan(1, 1, 1, 1, 1, 1, 1, 0, None), pulse])) == 3
 
 
 def test_urgent_records_are_found_among_frames_and_keep_their_turn():

@@ -87,7 +87,7 @@ class Status(Part):
             "incompatible_processes": [
                 {"pid": peer.pid, "version": str(peer.greeting)}
                 for peer in intake.listener.peers
-                if peer.greeting is not None and not peer.greeting.is_compatible
+                if peer.is_incompatible
             ],
             "engines": [row for s in senders for row in _engine_rows(s, fresh.get(s), clock)],
             "requests": self._request_rows([] if behind else list(fresh.values()), clock),

@@ -8,7 +8,6 @@ process finds those without decoding the rest.
 import functools
 import json
 import numbers
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -24,7 +23,6 @@ URGENT = frozenset(
     {r.Flush, r.Health, r.LiveSettings, r.Query, r.Snapshot, r.Stopping, r.ApiInfo, r.EngineInfo}
     | {r.CoresEnding, r.Pulse, r.WorkerInfo}
 )
-ENDS = frozenset({r.ApiEnd, r.CallEnd})  # Those that can end an `llm_request`.
 _URGENT_MARK = b"!"
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
@@ -63,11 +61,6 @@ def encode(rows: Sequence[r.Message]) -> tuple[bytes, int]:
     half = len(rows) // 2
     (first, lost_first), (second, lost_second) = encode(rows[:half]), encode(rows[half:])
     return first + second, lost_first + lost_second
-
-
-def count_records(frames: bytes) -> int:
-    """About how many these hold, even if the first is half sent."""
-    return len(re.findall(rb'\],\["[A-Z]', frames)) + 1
 
 
 def count_ends(records: Sequence[r.Record]) -> int:

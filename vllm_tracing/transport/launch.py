@@ -49,14 +49,7 @@ def binding_lock(path: str) -> Iterator[None]:
 
 
 def listen_at(path: str) -> socket.socket:
-    listening = socket.socket(socket.AF_UNIX)
-    try:
-        listening.bind(path)
-        listening.listen(256)
-    except OSError:
-        listening.close()
-        raise
-    return listening
+    return socket.create_server(path, family=socket.AF_UNIX, backlog=256)
 
 
 def connect_or_launch(path: str, origin: str, environment: Mapping[str, str]) -> socket.socket:

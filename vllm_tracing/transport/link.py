@@ -49,7 +49,7 @@ class Link:
         self._retry_at = 0.0
         self._failed_starts = self._silent_ticks = self._confirmed = 0
         self._incompatible = self._hung_up = False
-        self._reassembler = frames.Reassembler()
+        self._reader: protocol.FrameReader | None = None
         self._decoder = frames.Decoder[commands.Command](commands.Command)
         self._delivering_until = 0.0
 
@@ -91,37 +91,30 @@ class Link:
             return
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
         self.export_pid = self._silent_ticks = self._confirmed = self._repair_ticks = 0
-        self._incompatible, self._reassembler = False, frames.Reassembler()
+        self._incompatible, self._reader = False, protocol.FrameReader(connection)
         self._heard(is_delivering=True)
         introductions, _ = frames.encode(self._introductions())
         self._outbox.attach(connection, protocol.greeting() + introductions)
 
     def listen(self) -> Iterator[commands.Command]:
         """Waits one tick for commands, or for room in the socket."""
-        connection = self._outbox.connection
-        if connection is None:
+        if (reader := self._reader) is None:
             return
         poller = select.poll()
-        poller.register(connection, select.POLLIN | select.POLLOUT * self._outbox.is_blocked)
+        poller.register(reader.connection, select.POLLIN | select.POLLOUT * self._outbox.is_blocked)
         if not poller.poll(TICK * 1000):
             self._count_silence()
             return
         try:
-            data = connection.recv(1 << 16)
+            whole = reader.receive()
         except BlockingIOError:
             return
-        except OSError:
-            data = b""
-        if not data:
+        if whole is None:
             self._lost()
             return
         self._silent_ticks = 0
-        whole = self._reassembler.whole_frames(data)
-        if whole and not (self.export_pid or self._incompatible):
-            greeting, _, whole = whole.partition(b"\n")
-            self._greeted(protocol.parse_greeting(greeting))
-        if self._incompatible:
-            return
+        if reader.greeting and not (self.export_pid or self._incompatible):
+            self._greeted(reader.greeting)
         for command in self._decoder.decode(whole):
             if isinstance(command, commands.Heartbeat):
                 self._outbox.refused = command.spool_is_full
@@ -156,6 +149,7 @@ class Link:
                 self.signal(signal.SIGKILL if hung else signal.SIGCONT)
 
     def _lost(self) -> None:
+        self._reader = None
         self._outbox.detach()
         self.unconfirmed += max(self._outbox.ends_written - self._confirmed, 0)
         if not self._hung_up:

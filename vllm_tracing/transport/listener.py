@@ -13,20 +13,18 @@ from vllm_tracing import guard
 from vllm_tracing.transport import address, frames, launch, protocol
 from vllm_tracing.transport.commands import Command
 
-_READ_SIZE = 256 << 10
 _READS_IN_A_ROW = 32
 _MAX_UNREAD = 1 << 20
 _WRITE_SLICE = 0.02
 _READER_PATIENCE = 60.0
 
 
-class Peer:
+class Peer(protocol.FrameReader):
     """One connection: a sender, or a command such as `status`."""
 
     def __init__(self, connection: socket.socket, pid: int | None) -> None:
-        self.connection, self.pid = connection, pid
-        self.greeting: protocol.Greeting | None = None
-        self.reassembler = frames.Reassembler()
+        super().__init__(connection)
+        self.pid = pid
         self._unsent = bytearray(protocol.greeting())
         self._body: Iterator[bytes] | None = None
         self._progress_at = time.monotonic()
@@ -116,32 +114,24 @@ class Listener:
     def _receive(self, peer: Peer) -> Iterator[tuple[Peer, bytes]]:
         for _ in range(_READS_IN_A_ROW):
             try:
-                data = peer.connection.recv(_READ_SIZE)
+                whole = peer.receive()
             except BlockingIOError:
                 return
-            except OSError:
-                data = b""
-            if not data:
+            if whole is None:
                 self._selector.unregister(peer.connection)
                 self.peers.remove(peer)
                 peer.connection.close()
                 yield peer, b""
                 return
-            whole = peer.reassembler.whole_frames(data)
-            if whole and peer.greeting is None:
-                line, _, whole = whole.partition(b"\n")
-                self._greeted(peer, line)
-            if whole and peer.greeting is not None and peer.greeting.is_compatible:
+            if whole:
                 yield peer, whole
-
-    def _greeted(self, peer: Peer, line: bytes) -> None:
-        peer.greeting = protocol.parse_greeting(line)
-        if not peer.greeting.is_compatible:
-            guard.warn_once(
-                "version",
-                f"The export process runs {protocol.ours()}, and cannot read the records of "
-                f"process {peer.pid}, which runs {peer.greeting}. Restart the server to trace it.",
-            )
+            elif peer.is_incompatible:
+                guard.warn_once(
+                    "version",
+                    f"The export process runs {protocol.ours()}, and cannot read the records of "
+                    f"process {peer.pid}, which runs {peer.greeting}. "
+                    "Restart the server to trace it.",
+                )
 
     def repair(self) -> None:
         """Put the socket file back if something, such as a cleaner of /tmp, has deleted it."""

@@ -4,6 +4,8 @@ import socket
 import threading
 from collections import deque
 
+import msgspec
+
 from vllm_tracing.schema.records import Record
 from vllm_tracing.transport import frames
 from vllm_tracing.transport.shedding import Shedding
@@ -13,6 +15,13 @@ MAX_BACKLOG = 16 << 20
 BACKLOG_FOR_EACH_REQUEST = 512
 _BATCH = 512
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class _Unsent(msgspec.Struct, gc=False):
+    data: bytes
+    records: int = 0  # 0 for a greeting.
+    ends: int = 0  # The requests that they end.
+    written: int = 0
 
 
 class Outbox:
@@ -30,11 +39,11 @@ class Outbox:
         self.pending.clear()
         self.refused = False  # The export process cannot take records now.
         self.bytes_written = self.ends_written = 0
-        self._backlog: deque[tuple[memoryview, int]] = deque()  # Frames, and the requests they end.
-        self._backlog_bytes = self._most_requests = 0
-        self._dropped = self._requests_dropped = 0
+        self.dropped = self._requests_dropped = 0
+        self._backlog: deque[_Unsent] = deque()
+        self._backlog_bytes = 0
+        self._limit = MAX_BACKLOG
         self._shedding: Shedding | None = None
-        self._greeting = b""
         self._lock = threading.Lock()
 
     @property
@@ -50,28 +59,18 @@ class Outbox:
     def is_full(self) -> bool:
         return self._backlog_bytes > self._limit
 
-    @property
-    def _limit(self) -> int:
-        return MAX_BACKLOG + self._most_requests * BACKLOG_FOR_EACH_REQUEST
-
-    @property
-    def dropped(self) -> int:
-        return self._dropped
-
     def take_dropped(self) -> tuple[int, int]:
         """The records, and the requests that they ended."""
         with self._lock:
-            dropped = self._dropped, self._requests_dropped
-            self._dropped = self._requests_dropped = 0
+            dropped = self.dropped, self._requests_dropped
+            self.dropped = self._requests_dropped = 0
         return dropped
 
     def unsent(self) -> int:
-        """About how many records have not been written."""
-        in_frames = sum(frames.count_records(bytes(data)) for data, _ in list(self._backlog))
-        return len(self.pending) + in_frames
+        return len(self.pending) + sum(each.records for each in list(self._backlog))
 
     def make_room_for(self, open_requests: int) -> None:
-        self._most_requests = max(self._most_requests, open_requests)
+        self._limit = max(self._limit, MAX_BACKLOG + open_requests * BACKLOG_FOR_EACH_REQUEST)
 
     def send(self) -> None:
         """Write what the socket takes right now."""
@@ -90,8 +89,7 @@ class Outbox:
 
     def attach(self, connection: socket.socket, greeting: bytes) -> None:
         with self._lock:
-            self._greeting = greeting
-            self._backlog.appendleft((memoryview(greeting), 0))
+            self._backlog.appendleft(_Unsent(greeting))
             self._backlog_bytes += len(greeting)
             self.connection, self.refused, self.ends_written = connection, False, 0
 
@@ -101,18 +99,16 @@ class Outbox:
                 self.connection.close()
             self.connection = None
             if self._backlog:
-                rest, ends = self._backlog.popleft()
-                self._backlog_bytes -= len(rest)
                 # The next process needs the whole of a half-sent frame, and gets a new greeting.
-                if rest.obj is not self._greeting:
-                    self._backlog.appendleft((whole := memoryview(rest.obj), ends))
-                    self._backlog_bytes += len(whole)
+                self._backlog[0].written = 0
+                if not self._backlog[0].records:
+                    self._backlog_bytes -= len(self._backlog.popleft().data)
 
     def _queue(self, records: list[Record]) -> None:
-        if self.refused or (self._backlog_bytes > MAX_BACKLOG and self.is_full):
+        if self.refused or self.is_full:
             self._shedding = self._shedding or Shedding()
             kept = self._shedding.kept(records, allowance=self._limit)
-            self._dropped += len(records) - len(kept)
+            self.dropped += len(records) - len(kept)
             self._requests_dropped += frames.count_ends(records) - frames.count_ends(kept)
             if not (records := kept):
                 return
@@ -121,21 +117,21 @@ class Outbox:
         data, left_out = frames.encode(records)
         if self._shedding is not None:
             self._shedding.spent += len(data)
-        self._dropped += left_out
-        self._backlog.append((memoryview(data), frames.count_ends(records)))
+        self.dropped += left_out
+        self._backlog.append(_Unsent(data, len(records), frames.count_ends(records)))
         self._backlog_bytes += len(data)
 
     def _write(self) -> None:
         while self._backlog and self.connection is not None:
-            data, ends = self._backlog[0]
+            first = self._backlog[0]
             try:
-                sent = self.connection.send(data, _SEND_FLAGS)
+                sent = self.connection.send(memoryview(first.data)[first.written :], _SEND_FLAGS)
             except OSError:
                 return  # Full or broken; the sender's thread deals with both.
-            self._backlog_bytes -= sent
+            first.written += sent
             self.bytes_written += sent
-            if sent < len(data):
-                self._backlog[0] = (data[sent:], ends)
+            if first.written < len(first.data):
                 return
             self._backlog.popleft()
-            self.ends_written += ends
+            self._backlog_bytes -= len(first.data)
+            self.ends_written += first.ends

@@ -5,11 +5,13 @@ process or a `status` command loads the new. So the form of this line must never
 """
 
 import os
+import socket
 import zlib
 from typing import NamedTuple
 
 from vllm_tracing import __version__
 from vllm_tracing.schema.records import Record, Values
+from vllm_tracing.transport import frames
 from vllm_tracing.transport.commands import Command
 
 # Raise this when the framing, or the meaning of a field, changes. A record or a field that is
@@ -19,6 +21,7 @@ _KINDS = (*Record.__args__, *Command.__args__, *Values.__subclasses__())
 _SHAPES = repr(sorted((kind.__name__, kind.__struct_fields__) for kind in _KINDS))
 PROTOCOL = f"{_REVISION}.{zlib.crc32(_SHAPES.encode()):08x}"
 MAX_GREETING = 256
+_READ_SIZE = 256 << 10
 
 
 class Greeting(NamedTuple):
@@ -52,3 +55,32 @@ def parse_greeting(line: bytes) -> Greeting:
     ):
         return Greeting(version="of an unknown version", protocol="unknown", pid=0)
     return Greeting(version=parts[1], protocol=parts[2], pid=int(pid))
+
+
+class FrameReader:
+    """What comes in on one connection: a greeting, and then frames."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.greeting: Greeting | None = None
+        self._reassembler = frames.Reassembler()
+
+    @property
+    def is_incompatible(self) -> bool:
+        return self.greeting is not None and not self.greeting.is_compatible
+
+    def receive(self) -> bytes | None:
+        """The whole frames that we can read, or None at the end. Raises BlockingIOError."""
+        try:
+            data = self.connection.recv(_READ_SIZE)
+        except BlockingIOError:
+            raise
+        except OSError:
+            data = b""
+        if not data:
+            return None
+        whole = self._reassembler.whole_frames(data)
+        if whole and self.greeting is None:
+            line, _, whole = whole.partition(b"\n")
+            self.greeting = parse_greeting(line)
+        return b"" if self.is_incompatible else whole

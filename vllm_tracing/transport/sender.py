@@ -10,6 +10,7 @@ import itertools
 import math
 import multiprocessing.util
 import os
+import queue
 import signal
 import threading
 import time
@@ -54,8 +55,7 @@ class Sender:
         self._link: Link | None = None
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
-        self._answered = threading.Condition()
-        self._answers: dict[int, bool | None] = {}
+        self._flushes: dict[int, queue.SimpleQueue[bool]] = {}  # Where each awaits its answer.
         self._flush_numbers = itertools.count(1)
         self._failures_reported = guard.failures.total()
         self._parent_waits_at_exit = False
@@ -173,20 +173,18 @@ class Sender:
         if self._link.is_hopeless:
             return False
         number, timeout = next(self._flush_numbers), min(timeout, threading.TIMEOUT_MAX / 2)
-
-        def is_over() -> bool:
-            return self._answers[number] is not None or self._stop.is_set()
-
-        with self._answered:
-            self._answers[number] = None
-            try:
-                self.note(Flush(number, timeout))
-                self.send()
-                while not self._answered.wait_for(is_over, timeout) and or_while():
-                    timeout = TICK
-                return bool(self._answers[number])
-            finally:
-                del self._answers[number]
+        answers = self._flushes[number] = queue.SimpleQueue()
+        try:
+            self.send_now(Flush(number, timeout))
+            while not (self._stop.is_set() and answers.empty()):
+                with contextlib.suppress(queue.Empty):
+                    return answers.get(timeout=max(timeout, 0))
+                if not or_while():
+                    break
+                timeout = TICK
+            return False
+        finally:
+            self._flushes.pop(number, None)
 
     def _run(self, link: Link, stop: threading.Event, release_file: str | None) -> None:
         if release_file is not None and not os.path.exists(release_file):
@@ -235,15 +233,13 @@ class Sender:
             self.note(snapshot_of(self._each_tracker()))
 
     def _flush_answered(self, result: commands.FlushResult) -> None:
-        with self._answered:
-            if result.number in self._answers:
-                self._answers[result.number] = result.delivered
-                self._answered.notify_all()
+        if answers := self._flushes.get(result.number):
+            answers.put(result.delivered)
 
     def _dismissed(self, _: commands.Goodbye) -> None:
         self._stop.set()
-        with self._answered:
-            self._answered.notify_all()
+        for answers in list(self._flushes.values()):
+            answers.put(False)
 
     def _settings_changed(self, live: LiveSettings) -> None:
         if live.revision > self._live.revision:

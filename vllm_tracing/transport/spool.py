@@ -46,10 +46,6 @@ class Spool(Generic[T]):
     def oldest(self) -> T:
         return self._entries[0][0]
 
-    @property
-    def newest(self) -> T:
-        return self._entries[-1][0]
-
     def put(self, label: T, frames: bytes) -> None:
         self.bytes += len(frames)
         if frames and self._in_memory + len(frames) > IN_MEMORY:
