@@ -46,7 +46,7 @@ def _blank(owner):
     concrete = type(owner)(owner.__name__, (owner,), {}) if inspect.isabstract(owner) else owner
     if concrete is not owner:
         concrete.__abstractmethods__ = frozenset()
-    return object.__new__(concrete)
+    return concrete.__new__(concrete)
 
 
 def attached_with_wrapt():

@@ -23,7 +23,7 @@ EITHER = (
     *("Scheduler.kv_cache_config", "KVCacheGroupSpec.kv_cache_spec", "VllmConfig.cache_config"),
     *("VllmConfig.scheduler_config", "VllmConfig.kv_transfer_config", "ModelConfig.dtype"),
     *("EngineCoreRequest.sampling_params", "AsyncLLM.renderer", "State.args", "Request._json"),
-    *("Renderer._executor", "Renderer._mm_executor", "Tracker._items_by_modality"),
+    *("Renderer._executor", "Renderer._mm_executor"),
     *("scope.request", "scope.raw_request", "Error.parameter", "SamplingParams.extra_args"),
     *("ErrorResponse.error", "ErrorInfo.message", "ErrorInfo.param"),
     *(".manager_config", "ManagerConfig.manager_cls", "ManagerConfig.params", ".sliding_window"),

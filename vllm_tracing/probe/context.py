@@ -5,7 +5,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from vllm_tracing import guard
 from vllm_tracing.schema import settings
@@ -35,20 +37,19 @@ _spare_ids: list[str] = []
 os.register_at_fork(after_in_child=_spare_ids.clear)
 
 
-class Caller(NamedTuple):
+class Caller(Struct, frozen=True):
     trace_id: str
     sampled: bool
     parent: Parent
 
 
-class _Sampler(NamedTuple):
+class _Sampler(Struct, frozen=True):
     follows_parent: bool
     off: bool
     bound: int  # A trace is sampled if the low 64 bits of its id are below this.
 
 
 _ALL_IDS = 2**64
-_DEFAULT_SAMPLER = _Sampler(follows_parent=True, off=False, bound=_ALL_IDS)
 
 
 def _new_ids() -> str:
@@ -83,10 +84,11 @@ def current_span(*, only_recording: bool = False) -> Caller | None:
     span = trace.get_current_span()
     if span is trace.INVALID_SPAN or (only_recording and not span.is_recording()):
         return None
-    return _from_span_context(span.get_span_context())
+    return _from_span(span)
 
 
-def _from_span_context(context: Any) -> Caller | None:
+def _from_span(span: Any) -> Caller | None:
+    context = span.get_span_context()
     if not context.is_valid:
         return None
     state = _tracestate(context.trace_state.to_header()) if context.trace_state else ""
@@ -142,7 +144,7 @@ def response_headers(key: str, parent: Parent | None) -> list[tuple[bytes, bytes
 def _from_propagator(propagator: Any, headers: Mapping[str, str]) -> Caller | None:
     from opentelemetry.trace import get_current_span
 
-    return _from_span_context(get_current_span(propagator.extract(headers)).get_span_context())
+    return _from_span(get_current_span(propagator.extract(headers)))
 
 
 def _load_propagator(name: str) -> Callable[[Mapping[str, str]], Caller | None] | None:
@@ -179,24 +181,19 @@ class Policy:
         self.header_names = ("traceparent", "tracestate") if only_w3c else None
 
     def _read_sampler(self) -> None:
-        sampler = settings.SAMPLER.get()
-        self.set_sampler(sampler, settings.SAMPLER_ARG.get() if sampler.endswith("ratio") else 1.0)
-
-    def set_sampler(self, sampler: str, ratio: float = 1.0) -> None:
-        """Takes effect from the next request. Only the ratio samplers use `ratio`.
-
-        A plug-in sampler decides later, in the export process. Until then, every request that its
-        caller has not declined counts as sampled.
+        """A plug-in sampler decides later, in the export process. Until then, every request that
+        its caller has not declined counts as sampled.
         """
-        if sampler not in settings.STANDARD_SAMPLERS:
-            sampler = settings.SAMPLER.default
-        chosen = _Sampler(
-            follows_parent=sampler.startswith("parentbased_"),
-            off=sampler.endswith("always_off"),
-            bound=round((ratio if sampler.endswith("ratio") else 1.0) * _ALL_IDS),
-        )
+        name = settings.SAMPLER.get()
+        if name not in settings.STANDARD_SAMPLERS:
+            name = settings.SAMPLER.default
+        ratio = settings.SAMPLER_ARG.get() if name.endswith("ratio") else 1.0
         # One assignment, so that a request on another thread never sees half of a change.
-        self._sampler = _DEFAULT_SAMPLER if chosen == _DEFAULT_SAMPLER else chosen
+        self._sampler = _Sampler(
+            follows_parent=name.startswith("parentbased_"),
+            off=name.endswith("always_off"),
+            bound=round(ratio * _ALL_IDS),
+        )
 
     def caller_in(self, headers: Mapping[str, Any]) -> Caller | None:
         texts = {
@@ -210,19 +207,15 @@ class Policy:
         return None
 
     def new_join_key(self, caller: Caller | None) -> str:
-        ids = _new_ids()
+        ids, sampler = _new_ids(), self._sampler
         if caller is not None:
             ids = caller.trace_id + ids[32:]
-        elif self._sampler is _DEFAULT_SAMPLER:
-            return self.origin + SAMPLED + ids
-        return self.origin + self._decide(ids, caller) + ids
-
-    def _decide(self, ids: str, caller: Caller | None) -> str:
-        follows_parent, off, bound = self._sampler
-        if caller is not None and follows_parent:
-            return SAMPLED if caller.sampled else REFUSED_BY_CALLER
-        if off:
-            return REFUSED_BY_CALLER
-        if int(ids[16:32], 16) < bound:
-            return SAMPLED
-        return OUTSIDE_RATIO if caller is None or caller.sampled else REFUSED_BY_CALLER
+        if caller is not None and sampler.follows_parent:
+            decision = SAMPLED if caller.sampled else REFUSED_BY_CALLER
+        elif sampler.off:
+            decision = REFUSED_BY_CALLER
+        elif sampler.bound == _ALL_IDS or int(ids[16:32], 16) < sampler.bound:
+            decision = SAMPLED
+        else:
+            decision = OUTSIDE_RATIO if caller is None or caller.sampled else REFUSED_BY_CALLER
+        return f"{self.origin}{decision}{ids}"

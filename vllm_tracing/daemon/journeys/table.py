@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from vllm_tracing.daemon.causes.prefixes import Prefixes
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.journeys.completed import CompletedSpans
@@ -215,6 +217,7 @@ class JourneyTable:
             self._attach(journey, source)
             if journey.first is None and (call := journey.call) is not None:
                 source.loop.attribute_wait(call.time, record.time, call.request_key)
+                journey.call = replace(call, request_id=record.request_id, tenant=record.tenant)
             journey.handed_off(record)
             self._review(journey)
 

@@ -95,9 +95,14 @@ class Fields:
         """The fields in `none_is_an_answer` become UNREADABLE, not None."""
         self._owner, self._kinds = owner, kinds
         self._none_is_an_answer, self._only_some_have = none_is_an_answer, only_some_have
+        self._absent: set[str] = set()  # Only these need `getattr`, which costs ten plain reads.
+        self.of: Callable[[Any], tuple[Any, ...]] = self._generate()
+
+    def _generate(self) -> Any:
+        kinds = self._kinds
         reads = [
             f"{name} = "
-            + (f"getattr(source, {name!r}, None)" if name in only_some_have else f"source.{name}")
+            + (f"getattr(source, {name!r}, None)" if name in self._absent else f"source.{name}")
             for name in kinds
         ]
         checks = [_USUAL[kind].format(name) for name, kind in kinds.items() if kind is not object]
@@ -107,10 +112,15 @@ class Fields:
             checks=" and ".join(checks) or True,
         )
         scope = {**globals(), "carefully": self._carefully}
-        exec(compile(code, f"<fields of {owner}>", "exec"), scope)
-        self.of: Callable[[Any], tuple[Any, ...]] = scope["of"]
+        exec(compile(code, f"<fields of {self._owner}>", "exec"), scope)
+        return scope["of"]
 
     def _carefully(self, source: Any) -> tuple[Any, ...]:
+        for name in self._only_some_have:
+            if name not in self._absent:
+                if read(source, self._owner, name, object, _ABSENT, required=False) is _ABSENT:
+                    self._absent.add(name)
+                    self.of.__code__ = self._generate().__code__
         return tuple(
             read(
                 source,

@@ -11,7 +11,7 @@ from vllm_tracing.schema.endings import Ending
 
 # Those that vLLM answers with a 4xx.
 _CLIENT_ERRORS = ("ValueError", "TypeError", "OverflowError", "VLLMClientError", "TemplateError")
-_LIMITS = {"QueueOverflowError": "queued_requests", "MaxQueuedTokensError": "queued_tokens"}
+LIMITS = {"QueueOverflowError": "queued_requests", "MaxQueuedTokensError": "queued_tokens"}
 _MESSAGE_HEAD = 300
 # The first that matches wins.
 _KINDS = {
@@ -40,8 +40,8 @@ def of_type(error_type: type) -> Refusal:
     name = error_type.__name__
     bases = [base.__name__ for base in error_type.__mro__]
     for base in bases:
-        if base in _LIMITS:
-            return Refusal(Ending.OVERLOADED, name, kind=_LIMITS[base])
+        if base in LIMITS:
+            return Refusal(Ending.OVERLOADED, name, kind=LIMITS[base])
     by_client = any(base in _CLIENT_ERRORS for base in bases)
     return Refusal(Ending.VALIDATION_ERROR if by_client else Ending.ENGINE_ERROR, name)
 

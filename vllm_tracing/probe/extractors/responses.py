@@ -5,8 +5,9 @@ Client text cannot forge these patterns, as its quotes and newlines are escaped 
 
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from vllm_tracing.schema.records import Usage
@@ -20,34 +21,39 @@ _MAX_PARSED_EVENT = 64 << 10
 ERROR_STARTS = (b'data: {"error"', b'{"error"', b"event: error", b"event: response.failed")
 # How the OpenAI APIs mark a chunk that ends its choice, and one that does not.
 FINISHED, UNFINISHED = b'"finish_reason":"', b'"finish_reason":null'
+DONE = b"data: [DONE]\n\n"
 _ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
-_INDEX = re.compile(rb'"choices":\[\{"index":(\d{1,9})')
+_INDEX = re.compile(rb'\[\{"index":(\d{1,9})')
 _TOTAL_TOKENS = re.compile(rb'"usage":\{[^{}]*"total_tokens":(\d+)')
 _REASONING_TOKENS = re.compile(rb'"reasoning_tokens":(\d+)')
 _COHERE_FAILURE = "ERROR"
-_NO_USAGE = Usage()
 
 
-class Dialect(NamedTuple):
+class Dialect(Struct, frozen=True):
     """How to read one API's stream without parsing it."""
 
     content: re.Pattern[bytes]  # Found in a chunk with text, reasoning or a tool call.
     last: bytes  # Found in a chunk that ends a choice.
-    reason: re.Pattern[bytes]
+    reason: re.Pattern[bytes]  # It matches from `before_last` bytes before that, to `after_last`.
+    before_last: int = 0
+    after_last: int = HEAD
+    before_content: bytes = b""  # The search for content can skip all up to this.
 
 
-_FINISH_REASON = re.compile(rb'"finish_reason": ?"(\w{1,32})"')
-_OPENAI = Dialect(
+OPENAI = Dialect(
     content=re.compile(rb'"(?:content|reasoning|reasoning_content|text)":"[^"]|"tool_calls":\[\{'),
     last=FINISHED,
-    reason=_FINISH_REASON,
+    reason=re.compile(rb'"finish_reason":"(\w{1,32})"'),
+    before_content=b"[",
 )
-_DIALECTS = {
-    "/inference/v1/generate": _OPENAI._replace(content=re.compile(rb'"token_ids":\[\d')),
+DIALECTS: dict[str | None, Dialect] = {
+    "/inference/v1/generate": replace(
+        OPENAI, content=re.compile(rb'"token_ids":\[\d'), before_content=b""
+    ),
     "/v1/messages": Dialect(
         content=re.compile(rb'"(?:text|thinking|partial_json)":"[^"]|"type":"tool_use"'),
         last=b"event: message_delta\n",
-        reason=re.compile(rb'"stop_reason":"(\w{1,32})"'),
+        reason=re.compile(rb'(?s:.*?)"stop_reason":"(\w{1,32})"'),
     ),
     "/v1/responses": Dialect(
         content=re.compile(
@@ -57,17 +63,16 @@ _DIALECTS = {
         last=b'"input_tokens_details":',
         # The output's items have a status too. The response's own comes after them.
         reason=re.compile(rb'(?s:.*)"status":"(\w{1,32})"'),
+        before_last=_MAX_PARSED_EVENT,
+        after_last=0,
     ),
     "/cohere/v2/chat": Dialect(
         content=re.compile(rb'"type": ?"(?:content-delta|tool-plan-delta|tool-call-start)"'),
         last=b'"message-end"',
-        reason=_FINISH_REASON,
+        reason=re.compile(rb'(?s:.*?)"finish_reason": ?"(\w{1,32})"'),
+        before_last=HEAD,
     ),
 }
-
-
-def dialect_of(route: str | None) -> Dialect:
-    return _DIALECTS.get(route or "", _OPENAI)
 
 
 def is_event_stream(headers: list[Any]) -> bool:
@@ -77,36 +82,32 @@ def is_event_stream(headers: list[Any]) -> bool:
     return False
 
 
-class Answer:
+class Answer(Struct):
     """The finish reasons, error and token counts that one response holds."""
 
-    def __init__(self) -> None:
-        self._reasons: dict[int, str] = {}
-        self.error_code: int | None = None  # An error in the body, which the status may not show.
-        self.error: Any = None  # Its JSON.
-        self.usage = _NO_USAGE
+    reasons: dict[int, str] = {}  # By the choice's index.
+    error_code: int | None = None  # An error in the body, which the status may not show.
+    error: Any = None  # Its JSON.
+    usage: Usage = Usage()
 
     def finish_reasons(self) -> list[str] | None:
-        if len(self._reasons) == 1:
-            return [*self._reasons.values()]
-        return [self._reasons[index] for index in sorted(self._reasons)] or None
+        if len(self.reasons) == 1:
+            return [*self.reasons.values()]
+        return [self.reasons[index] for index in sorted(self.reasons)] or None
 
-    def read_last_chunk(self, chunk: bytes, dialect: Dialect) -> None:
-        at = chunk.find(dialect.last)
-        if dialect.last == FINISHED:
-            reason = dialect.reason.match(chunk, at)
-        elif chunk.startswith(b"event: response."):
-            reason = dialect.reason.match(chunk, max(at - _MAX_PARSED_EVENT, 0), at)
-        else:
-            reason = dialect.reason.search(chunk, max(at - HEAD, 0), at + HEAD)
-        found = _INDEX.search(chunk, 0, HEAD)
-        index = int(found[1]) if found else 0
+    def read_last_chunk(self, chunk: bytes, at: int, dialect: Dialect) -> None:
+        """`at` is where it has `dialect.last`."""
+        reason = dialect.reason.match(chunk, at - dialect.before_last, at + dialect.after_last)
+        index = 0
+        if dialect.last != FINISHED:
+            if reasoning := _REASONING_TOKENS.search(chunk, at, at + HEAD):
+                self.usage = Usage(reasoning=int(reasoning[1]) or None)
+        elif found := _INDEX.search(chunk, chunk.find(b"["), HEAD):
+            index = int(found[1])
         if reason and index < MAX_CHOICES:
-            self._reasons[index] = text = reason[1].decode()
+            self.reasons[index] = text = reason[1].decode()
             if text == _COHERE_FAILURE:
                 self.error_code = 500
-        if reasoning := _REASONING_TOKENS.search(chunk, at, at + HEAD):
-            self.usage = replace(self.usage, reasoning=int(reasoning[1]) or None)
 
     def read_error_chunk(self, chunk: bytes) -> None:
         code = _ERROR_CODE.search(chunk[-256:])
@@ -135,7 +136,7 @@ class Answer:
             reasons = [document.get("stop_reason") or document.get("finish_reason")]
             if not {"error", "message", "detail"}.isdisjoint(document):
                 self.error = document
-        self._reasons = {n: why[:32] for n, why in enumerate(reasons) if isinstance(why, str)}
+        self.reasons = {n: why[:32] for n, why in enumerate(reasons) if isinstance(why, str)}
 
 
 def _member(value: Any, *path: str) -> Any:

@@ -71,11 +71,8 @@ def is_vllm_app(app: Any) -> bool:
 def route_of(app: Any, scope: Mapping[str, Any]) -> str:
     """The path, without the prefix that a proxy's `--root-path` adds."""
     path: str = scope["path"]
-    if path in OPERATIONS:
-        return path
-    return path.removeprefix(
-        optional(app, "FastAPI", "root_path", str) or scope.get("root_path", "")
-    )
+    prefix = optional(app, "FastAPI", "root_path", str) or scope.get("root_path", "")
+    return path.removeprefix(prefix)
 
 
 def matched_route(scope: Mapping[str, Any]) -> str | None:
@@ -83,18 +80,14 @@ def matched_route(scope: Mapping[str, Any]) -> str | None:
     return getattr(scope.get("route"), "path", None)
 
 
-def _metadata(scope: Mapping[str, Any]) -> Any:
-    return (scope.get("state") or {}).get("request_metadata")
-
-
 def response_id(scope: Mapping[str, Any]) -> str | None:
-    metadata = _metadata(scope)
+    metadata = (scope.get("state") or {}).get("request_metadata")
     return None if metadata is None else _read_metadata(metadata)[0]
 
 
 def response_id_and_usage(scope: Mapping[str, Any]) -> tuple[str | None, Usage | None]:
     """What the handler put in the response, where it keeps a copy."""
-    metadata = _metadata(scope)
+    metadata = (scope.get("state") or {}).get("request_metadata")
     name, usage = (None, None) if metadata is None else _read_metadata(metadata)
     if usage is None:
         return name, None
@@ -102,11 +95,6 @@ def response_id_and_usage(scope: Mapping[str, Any]) -> tuple[str | None, Usage |
     cached = prompt_details and read(usage, "UsageInfo", "prompt_tokens_details.cached_tokens", int)
     reasoning = details and optional(details, "CompletionTokensDetails", "reasoning_tokens", int)
     return name, Usage(input=prompt, output=completion, cached=cached, reasoning=reasoning)
-
-
-def parsed_body(handler_arguments: Mapping[str, Any]) -> Any:
-    """The handler's request model."""
-    return handler_arguments.get("request")
 
 
 def parsed_json(handler_arguments: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -122,10 +110,6 @@ def renderer_threads(app: Any) -> Iterator[tuple[Any, str, int]]:
     for pool, wait in zip(dict.fromkeys(pools), THREAD_WAITS, strict=False):  # They may be one.
         if callable(getattr(type(pool), "submit", None)):
             yield pool, wait, optional(pool, "Executor", "_max_workers", int) or 1
-
-
-def has_media(tracker: Any) -> bool:
-    return bool(optional(tracker, "MultiModalItemTracker", "_items_by_modality"))
 
 
 def flow_control(send: Any) -> Any:
@@ -156,6 +140,6 @@ def output_in_progress(frame: FrameType | None) -> tuple[Any, Any]:
     return None, None
 
 
-def serves_everyone(coroutine_name: str) -> bool:
+def serves_everyone(task: Any) -> bool:
     """These tasks work for all requests, though the first request starts them."""
-    return coroutine_name.startswith(_SHARED_TASKS)
+    return getattr(task.get_coro(), "__qualname__", "").startswith(_SHARED_TASKS)

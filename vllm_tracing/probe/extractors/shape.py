@@ -23,7 +23,7 @@ _UNSET = {
     "repetition_penalty": 1.0,
 }
 _CHOICE_PREFIX = re.compile(r"^\d+_")
-_NONE_SET = list(_UNSET.values())
+_NONE_SET = (None, None, None, *_UNSET.values())
 _read_request = Fields(
     "EngineCoreRequest",
     {"priority": int, "session_id": str, "sampling_params": object, "mm_features": list},
@@ -44,27 +44,34 @@ _read_sampling = Fields(
 def of_engine_request(request: Any, request_id: str) -> dict[str, Any] | None:
     """As the engine got them, so they mean the same on every route. Defaults are left out."""
     priority, session, params, media = _read_request(request)
-    structure, guided, extra, *values = _read_sampling(params)
-    shape = {}
-    if values != _NONE_SET:
-        given = zip(_UNSET, values, strict=True)
-        shape = {name: value for name, value in given if value not in (None, _UNSET[name])}
-        if shape.get("top_k") == -1:  # The older way to say 0.
-            del shape["top_k"]
+    shape = {} if params is None else _of_sampling(params, request_id)
     if priority:
         shape["priority"] = priority
     if session:
         shape["conversation_id"] = session[:MAX_ID_LENGTH]
+    for item in media or ():
+        if counter := _MEDIA.get(optional(item, "MultiModalFeatureSpec", "modality", str)):
+            shape[counter] = shape.get(counter, 0) + 1
+    return shape or None
+
+
+def _of_sampling(params: Any, request_id: str) -> dict[str, Any]:
+    shape: dict[str, Any] = {}
+    if (fields := _read_sampling(params)) == _NONE_SET:
+        return shape
+    structure, guided, extra, *values = fields
+    for (name, unset), value in zip(_UNSET.items(), values, strict=True):
+        if value is not None and value != unset:
+            shape[name] = value
+    if shape.get("top_k") == -1:  # The older way to say 0.
+        del shape["top_k"]
     structure = structure or guided
     for kind in _STRUCTURES if structure else ():
         if read(structure, "StructuredOutputsParams", kind) not in (None, False):
             shape["structured_output"] = kind
-    for item in media or ():
-        if counter := _MEDIA.get(optional(item, "MultiModalFeatureSpec", "modality", str)):
-            shape[counter] = shape.get(counter, 0) + 1
     if type(extra) is dict and type(transfer := extra.get("kv_transfer_params")) is dict:
         shape |= _split(transfer, request_id)
-    return shape or None
+    return shape
 
 
 def _split(transfer: dict[Any, Any], request_id: str) -> dict[str, str]:

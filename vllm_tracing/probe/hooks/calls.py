@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from vllm_tracing.probe import context
@@ -29,51 +30,50 @@ if TYPE_CHECKING:
     from vllm_tracing.probe.content.capture import HttpCapture
 
 
-class Call:
+class Call(Struct, eq=False):
     """An HTTP request, a WebSocket connection or a row of `run-batch`.
 
     Tasks that it started keep this object, so it lets go of everything large at its end.
     """
 
-    def __init__(self, start: CallStart, scope: Mapping[str, Any], tenants: TenantSource) -> None:
-        self.start = start
-        self.scope: Mapping[str, Any] | None = scope  # None once it has ended.
-        self.attributes: dict[str, Any] = {}
-        self.answer = Answer()
-        self.timer = PartTimer()
-        self.handed_off = False
-        self.has_blocked = False  # It has blocked the event loop.
-        self.has_bodies = True  # Otherwise content is captured from its engine requests.
-        self.refusal: Refusal | None = None
-        self.early_end: CallEnd | None = None  # A success before any engine request began.
-        self.capture: HttpCapture | None = None
-        # For a transcription that may be tried again: each attempt's join key, by its id.
-        self.attempts: dict[str, str] | None = None
-        self.discarded: tuple[str, ...] = ()
-        self._tenants = tenants
+    start: CallStart
+    scope: Mapping[str, Any] | None  # None once it has ended.
+    tenants: TenantSource
+    has_bodies: bool = True  # Otherwise content is captured from its engine requests.
+    attributes: dict[str, Any] = {}
+    answer: Answer = field(default_factory=Answer)
+    timer: PartTimer = field(default_factory=PartTimer)
+    handed_off: bool = False
+    has_blocked: bool = False  # It has blocked the event loop.
+    refusal: Refusal | None = None
+    early_end: CallEnd | None = None  # A success before any engine request began.
+    capture: "HttpCapture | None" = None
+    # For a transcription that may be tried again: each attempt's join key, by its id.
+    attempts: dict[str, str] | None = None
+    discarded: tuple[str, ...] = ()
 
     def read_body(self, body: Any) -> None:
         """`body` is the model that vLLM parsed and validated."""
-        self.attributes.update(shape.of_body(body))
-        if self._tenants.is_in_the_body and (tenant := self._tenants.of_user(shape.user(body))):
+        self.attributes |= shape.of_body(body)
+        if self.tenants.is_in_the_body and (tenant := self.tenants.of_user(shape.user(body))):
             self.start = replace(self.start, tenant=tenant)
 
-    def join(self, policy: context.Policy, external_id: str) -> CallStart:
-        """Called for each engine request that it makes."""
-        if not self.handed_off and self.scope is not None:
-            self.handed_off = True
-            name = routes.response_id(self.scope) or request_ids.call_id(external_id)
-            key, parent = self.start.request_key, self.start.parent
-            # The application's own server span begins inside our wrapper, and shows only now.
-            if caller := context.current_span(only_recording=True):
-                key = policy.new_join_key(caller)[: REQUEST_SPAN_ID.start] + key[REQUEST_SPAN_ID]
-                parent = caller.parent
-            name = name[:MAX_ID_LENGTH]
-            self.start = replace(self.start, request_key=key, parent=parent, request_id=name)
+    def hand_off(self, policy: context.Policy, external_id: str) -> None:
+        """Its first engine request gives it an id."""
+        if self.scope is None:
+            return
+        self.handed_off = True
+        name = routes.response_id(self.scope) or request_ids.call_id(external_id)
+        self.start = start = replace(self.start, request_id=name[:MAX_ID_LENGTH])
+        # The application's own server span begins inside our wrapper, and shows only now.
+        if caller := context.current_span(only_recording=True):
+            trace = policy.new_join_key(caller)[: REQUEST_SPAN_ID.start]
+            key = trace + start.request_key[REQUEST_SPAN_ID]
+            self.start = replace(start, request_key=key, parent=caller.parent)
+        if caller or start.route is None:
             sender.note(self.start)
-            if self.has_blocked:
-                self.name_as_blocker()
-        return self.start
+        if self.has_blocked:
+            self.name_as_blocker()
 
     def name_as_blocker(self) -> None:
         start, self.has_blocked = self.start, True
@@ -97,7 +97,7 @@ class Call:
                 time=monotonic_ns(),
                 outcome=refusal.ending,
                 error_type=refusal.error_type,
-                attributes={**self.attributes, **refusal.attributes()},
+                attributes=self.attributes | refusal.attributes(),
             )
             sender.note(corrected)
 
@@ -112,7 +112,7 @@ class Call:
     ) -> None:
         now = monotonic_ns()
         if refusal is not None:
-            self.attributes.update(refusal.attributes())
+            self.attributes |= refusal.attributes()
         end = CallEnd(
             start=self.start,
             time=now,
@@ -136,19 +136,19 @@ class Call:
 
     def release(self) -> None:
         self.scope = self.capture = self.answer.error = None
+        self.timer.leave_queues()
 
 
-class Adding:
+class Adding(Struct):
     """One `AsyncLLM.add_request`. A streaming-input task keeps this object after it."""
 
-    def __init__(
-        self, request_id: Any, headers: Mapping[str, Any] | None, earlier: "Adding | None"
-    ) -> None:
-        self.request_id, self.headers, self.earlier = request_id, headers, earlier
-        self.arrival = monotonic_ns()
-        self.opened: list[str] = []
-        self.untraced: set[str] = set()  # Those that began while tracing was paused.
-        self.under_way = True
+    request_id: Any
+    headers: Mapping[str, Any] | None
+    arrival: int
+    earlier: "Adding | None"
+    opened: list[str] = []
+    untraced: set[str] = set()  # Those that began while tracing was paused.
+    under_way: bool = True
 
 
 current_call: ContextVar[Call | None] = ContextVar("vllm_tracing.call", default=None)
@@ -157,8 +157,3 @@ current_add: ContextVar[Adding | None] = ContextVar("vllm_tracing.add", default=
 current_chats: ContextVar[deque[Any] | None] = ContextVar("vllm_tracing.chats", default=None)
 # True in a call that arrived while tracing was paused.
 call_is_untraced: ContextVar[bool] = ContextVar("vllm_tracing.untraced", default=False)
-
-
-def is_untraced() -> bool:
-    """Whether work that begins here and now is left out, because tracing is or was paused."""
-    return current_call.get() is None and (sender.paused or call_is_untraced.get())

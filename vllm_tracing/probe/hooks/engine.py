@@ -97,16 +97,11 @@ def notice_v0(engine: Any) -> None:
     guard.warn_once("V0", "On the V0 engine only HTTP requests are traced, with no llm_core.")
 
 
-def adding(engine: Any, request_id: Any, trace_headers: Any) -> Adding | None:
+def adding(engine: Any, request_id: Any, trace_headers: Any) -> Adding:
     """vLLM drops the caller's headers unless its own tracing is on, so carry them past that."""
-    if state_of(engine) is None:
-        processor = extract.processor_of(engine)
-        if processor is None or hasattr(processor, frontend.REPEATS_ANOTHER_RANK):
-            return None
-        FrontendState.of(processor)
     if not (trace_headers is None or isinstance(trace_headers, Mapping)):
         raise TypeError("trace_headers is no mapping")
-    add = Adding(request_id, trace_headers, current_add.get())
+    add = Adding(request_id, trace_headers, monotonic_ns(), current_add.get())
     current_add.set(add)
     return add
 
@@ -120,11 +115,13 @@ def added(engine: Any, add: Adding | None, _: Any) -> None:
 
 def refused(engine: Any, add: Adding | None, _: Any) -> None:
     added(engine, add, None)
-    error, state = sys.exc_info()[1], state_of(engine)
-    if add is None or state is None or not isinstance(error, Exception):
+    error, processor = sys.exc_info()[1], extract.processor_of(engine)
+    if add is None or not isinstance(error, Exception):
         return
-    refusal = refusals.of_exception(error)
-    held = extract.states(extract.processor_of(engine)) or {}
+    if processor is None or hasattr(processor, frontend.REPEATS_ANOTHER_RANK):
+        return
+    state, refusal = FrontendState.of(processor), refusals.of_exception(error)
+    held = extract.states(processor) or {}
     for opened in add.opened:
         state.end(opened, refusal.ending, refusal.error_type)
         if opened in held:  # vLLM never ends a request that it could not send to the core.
@@ -137,7 +134,7 @@ def refused(engine: Any, add: Adding | None, _: Any) -> None:
     sender.send()
 
 
-def admission_refused(engine: Any, _: Any, error_type: type[BaseException]) -> None:
+def overloaded(error: Any) -> None:
     """Handlers check the queue's limits before they render, and answer with a bare 503."""
-    if (call := current_call.get()) is not None and issubclass(error_type, Exception):
-        call.refuse(refusals.of_type(error_type))
+    if (call := current_call.get()) is not None:
+        call.refuse(refusals.of_type(type(error)))

@@ -2,13 +2,13 @@
 
 import sys
 from asyncio import CancelledError
-from time import monotonic_ns
+from time import monotonic, monotonic_ns
 from typing import Any
 
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import frontend as extract
 from vllm_tracing.probe.extractors import refusals
-from vllm_tracing.probe.hooks.calls import Call, current_add
+from vllm_tracing.probe.hooks.calls import current_add
 from vllm_tracing.probe.hooks.frontend_state import FrontendState
 from vllm_tracing.probe.hooks.loop_watch import loop_watch
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE
@@ -23,16 +23,6 @@ _read_finished = extract.FINISHED.of
 def state_if_any(processor: Any) -> FrontendState | None:
     state: FrontendState | None = getattr(processor, ATTRIBUTE, None)
     return state
-
-
-def _call_of_output(processor: Any, request_id: Any) -> Call | None:
-    state = state_if_any(processor)
-    request = state.open.get(request_id) if state else None
-    call = request.call if request else None
-    return call if call is not None and call.scope is not None else None
-
-
-loop_watch.call_of_output = _call_of_output
 
 
 def added(processor: Any, arguments: Any, _: Any) -> None:
@@ -61,7 +51,7 @@ def outputs_handled(processor: Any, outputs: Any, _: Any) -> None:
     state = getattr(processor, ATTRIBUTE, None)
     if state is None:
         return
-    loop_watch.last_progress = monotonic_ns()
+    loop_watch.last_progress = monotonic()
     if state.open and (states := extract.states(processor)) is not None:
         # Requests from a pause in tracing are in `states` only, and would hide a departure.
         if len(state.open) + len(state.stranded) != len(states):

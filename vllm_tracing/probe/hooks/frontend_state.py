@@ -6,6 +6,8 @@ from itertools import islice
 from time import monotonic_ns
 from typing import Any
 
+from msgspec import Struct
+
 from vllm_tracing import guard
 from vllm_tracing.probe import context
 from vllm_tracing.probe.extractors import frontend as extract
@@ -18,7 +20,6 @@ from vllm_tracing.probe.hooks.calls import (
     current_add,
     current_call,
     current_chats,
-    is_untraced,
 )
 from vllm_tracing.probe.hooks.headers import lower_cased
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE, Owned
@@ -31,7 +32,6 @@ from vllm_tracing.schema.records import (
     MAX_ID_LENGTH,
     ApiEnd,
     ApiInfo,
-    CallEnd,
     CallStart,
     Handoff,
     Parent,
@@ -49,17 +49,16 @@ Place = tuple[str, Parent | None, str | None, Any]
 _UNTRACED: Any = ()
 
 
-class FrontendRequest:
-    def __init__(self, start: Handoff, detokenizer: Any, call: Call | None) -> None:
-        self.start, self.call = start, call
-        self.first_output: int | None = None
-        self.cached: int | None = None
-        self.dimensions: int | None = None
-        self.later_prompt_tokens: int | None = 0  # From the further chunks of a streaming input.
-        self.captures = False
-        self.messages: str | None = None
-        # Kept because an abort drops vLLM's state before we can read the tokens so far.
-        self.detokenizer = detokenizer
+class FrontendRequest(Struct):
+    start: Handoff
+    call: Call | None
+    detokenizer: Any  # An abort drops vLLM's state before we can read the tokens so far.
+    prompt_tokens: int | None  # With the further chunks of a streaming input.
+    first_output: int | None = None
+    cached: int | None = None
+    dimensions: int | None = None
+    captures: bool = False
+    messages: str | None = None
 
 
 class FrontendState(Owned):
@@ -72,7 +71,7 @@ class FrontendState(Owned):
         self.last_failure = 0
         self._joins: bool | None = None  # Whether the join key can travel to the core.
         self._content_limit = settings.content_limit()
-        self._tenants = TenantSource()
+        self.tenants = TenantSource()
         sender.start(self)
         self.policy = context.Policy(sender.origin)
         super().__init__(processor)
@@ -115,8 +114,8 @@ class FrontendState(Owned):
     def _next_chunk(
         self, request_id: str, known: FrontendRequest, tokens: int | None, states: Any
     ) -> None:
-        so_far = known.later_prompt_tokens
-        known.later_prompt_tokens = None if so_far is None or tokens is None else so_far + tokens
+        so_far = known.prompt_tokens
+        known.prompt_tokens = None if tokens is None else so_far and so_far + tokens
         # The closing chunk of an idle streaming-input session ends it right here.
         if states is not None and request_id not in states:
             self.end(request_id, Ending.STOP)
@@ -157,7 +156,9 @@ class FrontendState(Owned):
         arrival = chat = tenant = role = parameters = None
         now = monotonic_ns()
         if call is not None:
-            within = call.join(self.policy, name or "")
+            if not call.handed_off:
+                call.hand_off(self.policy, name or "")
+            within = call.start
             join_key, parent = within.request_key + context.new_span_id(), within.parent
             if max_tokens == 1:
                 role = request_ids.role(name or "")
@@ -177,7 +178,7 @@ class FrontendState(Owned):
             if chat is not None:
                 operation = "chat"
             if headers:
-                tenant = self._tenants.in_headers(lower_cased(headers))
+                tenant = self.tenants.in_headers(lower_cased(headers))
             # vLLM's arrival time is the wall clock's, and the caller may have supplied it.
             arrival = now - int((time.time() - arrived) * 1e9) if arrived else now
             if not now - _DAY < arrival < now:
@@ -208,7 +209,7 @@ class FrontendState(Owned):
             role=role,
             shape=parameters,
         )
-        opened = FrontendRequest(start, detokenizer, call)
+        opened = FrontendRequest(start, call, detokenizer, prompt_tokens)
         self.open[request_id] = self.without_output[request_id] = opened
         _note(start)
         if self._content_limit:
@@ -234,20 +235,21 @@ class FrontendState(Owned):
             return
         if request.first_output is None:
             self.without_output.pop(request_id, None)
-        self.has_news = True
+        # The end of its call will follow, and each write wakes the export process.
+        if request.call is None or request.call.scope is None:
+            self.has_news = True
         if self.stopping and ending in _ENDINGS_OF_A_STOP:
             ending, error_type = Ending.SHUTDOWN, None
-        start, content = request.start, None
-        first, later = start.prompt_tokens, request.later_prompt_tokens
+        content = None
         if request.captures:
             text = extract.output_text(request.detokenizer)
             content = request.messages, text and text[: self._content_limit]
         end = ApiEnd(
-            start=start,
+            start=request.start,
             time=monotonic_ns(),
             ending=ending,
             first_output=request.first_output,
-            prompt_tokens=None if later is None else first and first + later,
+            prompt_tokens=request.prompt_tokens,
             output_tokens=extract.output_tokens(request.detokenizer),
             cached_tokens=request.cached,
             dimensions=request.dimensions,
@@ -272,7 +274,7 @@ class FrontendState(Owned):
         headers: Mapping[str, Any] | None = None,
     ) -> None:
         """For a request outside any call that was refused before it became an engine request."""
-        if is_untraced():
+        if current_call.get() is None and (sender.paused or call_is_untraced.get()):
             return
         caller = self.caller(headers)
         start = CallStart(
@@ -282,18 +284,13 @@ class FrontendState(Owned):
             operation=operation,
             model=self.model,
             request_id=request_id and request_id[:MAX_ID_LENGTH],
-            tenant=self._tenants.in_headers(lower_cased(headers or {})),
+            tenant=self.tenants.in_headers(lower_cased(headers or {})),
         )
-        end = CallEnd(
-            start=start,
-            time=monotonic_ns(),
-            status=None,
-            outcome=refusal.ending,
-            error_type=refusal.error_type,
-            attributes=refusal.attributes(),
-        )
-        sender.note(end)
-        sender.send()
+        Call(start, None, self.tenants).end(None, refusal)
+
+    def call_of(self, request_id: Any) -> Call | None:
+        request = self.open.get(request_id)
+        return request.call if request else None
 
     def some_departed(self, states: Mapping[str, Any]) -> bool:
         """Whether a request has left vLLM without passing a hook. This only compares counts."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from time import monotonic_ns
+from time import monotonic, monotonic_ns
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,6 +30,7 @@ from vllm_tracing.schema.records import (
 from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
+_POST, _GET = {"method": "POST"}, {"method": "GET"}
 _RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start")
 
 
@@ -70,12 +71,17 @@ def choose(app: Any, scope: Any, receive: Any, send: Any) -> Any:
         return None
     if scope["type"] != "websocket" and (scope["type"] != "http" or scope["method"] != "POST"):
         return None
-    if not (hasattr(app, ATTRIBUTE) or routes.is_vllm_app(app)):
+    state = getattr(app, ATTRIBUTE, None)
+    if state is None and not routes.is_vllm_app(app):
         return None
-    call_is_untraced.set(paused := sender.paused)
+    paused = sender.paused
+    if call_is_untraced.get() != paused:
+        call_is_untraced.set(paused)
     if paused:
         return None
-    return Exchange(AppState.of(app), routes.route_of(app, scope), scope, receive, send).run
+    if (path := scope["path"]) not in routes.OPERATIONS:
+        path = routes.route_of(app, scope)
+    return Exchange(state or AppState(app), path, scope, receive, send).run
 
 
 def json_response(response: Any, content: Any) -> None:
@@ -96,18 +102,17 @@ class Exchange:
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
         self._status: int | None = None
         self._stream: StreamTimer | None = None
-        self._steady: StreamTimer | None = None  # The same, once a chunk needs only its time noted.
         self._left_early, self._body_size = False, 0
-        is_http = scope["type"] == "http"
-        headers = request_headers.decoded(scope["headers"], app.wanted_headers)
+        if scope["type"] == "http":
+            route = path if path in routes.OPERATIONS else None
+            operation, attributes = routes.OPERATIONS.get(path), _POST
+        else:
+            route, operation, attributes = None, routes.WEBSOCKET_OPERATIONS.get(path), _GET
         caller = context.current_span(only_recording=True)
-        if caller is None and headers:
-            caller = app.policy.caller_in(headers)
-        route = path if is_http and path in routes.OPERATIONS else None
-        attributes = {"method": "POST" if is_http else "GET"}
         request_id = tenant = None
-        if headers:
-            attributes.update(app.allowed.attributes(headers))
+        if headers := request_headers.decoded(scope["headers"], app.wanted_headers):
+            caller = caller or app.policy.caller_in(headers)
+            attributes = attributes | app.allowed.attributes(headers)
             request_id = headers.get("x-request-id", "")[:MAX_ID_LENGTH] or None
             tenant = app.tenants.in_headers(headers)
         start = CallStart(
@@ -115,14 +120,14 @@ class Exchange:
             parent=caller.parent if caller else None,
             time=now,
             route=route,
-            operation=(routes.OPERATIONS if is_http else routes.WEBSOCKET_OPERATIONS).get(path),
+            operation=operation,
             model=app.model,
             request_id=request_id,
             attributes=attributes,
             tenant=tenant,
         )
         self._path, self._call = path, Call(start, scope, app.tenants)
-        if app.content_limit and start.route and start.request_key[DECISION] != REFUSED_BY_CALLER:
+        if app.content_limit and route and start.request_key[DECISION] != REFUSED_BY_CALLER:
             from vllm_tracing.probe.content.capture import HttpCapture
 
             self._call.capture = HttpCapture(app.content_limit)
@@ -177,53 +182,59 @@ class Exchange:
 
     def _watch_send(self, message: Any) -> Any:
         """This runs for every streamed token, so it is no coroutine and does the least it can."""
-        stream = self._steady
-        if stream is not None:
-            try:
-                if message["body"][stream.tail_at] == stream.tail and not stream.flow.write_paused:
-                    loop_watch.last_progress = now = monotonic_ns()
-                    if now - stream.last > stream.gap:
-                        stream.sent(stream.tail, now)
-                    stream.last = now
-                else:
-                    stream = None
-            except Exception:  # The full reading reports what is wrong.
+        stream = self._stream
+        if stream is None:
+            return self._read_and_send(message)
+        try:
+            if message["body"][stream.tail_at] == stream.tail and not stream.flow.write_paused:
+                loop_watch.last_progress = now = monotonic()
+                if now - stream.last > stream.gap:
+                    stream.longest_gap_ended(now)
+                stream.last = now
+            else:
                 stream = None
+        except Exception:  # The full reading reports what is wrong.
+            stream = None
         return self._read_and_send(message) if stream is None else self._send(message)
 
     def _read_and_send(self, message: Any) -> Any:
-        unread = self._steady = None
+        unread = None
         try:
-            body = message.get("body")
+            body, stream = message.get("body"), self._stream
             if body is None:
                 if message["type"] in _RESPONSE_STARTS:
                     message = self._starting(message)
                 elif message["type"] == "websocket.accept":
                     self._status = 101
-            elif type(body) is bytes and body:
-                call, stream = self._call, self._stream
-                if body.startswith(responses.ERROR_STARTS):
-                    call.answer.read_error_chunk(body)
+            elif body and type(body) is bytes:
                 if stream is not None:
-                    loop_watch.last_progress = now = monotonic_ns()
                     if stream.flow is not None and stream.flow.write_paused:
                         unread = stream
                     else:
-                        stream.sent(body, now)
-                    # `in` is slow on bytes, as it first tries to take its operand for a number.
-                    if body.find(stream.dialect.last) >= 0:
-                        call.answer.read_last_chunk(body, stream.dialect)
-                    elif unread is None and call.capture is None and stream.is_steady_after(body):
-                        self._steady = stream
-                elif call.start.operation in ("score", "rerank"):
-                    call.answer.read_scores(body)
-                if call.capture is not None:
-                    call.capture.response_chunk(body)
+                        stream.sent(body)
+                self._read_body(body, stream)
         except Exception as error:
-            self._call.capture = self._stream = self._steady = None
+            self._call.capture = self._stream = None
             guard.failed("an HTTP response", error)
         sending = self._send(message)
         return sending if unread is None else unread.sent_once_read(body, sending)
+
+    def _read_body(self, body: bytes, stream: StreamTimer | None) -> None:
+        call = self._call
+        has_choices = stream is not None and stream.dialect.last == responses.FINISHED
+        if stream is not None and has_choices and (at := body.rfind(responses.UNFINISHED)) >= 0:
+            if stream.last and stream.flow is not None and call.capture is None:
+                stream.tail, stream.tail_at = body[at:], slice(at - len(body), None)
+        elif body != responses.DONE:
+            if body.startswith(responses.ERROR_STARTS):
+                call.answer.read_error_chunk(body)
+            if stream is None:
+                if call.start.operation in ("score", "rerank"):
+                    call.answer.read_scores(body)
+            elif (at := body.find(stream.dialect.last)) >= 0:
+                call.answer.read_last_chunk(body, at, stream.dialect)
+        if call.capture is not None:
+            call.capture.response_chunk(body)
 
     def _starting(self, message: Any) -> Any:
         # Once the client has gone, vLLM sends an empty 200 that nobody gets.
@@ -231,8 +242,8 @@ class Exchange:
             self._status = int(message["status"])
         start, headers = self._call.start, message.get("headers", ())
         if isinstance(headers, list) and responses.is_event_stream(headers):
-            flow = routes.flow_control(self._send)
-            self._stream = StreamTimer(responses.dialect_of(start.route), flow)
+            dialect = responses.DIALECTS.get(start.route, responses.OPENAI)
+            self._stream = StreamTimer(dialect, routes.flow_control(self._send))
         if not (self._app.traceresponse and self._is_traced()):
             return message
         added = context.response_headers(start.request_key, start.parent)

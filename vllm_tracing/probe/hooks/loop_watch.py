@@ -14,18 +14,18 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from contextvars import Context
-from time import monotonic_ns
+from time import monotonic, monotonic_ns
+from types import FrameType
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import routes
 from vllm_tracing.probe.hooks.calls import Call, current_call
 from vllm_tracing.probe.hooks.loop_blame import Reading, Sample, samples_of, share_out, split
+from vllm_tracing.probe.hooks.owned import ATTRIBUTE
 from vllm_tracing.schema.records import LoopBlocked
 from vllm_tracing.transport.sender import sender
 
@@ -47,20 +47,20 @@ class _Job(Struct):
 
 class LoopWatch:
     def __init__(self) -> None:
-        # From an OutputProcessor and an engine request's id to that request's call.
-        self.call_of_output: Callable[[Any, Any], Call | None] = lambda processor, name: None
         self._reset()
 
     def _reset(self) -> None:
-        # When the loop last did something for anyone. A task that runs now began after that.
-        self.last_progress = 0
-        self.last_lag = 0  # When the timer last fired a whole period late.
+        # These two are in seconds. A task that runs now began after the loop's last progress.
+        self.last_progress = 0.0
+        self.last_lag = 0.0  # When the timer last fired a whole period late.
+        self.loop: asyncio.AbstractEventLoop | None = None
         self._open = 0
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._is_ticking = False
+        # Empty, or the timer would keep the first call alive and pass for it.
+        self._context = Context()
         self._due = self._last_block_end = self._collecting_since = 0
         self._clock: int | None = None
-        self._baseline = Reading(0, 0)  # The latest reading from before the timer was due.
+        self._baseline = Reading(0, 0)  # From when the timer was set.
         self._readings: deque[Reading] = deque(maxlen=1024)
         self._collections: deque[tuple[int, int]] = deque(maxlen=32)
         self._samples: list[Sample] = []  # Of the latest blocks.
@@ -69,49 +69,37 @@ class LoopWatch:
         self._thread: threading.Thread | None = None
         self._wanted = threading.Event()
 
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop | None:
-        return self._loop
-
     def stop(self) -> None:
         """Leave no thread and no callback behind. The timer lapses by itself."""
-        wanted = self._wanted
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._on_collection)
-        self._thread = self._loop = None
+        self._thread = self.loop = None
+        wanted, self._wanted = self._wanted, threading.Event()
         wanted.set()
-        self._wanted = threading.Event()
 
     def after_fork(self) -> None:
-        with contextlib.suppress(ValueError):
-            gc.callbacks.remove(self._on_collection)
+        self._wanted = threading.Event()  # A thread that is gone may hold the old one's lock.
+        self.stop()
         self._reset()
 
     def call_began(self, now: int) -> bool:
         """Returns whether a block has just ended, which may have kept this call unread."""
         self._open += 1
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:  # ASGI apps can run on other event loops than asyncio's.
-            return False
-        if loop is not self._loop:
-            self._attach(loop)
-        if self._open == 1 or self._timer is None:
-            self._due, self._baseline = now + PERIOD, self._read()
-            self._timer = self._timer or self._set_timer(loop)
-            self._wanted.set()
-        self._check(now)
-        self.last_progress = now
+        if self._open == 1 or self.loop is None:
+            self._start(now)
+        elif now - self._due >= SHORTEST_BLOCK:
+            self._report(now)
+        self.last_progress = monotonic()
         return now - self._last_block_end < _AFTERMATH
 
     def call_ending(self) -> None:
         """Reports a block that is under way, so that its record precedes the call's end."""
-        now = monotonic_ns()
         try:
-            self._check(now)
+            if (now := monotonic_ns()) - self._due >= SHORTEST_BLOCK:
+                self._report(now)
         finally:
             self._open -= 1
-            self.last_progress = now
+            self.last_progress = monotonic()
 
     def job_started(self, call: Call) -> None:
         if _HAS_THREAD_CLOCKS:
@@ -124,46 +112,60 @@ class LoopWatch:
             self._readings.append(self._read())
         self._jobs.pop(threading.get_ident(), None)
 
+    def _start(self, now: int) -> None:
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:  # ASGI apps can run on other event loops than asyncio's.
+            return
+        if loop is not self.loop:
+            self._attach(loop)
+        self._due, self._baseline = now + PERIOD, self._read()
+        if not self._is_ticking:
+            self._is_ticking = True
+            loop.call_later(PERIOD / 1e9, self._tick, self._context, context=self._context)
+        if not self._wanted.is_set():
+            self._wanted.set()
+
     def _attach(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._timer, self._loop_thread = loop, None, threading.get_ident()
+        self.loop, self._loop_thread = loop, threading.get_ident()
+        self._context, self._is_ticking = Context(), False
         if self._on_collection not in gc.callbacks:
             gc.callbacks.append(self._on_collection)
         if _HAS_THREAD_CLOCKS:
-            self._clock = time.pthread_getcpuclockid(threading.get_ident())
+            self._clock = time.pthread_getcpuclockid(self._loop_thread)
             if self._thread is None:
                 self._thread = threading.Thread(
                     target=self._watch, args=(self._wanted,), name="vllm-tracing-loop", daemon=True
                 )
                 self._thread.start()
 
-    def _set_timer(self, loop: asyncio.AbstractEventLoop) -> asyncio.TimerHandle:
-        # In an empty context, or the timer would keep the first call alive and pass for it.
-        return loop.call_later(PERIOD / 1e9, self._tick, context=Context())
-
-    def _tick(self) -> None:
+    def _tick(self, context: Context) -> None:
+        if (loop := self.loop) is None or context is not self._context:
+            return  # The watch that set this timer was stopped.
         try:
-            loop = asyncio.get_running_loop()
-            if loop is not self._loop:
-                return
-            self._timer = None
-            if self._open:
-                now = monotonic_ns()
-                if now - self._due > PERIOD:
-                    self.last_lag = now
-                self._check(now)
-                self._due, self._timer = now + PERIOD, self._set_timer(loop)
+            if not self._open:
+                self._is_ticking, self._samples = False, []
+                self._baseline = Reading(0, 0)  # It may hold a call.
             else:
-                self._samples = []
-            if self._readings:
-                self._baseline = replace(self._readings[-1], call=None)
-                self._readings.clear()
+                loop.call_later(PERIOD / 1e9, self._tick, context, context=context)
+                now = monotonic_ns()
+                if (late := now - self._due) > PERIOD:
+                    self.last_lag = monotonic()
+                    if late >= SHORTEST_BLOCK:
+                        self._report(now)
+                self._due = now + PERIOD
+                if self._jobs or self._clock is None:
+                    self._baseline = self._read()
+                else:
+                    self._baseline = Reading(now, time.thread_time_ns())
+            self._readings.clear()
         except Exception as error:
             guard.failed("the event loop's timer", error)
 
-    def _check(self, now: int) -> None:
-        start = self._due
-        if now - start < SHORTEST_BLOCK or self._loop is None:
+    def _report(self, now: int) -> None:
+        if self.loop is None:
             return
+        start = self._due
         self._due = self._last_block_end = now
         last = self._read()
         readings = sorted([self._baseline, *self._readings.copy(), last], key=lambda r: r.time)
@@ -179,7 +181,7 @@ class LoopWatch:
             sender.note(LoopBlocked(piece.start, piece.end, piece.by, request_key))
 
     def _read(self, call: Call | None = None) -> Reading:
-        since, now = self.last_progress, monotonic_ns()
+        since, now = int(self.last_progress * 1e9), monotonic_ns()
         jobs = list(self._jobs.values())
         job = jobs[0] if len(jobs) == 1 else None
         try:
@@ -193,22 +195,18 @@ class LoopWatch:
         reading = self._read(_call_of(task))
         reading.is_sample = True
         if task is not None and reading.call is None:
-            frame = sys._current_frames().get(self._loop_thread)
-            reading.output_for = self.call_of_output(*routes.output_in_progress(frame))
+            reading.output_for = _call_of_output(sys._current_frames().get(self._loop_thread))
         return reading
 
     def _watch(self, wanted: threading.Event) -> None:
-        while (wanted.is_set() or wanted.wait()) and wanted is self._wanted:
+        while wanted is self._wanted:
             time.sleep(PERIOD / 1e9)
             try:
                 if not self._open:
-                    self._baseline = Reading(self._baseline.time, self._baseline.cpu)
                     wanted.clear()
-                    if self._open or wanted is not self._wanted:  # It changed in between.
-                        wanted.set()
-                elif monotonic_ns() <= self._due:
-                    self._baseline = self._read()
-                elif (loop := self._loop) is not None:
+                    if not self._open and wanted is self._wanted:  # Either can change in between.
+                        wanted.wait()
+                elif monotonic_ns() > self._due and (loop := self.loop) is not None:
                     self._readings.append(self._sample(asyncio.current_task(loop)))
             except Exception as error:
                 guard.failed("the event loop's watcher", error)
@@ -230,13 +228,16 @@ def _call_of(task: "asyncio.Task[Any] | None") -> Call | None:
         contexts = [held for held in gc.get_referents(task) if type(held) is Context]
     call: Call | None = contexts[0].get(current_call) if contexts else None
     # Long-lived tasks, such as vLLM's output handler, keep the context of the call that began them.
-    if call is None or call.scope is None or _is_shared(task):
+    if call is None or call.scope is None or routes.serves_everyone(task):
         return None
     return call
 
 
-def _is_shared(task: "asyncio.Task[Any]") -> bool:
-    return routes.serves_everyone(getattr(task.get_coro(), "__qualname__", ""))
+def _call_of_output(frame: FrameType | None) -> Call | None:
+    processor, request_id = routes.output_in_progress(frame)
+    state = getattr(processor, ATTRIBUTE, None)
+    call: Call | None = state and state.call_of(request_id)
+    return call if call is not None and call.scope is not None else None
 
 
 loop_watch = LoopWatch()

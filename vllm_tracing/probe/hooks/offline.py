@@ -13,7 +13,6 @@ from vllm_tracing.probe.extractors.fields import optional
 from vllm_tracing.probe.hooks import engine
 from vllm_tracing.probe.hooks.calls import Call, call_is_untraced, current_call, current_chats
 from vllm_tracing.probe.hooks.frontend_state import FrontendState
-from vllm_tracing.probe.hooks.tenants import TenantSource
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import CORE_SPAN_ID, CallStart
 from vllm_tracing.transport.sender import sender
@@ -114,8 +113,7 @@ def _begin_row(state: FrontendState, row: Any) -> Call:
         request_id=custom_id,
         attributes={"custom_id": custom_id},
     )
-    call = Call(start, {}, TenantSource())
-    call.has_bodies = False
+    call = Call(start, {}, state.tenants, has_bodies=False)
     call.read_body(body)
     return call
 

@@ -1,5 +1,6 @@
 """Hooks between a call's arrival and the engine: its handler and the renderer."""
 
+from time import monotonic_ns
 from typing import Any
 
 from vllm_tracing import guard
@@ -13,8 +14,8 @@ def handler_starting(_: Any, arguments: Any) -> None:
     call = current_call.get()
     if call is None or call.scope is None:
         return
-    call.timer.first_part("read", call.start.time)
-    call.read_body(routes.parsed_body(arguments))
+    call.timer.add("read", call.start.time, monotonic_ns())
+    call.read_body(arguments.get("request"))
     if call.capture is not None and (document := routes.parsed_json(arguments)) is not None:
         with guard.guarded("content capture"):
             call.capture.request_document(document)
@@ -22,8 +23,7 @@ def handler_starting(_: Any, arguments: Any) -> None:
 
 def rendering(renderer: Any) -> PartTimer | None:
     """vLLM renders all of a call's prompts, then tokenizes them, then processes their media."""
-    call = current_call.get()
-    if call is None or call.scope is None:
+    if (call := current_call.get()) is None:
         return None
     call.timer.switch("render")
     return call.timer
@@ -43,8 +43,7 @@ def rendering_failed(renderer: Any, timer: PartTimer | None, _: Any) -> None:
 
 def tokenizing(renderer: Any) -> tuple[PartTimer, str] | None:
     """Returns the timer, and the part that follows."""
-    call = current_call.get()
-    if call is None or call.scope is None:
+    if (call := current_call.get()) is None:
         return None
     timer = call.timer
     following = "media" if timer.current == "render" else NO_PART
@@ -58,14 +57,14 @@ def tokenized(renderer: Any, noted: tuple[PartTimer, str] | None, _: Any) -> Non
         timer.switch(following)
 
 
-def fetching(tracker: Any) -> PartTimer | None:
+def fetching(connector: Any) -> PartTimer | None:
     call = current_call.get()
-    if call is None or call.scope is None or not routes.has_media(tracker):
+    if call is None or call.timer.current != "render":
         return None
     call.timer.fetch_began()
     return call.timer
 
 
-def fetched(tracker: Any, timer: PartTimer | None, _: Any) -> None:
+def fetched(connector: Any, timer: PartTimer | None, _: Any) -> None:
     if timer is not None:
         timer.fetch_ended()

@@ -95,7 +95,7 @@ class Observing(NamedTuple):
                     guard.failed(name, error)
             return result
 
-        return around_coroutine if is_coroutine else around_function
+        return around_coroutine if is_coroutine and (after or on_error) else around_function
 
 
 class Deciding(NamedTuple):

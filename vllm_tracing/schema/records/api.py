@@ -62,7 +62,7 @@ class PreprocessPart(Values, frozen=True):
 
 
 class CallStart(Message, frozen=True):
-    """A call arrived. It is sent again when its first engine request has given it an id."""
+    """A call arrived. Its first `Handoff` has its id. It is sent again if its parent changes."""
 
     request_key: str
     parent: Parent | None

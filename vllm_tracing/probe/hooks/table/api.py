@@ -1,5 +1,6 @@
 """Where we attach on the API side."""
 
+from vllm_tracing.probe.extractors import refusals
 from vllm_tracing.probe.hooks import engine, frontend, http, offline, preprocess, retries, startup
 from vllm_tracing.probe.hooks.patching import hook, optional_hook
 from vllm_tracing.probe.hooks.wrappers import Deciding, Observing
@@ -39,13 +40,10 @@ HOOKS = (
             ("tokenize_prompts_async", _TOKENIZE),
         )
     ),
-    *(
-        optional_hook(
-            f"{module}:AsyncMultiModalItemTracker.resolve_items",
-            Observing(preprocess.fetching, preprocess.fetched, preprocess.fetched),
-            "the time to fetch media",
-        )
-        for module in ("vllm.renderers.chat_utils.item_tracker", "vllm.entrypoints.chat_utils")
+    optional_hook(
+        "vllm.multimodal.media.connector:MediaConnector.load_from_url_async",
+        Observing(preprocess.fetching, preprocess.fetched, preprocess.fetched),
+        "the time to fetch media",
     ),
     optional_hook(
         "vllm.entrypoints.speech_to_text.base.temperature_fallback"
@@ -59,10 +57,14 @@ HOOKS = (
         Observing(engine.adding, engine.added, engine.refused),
         "the parent of a direct call, and why a request was refused",
     ),
-    optional_hook(
-        f"{_ASYNC}.check_admission",
-        Observing(on_error=engine.admission_refused),
-        "the outcome `overloaded`",
+    # On the errors and not on the check, which every request passes twice.
+    *(
+        optional_hook(
+            f"vllm.exceptions:{error}.__init__",
+            Observing(engine.overloaded),
+            "the outcome `overloaded`",
+        )
+        for error in refusals.LIMITS
     ),
     hook(
         f"{_ASYNC}.shutdown",
