@@ -18,7 +18,7 @@ HEAD = 64 << 10
 _MAX_PARSED_EVENT = 64 << 10
 
 # A stream that began with 200 reports its failure in the body. So do some refusals in old releases.
-ERROR_STARTS = (b'data: {"error"', b'{"error"', b"event: error", b"event: response.failed")
+_ERROR_STARTS = (b'data: {"error"', b'{"error"', b"event: error", b"event: response.failed")
 # How the OpenAI APIs mark a chunk that ends its choice, and one that does not.
 FINISHED, UNFINISHED = b'"finish_reason":"', b'"finish_reason":null'
 DONE = b"data: [DONE]\n\n"
@@ -95,8 +95,11 @@ class Answer(Struct):
             return [*self.reasons.values()]
         return [self.reasons[index] for index in sorted(self.reasons)] or None
 
-    def read_last_chunk(self, chunk: bytes, at: int, dialect: Dialect) -> None:
-        """`at` is where it has `dialect.last`."""
+    def read_chunk(self, chunk: bytes, dialect: Dialect) -> None:
+        if chunk.startswith(_ERROR_STARTS):
+            self._read_error(chunk)
+        if (at := chunk.find(dialect.last)) < 0:
+            return
         reason = dialect.reason.match(chunk, at - dialect.before_last, at + dialect.after_last)
         index = 0
         if dialect.last != FINISHED:
@@ -109,7 +112,7 @@ class Answer(Struct):
             if text == _COHERE_FAILURE:
                 self.error_code = 500
 
-    def read_error_chunk(self, chunk: bytes) -> None:
+    def _read_error(self, chunk: bytes) -> None:
         code = _ERROR_CODE.search(chunk[-256:])
         self.error_code = int(code[1]) if code else 500
         if self.error is None and len(chunk) <= _MAX_PARSED_EVENT:
@@ -118,10 +121,13 @@ class Answer(Struct):
             except ValueError:  # Several events came in one chunk.
                 self.error = None
 
-    def read_scores(self, body: bytes) -> None:
+    def read_body(self, body: bytes, *, has_scores: bool) -> None:
         """Scoring handlers keep no copy of their usage, and some count the query many times."""
-        if found := _TOTAL_TOKENS.search(body, 0, HEAD) or _TOTAL_TOKENS.search(body[-HEAD:]):
-            self.usage = Usage(input=int(found[1]))
+        if body.startswith(_ERROR_STARTS):
+            self._read_error(body)
+        elif has_scores:
+            if found := _TOTAL_TOKENS.search(body, 0, HEAD) or _TOTAL_TOKENS.search(body[-HEAD:]):
+                self.usage = Usage(input=int(found[1]))
 
     def read_document(self, document: dict[str, Any]) -> None:
         """A whole JSON response, before it is serialized."""

@@ -4,7 +4,7 @@ import socket
 import struct
 import sys
 from collections.abc import Iterator, Mapping
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from vllm_tracing.probe.extractors.fields import UNREADABLE, Fields, optional, read
@@ -57,6 +57,7 @@ _read_usage = Fields(
     only_some_have=("completion_tokens_details",),
 ).of
 
+NO_FLOW_CONTROL = SimpleNamespace(write_paused=False)
 # Linux's struct tcp_info, up to tcpi_last_data_recv, which is in milliseconds.
 _LAST_DATA_RECEIVED = struct.Struct("52xI")
 
@@ -113,9 +114,9 @@ def renderer_threads(app: Any) -> Iterator[tuple[Any, str, int]]:
 
 
 def flow_control(send: Any) -> Any:
-    """uvicorn's, whose `write_paused` says that the client is not reading. Else None."""
+    """uvicorn's, whose `write_paused` says that the client is not reading."""
     flow = getattr(getattr(send, "__self__", None), "flow", None)
-    return flow if hasattr(flow, "write_paused") else None
+    return flow if hasattr(flow, "write_paused") else NO_FLOW_CONTROL
 
 
 def unread_for(send: Any) -> int:

@@ -17,7 +17,7 @@ from vllm_tracing.probe.hooks.loop_watch import loop_watch
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE, Owned
 from vllm_tracing.probe.hooks.renderer_threads import TimedSubmit
 from vllm_tracing.probe.hooks.tenants import TenantSource
-from vllm_tracing.probe.hooks.wire import StreamTimer
+from vllm_tracing.probe.hooks.wire import StreamWatch
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import (
@@ -101,7 +101,7 @@ class Exchange:
         now = monotonic_ns()
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
         self._status: int | None = None
-        self._stream: StreamTimer | None = None
+        self._stream: StreamWatch | None = None
         self._left_early, self._body_size = False, 0
         if scope["type"] == "http":
             route = path if path in routes.OPERATIONS else None
@@ -182,59 +182,36 @@ class Exchange:
 
     def _watch_send(self, message: Any) -> Any:
         """This runs for every streamed token, so it is no coroutine and does the least it can."""
-        stream = self._stream
-        if stream is None:
-            return self._read_and_send(message)
         try:
-            if message["body"][stream.tail_at] == stream.tail and not stream.flow.write_paused:
-                loop_watch.last_progress = now = monotonic()
-                if now - stream.last > stream.gap:
-                    stream.longest_gap_ended(now)
-                stream.last = now
-            else:
-                stream = None
-        except Exception:  # The full reading reports what is wrong.
-            stream = None
-        return self._read_and_send(message) if stream is None else self._send(message)
-
-    def _read_and_send(self, message: Any) -> Any:
-        unread = None
-        try:
-            body, stream = message.get("body"), self._stream
-            if body is None:
-                if message["type"] in _RESPONSE_STARTS:
-                    message = self._starting(message)
-                elif message["type"] == "websocket.accept":
-                    self._status = 101
-            elif body and type(body) is bytes:
-                if stream is not None:
-                    if stream.flow is not None and stream.flow.write_paused:
-                        unread = stream
-                    else:
-                        stream.sent(body)
-                self._read_body(body, stream)
+            if (stream := self._stream) is None:
+                message = self._read(message)
+            elif chunk := message.get("body"):
+                if stream.flow.write_paused:
+                    return stream.send_once_read(self._send, message)
+                if chunk[stream.tail_at] != stream.tail:
+                    stream.sent(chunk)
+                else:
+                    loop_watch.last_progress = now = monotonic()
+                    if now - stream.last > stream.gap:
+                        stream.longest_gap_ended(now)
+                    stream.last = now
         except Exception as error:
             self._call.capture = self._stream = None
             guard.failed("an HTTP response", error)
-        sending = self._send(message)
-        return sending if unread is None else unread.sent_once_read(body, sending)
+        return self._send(message)
 
-    def _read_body(self, body: bytes, stream: StreamTimer | None) -> None:
+    def _read(self, message: Any) -> Any:
+        """Any message but a stream's chunk. Returns what to send."""
+        if message["type"] in _RESPONSE_STARTS:
+            return self._starting(message)
         call = self._call
-        has_choices = stream is not None and stream.dialect.last == responses.FINISHED
-        if stream is not None and has_choices and (at := body.rfind(responses.UNFINISHED)) >= 0:
-            if stream.last and stream.flow is not None and call.capture is None:
-                stream.tail, stream.tail_at = body[at:], slice(at - len(body), None)
-        elif body != responses.DONE:
-            if body.startswith(responses.ERROR_STARTS):
-                call.answer.read_error_chunk(body)
-            if stream is None:
-                if call.start.operation in ("score", "rerank"):
-                    call.answer.read_scores(body)
-            elif (at := body.find(stream.dialect.last)) >= 0:
-                call.answer.read_last_chunk(body, at, stream.dialect)
-        if call.capture is not None:
-            call.capture.response_chunk(body)
+        if message["type"] == "websocket.accept":
+            self._status = 101
+        elif type(body := message.get("body")) is bytes and body:
+            call.answer.read_body(body, has_scores=call.start.operation in ("score", "rerank"))
+            if call.capture is not None:
+                call.capture.response_chunk(body)
+        return message
 
     def _starting(self, message: Any) -> Any:
         # Once the client has gone, vLLM sends an empty 200 that nobody gets.
@@ -242,8 +219,7 @@ class Exchange:
             self._status = int(message["status"])
         start, headers = self._call.start, message.get("headers", ())
         if isinstance(headers, list) and responses.is_event_stream(headers):
-            dialect = responses.DIALECTS.get(start.route, responses.OPENAI)
-            self._stream = StreamTimer(dialect, routes.flow_control(self._send))
+            self._stream = StreamWatch(self._call, self._send)
         if not (self._app.traceresponse and self._is_traced()):
             return message
         added = context.response_headers(start.request_key, start.parent)

@@ -36,13 +36,21 @@ _SHORTEST_COLLECTION = 10 * _MS
 # A request that came during a block needs a few turns of the loop to reach us.
 _AFTERMATH = 250 * _MS
 _SAMPLES_KEPT = 2000 * _MS
-_HAS_THREAD_CLOCKS = hasattr(time, "pthread_getcpuclockid")
 
 
 class _Job(Struct):
     call: Call
     clock: int
     cpu_at_start: int
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        self.cpu_clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else None
+
+
+_this_thread = _ThisThread()
 
 
 class LoopWatch:
@@ -102,10 +110,8 @@ class LoopWatch:
             self.last_progress = monotonic()
 
     def job_started(self, call: Call) -> None:
-        if _HAS_THREAD_CLOCKS:
-            thread = threading.get_ident()
-            clock = time.pthread_getcpuclockid(thread)
-            self._jobs[thread] = _Job(call, clock, time.thread_time_ns())
+        if (clock := _this_thread.cpu_clock) is not None:
+            self._jobs[threading.get_ident()] = _Job(call, clock, time.thread_time_ns())
 
     def job_ended(self, now: int) -> None:
         if self._open and now > self._due:  # If it kept the GIL, nobody else could take a reading.
@@ -129,15 +135,14 @@ class LoopWatch:
     def _attach(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop, self._loop_thread = loop, threading.get_ident()
         self._context, self._is_ticking = Context(), False
+        self._clock = _this_thread.cpu_clock
         if self._on_collection not in gc.callbacks:
             gc.callbacks.append(self._on_collection)
-        if _HAS_THREAD_CLOCKS:
-            self._clock = time.pthread_getcpuclockid(self._loop_thread)
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._watch, args=(self._wanted,), name="vllm-tracing-loop", daemon=True
-                )
-                self._thread.start()
+        if self._clock is not None and self._thread is None:
+            self._thread = threading.Thread(
+                target=self._watch, args=(self._wanted,), name="vllm-tracing-loop", daemon=True
+            )
+            self._thread.start()
 
     def _tick(self, context: Context) -> None:
         if (loop := self.loop) is None or context is not self._context:

@@ -28,8 +28,8 @@ class PartTimer:
     def switch(self, name: str) -> None:
         """End the current part, and begin this one."""
         now = monotonic_ns()
-        if self.current:
-            self.add(self.current, self._since, now)
+        if self.current and len(self._parts) < MAX_PARTS:
+            self._parts.append(PreprocessPart(self.current, self._since, now))
         self.current, self._since = name, now
 
     def fetch_began(self) -> None:
