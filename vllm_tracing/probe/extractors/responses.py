@@ -19,9 +19,8 @@ _MAX_PARSED_EVENT = 64 << 10
 
 # A stream that began with 200 reports its failure in the body. So do some refusals in old releases.
 _ERROR_STARTS = (b'data: {"error"', b'{"error"', b"event: error", b"event: response.failed")
-# How the OpenAI APIs mark a chunk that ends its choice, and one that does not.
-FINISHED, UNFINISHED = b'"finish_reason":"', b'"finish_reason":null'
 DONE = b"data: [DONE]\n\n"
+_FINISHED = b'"finish_reason":"'  # How the OpenAI APIs mark a chunk that ends its choice.
 _ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
 _INDEX = re.compile(rb'\[\{"index":(\d{1,9})')
 _TOTAL_TOKENS = re.compile(rb'"usage":\{[^{}]*"total_tokens":(\d+)')
@@ -42,7 +41,7 @@ class Dialect(Struct, frozen=True):
 
 OPENAI = Dialect(
     content=re.compile(rb'"(?:content|reasoning|reasoning_content|text)":"[^"]|"tool_calls":\[\{'),
-    last=FINISHED,
+    last=_FINISHED,
     reason=re.compile(rb'"finish_reason":"(\w{1,32})"'),
     before_content=b"[",
 )
@@ -102,7 +101,7 @@ class Answer(Struct):
             return
         reason = dialect.reason.match(chunk, at - dialect.before_last, at + dialect.after_last)
         index = 0
-        if dialect.last != FINISHED:
+        if dialect.last != _FINISHED:
             if reasoning := _REASONING_TOKENS.search(chunk, at, at + HEAD):
                 self.usage = Usage(reasoning=int(reasoning[1]) or None)
         elif found := _INDEX.search(chunk, chunk.find(b"["), HEAD):

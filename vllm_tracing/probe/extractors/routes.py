@@ -35,7 +35,7 @@ OPERATIONS = {
     "/v1/systemone": "decision",
     "/invocations": None,
 }
-WEBSOCKET_OPERATIONS = {"/v1/realtime": "realtime"}
+REALTIME = "/v1/realtime"  # The one WebSocket that gets a span even when refused.
 _SHARED_TASKS = (
     "AsyncLLM._run_output",
     "AsyncMicrobatchTokenizer._",

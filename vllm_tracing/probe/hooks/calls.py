@@ -28,6 +28,7 @@ from vllm_tracing.transport.sender import sender
 
 if TYPE_CHECKING:
     from vllm_tracing.probe.content.capture import HttpCapture
+    from vllm_tracing.probe.hooks.wire import Wire
 
 
 class Call(Struct, eq=False):
@@ -47,6 +48,7 @@ class Call(Struct, eq=False):
     has_blocked: bool = False  # It has blocked the event loop.
     refusal: Refusal | None = None
     early_end: CallEnd | None = None  # A success before any engine request began.
+    wire: "Wire | None" = None
     capture: "HttpCapture | None" = None
     # For a transcription that may be tried again: each attempt's join key, by its id.
     attempts: dict[str, str] | None = None
@@ -59,8 +61,10 @@ class Call(Struct, eq=False):
             self.start = replace(self.start, tenant=tenant)
 
     def hand_off(self, policy: context.Policy, external_id: str) -> None:
-        """Its first engine request gives it an id."""
-        if self.scope is None:
+        """Its first engine request gives it an id. With a second, it may have several choices."""
+        if self.handed_off or self.scope is None:
+            if self.wire is not None:
+                self.wire.read_every_chunk()
             return
         self.handed_off = True
         name = routes.response_id(self.scope) or request_ids.call_id(external_id)
@@ -135,7 +139,7 @@ class Call(Struct, eq=False):
         sender.send()
 
     def release(self) -> None:
-        self.scope = self.capture = self.answer.error = None
+        self.scope = self.wire = self.capture = self.answer.error = None
         self.timer.leave_queues()
 
 

@@ -156,8 +156,7 @@ class FrontendState(Owned):
         arrival = chat = tenant = role = parameters = None
         now = monotonic_ns()
         if call is not None:
-            if not call.handed_off:
-                call.hand_off(self.policy, name or "")
+            call.hand_off(self.policy, name or "")
             within = call.start
             join_key, parent = within.request_key + context.new_span_id(), within.parent
             if max_tokens == 1:
