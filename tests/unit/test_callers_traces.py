@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from tests.unit.busy import Busy
-from tests.unit.scenario import Script
+from tests.unit.scenario import MS, Script
 from vllm_tracing.daemon.export.plugins.processor import ProcessorPlugin
 from vllm_tracing.daemon.export.plugins.sdk_spans import Converter, with_edits
 from vllm_tracing.daemon.recorder import Recorder
@@ -100,6 +100,36 @@ def test_on_a_busy_server_no_span_of_a_caller_names_another_tenant():
         for other, its_tenant in tenants.items():
             if its_tenant != tenant:
                 assert words.isdisjoint({its_tenant, other.name, other.join_key[r.TRACE_ID]})
+
+
+@pytest.mark.parametrize(
+    ("setting", "blocker", "parent", "in_the_file", "at_the_back_end"),
+    [
+        ("auto", "theirs", CALLER, "/tokenize", None),
+        ("auto", None, CALLER, "/tokenize", None),
+        ("auto", "mine", CALLER, "/tokenize", "/tokenize"),
+        ("auto", "theirs", None, "/tokenize", "/tokenize"),
+        ("true", "theirs", CALLER, "/tokenize", "/tokenize"),
+        ("false", "theirs", CALLER, None, None),
+    ],
+)
+@pytest.mark.parametrize("ms", [60, 900], ids=["too short for a sentence", "notable"])
+def test_the_route_that_blocked_the_loop_is_its_tenants(
+    monkeypatch, setting, blocker, parent, in_the_file, at_the_back_end, ms
+):
+    monkeypatch.setenv("TRACE_VLLM_NAME_CULPRITS", setting)
+    script, key = Script(), "b" * 57
+    request = script.arrive(10, tenant="mine", parent=parent, http=True)
+    script.api(r.Blocker(key, None, blocker, "/tokenize", has_span=False))
+    script.api(r.LoopBlocked(script.now, script.now + ms * MS, r.BY_REQUEST, key))
+    script.step(prefill={request: 10}, ms=ms)
+    script.finish(request)
+    span = script.world().wait().request_of(request)
+    assert span.attributes.get("vllm.api.blocked.route") == in_the_file
+    sent = span.for_back_ends().attributes
+    assert sent["vllm.api.blocked.by"] == "request"
+    assert sent.get("vllm.api.blocked.route") == at_the_back_end
+    assert at_the_back_end or "/tokenize" not in str(sent)
 
 
 def after_an_eviction(first, second, parent):

@@ -8,6 +8,7 @@ from vllm_tracing.daemon.journeys.holds import longest_hold
 from vllm_tracing.daemon.journeys.request_facts import add_noted
 from vllm_tracing.daemon.journeys.stages import time_within
 from vllm_tracing.daemon.journeys.summary import Summary, seconds
+from vllm_tracing.schema import settings
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import BY_REQUEST, THREAD_WAITS, CallEnd, PreprocessPart
 from vllm_tracing.schema.request import MEDIA, Hold, Request
@@ -75,8 +76,11 @@ def _add_blocks(request: Request, summary: Summary, loop: LoopLog) -> None:
         if block.blocker is not None:
             routes[block.blocker.route] += block.end - block.start
     request.blocked_time, request.blocked_by = blocked.total() / 1e9, blocked.most_common(1)[0][0]
-    if request.blocked_by == BY_REQUEST and routes:
+    if request.blocked_by == BY_REQUEST and routes and settings.names_culprits():
         request.blocked_route = routes.most_common(1)[0][0]
+        tenants = {block.blocker.tenant for block in summary.blocks if block.blocker}
+        is_own = request.tenant is not None and tenants == {request.tenant}
+        summary.hides_route = not is_own and bool(summary.parent) and settings.shields_tenants()
     # Time up to the first hand-off was attributed then, as a call may long outlive its blocker.
     until = summary.answers[0].start.time if summary.answers else summary.start
     for stage in summary.stages:

@@ -80,6 +80,7 @@ class Summary(Struct, gc=False):
     linked: Mapping[str, str] = {}  # The key of each request that it links to, by the span's id.
     # The verdict and the links for a back end, if its caller may not learn all.
     for_caller: tuple[Verdict, Mapping[str, str]] | None = None
+    hides_route: bool = False  # From its caller: the route of another tenant's blocking request.
 
     @property
     def last_run(self) -> CoreRequest | None:

@@ -133,7 +133,7 @@ class FrontendState(Owned):
         place: Place = _UNTRACED
         if not (sender.paused or call_is_untraced.get()):
             caller = self.caller(headers) if headers else context.current_span()
-            place = self.policy.new_join_key(caller), caller and caller.parent, name, chat
+            place = self.policy.new_join_key(caller), caller.parent if caller else None, name, chat
         if family is not None and family is not UNREADABLE:
             setattr(family, ATTRIBUTE, place)
         return place
@@ -278,7 +278,7 @@ class FrontendState(Owned):
         caller = self.caller(headers)
         start = CallStart(
             request_key=self.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
-            parent=caller and caller.parent,
+            parent=caller.parent if caller else None,
             time=arrival,
             operation=operation,
             model=self.model,

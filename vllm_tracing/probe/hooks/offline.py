@@ -106,7 +106,7 @@ def _begin_row(state: FrontendState, row: Any) -> Call:
     caller = context.current_span()
     start = CallStart(
         request_key=state.policy.new_join_key(caller)[: CORE_SPAN_ID.start],
-        parent=caller and caller.parent,
+        parent=caller.parent if caller else None,
         time=monotonic_ns(),
         operation=routes.OPERATIONS.get(url or ""),
         model=state.model,

@@ -1,7 +1,7 @@
 """Who waits for the renderer's threads, and whose jobs hold them."""
 
-import weakref
 from time import monotonic_ns
+from types import MethodType
 from typing import Any
 
 import wrapt
@@ -25,15 +25,14 @@ class TimedSubmit:
         self._wait, self._threads = wait, threads
         self._queued: set[PartTimer] = set()  # Those of the calls with a job to begin.
         self._last_job_end = 0
-        # The class's function is wrapped, as the bound method would keep the pool alive.
-        self._pool = weakref.ref(pool)
-        self._wrapper = wrapt.FunctionWrapper(type(pool).submit, self._submit)
+        self._pool = pool
+        # The class's method, so that a second app on this engine does not time each job twice.
+        self._wrapper = wrapt.FunctionWrapper(MethodType(type(pool).submit, pool), self._submit)
         wrapt.apply_patch(pool, "submit", self._wrapper)
 
     def remove(self) -> None:
-        pool = self._pool()
-        if pool is not None and vars(pool).get("submit") is self._wrapper:
-            del pool.submit
+        if self._pool.submit is self._wrapper:
+            del self._pool.submit
 
     def _submit(self, submit: Any, _: Any, args: Any, kwargs: Any) -> Any:
         call = current_call.get()
@@ -45,7 +44,7 @@ class TimedSubmit:
                 call.timer.job_submitted(self._wait, self._queued)
         except Exception as error:
             guard.failed(_SITE, error)
-        return submit(self._pool(), self._run, call, args[0], args[1:], kwargs)
+        return submit(self._run, call, args[0], args[1:], kwargs)
 
     def _run(self, call: Call | None, function: Any, args: Any, kwargs: Any) -> Any:
         if call is None:

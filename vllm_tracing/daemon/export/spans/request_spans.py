@@ -46,6 +46,9 @@ def _request_span(summary: Summary, request: Request) -> Span:
             {name: shown.get(name) for name, v in everything.items() if shown.get(name) != v},
             [link for link in links if link.span_id not in allowed],
         )
+    if summary.hides_route:
+        withheld = withheld or Withheld({})
+        withheld.attributes[name_of(Request, "blocked_route")] = None
     return span_of(
         request,
         events=_events(summary, request),

@@ -1,0 +1,55 @@
+"""The watch on a real event loop."""
+
+import asyncio
+import sys
+import time
+
+import pytest
+
+from vllm_tracing.probe.hooks import loop_watch as module
+from vllm_tracing.probe.hooks.calls import Call
+from vllm_tracing.probe.hooks.frontend_state import FrontendRequest, FrontendState
+from vllm_tracing.probe.hooks.owned import ATTRIBUTE
+from vllm_tracing.probe.hooks.tenants import TenantSource
+from vllm_tracing.schema.records import CallStart, LoopBlocked
+
+
+@pytest.fixture
+def notes(monkeypatch):
+    monkeypatch.setattr(module.sender, "note", (noted := []).append)
+    return noted
+
+
+class Processor:
+    """It serves everyone, in the context of no call."""
+
+    def process_outputs(self, req_id):
+        until = time.thread_time() + 0.4
+        while time.thread_time() < until:
+            pass
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs the threads' CPU clocks.")
+def test_a_watch_needs_nothing_set_from_outside_to_name_the_call_of_a_heavy_output(notes):
+    call = Call(CallStart("k" * 57, None, 0), {}, TenantSource())
+    processor, state = Processor(), object.__new__(FrontendState)
+    state.open = {"heavy": FrontendRequest(None, call, None, None)}
+    setattr(processor, ATTRIBUTE, state)
+    watch = module.LoopWatch()
+
+    async def serve():
+        watch.call_began(time.monotonic_ns())
+        processor.process_outputs("heavy")
+        watch.call_ending()
+
+    try:
+        for _ in range(2):  # A second loop must be watched like the first.
+            notes.clear()
+            asyncio.run(serve())
+            assert any(sample.call is call for sample in watch._samples)
+            assert any(isinstance(note, LoopBlocked) for note in notes)
+    finally:
+        thread = watch._thread
+        watch.stop()
+    thread.join(10)
+    assert not thread.is_alive()
