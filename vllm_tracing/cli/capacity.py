@@ -84,20 +84,12 @@ def _curve(found: Capacity, limit: Limit, terminal: Terminal) -> list[str]:
         colour = "green" if point.meets(found.experiment.attainment) else "red"
         met = share_met(slo.attainment) if slo else f"<{share_met(found.search.lowest_shown)}"
         rows.append(
-            [
-                f"{point.load:g}x" + (" *" if point.extrapolation else "  "),
-                f"{found.requests_a_second(point.load):.3g}",
-                *whatif_table.latency_cells(point, figures),
-                met,
-                terminal.bar(slo.attainment if slo else 0, 16, colour),
-            ]
+            whatif_table.latency_row(f"load {point.load:g}x", point, figures)
+            + [f"{found.requests_a_second(point.load):.3g}", met]
+            + [terminal.bar(slo.attainment if slo else 0, 16, colour)]
         )
-    titles, ranks = whatif_table.latency_columns(figures)
-    units = [terminal.paint(text, "dim") for text in ("", "a second", *ranks, "met", "")]
-    header = ["load  ", "requests", *titles, "SLO", ""]
-    lines = terminal.table(header, [units, *rows], ">" * (len(header) - 1) + "<")
-    is_marked = any(point.extrapolation for point in limit.points)
-    return lines + terminal.wrap(whatif_table.EXTRAPOLATED * is_marked, "dim")
+    more = [("requests", "a second"), ("SLO", "met")]
+    return whatif_table.latency_table(figures, more, rows, terminal)
 
 
 def _sentences(found: Capacity, sizing: Sizing) -> Iterator[str]:

@@ -14,8 +14,7 @@ from vllm_tracing.schema.causes import cause_named
 from vllm_tracing.schema.slo import LIMITS
 
 _SHORT_NAMES = dict(zip(FLAGS, ("budget", "seqs", "threshold", "blocks", "caching"), strict=True))
-EXTRAPOLATED = "* Outside the batches that the step model has seen, so less certain."
-NOT_RECOMMENDED = "So nothing is recommended, and these predictions should not be relied on."
+_EXTRAPOLATED = "* Outside the batches that the step model has seen, so less certain."
 
 
 def flags(settings: Mapping[str, Any]) -> str:
@@ -35,34 +34,44 @@ def _label(candidate: Outcome) -> str:
     return ", ".join(words) or "these alone"
 
 
-def latency_columns(figures: Sequence[Figure]) -> tuple[list[str], list[str]]:
-    """The two lines of the header."""
-    measures = [None, *(measure for measure, _ in figures)]
-    titles = [NAMES[measure] * (measure != measures[n]) for n, (measure, _) in enumerate(figures)]
-    return titles, [rank for _, rank in figures]
+def latency_table(
+    figures: Sequence[Figure],
+    more: Sequence[tuple[str, str]],
+    rows: Sequence[Sequence[str]],
+    terminal: Terminal,
+) -> list[str]:
+    """Its columns are a label, the figures, `more` with two lines of title each, and a mark."""
+    titles = [
+        (NAMES[measure] if not n or figures[n - 1][0] != measure else "", rank)
+        for n, (measure, rank) in enumerate(figures)
+    ]
+    header, units = zip(("", ""), *titles, *more, ("", ""), strict=True)
+    rows = [[terminal.paint(unit, "dim") for unit in units], *rows]
+    lines = terminal.table(header, rows, "<" + ">" * (len(header) - 2) + "<")
+    is_marked = any(label.endswith("*") for label, *_ in rows)
+    return lines + terminal.wrap(_EXTRAPOLATED * is_marked, "dim")
 
 
-def latency_cells(outcome: Outcome, figures: Sequence[Figure]) -> list[str]:
-    return [duration(outcome.seconds(*figure)) for figure in figures]
+def latency_row(label: str, outcome: Outcome, figures: Sequence[Figure]) -> list[str]:
+    cells = [duration(outcome.seconds(*figure)) for figure in figures]
+    return [label + " *" * bool(outcome.extrapolation), *cells]
 
 
 def table(found: Prediction, terminal: Terminal) -> list[str]:
-    has_slo = found.experiment.slo is not None
     changed = {name for each in found.candidates for name in each.changes}
     has_hits = bool(changed & {REPLICAS, "num_gpu_blocks_override"})
     more = [("output", "tokens/s"), ("preemp-", "tions")]
-    more += [("cache", "hits")] * has_hits + [("SLO", "met")] * has_slo
+    more += [("cache", "hits")] * has_hits + [("SLO", "met")] * bool(found.experiment.slo)
 
     def row(label: str, outcome: Outcome) -> list[str]:
-        label += " *" * bool(outcome.extrapolation)
+        cells = latency_row(label, outcome, found.figures)
         if outcome.latency is None:
-            return [label, *["-"] * (len(found.figures) + len(more))]
-        cells = [f"{outcome.output_tokens_a_second:,.0f}", f"{outcome.preemptions:,}"]
+            return cells + ["-"] * len(more)
+        cells += [f"{outcome.output_tokens_a_second:,.0f}", f"{outcome.preemptions:,}"]
         cells += [percent(outcome.cache_hit_rate or 0)] * has_hits
         cells += [share_met(outcome.slo.attainment)] if outcome.slo else []
-        if outcome is not found.measured and found.meets_goal(outcome):
-            cells.append(terminal.paint("meets", "green"))
-        return [label, *latency_cells(outcome, found.figures), *cells]
+        meets = outcome is not found.measured and found.meets_goal(outcome)
+        return [*cells, terminal.paint("meets", "green") if meets else ""]
 
     def error(share: float | None) -> str:
         if share is None:
@@ -70,17 +79,13 @@ def table(found: Prediction, terminal: Terminal) -> list[str]:
         text = f"{round(share * 100):+}%".replace("+0%", "0%")
         return terminal.paint(text, "red" if abs(share) > MOST_ERROR else "dim")
 
-    titles, ranks = latency_columns(found.figures)
-    errors = [error(found.error(*figure)) for figure in found.figures]
     rows = [
-        [terminal.paint(title, "dim") for title in ("", *ranks, *(b for _, b in more))],
         row("measured", found.measured),
         row("replayed", found.replay),
-        [terminal.paint("its error", "dim"), *errors],
+        [terminal.paint("its error", "dim"), *(error(found.error(*f)) for f in found.figures)],
         *(row(_label(candidate), candidate) for candidate in found.candidates),
     ]
-    header = ["", *titles, *(title for title, _ in more), ""]
-    return terminal.table(header, rows, "<" + ">" * (len(header) - 2) + "<")
+    return latency_table(found.figures, more, rows, terminal)
 
 
 def aim(experiment: Experiment) -> str | None:
@@ -90,7 +95,7 @@ def aim(experiment: Experiment) -> str | None:
 
 def _verdict(found: Prediction) -> str | None:
     if found.doubts:
-        return NOT_RECOMMENDED
+        return "So nothing is recommended, and these predictions should not be relied on."
     goal = " and ".join(filter(None, [*map(str, found.goals), aim(found.experiment)]))
     if not goal:
         return None
@@ -133,10 +138,11 @@ def _remarks(found: Prediction, candidate: Outcome) -> Iterator[str | None]:
 
 
 def prediction_lines(found: Prediction, terminal: Terminal) -> list[str]:
-    remarks = [EXTRAPOLATED] * any(each.extrapolation for each in found.candidates)
-    for each in found.candidates:
-        if said := " ".join(filter(None, _remarks(found, each))):
-            remarks.append(f"{_label(each)}: {said}")
+    remarks = [
+        f"{_label(each)}: {said}"
+        for each in found.candidates
+        if (said := " ".join(filter(None, _remarks(found, each))))
+    ]
     return spaced(
         heading(found, terminal),
         table(found, terminal),

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -75,32 +76,12 @@ class Traffic:
         until = max(self.end_ns, last_ns + margin_ns)
         self.around = [r for r in others if since <= r.start_ns <= until]
         self.left_out = sum(request not in chosen for request in self.around)
-
-    @functools.cached_property
-    def _server_times(self) -> list[tuple[int, int]]:
-        """Each run of a server, from its first arrival to its last."""
-        times: dict[Server, tuple[int, int]] = {}
-        for core in cores_of(self.requests):
-            times[core.server] = times.get(core.server, (core.start_ns,))[0], core.start_ns
-        return sorted(times.values())
-
-    @functools.cached_property
-    def _idle_seconds(self) -> float:
-        """Between one run and the next, nothing was recorded."""
-        ends = itertools.accumulate((last for _, last in self._server_times), max)
-        pairs = zip(ends, self._server_times[1:], strict=False)
-        return sum(max(first - end, 0) for end, (first, _) in pairs) / 1e9
-
-    @property
-    def rate(self) -> float:
-        return len(self.requests) / (self.seconds - self._idle_seconds)
-
-    @property
-    def replicas(self) -> int:
-        """How many servers ran at a time. One that was restarted is in the files twice."""
-        seconds = sum(last - first for first, last in self._server_times) / 1e9
-        at_once = math.ceil(seconds / (self.seconds - self._idle_seconds) - 0.2)
-        return min(max(at_once, 1), len(self.servers))
+        # Between one run of a server and the next, nothing was recorded.
+        serving, idle = _server_seconds(requests)
+        self.rate = len(requests) / (self.seconds - idle)
+        # How many servers ran at a time. One that was restarted is in the files twice.
+        at_once = math.ceil(serving / (self.seconds - idle) - 0.2)
+        self.replicas = min(max(at_once, 1), len(self.servers))
 
     @functools.cached_property
     def recorded(self) -> list[Recorded]:
@@ -205,6 +186,16 @@ def time_before_the_scheduler(recorded: Recorded) -> float:
     request = recorded.request
     loading = request.verdict.ledger.get("queue_remote_kv", 0.0)
     return (recorded.core.start_ns - request.start_ns) / 1e9 + loading
+
+
+def _server_seconds(requests: Sequence[Request]) -> tuple[float, float]:
+    """The servers' runs in all, each from its first arrival to its last, and the gaps between."""
+    times: dict[Server, tuple[int, int]] = {}
+    for core in cores_of(requests):
+        times[core.server] = times.get(core.server, (core.start_ns,))[0], core.start_ns
+    starts, ends = zip(*sorted(times.values()), strict=True)
+    gaps = map(operator.sub, starts[1:], itertools.accumulate(ends, max))
+    return (sum(ends) - sum(starts)) / 1e9, sum(gap for gap in gaps if gap > 0) / 1e9
 
 
 def _route(members: Sequence[Recorded], copies: int, routing: str) -> dict[Request, int]:
