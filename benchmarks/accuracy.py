@@ -9,16 +9,17 @@ Exits with 1 if a target is missed.
 import argparse
 import asyncio
 import importlib.metadata
-import importlib.util
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    importlib.import_module("benchmarks.environment").enter()
 
-from benchmarks import workload
+from benchmarks import environment, workload
 from benchmarks.blame import incidents, recording, report, score, server, tee
 from benchmarks.blame.load import Load
 from benchmarks.blame.recording import SETUPS, Recording
@@ -61,7 +62,7 @@ def replayed(directory: Path) -> Path:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[environment.OPTIONS])
     parser.add_argument(
         "directory",
         type=Path,
@@ -90,7 +91,6 @@ def parse_arguments() -> argparse.Namespace:
         help="score what this checkout makes of the recorded records, and not the recorded spans",
     )
     parser.add_argument("--misses", type=int, default=3, help="examples to show for each measure")
-    parser.add_argument("--vllm", help="the release; default: the one installed, or the newest")
     return parser.parse_args()
 
 
@@ -98,13 +98,6 @@ def main() -> int:
     args = parse_arguments()
     directories = {name: args.directory / f"{name}-{args.seed}" for name in args.setup}
     missing = [name for name in directories if not (directories[name] / recording.RUN).exists()]
-    if missing and not _has_vllm(args.vllm):
-        from scripts import suitespec
-
-        environment = suitespec.load().vllm(args.vllm or "newest")
-        with environment.prepared() as venv:
-            command = [venv.python, __file__, *sys.argv[1:], f"--vllm={environment.release}"]
-            return subprocess.run(command, env=venv.variables()).returncode
     if any(SETUPS[name].ranks > 1 for name in missing) and _IN_OWN_NETWORK not in os.environ:
         return _run_in_own_network()
     try:
@@ -135,12 +128,6 @@ def _run_in_own_network() -> int:
     command += ["sh", sys.executable, __file__, *sys.argv[1:]]
     variables = {**os.environ, _IN_OWN_NETWORK: "1", "HF_HUB_OFFLINE": "1"}
     return subprocess.run(command, env=variables).returncode
-
-
-def _has_vllm(release: str | None) -> bool:
-    if not importlib.util.find_spec("vllm"):
-        return False
-    return release in (None, importlib.metadata.version("vllm"))
 
 
 if __name__ == "__main__":

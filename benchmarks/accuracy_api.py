@@ -14,8 +14,11 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    importlib.import_module("benchmarks.environment").enter()
 
+from benchmarks import environment
 from tests.journeys.staging import (
     GatewayServer,
     TimedStream,
@@ -129,7 +132,7 @@ def median_and_most(errors):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[environment.OPTIONS])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--streams", type=int, default=8, help="other streams that run meanwhile")
     parser.add_argument("--verbose", action="store_true", help="print each request's figures")

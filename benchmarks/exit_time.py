@@ -7,15 +7,16 @@ Exits with 1 if either is more than 5 s longer.
 
 import argparse
 import importlib.metadata
-import importlib.util
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).resolve().parents[1])
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    importlib.import_module("benchmarks.environment").enter()
+
+from benchmarks import environment
 
 COLLECTORS = ("healthy", "down", "hanging", "429", "503", "404")
 ALLOWED_SECONDS = 5
@@ -44,20 +45,10 @@ def time_exit(collector: str | None) -> tuple[float, float, str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[environment.OPTIONS])
     parser.add_argument("--collector", action="append", choices=COLLECTORS, help="default: all")
-    parser.add_argument("--vllm", help="default: the one installed, or the newest")
     args = parser.parse_args()
     collectors = args.collector or COLLECTORS
-    if args.vllm or not importlib.util.find_spec("vllm"):
-        from scripts import suitespec
-
-        with suitespec.load().vllm(args.vllm or "newest").prepared() as venv:
-            command = [venv.python, __file__, *(f"--collector={name}" for name in collectors)]
-            return subprocess.run(command, env=venv.variables()).returncode
-    # The user's own collector, sampler and file have no part in this.
-    for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACE_VLLM_", "VLLM_"))]:
-        del os.environ[name]
     print(f"vLLM {importlib.metadata.version('vllm')}, simulated device\n")
     print("| Collector | vLLM exits | All have exited | The log |\n|---|---|---|---|")
     plain_own, plain_all, _ = time_exit(None)

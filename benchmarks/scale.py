@@ -6,26 +6,26 @@ queued   the same at each size, with every prompt queued before any runs, and th
          against that of an untraced engine, which runs the same batch at the same time
 ctrl_c   an interrupt in the middle of the largest batch
 
-Exits with 1 if a target is missed. The trace file needs about 8 KB of disk for each prompt.
+Exits with 1 if a target is missed. It needs vLLM 0.35 or later, and 8 KB of disk for each prompt.
 """
 
 import argparse
 import functools
 import importlib.metadata
-import importlib.util
-import os
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-sys.path[0] = str(Path(__file__).resolve().parents[1])
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    importlib.import_module("benchmarks.environment").enter()
 
-from benchmarks.cost import common  # noqa: E402
+from benchmarks import environment
+from benchmarks.cost import common
 
 MOST_MB, MOST_CPU, SLOWEST_STATUS = 400, 1.10, 1.0
 PARTS = ("plain", "queued", "ctrl_c")
@@ -121,24 +121,15 @@ def ctrl_c(directory: str, count: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=__doc__,
+        parents=[environment.OPTIONS],
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--sizes", nargs="+", type=int, default=[5_000, 50_000, 200_000])
-    parser.add_argument("--vllm", help="0.35 or later; default: the one installed, or the newest")
     args = parser.parse_args()
     if min(args.sizes) < 1000:
         parser.error("each size must be at least 1000")
-    if args.vllm or not importlib.util.find_spec("vllm"):
-        from scripts import suitespec
-
-        with suitespec.load().vllm(args.vllm or "newest").prepared() as venv:
-            command = [venv.python, __file__, "--only", *args.only]
-            command += ["--sizes", *map(str, args.sizes)]
-            return subprocess.run(command, env=venv.variables()).returncode
-    # The user's own collector, sampler and file have no part in this.
-    for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACE_VLLM_", "VLLM_"))]:
-        del os.environ[name]
     print(f"vLLM {importlib.metadata.version('vllm')}, simulated device")
     for part in args.only:
         for size in args.sizes if part == "queued" else [max(args.sizes)]:

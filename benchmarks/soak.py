@@ -2,21 +2,23 @@
 """Sends a live engine 100,000 requests, with 30% cancelled and ids repeated, and watches memory.
 
 Exits with 1 unless each request has exactly one correct trace, no process holds a request at any
-checkpoint, and every process's memory is flat from the first checkpoint on.
+checkpoint, and every process's memory is flat from the first checkpoint on. Needs vLLM 0.14+.
 """
 
 import argparse
 import importlib.metadata
-import importlib.util
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-sys.path[0] = str(Path(__file__).resolve().parents[1])
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    importlib.import_module("benchmarks.environment").enter()
+
+from benchmarks import environment
 
 # Over 90,000 requests this is 58 bytes each: less than one short string.
 FLAT_KB = 5 << 10
@@ -63,21 +65,11 @@ def run(count: int) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[environment.OPTIONS])
     parser.add_argument("--requests", type=int, default=100_000, help="a multiple of 10")
-    parser.add_argument("--vllm", help="0.14 or later; default: the one installed, or the newest")
     args = parser.parse_args()
     if args.requests < 10 or args.requests % 10:
         parser.error("--requests must be a positive multiple of 10")
-    if args.vllm or not importlib.util.find_spec("vllm"):
-        from scripts import suitespec
-
-        with suitespec.load().vllm(args.vllm or "newest").prepared() as venv:
-            command = [venv.python, __file__, f"--requests={args.requests}"]
-            return subprocess.run(command, env=venv.variables()).returncode
-    # The user's own collector, sampler and file have no part in this.
-    for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACE_VLLM_", "VLLM_"))]:
-        del os.environ[name]
     # So that it is full before the first checkpoint, and any later growth is a leak.
     os.environ["TRACE_VLLM_RECORDER_SIZE"] = "1MB"
     print(f"vLLM {importlib.metadata.version('vllm')}, simulated device")
