@@ -1,7 +1,6 @@
 """The watch on a real event loop."""
 
 import asyncio
-import sys
 import time
 
 import pytest
@@ -29,7 +28,6 @@ class Processor:
             pass
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It needs the threads' CPU clocks.")
 def test_a_watch_needs_nothing_set_from_outside_to_name_the_call_of_a_heavy_output(notes):
     call = Call(CallStart("k" * 57, None, 0), {}, TenantSource())
     processor, state = Processor(), object.__new__(FrontendState)
@@ -41,12 +39,12 @@ def test_a_watch_needs_nothing_set_from_outside_to_name_the_call_of_a_heavy_outp
         watch.call_began(time.monotonic_ns())
         processor.process_outputs("heavy")
         watch.call_ending()
+        return [sample.call for sample in watch._samples]
 
     try:
         for _ in range(2):  # A second loop must be watched like the first.
             notes.clear()
-            asyncio.run(serve())
-            assert any(sample.call is call for sample in watch._samples)
+            assert call in asyncio.run(serve())
             assert any(isinstance(note, LoopBlocked) for note in notes)
     finally:
         thread = watch._thread
