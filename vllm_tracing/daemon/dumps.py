@@ -1,7 +1,5 @@
 """The recorder as a trace file: sent to a command that asks, or saved after a freeze or crash."""
 
-import contextlib
-import glob
 import gzip
 import itertools
 import os
@@ -10,10 +8,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.part import Hub, Part
+from vllm_tracing.daemon.part import Hub, Part, Task, advance
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.records import Query
 from vllm_tracing.transport import address
@@ -37,7 +36,7 @@ class Dumps(Part):
         default = os.path.join(os.path.dirname(socket_path), "dumps")
         self._directory = settings.DUMP_DIR.get() or default
         self._readers: list[Peer] = []
-        self._saving: deque[_Saving] = deque()
+        self._saving: deque[Task] = deque()  # One runs at a time.
         self._saved_at: dict[str, float] = {}
         self._paths: deque[str] = deque(maxlen=MAX_FILES)
 
@@ -54,7 +53,7 @@ class Dumps(Part):
         name = f"{_PREFIX}{stamp}-{self._server}-{reason}{_SUFFIX}"
         self.parts.tell(Part.write_now)
         lines = map(self.exporter.encode_line, self.recorder.traces(newest_first=True))
-        self._saving.append(_Saving(self._directory, name, lines, self._paths))
+        self._saving.append(self._save_in_slices(name, lines))
 
     @property
     def is_busy(self) -> bool:
@@ -63,7 +62,7 @@ class Dumps(Part):
         return bool(self._saving or self._readers)
 
     def tick(self, now: int) -> None:
-        if self._saving and self._saving[0].advance():
+        if self._saving and not advance(self._saving[0]):
             self._saving.popleft()
 
     def finish(self) -> None:
@@ -85,62 +84,47 @@ class Dumps(Part):
         self._readers.append(peer)
         peer.answer({}, itertools.chain(lines, [END_OF_BODY]))
 
+    def _save_in_slices(self, name: str, lines: Iterator[bytes]) -> Task:
+        """Each tick encodes a slice, and a thread writes, as a disk can hang."""
+        chunks = queue.SimpleQueue[bytes]()
+        writer = threading.Thread(target=self._write, args=(name, chunks), daemon=True)
+        writer.start()
+        progress_at, has_more = time.monotonic(), True
+        while writer.is_alive():
+            if has_more and chunks.qsize() < _CHUNKS_IN_FLIGHT:
+                chunks.put(chunk := _slice_of(lines))
+                progress_at, has_more = time.monotonic(), bool(chunk)
+            elif time.monotonic() - progress_at > _STUCK_AFTER:
+                guard.warn("dump", "Cannot save the recorder: the disk does not take it.")
+                chunks.put(b"")
+                return
+            yield
 
-class _Saving:
-    """The loop encodes a slice at a time, and a thread writes, as a disk can hang."""
-
-    def __init__(
-        self, directory: str, name: str, lines: Iterator[bytes], paths: deque[str]
-    ) -> None:
-        self._lines: Iterator[bytes] | None = lines
-        self._chunks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._progress_at: float | None = None
-        self._thread = threading.Thread(
-            target=self._write, args=(directory, name, paths), daemon=True
-        )
-        self._thread.start()
-
-    def advance(self) -> bool:
-        """Returns True when it is over."""
-        now = time.monotonic()
-        self._progress_at = self._progress_at or now
-        if self._lines is not None and self._chunks.qsize() < _CHUNKS_IN_FLIGHT:
-            self._progress_at, chunk = now, []
-            for line in self._lines:
-                chunk.append(line)
-                if time.monotonic() > now + _SLICE:
-                    break
-            else:
-                self._lines = None
-            self._chunks.put(b"".join(chunk))
-            if self._lines is None:
-                self._chunks.put(None)
-        if now - self._progress_at > _STUCK_AFTER:
-            guard.warn("dump", "Cannot save the recorder: the disk does not take it.")
-            self._chunks.put(None)
-            return True
-        return not self._thread.is_alive()
-
-    def _write(self, directory: str, name: str, paths: deque[str]) -> None:
+    def _write(self, name: str, chunks: queue.SimpleQueue[bytes]) -> None:
+        """An empty chunk is the last."""
+        directory = self._directory
         try:
             directory = _private_directory(directory)
-            earlier = sorted(
-                glob.glob(os.path.join(glob.escape(directory), f"{_PREFIX}*{_SUFFIX}"))
-            )
-            for path in earlier[: max(len(earlier) - MAX_FILES + 1, 0)]:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
+            for old in sorted(Path(directory).glob(f"{_PREFIX}*{_SUFFIX}"))[: 1 - MAX_FILES]:
+                old.unlink(missing_ok=True)
             path = os.path.join(directory, name)
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             # Said first, as a container that is ending may not let us finish.
             guard.log.info(f"Saving the recorder. To read it: vllm-tracing explain {path}")
             with open(descriptor, "wb") as file, gzip.open(file, "wb", compresslevel=1) as packed:
-                while file.tell() < MAX_FILE_SIZE and (chunk := self._chunks.get()) is not None:
+                while file.tell() < MAX_FILE_SIZE and (chunk := chunks.get()):
                     packed.write(chunk)
                     packed.flush()
-            paths.append(path)
+            self._paths.append(path)
         except OSError as error:
             guard.warn("dump", f"Cannot save the recorder in {directory}: {error}")
+
+
+def _slice_of(lines: Iterator[bytes]) -> bytes:
+    chunk, until = bytearray(), time.monotonic() + _SLICE
+    while not (chunk and time.monotonic() > until) and (line := next(lines, None)) is not None:
+        chunk += line
+    return bytes(chunk)
 
 
 def _private_directory(directory: str) -> str:

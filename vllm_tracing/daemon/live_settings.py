@@ -7,7 +7,7 @@ from typing import Any
 from vllm_tracing import guard
 from vllm_tracing.daemon.intake import Sender
 from vllm_tracing.daemon.journeys.journey import SECOND
-from vllm_tracing.daemon.part import Hub, Part
+from vllm_tracing.daemon.part import Hub, Part, Task
 from vllm_tracing.schema import parsers, settings
 from vllm_tracing.schema.records import Change, LiveSettings, Query, Record
 from vllm_tracing.transport.listener import Peer
@@ -55,17 +55,16 @@ class Control(Part):
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self.revision = 0
+        self._revision = 0
         self._changes: list[Change] = []
-        self._askers: list[tuple[Peer, int]] = []  # Each with the revision that it made.
         self._first_sampler = settings.SAMPLER.get()
 
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
         if not isinstance(record, LiveSettings):
             return
-        if record.revision > self.revision:  # From the export process before this one.
+        if record.revision > self._revision:  # From the export process before this one.
             self._adopt(list(record.changes), record.revision)
-        elif record.revision < self.revision:
+        elif record.revision < self._revision:
             sender.peer.send(self._live())
 
     def tick(self, now: int) -> None:
@@ -73,12 +72,6 @@ class Control(Part):
             self._adopt([c for c in self._changes if c not in expired], now)
             variables = dict.fromkeys(change.variable for change in expired)
             guard.log.info(f"A timed setting has ended; now {_in_force(list(variables))}.")
-        for peer, revision in list(self._askers):
-            senders = [s for s in self.intake.senders.values() if not s.leaving]
-            silent = [sender.pid for sender in senders if sender.settings_revision < revision]
-            if not silent or now - revision > _CONFIRM_WITHIN:
-                self._askers.remove((peer, revision))
-                peer.answer({**self.status(), "processes": len(senders), "unconfirmed": silent})
 
     def status(self) -> dict[str, Any]:
         now, newest = monotonic_ns(), {change.variable: change for change in self._changes}
@@ -121,7 +114,17 @@ class Control(Part):
         if variables:
             period = f", for {seconds:g} s" if seconds else ""
             guard.log.info(f"Set by process {peer.pid}: {_in_force(variables)}{period}.")
-        self._askers.append((peer, now))
+        self.parts.tasks.append(self._confirm(peer, now))
+
+    def _confirm(self, peer: Peer, revision: int) -> Task:
+        """A revision is the time of its change."""
+        while True:
+            senders = [sender for sender in self.intake.senders.values() if not sender.leaving]
+            silent = [sender.pid for sender in senders if sender.settings_revision < revision]
+            if not silent or monotonic_ns() - revision > _CONFIRM_WITHIN:
+                break
+            yield
+        peer.answer({**self.status(), "processes": len(senders), "unconfirmed": silent})
 
     def _check_together(self, values: Mapping[str, str], changes: Sequence[Change]) -> None:
         if len(changes) > _MAX_CHANGES:
@@ -135,7 +138,7 @@ class Control(Part):
             )
 
     def _adopt(self, changes: list[Change], revision: int) -> None:
-        self._changes, self.revision = changes, revision
+        self._changes, self._revision = changes, revision
         live = self._live()
         settings.override(live.values)
         self.intake.broadcast(live)
@@ -146,7 +149,7 @@ class Control(Part):
             guard.log.warning(f"No trace file is written: {problem}")
 
     def _live(self) -> LiveSettings:
-        return LiveSettings(self.revision, self._changes)
+        return LiveSettings(self._revision, self._changes)
 
 
 def _is_outlasted(change: Change, values: Mapping[str, str], until: int | None) -> bool:

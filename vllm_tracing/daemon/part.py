@@ -1,6 +1,6 @@
 """The shape of each job that the export process does beside the join, and what the jobs share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec
 
@@ -16,11 +16,19 @@ from vllm_tracing.schema.records import Query, Record
 from vllm_tracing.transport.listener import Peer
 
 P = ParamSpec("P")
+# Work that must wait for something. It yields for as long as it does, and goes on at the next tick.
+Task = Iterator[None]
+
+
+def advance(task: Task) -> bool:
+    """Returns whether it has more to do."""
+    return next(task, False) is None
 
 
 class Parts(list["Part"]):
     def __init__(self) -> None:
         self._listeners: dict[object, list[Any]] = {}
+        self.tasks: list[Task] = []
 
     def tell(
         self, hook: Callable[Concatenate["Part", P], None], *args: P.args, **kwargs: P.kwargs
@@ -37,6 +45,14 @@ class Parts(list["Part"]):
 
     def teller(self, hook: Callable[Concatenate["Part", P], None]) -> Callable[P, None]:
         return lambda *args, **kwargs: self.tell(hook, *args, **kwargs)
+
+    def tick(self, now: int) -> None:
+        self.tell(Part.tick, now)
+        tasks, self.tasks = self.tasks, []
+        for task in tasks:
+            with guard.guarded("a task of the export process"):
+                if advance(task):
+                    self.tasks.append(task)
 
 
 @dataclass

@@ -164,7 +164,7 @@ class ExportProcess:
         self._publisher.publish()  # The parts take all that has left the join for published.
         with guard.guarded("the export loop"):
             self._intake.receive(wait)
-        self._parts.tell(Part.tick, monotonic_ns())
+        self._parts.tick(monotonic_ns())
         self._attend_at = monotonic_ns() + _ATTEND_EVERY
 
     def _feed(self, sender: Sender, records: list[r.Record] | None) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from vllm_tracing.daemon.intake import Sender
 from vllm_tracing.daemon.journeys import live
 from vllm_tracing.daemon.journeys.journey import SECOND
-from vllm_tracing.daemon.part import Hub, Part
+from vllm_tracing.daemon.part import Hub, Part, Task
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.records import Query, Snapshot
 from vllm_tracing.transport.commands import SendSnapshot
@@ -29,7 +29,6 @@ class Status(Part):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._started = monotonic_ns()
-        self._askers: list[tuple[Peer, int]] = []
         self._model: str | None = None
 
     def on_query(self, peer: Peer, query: Query) -> None:
@@ -37,23 +36,24 @@ class Status(Part):
             pids = [sender.pid for sender in self.intake.senders.values()]
             peer.answer({"model": self._find_model(), "pids": [*pids, os.getpid()]})
         elif query.name == "status":
-            self._askers.append((peer, monotonic_ns()))
-            self.intake.broadcast(SendSnapshot())
+            self.parts.tasks.append(self._answer(peer))
 
     def on_sender_gone(self, sender: Sender) -> None:
         self._model = self._model or _model_of(sender)
 
-    def tick(self, now: int) -> None:
-        for peer, asked in list(self._askers):
-            senders = self.intake.senders.values()
+    def _answer(self, peer: Peer) -> Task:
+        intake, asked, senders = self.intake, monotonic_ns(), self.intake.senders.values()
+        intake.broadcast(SendSnapshot())
+        while True:
             fresh = {s: s.snapshot for s in senders if s.snapshot and s.snapshot.time > asked}
             # Unless it is far behind, the join first takes what came before the snapshots.
             newest = max((snapshot.time for snapshot in fresh.values()), default=0)
-            joined = self.intake.clock >= newest or self.intake.lag > _BEHIND_AFTER
-            if (len(fresh) == len(senders) and joined) or now - asked > _SNAPSHOT_WAIT:
-                self._askers.remove((peer, asked))
-                if peer in self.intake.listener.peers:
-                    peer.answer(self._report(fresh, now))
+            joined = intake.clock >= newest or intake.lag > _BEHIND_AFTER
+            if (len(fresh) == len(senders) and joined) or monotonic_ns() - asked > _SNAPSHOT_WAIT:
+                break
+            yield
+        if peer in intake.listener.peers:
+            peer.answer(self._report(fresh, monotonic_ns()))
 
     def _find_model(self) -> str | None:
         return next(filter(None, map(_model_of, self.intake.senders.values())), self._model)
@@ -104,15 +104,13 @@ class Status(Part):
             for join_key, count in snapshot.rows:
                 if count is not None:
                     tokens[join_key] = max(count, tokens.get(join_key, 0))
-        sources = [sender.source for sender in self.intake.senders.values()]
-        engines = [engine for source in sources for engine in source.engines.values()]
         journeys = self.table.open.unpacked()
         if len(self.table.open) > live.MAX_LISTED:
             # Of a long queue only a part is listed, and never in place of a running request.
             running = (journey for journey in reversed(journeys) if not journey.is_idle)
             idle = (journey for journey in journeys if journey.is_idle)
             journeys = [*islice(running, _RUNNING_LISTED), *islice(idle, _IDLE_LISTED)]
-        return live.request_rows(journeys, engines, tokens, clock)
+        return live.request_rows(journeys, self.table.engines, tokens, clock)
 
 
 def _model_of(sender: Sender) -> str | None:
