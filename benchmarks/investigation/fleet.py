@@ -4,6 +4,7 @@ A fleet's stretches were recorded one after another, each with arrivals of its o
 moved to the same time.
 """
 
+import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 from benchmarks.blame.recording import Recording
 from benchmarks.investigation.scenes import STRETCH_SECONDS, played_in
 from vllm_tracing.analysis.comparison import compare
-from vllm_tracing.analysis.model import Server, Timeline, Traces
+from vllm_tracing.analysis.model import Timeline, Traces
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.analysis.replicas import replicas_of
 from vllm_tracing.analysis.table import table_of
@@ -26,7 +27,8 @@ _PAIRS, _REPLICAS = 10, 40
 def _stretch(traces: Traces, name: str, start: float) -> Traces:
     """As a server of its own, whose time begins at 0."""
     [real], [timeline] = traces.servers, traces.timelines
-    server, first = Server(real.resource, name, real.settings, real.version), int(start) * 10**9
+    server, first = copy.copy(real), int(start) * 10**9
+    server.name = name
     inside = range(first, first + STRETCH_SECONDS * 10**9)
     requests = [
         replace(r, server=server, start_ns=r.start_ns - first, end_ns=r.end_ns - first)

@@ -14,6 +14,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from benchmarks.serving import DEVICE_LOG, TRACES
 from benchmarks.whatif import cases, live
 from vllm_tracing.analysis.figures import percentiles
@@ -40,7 +42,7 @@ def truth(directory: Path) -> dict[str, float]:
         measures["first_token"] = [tokens[r["name"]][0] - r["sent"] for r in finished]
         pairs = (pair for times in tokens.values() for pair in itertools.pairwise(times))
         measures["token_gap"] = [later - earlier for earlier, later in pairs]
-    found = {name: percentiles(values)._asdict() for name, values in measures.items()}
+    found = {name: asdict(percentiles(values)) for name, values in measures.items()}
     return {f"{m} {p}": found[m][p] for m, p in _COLUMNS if m in found}
 
 

@@ -1,186 +1,159 @@
-"""What `explain --json` and `compare --json` print. Lengths are seconds; null is unknown."""
+"""What `explain --json` and `compare --json` print. Lengths are seconds; null is unknown.
+
+msgspec gives each result's fields as its keys. This adds the keys that are worked out from those.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
 
 from vllm_tracing.analysis.attainment import Attainment
 from vllm_tracing.analysis.comparison import Comparison
+from vllm_tracing.analysis.cost import Costs
 from vllm_tracing.analysis.crashes import describe
-from vllm_tracing.analysis.figures import Figures
 from vllm_tracing.analysis.investigation import Investigation
-from vllm_tracing.analysis.model import Event
+from vllm_tracing.analysis.model import Event, Server
 from vllm_tracing.analysis.otlp import Json
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod
 from vllm_tracing.analysis.replicas import Replica
-from vllm_tracing.analysis.request_json import brief_json, fields_json, ids_json
-from vllm_tracing.analysis.selection import Groups
-from vllm_tracing.analysis.summary import Offender
-
-_PLAIN_FIGURES = (
-    "requests outcomes preempted with_culprit mean_input_tokens mean_output_tokens cache_hit_rate "
-    "unusual device_time time_lost delayed_others"
-).split()
+from vllm_tracing.analysis.request_json import brief_json, fields_json, ids_json, picked
+from vllm_tracing.analysis.session import Session
+from vllm_tracing.analysis.table import Groups
 
 
-def figures_json(figures: Figures) -> Json:
-    return {
-        **{name: getattr(figures, name) for name in _PLAIN_FIGURES},
-        "latency": {name: each._asdict() for name, each in figures.latency.items()},
-        "causes": [total._asdict() for total in figures.causes],
-        "cache_misses": [miss._asdict() for miss in figures.cache_misses],
-        "engine": figures.engine._asdict() if figures.engine else None,
-    }
+def as_json(result: Any) -> Any:
+    return msgspec.to_builtins(result, enc_hook=_other_json)
 
 
-def _culprit_json(culprit: Offender) -> Json:
-    fields = ("id", "tenant", "cause", "victims", "seconds", "delayed_others")
-    return {name: getattr(culprit, name) for name in fields} | ids_json(culprit.request)
+def _other_json(value: Any) -> Any:
+    if isinstance(value, Groups):
+        return [{"value": label} | as_json(each) for label, each in value.first.items()]
+    return value.name if isinstance(value, Server) else value.item()  # One of numpy's numbers.
 
 
-def _times_json(start_ns: int, end_ns: int) -> Json:
+def _times(start_ns: int, end_ns: int) -> Json:
     return {"start_unix_nano": start_ns, "end_unix_nano": end_ns}
 
 
 def period_json(period: BadPeriod) -> Json:
     return {
-        **_times_json(period.start_ns, period.end_ns),
-        "server": period.server.name,
+        **as_json(period),
         "title": title_of(period),
         "explanation": f"{what_happened(period)} {why(period)}".strip(),
-        "requests": period.requests,
-        "unfinished": period.unfinished,
         "lost_by_each": period.lost / period.requests if period.requests else None,
         "cause": period.causes[0].cause if period.causes else None,
-        "causes": [excess._asdict() for excess in period.causes],
-        "symptoms": [
-            {
-                "kind": s.kind,
-                **_times_json(s.start_ns, s.end_ns),
-                "value": s.value,
-                "usual": s.usual,
-                "tenant": s.tenant,
-            }
-            for s in period.symptoms
-        ],
-        "culprit_id": period.culprit_id,
-        "culprit_tenant": period.culprit_tenant,
     }
 
 
-def _replica_json(replica: Replica) -> Json:
-    factors = {"step_time": replica.speed, "requests": replica.requests, "tokens": replica.tokens}
-    return {"server": replica.server.name} | {name: f and f.value for name, f in factors.items()}
+def _replicas_json(replicas: list[Replica]) -> Json:
+    found: Json = {"replicas": [], "slow_servers": [], "busy_servers": []}
+    for each in replicas:
+        own, speed = {"server": each.server}, each.speed
+        factors = {"step_time": speed, "requests": each.requests, "tokens": each.tokens}
+        found["replicas"].append(own | {name: f and f.value for name, f in factors.items()})
+        if speed and each.is_slow:
+            found["slow_servers"].append(own | {"factor": speed.value, "engine": each.engine})
+        if load := each.more_load:
+            found["busy_servers"].append(own | {"factor": load[1], "of": load[0]})
+    return found
 
 
-def event_json(event: Event) -> Json:
-    fields = "kind id of_event_loop state stacks threads stages".split()
+def _event_json(event: Event) -> Json:
+    batch = fields_json(event.batch)
     return {
-        **{name: getattr(event, name) for name in fields},
-        **_times_json(event.start_ns, event.end_ns),
-        **{name: getattr(event.span, name, None) for name in ("engine", "error_type", "signal")},
+        **picked(event, "kind id server of_event_loop state stacks threads stages"),
+        **picked(event.span, "engine error_type signal"),
+        **_times(event.start_ns, event.end_ns),
         **ids_json(event.span),
-        "server": event.server.name,
         "explanation": describe(event),
-        "batch": fields_json(event.batch)
-        | {
-            "request_ids": event.batch.request_ids or [],
-            "joined_ids": event.batch.joined_ids or [],
-        },
+        "batch": batch | {name: batch[name] or [] for name in ("request_ids", "joined_ids")},
     }
 
 
-def _groups_json(groups: Groups) -> list[Json]:
-    return [{"value": group.value, **figures_json(group.figures)} for group in groups.first]
-
-
-def slo_json(found: Attainment, by: str | None = None) -> Json:
-    def groups(key: str) -> list[Json]:
-        return [{"value": value, **each._asdict()} for value, each in found.groups[key].items()]
-
+def _slo_json(found: Attainment, by: str | None = None) -> Json:
     return {
         "limits": found.slo.limits,
-        **found.whole._asdict(),
+        **as_json(found.whole),
         "halves": found.halves,
-        "tenants": groups("tenant") if any(found.groups["tenant"]) else [],
-        "servers": groups("server"),
-        "groups": groups(by) if by else None,
+        "tenants": found.groups["tenant"] if any(found.groups["tenant"].first) else [],
+        "servers": found.groups["server"],
+        "groups": found.groups[by] if by else None,
         "over_time": [
-            _times_json(start_ns, start_ns + found.slice_ns) | each._asdict()
+            _times(start_ns, start_ns + found.slice_ns) | as_json(each)
             for start_ns, each in found.over_time.items()
         ],
     }
 
 
-def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", "after")) -> Json:
+def _cost_json(costs: Costs, by: str | None) -> Json:
+    groups = {"tenants": None if by else costs.groups, "groups": costs.groups if by else None}
+    return asdict(costs) | groups | {"total": costs.total, "omitted": costs.groups.omitted}
+
+
+def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", "after")) -> Any:
     def pair(before: object, after: object) -> Json:
         return dict(zip(names, (before, after), strict=True))
 
     sides = [
-        {
-            "files": side.traces.files,
-            "simulated": side.traces.simulated,
-            "arrivals_a_second": side.arrivals_a_second,
-            "slo": side.attainment and slo_json(side.attainment),
-            **figures_json(side.figures),
-        }
+        picked(side.traces, "files simulated")
+        | {"arrivals_a_second": side.arrivals_a_second}
+        | {"slo": side.attainment and _slo_json(side.attainment)}
+        | asdict(side.figures)
         for side in (comparison.before, comparison.after)
     ]
-    settings = comparison.settings
-    return {
-        **pair(*sides),
-        "settings": settings and [{"name": s.name, **pair(s.before, s.after)} for s in settings],
-        "rows": [
-            {"section": row.section, "key": row.key, **pair(row.before, row.after)}
-            | {"ratio": row.ratio, "margin": row.margin, "beyond_noise": row.beyond_noise}
-            for row in comparison.rows
-        ],
-        "warnings": comparison.warnings,
-    }
+    settings = [{"name": name, **pair(*own)} for name, *own in comparison.settings or ()]
+    rows = [
+        picked(row, "section key ratio margin beyond_noise") | pair(row.before, row.after)
+        for row in comparison.rows
+    ]
+    found = {"settings": None if comparison.settings is None else settings, "rows": rows}
+    return as_json(pair(*sides) | found | {"warnings": comparison.warnings})
 
 
-def summary_json(found: Investigation) -> Json:
-    traces, summary, periods = found.traces, found.summary, found.bad_periods
-    rest = found.against_the_rest
-    return {
-        "files": traces.files,
-        "simulated": traces.simulated,
-        "spans": {"read": traces.spans, "other": traces.other_spans},
-        **_times_json(summary.start_ns, summary.end_ns),
-        "models": summary.models,
-        "traces": traces.traced,
-        "arrivals_a_second": traces.arrivals_a_second,
-        "holes": [
-            {"server": server.name, **_times_json(start_ns, end_ns), "requests": requests}
-            for server, start_ns, end_ns, requests in traces.holes
-        ],
-        "servers": [
-            {name: getattr(server, name) for name in ("name", "version", "resource", "settings")}
-            for server in traces.servers
-        ],
-        "slo": found.attainment and slo_json(found.attainment, found.group_key),
-        "bad_periods": periods and [period_json(period) for period in periods],
-        "too_little_traffic": [server.name for server in found.unjudged],
-        "replicas": [_replica_json(replica) for replica in found.replicas],
-        "slow_servers": [
-            {"server": each.server.name, "factor": each.speed.value, "engine": each.engine}
-            for each in found.replicas
-            if each.speed and each.is_slow
-        ],
-        "busy_servers": [
-            {"server": each.server.name, "factor": load[1], "of": load[0]}
-            for each in found.replicas
-            if (load := each.more_load)
-        ],
-        "events": [event_json(event) for event in traces.events],
-        "crash_traits": found.crash_traits and [trait._asdict() for trait in found.crash_traits],
-        **figures_json(summary.figures),
-        "tenants": _groups_json(summary.tenants) if summary.tenants else [],
-        "tenants_omitted": summary.tenants.omitted if summary.tenants else 0,
-        "worst_culprits": [_culprit_json(culprit) for culprit in summary.culprits],
-        "slowest": [brief_json(request) for request in summary.slowest],
-        "period": _times_json(*found.period) if found.period else None,
-        "against_the_rest": comparison_json(rest, names=("rest", "period")) if rest else None,
-        "by": found.group_key,
-        "groups": found.groups and _groups_json(found.groups),
-        "groups_omitted": found.groups and found.groups.omitted,
-        "notes": summary.notes,
-        "warnings": traces.warnings,
-    }
+def summary_json(found: Investigation) -> Any:
+    traces, periods, rest = found.traces, found.bad_periods, found.against_the_rest
+    return as_json(
+        picked(traces, "files simulated arrivals_a_second holes warnings")
+        | picked(found, "models too_little_traffic crash_traits worst_culprits by groups notes")
+        | _times(*traces.extent())
+        | asdict(found.figures)
+        | _replicas_json(found.replicas)
+        | {
+            "spans": {"read": traces.spans, "other": traces.other_spans},
+            "traces": traces.traced,
+            "servers": [picked(each, "name version resource settings") for each in traces.servers],
+            "events": list(map(_event_json, traces.events)),
+            "slo": found.slo and _slo_json(found.slo, found.by),
+            "cost": found.cost and _cost_json(found.cost, found.by),
+            "bad_periods": None if periods is None else list(map(period_json, periods)),
+            "tenants": found.tenants or [],
+            "tenants_omitted": found.tenants.omitted if found.tenants else 0,
+            "groups_omitted": found.groups and found.groups.omitted,
+            "slowest": list(map(brief_json, found.slowest)),
+            "period": found.period and _times(*found.period),
+            "against_the_rest": rest and comparison_json(rest, names=("rest", "period")),
+        }
+    )
+
+
+def session_json(session: Session) -> Any:
+    held, left = session.reuse
+    turns = [
+        brief_json(turn.request)
+        | picked(turn.request, "first_token input_tokens output_tokens server")
+        | picked(turn, "between cached_tokens reusable_tokens miss_reason has_moved")
+        for turn in session.turns
+    ]
+    return as_json(
+        {
+            "session": session.id,
+            "duration": session.seconds,
+            "between_turns": session.between,
+            "cache_reuse": held / left if left else None,
+            "turns": turns,
+            **asdict(session.figures),
+            "notes": session.notes,
+        }
+    )

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
-from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.model import Period, Traces
 from vllm_tracing.analysis.selection import labels_of
-from vllm_tracing.analysis.table import Column, Table, among, groups_in
+from vllm_tracing.analysis.table import Column, Groups, Table, among, groups_in
 from vllm_tracing.schema.causes import NO_LOSS
 from vllm_tracing.schema.slo import FAILED, FAILED_OUTCOMES, UNCOUNTED_OUTCOMES, Slo
 
@@ -30,7 +32,7 @@ class Judged(NamedTuple):
     causes: dict[str, Column]  # For each limit and for `failed`; None where it was met.
 
 
-class Tally(NamedTuple):
+class Tally(Struct):
     requests: int
     missed: int
     attainment: float
@@ -41,8 +43,7 @@ class Tally(NamedTuple):
 class Attainment(NamedTuple):
     slo: Slo
     whole: Tally
-    groups: dict[str, dict[str | None, Tally]]  # By the key. Those with most misses come first.
-    omitted: dict[str, int]
+    groups: dict[str, Groups[Tally]]  # By the key. Those with most misses come first.
     slice_ns: int
     over_time: dict[int, Tally]  # By the start of a slice in which requests arrived.
     halves: int  # The rows that are only one node's half of a split request.
@@ -116,7 +117,7 @@ def tally(judged: Judged, rate: float | None, rows: Column | slice = slice(None)
     return Tally(len(weights), int(is_missed.sum()), met / float(weights.sum()), goodput, misses)
 
 
-def rate_of(judged: Judged, traces: Traces, period: tuple[int, int] | None = None) -> float | None:
+def rate_of(judged: Judged, traces: Traces, period: Period | None = None) -> float | None:
     if period is None:
         rate = traces.arrivals_a_second
         return rate and rate * float(judged.weights.sum() / traces.table["weight"].sum())
@@ -129,7 +130,7 @@ def attainment_of(
     traces: Traces,
     slo: Slo,
     *,
-    period: tuple[int, int] | None = None,
+    period: Period | None = None,
     by: str | None = None,
     top: int = 100,
 ) -> Attainment | None:
@@ -137,12 +138,16 @@ def attainment_of(
     judged = judge(traces.table, slo)
     if not judged.table.size:
         return None
-    rate, groups, omitted = rate_of(judged, traces, period), {}, {}
-    for key in dict.fromkeys(("tenant", "server", by or "tenant")):
-        members = groups_in(labels_of(traces, judged.table, key))
-        ranked = sorted(members.items(), key=lambda item: -judged.is_missed[item[1]].sum())
-        groups[key] = {value: tally(judged, rate, rows) for value, rows in ranked[:top]}
-        omitted[key] = len(ranked[top:])
+    rate = rate_of(judged, traces, period)
+    groups = {
+        key: Groups(
+            labels_of(traces, judged.table, key),
+            top,
+            rank=lambda rows: judged.is_missed[rows].sum(),
+            summarize=partial(tally, judged, rate),
+        )
+        for key in dict.fromkeys(("tenant", "server", by or "tenant"))
+    }
     starts = judged.table["start_ns"]
     # A slice holds twenty requests on average, so that its share means something.
     least = np.ptp(starts) / 1e9 / min(_MOST_SLICES, max(len(starts) / 20, 1))
@@ -152,4 +157,4 @@ def attainment_of(
     slices = groups_in(starts // slice_ns * slice_ns)
     over_time = {start_ns: tally(judged, own_rate, rows) for start_ns, rows in slices.items()}
     halves = int(np.count_nonzero(judged.table["split_role"]))
-    return Attainment(slo, tally(judged, rate), groups, omitted, slice_ns, over_time, halves)
+    return Attainment(slo, tally(judged, rate), groups, slice_ns, over_time, halves)

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from vllm_tracing.analysis.attainment import Attainment, attainment_of, judge
-from vllm_tracing.analysis.figures import MEASURES, Figures, figures_of
-from vllm_tracing.analysis.model import Server, Traces
+from vllm_tracing.analysis.figures import MEASURES, Figures, figures_of, models_of
+from vllm_tracing.analysis.model import Period, Server, Traces
 from vllm_tracing.analysis.noise import Sides
+from vllm_tracing.analysis.notes import coverage_note
 from vllm_tracing.analysis.selection import in_period
 from vllm_tracing.analysis.speed import factor_of, work_of
-from vllm_tracing.analysis.summary import coverage_note, models_of
 from vllm_tracing.analysis.upgrade import unrecorded_settings
 from vllm_tracing.analysis.wording import count, label
 from vllm_tracing.schema.causes import cause_named
@@ -295,17 +295,17 @@ def compare(before: Traces, after: Traces, slo: Slo | None = None) -> Comparison
     return found
 
 
-def against_the_rest(traces: Traces, since_ns: int, until_ns: int) -> Comparison | None:
+def against_the_rest(traces: Traces, period: Period) -> Comparison | None:
     """The rest of the file is `before`, and the period `after`. None if either is empty."""
-    period, rest = (in_period(traces, (since_ns, until_ns), inside) for inside in (True, False))
-    if not period.table.size or not rest.table.size:
+    inside, rest = in_period(traces, period), in_period(traces, period, inside=False)
+    if not inside.table.size or not rest.table.size:
         return None
     table, arrivals = traces.table, traces.table["start_ns"]
     first, last = int(arrivals[0]), int(arrivals[-1])
-    since, until = (min(max(time, first), last) for time in (since_ns, until_ns))
-    within = (arrivals >= since_ns) & (arrivals <= until_ns)
+    since, until = (min(max(time, first), last) for time in period)
+    within = (arrivals >= period[0]) & (arrivals <= period[1])
     old = _side(rest, traces.arrival_rate(table.rows(~within), [(first, since), (until, last)]))
-    new = _side(period, traces.arrival_rate(table.rows(within), [(since, until)]))
+    new = _side(inside, traces.arrival_rate(table.rows(within), [(since, until)]))
     found = _side_by_side([old, new], ("The rest", "The period"))
     # A period that was chosen for standing out is no fair test of chance.
     found.rows = [row._replace(margin=None) for row in found.rows]

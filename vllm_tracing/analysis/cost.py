@@ -4,13 +4,13 @@ import math
 import re
 from collections import defaultdict
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from vllm_tracing.analysis.model import ALWAYS, Period, Server, Traces
 from vllm_tracing.analysis.selection import labels_of
-from vllm_tracing.analysis.table import Column, Table, groups_in
+from vllm_tracing.analysis.table import Column, Groups, Table
 from vllm_tracing.schema.causes import HANDOVER
 
 _NONE: tuple[Column, Column] = np.zeros(0, int), np.zeros(0)
@@ -20,7 +20,7 @@ _PRICE = re.compile(r"[$€£¥]?\s*([0-9]{1,9}(?:\.[0-9]+|,[0-9]{1,2})?)\s*[$�
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 
 
-class Bill(NamedTuple):
+class Bill(Struct):
     cost: float
     gpu_hours: float
     input_tokens: int
@@ -29,14 +29,13 @@ class Bill(NamedTuple):
     per_million_output_tokens: float | None
 
 
-class Costs(NamedTuple):
+class Costs(Struct):
     price: float
     gpus: int
     requests: Bill
     idle: float | None  # None if it cannot be told from time that no request accounts for.
     other: float  # Slow steps, and requests that were not chosen or had not ended.
-    groups: dict[str | None, Bill]  # The dearest first.
-    omitted: int
+    groups: Groups[Bill]  # The dearest first.
     notes: list[str]
 
     @property
@@ -176,8 +175,7 @@ def costs_of(
         rates = (1e6 * hours * price / n if n else None for n in (read + written, written))
         return Bill(hours * price, hours, read, written, *rates)
 
-    members = groups_in(labels_of(chosen, table, by or "tenant"))
-    ranked = sorted(members, key=lambda value: -used[members[value]].sum())
+    labels = labels_of(chosen, table, by or "tenant")
     notes = []
     if not all(_SPLITS[0] in server.settings for server in own):
         notes.append("An engine whose settings are not in the files counts as one GPU.")
@@ -191,7 +189,6 @@ def costs_of(
         requests=bill(slice(None)),
         idle=idle * price / 3600 if is_idle_known else None,
         other=max(busy - float(used.sum()), 0) * price / 3600,
-        groups={value: bill(members[value]) for value in ranked[:top]},
-        omitted=len(ranked[top:]),
+        groups=Groups(labels, top, lambda rows: used[rows].sum(), bill),
         notes=notes,
     )

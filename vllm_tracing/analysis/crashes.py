@@ -7,7 +7,8 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from vllm_tracing.analysis.model import Event, Request, Traces
 from vllm_tracing.analysis.wording import count, duration, listed, percent
@@ -18,7 +19,7 @@ _STAGE_MATTERS = 0.03  # As a share of the start.
 _WORKER = re.compile(r"rank (\d+): ")  # How `vllm.freeze.stacks` names its thread.
 
 
-class Trait(NamedTuple):
+class Trait(Struct, order=True):
     """Something that a request in the failing step had, in most of the crashes."""
 
     text: str

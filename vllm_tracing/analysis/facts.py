@@ -1,12 +1,13 @@
 """The short facts about a request that the terminal and the page both list."""
 
+from vllm_tracing.analysis.figures import is_clearly_above
 from vllm_tracing.analysis.model import Core, Request
 from vllm_tracing.analysis.wording import duration, label
 
 
 def _beside(engine: float | None, sent: float | None) -> str | None:
     """The time on the wire is worth its room only where it differs from the engine's."""
-    if engine and sent and sent - engine > max(0.02, 0.1 * engine):
+    if engine and sent and is_clearly_above(sent, engine):
         return f"{duration(engine)}, {duration(sent)} as sent"
     return duration(engine or sent) if engine or sent else None
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import final
 
 import numpy as np
+from msgspec import Struct
 
 from vllm_tracing.analysis.model import Timeline, gap_counts
 from vllm_tracing.analysis.table import Column, Table
@@ -24,28 +24,33 @@ MEASURES = {
 }
 
 
-class Percentiles(NamedTuple):
+@final
+class Percentiles(Struct):
     samples: int
     p50: float
     p90: float
     p99: float
     max: float
 
+    @property
+    def ranks(self) -> tuple[float, ...]:
+        return self.p50, self.p90, self.p99, self.max
 
-class CauseTotal(NamedTuple):
+
+class CauseTotal(Struct):
     cause: str
     seconds: float
     share: float
     main_cause_of: int
 
 
-class Miss(NamedTuple):
+class Miss(Struct):
     reason: str
     requests: int
     tokens: int  # Those that had been computed before.
 
 
-class EngineState(NamedTuple):
+class EngineState(Struct):
     """Means over the timeline's seconds, which leave out idle ones. Counts are for one engine."""
 
     seconds: int
@@ -58,8 +63,7 @@ class EngineState(NamedTuple):
     slow_step_share: float
 
 
-@dataclass(slots=True)
-class Figures:
+class Figures(Struct):
     requests: int
     outcomes: dict[str, int]
     latency: dict[str, Percentiles]
@@ -73,11 +77,8 @@ class Figures:
     unusual: int | None  # Requests with an unusual loss. None if none has a verdict.
     device_time: float | None
     delayed_others: float | None
+    time_lost: float
     engine: EngineState | None
-
-    @property
-    def time_lost(self) -> float:
-        return time_lost({total.cause: total.seconds for total in self.causes})
 
     def shows(self, measure: str) -> bool:
         """A time on the wire is worth a row only where it is clearly above the engine's."""
@@ -85,7 +86,11 @@ class Figures:
         sent, engine = self.latency.get(measure), self.latency.get(own or "")
         if sent is None or engine is None:
             return sent is not None
-        return any(s - e > max(0.02, 0.1 * e) for s, e in zip(sent[1:], engine[1:], strict=True))
+        return any(map(is_clearly_above, sent.ranks, engine.ranks))
+
+
+def is_clearly_above(sent: float, engine: float) -> bool:
+    return sent - engine > max(0.02, 0.1 * engine)
 
 
 def percentiles(values: Column | Sequence[float | None]) -> Percentiles | None:
@@ -124,6 +129,11 @@ def total(column: Column) -> float | None:
     return float(known.sum()) if (known := _known(column)).size else None
 
 
+def models_of(table: Table) -> list[str]:
+    """The most used first."""
+    return [name for name, _ in Counter(table["model"].tolist()).most_common() if name]
+
+
 def _cause_totals(table: Table) -> list[CauseTotal]:
     totals = {cause: float(column.sum()) for cause, column in table.ledger.items()}
     main, whole = Counter(table["cause"].tolist()), sum(totals.values())
@@ -154,7 +164,7 @@ def engine_state(timelines: Sequence[Timeline]) -> EngineState | None:
 
 
 def figures_of(table: Table, timelines: Sequence[Timeline] = ()) -> Figures:
-    served = table.served
+    served, causes = table.served, _cause_totals(table)
     latency = {
         name: token_gaps(timelines) if name == "token_gap" else percentiles(served[name])
         for name in MEASURES
@@ -167,7 +177,7 @@ def figures_of(table: Table, timelines: Sequence[Timeline] = ()) -> Figures:
         requests=table.size,
         outcomes=dict(Counter(table["outcome"].tolist()).most_common()),
         latency={name: figures for name, figures in latency.items() if figures},
-        causes=_cause_totals(table),
+        causes=causes,
         mean_input_tokens=_mean(served["input_tokens"]),
         mean_output_tokens=_mean(served["output_tokens"]),
         cache_hit_rate=cached / asked if asked else None,
@@ -177,5 +187,6 @@ def figures_of(table: Table, timelines: Sequence[Timeline] = ()) -> Figures:
         unusual=None if table["derived"].all() else int(table["unusual"].sum()),
         device_time=total(table["device_time"]),
         delayed_others=total(table["delayed_others"]),
+        time_lost=time_lost({total.cause: total.seconds for total in causes}),
         engine=engine_state(timelines),
     )

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 import numpy as np
 from msgspec.structs import replace
 
-from vllm_tracing.analysis.joining import link_culprits, name_culprits
+from vllm_tracing.analysis.culprits import name_culprits
+from vllm_tracing.analysis.joining import link_culprits
 from vllm_tracing.analysis.model import Handover, Request, Traces
 from vllm_tracing.analysis.rebuilding import requests_from, requests_of
 from vllm_tracing.analysis.split_rows import whole_rows

@@ -1,94 +1,92 @@
 """Everything that `explain` answers about a set of requests, before any of it is printed."""
 
-from dataclasses import dataclass
+import numpy as np
+from msgspec import Struct
 
 from vllm_tracing.analysis.attainment import Attainment, attainment_of
 from vllm_tracing.analysis.comparison import Comparison, against_the_rest
 from vllm_tracing.analysis.cost import Costs
 from vllm_tracing.analysis.crashes import Trait, common_traits
-from vllm_tracing.analysis.errors import BadSelection
-from vllm_tracing.analysis.model import Server, Traces
+from vllm_tracing.analysis.culprits import LEAST_OWED, Offender, culprits_of
+from vllm_tracing.analysis.figures import Figures, figures_of, models_of
+from vllm_tracing.analysis.model import Period, Request, Server, Traces
+from vllm_tracing.analysis.notes import notes_on
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
+from vllm_tracing.analysis.rebuilding import requests_of
 from vllm_tracing.analysis.replicas import Replica, replicas_of
-from vllm_tracing.analysis.selection import Groups, able_to_label, group_by, in_period
-from vllm_tracing.analysis.summary import Summary, summarize
+from vllm_tracing.analysis.selection import able_to_label, during, group_by
+from vllm_tracing.analysis.table import Groups
 from vllm_tracing.analysis.wording import moment
 from vllm_tracing.schema.slo import Slo
 
-# Of the time lost in a period. Culprits who owe less than this did not cause it.
-LEAST_OWED = 0.05
 
-
-@dataclass(slots=True)
-class Investigation:
+class Investigation(Struct):
     traces: Traces  # Those of the period, if one was chosen.
-    summary: Summary
+    figures: Figures
+    models: list[str]
+    slo: Attainment | None
     bad_periods: list[BadPeriod] | None  # None if there is too little traffic to tell.
-    unjudged: list[Server]  # Those with too little of it.
+    too_little_traffic: list[Server]
     replicas: list[Replica]
     crash_traits: list[Trait] | None  # None without several crashes.
+    tenants: Groups[Figures] | None  # None if no request has one.
+    worst_culprits: list[Offender]
+    slowest: list[Request]
+    period: Period | None
+    against_the_rest: Comparison | None
+    by: str | None
+    groups: Groups[Figures] | None
+    notes: list[str]
     spans_days: bool  # The files do, so a time needs its date.
-    period: tuple[int, int] | None = None
-    against_the_rest: Comparison | None = None
-    group_key: str | None = None
-    groups: Groups | None = None
-    attainment: Attainment | None = None
-    costs: Costs | None = None
+    cost: Costs | None = None
 
     @property
     def causes_to_act_on(self) -> list[str]:
         """Those of the bad periods, then any long wait. Sharing steps alone is no trouble."""
         periods = sorted(self.bad_periods or (), key=lambda period: -period.severity)
-        waits = [total for total in self.summary.figures.causes if total.cause.startswith("queue_")]
+        waits = [total for total in self.figures.causes if total.cause.startswith("queue_")]
         causes = [period.causes[0].cause for period in periods if period.causes]
         if causes and self.period:  # Its waits then follow from those.
             return causes
         return causes + [total.cause for total in waits if total.share >= 0.05]
 
 
-def during(traces: Traces, period: tuple[int, int] | None) -> Traces:
-    """Raises BadSelection if nothing happened in it."""
-    if period is None:
-        return traces
-    inside = in_period(traces, period)
-    if inside.is_empty and not inside.events:
-        raise BadSelection(
-            f"No request was in flight from {moment(period[0])} to {moment(period[1])}."
-        )
-    return inside
-
-
 def investigate(
     traces: Traces,
     *,
-    period: tuple[int, int] | None = None,
+    period: Period | None = None,
     by: str | None = None,
     top: int = 5,
     most_groups: int = 5,
     slo: Slo | None = None,
 ) -> Investigation:
     chosen = able_to_label(during(traces, period), by or "tenant")
+    rows, table = chosen.rows, chosen.table
+    figures, culprits = figures_of(table, chosen.timelines), culprits_of(chosen, top)
     # What is usual comes from all of the traces, also when only a period is asked about.
     found, unjudged = bad_periods(traces)
-    if found and period:
-        found = [each for each in found if each.start_ns <= period[1] and each.end_ns >= period[0]]
-    summary = summarize(chosen, top, most_groups)
-    if period:  # Someone always leads the list, and would pass for the cause of the period.
-        owed = sum(each.seconds for each in summary.culprits)
+    if period:
+        found = found and [p for p in found if p.start_ns <= period[1] and p.end_ns >= period[0]]
+        # Someone always leads the list, and would pass for the cause of the period.
         is_named = any(each.culprit_id or each.culprit_tenant for each in found or ())
-        if not is_named and owed < LEAST_OWED * summary.figures.time_lost:
-            summary.culprits = []
+        if not is_named and sum(each.seconds for each in culprits) < LEAST_OWED * figures.time_lost:
+            culprits = []
     return Investigation(
         traces=chosen,
-        summary=summary,
+        figures=figures,
+        models=models_of(table),
+        slo=slo and attainment_of(chosen, slo, period=period, by=by, top=most_groups),
         bad_periods=found,
-        unjudged=unjudged,
+        too_little_traffic=unjudged,
         replicas=replicas_of(chosen),
         crash_traits=common_traits(chosen),
-        spans_days=len({moment(time_ns)[:10] for time_ns in traces.extent()}) > 1,
+        tenants=group_by(chosen, "tenant", most_groups) if table.has("tenant").any() else None,
+        worst_culprits=culprits,
+        slowest=requests_of(rows.rows(np.argsort(-rows["duration"], kind="stable")[:top])),
         period=period,
-        against_the_rest=against_the_rest(traces, *period) if period else None,
-        group_key=by,
+        against_the_rest=against_the_rest(traces, period) if period else None,
+        by=by,
         groups=group_by(chosen, by, most_groups) if by else None,
-        attainment=slo and attainment_of(chosen, slo, period=period, by=by, top=most_groups),
+        notes=notes_on(chosen),
+        spans_days=len({moment(time_ns)[:10] for time_ns in traces.extent()}) > 1,
     )

@@ -7,7 +7,6 @@ from operator import attrgetter
 from msgspec.structs import astuple
 
 from vllm_tracing.analysis.model import Core, Request
-from vllm_tracing.analysis.table import Table, among
 from vllm_tracing.schema import names
 from vllm_tracing.schema.causes import NO_LOSS, advice_for, threshold
 from vllm_tracing.schema.verdict import Verdict
@@ -112,22 +111,3 @@ def link_culprits(requests: Sequence[Request]) -> None:
             victims[culprit].append(victim)
     for culprit, its_victims in victims.items():
         culprit.victims = its_victims
-
-
-def name_culprits(table: Table) -> Table:
-    """A victim's row may have no more of its culprit than the span id."""
-    is_victim = table.has("culprit_span_id")
-    span_ids = table["culprit_span_id"][is_victim].tolist()
-    culprits, columns = table.rows(among(table["span_id"], span_ids)), {}
-    for name, source in (("culprit_id", "id"), ("culprit_tenant", "tenant")):
-        known = dict(zip(culprits["span_id"], culprits[source], strict=True))
-        column = columns[name] = table[name].copy()
-        pairs = zip(column[is_victim].tolist(), span_ids, strict=True)
-        column[is_victim] = [own or known.get(span_id) for own, span_id in pairs]
-    return table.with_columns(**columns)
-
-
-def culprit_ids(table: Table) -> dict[str, str]:
-    """Those that the files tell, by their span ids."""
-    named = table.rows(table.has("culprit_id"))
-    return dict(zip(named["culprit_span_id"], named["culprit_id"], strict=True))

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from vllm_tracing.analysis.table import TURNED_AWAY, Column, Table, among, table_of
 from vllm_tracing.schema import core, coverage, names, request, steps
@@ -27,17 +28,21 @@ Period = tuple[int, int]  # From and until, in Unix nanoseconds.
 ALWAYS = 0, 2**62
 
 
-@dataclass(slots=True, eq=False)
+class Timed(Struct, rename={"start_ns": "start_unix_nano", "end_ns": "end_unix_nano"}):
+    """For a result that has these two fields, under their names in `--json`."""
+
+
 class Server:
     """One export process, so one run of a vLLM server on one host."""
 
-    resource: dict[str, str]
-    name: str = ""  # The host's name, and more where that is not unique in these files.
-    settings: dict[str, Any] = field(default_factory=dict)
-    version: str | None = None  # vLLM's.
-    step_models: list[steps.StepModelNote] = field(default_factory=list)
-    is_logged: bool = False  # The files have its request log, so sampling changes no figure.
-    is_logged_from_the_start: bool = False
+    def __init__(self, resource: dict[str, str]) -> None:
+        self.resource = resource
+        self.name = ""  # The host's name, and more where that is not unique in these files.
+        self.settings: dict[str, Any] = {}
+        self.version: str | None = None  # vLLM's.
+        self.step_models: list[steps.StepModelNote] = []
+        # The files have its request log, so sampling changes no figure.
+        self.is_logged = self.is_logged_from_the_start = False
 
     @property
     def host(self) -> str:
@@ -277,7 +282,7 @@ class Event:
         return self.kind != "startup" or bool(self.span.error_type or self.state)
 
 
-class Hole(NamedTuple):
+class Hole(Timed):
     """The files lack the requests that ended on a server in this time."""
 
     server: Server

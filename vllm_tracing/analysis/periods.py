@@ -7,14 +7,14 @@ cause is a fall in the server's efficiency, or else the loss that grew most.
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
-from vllm_tracing.analysis.joining import culprit_ids
-from vllm_tracing.analysis.model import Server, Timeline, Traces
+from vllm_tracing.analysis.culprits import culprit_ids
+from vllm_tracing.analysis.model import Server, Timed, Timeline, Traces
 from vllm_tracing.analysis.split_rows import is_of_node
 from vllm_tracing.analysis.symptoms import SECOND, Symptom, can_be_judged, symptoms_of
 from vllm_tracing.analysis.table import Table
@@ -31,7 +31,7 @@ FALLS = {
 }
 
 
-class Excess(NamedTuple):
+class Excess(Struct):
     """What the period's requests lost to a cause, beyond what such requests usually do."""
 
     cause: str
@@ -39,8 +39,7 @@ class Excess(NamedTuple):
     share: float
 
 
-@dataclass(slots=True, eq=False)
-class BadPeriod:
+class BadPeriod(Timed, eq=False):
     server: Server
     start_ns: int
     end_ns: int
@@ -48,7 +47,7 @@ class BadPeriod:
     requests: int = 0  # In flight at some moment of it.
     unfinished: int = 0  # Those of them that were in flight when the traces end.
     lost: float = 0.0  # Seconds, for all of them.
-    causes: list[Excess] = field(default_factory=list)  # The main one first.
+    causes: list[Excess] = []  # The main one first.
     culprit_id: str | None = None
     culprit_tenant: str | None = None
 
@@ -230,7 +229,7 @@ def _sums(table: Table, by: str, column: str) -> Counter[str]:
 def _request_to_blame(period: BadPeriod, own: Table) -> str | None:
     for span_id, owed in _sums(own, "culprit_span_id", "culprit_time").most_common(2):
         if span_id and owed >= max(period.causes[0].seconds / 3, period.lost / 4):
-            return culprit_ids(own).get(span_id, f"span {span_id}")
+            return culprit_ids(own)[span_id]
     return None
 
 

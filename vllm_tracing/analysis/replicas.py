@@ -8,9 +8,9 @@ from statistics import median_low
 import numpy as np
 
 from vllm_tracing.analysis import noise
+from vllm_tracing.analysis.figures import models_of
 from vllm_tracing.analysis.model import Hole, Server, Timeline, Traces
 from vllm_tracing.analysis.speed import Factor, Work, factor_of, pooled, work_of
-from vllm_tracing.analysis.summary import models_of
 from vllm_tracing.analysis.table import Column, Table
 
 # Peers agree in these settings.

@@ -14,6 +14,11 @@ from vllm_tracing.schema.attributes import Attributed, Spanned, as_written
 _LEFT_OUT = {"start_ns", "end_ns", "input_messages", "output_messages"}
 
 
+def picked(item: object, names: str) -> Json:
+    """These of its attributes. One that it lacks is unknown."""
+    return {name: getattr(item, name, None) for name in names.split()}
+
+
 def fields_json(item: Attributed) -> Json:
     return {
         name: fields_json(value) if isinstance(value, Attributed) else value
@@ -22,8 +27,8 @@ def fields_json(item: Attributed) -> Json:
     }
 
 
-def ids_json(span: Spanned | None) -> Json:
-    return {name: getattr(span, name, None) or None for name in ("trace_id", "span_id")}
+def ids_json(span: Spanned) -> Json:
+    return {name: getattr(span, name) or None for name in ("trace_id", "span_id")}
 
 
 def brief_json(request: Request) -> Json:
@@ -47,9 +52,7 @@ def _core_json(core: Core, request: Request) -> Json:
         }
         for phase in core.phases
     ]
-    more = {
-        name: getattr(core, name) for name in ("finish_status", "prompt_tokens", "output_tokens")
-    }
+    more = picked(core, "finish_status prompt_tokens output_tokens")
     return fields_json(core) | more | {"followed": core in request.followed_cores, "phases": phases}
 
 
@@ -71,19 +74,17 @@ def _verdict_json(request: Request) -> Json:
 
 def request_json(request: Request, traces: Traces) -> Json:
     diagnosis = diagnose(request)
-    computed = ("per_token", "longest_gap", "preemptions", "shape")
     return {
         **brief_json(request),
         **fields_json(request),
-        **{name: getattr(request, name) for name in computed},
+        **picked(request, "per_token longest_gap preemptions shape"),
         "server": request.server.name,
         "preprocess": request.preprocess or None,
         "explanation": diagnosis.sentence,
         "settings": [advice._asdict() for advice in diagnosis.advice],
         "verdict": _verdict_json(request),
         "cores": [_core_json(core, request) for core in request.cores],
-        "simulated": traces.simulated,
-        "warnings": traces.warnings,
+        **picked(traces, "simulated warnings"),
     }
 
 
@@ -94,7 +95,7 @@ def handover_json(request: Request, traces: Traces) -> Json | None:
         "explanation": describe(handover),
         "duration": request.seconds,
         "first_token": request.first_token,
-        **{name: getattr(handover, name) for name in ("between", "same_clock", "kv_load")},
+        **picked(handover, "between same_clock kv_load"),
         "transferred_tokens": handover.decode.transferred_tokens,
         "prefill": request_json(handover.prefill, traces),
         "decode": request_json(handover.decode, traces),

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from vllm_tracing.analysis.joining import name_culprits
+from vllm_tracing.analysis.culprits import name_culprits
 from vllm_tracing.analysis.model import Coverage, Hole, Server, Traces
 from vllm_tracing.analysis.otlp import LATEST_NS, Span
 from vllm_tracing.analysis.table import Column, Table, TableBuilder, among, in_order

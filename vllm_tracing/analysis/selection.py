@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vllm_tracing.analysis.errors import BadSelection
-from vllm_tracing.analysis.figures import Figures, figures_of, total
-from vllm_tracing.analysis.model import Period, Request, Server, Timeline, Traces
-from vllm_tracing.analysis.table import Column, Table, among, groups_in
+from vllm_tracing.analysis.figures import Figures, figures_of
+from vllm_tracing.analysis.model import Period, Request, Timeline, Traces
+from vllm_tracing.analysis.table import Column, Groups, Table, among
 from vllm_tracing.analysis.wording import label as as_typed
-from vllm_tracing.analysis.wording import listed
+from vllm_tracing.analysis.wording import listed, moment
 from vllm_tracing.schema.attributes import as_written, name_of, to_attributes
 from vllm_tracing.schema.request_log import COPIED_FROM_REQUEST
 from vllm_tracing.schema.verdict import Culprit, Verdict
@@ -28,11 +28,6 @@ _COLUMNS = {
 }
 
 
-class _Engine(NamedTuple):
-    server: Server
-    rank: int
-
-
 class Condition(NamedTuple):
     key: str
     value: str  # Empty for a request that lacks the key.
@@ -40,20 +35,6 @@ class Condition(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.key}{'!=' if self.negated else '='}{self.value}"
-
-
-class Group(NamedTuple):
-    value: str | None
-    figures: Figures
-
-
-class Groups(NamedTuple):
-    """The first few, and totals over all of them."""
-
-    first: list[Group]
-    omitted: int
-    device_time: float
-    delayed_others: float
 
 
 def _resource_has(traces: Traces, key: str) -> bool:
@@ -87,7 +68,7 @@ def labels_of(traces: Traces, table: Table, key: str) -> Column:
     if key == "engine":
         engines = _engines_of(table).tolist()
         prefix = "{}/" if len(traces.servers) > 1 else ""
-        names = {e: e and prefix.format(e.server.name) + str(e.rank) for e in set(engines)}
+        names = {e: e and prefix.format(e[0].name) + str(e[1]) for e in set(engines)}
         return _objects(map(names.get, engines))
     if key == "server":
         return _objects(server.name for server in table["server"])
@@ -139,12 +120,11 @@ def _same(typed: str, value: str | None) -> bool:
 
 
 def _engines_of(table: Table) -> Column:
-    """None for a request that reached no engine."""
-    engines, indexes = np.full(table.size, None), table["engine"]
+    """As pairs of a server and a rank. None for a request that reached no engine."""
+    engines, ranks = np.full(table.size, None), table["engine"]
     for server, rows in table.groups("engine_server").items():
-        for index in np.unique(indexes[rows]):
-            if not np.isnan(index):
-                engines[rows[indexes[rows] == index]] = _objects([_Engine(server, int(index))])
+        for rank in set(ranks[rows][~np.isnan(ranks[rows])].tolist()):
+            engines[rows[ranks[rows] == rank]] = _objects([(server, int(rank))])
     return engines
 
 
@@ -178,7 +158,7 @@ def where(traces: Traces, conditions: Sequence[Condition]) -> Traces:
     return dataclasses.replace(
         traces,
         rows=rows,
-        timelines=[t for t in traces.timelines if _Engine(t.server, t.engine) in whole],
+        timelines=[t for t in traces.timelines if (t.server, t.engine) in whole],
         events=[event for event in traces.events if event.server in servers],
         coverage=[each for each in traces.coverage if each.server in servers],
         holes=[hole for hole in traces.holes if hole.server in servers],
@@ -214,26 +194,28 @@ def in_period(traces: Traces, period: Period, inside: bool = True) -> Traces:
     )
 
 
-def group_by(traces: Traces, key: str, top: int) -> Groups:
+def during(traces: Traces, period: Period | None) -> Traces:
+    """Raises BadSelection if nothing happened in it."""
+    if period and (traces := in_period(traces, period)).is_empty and not traces.events:
+        since, until = map(moment, period)
+        raise BadSelection(f"No request was in flight from {since} to {until}.")
+    return traces
+
+
+def group_by(traces: Traces, key: str, top: int) -> Groups[Figures]:
     """Those that cost others most come first, then the largest. Call `able_to_label` before."""
-    table = traces.table
-    members = groups_in(labels_of(traces, table, key))
-    if set(members) == {None}:
+    table, labels = traces.table, labels_of(traces, traces.table, key)
+    if set(labels.tolist()) == {None}:
         raise BadSelection(f"Cannot group by {key}. {_why_none(key)}")
-    engines = _engines_of(table)
+    costs, engines = np.nan_to_num(table["delayed_others"]), _engines_of(table)
     every_engine = Counter(engines.tolist())
 
-    def timelines(value: str | None) -> list[Timeline]:
-        """Its engines' own, unless it shares one of them with another group."""
-        own = Counter(engines[members[value]].tolist())
-        is_shared = any(engine and n < every_engine[engine] for engine, n in own.items())
-        return [t for t in traces.timelines if _Engine(t.server, t.engine) in own and not is_shared]
+    def figures(rows: Column) -> Figures:
+        """With its engines' timelines, unless it shares one of them with another group."""
+        own = Counter(engines[rows].tolist())
+        if any(engine and size < every_engine[engine] for engine, size in own.items()):
+            return figures_of(table.rows(rows))
+        timelines = [each for each in traces.timelines if (each.server, each.engine) in own]
+        return figures_of(table.rows(rows), timelines)
 
-    costs = table["delayed_others"]
-    ranked = sorted(members, key=lambda v: (-(total(costs[members[v]]) or 0), -len(members[v])))
-    return Groups(
-        first=[Group(v, figures_of(table.rows(members[v]), timelines(v))) for v in ranked[:top]],
-        omitted=len(ranked[top:]),
-        device_time=total(table["device_time"]) or 0.0,
-        delayed_others=total(costs) or 0.0,
-    )
+    return Groups(labels, top, lambda rows: (costs[rows].sum(), len(rows)), figures)

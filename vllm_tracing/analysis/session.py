@@ -7,8 +7,8 @@ import numpy as np
 
 from vllm_tracing.analysis.figures import Figures, figures_of
 from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.notes import SIMULATED_NOTE, coverage_note
 from vllm_tracing.analysis.search import find_requests
-from vllm_tracing.analysis.summary import SIMULATED_NOTE, coverage_note
 from vllm_tracing.analysis.table import among, table_of
 from vllm_tracing.analysis.wording import count, label
 

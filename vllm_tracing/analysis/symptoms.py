@@ -1,11 +1,10 @@
 """The times in which one of a server's measures was far from its usual level."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from vllm_tracing.analysis.model import Timeline
+from vllm_tracing.analysis.model import Timed, Timeline
 from vllm_tracing.analysis.speed import against_its_past, work_of
 from vllm_tracing.analysis.table import Column, Table
 
@@ -18,7 +17,7 @@ _PATIENCE_NS, _PATIENCE_POINTS = 10 * SECOND, 5
 _MOST_TENANTS = 10
 
 
-class Symptom(NamedTuple):
+class Symptom(Timed):
     kind: str  # `period_words` says each.
     start_ns: int
     end_ns: int

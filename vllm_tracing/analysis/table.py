@@ -1,9 +1,10 @@
 """One row for each request, in columns. Every figure about requests is computed from these."""
 
+import heapq
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import nan
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from vllm_tracing.analysis.model import Request
 
 Column = NDArray[Any]
+T = TypeVar("T")
 TURNED_AWAY = ("validation_error", "unauthorized", "overloaded")
 # Each column's type: the fields of the log's rows, and what only a reader knows.
 _KINDS: dict[str, type] = {
@@ -127,6 +129,22 @@ def groups_in(column: Column) -> dict[Any, Column]:
     codes = np.fromiter(map(numbers.__getitem__, values), np.int32, len(values))
     members = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
     return dict(zip(numbers, members, strict=False))
+
+
+class Groups(Generic[T]):
+    """What `summarize` makes of the rows with each label, for the `top` labels by `rank`."""
+
+    def __init__(
+        self,
+        labels: Column,
+        top: int,
+        rank: Callable[[Column], Any],
+        summarize: Callable[[Column], T],
+    ) -> None:
+        members = groups_in(labels)
+        first = heapq.nlargest(top, members, key=lambda label: rank(members[label]))
+        self.first: dict[str | None, T] = {label: summarize(members[label]) for label in first}
+        self.omitted, self.size = len(members) - len(first), len(members)
 
 
 def among(column: Column, values: Any) -> Column:

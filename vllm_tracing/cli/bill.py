@@ -3,7 +3,6 @@
 import math
 
 from vllm_tracing.analysis.cost import Costs
-from vllm_tracing.analysis.otlp import Json
 from vllm_tracing.analysis.wording import count, duration, percent
 from vllm_tracing.cli.terminal import Terminal
 
@@ -30,7 +29,7 @@ def cost_lines(costs: Costs, by: str | None, terminal: Terminal) -> list[str]:
         f"{count(costs.gpus, 'GPU')} cost {_money(total)}: {shares}."
     )
     lines = terminal.wrap(text + " Idle time is unknown." * (costs.idle is None))
-    bills = list(costs.groups.items()) if any(costs.groups) else []
+    bills = list(costs.groups.first.items()) if any(costs.groups.first) else []
     rows = [
         [terminal.group(value), _money(bill.cost, whole.cost)]
         + [percent(bill.cost / whole.cost if whole.cost else 0)]
@@ -40,15 +39,5 @@ def cost_lines(costs: Costs, by: str | None, terminal: Terminal) -> list[str]:
     ]
     header = ("Cost", "Share", "Tokens in", "Tokens out", "A million", "A million out")
     lines += terminal.table((terminal.text(by or "tenant", 18), *header), rows, "<>>>>>>")
-    lines[-1:-1] = terminal.more(costs.omitted)
+    lines[-1:-1] = terminal.more(costs.groups.omitted)
     return lines + terminal.wrap(costs.notes, "yellow")
-
-
-def cost_json(costs: Costs, by: str | None) -> Json:
-    groups = [{"value": value, **bill._asdict()} for value, bill in costs.groups.items()]
-    return costs._asdict() | {
-        "total": costs.total,
-        "requests": costs.requests._asdict(),
-        "tenants": None if by else groups,
-        "groups": groups if by else None,
-    }

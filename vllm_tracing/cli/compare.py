@@ -10,8 +10,8 @@ from vllm_tracing.analysis.comparison import compare
 from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.halves import Half, halves_at, halves_by
 from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.notes import SIMULATED_NOTE
 from vllm_tracing.analysis.selection import Condition, where
-from vllm_tracing.analysis.summary import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.side_by_side import comparison_sections, verdict_lines
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo

@@ -3,18 +3,17 @@
 import argparse
 import sys
 
-from vllm_tracing.analysis.as_json import summary_json
+from vllm_tracing.analysis.as_json import session_json, summary_json
 from vllm_tracing.analysis.clock import period_meant
 from vllm_tracing.analysis.cost import costs_of, parse_price
-from vllm_tracing.analysis.investigation import during, investigate
+from vllm_tracing.analysis.investigation import investigate
 from vllm_tracing.analysis.model import Request, Traces
+from vllm_tracing.analysis.notes import notes_on_request
 from vllm_tracing.analysis.request_json import brief_json, handover_json, request_json
 from vllm_tracing.analysis.search import find_requests
-from vllm_tracing.analysis.selection import where
+from vllm_tracing.analysis.selection import during, where
 from vllm_tracing.analysis.session import find_session, is_named, session_of
-from vllm_tracing.analysis.summary import notes_on_request
 from vllm_tracing.analysis.wording import count
-from vllm_tracing.cli.bill import cost_json
 from vllm_tracing.cli.overview import candidates, overview
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Terminal, error, warn
@@ -30,7 +29,7 @@ from vllm_tracing.cli.trace_files import (
     sources,
     typed,
 )
-from vllm_tracing.cli.turns import session_json, session_lines
+from vllm_tracing.cli.turns import session_lines
 from vllm_tracing.cli.waterfall import waterfall
 from vllm_tracing.replay.suggestion import KV_ROOM_FLAG, whatif_command
 
@@ -94,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
         traces, period=period, by=args.by, top=top, most_groups=most_groups, slo=slo
     )
     if args.price:
-        answer.costs = costs_of(
+        answer.cost = costs_of(
             everything,
             answer.traces,
             args.price,
@@ -102,14 +101,13 @@ def run(args: argparse.Namespace) -> int:
             by=args.by,
             top=args.top or max(most_groups, _TOP_GROUPS),
         )
-        if answer.costs is None:
+        if answer.cost is None:
             warn("No cost can be told: none of these requests has a device time.")
     whatif = None
     if answer.traces.table.size and len(answer.traces.servers) == 1 and not (args.live or args.by):
         whatif = whatif_command(answer.causes_to_act_on, traces.servers[0], traces.files)
     if args.json:
-        more = {"cost": answer.costs and cost_json(answer.costs, args.by), "whatif": whatif}
-        terminal.print_json(summary_json(answer) | more)
+        terminal.print_json(summary_json(answer) | {"whatif": whatif})
     else:
         lines = overview(answer, terminal, top=top)
         terminal.print(*lines, *_whatif_lines(whatif, terminal))

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import astuple
+
 from vllm_tracing.analysis.diagnosis import is_mostly_shared
 from vllm_tracing.analysis.figures import MEASURES, Figures
 from vllm_tracing.analysis.investigation import Investigation
 from vllm_tracing.analysis.model import Request
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod
-from vllm_tracing.analysis.summary import Summary
 from vllm_tracing.analysis.wording import clock, count, duration, listed, moment, percent
 from vllm_tracing.cli.bill import cost_lines
 from vllm_tracing.cli.engine_events import event_lines
@@ -21,19 +22,19 @@ from vllm_tracing.schema.causes import NO_LOSS
 
 
 def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str]:
-    summary, figures = found.summary, found.summary.figures
+    figures = found.figures
     hint = "For one request, add --request and part of its id."
     sections = {}
-    if found.attainment:
-        sections["SLO"] = slo_lines(found.attainment, terminal, found.group_key, found.spans_days)
-    if found.costs:
-        sections["Cost"] = cost_lines(found.costs, found.group_key, terminal)
-    if found.group_key and found.groups:
-        if found.group_key == "server":
+    if found.slo:
+        sections["SLO"] = slo_lines(found.slo, terminal, found.by, found.spans_days)
+    if found.cost:
+        sections["Cost"] = cost_lines(found.cost, found.by, terminal)
+    if found.by and found.groups:
+        if found.by == "server":
             sections["Replicas"] = replica_lines(found.replicas, terminal, top)
-        latency, time = group_tables(found.group_key, found.groups, terminal)
+        latency, time = group_tables(found.by, found.groups, figures, terminal)
         sections |= {"Latency": latency, "Time used, cost to others and lost": time}
-        hint = f"For one of them, add --where {terminal.text(found.group_key)}=VALUE."
+        hint = f"For one of them, add --where {terminal.text(found.by)}=VALUE."
     else:
         sections["Bad periods"] = _bad_periods(found, terminal, top)
         sections["Replicas"] = replica_lines(found.replicas, terminal, top)
@@ -45,10 +46,10 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
             sections["Where the time went"] = cause_lines(figures, terminal)
             sections["Engine"] = _engine(figures, terminal)
         sections["Prefix cache"] = _cache(figures, terminal)
-        if summary.tenants and len(summary.tenants.first) + summary.tenants.omitted > 1:
-            _, sections["Tenants"] = group_tables("Tenant", summary.tenants, terminal)
-        sections["Slowest requests"] = _slowest(summary, terminal)
-        sections["Worst culprits"] = _culprits(summary, terminal)
+        if found.tenants and found.tenants.size > 1:
+            _, sections["Tenants"] = group_tables("Tenant", found.tenants, figures, terminal)
+        sections["Slowest requests"] = _slowest(found, terminal)
+        sections["Worst culprits"] = _culprits(found, terminal)
     return [
         *_header(found, terminal),
         *terminal.sections(sections),
@@ -58,8 +59,8 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
 
 
 def _header(found: Investigation, terminal: Terminal) -> list[str]:
-    summary, figures = found.summary, found.summary.figures
-    start_ns, end_ns = found.period or (summary.start_ns, summary.end_ns)
+    figures = found.figures
+    start_ns, end_ns = found.period or found.traces.extent()
     length = duration((end_ns - start_ns) / 1e9)
     title = (
         f"{count(figures.requests, 'request')} {'in flight ' if found.period else ''}in {length}"
@@ -68,9 +69,9 @@ def _header(found: Investigation, terminal: Terminal) -> list[str]:
     counts = [f"{n:,} {outcome_text(name, terminal)}" for name, n in figures.outcomes.items()]
     counts += [f"{figures.preempted:,} preempted"] if figures.preempted else []
     lines += terminal.flow(counts)
-    lines += terminal.wrap(listed(summary.models, 3), "dim")
-    notes, rest = list(summary.notes), found.against_the_rest
-    if found.period and not found.group_key:
+    lines += terminal.wrap(listed(found.models, 3), "dim")
+    notes, rest = list(found.notes), found.against_the_rest
+    if found.period and not found.by:
         notes += (
             rest.warnings if rest else ["No request lies outside this period to compare it with."]
         )
@@ -81,7 +82,7 @@ def _bad_periods(found: Investigation, terminal: Terminal, top: int) -> list[str
     periods, with_date = found.bad_periods, found.spans_days
     if periods is None:
         return terminal.wrap("Too little traffic to tell: it takes half a minute's worth.", "dim")
-    names = listed([server.name for server in found.unjudged])
+    names = listed([server.name for server in found.too_little_traffic])
     untold = terminal.wrap(f"Too little traffic to tell on {names}.", "dim") if names else []
     if not periods:
         where = " on the others" if names else ""
@@ -109,7 +110,7 @@ def _end(period: BadPeriod, with_date: bool) -> str:
 
 def _latency(figures: Figures, terminal: Terminal) -> list[str]:
     rows = [
-        [MEASURES[name], *map(duration, each[1:]), f"{each.samples:,}"]
+        [MEASURES[name], *map(duration, each.ranks), f"{each.samples:,}"]
         for name, each in figures.latency.items()
         if figures.shows(name)
     ]
@@ -123,7 +124,7 @@ def cause_lines(figures: Figures, terminal: Terminal) -> list[str]:
     rows = [
         cause_row(cause, seconds, share, terminal)
         + [f"{requests:,}" if requests and cause not in NO_LOSS else ""]
-        for cause, seconds, share, requests in figures.causes
+        for cause, seconds, share, requests in map(astuple, figures.causes)
         if share >= 0.001 or requests
     ]
     header = ("Cause", "Time", "Share", "", "Main cause of")
@@ -154,13 +155,13 @@ def _cache(figures: Figures, terminal: Terminal) -> list[str]:
     text = f"It held {percent(figures.cache_hit_rate or 0)} of the prompt tokens."
     rows = [
         [terminal.text(reason, 26), f"{requests:,}", f"{tokens:,}" if tokens else "-"]
-        for reason, requests, tokens in figures.cache_misses
+        for reason, requests, tokens in map(astuple, figures.cache_misses)
     ]
     header = ("Missed as", "Requests", "Tokens computed again")
     return terminal.wrap(text) + terminal.table(header, rows, "<>>")
 
 
-def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
+def _slowest(found: Investigation, terminal: Terminal) -> list[str]:
     rows = [
         [
             terminal.text(request.id, max(terminal.width - 72, 18)),
@@ -170,7 +171,7 @@ def _slowest(summary: Summary, terminal: Terminal) -> list[str]:
             _main_cause(request, terminal),
             outcome_text(request.outcome, terminal),
         ]
-        for request in summary.slowest
+        for request in found.slowest
     ]
     return terminal.table(
         ("Request", "Arrived", "Time", "Lost", "Main cause", "Outcome"), rows, "<<>><<"
@@ -184,18 +185,18 @@ def _main_cause(request: Request, terminal: Terminal) -> str:
     return cause_text(request.verdict.cause, terminal)
 
 
-def _culprits(summary: Summary, terminal: Terminal) -> list[str]:
-    if not summary.culprits and summary.figures.with_culprit:
+def _culprits(found: Investigation, terminal: Terminal) -> list[str]:
+    if not found.worst_culprits and found.figures.with_culprit:
         return ["  No one: those that are named account for little of the time lost."]
-    if not summary.culprits:
-        return ["  No request names a culprit."] if summary.figures.requests else []
+    if not found.worst_culprits:
+        return ["  No request names a culprit."] if found.figures.requests else []
     # Without verdicts, there is no telling what was routine.
-    if summary.figures.unusual is not None and not any(c.is_notable for c in summary.culprits):
+    if found.figures.unusual is not None and not any(c.is_notable for c in found.worst_culprits):
         return ["  None caused more than the routine sharing of steps."]
     rows = []
-    for culprit in summary.culprits:
+    for culprit in found.worst_culprits:
         name = culprit.id or f"tenant {culprit.tenant}"
-        is_missing = culprit.id and not culprit.request
+        is_missing = culprit.id and not culprit.span_id
         rows.append(
             [
                 terminal.text(name, max(terminal.width - 59, 20)) + ("*" if is_missing else ""),
@@ -204,9 +205,9 @@ def _culprits(summary: Summary, terminal: Terminal) -> list[str]:
                 cause_text(culprit.cause, terminal),
             ]
         )
-    figures = summary.figures
+    figures = found.figures
     note = f"{figures.with_culprit:,} of {count(figures.requests, 'request')} name one."
-    if any(culprit.id and not culprit.request for culprit in summary.culprits):
+    if any(culprit.id and not culprit.span_id for culprit in found.worst_culprits):
         note += " * Its own trace is not in the file."
     table = terminal.table(("Culprit", "Victims", "Its share", "Through"), rows, "<>><")
     return table + terminal.wrap(note, "dim")

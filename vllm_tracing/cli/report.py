@@ -7,10 +7,9 @@ import sys
 
 from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.handover import join_halves
-from vllm_tracing.analysis.investigation import during
 from vllm_tracing.analysis.model import Traces
-from vllm_tracing.analysis.selection import where
-from vllm_tracing.analysis.summary import SIMULATED_NOTE
+from vllm_tracing.analysis.notes import SIMULATED_NOTE
+from vllm_tracing.analysis.selection import during, where
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo

@@ -2,7 +2,7 @@
 
 from vllm_tracing.analysis.comparison import SPEED, Comparison, Row
 from vllm_tracing.analysis.figures import Figures
-from vllm_tracing.analysis.selection import Groups
+from vllm_tracing.analysis.table import Groups
 from vllm_tracing.analysis.wording import duration, label, percent, share_met
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.schema.causes import NO_LOSS, cause_named
@@ -132,16 +132,18 @@ def _p99(figures: Figures, measure: str) -> str:
     return duration(each.p99) if (each := figures.latency.get(measure)) else "-"
 
 
-def group_tables(key: str, groups: Groups, terminal: Terminal) -> tuple[list[str], list[str]]:
+def group_tables(
+    key: str, groups: Groups[Figures], whole: Figures, terminal: Terminal
+) -> tuple[list[str], list[str]]:
     """What each group met with, and what it used, lost and cost the others."""
-    device, cost = groups.device_time, groups.delayed_others
-    has_gaps = any("token_gap" in group.figures.latency for group in groups.first)
+    device, cost = whole.device_time or 0.0, whole.delayed_others or 0.0
+    has_gaps = any("token_gap" in each.latency for each in groups.first.values())
 
     def part(seconds: float | None, whole: float) -> str:
         return f"{duration(seconds)} {percent(seconds / whole):>4}" if seconds else "-"
 
     latency, time = [], []
-    for value, figures in groups.first:
+    for value, figures in groups.first.items():
         name = terminal.group(value)
         ttft = figures.latency.get("first_token")
         # Behind the Rust frontend, a request that met a stop string has no known outcome.

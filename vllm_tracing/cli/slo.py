@@ -97,10 +97,10 @@ def _groups(found: Attainment, key: str, terminal: Terminal) -> list[str]:
         [terminal.group(value)]
         + [f"{each.requests:,}", f"{each.missed:,}", share_met(each.attainment)]
         + [_rate(each.goodput), terminal.text(_main_miss(each), 36)]
-        for value, each in found.groups[key].items()
+        for value, each in found.groups[key].first.items()
     ]
     header = (terminal.text(key, 18), "Requests", "Missed", "Met", "Goodput", "Most often")
-    return ["", *terminal.table(header, rows, "<>>>><"), *terminal.more(found.omitted[key])]
+    return ["", *terminal.table(header, rows, "<>>>><"), *terminal.more(found.groups[key].omitted)]
 
 
 def headline(found: Attainment, terminal: Terminal) -> list[str]:
@@ -126,7 +126,7 @@ def slo_lines(found: Attainment, terminal: Terminal, by: str | None, with_date: 
     lines, has_misses = headline(found, terminal), any(found.whole.misses.values())
     if has_misses:
         lines += _over_time(found, terminal, with_date)
-    several = [key for key, own in found.groups.items() if len(own) + found.omitted[key] > 1]
+    several = [key for key, own in found.groups.items() if own.size > 1]
     for key in [by] if by else several if has_misses else []:
         lines += _groups(found, key, terminal)
     return lines

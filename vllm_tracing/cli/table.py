@@ -7,9 +7,8 @@ import argparse
 import importlib.util
 import sys
 
-from vllm_tracing.analysis.investigation import during
-from vllm_tracing.analysis.selection import where
-from vllm_tracing.analysis.summary import coverage_note
+from vllm_tracing.analysis.notes import coverage_note
+from vllm_tracing.analysis.selection import during, where
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
 from vllm_tracing.cli.terminal import Terminal, error, warn

@@ -2,10 +2,7 @@
 
 import heapq
 
-from vllm_tracing.analysis.as_json import figures_json
 from vllm_tracing.analysis.diagnosis import diagnose
-from vllm_tracing.analysis.otlp import Json
-from vllm_tracing.analysis.request_json import brief_json
 from vllm_tracing.analysis.session import Session, Turn
 from vllm_tracing.analysis.wording import count, duration, moment, percent, share_of
 from vllm_tracing.cli.overview import cause_lines
@@ -75,24 +72,3 @@ def session_lines(session: Session, terminal: Terminal, top: int) -> list[str]:
         sections[f"Turn {number} lost most"] = terminal.wrap(diagnose(worst.request).sentence)
     hint = terminal.paint("For one turn, give --request its span.", "dim")
     return [*lines, *terminal.sections(sections), "", hint]
-
-
-def session_json(session: Session) -> Json:
-    held, left = session.reuse
-    fields = ("first_token", "input_tokens", "output_tokens")
-    turns = [
-        brief_json(turn.request)
-        | {name: getattr(turn.request, name) for name in fields}
-        | {name: getattr(turn, name) for name in Turn._fields[1:]}
-        | {"server": turn.request.server.name}
-        for turn in session.turns
-    ]
-    return {
-        "session": session.id,
-        "duration": session.seconds,
-        "between_turns": session.between,
-        "cache_reuse": held / left if left else None,
-        "turns": turns,
-        **figures_json(session.figures),
-        "notes": session.notes,
-    }

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from vllm_tracing.analysis.wording import count, duration, moment, percent, share_met
 from vllm_tracing.cli.terminal import Terminal, spaced
 from vllm_tracing.replay import process
@@ -155,7 +157,7 @@ def prediction_lines(found: Prediction, terminal: Terminal) -> list[str]:
 def outcome_json(outcome: Outcome) -> dict[str, Any]:
     latency, slo = outcome.latency, outcome.slo
     return {
-        "latency": latency and {name: each._asdict() for name, each in latency.items()},
+        "latency": msgspec.to_builtins(latency),
         "output_tokens_a_second": outcome.output_tokens_a_second,
         "preemptions": outcome.preemptions,
         "cache_hit_rate": outcome.cache_hit_rate,

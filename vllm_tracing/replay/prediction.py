@@ -7,7 +7,7 @@ from itertools import product
 
 from vllm_tracing.analysis.attainment import MEASURE_OF
 from vllm_tracing.analysis.model import Request
-from vllm_tracing.analysis.summary import SIMULATED_NOTE
+from vllm_tracing.analysis.notes import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import clock, count, duration
 from vllm_tracing.replay import process, recording
 from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Changes, Experiment

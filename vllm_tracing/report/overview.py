@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from vllm_tracing.analysis.crashes import common_traits, describe, describe_traits
-from vllm_tracing.analysis.investigation import LEAST_OWED
-from vllm_tracing.analysis.model import Event, Timeline, Traces, gap_counts
+from vllm_tracing.analysis.culprits import LEAST_OWED, NOTABLE_SECONDS
+from vllm_tracing.analysis.figures import models_of
+from vllm_tracing.analysis.model import Event, Hole, Timeline, Traces, gap_counts
+from vllm_tracing.analysis.notes import SIMULATED_NOTE, notes_on
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod, Periods
 from vllm_tracing.analysis.replicas import Replica, finding_of, replicas_of
-from vllm_tracing.analysis.summary import NOTABLE_SECONDS, SIMULATED_NOTE, models_of, notes_on
-from vllm_tracing.analysis.wording import count, duration, escape
+from vllm_tracing.analysis.wording import count, duration
 from vllm_tracing.report.rows import Rows, microseconds
 from vllm_tracing.report.traffic import Traffic
 from vllm_tracing.schema.causes import CAUSES, NO_LOSS, ROUTINE, cause_named
@@ -37,40 +38,41 @@ def extent_of(traces: Traces) -> tuple[int, int]:
     return min(times), max(times)
 
 
+def events_of(traces: Traces) -> list[Event]:
+    """A start among the requests is a restart. The first one is news only if it failed."""
+    first_ns = extent_of(traces)[0]
+    return [event for event in traces.events if event.is_trouble or event.start_ns >= first_ns]
+
+
+def _place(item: BadPeriod | Event | Hole, rows: Rows) -> dict[str, Any]:
+    return {"server": item.server, "start": rows.time(item.start_ns), "end": rows.time(item.end_ns)}
+
+
 def _period(period: BadPeriod, rows: Rows) -> dict[str, Any]:
     return {
-        "start": rows.time(period.start_ns),
-        "end": rows.time(period.end_ns),
-        "server": escape(period.server.name),
-        "title": escape(title_of(period)),
-        "what": escape(what_happened(period)),
-        "why": escape(why(period)),
+        **_place(period, rows),
+        "title": title_of(period),
+        "what": what_happened(period),
+        "why": why(period),
         "severity": float(period.severity),
         "hasCulprit": bool(period.culprit_id or period.culprit_tenant),
     }
 
 
-def _title(event: Event) -> str:
-    if event.kind != "startup":
-        return event.kind
-    return "failed start" if event.is_trouble else "start"
-
-
 def _event(event: Event, rows: Rows) -> dict[str, Any]:
     batch, joined = event.batch, event.batch.joined_ids or ()
     stages = [f"{stage}: {duration(seconds)}" for stage, seconds in event.stages.items()]
+    start = "failed start" if event.is_trouble else "start"
     details = [*event.stacks, *event.threads, *stages]
     return {
         "kind": event.kind,
-        "start": rows.time(event.start_ns),
-        "end": rows.time(event.end_ns),
-        "server": escape(event.server.name),
-        "title": _title(event),
-        "what": escape(describe(event)),
+        **_place(event, rows),
+        "title": start if event.kind == "startup" else event.kind,
+        "what": describe(event),
         # The suspects come first.
-        "ids": list(map(escape, dict.fromkeys([*joined, *(batch.request_ids or ())]))),
+        "ids": list(dict.fromkeys([*joined, *(batch.request_ids or ())])),
         "joined": len(set(joined)),
-        "details": [escape(line) for text in details for line in text.splitlines()],
+        "details": [line for text in details for line in text.splitlines()],
     }
 
 
@@ -94,7 +96,7 @@ def _timeline(timeline: Timeline, length: int, rows: Rows) -> dict[str, Any]:
                 list(gaps.values()),
             ]
         )
-    return {"server": escape(timeline.server.name), "blocks": blocks}
+    return {"server": timeline.server.name, "blocks": blocks}
 
 
 def _notes(traces: Traces, traffic: Traffic) -> list[str]:
@@ -132,12 +134,12 @@ def _notes(traces: Traces, traffic: Traffic) -> list[str]:
 def _replica(replica: Replica) -> dict[str, Any]:
     stands_out = replica.is_slow or replica.more_load
     return {
-        "name": escape(replica.server.name),
+        "name": replica.server.name,
         "load": replica.requests and replica.requests.value,
         "stepTime": replica.speed and replica.speed.value,
         "isSlow": replica.is_slow,
         "isBusy": bool(replica.more_load),
-        "finding": escape(finding_of(replica)) if stands_out else None,
+        "finding": finding_of(replica) if stands_out else None,
     }
 
 
@@ -153,9 +155,9 @@ def _servers(traces: Traces, rows: Rows) -> list[dict[str, Any]]:
         edges = [columns["start_ns"][own].min(), columns["end_ns"][own].max()] if own.size else []
         found.append(
             {
-                "name": escape(server.name),
+                "name": server.name,
                 "role": role,
-                "model": escape(", ".join(models_of(traces.table.rows(own))[:1])),
+                "model": ", ".join(models_of(traces.table.rows(own))[:1]),
                 "served": [rows.time(int(edge)) for edge in edges],
             }
         )
@@ -170,18 +172,15 @@ def overview_of(
     about = [names[0] if len(names) == 1 else count(len(names), "file")]
     about += models_of(traces.table)[:2]
     traits, length = common_traits(traces), seconds_in_a_block(traces)
-    first_ns = extent_of(traces)[0]
-    # A start among the requests is a restart. The first one is news only if it failed.
-    events = [event for event in traces.events if event.is_trouble or event.start_ns >= first_ns]
     return {
-        "about": escape(" · ".join(about)),
+        "about": " · ".join(about),
         "simulated": SIMULATED_NOTE if traces.simulated else None,
-        "notes": list(map(escape, _notes(traces, traffic))),
+        "notes": _notes(traces, traffic),
         "originMs": rows.origin_ns // 10**6,
         "extent": list(map(rows.time, extent_of(traces))),
         "causes": {
-            escape(name): {
-                "label": escape(cause_named(name).label),
+            name: {
+                "label": cause_named(name).label,
                 "colour": cause_named(name).phase,
                 "isLoss": name not in NO_LOSS,
                 "isRoutine": name in ROUTINE,
@@ -192,15 +191,12 @@ def overview_of(
         "leastOwed": LEAST_OWED,
         "slo": slo and {"words": slo.in_words(), "option": str(slo), "labels": LIMITS},
         "periods": None if periods.found is None else [_period(p, rows) for p in periods.found],
-        "unjudged": [escape(server.name) for server in periods.unjudged],
+        "unjudged": periods.unjudged,
         "servers": _servers(traces, rows),
         "replicas": list(map(_replica, replicas_of(traces))),
-        "holes": [
-            {"server": escape(server.name), "start": rows.time(start), "end": rows.time(end)}
-            for server, start, end, _ in traces.holes
-        ],
-        "events": [_event(event, rows) for event in events],
-        "crashTraits": [] if traits is None else list(map(escape, describe_traits(traits, traces))),
+        "holes": [_place(hole, rows) for hole in traces.holes],
+        "events": [_event(event, rows) for event in events_of(traces)],
+        "crashTraits": [] if traits is None else describe_traits(traits, traces),
         "blockLength": length * 10**6,
         "timelines": [_timeline(timeline, length, rows) for timeline in traces.timelines],
     }

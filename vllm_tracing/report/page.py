@@ -9,8 +9,10 @@ from typing import Any
 
 import msgspec
 
+from vllm_tracing.analysis.as_json import as_json
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.periods import bad_periods
+from vllm_tracing.analysis.wording import escape
 from vllm_tracing.report.exact import summaries
 from vllm_tracing.report.overview import extent_of, overview_of, seconds_in_a_block
 from vllm_tracing.report.rows import Rows
@@ -18,42 +20,32 @@ from vllm_tracing.report.traffic import Traffic
 from vllm_tracing.schema.slo import Slo
 
 # They share one scope, and the last one starts the page.
-_SCRIPTS = (
-    "data.js",
-    "format.js",
-    "address.js",
-    "search.js",
-    "figures.js",
-    "answers.js",
-    "series.js",
-    "charts.js",
-    "incidents.js",
-    "summary.js",
-    "groups.js",
-    "lanes.js",
-    "draw.js",
-    "panel.js",
-    "gestures.js",
-    "main.js",
-)
+_SCRIPTS = """data format address search figures answers series charts incidents summary groups
+lanes draw panel gestures main""".split()
 
 
-def _asset(*path: str) -> str:
-    file = resources.files(__package__).joinpath("assets")
-    for name in path:
-        file = file.joinpath(name)
-    return file.read_text("utf-8")
+def _asset(path: str) -> str:
+    return resources.files(__package__).joinpath(f"assets/{path}").read_text("utf-8")
 
 
 def _policy_hash(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-def data_of(
+def _escaped(data: Any) -> Any:
+    """Any text can be a client's. A list that begins with a number holds no text."""
+    if isinstance(data, dict):
+        return {escape(key): _escaped(value) for key, value in data.items()}
+    if isinstance(data, list | tuple) and data and not isinstance(data[0], int):
+        return list(map(_escaped, data))
+    return escape(data) if isinstance(data, str) else data
+
+
+def _data_of(
     traces: Traces,
     by_node: Traces | None,
     slo: Slo | None,
-    on_progress: Callable[[float], None] | None = None,
+    on_progress: Callable[[float], None] | None,
 ) -> dict[str, Any]:
     """What assets/data.js unpacks. `by_node` has split requests as their halves."""
     periods = bad_periods(traces)
@@ -80,18 +72,15 @@ def page(
     slo: Slo | None = None,
     by_node: Traces | None = None,
 ) -> Iterator[str]:
-    style = _asset("uplot", "uPlot.min.css") + _asset("style.css")
+    style = _asset("uplot/uPlot.min.css") + _asset("style.css")
     # The licence asks to be included with every copy, and each page is one.
-    library = f"/* uPlot\n{_asset('uplot', 'LICENSE')}*/\n{_asset('uplot', 'uPlot.iife.min.js')}"
-    script, loader = (
-        "\n".join(['"use strict";', library, *map(_asset, _SCRIPTS)]),
-        _asset("load.js"),
-    )
-    data = msgspec.json.encode(data_of(traces, by_node, slo, on_progress), enc_hook=float)
+    library = f"/* uPlot\n{_asset('uplot/LICENSE')}*/\n{_asset('uplot/uPlot.iife.min.js')}"
+    script = "\n".join(['"use strict";', library, *(_asset(f"{name}.js") for name in _SCRIPTS)])
+    data = msgspec.json.encode(_escaped(as_json(_data_of(traces, by_node, slo, on_progress))))
     parts = {
         "STYLE": style,
         "SCRIPT": script,
-        "LOADER": loader,
+        "LOADER": _asset("load.js"),
         "DATA": base64.b64encode(gzip.compress(data, 6, mtime=0)).decode(),
     }
     # The policy forbids every request, and every script but these.

@@ -1,4 +1,4 @@
-"""Requests in the JSON trace event format, which Perfetto opens.
+"""The traces in the JSON trace event format, which Perfetto opens.
 
 Each request is a track, with its phases as slices, and a flow leads from a culprit to its victim.
 Each engine is a process of its own, with its counters and its freezes and crashes.
@@ -6,48 +6,92 @@ Each engine is a process of its own, with its counters and its freezes and crash
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from vllm_tracing.analysis.crashes import describe
 from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.facts import facts_of
-from vllm_tracing.analysis.model import Request, Traces
-from vllm_tracing.analysis.summary import SIMULATED_NOTE
+from vllm_tracing.analysis.model import Event, Request, Server, Timeline, Traces
+from vllm_tracing.analysis.notes import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import escape, moment
-from vllm_tracing.report.overview import extent_of
-from vllm_tracing.report.perfetto_engines import engine_events
+from vllm_tracing.report.overview import events_of, extent_of
+from vllm_tracing.schema.attributes import Spanned
 from vllm_tracing.schema.core import Phase
 
-Event = dict[str, Any]
-_PROCESS = 1
+Entry = dict[str, Any]
+_REQUESTS = 1  # The process that has them.
+# Perfetto takes a thread's number to be unique across processes, and requests count up from 2.
+_FIRST_ENGINE_TRACK = 2**30
 
 
-class _Events:
-    def __init__(self, requests: list[Request], origin_ns: int) -> None:
-        self._origin_ns = origin_ns
+def _name(kind: str, name: str, **place: int) -> Entry:
+    args = {"name": escape(name)}
+    return {"ph": "M", "name": f"{kind}_name", "pid": _REQUESTS, **place, "args": args}
+
+
+def _samples(timeline: Timeline) -> Iterator[tuple[int, dict[str, float]]]:
+    """A counter keeps its value until the next one, so an idle stretch begins with zeros."""
+    seconds, gaps = timeline.seconds, timeline.mean_gaps().tolist()
+    for second, gap, following in itertools.zip_longest(seconds, gaps, seconds[1:]):
+        counters = {
+            "running requests": second.running,
+            "waiting requests": second.waiting,
+            "KV cache use (%)": 100 * second.kv_usage,
+            "prefill tokens/s": second.prefill_tokens,
+            "decode tokens/s": second.decode_tokens,
+            "mean ITL (ms)": 1000 * gap,
+            "slow steps (ms/s)": 1000 * second.slow_time,
+        }
+        yield second.start_ns, {name: v for name, v in counters.items() if not math.isnan(v)}
+        if following is None or following.start_ns > second.end_ns:
+            yield second.end_ns, dict.fromkeys(counters, 0)
+
+
+class _Entries:
+    def __init__(self, traces: Traces) -> None:
+        self._traces, self.origin_ns = traces, extent_of(traces)[0]
         # Perfetto orders tracks by their number, so a request's cores follow it.
-        sizes = (1 + len(r.cores) if len(r.cores) > 1 else 1 for r in requests)
-        starts = itertools.accumulate(sizes, initial=_PROCESS + 1)
-        self._tracks = dict(zip(requests, starts, strict=False))
+        sizes = (1 + len(r.cores) if len(r.cores) > 1 else 1 for r in traces.requests)
+        starts = itertools.accumulate(sizes, initial=_REQUESTS + 1)
+        self._tracks = dict(zip(traces.requests, starts, strict=False))
 
-    def _at(self, kind: str, name: str, track: int, time_ns: int, **more: Any) -> Event:
+    def _at(self, kind: str, name: str, time_ns: int, **more: Any) -> Entry:
         # Whole microseconds: slices must nest exactly, and fractions would round apart.
-        time = max(time_ns - self._origin_ns, 0) // 1000
-        return {"ph": kind, "name": name, "pid": _PROCESS, "tid": track, "ts": time, **more}
+        time = max(time_ns - self.origin_ns, 0) // 1000
+        return {"ph": kind, "name": name, "pid": _REQUESTS, "ts": time, **more}
 
-    def _slice(self, name: str, track: int, start_ns: int, end_ns: int, args: Event) -> Event:
-        event = self._at("X", name, track, start_ns, cat="vllm", args=args)
-        return event | {"dur": max(end_ns - self._origin_ns, 0) // 1000 - event["ts"]}
+    def _slice(self, name: str, span: Spanned | Event, args: dict[str, str], **place: int) -> Entry:
+        args = {key: escape(value) for key, value in args.items()}
+        entry = self._at("X", name, span.start_ns, cat="vllm", args=args, **place)
+        return entry | {"dur": max(span.end_ns - self.origin_ns, 0) // 1000 - entry["ts"]}
 
-    def _track(self, track: int, name: str) -> Event:
-        return self._at("M", "thread_name", track, 0, args={"name": escape(name)})
-
-    def _phases(self, track: int, phases: Iterable[Phase]) -> Iterator[Event]:
+    def _phases(self, track: int, phases: Iterable[Phase]) -> Iterator[Entry]:
         for phase in phases:
-            args = {"wait_reason": escape(phase.wait_reason)} if phase.wait_reason else {}
-            yield self._slice(phase.name, track, phase.start_ns, phase.end_ns, args)
+            args = {"wait_reason": phase.wait_reason} if phase.wait_reason else {}
+            yield self._slice(phase.name, phase, args, tid=track)
 
-    def of(self, request: Request) -> Iterator[Event]:
+    def of_the_engines(self) -> Iterator[Entry]:
+        traces, events = self._traces, events_of(self._traces)
+        engines: list[tuple[Server, int | None]] = [(t.server, t.engine) for t in traces.timelines]
+        owners = [(e.server, None if e.of_event_loop else e.span.engine or 0) for e in events]
+        pids = dict(zip(dict.fromkeys(engines + owners), itertools.count(_REQUESTS + 1)))
+        for (server, engine), pid in pids.items():
+            name = "API server" if engine is None else f"Engine {engine}"
+            yield _name("process", name + f" of {server.name}" * (len(traces.servers) > 1), pid=pid)
+        for timeline in traces.timelines:
+            pid = pids[timeline.server, timeline.engine]
+            for time_ns, counters in _samples(timeline):
+                for name, value in counters.items():
+                    yield self._at("C", name, time_ns, pid=pid, args={"value": round(value, 2)})
+        # A freeze can end in a crash, and Perfetto drops slices that overlap, so each has a track.
+        for track, event, owner in zip(itertools.count(_FIRST_ENGINE_TRACK), events, owners):
+            place, args = {"pid": pids[owner], "tid": track}, {"explanation": describe(event)}
+            yield _name("thread", event.kind, **place)
+            yield self._slice(f"vllm.engine.{event.kind}", event, args, **place)
+
+    def of(self, request: Request) -> Iterator[Entry]:
         track = self._tracks[request]
         args = {
             "id": request.id,
@@ -57,18 +101,17 @@ class _Events:
             **dict(facts_of(request)),
             **({"culprit": request.culprit_id} if request.culprit_id else {}),
         }
-        args = {name: escape(value) for name, value in args.items()}
-        yield self._track(track, request.id)
-        yield self._slice("llm_request", track, request.start_ns, request.end_ns, args)
+        yield _name("thread", request.id, tid=track)
+        yield self._slice("llm_request", request, args, tid=track)
         yield from self._phases(track, request.timeline())
         for number, core in enumerate(request.cores if len(request.cores) > 1 else (), start=1):
-            yield self._track(track + number, f"{request.id} core {number}")
-            yield self._slice("llm_core", track + number, core.start_ns, core.end_ns, {})
+            yield _name("thread", f"{request.id} core {number}", tid=track + number)
+            yield self._slice("llm_core", core, {}, tid=track + number)
             yield from self._phases(track + number, core.phases)
         if request.culprit:
             yield from self._flow(request.culprit, request)
 
-    def _flow(self, culprit: Request, victim: Request) -> Iterator[Event]:
+    def _flow(self, culprit: Request, victim: Request) -> Iterator[Entry]:
         """From the culprit's prefill to the victim's decode, in the middle of their overlap."""
         overlaps = (
             (max(cause.start_ns, effect.start_ns), min(cause.end_ns, effect.end_ns))
@@ -82,23 +125,20 @@ class _Events:
             start, end = max(culprit.start_ns, victim.start_ns), min(culprit.end_ns, victim.end_ns)
         if end > start:
             middle, flow = (start + end) // 2, {"cat": "stall", "id": self._tracks[victim]}
-            yield self._at("s", "stalls", self._tracks[culprit], middle - 1000, **flow)
-            yield self._at("f", "stalls", self._tracks[victim], middle, bp="e", **flow)
+            yield self._at("s", "stalls", middle - 1000, tid=self._tracks[culprit], **flow)
+            yield self._at("f", "stalls", middle, tid=self._tracks[victim], bp="e", **flow)
 
 
 def perfetto(traces: Traces, on_progress: Callable[[float], None] | None = None) -> Iterator[str]:
-    title = "vLLM requests" + (" (simulated device)" if traces.simulated else "")
-    first = {"ph": "M", "name": "process_name", "pid": _PROCESS, "args": {"name": title}}
-    yield '{"traceEvents":[\n' + json.dumps(first)
-    origin_ns = extent_of(traces)[0]
-    for event in engine_events(traces, origin_ns, first_process=_PROCESS + 1):
-        yield ",\n" + json.dumps(event, separators=(",", ":"))
-    events = _Events(traces.requests, origin_ns)
+    title, entries = "vLLM requests" + " (simulated device)" * traces.simulated, _Entries(traces)
+    yield '{"traceEvents":[\n' + json.dumps(_name("process", title))
+    for entry in entries.of_the_engines():
+        yield ",\n" + json.dumps(entry, separators=(",", ":"))
     for index, request in enumerate(traces.requests):
-        yield ",\n" + json.dumps(list(events.of(request)), separators=(",", ":"))[1:-1]
+        yield ",\n" + json.dumps(list(entries.of(request)), separators=(",", ":"))[1:-1]
         if on_progress:
             on_progress(index / len(traces.requests))
-    about = {"start": moment(origin_ns)}
+    about = {"start": moment(entries.origin_ns)}
     if traces.simulated:
         about["note"] = SIMULATED_NOTE
     yield f'\n],"displayTimeUnit":"ms","otherData":{json.dumps(about)}}}\n'

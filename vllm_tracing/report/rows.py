@@ -9,7 +9,6 @@ from typing import Any
 from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.model import Request
-from vllm_tracing.analysis.wording import escape
 from vllm_tracing.schema.causes import HANDOVER, NO_LOSS, threshold
 from vllm_tracing.schema.core import Phase
 
@@ -30,7 +29,7 @@ class Rows:
         return (time_ns - self.origin_ns) // 1000
 
     def word(self, text: str | None) -> int:
-        return self.words.setdefault(escape(text or ""), len(self.words))
+        return self.words.setdefault(text or "", len(self.words))
 
     def _phases(self, phases: Iterable[Phase], origin_ns: int) -> list[int]:
         return [
@@ -44,19 +43,13 @@ class Rows:
             )
         ]
 
-    def _other_ids(self, request: Request) -> list[str]:
-        """For the search. A NUL stands for the request's own id, with which most of them begin."""
-        ids = [
-            request.custom_id,
-            *(each.id for each in (*request.cores, *(request.handover or ()))),
-        ]
-        return [
-            "\0" + escape(other[len(request.id) :])
-            if other.startswith(request.id)
-            else escape(other)
-            for other in ids
-            if other and other != request.id
-        ]
+    def _other_ids(self, request: Request) -> dict[str, list[str]]:
+        """For the search. Most of them begin with the request's own id."""
+        parts = *request.cores, *(request.handover or ())
+        ids = [each for each in (request.custom_id, *(part.id for part in parts)) if each]
+        endings = [each[len(request.id) :] for each in ids if each.startswith(request.id)]
+        others = [each for each in ids if not each.startswith(request.id)]
+        return {"idEndings": list(filter(None, endings)), "otherIds": others}
 
     def of(self, request: Request, row: int) -> dict[str, Any]:
         """`row` is that of its figures in the traffic."""
@@ -68,14 +61,14 @@ class Rows:
             facts += [(f"{role} node", half.server.name) for role, half in halves._asdict().items()]
         return {
             "row": row,
-            "id": escape(request.id),
-            "otherIds": self._other_ids(request),
+            "id": request.id,
+            **self._other_ids(request),
             "key": request.trace_id + request.span_id,
             "culpritIndex": self._index.get(request.culprit) if request.culprit else None,
             "flatPhases": self._phases(request.timeline(), request.start_ns),
             "parts": [[name, self._phases(phases, request.start_ns)] for name, phases in parts],
             "coreCount": 0 if halves else len(request.cores) + request.cores_omitted,
-            "sentence": escape(diagnosis.sentence),
+            "sentence": diagnosis.sentence,
             "losses": list(map(self.word, sorted(_losses(request)))),
             "advice": [self.word(text) for advice in diagnosis.advice for text in advice],
             "facts": [self.word(text) for fact in facts for text in fact],

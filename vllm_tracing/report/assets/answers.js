@@ -59,13 +59,12 @@ function figuresOf(list, rate) {
 // By each one's own share of what these requests lost.
 function culpritsOf(list) {
   const groups = groupBy(list.filter((entry) => entry.blame), ({ blame }) => blame.span || ` ${blame.tenant}`);
-  const beyondRoutine = ({ blame, isUnusual, length }) => (isUnusual || blame.time >= length / 3 ? blame.time : 0);
   return [...groups.values()]
     .map((victims) => ({
       ...victims[0].blame,
       victims: sizeOf(victims),
       time: total(victims, ({ blame }) => blame.time),
-      beyondRoutine: total(victims, beyondRoutine),
+      beyondRoutine: total(victims, ({ blame }) => blame.beyondRoutine),
     }))
     .sort((a, b) => b.time - a.time).slice(0, MOST_CULPRITS);
 }

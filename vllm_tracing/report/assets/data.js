@@ -31,10 +31,12 @@ function unpackPhases(flat) {
 const culpritIds = new Map(Object.entries(columns.culprits));
 
 function blameIn({ numbers, texts }, row) {
-  const [span, tenant] = [words[texts.culpritSpan[row]], words[texts.culpritTenant[row]]];
+  const [span, tenant] = [words[texts.culprit_span_id[row]], words[texts.culprit_tenant[row]]];
   if (!span && !tenant) return null;
-  const id = span && (culpritIds.get(span) ?? `span ${span}`);
-  return { id, span, tenant, cause: words[texts.culpritCause[row]], time: numbers.culpritTime[row] ?? 0 };
+  return {
+    id: span && culpritIds.get(span), span, tenant, cause: words[texts.culprit_cause[row]],
+    time: numbers.culprit_time[row] ?? 0, beyondRoutine: numbers.beyond_routine[row],
+  };
 }
 
 const lossColumns = Object.entries(columns.ledger)
@@ -45,18 +47,18 @@ const missColumns = Object.values(columns.misses);
 const entries = columns.numbers.start.map((start, row) => {
   const { numbers, texts } = columns;
   return {
-    row, start, length: numbers.length[row], end: start + numbers.length[row],
-    count: numbers.count[row], weight: numbers.weight[row],
-    ttft: numbers.ttft[row], tpot: numbers.tpot[row],
-    inputTokens: numbers.inputTokens[row], outputTokens: numbers.outputTokens[row],
-    deviceTime: numbers.deviceTime[row], cost: numbers.cost[row],
+    row, start, length: numbers.duration[row], end: start + numbers.duration[row],
+    count: numbers.count[row], weight: columns.weights[row],
+    ttft: numbers.first_token[row], tpot: numbers.per_token[row],
+    inputTokens: numbers.input_tokens[row], outputTokens: numbers.output_tokens[row],
+    deviceTime: numbers.device_time[row], cost: numbers.delayed_others[row],
     lost: lossColumns.reduce((sum, column) => sum + column[row], 0),
-    preemptions: numbers.preemptions[row], turnedAway: numbers.turnedAway[row],
-    isUnusual: numbers.isUnusual[row], isJudged: numbers.isJudged[row],
+    preemptions: numbers.preemptions[row], turnedAway: numbers.turned_away[row],
+    isJudged: numbers.is_judged[row],
     isMissed: missColumns.some((column) => words[column[row]]),
     outcome: words[texts.outcome[row]], cause: words[texts.cause[row]],
     tenant: words[texts.tenant[row]], model: words[texts.model[row]],
-    server: words[texts.server[row]], prefillServer: words[texts.prefillServer[row]],
+    server: words[texts.server[row]], prefillServer: words[texts.prefill_server[row]],
     blame: blameIn(columns, row),
   };
 });
@@ -68,8 +70,7 @@ const about = columns.isThinned ? "about " : ""; // Goes before a count that is 
 const hasSplitRequests = columns.firstByNode < entries.length;
 const trafficByNode = hasSplitRequests ? entries.slice(columns.firstByNode) : traffic;
 // Traces that are in no figure, since sampling kept them for being bad. They do name culprits.
-const uncounted = entries.filter(({ row }) => columns.numbers.isUncounted[row])
-  .map((entry) => ({ ...entry, count: 1 }));
+const uncounted = columns.uncounted.map((row) => ({ ...entries[row], count: 1 }));
 
 // Those with a trace, in order of arrival. Phases, advice and facts stay flat until shown.
 const requests = reportData.requests.map((trace, index) =>

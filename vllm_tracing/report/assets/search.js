@@ -14,8 +14,8 @@ function findRequests(query) {
 function search(query) {
   const folded = query.trim().toLowerCase();
   if (!folded) return [];
-  foldedIds ??= requests.map(({ id, otherIds }) =>
-    [id, ...otherIds.map((other) => (other[0] === "\0" ? id + other.slice(1) : other))]
+  foldedIds ??= requests.map(({ id, idEndings, otherIds }) =>
+    [id, ...idEndings.map((ending) => id + ending), ...otherIds]
       .map((each) => each.toLowerCase()));
   const anyId = (request, test) => foldedIds[request.index].some(test);
   const header = TRACEPARENT.exec(folded);
