@@ -21,7 +21,7 @@ from pathlib import Path
 
 from benchmarks.readers import run
 from benchmarks.targets import conclude
-from vllm_tracing.daemon.export.otlp.rotation import BUDGET
+from vllm_tracing.daemon.export.otlp.trace_file import BUDGET
 from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.verdict import Verdict

@@ -91,7 +91,7 @@ def test_a_file_and_no_endpoint_means_only_the_file(tmp_path):
 def test_none_turns_one_signal_off():
     os.environ["OTEL_TRACES_EXPORTER"] = "None"
     assert resolve("traces") == "OTEL_TRACES_EXPORTER is none"
-    assert resolve("metrics").port == 4317
+    assert resolve("metrics").authority == "localhost:4317"
 
 
 @pytest.mark.parametrize(

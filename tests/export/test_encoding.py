@@ -22,7 +22,7 @@ SPAN = Span("ab" * 16, "cd" * 8, "", "span", 1, 2, {})
 
 
 def round_trip(encoder, spans):
-    payload = encoder.batch([encoder.trace([SpanLimits().apply(span)]) for span in spans])
+    payload = encoder.batch([encoder.trace(SpanLimits().apply([span])) for span in spans])
     if isinstance(encoder, JsonEncoder):
         assert payload.isascii() and b"\n" not in payload
         return spans_of(parse_json(payload))

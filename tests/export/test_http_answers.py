@@ -11,7 +11,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from vllm_tracing.daemon.export.otlp.destinations import resolve
-from vllm_tracing.daemon.export.otlp.otlp_client import OtlpClient
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -43,7 +42,7 @@ def server():
 
 def outcome(server, status, headers=None, body=b""):
     server.answer = status, headers or {}, body
-    with closing(OtlpClient(resolve("traces"))) as client:
+    with closing(resolve("traces")) as client:
         return client.send(b"payload")
 
 

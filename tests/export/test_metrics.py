@@ -30,7 +30,7 @@ def values(receiver, metric):
 def test_each_kind_arrives_at_shutdown(start, receiver, protocol):
     exporter = start(protocol)
     for seconds, exemplar in [(0.01, None), (0.015, EXEMPLAR), (1e6, None), (math.nan, None)]:
-        exporter.metrics.record(names.REQUEST_DURATION, LABELS, seconds, exemplar)
+        exporter.metrics.add_all([(names.REQUEST_DURATION, LABELS, seconds)], exemplar)
     for value in (3, 4, -1, math.inf):
         exporter.metrics.add(names.INPUT_TOKENS, ("m\ud800",), value)
     exporter.metrics.add(names.DELAYED_OTHERS_TIME, ("m", None), 0.25)
@@ -121,7 +121,7 @@ def test_series_beyond_the_cap_share_one(start, receiver, logged):
 
 def test_exemplars_can_be_turned_off(start, receiver):
     exporter = start(OTEL_METRICS_EXEMPLAR_FILTER="ALWAYS_OFF")
-    exporter.metrics.record(names.REQUEST_DURATION, LABELS, 1.0, EXEMPLAR)
+    exporter.metrics.add_all([(names.REQUEST_DURATION, LABELS, 1.0)], EXEMPLAR)
     exporter.shutdown(20)
     [point] = receiver.latest(names.REQUEST_DURATION.name)
     assert (point.count, point.exemplars) == (1, [])
@@ -150,7 +150,7 @@ def test_a_retired_series_is_sent_once_more_and_then_no_longer(start, receiver):
     exporter = start()
     for tenant in ("gone", "stays"):
         exporter.metrics.add(names.DEVICE_TIME, ("m", tenant), 2)
-    exporter.metrics.retire("vllm.tenant", "gone")
+    exporter.metrics.retired.append(("vllm.tenant", "gone"))
     for expected in ({"gone", "stays"}, {"stays"}):
         receiver.clear()
         exporter.flush_metrics(30)

@@ -14,7 +14,7 @@ from tests.support import example_plugins as examples
 from tests.support.example_plugins import PROMPT, REDACTOR
 from tests.support.receiver import Receiver, spans_in_file
 from vllm_tracing.daemon.export.otlp.model import KIND_SERVER, Event, Link, Span, Withheld
-from vllm_tracing.daemon.export.plugins import Plugins, processor
+from vllm_tracing.daemon.export.plugins import Plugins, kinds
 from vllm_tracing.probe.activation import Instrumentor
 from vllm_tracing.schema import names, settings
 
@@ -191,7 +191,7 @@ def test_a_trace_on_which_the_processor_fails_is_dropped(start, receiver, logged
     for request_id in ("raise", "first"):
         exporter.export(request(request_id), important=False)
     with monkeypatch.context() as patch:
-        patch.setattr(processor, "TIMEOUT", 0.05)
+        patch.setattr(kinds, "PROCESSOR_TIMEOUT", 0.05)
         exporter.export(request("hang"), important=False)
     exporter.export(request("while it is stuck"), important=False)
     assert exporter.encode_line(request()) == b""
@@ -218,8 +218,8 @@ def test_nothing_gets_past_a_processor_that_cannot_be_loaded(start, receiver, lo
 def test_a_sampler_gets_its_argument_and_its_attributes_are_kept(logged):
     os.environ.update(OTEL_TRACES_SAMPLER="example", OTEL_TRACES_SAMPLER_ARG="batch")
     plugins = Plugins()
-    assert not plugins.sampler.keeps(request("batch-1")) and plugins.sampler.keeps(request())
-    assert plugins.process(request())[0].attributes["sampler.type"] == "example"
+    assert plugins.sampler.sample(request("batch-1")) == []
+    assert plugins.sampler.sample(request())[0].attributes["sampler.type"] == "example"
     plugins.shutdown(10)
     assert logged == []
 
@@ -229,8 +229,8 @@ def test_a_failed_sampler_says_so_and_keeps_one_percent(name, logged):
     os.environ["OTEL_TRACES_SAMPLER"] = name
     plugins, ids = Plugins(), random.Random(1)
     traces = [request(trace_id=f"{ids.getrandbits(128):032x}") for _ in range(2000)]
-    assert 10 <= sum(map(plugins.sampler.keeps, traces)) <= 45
-    assert plugins.sampler.keeps(request(parent_id="ef" * 8))
+    assert 10 <= sum(bool(plugins.sampler.sample(each)) for each in traces) <= 45
+    assert plugins.sampler.sample(request(parent_id="ef" * 8))
     plugins.shutdown(10)
     [warning] = logged
     assert f"The sampler {name} failed" in warning and "1% of requests" in warning

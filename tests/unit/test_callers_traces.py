@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from tests.unit.busy import Busy
 from tests.unit.scenario import MS, Script
-from vllm_tracing.daemon.export.plugins.processor import ProcessorPlugin
+from vllm_tracing.daemon.export.plugins.kinds import ProcessorPlugin
 from vllm_tracing.daemon.export.plugins.sdk_spans import Converter, with_edits
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.daemon.request_log import RequestLog
@@ -215,4 +215,4 @@ def test_a_processor_of_requests_redacts_the_tables_and_exports_nothing_for_that
     assert len(HidesTenantsOfRequests.seen) == 2
     assert not HidesTenantsOfRequests.exported.get_finished_spans()
     assert plugin.redact({"gen_ai.request.model": "on which it raises"}) == {}
-    plugin.start_shutdown().result(10)
+    plugin.stopping.result(10)

@@ -18,7 +18,6 @@ from vllm_tracing import __version__, guard, simulator
 from vllm_tracing.cli import interpreter
 from vllm_tracing.cli.terminal import Progress, Terminal, quiet_exits
 from vllm_tracing.daemon.export.otlp import otel_settings
-from vllm_tracing.daemon.export.otlp.destinations import plugin_exporters
 from vllm_tracing.schema import settings
 from vllm_tracing.transport import address
 
@@ -148,7 +147,7 @@ def _settings(found: _Findings) -> None:
             rows.append((setting.variable, value, "" if given else "(default)"))
     for name in sorted(os.environ.keys() - known):
         if name.startswith("OTEL_"):
-            readers = plugin_exporters() or _sampler_is_plugin()
+            readers = otel_settings.plugin_exporters() or _sampler_is_plugin()
             rows.append((name, "***", "(left to the plug-ins)" if readers else "(not read here)"))
         elif name.startswith(("TRACE_VLLM_", "VLLM_TRACING_")) and not name.startswith(
             (settings.INTERNAL_PREFIX, simulator.SWITCH)
@@ -211,13 +210,13 @@ def _delivery(found: _Findings) -> None:
     plugins, span = Plugins(), diagnosis.new_test_span()
     plugins.wait_until_loaded()
     if plugins.sampler:
-        plugins.sampler.keeps([span])
+        plugins.sampler.sample([span])
     processed = plugins.process([span])
     _show_plugins(found, plugins.health())
     if processed is None:
         found.row("test span", "not sent, as the span processor failed", "red")
         return
-    results = diagnosis.send_test_span(TEST_SPAN_TIMEOUT, plugins.routes(), processed[0])
+    results = diagnosis.send_test_span(TEST_SPAN_TIMEOUT, plugins.exporters, processed[0])
     plugins.shutdown(TEST_SPAN_TIMEOUT)
     for target, error in results:
         if error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_tracing.analysis.wording import count, duration
 from vllm_tracing.cli.terminal import Terminal
-from vllm_tracing.daemon.export.otlp.sink_log import DROP_REASONS
+from vllm_tracing.daemon.export.otlp.sink import DROP_REASONS
 from vllm_tracing.schema import settings
 
 Status = dict[str, Any]

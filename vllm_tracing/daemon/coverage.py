@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_tracing.daemon.engine_traces import wall_offset
 from vllm_tracing.daemon.export.otlp.model import Span
-from vllm_tracing.daemon.export.otlp.routes import FILE
+from vllm_tracing.daemon.export.otlp.trace_file import FILE
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.part import Hub, Part

@@ -136,8 +136,9 @@ class Publisher(Part):
     def _decide(self, draft: _Draft) -> None:
         summary, decision = draft.summary, draft.decision
         self._undecided.discard(draft.span_id)
-        if decision == SAMPLED and self._sampler and not self._sampler.keeps(draft.spans or []):
-            decision = OUTSIDE_RATIO
+        if decision == SAMPLED and self._sampler:
+            sampled = draft.spans and self._sampler.sample(draft.spans)
+            draft.spans, decision = sampled or draft.spans, SAMPLED if sampled else OUTSIDE_RATIO
         kept_for = self._kept_for(draft) if decision == OUTSIDE_RATIO else None
         draft.is_kept = kept = decision == SAMPLED or kept_for is not None
         self.missing.unsampled += not kept

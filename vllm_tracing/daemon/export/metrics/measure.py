@@ -4,12 +4,11 @@ from vllm_tracing.daemon.causes.prefixes import NEW
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.export.metrics.equal_work import measure_speed
 from vllm_tracing.daemon.export.metrics.tenant_labels import TenantLabels
-from vllm_tracing.daemon.export.otlp.instruments import Instruments, Labels
+from vllm_tracing.daemon.export.otlp.instruments import Instruments, Measurements
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.daemon.journeys.summary import CoreSummary, Summary
 from vllm_tracing.schema import names
 from vllm_tracing.schema.request import Request
-from vllm_tracing.schema.verdict import Verdict
 
 
 def measure(metrics: Instruments, tenants: TenantLabels, summary: Summary, *, kept: bool) -> None:
@@ -18,15 +17,10 @@ def measure(metrics: Instruments, tenants: TenantLabels, summary: Summary, *, ke
         if verdict is not None and summary.answers:
             use = (verdict.device_time or 0.0) + (verdict.delayed_others or 0.0)
         tenant = request.tenant and tenants.label(request.tenant, use, summary.end)
-        labels = summary.model, tenant
-        _request(metrics, request, summary, tenant, kept)
-        if summary.counts_for_slo:
-            missed = ",".join(request.slo_missed or ()) or None
-            metrics.add(names.SLO_REQUESTS, (*labels, missed), 1)
-        if verdict is not None:
-            _causes(metrics, labels, verdict, summary.unusual)
+        exemplar = (request.trace_id, request.span_id, request.end_ns) if kept else None
+        metrics.add_all(_of_request(request, summary, tenant), exemplar)
     for core in summary.cores:
-        _core(metrics, core, summary.model)
+        metrics.add_all(_of_core(core, summary.model))
 
 
 def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> None:
@@ -38,56 +32,52 @@ def measure_step(metrics: Instruments, engine: EngineLog, step: StepTiming) -> N
             metrics.add(names.SLOW_STEP_TIME, (model, cause), seconds)
 
 
-def _request(
-    metrics: Instruments, request: Request, summary: Summary, tenant: str | None, kept: bool
-) -> None:
-    model, outcome = summary.model, request.outcome
-    labels = (request.operation, "vllm", model, tenant)
-    exemplar = (request.trace_id, request.span_id, request.end_ns) if kept else None
-    succeeded = outcome == "success"
-    error = None if succeeded else outcome
-    metrics.record(names.REQUEST_DURATION, (*labels, error), request.seconds, exemplar)
-    metrics.add(names.REQUESTS, (request.operation, model, outcome), 1)
-    metrics.add_each(names.PHASE_TIME, (model,), request.times)
-    metrics.add(names.INPUT_TOKENS, (model, tenant), request.input_tokens)
-    metrics.add(names.OUTPUT_TOKENS, (model, tenant), request.output_tokens)
-    metrics.add(names.CACHED_TOKENS, (model, tenant), request.cached_tokens)
+def _of_request(request: Request, summary: Summary, tenant: str | None) -> Measurements:
+    model, operation, outcome = summary.model, request.operation, request.outcome
+    by_tenant, gen_ai = (model, tenant), (operation, "vllm", model, tenant)
+    error = None if outcome == "success" else outcome
+    yield names.REQUEST_DURATION, (*gen_ai, error), request.seconds
+    yield names.REQUESTS, (operation, model, outcome), 1
+    for phase, seconds in request.times.items():
+        yield names.PHASE_TIME, (model, phase), seconds
+    yield names.INPUT_TOKENS, by_tenant, request.input_tokens
+    yield names.OUTPUT_TOKENS, by_tenant, request.output_tokens
+    yield names.CACHED_TOKENS, by_tenant, request.cached_tokens
     if (call := summary.journey.call_end) and (stream := call.stream):
         gap = stream.gap_end - stream.gap_start - stream.client_wait_in_gap
-        metrics.record(names.LONGEST_GAP, (model,), max(gap, 0) / 1e9, exemplar)
-    if succeeded:
-        metrics.record(names.TIME_TO_FIRST_CHUNK, (model,), request.first_chunk, exemplar)
+        yield names.LONGEST_GAP, (model,), max(gap, 0) / 1e9
+    if outcome == "success":
+        yield names.TIME_TO_FIRST_CHUNK, (model,), request.first_chunk
     if request.held is not None:
-        metrics.add(names.HELD_STREAMS, (model, request.held.by), 1)
+        yield names.HELD_STREAMS, (model, request.held.by), 1
     if error is None and request.output_tokens:
-        metrics.record(names.TIME_TO_FIRST_TOKEN, labels, request.first_token, exemplar)
-        metrics.record(names.TIME_PER_OUTPUT_TOKEN, labels, request.tpot, exemplar)
+        yield names.TIME_TO_FIRST_TOKEN, gen_ai, request.first_token
+        yield names.TIME_PER_OUTPUT_TOKEN, gen_ai, request.tpot
+    if summary.counts_for_slo:
+        yield names.SLO_REQUESTS, (model, tenant, ",".join(request.slo_missed or ()) or None), 1
+    if (verdict := request.verdict) is not None:
+        for cause, seconds in verdict.ledger.items():
+            yield names.CAUSE_TIME, (model, tenant, cause), seconds
+        yield names.CAUSE_REQUESTS, (model, tenant, verdict.cause), 1
+        if summary.unusual is not None:
+            yield names.UNUSUAL_REQUESTS, (model, tenant, summary.unusual), 1
+        yield names.DELAYED_OTHERS_TIME, by_tenant, verdict.delayed_others or 0.0
+        yield names.DEVICE_TIME, by_tenant, verdict.device_time or 0.0
 
 
-def _causes(metrics: Instruments, labels: Labels, verdict: Verdict, unusual: str | None) -> None:
-    metrics.add_each(names.CAUSE_TIME, labels, verdict.ledger)
-    metrics.add(names.CAUSE_REQUESTS, (*labels, verdict.cause), 1)
-    if unusual is not None:
-        metrics.add(names.UNUSUAL_REQUESTS, (*labels, unusual), 1)
-    metrics.add(names.DELAYED_OTHERS_TIME, labels, verdict.delayed_others or 0.0)
-    metrics.add(names.DEVICE_TIME, labels, verdict.device_time or 0.0)
-
-
-def _core(metrics: Instruments, core: CoreSummary, name: str | None) -> None:
-    ran = core.child.core
-    if ran is None:
+def _of_core(core: CoreSummary, model: str | None) -> Measurements:
+    if (ran := core.child.core) is None:
         return
-    name = name or (ran.engine.about.model if ran.engine.about else None)
-    model = (name,)
+    model = model or (ran.engine.about.model if ran.engine.about else None)
     for phase in core.phases:
-        if phase.waits:
-            metrics.add_each(names.WAIT_TIME, model, phase.waits, 1e9)
-    metrics.add(names.PREEMPTIONS, model, ran.preemptions)
-    metrics.add(names.RECOMPUTED_TOKENS, model, ran.recomputed or 0)
+        for reason, nanoseconds in phase.waits.items() if phase.waits else ():
+            yield names.WAIT_TIME, (model, reason), nanoseconds / 1e9
+    yield names.PREEMPTIONS, (model,), ran.preemptions
+    yield names.RECOMPUTED_TOKENS, (model,), ran.recomputed or 0
     if core.longest_gap is not None:
-        metrics.record(names.ENGINE_LONGEST_GAP, model, core.longest_gap / 1e9)
+        yield names.ENGINE_LONGEST_GAP, (model,), core.longest_gap / 1e9
     if ran.first_computed and ran.engine.history.settings.get("enable_prefix_caching"):
         seen_before = ran.miss.tokens if ran.miss else 0
-        metrics.add(names.CACHE_MISSED_TOKENS, (name, NEW), ran.first_computed - seen_before)
+        yield names.CACHE_MISSED_TOKENS, (model, NEW), ran.first_computed - seen_before
         if ran.miss and seen_before:
-            metrics.add(names.CACHE_MISSED_TOKENS, (name, ran.miss.reason), seen_before)
+            yield names.CACHE_MISSED_TOKENS, (model, ran.miss.reason), seen_before

@@ -67,5 +67,5 @@ class TenantLabels:
             return False
         self._changes_left -= 1
         self._labelled.remove(lightest)
-        self._metrics.retire(name_of(Request, "tenant"), label_of(lightest))
+        self._metrics.retired.append((name_of(Request, "tenant"), label_of(lightest)))
         return True

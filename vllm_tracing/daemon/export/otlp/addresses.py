@@ -4,10 +4,11 @@ import ipaddress
 import re
 from urllib.parse import quote, unquote, urlsplit
 
+from vllm_tracing import guard
+from vllm_tracing.schema import settings
+
 MASK = "***"
 _HOST = re.compile(r"[a-z0-9_.-]+|\[[0-9a-f:.]+(%\w+)?\]")
-_HEADER_NAME = re.compile(r"[a-z0-9_.-]+")
-_HEADER_VALUE = re.compile(r"[ -~]*")
 _URL_PUNCTUATION = "/%:@!$&'()*+,;=?"
 
 
@@ -65,20 +66,19 @@ class Endpoint:
         return self.masked(self.scheme, self.port, self.path)
 
 
-class Headers:
-    """`name=value,...` with percent-encoded values. `malformed` holds positions, from 1."""
-
-    def __init__(self, text: str) -> None:
-        self.values: dict[str, str] = {}
-        self.malformed: list[int] = []
-        for position, entry in enumerate(text.split(","), start=1):
-            name, equals, value = (part.strip(" \t\r\n'\"") for part in entry.partition("="))
-            name, value = name.lower(), unquote(value).strip()
-            # An empty value, or one of "=" only, is a bare base64 token cut at its padding.
-            if _HEADER_NAME.fullmatch(name) and value.strip("=") and _HEADER_VALUE.fullmatch(value):
-                self.values[name] = value
-            elif name or equals:
-                self.malformed.append(position)
-
-    def __repr__(self) -> str:
-        return ",".join(f"{name}={MASK}" for name in self.values) or MASK
+def read_pairs(variable: str, names: str, values: str) -> dict[str, str]:
+    """A variable's percent-encoded `name=value,...`. Each half must match its pattern."""
+    pairs, malformed = {}, []
+    for position, entry in enumerate(settings.text_of(variable).split(","), start=1):
+        name, equals, value = (unquote(part.strip(" \t\r\n'\"")) for part in entry.partition("="))
+        if equals and re.fullmatch(names, name) and re.fullmatch(values, value):
+            pairs[name] = value
+        elif name or equals:
+            malformed.append(str(position))
+    if malformed:
+        guard.warn_once(
+            variable,
+            f"{variable}: entry {', '.join(malformed)} is ignored: expected name=value, with "
+            "commas between entries. A header must be ASCII. It is not shown here.",
+        )
+    return pairs

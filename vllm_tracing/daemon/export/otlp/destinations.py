@@ -1,41 +1,123 @@
-"""Where each signal goes, from the `OTEL_*` variables."""
+"""Where each signal goes, from the `OTEL_*` variables, and what gRPC and HTTP have in common."""
 
+import json
 import re
 from base64 import b64encode
+from contextlib import suppress
+from typing import Any
 from urllib.parse import unquote
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
-from vllm_tracing.daemon.export.otlp.addresses import MASK, Endpoint, Headers
+from vllm_tracing.daemon.export.otlp.addresses import MASK, Endpoint, read_pairs
+from vllm_tracing.daemon.export.otlp.clients import LONGEST_PAUSE, Client, SendFailure
+from vllm_tracing.daemon.export.otlp.encode_json import JsonEncoder
+from vllm_tracing.daemon.export.otlp.encode_protobuf import ProtobufEncoder
 from vllm_tracing.daemon.export.otlp.otel_settings import METRICS, TRACES
+from vllm_tracing.daemon.export.plugins.loading import describe, find
 from vllm_tracing.schema import settings
 
+NO_TLS = "This port does not speak TLS. For plain text, write http:// in the endpoint"
 
-class Destination:
-    """An OTLP receiver. With a `problem`, nothing can be sent to it.
 
-    `source` is the variable or flag that the endpoint came from.
+class UnusableSetting(Exception):
+    """Its message names the setting. An attempt is retried, as a file may yet be mounted."""
+
+
+class Destination(Client):
+    """An OTLP receiver. `source` is the variable or flag that the endpoint came from.
+
+    It connects on first use, and afresh after a failure. That keeps the imports off the start-up
+    path, picks up renewed certificates and new DNS answers, and leaves our backoff as the only
+    one: gRPC's own grows to two minutes.
     """
 
-    def __init__(self, signal: str, endpoint: Endpoint, source: str) -> None:
-        self.signal, self.endpoint, self.problem = signal, endpoint, ""
-        self.timeout = otel.TIMEOUT.get(signal) / 1000
-        self.gzip = otel.COMPRESSION.get(signal) == "gzip"
+    name = "otlp"
+
+    def __init__(self, signal: str, address: str, source: str) -> None:
+        endpoint = self.endpoint = Endpoint(address)
+        self.signal = signal
+        self.timeout = otel.TIMEOUT.of(signal).get() / 1000
+        self.stuck_after += self.timeout
+        self.gzip = otel.COMPRESSION.of(signal).get() == "gzip"
         self.protocol, self.provider = _protocol_and_provider(signal, endpoint)
+        self.encoder = JsonEncoder if self.protocol == otel.HTTP_JSON else ProtobufEncoder
         self.headers = _headers(signal, endpoint)
+        self.tls_files = [each.of(signal) for each in otel.TLS_FILES]
         self.tls = self._uses_tls()
-        self.port = endpoint.port or self._usual_port()
+        scheme, port = "https" if self.tls else "http", endpoint.port or self._usual_port()
         path = "" if self.protocol == otel.GRPC else _http_path(signal, endpoint.path, source)
-        scheme = "https" if self.tls else "http"
-        self.authority = f"{endpoint.host}:{self.port}"
+        self.authority = f"{endpoint.host}:{port}"
         self.url = f"{scheme}://{self.authority}{path}{endpoint.query and '?'}{endpoint.query}"
-        # For people to read: it holds no secret.
-        self.target = endpoint.masked(scheme, self.port, path)
+        self.target = endpoint.masked(scheme, port, path)
+        self._connection: Any = None
         if not endpoint.valid:
             # No fallback to localhost: the headers were meant for somewhere else.
             self.problem = f"{source} is not a URL such as http://collector:4317"
             message = f"{self.problem}, so nothing is sent there. It is not shown here."
             guard.warn_once(source, message)
+
+    def send(self, payload: bytes) -> SendFailure | None:
+        if self.problem:
+            return SendFailure(self.problem)
+        try:
+            self._connection = self._connection or self._connect()
+            failure: SendFailure | None = self._connection.send(payload)
+        except UnusableSetting as error:
+            failure = SendFailure(str(error), retry=True)
+        except ImportError as error:
+            return SendFailure(f"the {self.protocol} client cannot be loaded: {error}")
+        if failure and failure.retry and not failure.pause:
+            self.close()
+        return failure and failure._replace(pause=min(failure.pause, LONGEST_PAUSE))
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def provided(self, kind: str) -> Any:
+        """What the credential provider makes. Its class goes by name, as the provider brings it."""
+        provider = f"the credential provider {self.provider}"
+        try:
+            made = find(str(self.provider), "opentelemetry_otlp_credential_provider")()
+        except Exception as error:
+            raise UnusableSetting(f"{provider} failed: {describe(error)}") from None
+        if kind not in [base.__name__ for base in type(made).__mro__]:
+            raise UnusableSetting(f"{provider} gives no {kind}")
+        return made
+
+    def tls_context(self) -> Any:
+        """Proves the TLS files usable. A bad one must never mean "trust the default CAs"."""
+        import ssl
+
+        trusted, key, certificate = (setting.get() for setting in self.tls_files)
+        involved = self.tls_files[:1]
+        try:
+            context = ssl.create_default_context(cafile=trusted)
+            involved = self.tls_files[1:]
+            if certificate:
+                # With no password, OpenSSL would prompt on the terminal for an encrypted key.
+                context.load_cert_chain(certificate, key, password="")
+            elif key:
+                raise OSError(0, "a key needs its certificate")
+        except OSError as error:
+            # The values stay out: people paste the PEM text itself into these variables.
+            variables = " or ".join(setting.variable for setting in involved)
+            reason = "not usable PEM" if isinstance(error, ssl.SSLError) else error.strerror
+            raise UnusableSetting(f"cannot load the file in {variables}: {reason}") from None
+        return context
+
+    def partial_success(self, body: bytes, *, as_json: bool) -> SendFailure | None:
+        """What a successful answer says was refused. One that we cannot read refuses nothing."""
+        rejected, message = 0, ""
+        with suppress(Exception):
+            rejected, message = _rejected_in_json(body) if as_json else _rejected_in_protobuf(body)
+        if rejected <= 0 and not message:
+            return None
+        unit = "spans" if self.signal == TRACES else "points"
+        cause = f"the receiver rejected {rejected} {unit}" if rejected > 0 else "the receiver warns"
+        return SendFailure(self.explain(cause, message), rejected=max(rejected, 0))
 
     def quote(self, text: str) -> str:
         """A server's words, fit for a log: short, printable, and without our credentials."""
@@ -52,21 +134,25 @@ class Destination:
             cause = f"{cause} ({quoted})"
         return f"{cause}. {hint}" if hint else cause
 
-    def _uses_tls(self) -> bool:
-        signal, endpoint = self.signal, self.endpoint
-        only_for_tls = [otel.CERTIFICATE, otel.CLIENT_CERTIFICATE, otel.CLIENT_KEY]
+    def _connect(self) -> Any:
         if self.protocol == otel.GRPC:
-            only_for_tls.append(otel.GRPC_PROVIDER)
-        given = [setting.variable(signal) for setting in only_for_tls if setting.get(signal)]
+            from vllm_tracing.daemon.export.otlp.otlp_grpc import GrpcConnection
+
+            return GrpcConnection(self)
+        from vllm_tracing.daemon.export.otlp.otlp_http import HttpConnection
+
+        return HttpConnection(self)
+
+    def _uses_tls(self) -> bool:
+        endpoint, provider = self.endpoint, otel.GRPC_PROVIDER.of(self.signal)
+        only_for_tls = [*self.tls_files, provider] if self.protocol == otel.GRPC else self.tls_files
+        given = next((setting.variable for setting in only_for_tls if setting.get()), None)
         if endpoint.scheme == "http" and given:
-            guard.warn_once(
-                given[0],
-                f"{given[0]} is not used for {endpoint}: http:// means plain text. Write https://.",
-            )
+            plain = "http:// means plain text. Write https://"
+            guard.warn_once(given, f"{given} is not used for {endpoint}: {plain}.")
         if endpoint.scheme not in ("", "grpc", "unix"):
             return endpoint.scheme != "http"
-        insecure = otel.INSECURE.get(signal)
-        if insecure is not None:
+        if (insecure := otel.INSECURE.of(self.signal).get()) is not None:
             return bool(given) or not insecure
         # Any header may be a credential, and it crosses a network in the clear only on request.
         exposed = (self.headers or endpoint.query or self.provider) and not endpoint.is_loopback
@@ -80,31 +166,26 @@ class Destination:
         return 80 if self.endpoint.scheme else 4318
 
 
-def plugin_exporters() -> list[str]:
-    """The names of the installed exporters that are to get traces."""
-    return [name for name in otel.TRACES_EXPORTER.get() if name not in otel.OWN_EXPORTERS]
-
-
 def resolve(signal: str) -> Destination | str:
     """The signal's OTLP destination, or why it has none."""
     exporters = otel.EXPORTERS[signal]
     if "otlp" not in exporters.get():
         return f"{exporters.variable} is {','.join(exporters.get())}"
     if configured := configured_endpoint(signal):
-        return Destination(signal, Endpoint(configured[0]), configured[1])
+        return Destination(signal, *configured)
     if configured_endpoint(TRACES):
         return f"only traces have an endpoint; set {otel.ENDPOINT.specific[METRICS].variable}"
     if settings.FILE.get():
         return f"{settings.FILE.variable} is set, and no endpoint for {signal}"
     speaks_otlp = {"otlp", *otel.OFFICIAL_EXPORTERS} & set(otel.TRACES_EXPORTER.get())
-    if plugin_exporters() and not speaks_otlp:
+    if otel.plugin_exporters() and not speaks_otlp:
         return "traces go to another kind of exporter, and metrics have no endpoint"
-    return Destination(signal, Endpoint("localhost"), otel.ENDPOINT.generic.variable)
+    return Destination(signal, "localhost", otel.ENDPOINT.variable)
 
 
 def configured_endpoint(signal: str) -> tuple[str, str] | None:
     """The endpoint in force, and the variable or flag that it came from."""
-    variable, generic = otel.ENDPOINT.specific[signal].variable, otel.ENDPOINT.generic.variable
+    variable, generic = otel.ENDPOINT.specific[signal].variable, otel.ENDPOINT.variable
     specific = settings.text_of(variable)
     builtin = settings.text_of(settings.BUILTIN_ENDPOINT) if signal == TRACES else ""
     if builtin and specific == builtin:  # vLLM has overwritten the user's value with its flag.
@@ -118,8 +199,8 @@ def configured_endpoint(signal: str) -> tuple[str, str] | None:
 
 def _protocol_and_provider(signal: str, endpoint: Endpoint) -> tuple[str, str | None]:
     """A credential provider selects its transport. If both have one, the protocol decides."""
-    protocol = otel.PROTOCOL.get(signal)
-    for_grpc, for_http = otel.GRPC_PROVIDER.get(signal), otel.HTTP_PROVIDER.get(signal)
+    protocol = otel.PROTOCOL.of(signal).get()
+    for_grpc, for_http = otel.GRPC_PROVIDER.of(signal).get(), otel.HTTP_PROVIDER.of(signal).get()
     if endpoint.scheme in ("grpc", "grpcs", "unix") or (for_grpc and not for_http):
         protocol = otel.GRPC
     elif for_http and not for_grpc and protocol == otel.GRPC:
@@ -129,20 +210,30 @@ def _protocol_and_provider(signal: str, endpoint: Endpoint) -> tuple[str, str | 
 
 def _http_path(signal: str, path: str, source: str) -> str:
     bare, standard = path.rstrip("/"), f"/v1/{signal}"
-    if source == otel.ENDPOINT.generic.variable:
+    if source == otel.ENDPOINT.variable:
         return bare.removesuffix("/v1/traces") + standard
     return bare if bare.endswith(standard) else path or "/"
 
 
 def _headers(signal: str, endpoint: Endpoint) -> dict[str, str]:
-    headers, variable = otel.HEADERS.get(signal) or Headers(""), otel.HEADERS.variable(signal)
-    if headers.malformed:
-        guard.warn_once(
-            variable,
-            f"{variable}: entry {', '.join(map(str, headers.malformed))} is ignored: expected "
-            "name=value in ASCII, with commas between entries. It is not shown here.",
-        )
+    # An empty value, or one of "=" only, is a bare base64 token cut at its padding.
+    given = read_pairs(otel.HEADERS.of(signal).variable, r"(?a)[\w.-]+", r"\s*=*[!-<>-~][ -~]*\s*")
+    headers = {name.lower(): value.strip() for name, value in given.items()}
     if endpoint.userinfo:
         basic = b64encode(endpoint.userinfo.encode(errors="replace")).decode()
-        headers.values.setdefault("authorization", f"Basic {basic}")
-    return headers.values
+        headers.setdefault("authorization", f"Basic {basic}")
+    return headers
+
+
+def _rejected_in_json(body: bytes) -> tuple[int, str]:
+    fields: dict[str, Any] = json.loads(body)["partialSuccess"]
+    rejected = fields.get("rejectedSpans") or fields.get("rejectedDataPoints") or 0
+    return int(rejected), str(fields.get("errorMessage", ""))
+
+
+def _rejected_in_protobuf(body: bytes) -> tuple[int, str]:
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+    # The answer for metrics has the same layout.
+    partial = ExportTraceServiceResponse.FromString(body).partial_success
+    return partial.rejected_spans, partial.error_message

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp import resource
+from vllm_tracing.daemon.export.otlp.clients import Client
 from vllm_tracing.daemon.export.otlp.destinations import resolve
+from vllm_tracing.daemon.export.otlp.exporter import configured_clients
 from vllm_tracing.daemon.export.otlp.model import Span
-from vllm_tracing.daemon.export.otlp.routes import Route, configured_routes
 from vllm_tracing.schema import settings
 
 TEST_SPAN = "vllm_tracing.test"
@@ -18,7 +19,7 @@ TEST_SPAN = "vllm_tracing.test"
 
 def describe() -> list[tuple[str, str]]:
     """The destinations in force, as (label, text), without secrets."""
-    rows = [("service", resource.service_name())]
+    rows = [("service", resource.given_attributes()["service.name"])]
     for signal, exporters in otel.EXPORTERS.items():
         to = resolve(signal)
         if isinstance(to, str) or to.problem:
@@ -42,22 +43,25 @@ def new_test_span() -> Span:
 
 
 def send_test_span(
-    timeout: float, plugin_routes: Iterable[Route] = (), span: Span | None = None
+    timeout: float, plugins: Iterable[Client] = (), span: Span | None = None
 ) -> list[tuple[str, str | None]]:
     """Try each destination of traces once, all within `timeout`. Gives (target, error or None)."""
     deadline, sent = time.monotonic() + timeout, span or new_test_span()
-    routes = [*configured_routes(resource.detect(), {}), *plugin_routes]
-    errors: list[str | None] = [f"no answer within {timeout:g} s"] * len(routes)
+    clients, attributes = [*configured_clients({}), *plugins], resource.detect()
+    errors: list[str | None] = [f"no answer within {timeout:g} s"] * len(clients)
 
-    def attempt(index: int, route: Route) -> None:
+    def attempt(index: int, client: Client) -> None:
         with guard.guarded("test span"):
-            failure = route.client.send(route.encoder.batch([route.encoder.trace([sent])]))
+            encoder = client.encoder(attributes)
+            failure = client.send(encoder.batch([encoder.trace([sent])]))
             errors[index] = failure.cause if failure and failure.rejected != 0 else None
-            route.client.close()
+            client.close()
 
-    threads = [threading.Thread(target=attempt, args=job, daemon=True) for job in enumerate(routes)]
+    threads = [
+        threading.Thread(target=attempt, args=job, daemon=True) for job in enumerate(clients)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
-    return [(route.log.target, error) for route, error in zip(routes, errors, strict=True)]
+    return [(client.target, error) for client, error in zip(clients, errors, strict=True)]

@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 
 from vllm_tracing import __version__
-from vllm_tracing.daemon.export.otlp.encoding import AttributeEncoder, Cache, Encode, plain
-from vllm_tracing.daemon.export.otlp.model import Attributes, Event, Link, Span
-from vllm_tracing.daemon.export.otlp.resource import SCOPE_NAME
+from vllm_tracing.daemon.export.otlp.encoding import Cache, Encode, attribute_encoder, plain
+from vllm_tracing.daemon.export.otlp.model import SCOPE_NAME, Attributes, Event, Link, Span
 
 # Several times faster than repr().
 _number = msgspec.json.Encoder().encode
@@ -54,14 +53,19 @@ def _ids(of: Span | Link) -> bytes:
     return f'{{"traceId":"{trace_id}","spanId":"{span_id}"'.encode()
 
 
+_pairs, _names = attribute_encoder(_for_any, _for_floats), Cache(_string)
+
+
+def key_values(attributes: Attributes) -> msgspec.Raw:
+    return msgspec.Raw(b"[%b]" % _pairs(attributes)[1:])
+
+
 class JsonEncoder:
     def __init__(self, resource: Attributes) -> None:
-        self._pairs = AttributeEncoder(_for_any, _for_floats).encode
-        self._name = Cache(_string).__getitem__
         self._head = (
             b'{"resourceSpans":[{"resource":{"attributes":[%b]},'
             b'"scopeSpans":[{"scope":{"name":%b,"version":%b},"spans":['
-        ) % (self._pairs(resource)[1:], _string(SCOPE_NAME), _string(__version__))
+        ) % (_pairs(resource)[1:], _string(SCOPE_NAME), _string(__version__))
 
     def trace(self, spans: list[Span]) -> bytes:
         return b",".join(map(self._span, spans))
@@ -78,10 +82,10 @@ class JsonEncoder:
             parts += b',"traceState":', _string(span.trace_state)
         parts.append(
             b',"flags":%d,"name":%b,"kind":%d,"startTimeUnixNano":"%d","endTimeUnixNano":"%d"'
-            % (span.flags(), self._name(span.name), span.kind, span.start_ns, span.end_ns)
+            % (span.flags(), _names[span.name], span.kind, span.start_ns, span.end_ns)
         )
         if span.attributes:
-            parts.append(b',"attributes":[%b]' % self._pairs(span.attributes)[1:])
+            parts.append(b',"attributes":[%b]' % _pairs(span.attributes)[1:])
         if span.events:
             parts.append(b',"events":[%b]' % b",".join(map(self._event, span.events)))
         if span.links:
@@ -92,9 +96,9 @@ class JsonEncoder:
         return b"".join(parts)
 
     def _event(self, event: Event) -> bytes:
-        text = b'{"timeUnixNano":"%d","name":%b' % (event.time_ns, self._name(event.name))
+        text = b'{"timeUnixNano":"%d","name":%b' % (event.time_ns, _names[event.name])
         if event.attributes:
-            text += b',"attributes":[%b]' % self._pairs(event.attributes)[1:]
+            text += b',"attributes":[%b]' % _pairs(event.attributes)[1:]
         if event.dropped_attributes:
             text += b',"droppedAttributesCount":%d' % event.dropped_attributes
         return text + b"}"

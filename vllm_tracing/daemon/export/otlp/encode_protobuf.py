@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 from vllm_tracing import __version__
-from vllm_tracing.daemon.export.otlp.encoding import AttributeEncoder, Cache, Encode, plain, utf8
-from vllm_tracing.daemon.export.otlp.model import Attributes, Link, Span
-from vllm_tracing.daemon.export.otlp.resource import SCOPE_NAME
+from vllm_tracing.daemon.export.otlp.encoding import Cache, Encode, attribute_encoder, plain
+from vllm_tracing.daemon.export.otlp.model import SCOPE_NAME, Attributes, Link, Span
 
 _FIELD_1, _FIELD_2 = b"\x0a", b"\x12"  # Length-delimited, as all but the varints below are.
 _STRING, _BOOL, _INT, _DOUBLE, _ARRAY = b"\x0a", b"\x10", b"\x18", b"\x21", b"\x2a"
@@ -39,6 +38,10 @@ def _field(tag: bytes, body: bytes) -> bytes:
     return tag + (_SHORT[length] if length < 4096 else _varint(length)) + body
 
 
+def _text(tag: bytes, text: str) -> bytes:
+    return _field(tag, plain(text).encode())
+
+
 def _any_value(value: Any) -> bytes:
     kind = type(value := plain(value))
     if kind is str:
@@ -55,8 +58,8 @@ def _any_value(value: Any) -> bytes:
 def _attributes_under(tag: bytes) -> Encode:
     def for_any(key: str) -> Encode:
         # All that precedes a value depends only on its length.
-        name = _field(_FIELD_1, utf8(key))
-        heads = Cache[int](lambda size: _field(tag, name + _field(_FIELD_2, bytes(size)))[:-size])
+        name = _text(_FIELD_1, key)
+        heads = Cache(lambda size: _field(tag, name + _field(_FIELD_2, bytes(size)))[:-size])
 
         def encode(value: Any) -> bytes:
             body = _any_value(value)
@@ -68,7 +71,7 @@ def _attributes_under(tag: bytes) -> Encode:
         head = for_any(key)(0.0)[:-8]
         return partial(struct.Struct(f"<{len(head)}sd").pack, head)
 
-    return AttributeEncoder(for_any, for_floats).encode
+    return attribute_encoder(for_any, for_floats)
 
 
 def _ids(of: Span | Link) -> bytes:
@@ -79,30 +82,29 @@ def _ids(of: Span | Link) -> bytes:
     return bytes.fromhex(f"0a10{trace_id}1208{span_id}")
 
 
+_span_attributes, _event_attributes = map(_attributes_under, (_ATTRIBUTE, _EVENT_ATTRIBUTE))
+_span_names, _event_names = Cache(partial(_text, _NAME)), Cache(partial(_text, _FIELD_2))
+_SCOPE = _field(_FIELD_1, _text(_FIELD_1, SCOPE_NAME) + _text(_FIELD_2, __version__))
+
+
 class ProtobufEncoder:
     def __init__(self, resource: Attributes) -> None:
-        self._span_attributes = _attributes_under(_ATTRIBUTE)
-        self._event_attributes = _attributes_under(_EVENT_ATTRIBUTE)
-        self._span_name = Cache[str](lambda name: _field(_NAME, utf8(name))).__getitem__
-        self._event_name = Cache[str](lambda name: _field(_FIELD_2, utf8(name))).__getitem__
         self._resource = _field(_FIELD_1, _attributes_under(_FIELD_1)(resource))
-        scope = _field(_FIELD_1, utf8(SCOPE_NAME)) + _field(_FIELD_2, utf8(__version__))
-        self._scope = _field(_FIELD_1, scope)
 
     def trace(self, spans: list[Span]) -> bytes:
         return b"".join([self._span(span) for span in spans])
 
     def batch(self, traces: list[bytes]) -> bytes:
         """An `ExportTraceServiceRequest`."""
-        size = len(self._scope) + sum(map(len, traces))
+        size = len(_SCOPE) + sum(map(len, traces))
         head = self._resource + _FIELD_2 + _varint(size)
         # One join, as a batch is too large to copy for each message that holds it.
-        return b"".join([_FIELD_1, _varint(len(head) + size), head, self._scope, *traces])
+        return b"".join([_FIELD_1, _varint(len(head) + size), head, _SCOPE, *traces])
 
     def _span(self, span: Span) -> bytes:
         parts = [
             _ids(span),
-            self._span_name(span.name),
+            _span_names[span.name],
             _tagged_numbers(
                 0x30, span.kind, 0x39, span.start_ns, 0x41, span.end_ns, b"\x85\x01", span.flags()
             ),
@@ -110,13 +112,13 @@ class ProtobufEncoder:
         if span.parent_id:
             parts.append(_field(_PARENT, bytes.fromhex(span.parent_id)))
         if span.trace_state:
-            parts.append(_field(_TRACE_STATE, utf8(span.trace_state)))
+            parts.append(_text(_TRACE_STATE, span.trace_state))
         if span.attributes:
-            parts.append(self._span_attributes(span.attributes))
+            parts.append(_span_attributes(span.attributes))
         for event in span.events:
-            body = _event_time(event.time_ns) + self._event_name(event.name)
+            body = _event_time(event.time_ns) + _event_names[event.name]
             if event.attributes:
-                body += self._event_attributes(event.attributes)
+                body += _event_attributes(event.attributes)
             if event.dropped_attributes:
                 body += _EVENT_DROPPED_ATTRIBUTES + _varint(event.dropped_attributes)
             parts += _EVENT, _varint(len(body)), body

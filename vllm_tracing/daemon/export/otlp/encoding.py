@@ -5,38 +5,41 @@ from request to request, so these encoders keep the finished bytes and join them
 """
 
 import numbers
+import operator
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any, Protocol
 
-from vllm_tracing.daemon.export.otlp.model import Attributes
+from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 
-K = TypeVar("K")
 Encode = Callable[[Any], bytes]
 
 CACHE_ENTRIES = 512  # For each attribute.
-_MOST_KEYS = 1024
 _LONGEST_CACHED = 256
+_call = getattr(operator, "call", lambda function, value: function(value))  # New in Python 3.11.
 
 
-class Cache(dict[K, bytes]):
+class Encoder(Protocol):
+    def trace(self, spans: list[Span]) -> bytes:
+        """The bytes that wait in a queue."""
+
+    def batch(self, traces: list[bytes]) -> bytes:
+        """What the client sends."""
+
+
+class Cache(dict[Any, bytes]):
     """Encodes on a miss. Starts afresh when full, which costs less than tracking use."""
 
-    def __init__(self, encode: Callable[[K], bytes]) -> None:
+    def __init__(self, encode: Encode) -> None:
         self._encode = encode
 
-    def __missing__(self, key: K) -> bytes:
+    def __missing__(self, key: Any) -> bytes:
         encoded = self._encode(key)
         if len(encoded) <= _LONGEST_CACHED:
             if len(self) >= CACHE_ENTRIES:
                 self.clear()
             self[key] = encoded
         return encoded
-
-
-def utf8(text: str) -> bytes:
-    """A lone surrogate becomes "?": a receiver would refuse the whole batch over it."""
-    return text.encode("utf-8", "replace")
 
 
 def plain(value: Any) -> Any:
@@ -54,7 +57,8 @@ def plain(value: Any) -> Any:
         return float(value)
     if isinstance(value, (list, tuple)):
         return [plain(item) for item in value if item is not None]
-    return utf8(value if isinstance(value, str) else str(value)).decode()
+    # A lone surrogate becomes "?": a receiver would refuse the whole batch over it.
+    return (value if isinstance(value, str) else str(value)).encode(errors="replace").decode()
 
 
 def exportable(value: Any) -> Any:
@@ -66,43 +70,36 @@ def exportable(value: Any) -> Any:
     return value and plain(value)
 
 
-class AttributeEncoder:
+def attribute_encoder(
+    for_any: Callable[[str], Encode], for_floats: Callable[[str], Encode]
+) -> Callable[[Attributes], bytes]:
     """Attributes as a run of `KeyValue`s.
 
     A format gives two functions of a key: one makes the encoder of any value under that key, and
     one a faster encoder of floats, which hardly ever recur.
     """
 
-    def __init__(self, for_any: Callable[[str], Encode], for_floats: Callable[[str], Encode]):
-        self._for_any, self._for_floats = for_any, for_floats
-        # By key and then by type, as True == 1.
-        self._encoders: dict[str, dict[type, Encode]] = {}
+    @lru_cache(1024)
+    def for_pair(key: str, kind: type) -> Encode:
+        """Each type has its own cache, as True == 1."""
+        if kind is float:
+            return for_floats(key)
+        encode = for_any(key)
+        if kind is list:  # Most hold one word, such as a finish reason.
+            words = Cache(lambda word: encode([word]))
+            return lambda v: words[v[0]] if len(v) == 1 and type(v[0]) is str else encode(v)
+        if kind in (str, int, bool):
+            return Cache(encode).__getitem__
+        return lambda value: b"" if value is None else encode(value)
 
-    def encode(self, attributes: Attributes) -> bytes:
-        known, pairs = self._encoders, []
-        for key, value in attributes.items():
-            try:
-                pairs.append(known[key][type(value)](value))
-            except KeyError:
-                pairs.append(self._learn(key, type(value))(value))
-        return b"".join(pairs)
+    @lru_cache(512)
+    def for_shape(keys: tuple[str, ...], kinds: tuple[type, ...]) -> list[Encode]:
+        return list(map(for_pair, keys, kinds))
 
-    def _learn(self, key: str, kind: type) -> Encode:
-        if len(self._encoders) > _MOST_KEYS:
-            self._encoders.clear()
-        if key not in self._encoders:
-            encode = self._for_any(key)
-            one_word = Cache[str](lambda word: encode([word]))
-            self._encoders[key] = {
-                **{kind: Cache(encode).__getitem__ for kind in (str, int, bool)},
-                float: self._for_floats(key),
-                list: partial(_encode_list, encode, one_word),
-                type(None): lambda _: b"",
-                object: encode,
-            }
-        by_type = self._encoders[key]
-        return by_type.setdefault(kind, by_type[object])
+    def encode_all(attributes: Attributes) -> bytes:
+        # Spans have few shapes, so this runs no Python code for a float or a value seen before.
+        values = attributes.values()
+        encoders = for_shape(tuple(attributes), tuple(map(type, values)))
+        return b"".join(map(_call, encoders, values))
 
-
-def _encode_list(encode: Encode, one_word: Cache[str], value: list[Any]) -> bytes:
-    return one_word[value[0]] if len(value) == 1 and type(value[0]) is str else encode(value)
+    return encode_all

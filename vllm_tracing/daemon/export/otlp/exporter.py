@@ -1,21 +1,36 @@
-"""Hands finished traces to every destination, and holds the metrics. See `routes` for the list."""
+"""Hands finished traces to every destination, and holds the metrics."""
 
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.export.otlp import trace_file
+from vllm_tracing.daemon.export.otlp import otel_settings as otel
+from vllm_tracing.daemon.export.otlp.clients import Client, Console
+from vllm_tracing.daemon.export.otlp.destinations import Destination, resolve
 from vllm_tracing.daemon.export.otlp.encode_json import JsonLinesEncoder
 from vllm_tracing.daemon.export.otlp.limits import SpanLimits
 from vllm_tracing.daemon.export.otlp.metric_reporter import MetricReporter
 from vllm_tracing.daemon.export.otlp.model import Span
-from vllm_tracing.daemon.export.otlp.routes import FILE, configured_routes, file_route
 from vllm_tracing.daemon.export.otlp.sink import Sink
+from vllm_tracing.daemon.export.otlp.trace_file import FILE, TraceFile, claim, hold_open
 from vllm_tracing.daemon.export.plugins import Plugins
 from vllm_tracing.schema import names, settings
+
+# Enough to ride out a blip at exit, and few enough that a dead collector barely delays it.
+_ATTEMPTS_AT_EXIT = 4
+
+
+def configured_clients(headings: Mapping[str, bytes]) -> Iterator[Client]:
+    """Every destination of traces, but for plug-ins."""
+    if isinstance(to := resolve(otel.TRACES), Destination):
+        yield to
+    if path := settings.FILE.get():
+        yield TraceFile(path, headings)
+    if "console" in otel.TRACES_EXPORTER.get():
+        yield Console()
 
 
 class Exporter:
@@ -23,18 +38,17 @@ class Exporter:
 
     def __init__(self, plugins: Plugins | None = None) -> None:
         self._plugins = plugins = plugins or Plugins()
-        self.redact = plugins.redact
         self._reporter = MetricReporter(plugins.resource)
-        self.metrics = self._reporter.instruments
+        self.metrics, self.flush_metrics = self._reporter.instruments, self._reporter.flush
         for counter in (names.RECORDS_DROPPED, names.GUARD_FAILURES):
             self.metrics.add(counter, (), 0)
         self.metrics.add(names.SPANS_DROPPED, ("overload", "overload"), 0)
-        self._shed = 0
+        self._shed, self.redact = 0, plugins.redact
         self._limit, self._lines = SpanLimits().apply, JsonLinesEncoder(plugins.resource)
         self._headings: dict[str, bytes] = {}
-        routes = [*configured_routes(plugins.resource, self._headings), *plugins.routes()]
+        clients = *configured_clients(self._headings), *plugins.exporters
         # Both lists are replaced, never changed in place, as flushes read them from other threads.
-        self._sinks = [Sink(route, self.metrics) for route in routes]
+        self._sinks = [Sink(client, plugins.resource, self.metrics) for client in clients]
         self._replaced_sinks: list[Sink] = []
         self._first_file = self.file = settings.FILE.get()  # `file` is the one in force.
         self._has_left_first_file = False
@@ -65,7 +79,7 @@ class Exporter:
                 self._headings[repeat_as] = self._line(result)
         for sink in sinks:
             allowed = result if sink.name == FILE else [span.for_back_ends() for span in result]
-            sink.put([self._limit(span) for span in allowed], important)
+            sink.put(self._limit(allowed), important)
 
     def encode_line(self, spans: list[Span]) -> bytes:
         """One trace as a line of a trace file. Empty if the span processor failed on it."""
@@ -81,17 +95,18 @@ class Exporter:
         if path == self.file:
             return
         if path and path != self._first_file:
-            trace_file.claim(path)
+            claim(path)
         self.before_new_file()
         if self._first_file and not self._has_left_first_file:
-            trace_file.hold_open(self._first_file)
+            hold_open(self._first_file)
         self.file, self._has_left_first_file = path, True
         replaced = [sink for sink in self._sinks if sink.name == FILE]
         self._replaced_sinks = [s for s in self._replaced_sinks if not s.closed] + replaced
         sinks = [sink for sink in self._sinks if sink.name != FILE]
         if path:
-            route = file_route(path, self._plugins.resource, self._headings)
-            sinks.append(Sink(route, self.metrics))
+            sinks.append(
+                Sink(TraceFile(path, self._headings), self._plugins.resource, self.metrics)
+            )
         self._sinks = sinks
         for sink in replaced:
             threading.Thread(target=_deliver_and_close, args=[sink], daemon=True).start()
@@ -105,7 +120,7 @@ class Exporter:
         if not any(sink.half_full for sink in self._sinks):
             return True
         working = [sink for sink in self._sinks if sink.is_working()]
-        if own := [sink for sink in working if not sink.route.is_plugin]:
+        if own := [sink for sink in working if not sink.client.is_plugin]:
             return not any(sink.half_full for sink in own)
         return not working or not all(sink.half_full for sink in working)
 
@@ -124,16 +139,9 @@ class Exporter:
             f"so far. Sampling ({settings.SAMPLER.variable}) lowers its load.",
         )
 
-    def flush(self, timeout: float, *, retry: bool = False, closing: bool = False) -> bool:
+    def flush(self, timeout: float, *, retry: bool = False) -> bool:
         """Deliver the traces exported so far. Without `retry`, a failed attempt ends the wait."""
-        deadline, sinks = time.monotonic() + timeout, self._all_sinks()
-        waits = [s.start_flush(closing=closing, retry=retry) for s in sinks if not s.closed]
-        results = [wait(deadline) for wait in waits]
-        return all(results)
-
-    def flush_metrics(self, timeout: float) -> None:
-        """Export the metrics now, ahead of their interval."""
-        self._reporter.flush(timeout)
+        return _flush(self._all_sinks(), timeout, math.inf if retry else 1)
 
     def mark(self) -> Callable[[], bool]:
         """The result says whether the traces exported so far have all left the queues."""
@@ -147,7 +155,7 @@ class Exporter:
         `longest` seconds in all.
         """
         started, marks = time.monotonic(), {sink: sink.newest for sink in self._all_sinks()}
-        self.flush(timeout, closing=True)
+        _flush(list(marks), timeout, _ATTEMPTS_AT_EXIT)
         while time.monotonic() < started + longest and any(
             sink.holds(number) and sink.is_worth_waiting_for() for sink, number in marks.items()
         ):
@@ -175,9 +183,16 @@ class Exporter:
         return self._sinks + self._replaced_sinks
 
     def _line(self, spans: list[Span]) -> bytes:
-        return self._lines.batch([self._lines.trace(list(map(self._limit, spans)))])
+        return self._lines.batch([self._lines.trace(self._limit(spans))])
+
+
+def _flush(sinks: list[Sink], timeout: float, attempts: float) -> bool:
+    deadline = time.monotonic() + timeout
+    waits = [sink.start_flush(attempts) for sink in sinks if not sink.closed]
+    results = [wait(deadline) for wait in waits]
+    return all(results)
 
 
 def _deliver_and_close(sink: Sink) -> None:
-    sink.start_flush(closing=True, retry=False)(math.inf)
+    _flush([sink], math.inf, _ATTEMPTS_AT_EXIT)
     sink.close()

@@ -4,16 +4,16 @@ import threading
 import time
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Mapping
-from math import inf, isfinite
-
-from msgspec import Struct
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import inf
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.schema.names import Metric
 
 Labels = tuple[str | None, ...]
+Measurements = Iterable[tuple[Metric, Labels, float | None]]
 Exemplar = tuple[str, str, int]  # Trace id, span id, Unix nanoseconds.
 
 # The specification's default. Further label sets share one series, whose key is OVERFLOW.
@@ -23,28 +23,24 @@ OVERFLOW: Labels = ("otel.metric.overflow",) * 16
 _MILLISECOND = 1_000_000
 
 
-class Series(Struct):
+@dataclass(slots=True)
+class Series:
     """A counter or gauge uses `total` only."""
 
     buckets: list[int]
     total: float = 0
     lowest: float = inf
     highest: float = -inf
-    exemplars: dict[int, tuple[Exemplar, float]] = {}  # The newest in each bucket.
+    # The newest in each bucket.
+    exemplars: dict[int, tuple[Exemplar, float]] = field(default_factory=dict)
     is_new: bool = True  # To the back end.
-
-    def absorb(self, newer: "Series") -> None:
-        self.total += newer.total
-        self.buckets = [old + new for old, new in zip(self.buckets, newer.buckets, strict=True)]
-        self.lowest, self.highest = min(self.lowest, newer.lowest), max(self.highest, newer.highest)
-        self.exemplars |= newer.exemplars
 
 
 Tables = defaultdict[Metric, dict[Labels, Series]]
 
 
-def _begin(table: dict[Labels, Series], metric: Metric, labels: Labels) -> Series:
-    empty = Series([0] * (len(metric.bounds) + 1))
+def _begin(tables: Tables, metric: Metric, labels: Labels) -> Series:
+    table, empty = tables[metric], Series([0] * (len(metric.bounds) + 1))
     return table.setdefault(labels if len(table) < MAX_SERIES else OVERFLOW, empty)
 
 
@@ -53,55 +49,37 @@ class Instruments:
 
     def __init__(self, *, enabled: bool) -> None:
         self.enabled, self._exemplars = enabled, otel.EXEMPLAR_FILTER.get() != "always_off"
-        self._lock = threading.Lock()
-        self._tables = Tables(dict)
+        self._lock, self._tables = threading.Lock(), Tables(dict)
+        # Series with one of these labels and values end after their next export.
         self.retired: deque[tuple[str, str]] = deque(maxlen=MAX_SERIES)
 
     def add(self, metric: Metric, labels: Labels, value: float | None) -> None:
-        # None is unknown. One NaN or negative value would spoil the series for good.
-        if self.enabled and value is not None and 0 <= value < inf:
-            with self._lock:
-                table = self._tables[metric]
-                (table.get(labels) or _begin(table, metric, labels)).total += value
+        self.add_all([(metric, labels, value)])
 
-    def add_each(
-        self, metric: Metric, labels: Labels, values: Mapping[str, float], scale: float = 1
-    ) -> None:
-        """Each key is the last label of a series."""
+    def add_all(self, measurements: Measurements, exemplar: Exemplar | None = None) -> None:
+        """To counters and histograms."""
         with self._lock:
-            table = self._tables[metric]
-            for last, value in values.items() if self.enabled else ():
-                if 0 <= value < inf:
-                    each = labels + (last,)
-                    (table.get(each) or _begin(table, metric, each)).total += value / scale
+            tables = self._tables
+            for metric, labels, value in measurements if self.enabled else ():
+                # None is unknown. One NaN or negative value would spoil the series for good.
+                if value is None or not 0 <= value < inf:
+                    continue
+                series = tables[metric].get(labels) or _begin(tables, metric, labels)
+                series.total += value
+                if metric.bounds:
+                    series.buckets[bucket := bisect_left(metric.bounds, value)] += 1
+                    if value < series.lowest:
+                        series.lowest = value
+                    if value > series.highest:
+                        series.highest = value
+                    if exemplar and self._exemplars:
+                        series.exemplars[bucket] = exemplar, value
 
     def set(self, metric: Metric, labels: Labels, value: float) -> None:
-        if self.enabled and isfinite(value):
-            with self._lock:
-                table = self._tables[metric]
-                (table.get(labels) or _begin(table, metric, labels)).total = value
-
-    def record(
-        self, metric: Metric, labels: Labels, value: float | None, exemplar: Exemplar | None = None
-    ) -> None:
-        if value is None or not (self.enabled and 0 <= value < inf):
-            return
-        bucket = bisect_left(metric.bounds, value)
         with self._lock:
-            table = self._tables[metric]
-            series = table.get(labels) or _begin(table, metric, labels)
-            series.total += value
-            series.buckets[bucket] += 1
-            if value < series.lowest:
-                series.lowest = value
-            if value > series.highest:
-                series.highest = value
-            if exemplar and self._exemplars:
-                series.exemplars[bucket] = exemplar, value
-
-    def retire(self, label: str, value: str) -> None:
-        """End the series with this label after their next export, which frees their places."""
-        self.retired.append((label, value))
+            if self.enabled and 0 <= value < inf:
+                tables = self._tables
+                (tables[metric].get(labels) or _begin(tables, metric, labels)).total = value
 
     def take(self) -> Tables:
         with self._lock:
@@ -124,12 +102,12 @@ class Totals:
         while instruments.retired:
             self._retired.add(instruments.retired.popleft())
         for metric, taken in instruments.take().items():
-            for labels, newer in taken.items():
-                table = self.tables[metric]
-                series = table.get(labels) or _begin(table, metric, labels)
-                series.absorb(newer)
-                if metric.kind == "gauge":
-                    series.total = newer.total
+            for labels, new in taken.items():
+                old = self.tables[metric].get(labels) or _begin(self.tables, metric, labels)
+                old.total = new.total if metric.is_gauge else old.total + new.total
+                old.buckets = list(map(sum, zip(old.buckets, new.buckets, strict=True)))
+                old.lowest, old.highest = min(old.lowest, new.lowest), max(old.highest, new.highest)
+                old.exemplars |= new.exemplars
             if OVERFLOW in self.tables.get(metric, ()):
                 message = f"{metric.name} has {MAX_SERIES} series; further ones share one."
                 guard.warn_once(metric.name, message)
@@ -140,7 +118,7 @@ class Totals:
         if self.is_delta:
             self.start_ns = self.end_ns
         for metric, table in list(self.tables.items()):
-            if self.is_delta and metric.kind != "gauge":
+            if self.is_delta and not metric.is_gauge:
                 del self.tables[metric]
             for labels, series in list(table.items()):
                 series.is_new, series.exemplars = False, {}

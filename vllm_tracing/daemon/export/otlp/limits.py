@@ -23,17 +23,19 @@ class SpanLimits:
         self._event_attributes = _either(otel.EVENT_ATTRIBUTE_COUNT.get(), count)
         self._events, self._links = otel.EVENT_COUNT.get(), otel.LINK_COUNT.get()
 
-    def apply(self, span: Span) -> Span:
-        for event in span.events:
-            if len(event.attributes) > self._event_attributes:
-                return self._cut(span)
-        fits = (
-            self._span_length is None
-            and len(span.attributes) <= self._span_attributes
-            and len(span.events) <= self._events
-            and len(span.links) <= self._links
-        )
-        return span if fits else self._cut(span)
+    def apply(self, spans: list[Span]) -> list[Span]:
+        for span in spans:
+            fits = (
+                self._span_length is None
+                and len(span.attributes) <= self._span_attributes
+                and len(span.events) <= self._events
+                and len(span.links) <= self._links
+            )
+            for event in span.events:
+                fits = fits and len(event.attributes) <= self._event_attributes
+            if not fits:
+                return list(map(self._cut, spans))
+        return spans
 
     def _cut(self, span: Span) -> Span:
         events = []

@@ -1,18 +1,26 @@
 """Exports the instruments at each interval, and once more at the end."""
 
-import contextlib
+import json
 import queue
 import threading
 import time
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
-from vllm_tracing import guard
+import msgspec
+
+from vllm_tracing import __version__, guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.clients import Console, SendFailure, backoff
 from vllm_tracing.daemon.export.otlp.destinations import Destination, resolve
-from vllm_tracing.daemon.export.otlp.instruments import Instruments, Totals
-from vllm_tracing.daemon.export.otlp.model import Attributes
-from vllm_tracing.daemon.export.otlp.otlp_client import OtlpClient
+from vllm_tracing.daemon.export.otlp.encode_json import key_values
+from vllm_tracing.daemon.export.otlp.instruments import OVERFLOW, Instruments, Series, Totals
+from vllm_tracing.daemon.export.otlp.model import SCOPE_NAME, Attributes
+from vllm_tracing.schema.names import Metric
 
+_DELTA, _CUMULATIVE = 1, 2
 # Seconds between warnings, and between tries of a back end that takes no metrics.
 _RARELY = 600.0
 
@@ -25,7 +33,7 @@ class MetricReporter:
 
     def __init__(self, resource: Attributes) -> None:
         to = resolve(otel.METRICS)
-        self._client = OtlpClient(to) if isinstance(to, Destination) and not to.problem else None
+        self._client = to if isinstance(to, Destination) and not to.problem else None
         self._console = "console" in otel.METRICS_EXPORTER.get()
         self.instruments = Instruments(enabled=bool(self._client or self._console))
         self._resource, self._totals = resource, Totals()
@@ -50,7 +58,7 @@ class MetricReporter:
         failures, delay, last = 0, self._interval, False
         while not last:
             done = failure = None
-            with contextlib.suppress(queue.Empty):
+            with suppress(queue.Empty):
                 done = self._orders.get(timeout=delay)
                 last = done is None
             with guard.guarded("metric export"):
@@ -67,20 +75,15 @@ class MetricReporter:
             self._client.close()
 
     def _export(self) -> SendFailure | None:
-        from vllm_tracing.daemon.export.otlp import encode_metrics
-
-        request, failure = encode_metrics.build(self._resource, self._totals), None
+        request, failure = _request(self._resource, self._totals), None
         if self._console and not self._printing.is_alive():
             # On a thread of its own, so that a full pipe does not stop the export over OTLP.
-            text = encode_metrics.to_json(request)
-            self._printing = threading.Thread(target=Console().send, args=(text,), daemon=True)
+            self._printing = threading.Thread(target=Console().send, args=[request], daemon=True)
             self._printing.start()
             self._printing.join(0.2)
-        if client := self._client:
-            as_json = client.destination.protocol == otel.HTTP_JSON
-            payload = encode_metrics.to_json(request) if as_json else request.SerializeToString()
-            if failure := client.send(payload):
-                self._report(failure, client.destination.target)
+        if to := self._client:
+            if failure := to.send(request if to.protocol == otel.HTTP_JSON else _protobuf(request)):
+                self._report(failure, to.target)
         if failure is None or failure.rejected is not None:
             self._totals.mark_delivered()
         return failure
@@ -97,3 +100,68 @@ class MetricReporter:
         else:
             message = f"Cannot send metrics to {target}: {failure.cause}."
             guard.warn(f"{target} metrics", message, every=_RARELY)
+
+
+def _request(resource: Attributes, totals: Totals) -> bytes:
+    """An `ExportMetricsServiceRequest`, as a line of OTLP JSON."""
+    metrics = []
+    for metric in totals.tables:
+        data: dict[str, Any] = {"dataPoints": list(_points(metric, totals))}
+        if metric.kind != "gauge":
+            data["aggregationTemporality"] = _DELTA if totals.is_delta else _CUMULATIVE
+        kind = (
+            {"sum": data | {"isMonotonic": True}}
+            if metric.kind == "counter"
+            else {metric.kind: data}
+        )
+        metrics.append(
+            {"name": metric.name, "description": metric.meaning, "unit": metric.unit, **kind}
+        )
+    scope = {"scope": {"name": SCOPE_NAME, "version": __version__}, "metrics": metrics}
+    group = {"resource": {"attributes": key_values(resource)}, "scopeMetrics": [scope]}
+    return msgspec.json.encode({"resourceMetrics": [group]}) + b"\n"
+
+
+def _points(metric: Metric, totals: Totals) -> Iterator[dict[str, Any]]:
+    for labels, series in totals.tables[metric].items():
+        named: Attributes = dict(zip(metric.labels, labels, strict=False))
+        pairs = key_values({"otel.metric.overflow": True} if labels == OVERFLOW else named)
+        point = {"attributes": pairs, "startTimeUnixNano": str(totals.start_ns)}
+        # Prometheus' rate() cannot see the value that a series is born with, which would hide the
+        # first error of each kind. So a new series begins with a zero.
+        if series.is_new and not (metric.is_gauge or totals.is_delta):
+            zero = Series([0] * len(series.buckets))
+            yield {**point, "timeUnixNano": str(totals.delivered_ns), **_value(metric, zero)}
+        yield {**point, "timeUnixNano": str(totals.end_ns), **_value(metric, series)}
+
+
+def _value(metric: Metric, series: Series) -> dict[str, Any]:
+    if not metric.bounds:
+        # By unit and not by value, so that a series never changes its type.
+        if metric.unit.startswith("{"):
+            return {"asInt": str(min(round(series.total), 2**63 - 1))}
+        return {"asDouble": float(series.total)}
+    return {
+        "count": str(sum(series.buckets)),
+        "sum": series.total,
+        "explicitBounds": metric.bounds,
+        "bucketCounts": list(map(str, series.buckets)),
+        **({"min": series.lowest, "max": series.highest} if any(series.buckets) else {}),
+        "exemplars": [
+            {"traceId": trace_id, "spanId": span_id, "timeUnixNano": str(at_ns), "asDouble": value}
+            for (trace_id, span_id, at_ns), value in series.exemplars.values()
+        ],
+    }
+
+
+def _protobuf(request: bytes) -> bytes:
+    """Through the official classes: this runs too rarely for speed to matter."""
+    from google.protobuf.json_format import ParseDict
+    from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as service
+
+    def ids_to_base64(fields: dict[str, Any]) -> dict[str, Any]:
+        ids = fields.keys() & {"traceId", "spanId"}  # OTLP's JSON has them in hex.
+        return fields | {key: b64encode(bytes.fromhex(fields[key])).decode() for key in ids}
+
+    fields = json.loads(request, object_hook=ids_to_base64)
+    return bytes(ParseDict(fields, service.ExportMetricsServiceRequest()).SerializeToString())

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 else:  # The recorder must give back whatever it was given.
     Attributes = dict[str, Any]
 
+SCOPE_NAME = "vllm_tracing"
 # OTLP's numbers.
 KIND_INTERNAL = 1
 KIND_SERVER = 2

@@ -11,14 +11,7 @@ from google.rpc import error_details_pb2, status_pb2
 from vllm_tracing import __version__
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.clients import SendFailure
-from vllm_tracing.daemon.export.otlp.destinations import Destination
-from vllm_tracing.daemon.export.otlp.otlp_client import (
-    NO_TLS,
-    UnusableSetting,
-    partial_success,
-    provided,
-    tls_context,
-)
+from vllm_tracing.daemon.export.otlp.destinations import NO_TLS, Destination, UnusableSetting
 
 # gRPC would write a line of its own to the server's log for every failed handshake.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -30,20 +23,13 @@ _METHODS = {
     otel.METRICS: "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
 }
 # From the OTLP specification. RESOURCE_EXHAUSTED joins them if it comes with a RetryInfo.
-_RETRYABLE = {
-    "CANCELLED",
-    "DEADLINE_EXCEEDED",
-    "ABORTED",
-    "OUT_OF_RANGE",
-    "UNAVAILABLE",
-    "DATA_LOSS",
-}
+_RETRYABLE = "CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"
 _HTTP_PORT = "If this is an OTLP/HTTP port, set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"
 
 
 class GrpcConnection:
     def __init__(self, destination: Destination) -> None:
-        self._destination, endpoint = destination, destination.endpoint
+        self._to, endpoint = destination, destination.endpoint
         options = [
             ("grpc.primary_user_agent", f"vllm-tracing/{__version__}"),
             # A shared subchannel would carry its backoff over to the next connection.
@@ -56,65 +42,59 @@ class GrpcConnection:
         if endpoint.scheme == "unix":
             target = f"unix://{endpoint.path}"
             options.append(("grpc.default_authority", "localhost"))
+        compression = grpc.Compression.Gzip if destination.gzip else None
         if destination.tls:
-            self._channel = grpc.secure_channel(target, _credentials(destination), options)
+            channel = grpc.secure_channel(target, _credentials(destination), options, compression)
         else:
-            self._channel = grpc.insecure_channel(target, options)
-        self._export = self._channel.unary_unary(_METHODS[destination.signal])
+            channel = grpc.insecure_channel(target, options, compression)
+        self._export, self.close = channel.unary_unary(_METHODS[destination.signal]), channel.close
         self._metadata = [
             (name, value.encode() if name.endswith("-bin") else value)
             for name, value in destination.headers.items()
         ]
 
     def send(self, payload: bytes) -> SendFailure | None:
-        destination = self._destination
-        compression = grpc.Compression.Gzip if destination.gzip else None
         try:
-            answer = self._export(
-                payload, destination.timeout, self._metadata, compression=compression
-            )
+            answer = self._export(payload, self._to.timeout, self._metadata)
         except grpc.RpcError as error:
             return self._failure(error)
-        return partial_success(destination, answer, as_json=False)
-
-    def close(self) -> None:
-        self._channel.close()
+        return self._to.partial_success(answer, as_json=False)
 
     def _failure(self, error: Any) -> SendFailure:
         code, details = error.code().name, error.details() or ""
         hint = self._hint(code, details.lower())
-        cause = self._destination.explain(f"gRPC {code}", details, hint)
+        cause = self._to.explain(f"gRPC {code}", details, hint)
         delay = _retry_delay(error)
         retry = code in _RETRYABLE or (code == "RESOURCE_EXHAUSTED" and delay is not None)
         return SendFailure(cause, retry, delay or 0, unsupported=code == "UNIMPLEMENTED")
 
     def _hint(self, code: str, details: str) -> str:
-        signal = self._destination.signal
+        signal = self._to.signal
         if code == "DEADLINE_EXCEEDED":
-            return f"No answer within {self._destination.timeout:.3g} s"
+            return f"No answer within {self._to.timeout:.3g} s"
         if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
-            return f"Check {otel.HEADERS.variable(signal)}"
+            return f"Check {otel.HEADERS.of(signal).variable}"
         if code == "UNIMPLEMENTED":
             return f"This address does not take OTLP {signal} over gRPC. {_HTTP_PORT}"
         if "verif" in details:
-            return f"The certificate is not trusted: check {otel.CERTIFICATE.variable(signal)}"
+            return f"The certificate is not trusted: check {otel.CERTIFICATE.of(signal).variable}"
         if "wrong_version_number" in details:
             return NO_TLS
         if any(sign in details for sign in ("http/1", "http1", "alpn", "parsing http/2")):
             return _HTTP_PORT
         closed = ("socket closed", "reset by peer", "end of tcp", "broken pipe", "settings frame")
         if "failed to connect" in details and any(sign in details for sign in closed):
-            needs = "a client certificate" if self._destination.tls else "TLS (https://)"
+            needs = "a client certificate" if self._to.tls else "TLS (https://)"
             return f"The server may need {needs}. {_HTTP_PORT}"
         return ""
 
 
 def _credentials(destination: Destination) -> Any:
     if destination.provider:
-        return provided(destination.provider, "ChannelCredentials")
-    tls_context(signal := destination.signal)
-    certificate = otel.CLIENT_CERTIFICATE.get(signal)
-    paths = otel.CERTIFICATE.get(signal), otel.CLIENT_KEY.get(signal) or certificate, certificate
+        return destination.provided("ChannelCredentials")
+    destination.tls_context()
+    trusted, key, certificate = (setting.get() for setting in destination.tls_files)
+    paths = trusted, key or certificate, certificate
     try:
         return grpc.ssl_channel_credentials(*(path and Path(path).read_bytes() for path in paths))
     except OSError as error:

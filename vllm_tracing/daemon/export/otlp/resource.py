@@ -3,20 +3,18 @@
 import os
 import socket
 import uuid
-from urllib.parse import unquote
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
+from vllm_tracing.daemon.export.otlp.addresses import read_pairs
 from vllm_tracing.daemon.export.otlp.model import Attributes
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.coverage import FORMAT, FORMAT_ATTRIBUTE
 from vllm_tracing.schema.slo import SLO_ATTRIBUTE
 
-SCOPE_NAME = "vllm_tracing"
-
 
 def detect() -> Attributes:
-    given = _given()
+    given = given_attributes()
     # These two are hidden from the SDK while it detects the rest. It would keep stray quotes in
     # them, and its warning about a malformed entry would print the entry, which may be a secret.
     variables = (otel.SERVICE_NAME.variable, otel.RESOURCE_ATTRIBUTES.variable)
@@ -49,20 +47,8 @@ def _describing_the_server(found: Attributes) -> Attributes:
     return result
 
 
-def service_name() -> str:
-    return _given()["service.name"]
-
-
-def _given() -> dict[str, str]:
-    given, variable = {}, otel.RESOURCE_ATTRIBUTES.variable
-    for position, entry in enumerate((otel.RESOURCE_ATTRIBUTES.get() or "").split(","), start=1):
-        key, equals, value = (part.strip(" \t\r\n'\"") for part in entry.partition("="))
-        if key and equals:
-            given[unquote(key)] = unquote(value)
-        elif key or equals:
-            guard.warn_once(
-                variable, f"{variable}: entry {position} is ignored: expected key=value."
-            )
+def given_attributes() -> dict[str, str]:
+    given = read_pairs(otel.RESOURCE_ATTRIBUTES.variable, "(?s).+", "(?s).*")
     if settings.text_of(otel.SERVICE_NAME.variable) or not given.get("service.name"):
         given["service.name"] = otel.SERVICE_NAME.get()
     return given

@@ -7,16 +7,17 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.export.otlp import destinations, resource
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
+from vllm_tracing.daemon.export.otlp import resource
 from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 from vllm_tracing.schema import settings
 
 if TYPE_CHECKING:
-    from vllm_tracing.daemon.export.otlp.routes import Route
-    from vllm_tracing.daemon.export.plugins.exporter import ExporterPlugin
-    from vllm_tracing.daemon.export.plugins.processor import ProcessorPlugin
-    from vllm_tracing.daemon.export.plugins.sampler import SamplerPlugin
+    from vllm_tracing.daemon.export.plugins.kinds import (
+        ExporterPlugin,
+        ProcessorPlugin,
+        SamplerPlugin,
+    )
 
 
 class Plugins:
@@ -32,25 +33,20 @@ class Plugins:
                     f"{otel.TRACES_EXPORTER.variable}, the sampler in {settings.SAMPLER.variable} "
                     f"and the span processor in {settings.SPAN_PROCESSOR.variable}.",
                 )
-        self._exporters: list[ExporterPlugin] = []
+        self.exporters: list[ExporterPlugin] = []
         self.sampler: SamplerPlugin | None = None
         self.processor: ProcessorPlugin | None = None
-        for name in destinations.plugin_exporters():
-            from vllm_tracing.daemon.export.plugins import exporter
+        sampler, processors = settings.SAMPLER.get(), settings.SPAN_PROCESSOR.get()
+        has_sampler = sampler not in settings.STANDARD_SAMPLERS
+        if (exporters := otel.plugin_exporters()) or has_sampler or processors:
+            from vllm_tracing.daemon.export.plugins import kinds
 
-            self._exporters.append(exporter.ExporterPlugin(name, self.resource))
-        if (name := settings.SAMPLER.get()) not in settings.STANDARD_SAMPLERS:
-            from vllm_tracing.daemon.export.plugins import sampler
-
-            self.sampler = sampler.SamplerPlugin(name)
-        if names := settings.SPAN_PROCESSOR.get():
-            from vllm_tracing.daemon.export.plugins import processor
-
-            self.processor = processor.ProcessorPlugin(names, self.resource)
-        self._all = [each for each in (*self._exporters, self.sampler, self.processor) if each]
-
-    def routes(self) -> list["Route"]:
-        return [exporter.route for exporter in self._exporters]
+            self.exporters = [kinds.ExporterPlugin(name, self.resource) for name in exporters]
+            self.sampler = kinds.SamplerPlugin(sampler) if has_sampler else None
+            self.processor = (
+                kinds.ProcessorPlugin(processors, self.resource) if processors else None
+            )
+        self._all = [each for each in (*self.exporters, self.sampler, self.processor) if each]
 
     def wait_until_loaded(self) -> None:
         for plugin in self._all:
@@ -58,8 +54,6 @@ class Plugins:
 
     def process(self, spans: list[Span]) -> list[Span] | None:
         """The spans as every destination is to see them, or None if the processor failed."""
-        if self.sampler:
-            spans = self.sampler.annotate(spans)
         return self.processor.process(spans) if self.processor else spans
 
     def redact(self, texts: Attributes) -> Attributes:
@@ -67,8 +61,8 @@ class Plugins:
         return self.processor.redact(texts) if self.processor else texts
 
     def health(self) -> list[dict[str, Any]]:
-        return [plugin.health() for plugin in self._all]
+        return [plugin.status() for plugin in self._all]
 
     def shutdown(self, timeout: float) -> None:
         """Let each plug-in send what it has buffered. One that hangs is left behind."""
-        futures.wait([plugin.start_shutdown() for plugin in self._all], max(timeout, 0))
+        futures.wait([plugin.stopping for plugin in self._all], max(timeout, 0))

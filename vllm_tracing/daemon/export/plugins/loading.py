@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from vllm_tracing import guard
@@ -63,23 +63,18 @@ def describe(error: BaseException) -> str:
 
 
 class Plugin:
-    """`fallback` says what happens in its place, as a sentence without its full stop."""
+    """`load` imports and constructs the third party's object, on the plug-in's thread."""
 
-    def __init__(self, kind: str, name: str, fallback: str) -> None:
-        self.kind, self.name, self.fallback = kind, name, fallback
-        self.failures = 0
-        self.last_error: str | None = None
+    kind: str
+    fallback: str  # What happens in its place, as a sentence without its full stop.
+
+    def __init__(self, name: str, load: Callable[[], Any]) -> None:
+        self.name, self._failures = name, 0
+        self._last_error: str | None = None
         # The standard executor would not let the process exit while a plug-in hangs.
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._loading = self._submit(self._load)
-        self._latest: futures.Future[Any] = self._loading
-        self._shutdown: futures.Future[None] | None = None
-        self._shutdown_lock = threading.Lock()
-        threading.Thread(target=self._run, name=f"vllm-tracing-{kind}", daemon=True).start()
-
-    def create(self) -> Any:
-        """Import and construct the third party's object. Runs on the plug-in's thread."""
-        raise NotImplementedError
+        self._loading = self._latest = self._submit(partial(self._load, load))
+        threading.Thread(target=self._run, name=f"vllm-tracing-{self.kind}", daemon=True).start()
 
     def stop(self, loaded: Any) -> None:
         loaded.shutdown()
@@ -94,37 +89,28 @@ class Plugin:
             raise PluginError("it is still loading" if loading else "an earlier call still hangs")
         if error := self._loading.exception():
             raise PluginError(str(error))  # The same one would grow a traceback at each call.
-        job = self._submit(partial(function, self._loading.result()))
-        self._latest = job
+        self._latest = job = self._submit(partial(function, self._loading.result()))
         try:
             return job.result(timeout)
         except futures.TimeoutError:
             raise PluginError(f"it did not return within {timeout:g} s") from None
 
-    def failed(self, cause: str, *, log: bool = True) -> None:
-        self.failures += 1
-        self.last_error = cause
+    def failed(self, error: BaseException, *, log: bool = True) -> None:
+        self._failures, self._last_error = self._failures + 1, describe(error)
         if log:
-            message = f"The {self.kind} {self.name} failed: {cause}. {self.fallback}."
+            message = f"The {self.kind} {self.name} failed: {self._last_error}. {self.fallback}."
             guard.warn(f"{self.kind} {self.name}", message)
 
-    def health(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "name": self.name,
-            "failures": self.failures,
-            "last_error": self.last_error,
-            "fallback": self.fallback,
-        }
+    def status(self) -> dict[str, Any]:
+        about = {"kind": self.kind, "name": self.name, "fallback": self.fallback}
+        return {**about, "failures": self._failures, "last_error": self._last_error}
 
-    def start_shutdown(self) -> futures.Future[None]:
-        """Safe to repeat, from any thread. A failure goes unreported: a sampler has no method."""
-        with self._shutdown_lock:
-            if self._shutdown is None:
-                stopping = self._submit(lambda: self.stop(self._loading.result()))
-                self._shutdown = self._latest = stopping
-                self._jobs.put(None)
-            return self._shutdown
+    @cached_property
+    def stopping(self) -> futures.Future[None]:
+        """Begins the shutdown. A failure goes unreported: a sampler has no method for it."""
+        self._latest = job = self._submit(lambda: self.stop(self._loading.result()))
+        self._jobs.put(None)
+        return job
 
     def _submit(self, function: Callable[[], T]) -> futures.Future[T]:
         future: futures.Future[T] = futures.Future()
@@ -138,11 +124,11 @@ class Plugin:
         self._jobs.put(job)
         return future
 
-    def _load(self) -> Any:
+    def _load(self, load: Callable[[], Any]) -> Any:
         try:
-            return self.create()
+            return load()
         except BaseException as error:
-            self.failed(describe(error))
+            self.failed(error)
             raise
 
     def _run(self) -> None:

@@ -11,16 +11,9 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from vllm_tracing import __version__
+from vllm_tracing.daemon.export.otlp import model
 from vllm_tracing.daemon.export.otlp.encoding import plain
-from vllm_tracing.daemon.export.otlp.model import (
-    RANDOM_FLAG,
-    Attributes,
-    Dropped,
-    Event,
-    Link,
-    Span,
-)
-from vllm_tracing.daemon.export.otlp.resource import SCOPE_NAME
+from vllm_tracing.daemon.export.otlp.model import Attributes, Dropped, Event, Link, Span
 
 # Ours apply after the processor, and before an exporter.
 _NO_LIMITS = sdk.SpanLimits(*[sdk.SpanLimits.UNSET] * 8)
@@ -50,7 +43,7 @@ def _span_context(
         int(span.trace_id, 16),
         int(span_id, 16),
         is_remote,
-        trace.TraceFlags(trace.TraceFlags.SAMPLED * sampled | RANDOM_FLAG * span.random_trace_id),
+        trace.TraceFlags(sampled | model.RANDOM_FLAG * span.random_trace_id),
         trace.TraceState.from_header([span.trace_state]) if span.trace_state else None,
     )
 
@@ -84,7 +77,7 @@ class SdkSpan(sdk.Span):
 class Converter:
     def __init__(self, resource: Attributes) -> None:
         self._resource = Resource(known(resource))
-        self._scope = InstrumentationScope(SCOPE_NAME, __version__)
+        self._scope = InstrumentationScope(model.SCOPE_NAME, __version__)
 
     def editable(self, span: Span, *, sampled: bool = True) -> SdkSpan:
         """Started, and with all that the finished span holds."""
