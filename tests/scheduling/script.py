@@ -48,13 +48,17 @@ class Engine:
             self._engine.step()
 
     def finish(self):
+        """Returns the tokens of the last answer."""
+        answer = None
         while self._engine.has_unfinished_requests():
-            self.step()
+            for output in self._engine.step():
+                answer = output.outputs[0].token_ids
         self.step(3)  # Lets the batches that are under way end.
+        return answer
 
     def run(self, *args, **options):
         self.add(*args, **options)
-        self.finish()
+        return self.finish()
 
     def abort(self, names):
         self._engine.abort_request(names)
@@ -174,6 +178,11 @@ def prefix_cache():
     engine.run("filler-2", shared, 1)
     assert engine.scheduler.reset_prefix_cache()
     engine.run("cache-reset", shared, 2)
+    question = prompt(100)
+    chat = [*question, *engine.run("first-turn", question, 200), *prompt(20)]
+    for number in range(2):
+        engine.run(f"filler-between-turns-{number}", 3000, 1)
+    engine.run("second-turn", chat, 2)
 
     engine = Engine(
         max_num_batched_tokens=1024, long_prefill_token_threshold=512, async_scheduling=False

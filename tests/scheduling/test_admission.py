@@ -54,9 +54,10 @@ def test_whoever_holds_the_blocks_is_the_culprit_though_it_does_not_run(run, vic
     assert words in attributes["vllm.cause.text"]
 
 
-def test_a_load_is_told_what_it_cost_the_queue(run):
-    waited = causes(run.by_name["behind-the-load"].request)["queue_kv_cache"]
-    assert run.by_name["large-load"].attributes["vllm.delayed_others.time"] > 0.8 * waited
+@pytest.mark.parametrize(("victim", "holder"), [("the-load", "large-load"), ("the-kept", "kept")])
+def test_a_holder_that_does_not_run_is_told_what_it_cost_the_queue(run, victim, holder):
+    waited = causes(run.by_name[f"behind-{victim}"].request)["queue_kv_cache"]
+    assert run.by_name[holder].attributes["vllm.delayed_others.time"] > 0.8 * waited
 
 
 @pytest.mark.parametrize("name", ["sync-load-failed", "async-load-failed"])

@@ -32,6 +32,12 @@ def test_a_prefix_that_was_here_before(run, reason):
     assert 0 <= computed(run, name) - trace.core.attributes[TOKENS] < 256
 
 
+def test_a_chats_earlier_answer_was_here_before_too(run):
+    attributes = run.by_name["second-turn"].check().core.attributes
+    assert run.device.turns("second-turn")[0].computed == 0
+    assert (attributes[REASON], attributes[TOKENS]) == ("evicted", 256)
+
+
 def test_a_request_that_may_not_read_the_cache_loses_nothing(run):
     trace = run.by_name["cache-skipped"]
     assert "cache_miss" not in causes(trace.request)

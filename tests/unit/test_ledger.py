@@ -245,3 +245,30 @@ def test_each_reason_of_a_wait_has_its_own_time():
     attributes = script.world().one("llm_request").attributes
     waits = {k.rpartition(".queue_")[2]: v for k, v in attributes.items() if ".time.queue_" in k}
     assert waits == pytest.approx({"max_num_seqs": 3, "token_budget": 3, "kv_cache": 4})
+
+
+@pytest.mark.parametrize("seconds", [2, 20])
+def test_blocks_that_a_connector_keeps_are_charged_to_their_request(seconds):
+    script = Script()
+    holder = script.streaming(prompt=1000)
+    script.api_ends(holder)
+    script.core(r.Kept(1, holder.serial, script.now, 1000))
+    script.core_ends(holder)
+    script.arrive()
+    script.core(r.Plan(1, script.steps, script.now, 0, 0, 0, 1, 1.0, "kv_cache"))
+    world = script.world().wait(seconds)
+    script.notes.clear()
+    script.now += seconds * 1000 * MS
+    script.core(r.Kept(1, holder.serial, script.now, 0))
+    attributes = world.hear(script.notes).request_of(holder).attributes
+    assert attributes["vllm.delayed_others.time"] == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(("reason", "seconds"), [(None, 6), ("kv_cache", 61)])
+def test_blocks_that_are_never_freed_do_not_hold_back_the_trace(reason, seconds):
+    script = Script()
+    holder = script.streaming()
+    script.core(r.Kept(1, holder.serial, script.now, 10))
+    script.finish(holder)
+    script.core(r.Plan(1, script.steps, script.now, 0, 0, 0, 1, 1.0, reason))
+    assert script.world().wait(6).wait(seconds).request_of(holder)

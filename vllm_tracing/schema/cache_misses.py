@@ -14,10 +14,7 @@ class MissReason(NamedTuple):
 
 
 _MISS_REASONS = (
-    MissReason(
-        "new",
-        "No earlier prompt that is remembered began this way.",
-    ),
+    MissReason("new", "No earlier request that is remembered began this way."),
     MissReason(
         "evicted",
         "This engine had computed it, and has since given its blocks to others.",

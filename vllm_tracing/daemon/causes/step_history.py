@@ -32,7 +32,6 @@ from vllm_tracing.daemon.causes.step_totals import (
     Totals,
 )
 from vllm_tracing.daemon.causes.usage import (
-    KEPT,
     REMEMBERED,
     RUNNING,
     WAITING,
@@ -127,9 +126,7 @@ class StepHistory:
 
     def _list(self, allocation: Allocation, members: int) -> Allocation:
         usage = allocation.usage
-        # What kept blocks cost others comes too late for the span of their request.
-        if allocation.parked != KEPT:
-            usage.allocations.append(allocation)
+        usage.allocations.append(allocation)
         if members > self.most_members:
             self.most_members = members
         if usage.priority < self.most_urgent:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from vllm_tracing.daemon.causes.attribution import FOR_LORA_SLOTS
 from vllm_tracing.daemon.causes.prefixes import CacheMiss, Prefixes, Use, explain_miss
-from vllm_tracing.daemon.causes.usage import IDLE, LOADING, Allocation, RequestUsage
+from vllm_tracing.daemon.causes.usage import IDLE, KEPT, LOADING, Allocation, RequestUsage
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.daemon.journeys.lanes import Lane, TokenTimes
 from vllm_tracing.daemon.journeys.phases import Phases, TimedPhase
@@ -39,6 +39,7 @@ class CoreRequest(Struct, eq=False):
     had_turns: bool = False  # Its time between tokens includes a client's next chunk of input.
     allocation: Allocation | None = None  # While it runs.
     parked: Allocation | None = None  # While it holds blocks and does not run.
+    kept_tokens: int = 0  # Those whose blocks a connector keeps after its end.
     _waits: bool = False
     _prefill_is_planned: bool = False
 
@@ -107,14 +108,14 @@ class CoreRequest(Struct, eq=False):
             self._waits = False
 
     def began_to_load(self, record: r.Loading) -> None:
-        self._unpark(record.time)
+        self.unpark(record.time)
         self._loading_tokens = record.tokens
         self.parked = self.engine.park(self.usage, record.time, record.tokens, LOADING)
 
     def load_failed(self, record: r.LoadFailed) -> None:
         self._load_has_failed = True
 
-    def _unpark(self, now: int) -> None:
+    def unpark(self, now: int) -> None:
         if self.parked is not None:
             self.engine.unpark(self.parked, now)
             self.parked = None
@@ -140,8 +141,12 @@ class CoreRequest(Struct, eq=False):
 
     def prefix_known(self, prefix: r.Prefix, views: Sequence[Prefixes]) -> None:
         """The first view is the operator's, and the last a caller's."""
-        use = self._use = Use(id(self.engine), self.engine.cache_resets)
+        use = self._use = self._use or Use(id(self.engine), self.engine.cache_resets)
         found = [view.admit(use, prefix.fingerprints, self.queued.tenant) for view in views]
+        if self.scheduled:  # It ends, and these cover its answer too.
+            use.is_computed, use.length = True, self.prefill_total or 0
+            use.resets = self.engine.cache_resets
+            return
         self._prefix, self.prefix_stride, self.prefix_serials = prefix, prefix.stride, found[0][0]
         self._earlier_uses = [uses for _, uses in found]
 
@@ -182,7 +187,7 @@ class CoreRequest(Struct, eq=False):
             phase == "recompute" and self._last_preempted_for == r.LOAD_FAILED
         )
         self._leave_the_engine(now)
-        self._unpark(now)
+        self.unpark(now)
         self.allocation = history.admit(self.usage, now, known, has_lora=self.queued.has_lora)
         self.engine.running += 1
         self._mark("SCHEDULED", step, now, "RESUME" if self.scheduled else "FIRST")
@@ -255,7 +260,7 @@ class CoreRequest(Struct, eq=False):
             self.tokens.last_token = None  # The client's silence is no gap.
         self.prefill_total, self.decode_done = record.prompt_tokens, None
         self.phases.enter("idle" if record.idle else "queue", record.time)
-        self._unpark(record.time)
+        self.unpark(record.time)
         self._leave_the_engine(record.time)
         if record.idle:
             self.parked = self.engine.park(self.usage, record.time, record.prompt_tokens or 0, IDLE)
@@ -269,7 +274,10 @@ class CoreRequest(Struct, eq=False):
             self.got_first_token(end.first_token, end.output_tokens, goes_on=False)
         self.phases.record_wait(now)
         self._leave_the_engine(now)
-        self._unpark(now)
+        self.unpark(now)
+        if self.kept_tokens:
+            self.parked = self.engine.park(self.usage, now, self.kept_tokens, KEPT)
+            self.engine.kept[self.queued.serial] = self
         if self.tokens is not None:
             self.tokens.leave()
             if self.engine.history.settings.get("num_speculative_tokens") and not self.had_turns:

@@ -61,7 +61,7 @@ class EngineLog:
         self.kv_usage: float | None = None
         self.pending_steps: dict[int, PendingStep] = {}
         self.preempted: list[Any] = []  # Since the last batch was planned.
-        self.kept: dict[int, Allocation] = {}  # By serial: ended requests' blocks, not yet free.
+        self.kept: dict[int, Any] = {}  # By serial: ended requests whose blocks are not yet free.
         self.lanes: dict[int, Lane] = {}
         self.running = self.waiting = 0  # Engine requests.
         self.losses = 0  # How often its process has reported lost records.

@@ -18,6 +18,8 @@ CORE_GRACE = 5 * SECOND
 FRONTEND_GRACE = 5 * SECOND
 # For a record that would change the trace: a shutdown, another choice, a background request.
 SHORT_GRACE = SECOND
+# For a connector to free its blocks, if after CORE_GRACE the queue is waiting for blocks.
+KEPT_GRACE = 60 * SECOND
 
 DIED = "process_died"
 BACKGROUND_ROUTE = "/v1/responses"
@@ -175,7 +177,12 @@ class Journey(Struct, eq=False, gc=False):
     @property
     def is_idle(self) -> bool:
         """None of its engine requests has a place in a step, or holds KV blocks."""
-        return all(core.end or not (core.scheduled or core.parked) for core in self.cores)
+        return not any(core.parked or (core.scheduled and not core.end) for core in self.cores)
+
+    @property
+    def keeps_others_out(self) -> bool:
+        """It holds KV blocks without running, and its engine's queue waits for blocks."""
+        return any(core.parked and core.engine.wait_reason == "kv_cache" for core in self.cores)
 
     def is_orphan(self, died_at: int) -> bool:
         """Its core has died, and its API side says nothing: an offline `LLM` just hangs."""
@@ -203,8 +210,11 @@ class Journey(Struct, eq=False, gc=False):
         if self.call is None and self.first and not self.only_cores:
             if len(self.children) < (self.first.choices or 1):
                 return SHORT_GRACE
-        # In lock step, the other ranks' records of its last steps are still to come.
         for engine, _ in self.usages:
+            # What its blocks cost others is known only once the connector has freed them.
+            if engine.kept and any(core.parked for core in self.cores):
+                return CORE_GRACE
+            # In lock step, the other ranks' records of its last steps are still to come.
             if len(engine.history.ranks) > 1:
                 return SHORT_GRACE
         return SHORT_GRACE if self.may_be_shutdown or self.runs_in_background else 0

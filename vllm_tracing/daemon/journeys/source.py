@@ -7,7 +7,6 @@ from typing import Any
 from vllm_tracing.daemon.causes.finished_step import Prefill
 from vllm_tracing.daemon.causes.slow_steps import CpuProbe, Evidence, Stall
 from vllm_tracing.daemon.causes.step_timing import UNTRACED
-from vllm_tracing.daemon.causes.usage import KEPT, RequestUsage
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, PendingStep, StepSummary
 from vllm_tracing.daemon.journeys.event_loop import LoopLog
@@ -34,7 +33,6 @@ class Source:
             lambda: EngineLog(core_requests, evidence)
         )
         self.unpack: Callable[[str], object] = lambda key: None
-        self.last_ended: tuple[int, RequestUsage] | None = None  # With its serial.
         self.loop = LoopLog()
         self.frontend: r.ApiInfo | None = None
         self.snapshot: r.Snapshot | None = None
@@ -91,14 +89,6 @@ class Source:
         if request := self.request(record.serial):
             OF_ONE_REQUEST[type(record)](request, record)
 
-    def kept(self, record: r.Kept) -> None:
-        engine = self.engines[record.engine]
-        if (allocation := engine.kept.pop(record.serial, None)) is not None:
-            engine.unpark(allocation, record.time)
-        if record.tokens and self.last_ended and self.last_ended[0] == record.serial:
-            usage = self.last_ended[1]
-            engine.kept[record.serial] = engine.park(usage, record.time, record.tokens, KEPT)
-
     def measured(self, record: r.Interval) -> None:
         if record.name == r.CACHE_RESET:
             for engine in self.engines.values():
@@ -116,7 +106,7 @@ class Source:
         for engine in self.engines.values():
             engine.losses += 1
             while engine.kept:  # The record of their release may be among the lost.
-                engine.unpark(engine.kept.popitem()[1], 0)
+                engine.kept.popitem()[1].unpark(0)
 
 
 def _prefills(engine: EngineLog, pending: PendingStep) -> list[Prefill]:

@@ -15,7 +15,14 @@ from vllm_tracing.daemon.causes.step_timing import StepTiming
 from vllm_tracing.daemon.journeys.completed import CompletedSpans
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
-from vllm_tracing.daemon.journeys.journey import DIED, FRONTEND_GRACE, SECOND, SHORT_GRACE, Journey
+from vllm_tracing.daemon.journeys.journey import (
+    DIED,
+    FRONTEND_GRACE,
+    KEPT_GRACE,
+    SECOND,
+    SHORT_GRACE,
+    Journey,
+)
 from vllm_tracing.daemon.journeys.open_journeys import OpenJourneys
 from vllm_tracing.daemon.journeys.settling import Settling
 from vllm_tracing.daemon.journeys.source import OF_ONE_REQUEST, Source
@@ -74,7 +81,7 @@ class JourneyTable:
             r.Prefix: self._prefix_known,
             r.Plan: Source.planned,
             r.FirstTokens: Source.first_tokens,
-            r.Kept: Source.kept,
+            r.Kept: self._kept,
             r.Interval: Source.measured,
             r.WorkerMarks: Source.worker_passed,
             r.LoopBlocked: lambda source, record: source.loop.add(record),
@@ -99,10 +106,13 @@ class JourneyTable:
                 del self._lost_a_core[source]
                 self._close_orphans(source, died)
         for key in self.settling.due(now, hurry_before):
-            if (journey := self.open.get(key)) is not None:
-                self._complete(journey)
-            else:
+            since, _ = self.settling[key]
+            if (journey := self.open.get(key)) is None:
                 del self.settling[key]
+            elif hurry_before <= since and now < since + KEPT_GRACE and journey.keeps_others_out:
+                self.settling.wait(key, now, KEPT_GRACE)
+            else:
+                self._complete(journey)
 
     def source_gone(self, source: Source, now: int, *, on_purpose: bool = False) -> None:
         self._now = now
@@ -251,8 +261,16 @@ class JourneyTable:
             self.unfollowed += 1
 
     def _prefix_known(self, source: Source, record: r.Prefix) -> None:
-        if (core_request := source.request(record.serial)) and not core_request.scheduled:
+        if core_request := source.request(record.serial):
             core_request.prefix_known(record, self._prefixes)
+
+    def _kept(self, source: Source, record: r.Kept) -> None:
+        if released := source.engines[record.engine].kept.pop(record.serial, None):
+            released.unpark(record.time)
+            if journey := self._journey_with(released):
+                self._review(journey)
+        elif core_request := source.request(record.serial):
+            core_request.kept_tokens = record.tokens
 
     def _core_ended(self, source: Source, record: r.CoreEnd) -> None:
         serial = record.start.serial
@@ -266,24 +284,28 @@ class JourneyTable:
         if step := source.engines[record.start.engine].last_step:
             step.finished += 1
         if core_request is not None:
-            source.last_ended = serial, core_request.usage
             core_request.ended(record)
             self._core_request_ended(core_request)
 
-    def _core_request_ended(self, core_request: CoreRequest, died_at: int | None = None) -> None:
+    def _journey_with(self, core_request: CoreRequest) -> Journey | None:
         join_key = core_request.queued.join_key
         for span_id in (join_key[r.REQUEST_SPAN_ID], join_key[r.CORE_SPAN_ID]):
             journey = self.open.get(span_id)
             child = journey.children.get(join_key) if journey else None
-            if journey is None or child is None or child.core is not core_request:
-                continue
-            if died_at is not None and journey.source is not None:
-                self._lost_a_core.setdefault(journey.source, died_at)
-            journey.ended_cores += 1
-            if journey.has_stand_in and child.handoff:
-                journey.api_ended(api_end_of(child.handoff, core_request))
-            self._review(journey)
+            if child is not None and child.core is core_request:
+                return journey
+        return None
+
+    def _core_request_ended(self, core_request: CoreRequest, died_at: int | None = None) -> None:
+        if (journey := self._journey_with(core_request)) is None:
             return
+        if died_at is not None and journey.source is not None:
+            self._lost_a_core.setdefault(journey.source, died_at)
+        journey.ended_cores += 1
+        if journey.has_stand_in:
+            if handoff := journey.children[core_request.queued.join_key].handoff:
+                journey.api_ended(api_end_of(handoff, core_request))
+        self._review(journey)
 
     def _step_done(self, source: Source, record: r.StepDone) -> None:
         if summary := source.step_done(record):

@@ -51,7 +51,6 @@ class OpenRequests(Owned):
         self.prefilling: Requests = {}
         self.without_token: Requests = {}
         self.sessions: Requests = {}  # Streaming-input sessions that have been admitted.
-        self.freeing: tuple[str, int] | None = None  # The id and serial of the one that now ends.
         self.kept: dict[str, int] = {}  # The serials of ended requests whose blocks are not free.
         self.inside: Moment | None = None  # The step being planned or updated.
         self._last_plan: Moment | None = None  # It is `inside` for as long as that is planned.
@@ -183,25 +182,6 @@ class OpenRequests(Owned):
     def _lose_track(self) -> None:
         """A step went unseen, so the phases and counts of all open requests would be guesses."""
         self._followed_from = next(_numbers)
-
-    def finish(self, request: Any) -> None:
-        request_id, status, output_tokens, counts = _read_standing(request)
-        if self.obstacles.limits.has_connector and request_id in self.open:
-            self.freeing = request_id, self.open[request_id].serial
-        drafts = None if counts is None else extract.drafts(counts)
-        self._end(request_id, extract.ending(status), output_tokens, drafts)
-        # Ctrl-C aborts a whole queue outside any step, and a write for each would be slow.
-        if self.inside is None and (len(self.open) < 1024 or len(self.open) % 256 == 0):
-            sender.send()
-
-    def finished(self, scheduler: Any) -> None:
-        """The scheduler holds on to an ended request only while a connector needs its blocks."""
-        freeing, self.freeing = self.freeing, None
-        requests, _ = extract.QUEUES.of(scheduler)
-        if freeing and requests and (request := requests.get(freeing[0])) is not None:
-            if tokens := extract.PROGRESS.of(request)[0]:
-                self.kept[freeing[0]] = freeing[1]
-                _note(Kept(self._engine, freeing[1], monotonic_ns(), tokens))
 
     def _follow_kept(self, requests: Mapping[str, Any]) -> None:
         """The blocks bound how many are kept, and no Python code runs for those that stay."""

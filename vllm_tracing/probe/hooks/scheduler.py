@@ -77,16 +77,10 @@ def preempting(scheduler: Any, request: Any) -> None:
     _state_of(scheduler).preempt(request, still_counted=True)
 
 
-def freeing(scheduler: Any, request: Any) -> SchedulerState:
+def freed(scheduler: Any, arguments: tuple[Any], _: Any) -> None:
     state = getattr(scheduler, ATTRIBUTE, None) or SchedulerState(scheduler)
     if state.open:
-        state.finish(request)
-    return state
-
-
-def freed(scheduler: Any, state: SchedulerState | None, _: Any) -> None:
-    if state is not None and state.freeing:
-        state.finished(scheduler)
+        state.finish(scheduler, arguments[0])
 
 
 def step_capped(cap: Any, _: Any, tokens: Any) -> None:

@@ -21,6 +21,7 @@ from vllm_tracing.schema.records import (
     EngineGone,
     EngineInfo,
     FirstTokens,
+    Kept,
     LoadFailed,
     Plan,
     Prefix,
@@ -30,7 +31,7 @@ from vllm_tracing.transport.sender import sender
 
 _note = sender.note
 _read_batch, _read_queues = extract.BATCH.of, extract.QUEUES.of
-_read_progress = extract.PROGRESS.of
+_read_progress, _read_standing = extract.PROGRESS.of, extract.STANDING.of
 _MAX_PENDING_STEPS = 64
 _KV_USAGE_EVERY = 16  # Steps; often enough for `status`.
 _TOKENS_FOR_A_FINGERPRINT = 256
@@ -182,9 +183,9 @@ class SchedulerState(OpenRequests):
         for serial, prompt_tokens, request in sorted(long_prompts):
             self._note_prefix(serial, prompt_tokens, request)
 
-    def _note_prefix(self, serial: int, prompt_tokens: Any, request: Any) -> None:
-        # vLLM always computes a prompt's last token, so that one can never be a hit.
-        count = (prompt_tokens - 1) // self._stride
+    def _note_prefix(self, serial: int, tokens: Any, request: Any) -> None:
+        # The last token is never a hit: vLLM always computes a prompt's, and never an answer's.
+        count = (tokens - 1) // self._stride
         if found := extract.fingerprints(request, self._blocks_for_a_fingerprint, count):
             limit, partly = extract.hit_limit(request), extract.partly_cached(request)
             _note(Prefix(serial, self._stride, found, limit, partly))
@@ -256,6 +257,26 @@ class SchedulerState(OpenRequests):
         # Sent before the outputs leave, as the core may be killed right after the last response.
         if self._has_news:
             self._has_news = False
+            sender.send()
+
+    def finish(self, scheduler: Any, request: Any) -> None:
+        request_id, status, output_tokens, counts = _read_standing(request)
+        if (tracked := self.open.get(request_id)) is None:
+            return
+        # The next turn of a chat begins with this answer, which the cache holds too.
+        if output_tokens and self._caches_prefixes and not tracked.is_session:
+            prompt_tokens = tracked.start.prompt_tokens
+            if prompt_tokens and (prompt_tokens - 1) % self._stride + output_tokens >= self._stride:
+                self._note_prefix(tracked.serial, prompt_tokens + output_tokens, request)
+        # The scheduler holds on to an ended request only while a connector needs its blocks.
+        if self.obstacles.limits.has_connector and request_id in (_read_queues(scheduler)[0] or ()):
+            if tokens := _read_progress(request)[0]:
+                self.kept[request_id] = tracked.serial
+                _note(Kept(self._engine, tracked.serial, monotonic_ns(), tokens))
+        drafts = None if counts is None else extract.drafts(counts)
+        self._end(request_id, extract.ending(status), output_tokens, drafts)
+        # Ctrl-C aborts a whole queue outside any step, and a write for each would be slow.
+        if self.inside is None and (len(self.open) < 1024 or len(self.open) % 256 == 0):
             sender.send()
 
     def _end_departed(self, requests: Any) -> None:

@@ -85,7 +85,10 @@ class StepDone(Message, frozen=True):
 
 
 class Prefix(Message, frozen=True):
-    """A prompt's fingerprints at its first admission: one for each `stride` tokens."""
+    """A prompt's fingerprints at its first admission: one for each `stride` tokens.
+
+    If its answer adds any, they all come again just before its end.
+    """
 
     serial: int
     stride: int
@@ -131,7 +134,7 @@ class LoadFailed(Message, frozen=True):
 
 
 class Kept(Message, frozen=True):
-    """A connector keeps the blocks of the request that has just ended, or (0 tokens) let go."""
+    """A connector keeps the blocks of the request that ends next, or (0 tokens) let go."""
 
     engine: int
     serial: int

@@ -40,7 +40,7 @@ HOOKS = (
     # Every finish passes here.
     hook(
         f"{_SCHEDULER}._free_request(request)",
-        Observing(scheduler.freeing, scheduler.freed),
+        Observing(after=scheduler.freed),
         "how llm_core ended",
     ),
     optional_hook(
