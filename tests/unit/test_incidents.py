@@ -16,6 +16,7 @@ from vllm_tracing.daemon.incidents import kernel
 from vllm_tracing.daemon.incidents.crashes import Crashes
 from vllm_tracing.daemon.incidents.freezes import Freezes
 from vllm_tracing.daemon.incidents.startups import Startups
+from vllm_tracing.daemon.intake import Sender
 from vllm_tracing.daemon.part import Hub, Part, Parts
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.probe.hooks import liveness
@@ -26,9 +27,10 @@ from vllm_tracing.transport.commands import Probe
 SECOND = 1000 * MS
 
 
-class Process:
-    def __init__(self, source):
-        self.source, self.pid, self.leaving, self.peer = source, os.getpid(), False, mock.Mock()
+def process_of(source):
+    sender = Sender(mock.Mock(pid=os.getpid()))
+    sender.source = source
+    return sender
 
 
 class Stage(World):
@@ -37,7 +39,7 @@ class Stage(World):
     def __init__(self):
         super().__init__()
         self.script, self.exported, self.dumps = Script(), [], mock.Mock()
-        self.processes = {side: Process(source) for side, source in self.sources.items()}
+        self.processes = {side: process_of(source) for side, source in self.sources.items()}
         senders = {process.peer: process for process in self.processes.values()}
         self.intake = SimpleNamespace(clock=START, senders=senders, refusing=False)
         self.intake.workers_of = lambda core: {}
@@ -57,6 +59,7 @@ class Stage(World):
         self.intake.clock = self.script.now
         for side, record in self.script.notes:
             process = self.processes[side]
+            process.urgent[type(record)] = record
             self.parts.tell(Part.on_arrival, process, record)
             if not isinstance(record, r.EngineRecord):
                 self.table.feed(process.source, record, self.script.now)
@@ -70,8 +73,7 @@ class Stage(World):
             self.script.api(r.Pulse(self.script.now, True, loop_stuck_since, None))
             self.send()
             self.intake.clock = self.script.now = self.script.now + SECOND // 4
-            for part in self.parts:
-                part.tick(self.script.now)
+            self.parts.tick(self.script.now)
 
     def begin_step(self, *args, **options):
         """Returns the records that would end it."""
@@ -89,8 +91,9 @@ class Stage(World):
         for part in self.parts:
             part.on_sender_gone(core)
         self.table.source_gone(core.source, self.script.now)
-        for part in self.parts:
-            part.finish()
+        self.parts.is_ending = True
+        self.parts.tick(self.script.now)
+        self.parts.tell(Part.finish)
 
     @property
     def freezes(self):

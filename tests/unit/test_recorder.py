@@ -13,6 +13,7 @@ from tests.faults.rig import spans_in
 from vllm_tracing.daemon import dumps
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Event, Link, Span, Withheld
+from vllm_tracing.daemon.part import Parts
 from vllm_tracing.daemon.recorder import Recorder
 
 
@@ -94,9 +95,16 @@ def saver(tmp_path, monkeypatch):
     recorder = Recorder(1 << 20)
     for number in range(500):
         recorder.add(trace(number))
-    hub = mock.Mock(exporter=Exporter(), recorder=recorder)
+    hub = mock.Mock(exporter=Exporter(), recorder=recorder, parts=Parts())
     hub.intake.listener.path = str(tmp_path / "server.sock")
     return lambda: dumps.Dumps(hub)
+
+
+def save(part, reason):
+    part.save(reason)
+    while part.parts.tasks:
+        part.parts.tick(0)
+        time.sleep(0.001)
 
 
 def saved_numbers(path):
@@ -107,8 +115,7 @@ def saved_numbers(path):
 def test_saved_dumps_are_private_few_and_named_in_the_log(saver, tmp_path, capsys):
     part = saver()
     for reason in "aabcdefg":
-        part.save(reason)
-        part.finish()
+        save(part, reason)
     files = sorted((tmp_path / "dumps").iterdir())
     assert [path.name.rpartition("-")[2][0] for path in files] == list("cdefg")
     assert stat.S_IMODE((tmp_path / "dumps").stat().st_mode) == 0o700
@@ -123,9 +130,7 @@ def test_a_saved_dump_that_is_too_large_keeps_the_newest(saver, tmp_path, monkey
     monkeypatch.setattr(dumps, "_SLICE", 0)
     (volume := tmp_path / "volume").mkdir(mode=0o755)
     monkeypatch.setenv("TRACE_VLLM_DUMP_DIR", str(volume))
-    part = saver()
-    part.save("freeze")
-    part.finish()
+    save(saver(), "freeze")
     (path,) = volume.glob("vllm-tracing-*/*")
     held = saved_numbers(path)
     assert path.stat().st_size < 22_000 and held == list(range(499, 499 - len(held), -1))
@@ -133,7 +138,5 @@ def test_a_saved_dump_that_is_too_large_keeps_the_newest(saver, tmp_path, monkey
 
 def test_a_place_that_cannot_be_written_costs_one_warning(saver, tmp_path, capsys):
     (tmp_path / "dumps").touch()
-    part = saver()
-    part.save("crash")
-    part.finish()
+    save(saver(), "crash")
     assert capsys.readouterr().err.count("Cannot save the recorder") == 1

@@ -12,7 +12,7 @@ from vllm_tracing import timeline
 from vllm_tracing.analysis.figures import percentiles_of_counts
 from vllm_tracing.analysis.model import gap_counts
 from vllm_tracing.daemon.export.otlp.encode_json import JsonLinesEncoder
-from vllm_tracing.daemon.export.spans.timeline_spans import EngineTimeline
+from vllm_tracing.daemon.timelines import EngineTimeline
 from vllm_tracing.schema import records as r
 
 SECOND = 1000 * MS

@@ -14,40 +14,40 @@ from vllm_tracing.daemon.sampling import sampler_in_force
 from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.coverage import CoverageNote
 
-_PERIOD = 10 * SECOND
 _SIGN_OF_LIFE_EVERY = 60 * SECOND  # An idle server writes nothing else, and its GPUs cost money.
 _RECORDER: dict[str, Any] = {"sampler": "recorder", "ratio": 1.0}
 
 
 class Coverage(Part):
+    period = 10 * SECOND
+
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self._state: dict[str, Any] = {}  # As it was last written.
+        self._in_force: dict[str, Any] = {}
         self._since = self._noted = self.intake.clock
         self._counted: Counter[str] = Counter()
         self._file_only = not settings.EXPORT_TIMELINE.get()
         settings.follow(self._read_settings)
 
     def _read_settings(self) -> None:
-        self._in_force = {**sampler_in_force(), "paused": settings.is_paused()}
+        in_force, now = {**sampler_in_force(), "paused": settings.is_paused()}, monotonic_ns()
+        if in_force != self._in_force:
+            self._close_period(now)
+            self._in_force = in_force
+            self._write(_note(now, now, in_force), repeat_as=names.COVERAGE_SPAN)
 
     def tick(self, now: int) -> None:
-        if self._in_force != self._state:
-            self._close_period(now)
-            self._state = self._in_force
-            self._write(_note(now, now, self._state), repeat_as=names.COVERAGE_SPAN)
-        elif now - self._noted >= _SIGN_OF_LIFE_EVERY:
+        self.write_now()
+        if now - self._noted >= _SIGN_OF_LIFE_EVERY:
             self._noted = now
-            self._write(_note(now, now, self._state))
-        if self.intake.clock - self._since >= _PERIOD:
-            self.write_now()
+            self._write(_note(now, now, self._in_force))
 
     def write_now(self) -> None:
         self._close_period(self.intake.clock)
 
     def finish(self) -> None:
         self._close_period(now := monotonic_ns())
-        self._write(_note(now, now, self._state))
+        self._write(_note(now, now, self._in_force))
 
     def _close_period(self, end: int) -> None:
         """Note what has gone missing since the previous call, if anything has."""
@@ -55,10 +55,10 @@ class Coverage(Part):
         self.recorder.pin(names.COVERAGE_SPAN, _note(start, start, _RECORDER))
         self._since = end = max(end, start)
         missing, self._counted = totals - self._counted, totals
-        paused = self._state.get("paused", False)
+        paused = self._in_force.get("paused", False)
         unrecorded = missing.pop("unrecorded", 0)
         if missing or paused:
-            self._write(_note(start, end, {**self._state, **missing}))
+            self._write(_note(start, end, {**self._in_force, **missing}))
         # The recorder ignores the ratio, and does not depend on the file.
         missing["unsampled_requests"], missing["dropped_spans"] = unrecorded, 0
         if +missing or paused:

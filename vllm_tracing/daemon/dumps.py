@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.part import Hub, Part, Task, advance
+from vllm_tracing.daemon.part import Hub, Part, Task
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.records import Query
 from vllm_tracing.transport import address
@@ -35,8 +35,7 @@ class Dumps(Part):
         self._server = os.path.basename(socket_path).removesuffix(address.SUFFIX)
         default = os.path.join(os.path.dirname(socket_path), "dumps")
         self._directory = settings.DUMP_DIR.get() or default
-        self._readers: list[Peer] = []
-        self._saving: deque[Task] = deque()  # One runs at a time.
+        self._is_saving = False
         self._saved_at: dict[str, float] = {}
         self._paths: deque[str] = deque(maxlen=MAX_FILES)
 
@@ -53,22 +52,12 @@ class Dumps(Part):
         name = f"{_PREFIX}{stamp}-{self._server}-{reason}{_SUFFIX}"
         self.parts.tell(Part.write_now)
         lines = map(self.exporter.encode_line, self.recorder.traces(newest_first=True))
-        self._saving.append(self._save_in_slices(name, lines))
+        self.parts.tasks.append(self._save_in_slices(name, lines))
 
     @property
     def is_busy(self) -> bool:
         """While it is, the loop ticks without resting."""
-        self._readers = [peer for peer in self._readers if peer.is_answering]
-        return bool(self._saving or self._readers)
-
-    def tick(self, now: int) -> None:
-        if self._saving and not advance(self._saving[0]):
-            self._saving.popleft()
-
-    def finish(self) -> None:
-        while self._saving:
-            self.tick(0)
-            time.sleep(0.001)
+        return self._is_saving or any(peer.is_answering for peer in self.intake.listener.peers)
 
     def status(self) -> dict[str, Any]:
         return {"recorder": self.recorder.status() | {"saved": list(self._paths)}}
@@ -81,30 +70,37 @@ class Dumps(Part):
             return
         self.parts.tell(Part.write_now)
         lines = map(self.exporter.encode_line, self.recorder.traces(query.arguments.get("last")))
-        self._readers.append(peer)
         peer.answer({}, itertools.chain(lines, [END_OF_BODY]))
 
     def _save_in_slices(self, name: str, lines: Iterator[bytes]) -> Task:
         """Each tick encodes a slice, and a thread writes, as a disk can hang."""
+        while self._is_saving:
+            yield
         chunks = queue.SimpleQueue[bytes]()
         writer = threading.Thread(target=self._write, args=(name, chunks), daemon=True)
         writer.start()
-        progress_at, has_more = time.monotonic(), True
-        while writer.is_alive():
-            if has_more and chunks.qsize() < _CHUNKS_IN_FLIGHT:
-                chunks.put(chunk := _slice_of(lines))
-                progress_at, has_more = time.monotonic(), bool(chunk)
-            elif time.monotonic() - progress_at > _STUCK_AFTER:
-                guard.warn("dump", "Cannot save the recorder: the disk does not take it.")
-                chunks.put(b"")
-                return
-            yield
+        progress_at, has_more, self._is_saving = time.monotonic(), True, True
+        try:
+            while writer.is_alive() and time.monotonic() - progress_at < _STUCK_AFTER:
+                if has_more and chunks.qsize() < _CHUNKS_IN_FLIGHT:
+                    chunks.put(chunk := _slice_of(lines))
+                    progress_at, has_more = time.monotonic(), bool(chunk)
+                yield
+        finally:
+            self._is_saving = False
+            chunks.put(b"")
+        if writer.is_alive():
+            guard.warn("dump", "Cannot save the recorder: the disk does not take it.")
 
     def _write(self, name: str, chunks: queue.SimpleQueue[bytes]) -> None:
         """An empty chunk is the last."""
         directory = self._directory
         try:
-            directory = _private_directory(directory)
+            try:
+                address.make_private(directory)
+            except PermissionError:  # A mounted volume is seldom private.
+                directory = os.path.join(directory, f"vllm-tracing-{os.geteuid()}")
+                address.make_private(directory)
             for old in sorted(Path(directory).glob(f"{_PREFIX}*{_SUFFIX}"))[: 1 - MAX_FILES]:
                 old.unlink(missing_ok=True)
             path = os.path.join(directory, name)
@@ -125,12 +121,3 @@ def _slice_of(lines: Iterator[bytes]) -> bytes:
     while not (chunk and time.monotonic() > until) and (line := next(lines, None)) is not None:
         chunk += line
     return bytes(chunk)
-
-
-def _private_directory(directory: str) -> str:
-    try:
-        address.make_private(directory)
-    except PermissionError:  # A mounted volume is seldom private.
-        directory = os.path.join(directory, f"vllm-tracing-{os.geteuid()}")
-        address.make_private(directory)
-    return directory

@@ -1,5 +1,7 @@
 """The way out for traces that are about an engine, and not about one request."""
 
+import functools
+import importlib.metadata
 import threading
 import time
 
@@ -16,6 +18,14 @@ def wall_offset() -> int:
     """What turns a monotonic time into Unix time right now. One trace uses one reading."""
     # A pause between the two clocks lowers a reading, and would look like the clock stepping back.
     return max(time.time_ns() - time.monotonic_ns(), time.time_ns() - time.monotonic_ns())
+
+
+@functools.cache
+def vllm_version() -> str | None:
+    try:
+        return importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 class EngineTraces:

@@ -1,5 +1,6 @@
 """Lets the senders know when their ended requests have left the export process."""
 
+import math
 import threading
 import time
 import weakref
@@ -16,8 +17,6 @@ from vllm_tracing.transport.commands import FlushResult, Receipt
 _ONE_READ = SECOND // 50
 # At an exit: for a destination that fails, and for one that keeps taking traces.
 LAST_DELIVERY, LONGEST_LAST_DELIVERY = 2.0, 600.0
-# A receipt wakes a thread in vLLM's process.
-_SHORTEST_ROUND = SECOND // 4
 
 
 def _is_published(table: JourneyTable, moment: int) -> bool:
@@ -46,16 +45,17 @@ class Flushes(Part):
 
     def _answer(self, sender: Sender, flush: Flush, asked: int) -> Task:
         self._asked_at.append(asked)
-        while self.intake.clock - asked < _ONE_READ or not _is_published(self.table, asked):
-            yield
+        yield from self.wait(_ONE_READ)
+        yield from self.wait(math.inf, until=lambda: _is_published(self.table, asked))
         self._asked_at.remove(asked)
+        if self.parts.is_ending:
+            return  # The last delivery follows, and a goodbye.
         self.parts.tell(Part.write_now)
         left_queues, deadline = self.exporter.mark(), asked / SECOND + flush.timeout
         delivery = threading.Thread(target=self._deliver, args=(sender, deadline), daemon=True)
         delivery.start()
-        while delivery.is_alive():
-            yield
-        if sender.peer in self.intake.senders:
+        yield from self.wait(math.inf, until=lambda: not delivery.is_alive())
+        if sender.peer in self.intake.senders and not self.parts.is_ending:
             known, self._losses_known[sender] = self._losses_known.get(sender, 0), self._losses()
             delivered = left_queues() and self._losses_known[sender] == known
             sender.peer.send(FlushResult(flush.number, delivered))
@@ -83,19 +83,22 @@ class Receipts(Part):
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self.parts.tasks.append(self._confirm({}))
+        self._rounds = self._confirm()
 
-    def _confirm(self, confirmed: dict[Sender, int]) -> Task:
-        counted_at = self.intake.clock
-        counts = {sender: sender.ended for sender in self.intake.senders.values()}
-        while not _is_published(self.table, counted_at):
+    def tick(self, now: int) -> None:
+        next(self._rounds)
+
+    def _confirm(self) -> Task:
+        counts: dict[Sender, int] = {}
+        while True:
+            confirmed, counted_at = counts, self.intake.clock
+            counts = {sender: sender.ended for sender in self.intake.senders.values()}
+            while not _is_published(self.table, counted_at):
+                yield
+            are_sent = self.exporter.mark()
+            while not are_sent():
+                yield
+            for sender, count in counts.items():
+                if count > confirmed.get(sender, 0):
+                    sender.peer.send(Receipt(count))
             yield
-        are_sent = self.exporter.mark()
-        while not are_sent():
-            yield
-        for sender, count in counts.items():
-            if count > confirmed.get(sender, 0):
-                sender.peer.send(Receipt(count))
-        while self.intake.clock - counted_at < _SHORTEST_ROUND:
-            yield
-        self.parts.tasks.append(self._confirm(counts))

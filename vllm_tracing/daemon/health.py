@@ -11,11 +11,9 @@ from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.records import Health, Record
 from vllm_tracing.transport.commands import SendSnapshot
 
-_RECONCILE_EVERY = 30 * SECOND
 
-
-class Losses(Part):
-    """Counts dropped records and caught faults, for the metrics, the log and `status`."""
+class Upkeep(Part):
+    """Keeps the socket in place, and counts dropped records and caught faults."""
 
     _senders_failures = _own_failures = _unfollowed = 0
 
@@ -35,6 +33,7 @@ class Losses(Part):
             )
 
     def tick(self, now: int) -> None:
+        self.intake.listener.repair()
         self.write_now()
 
     def write_now(self) -> None:
@@ -80,17 +79,15 @@ class Losses(Part):
 class Reconciler(Part):
     """Asks for snapshots, by which the join finds requests whose end it will never get."""
 
-    _due = 0
+    period = 30 * SECOND
 
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
         if record is None and not sender.leaving:
             # If a core has died, only the API side still knows how far its requests had come.
             self.intake.broadcast(SendSnapshot())
         elif isinstance(record, Health) and record.dropped:
-            self._due = min(self._due, self.intake.last_arrival + SECOND)
+            self.due = min(self.due, self.intake.last_arrival + SECOND)
 
     def tick(self, now: int) -> None:
-        if now >= self._due:
-            self._due = now + _RECONCILE_EVERY
-            if self.table.open:
-                self.intake.broadcast(SendSnapshot())
+        if self.table.open:
+            self.intake.broadcast(SendSnapshot())

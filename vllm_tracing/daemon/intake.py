@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from time import monotonic_ns
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.causes.slow_steps import Worker
@@ -14,22 +14,15 @@ from vllm_tracing.daemon.cpu_watch import CpuWatch
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.source import Source
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.records import (
-    EngineInfo,
-    LiveSettings,
-    Query,
-    Record,
-    Snapshot,
-    Stopping,
-    WorkerInfo,
-)
+from vllm_tracing.schema.records import EngineInfo, Query, Record, Stopping, WorkerInfo
 from vllm_tracing.transport import frames
 from vllm_tracing.transport.commands import Command, Heartbeat
 from vllm_tracing.transport.listener import Listener, Peer
 from vllm_tracing.transport.spool import Spool
 
+R = TypeVar("R", bound=Record)
+
 _RECORDS_AT_ONCE = 128  # Between these, the loop can attend to the sockets.
-_REPAIR_EVERY = SECOND // 4
 _OVERLOADED_AT, _ACCEPTS_AGAIN_AT = 0.5, 0.75  # Shares of the spool.
 # Waiting for a slow destination also delays the metrics and every other destination.
 _MAX_LAG = 300 * SECOND
@@ -44,13 +37,14 @@ class Sender:
         self.peer, self.pid = peer, peer.pid
         # These are current, however far behind the join is.
         self.leaving = False
-        self.snapshot: Snapshot | None = None
-        self.settings_revision = 0
-        self.worker: WorkerInfo | None = None
+        self.urgent: dict[type, Any] = {}  # The latest record of each kind.
         self.cpu_watch: CpuWatch | None = None  # For a process that holds an engine.
         # These follow the join.
         self.source = Source(time_without_cpu=self._time_without_cpu)
         self.ended = 0  # Requests whose end it has sent.
+
+    def latest(self, kind: type[R]) -> R | None:
+        return self.urgent.get(kind)
 
     def _time_without_cpu(self, start: int, end: int, worker: int | None = None) -> float:
         return self.cpu_watch.time_without_cpu(start, end, worker) if self.cpu_watch else 0.0
@@ -90,7 +84,7 @@ class Intake:
         self._exit_notice_at: float | None = None
         self._on_arrival, self._on_query = on_arrival, on_query
         self._is_delivering = is_delivering
-        self._read_at = self._next_heartbeat = self._next_repair = self.clock
+        self._read_at = self._next_heartbeat = self.clock
 
     @property
     def lag(self) -> int:
@@ -121,8 +115,8 @@ class Intake:
         return not self.is_overloaded and (self.is_exiting or self.lag < _MAX_LAG)
 
     def workers_of(self, core: Sender) -> dict[Sender, WorkerInfo]:
-        senders = self.senders.values()
-        return {s: s.worker for s in senders if s.worker and s.worker.core_pid == core.pid}
+        places = {sender: sender.latest(WorkerInfo) for sender in self.senders.values()}
+        return {s: place for s, place in places.items() if place and place.core_pid == core.pid}
 
     def broadcast(self, command: Command) -> None:
         for peer in self.senders:
@@ -140,7 +134,7 @@ class Intake:
 
     def receive(self, timeout: float) -> None:
         # A step may be judged as soon as its end is read, so the workers' evidence goes first.
-        workers = {peer for peer, sender in self.senders.items() if sender.worker}
+        workers = {peer for peer, sender in self.senders.items() if sender.latest(WorkerInfo)}
         arrivals = sorted(self.listener.read(timeout), key=lambda read: read[0] not in workers)
         now = self._read_at = monotonic_ns()
         for peer, data in arrivals:
@@ -154,9 +148,6 @@ class Intake:
         if now >= self._next_heartbeat or self.refusing != was_refusing:
             self._next_heartbeat = now + SECOND
             self.send_heartbeat()
-        if now >= self._next_repair:
-            self._next_repair = now + _REPAIR_EVERY
-            self.listener.repair()
 
     def take(self) -> Iterator[tuple[Sender, list[Record] | None]]:
         """The records of the oldest read, from every sender. None is a sender's end-of-file."""
@@ -182,16 +173,11 @@ class Intake:
             sender = self.senders[peer] = Sender(peer)
         self.spool.put(_Label(sender, now), data)
         for record in urgent:
-            if isinstance(record, Snapshot):
-                sender.snapshot = record
-            elif isinstance(record, LiveSettings):
-                sender.settings_revision = record.revision
-            elif isinstance(record, Stopping):
+            sender.urgent[type(record)] = record
+            if isinstance(record, Stopping):
                 sender.leaving |= record.leaving
             elif isinstance(record, EngineInfo) and sender.pid and sender.cpu_watch is None:
                 sender.cpu_watch = CpuWatch(sender.pid)
-            elif isinstance(record, WorkerInfo):
-                sender.worker = record
             if isinstance(record, EngineInfo | WorkerInfo):  # Either may connect first.
                 for core in self.senders.values():
                     for worker, place in self.workers_of(core).items():

@@ -120,7 +120,7 @@ class Control(Part):
         """A revision is the time of its change."""
         while True:
             senders = [sender for sender in self.intake.senders.values() if not sender.leaving]
-            silent = [sender.pid for sender in senders if sender.settings_revision < revision]
+            silent = [sender.pid for sender in senders if _revision_of(sender) < revision]
             if not silent or monotonic_ns() - revision > _CONFIRM_WITHIN:
                 break
             yield
@@ -150,6 +150,10 @@ class Control(Part):
 
     def _live(self) -> LiveSettings:
         return LiveSettings(self._revision, self._changes)
+
+
+def _revision_of(sender: Sender) -> int:
+    return (sender.latest(LiveSettings) or LiveSettings()).revision
 
 
 def _is_outlasted(change: Change, values: Mapping[str, str], until: int | None) -> bool:

@@ -10,6 +10,7 @@ from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.intake import Intake, Sender
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
+from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.table import JourneyTable
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.schema.records import Query, Record
@@ -20,15 +21,11 @@ P = ParamSpec("P")
 Task = Iterator[None]
 
 
-def advance(task: Task) -> bool:
-    """Returns whether it has more to do."""
-    return next(task, False) is None
-
-
 class Parts(list["Part"]):
     def __init__(self) -> None:
         self._listeners: dict[object, list[Any]] = {}
         self.tasks: list[Task] = []
+        self.is_ending = False  # Every request has been closed, and no more records will come.
 
     def tell(
         self, hook: Callable[Concatenate["Part", P], None], *args: P.args, **kwargs: P.kwargs
@@ -43,15 +40,16 @@ class Parts(list["Part"]):
             except Exception as error:
                 guard.failed(f"the export process's {type(method.__self__).__name__}", error)
 
-    def teller(self, hook: Callable[Concatenate["Part", P], None]) -> Callable[P, None]:
-        return lambda *args, **kwargs: self.tell(hook, *args, **kwargs)
-
     def tick(self, now: int) -> None:
-        self.tell(Part.tick, now)
+        for part in self:
+            if now >= part.due:
+                part.due = now + part.period
+                with guard.guarded(f"the export process's {type(part).__name__}"):
+                    part.tick(now)
         tasks, self.tasks = self.tasks, []
         for task in tasks:
             with guard.guarded("a task of the export process"):
-                if advance(task):
+                if next(task, False) is None:
                     self.tasks.append(task)
 
 
@@ -79,14 +77,22 @@ class Hub:
 class Part:
     """Override what the job needs, and add an instance to the list in `ExportProcess`.
 
-    Every method runs on the loop's thread and must not block. `on_arrival`, `on_query`, `tick` and
-    `status` also run between two journeys of a long burst, so they may only read the join.
+    No method may block. `on_arrival`, `on_query`, `tick`, `status` and the tasks also run between
+    two journeys of a long burst, so they may only read the join.
     """
+
+    period, due = SECOND // 4, 0  # Of `tick`.
 
     def __init__(self, hub: Hub) -> None:
         self.intake, self.table, self.parts = hub.intake, hub.table, hub.parts
         self.exporter, self.metrics = hub.exporter, hub.exporter.metrics
         self.recorder, self.traces, self.missing = hub.recorder, hub.traces, hub.missing
+
+    def wait(self, longest: float, until: Callable[[], object] = lambda: False) -> Task:
+        """For a task to yield from. It goes by the join's clock, and the process's end ends it."""
+        deadline = self.intake.clock + longest
+        while not (until() or self.intake.clock >= deadline or self.parts.is_ending):
+            yield
 
     def on_query(self, peer: Peer, query: Query) -> None:
         """A command's question. One part answers it."""
@@ -107,7 +113,7 @@ class Part:
         """The step model has judged a step, up to some seconds after it finished."""
 
     def tick(self, now: int) -> None:
-        """At least four times a second. `now` is the real time; the join is at `Intake.clock`."""
+        """At most once in each `period`. `now` is the real time; the join is at `Intake.clock`."""
 
     def status(self) -> dict[str, Any]:
         """Keys to add to `vllm-tracing status --json`."""
@@ -117,4 +123,4 @@ class Part:
         """Write what it has been collecting, as a flush, a dump or the end is near."""
 
     def finish(self) -> None:
-        """Every request has been closed, and the destinations are still open."""
+        """The tasks are done, and the destinations are still open."""

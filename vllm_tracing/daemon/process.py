@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from functools import partial
 from time import monotonic_ns
 
 from vllm_tracing import guard
@@ -18,7 +19,7 @@ from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.plugins import Plugins
 from vllm_tracing.daemon.flushes import LAST_DELIVERY, LONGEST_LAST_DELIVERY, Flushes, Receipts
-from vllm_tracing.daemon.health import Losses, Reconciler
+from vllm_tracing.daemon.health import Reconciler, Upkeep
 from vllm_tracing.daemon.incidents.crashes import Crashes
 from vllm_tracing.daemon.incidents.freezes import Freezes
 from vllm_tracing.daemon.incidents.startups import Startups
@@ -30,6 +31,7 @@ from vllm_tracing.daemon.part import Hub, Part, Parts
 from vllm_tracing.daemon.publisher import Publisher
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.daemon.request_log import RequestLog
+from vllm_tracing.daemon.sampling import Sampling
 from vllm_tracing.daemon.status import Status
 from vllm_tracing.daemon.steps import Steps
 from vllm_tracing.daemon.tenants import Tenants
@@ -41,7 +43,7 @@ from vllm_tracing.transport.listener import Listener
 
 # Sleeping between reads, rather than blocking on the socket, spares the engine our wake-up. Each
 # wake-up of our own finds the CPU's caches cold, so they are few.
-_NAP, _IDLE_WAIT, _WAIT_FOR_ROOM = 0.05, 0.25, 0.02
+_NAP, _IDLE_WAIT, _WAIT_FOR_ROOM, _WHILE_DUMPING = 0.05, 0.25, 0.02, 0.001
 _ATTEND_EVERY = SECOND // 50
 _NOT_FOR_THE_JOIN = {r.Flush, r.LiveSettings, *r.EngineRecord.__args__}
 _FOR_THE_PARTS = {r.EngineInfo, r.Health, *_NOT_FOR_THE_JOIN}
@@ -80,8 +82,8 @@ class ExportProcess:
         plugins, recorder = Plugins(), Recorder(settings.RECORDER_SIZE.get())
         self._exporter = exporter = Exporter(plugins)
         self._parts = parts = Parts()
-        on_arrival, on_query = parts.teller(Part.on_arrival), parts.teller(Part.on_query)
-        on_step, on_timed = parts.teller(Part.on_step), parts.teller(Part.on_timed)
+        hooks = Part.on_arrival, Part.on_query, Part.on_step, Part.on_timed
+        on_arrival, on_query, on_step, on_timed = (partial(parts.tell, hook) for hook in hooks)
         self._intake = Intake(listener, on_arrival, on_query, exporter.is_worth_waiting_for)
         self._table = JourneyTable(origin, self._on_journey, on_step, on_timed)
         traces = EngineTraces(exporter, recorder)
@@ -89,10 +91,11 @@ class ExportProcess:
 
         self._dumps, self._flushes = Dumps(hub), Flushes(hub)
         crashes, log, tenants = Crashes(hub, self._dumps), RequestLog(hub), Tenants(hub)
-        self._publisher = Publisher(hub, plugins, crashes, log, tenants)
+        sampling = Sampling(hub, plugins)
+        self._publisher = Publisher(hub, sampling, crashes, log, tenants)
         parts += [
             Control(hub),
-            self._publisher,
+            sampling,
             log,
             Steps(hub),
             Startups(hub),
@@ -100,12 +103,12 @@ class ExportProcess:
             crashes,
             Freezes(hub, self._dumps, crashes),
             tenants,
-            Losses(hub),
+            Upkeep(hub),
             Coverage(hub),
             self._flushes,
             Receipts(hub),
             Reconciler(hub),
-            self._dumps,  # Late, so that it completes a dump that another part begins at the end.
+            self._dumps,
             Status(hub),
         ]
         self._attend_at = 0
@@ -129,7 +132,10 @@ class ExportProcess:
     def finish(self) -> None:
         clock = self._intake.clock
         self._table.tick(clock, hurry_before=clock + 1)
-        self._publisher.publish()
+        self._parts.is_ending = True
+        self._attend()
+        while self._parts.tasks:
+            self._attend(wait=_WHILE_DUMPING)
         # The last deliveries block, and the senders wait for them only while they hear from us.
         delivery = threading.Thread(target=self._deliver_the_rest, daemon=True)
         delivery.start()
@@ -147,7 +153,7 @@ class ExportProcess:
 
     def _rest(self) -> None:
         if self._dumps.is_busy:
-            time.sleep(0.001)
+            time.sleep(_WHILE_DUMPING)
         elif monotonic_ns() - self._intake.last_arrival < SECOND:
             time.sleep(_NAP)
         else:
@@ -189,6 +195,8 @@ class ExportProcess:
     def _on_journey(self, journey: Journey) -> None:
         """Waiting here keeps memory flat when one record ends a whole batch, as a stop does."""
         self._publisher.add(journey)
+        if len(self._publisher.batch) > 1:
+            return  # No trace has been queued since the last look.
         while not (has_room := self._exporter.has_room()) and self._waits_for_room:
             time.sleep(_WAIT_FOR_ROOM)
             self._attend()

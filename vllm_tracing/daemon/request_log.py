@@ -27,7 +27,6 @@ from vllm_tracing.schema.request_log import (
 )
 from vllm_tracing.schema.verdict import Culprit
 
-_WRITE_EVERY = 10 * SECOND
 # Of rows and their cores. This keeps a span far below the size of a batch.
 _MOST_ENTRIES = 1000
 _TEXTS = {field: name_of(Request, field) for field in ("tenant", "model", "lora", "route")}
@@ -38,13 +37,15 @@ _copied = attrgetter(*COPIED_FROM_CORE)
 class RequestLog(Part):
     """It goes where the timeline goes. The recorder gets the rows that it has no trace of."""
 
+    period = 10 * SECOND
+
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._file_only = not settings.EXPORT_TIMELINE.get()
         self._has_processor = bool(settings.SPAN_PROCESSOR.get())
         self._rows: list[Row] = []
         self._unrecorded: list[Row] = []
-        self._count = self._entries = self._due = 0
+        self._count = self._entries = 0
         self.exporter.before_new_file = self.write_now
 
     def add(self, summary: Summary, *, exported: bool, recorded: bool) -> None:
@@ -62,14 +63,12 @@ class RequestLog(Part):
             self._entries += 1 + len(summary.written_cores)
         self._count += 1
         if summary.request.error_type:
-            self._due = 0  # The server may not live for long.
+            self.due = 0  # The server may not live for long.
         if self._entries >= _MOST_ENTRIES:
             self.write_now()
 
     def tick(self, now: int) -> None:
-        if now >= self._due:
-            self._due = now + _WRITE_EVERY
-            self.write_now()
+        self.write_now()
 
     def write_now(self) -> None:
         rows, unrecorded = self._rows, self._unrecorded

@@ -45,7 +45,8 @@ class Status(Part):
         intake, asked, senders = self.intake, monotonic_ns(), self.intake.senders.values()
         intake.broadcast(SendSnapshot())
         while True:
-            fresh = {s: s.snapshot for s in senders if s.snapshot and s.snapshot.time > asked}
+            latest = {sender: sender.latest(Snapshot) for sender in senders}
+            fresh = {s: each for s, each in latest.items() if each and each.time > asked}
             # Unless it is far behind, the join first takes what came before the snapshots.
             newest = max((snapshot.time for snapshot in fresh.values()), default=0)
             joined = intake.clock >= newest or intake.lag > _BEHIND_AFTER

@@ -1,10 +1,11 @@
 """Each tenant's use of the server in the last minutes, for `status`."""
 
-from collections import deque
+from collections import defaultdict, deque
+from operator import add
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from vllm_tracing.daemon.export.metrics.tenant_labels import OTHER_TENANTS, label_of
 from vllm_tracing.daemon.journeys.journey import SECOND
@@ -25,12 +26,11 @@ class _Use(Struct):
     lost: float = 0.0
     delayed_others: float = 0.0
 
-    def add(self, other: "_Use") -> None:
-        self.requests += other.requests
-        self.running += other.running
-        self.device_time += other.device_time
-        self.lost += other.lost
-        self.delayed_others += other.delayed_others
+    def __add__(self, other: "_Use") -> "_Use":
+        return _Use(*map(add, astuple(self), astuple(other)))
+
+
+_Uses = defaultdict[str | None, _Use]
 
 
 class Tenants(Part):
@@ -38,8 +38,8 @@ class Tenants(Part):
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self._slots: deque[tuple[int, dict[str | None, _Use]]] = deque(maxlen=WINDOW // _SLOT)
-        self._any_named, self.has_source = False, bool(settings.TENANT.get())
+        self._slots: deque[tuple[int, _Uses]] = deque(maxlen=WINDOW // _SLOT)
+        self.has_source = bool(settings.TENANT.get())
 
     def add(self, summary: Summary) -> None:
         request = summary.request
@@ -47,47 +47,40 @@ class Tenants(Part):
         if request is None or (verdict := request.verdict) is None or not summary.answers:
             return
         now, tenant = self.intake.clock, request.tenant and label_of(request.tenant)
-        self._any_named |= tenant is not None
         if not self._slots or now - self._slots[-1][0] >= _SLOT:
-            self._slots.append((now, {}))
+            self._slots.append((now, _Uses(_Use)))
         uses = self._slots[-1][1]
         if tenant not in uses and len(uses) >= _MAX_IN_A_SLOT:
             _keep_heaviest(uses, _MAX_IN_A_SLOT // 2)
-        use = _Use(
-            requests=1,
-            device_time=verdict.device_time or 0.0,
-            lost=verdict.lost,
-            delayed_others=verdict.delayed_others or 0.0,
-        )
-        uses.setdefault(tenant, _Use()).add(use)
+        device_time, delayed_others = verdict.device_time or 0.0, verdict.delayed_others or 0.0
+        uses[tenant] += _Use(1, 0, device_time, verdict.lost, delayed_others)
 
     def status(self) -> dict[str, Any]:
         totals = self._in_flight()
-        if not (self._any_named or any(totals)):
-            return {"tenants": []}
         for began, uses in self._slots:
-            if self.intake.clock - began < WINDOW:
-                for tenant, use in uses.items():
-                    totals.setdefault(tenant, _Use()).add(use)
+            for tenant, use in uses.items() if self.intake.clock - began < WINDOW else ():
+                totals[tenant] += use
+        if not any(totals):
+            return {"tenants": []}
         engines = [engine.history.settings for engine in self.table.engines]
         slots = sum([settings.get(slot_limit(settings), 0) for settings in engines])
         _keep_heaviest(totals, _MAX_LISTED, slots)
         listed = _heaviest_first(totals, slots)
         return {"tenants": [{"tenant": tenant, **asdict(totals[tenant])} for tenant in listed]}
 
-    def _in_flight(self) -> dict[str | None, _Use]:
+    def _in_flight(self) -> _Uses:
         for engine in self.table.engines:
             engine.history.flush(self.intake.clock - SECOND)
-        totals: dict[str | None, _Use] = {}
+        totals = _Uses(_Use)
         for journey in self.table.open.unpacked():
             for number, (engine, usage) in enumerate(journey.usages):
                 costs = engine.history.costs_of(usage)
                 use = _Use(int(number == 0), usage.running, costs.device, 0.0, costs.delayed_others)
-                totals.setdefault(usage.tenant and label_of(usage.tenant), _Use()).add(use)
+                totals[usage.tenant and label_of(usage.tenant)] += use
         return totals
 
 
-def _heaviest_first(uses: dict[str | None, _Use], slots: int) -> list[str | None]:
+def _heaviest_first(uses: _Uses, slots: int) -> list[str | None]:
     """By device time. But one that holds most of the `slots` comes first, however new it is."""
 
     def weight(tenant: str | None) -> tuple[bool, float]:
@@ -96,7 +89,7 @@ def _heaviest_first(uses: dict[str | None, _Use], slots: int) -> list[str | None
     return sorted(uses, key=weight, reverse=True)
 
 
-def _keep_heaviest(uses: dict[str | None, _Use], count: int, slots: int = 0) -> None:
+def _keep_heaviest(uses: _Uses, count: int, slots: int = 0) -> None:
     for tenant in _heaviest_first(uses, slots)[count:]:
         if tenant != OTHER_TENANTS:
-            uses.setdefault(OTHER_TENANTS, _Use()).add(uses.pop(tenant))
+            uses[OTHER_TENANTS] += uses.pop(tenant)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from vllm_tracing.daemon.engine_traces import wall_offset
 from vllm_tracing.daemon.export.otlp.model import Link, Span
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
-from vllm_tracing.daemon.incidents.unfinished import Unfinished, batch_words, unfinished_plans
+from vllm_tracing.daemon.incidents.unfinished import Unfinished, batch_words, plans_of
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import DIED, SECOND, EngineRequest
 from vllm_tracing.daemon.journeys.summary import Summary
@@ -40,7 +40,7 @@ class CrashReport:
     ) -> None:
         self.pid, self.failure, self.time = pid, failure, failure.time if failure else now
         self._engine, self._is_only_engine = weakref.ref(engine), len(engine.peers) == 1
-        plans = unfinished_plans(engine)
+        plans = plans_of(engine)
         # A step counts as done when its output comes back, and reading that can fail too.
         if failure and " update_from_output" in failure.stack and engine.last_step:
             plans = [engine.last_step.plan]
@@ -93,7 +93,7 @@ class CrashReport:
         for span in spans:
             role = roles.get(span.span_id)
             if span.name == names.REQUEST_SPAN:
-                role = min(roles.values(), key=_ROLES.index)
+                role = min(roles.values(), key=_ROLES.index, default=None)
             if role is not None:
                 mark = CrashMark(
                     id=self.facts.id,

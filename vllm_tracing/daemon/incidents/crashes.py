@@ -1,6 +1,5 @@
 """Reports an engine that died, and marks each request that it ended with its part in that."""
 
-import math
 import weakref
 from collections import deque
 
@@ -13,7 +12,7 @@ from vllm_tracing.daemon.intake import Sender
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import Summary
-from vllm_tracing.daemon.part import Hub, Part
+from vllm_tracing.daemon.part import Hub, Part, Task
 from vllm_tracing.schema import names
 from vllm_tracing.schema.records import CoresEnding, EngineInfo, Failure, Record, Stopping
 
@@ -25,7 +24,6 @@ _WAIT_FOR_REQUESTS = 8 * SECOND
 # After a stop has been announced, a core that vanishes within this time was stopped.
 _STOP_TAKES = 120 * SECOND
 _REMEMBERED_FOR = 60 * SECOND
-_COUNT_KILLS_EVERY = 5 * SECOND
 
 
 class _Watched:
@@ -36,18 +34,18 @@ class _Watched:
 
 
 class Crashes(Part):
+    period = 5 * SECOND
+
     def __init__(self, hub: Hub, dumps: Dumps) -> None:
         super().__init__(hub)
         self._dumps = dumps
         self._watched = weakref.WeakKeyDictionary[EngineLog, _Watched]()
         self._recent: list[CrashReport] = []
-        self._save_by: int | None = None
         self._stops: deque[int] = deque(maxlen=16)
         self._dismissed: deque[int | None] = deque(maxlen=1024)  # Process ids.
         self._exits: deque[tuple[int, int]] = deque(maxlen=1024)
         # Two readings, as the newer may already count the kill.
         self._memory_kills = deque([kernel.out_of_memory_kills()], maxlen=2)
-        self._count_kills_at = 0
 
     def has_crashed(self, engine: EngineLog) -> bool:
         return engine in self._watched and self._watched[engine].has_crashed
@@ -90,52 +88,42 @@ class Crashes(Part):
                     self._crashed(sender, engine, None)
 
     def tick(self, now: int) -> None:
-        clock = self.intake.clock
-        if self._recent:
-            self._report(before=clock - _WAIT_FOR_THE_PARENT)
-            if self._save_by and all(crash.facts.text for crash in self._recent):
-                if clock >= self._save_by or not self.table.open:
-                    self._save()
-            self._recent = [crash for crash in self._recent if clock - crash.time < _REMEMBERED_FOR]
-        if now >= self._count_kills_at:
-            self._count_kills_at = now + _COUNT_KILLS_EVERY
-            self._memory_kills.append(kernel.out_of_memory_kills())
-
-    def finish(self) -> None:
-        self._report(before=math.inf)
-        if self._save_by:
-            self._save()
+        self._memory_kills.append(kernel.out_of_memory_kills())
 
     def mark(self, summary: Summary, spans: list[Span]) -> list[Span]:
         """A request's spans, with its part in the crash that ended it."""
         if self._recent:
             with guard.guarded("the marks of a crash"):
                 crash = max(self._recent, key=lambda crash: crash.closeness(summary))
-                if crash.closeness(summary):
-                    return crash.mark(summary, spans, link=self.traces.enabled)
+                return crash.mark(summary, spans, link=self.traces.enabled)
         return spans
 
     def _crashed(self, sender: Sender, engine: EngineLog, failure: Failure | None) -> None:
-        watched, now = self._watched[engine], self.intake.clock
+        watched = self._watched[engine]
         if watched.has_crashed:
             return
         watched.has_crashed = True
-        crash = CrashReport(engine, sender.pid or 0, failure, now, watched.steps)
+        crash = CrashReport(engine, sender.pid or 0, failure, self.intake.clock, watched.steps)
         if failure is None:
             before, after = self._memory_kills[0], kernel.out_of_memory_kills()
             crash.facts.out_of_memory = before is not None and (after or 0) > before
-        self._recent.append(crash)
-        self._save_by = self._save_by or now + _WAIT_FOR_REQUESTS
         self.metrics.add(names.CRASHES, (engine.about.model if engine.about else None,), 1)
+        self._recent.append(crash)
+        self.parts.tasks.append(self._report(crash))
 
-    def _report(self, before: float) -> None:
-        for crash in self._recent:
-            exit_code = dict(self._exits).get(crash.pid)
-            if not crash.facts.text and (crash.failure or exit_code or crash.time < before):
-                self.traces.publish([crash.complete(exit_code)])
-                guard.log.error(crash.facts.text)
-                self.traces.deliver_now()
+    def _report(self, crash: CrashReport) -> Task:
+        def exit_code() -> int | None:
+            return dict(self._exits).get(crash.pid)
 
-    def _save(self) -> None:
-        self._save_by = None
+        def is_all_known() -> bool:
+            return not self.table.open and all(each.facts.text for each in self._recent)
+
+        yield from self.wait(_WAIT_FOR_THE_PARENT, until=lambda: crash.failure or exit_code())
+        self.traces.publish([crash.complete(exit_code())])
+        guard.log.error(crash.facts.text)
+        self.traces.deliver_now()
+        yield from self.wait(_WAIT_FOR_REQUESTS, until=is_all_known)
+        yield  # At the end, the other crashes are reported meanwhile.
         self._dumps.save("crash")
+        yield from self.wait(_REMEMBERED_FOR)
+        self._recent.remove(crash)

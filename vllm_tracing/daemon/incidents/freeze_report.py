@@ -6,9 +6,7 @@ from typing import NamedTuple
 from vllm_tracing.daemon.engine_traces import wall_offset
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.spans.values import new_id, new_trace, span_of
-from vllm_tracing.daemon.incidents import kernel
-from vllm_tracing.daemon.incidents.standstills import expected_seconds
-from vllm_tracing.daemon.incidents.unfinished import Unfinished, batch_words, unfinished_plans
+from vllm_tracing.daemon.incidents import kernel, unfinished
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.schema.engine import Freeze
 from vllm_tracing.schema.formatting import duration
@@ -68,16 +66,16 @@ class FreezeReport:
         freeze.stacks, freeze.threads = stacks or None, kernel.thread_states(pid) or None
         self._subject, self._links = f"The event loop of API server {pid}", []
         if engine is not None:
-            unfinished = Unfinished(engine, unfinished_plans(engine))
-            self._subject, self._links = f"Engine {engine.rank or 0}", unfinished.links
-            freeze.of, freeze.engine, freeze.batch = STEP, engine.rank, unfinished.batch
+            steps = unfinished.Unfinished(engine, unfinished.plans_of(engine))
+            self._subject, self._links = f"Engine {engine.rank or 0}", steps.links
+            freeze.of, freeze.engine, freeze.batch = STEP, engine.rank, steps.batch
             freeze.ranks = awaited_ranks(workers) or None
             if engine.history.model.problem is None:
-                freeze.expected = expected_seconds(engine)
+                freeze.expected = unfinished.expected_seconds(engine)
 
     def text(self, state: str, now: int) -> str:
         freeze, length = self._freeze, duration((now - self._since) / 1e9)
-        batch = f" {batch_words(freeze.batch)}" if freeze.batch else ""
+        batch = f" {unfinished.batch_words(freeze.batch)}" if freeze.batch else ""
         text = f"{self._subject} {_STATES[state]} {length}{batch}."
         if freeze.expected is not None:
             text += f" That should take {duration(freeze.expected)}."

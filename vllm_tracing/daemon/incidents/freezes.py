@@ -9,7 +9,7 @@ from msgspec import Struct
 from vllm_tracing import guard
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.incidents import freeze_report as report
-from vllm_tracing.daemon.incidents import kernel, standstills
+from vllm_tracing.daemon.incidents import kernel, unfinished
 from vllm_tracing.daemon.incidents.crashes import Crashes
 from vllm_tracing.daemon.incidents.freeze_report import FreezeReport, FrozenProcess
 from vllm_tracing.daemon.intake import Sender
@@ -23,7 +23,6 @@ from vllm_tracing.transport.commands import Probe
 _FROZEN_AFTER = 10 * SECOND
 # A suspect gets this long to send its stacks, or to show that it was we who stood still.
 _TIME_TO_ANSWER = SECOND
-_LOOK_EVERY = SECOND // 4
 _PROBE_EVERY, _PROBE_EVERY_WHEN_IDLE = SECOND, 3 * SECOND
 _METRICS_EVERY = 10 * SECOND
 _ENGINE_LOOP = "vllm/v1/engine/core.py"
@@ -39,14 +38,6 @@ class _Suspect(NamedTuple):
         return about.model if about else None, report.STEP if self.engine else report.EVENT_LOOP
 
 
-class _Answers(Struct):
-    """How one process has been answering probes."""
-
-    pulse: Pulse | None = None
-    silent_since: int | None = None  # When the oldest unanswered probe was sent.
-    probed_at: int = 0
-
-
 class _Suspicion(Struct):
     since: int
     asked_at: int
@@ -58,20 +49,18 @@ class Freezes(Part):
     def __init__(self, hub: Hub, dumps: Dumps, crashes: Crashes) -> None:
         super().__init__(hub)
         self._dumps, self._crashes = dumps, crashes
-        self._answers: dict[Sender, _Answers] = {}
+        # When the oldest unanswered probe was sent.
+        self._silent_since = weakref.WeakKeyDictionary[Sender, int]()
         self._suspicions: dict[_Suspect, _Suspicion] = {}
         # A step whose end record was lost would look frozen for ever.
         self._lost_records_at = weakref.WeakKeyDictionary[Sender, int]()
         self._labels: set[tuple[str | None, str]] = set()
-        self._look_at = self._metrics_due = 0
+        self._probed_at = self._metrics_due = 0
 
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
-        if not isinstance(record, Pulse):
-            return
-        if answers := self._answers.get(sender):
-            answers.pulse, answers.silent_since = record, None
-        if record.stacks:
-            for suspicion in self._suspicions.values():
+        if isinstance(record, Pulse):
+            self._silent_since.pop(sender, None)
+            for suspicion in self._suspicions.values() if record.stacks else ():
                 suspicion.pulses[sender] = record
 
     def on_record(self, sender: Sender, record: Record) -> None:
@@ -85,14 +74,10 @@ class Freezes(Part):
                 return self._end(suspect, report.RECOVERED, step.end)
 
     def on_sender_gone(self, sender: Sender) -> None:
-        self._answers.pop(sender, None)
         for suspect in [suspect for suspect in self._suspicions if suspect.sender is sender]:
             self._end(suspect, report.DIED, self.intake.clock)
 
     def tick(self, now: int) -> None:
-        if now < self._look_at:
-            return
-        self._look_at = now + _LOOK_EVERY
         self._probe(now)
         is_watching = not (settings.is_paused() or self.intake.refusing)
         watched = dict(self._standing_still()) if is_watching else {}
@@ -120,36 +105,37 @@ class Freezes(Part):
 
     def _probe(self, now: int) -> None:
         every = _PROBE_EVERY if self.table.open or self._suspicions else _PROBE_EVERY_WHEN_IDLE
+        if is_due := now - self._probed_at >= every:
+            self._probed_at = now
         for sender in self.intake.senders.values():
-            if sender.source.frontend or sender.source.engines:
-                answers = self._answers.setdefault(sender, _Answers())
-                if now - answers.probed_at >= every:
-                    answers.probed_at, answers.silent_since = now, answers.silent_since or now
-                    sender.peer.send(Probe())
+            is_watched = sender.source.frontend or sender.source.engines
+            if is_watched and (is_due or sender.latest(Pulse) is None):
+                self._silent_since.setdefault(sender, now)
+                sender.peer.send(Probe())
 
     def _standing_still(self) -> Iterator[tuple[_Suspect, int | None]]:
         """Each event loop and engine, with since when it has stood still, if it has."""
-        for sender, answers in self._answers.items():
-            if sender.leaving or sender.peer not in self.intake.senders:
-                continue
-            if answers.pulse and answers.pulse.serves_http:
-                yield _Suspect(sender, None), answers.pulse.loop_stuck_since or answers.silent_since
+        for sender in [each for each in self.intake.senders.values() if not each.leaving]:
+            pulse, silent_since = sender.latest(Pulse), self._silent_since.get(sender)
+            if pulse and pulse.serves_http:
+                yield _Suspect(sender, None), pulse.loop_stuck_since or silent_since
             for engine in sender.source.engines.values():
                 if engine.about is None or self._crashes.has_crashed(engine):
                     continue
-                since = standstills.step_stuck_since(engine)
+                since, plan = unfinished.stuck_since(engine), engine.last_plan
                 if since and since <= self._lost_records_at.get(sender, 0):
                     since = None
                 # An idle core that is stopped has no step, but requests are sent to it.
-                if not since and answers.pulse and not sender.source.frontend and self.table.open:
-                    since = answers.silent_since
-                yield _Suspect(sender, engine), None if standstills.is_paused(engine) else since
+                if not since and pulse and not sender.source.frontend and self.table.open:
+                    since = silent_since
+                is_paused = plan and plan.wait_reason == "paused" and not plan.batch
+                yield _Suspect(sender, engine), None if is_paused else since
 
     def _examine(self, suspect: _Suspect, since: int, clock: int) -> None:
         sender, engine = suspect
         suspicion = self._suspicions.get(suspect)
         if suspicion is None:
-            if engine is None or not standstills.is_expected(engine, (clock - since) / SECOND):
+            if engine is None or not unfinished.is_expected(engine, (clock - since) / SECOND):
                 self._suspicions[suspect] = _Suspicion(since, asked_at=clock)
                 for process in (sender, *self.intake.workers_of(sender)):
                     process.peer.send(Probe(stacks=True))
@@ -169,13 +155,8 @@ class Freezes(Part):
         sender, engine = suspect
         places = self.intake.workers_of(sender) if engine else {}
         workers = {place.rank: frozen(worker, place.stage) for worker, place in places.items()}
-        suspicion.freeze = freeze = FreezeReport(
-            suspicion.since,
-            sender.pid or 0,
-            engine,
-            frozen(sender, 0),
-            workers,
-        )
+        freeze = FreezeReport(suspicion.since, sender.pid or 0, engine, frozen(sender, 0), workers)
+        suspicion.freeze = freeze
         guard.log.error(freeze.text(report.ONGOING, now))
         self.traces.publish([freeze.span(report.ONGOING, now)])
         self.metrics.add(names.FREEZES, suspect.labels, 1)
@@ -190,7 +171,7 @@ class Freezes(Part):
         elif not is_watching:
             self._end(suspect, report.UNKNOWN, now)
         else:
-            pulse, asked_at = self._answers[sender].pulse, self._suspicions[suspect].asked_at
+            pulse, asked_at = sender.latest(Pulse), self._suspicions[suspect].asked_at
             times = (pulse.loop_ran_at, pulse.time) if pulse else ()
             end = next((time for time in times if time and time > asked_at), now)
             self._end(suspect, report.RECOVERED, end)

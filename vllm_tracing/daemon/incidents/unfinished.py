@@ -1,7 +1,8 @@
-"""Who is in an engine's unfinished steps, as far as its records have come."""
+"""An engine's unfinished steps: who is in them, and how long they should take."""
 
 from collections.abc import Sequence
 
+from vllm_tracing.daemon.causes.step_curve import Work
 from vllm_tracing.daemon.export.otlp.model import Link
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog
@@ -18,10 +19,49 @@ from vllm_tracing.schema.records import (
 )
 
 _MOST_NAMED = 128
+# The step model's estimate of a rare, long step is rough.
+_TIMES_THE_EXPECTED = 2
 
 
-def unfinished_plans(engine: EngineLog) -> list[Plan]:
+def plans_of(engine: EngineLog) -> list[Plan]:
     return [pending.plan for pending in engine.pending_steps.values()]
+
+
+def stuck_since(engine: EngineLog) -> int | None:
+    """None if the engine has nothing to run."""
+    if engine.pending_steps:
+        return engine.in_step_since
+    # The plan of the step that hangs may never have left its process.
+    if engine.last_plan and engine.last_plan.batch and engine.running and engine.last_step:
+        return engine.last_step.end
+    return None
+
+
+def expected_seconds(engine: EngineLog) -> float | None:
+    """Of all unfinished steps, since a core may report none until it has run them all."""
+    engine.history.flush()
+    model, works = engine.history.model, _works(engine)
+    return sum(model.expect(work, 0).seconds for work in works) if model.steps and works else None
+
+
+def is_expected(engine: EngineLog, seconds: float) -> bool:
+    if (expected := expected_seconds(engine)) is None:
+        return False
+    is_slow = all(engine.history.model.expect(work, seconds).is_slow for work in _works(engine))
+    return not is_slow or seconds < _TIMES_THE_EXPECTED * expected
+
+
+def _works(engine: EngineLog) -> list[Work]:
+    """What the step model needs to know of each step that has not ended."""
+    holders, works = engine.history.holders, []
+    held = holders.held()
+    for plan in plans_of(engine):
+        prefills = [(position, tokens) for _, position, tokens, _ in plan.chunks if tokens > 1]
+        share = min((plan.batch - len(prefills)) / held.decoders, 1) if held.decoders else 0
+        attention = sum(holders.attention(*prefill) for prefill in prefills)
+        context = held.decoder_tokens * share
+        works.append(Work(plan.batch, plan.tokens or plan.batch, attention, context, bool(prefills)))
+    return works
 
 
 class Unfinished:
