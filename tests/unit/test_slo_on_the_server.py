@@ -1,5 +1,7 @@
 """`TRACE_VLLM_SLO` in the export process: the span, the metric and the keeping of misses."""
 
+from unittest import mock
+
 import pytest
 
 from tests.unit.scenario import MS, START, Script
@@ -8,7 +10,7 @@ from vllm_tracing.daemon.export.metrics.tenant_labels import MAX_TENANT_LABELS, 
 from vllm_tracing.daemon.export.otlp import resource
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
 from vllm_tracing.daemon.request_log import _row
-from vllm_tracing.daemon.sampling import Keeper
+from vllm_tracing.daemon.sampling import Sampling, reason_to_keep
 from vllm_tracing.schema import names, settings
 from vllm_tracing.schema.slo import SLO_ATTRIBUTE, Slo, parse_slo
 
@@ -106,10 +108,11 @@ def test_misses_are_kept_at_a_bounded_rate_and_crowd_out_no_error():
     script = Script()
     served(script)
     served(script, first_ms=150)
-    keeper = Keeper()
-    assert [*map(keeper.reason_to_keep, script.world(slo=SLO).summaries)] == [None, "slo_miss"]
-    assert sum(keeper.admit("slo_miss", START) for _ in range(1000)) == 60 * 5
-    assert keeper.admit("error", START)
+    met, missed = script.world(slo=SLO).summaries
+    assert [reason_to_keep(met), reason_to_keep(missed)] == [None, "slo_miss"]
+    sampling = Sampling(mock.Mock(intake=mock.Mock(clock=START)), plugins=mock.Mock())
+    assert sum(sampling.kept_for(missed) == "slo_miss" for _ in range(1000)) == 60 * 5
+    assert sampling._admit("error")
 
 
 def test_the_resource_carries_the_limits(monkeypatch):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
 from vllm_tracing.cli.servers import add_server_option, period
-from vllm_tracing.cli.terminal import Progress, Terminal, error
+from vllm_tracing.cli.terminal import Progress, Terminal
 from vllm_tracing.schema import names
-from vllm_tracing.transport.query import QueryError, choose_server
+from vllm_tracing.transport.query import choose_server
 
 _REQUEST_SPANS = [f'"name":"{name}"'.encode() for name in (names.REQUEST_SPAN, names.CORE_SPAN)]
 
@@ -27,13 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    path = args.output
-    try:
-        server = choose_server(args.server)
-    except QueryError as problem:
-        error(str(problem))
-        return 1
-    requests = 0
+    server, requests = choose_server(args.server), 0
 
     def counted_lines() -> Iterator[bytes]:
         nonlocal requests
@@ -43,12 +37,8 @@ def run(args: argparse.Namespace) -> int:
                 progress.update(note=count(requests, "request"))
                 yield line
 
-    try:
-        output.write(path, output.DUMP, counted_lines())
-    except QueryError as problem:
-        error(f"Cannot dump server {server.name}: {problem}.")
-        return 1
-    if path != output.STDOUT:
+    output.write(args.output, output.DUMP, counted_lines())
+    if args.output != output.STDOUT:
         terminal = Terminal(sys.stderr)
-        terminal.print(f"Saved {count(requests, 'request')} to {terminal.text(path)}")
+        terminal.print(f"Saved {count(requests, 'request')} to {terminal.text(args.output)}")
     return 0

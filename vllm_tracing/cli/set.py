@@ -15,7 +15,7 @@ from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.status_rows import setting_text
 from vllm_tracing.cli.terminal import Terminal, error, warn
 from vllm_tracing.schema import parsers, settings
-from vllm_tracing.transport.query import QueryError, choose_server
+from vllm_tracing.transport.query import choose_server
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -42,17 +42,9 @@ def run(args: argparse.Namespace) -> int:
     if not (args.values or args.reset):
         error("Give NAME=VALUE or --reset. `vllm-tracing set --help` lists the names.")
         return 2
-    try:
-        server = choose_server(args.server)
-    except QueryError as problem:
-        error(str(problem))
-        return 1
+    server = choose_server(args.server)
     arguments = {"values": dict(args.values), "seconds": args.seconds, "reset": args.reset}
-    try:
-        answer = server.ask("set", arguments)
-    except QueryError as problem:
-        error(f"Server {server.name}: {problem}.")
-        return 1
+    answer = server.ask("set", arguments)
     terminal, late = Terminal(), answer["unconfirmed"]
     reached = f"{answer['processes'] - len(late)} of {answer['processes']} processes"
     changed = [f"  {setting_text(setting, terminal)}" for setting in answer["settings"]]

@@ -8,25 +8,16 @@ from collections import Counter
 from collections.abc import Iterator
 
 from vllm_tracing.analysis.wording import count, duration, percent
+from vllm_tracing.cli.servers import period
 from vllm_tracing.cli.status_rows import Status, tracer_rows
-from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, error, width_of
-from vllm_tracing.schema import parsers
+from vllm_tracing.cli.terminal import PHASE_STYLES, Terminal, spaced, width_of
 from vllm_tracing.transport.query import NO_SERVER, running_servers
 
 _MOST_REQUESTS, _MOST_TENANTS = 30, 5
 _WIDTH_FOR_BARS = 100
+_SHORTEST_INTERVAL = 0.1
 # Far longer than a step of a healthy engine, first-time compilation aside.
 _STUCK_AFTER = 10.0
-
-
-def _interval(text: str) -> float:
-    try:
-        seconds = parsers.seconds(text)
-    except ValueError as expected:
-        raise argparse.ArgumentTypeError(f"expected {expected}") from None
-    if not 0.1 <= seconds <= 3600:
-        raise argparse.ArgumentTypeError("expected 0.1 to 3600 seconds")
-    return seconds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-w",
         "--watch",
         nargs="?",
-        type=_interval,
+        type=period,
         const=1.0,
         metavar="SECONDS",
         help="refresh until Ctrl-C (default: every second)",
@@ -52,12 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     terminal, limit = Terminal(), None if args.all else _MOST_REQUESTS
     if args.watch is not None:
-        return _watch(terminal, args.watch, limit, args.json)
-    try:
-        servers = running_servers()
-    except OSError as problem:
-        error(f"Cannot look for servers: {problem}")
-        return 1
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(terminal, max(args.watch, _SHORTEST_INTERVAL), limit, args.json)
+        return 0
+    servers = running_servers()
     if args.json:
         terminal.print(json.dumps(servers, indent=2))
     else:
@@ -65,25 +54,23 @@ def run(args: argparse.Namespace) -> int:
     return int(any("error" in server for server in servers))
 
 
-def _watch(terminal: Terminal, interval: float, limit: int | None, as_json: bool) -> int:
+def _watch(terminal: Terminal, interval: float, limit: int | None, as_json: bool) -> None:
     def refreshes() -> Iterator[tuple[str, list[Status]]]:
         while True:
             yield f"{time.strftime('%H:%M:%S')}, every {interval:g} s", running_servers()
             time.sleep(interval)
 
-    with contextlib.suppress(KeyboardInterrupt):
-        if as_json:
-            for _, servers in refreshes():
-                terminal.print(json.dumps(servers))
-        elif terminal.interactive:
-            with terminal.screen() as show:
-                for heading, servers in refreshes():
-                    lines = _fitted(servers, terminal, terminal.console.height - 1)
-                    show([terminal.paint(heading, "dim"), *lines])
-        else:
+    if as_json:
+        for _, servers in refreshes():
+            terminal.print(json.dumps(servers))
+    elif terminal.interactive:
+        with terminal.screen() as show:
             for heading, servers in refreshes():
-                terminal.print(heading, *render(servers, terminal, limit), "")
-    return 0
+                lines = _fitted(servers, terminal, terminal.console.height - 1)
+                show([terminal.paint(heading, "dim"), *lines])
+    else:
+        for heading, servers in refreshes():
+            terminal.print(heading, *render(servers, terminal, limit), "")
 
 
 def _fitted(servers: list[Status], terminal: Terminal, height: int) -> list[str]:
@@ -92,12 +79,8 @@ def _fitted(servers: list[Status], terminal: Terminal, height: int) -> list[str]
 
 
 def render(servers: list[Status], terminal: Terminal, limit: int | None = None) -> list[str]:
-    if not servers:
-        return terminal.wrap(NO_SERVER, indent="")
-    lines: list[str] = []
-    for server in servers:
-        lines += [*([""] if lines else []), *_server(server, terminal, limit)]
-    return lines
+    blocks = (_server(server, terminal, limit) for server in servers)
+    return spaced(*blocks) or terminal.wrap(NO_SERVER, indent="")
 
 
 def _server(server: Status, terminal: Terminal, limit: int | None) -> list[str]:
@@ -184,25 +167,22 @@ def _progress(request: Status, terminal: Terminal) -> str:
 
 
 def _requests(requests: list[Status], terminal: Terminal) -> list[str]:
-    header: tuple[str, ...] = ("Request", "Age", "Phase", "Tokens", "Waits for")
-    rows = []
-    for request in requests:
+    has_tenants = any(request.get("tenant") for request in requests)
+
+    def cells(request: Status) -> list[str]:
         phase = request.get("phase") or "unknown"
-        rows.append(
-            [
-                duration(request.get("age")),
-                terminal.paint(terminal.text(phase, 12), PHASE_STYLES.get(phase, "cyan")),
-                _progress(request, terminal),
-                terminal.text(request.get("wait_reason") or "", 14),
-            ]
-        )
-    if any(request.get("tenant") for request in requests):
-        header = (header[0], "Tenant", *header[1:])
-        for request, row in zip(requests, rows, strict=True):
-            row.insert(0, terminal.text(request.get("tenant") or "", 16))
-    align = "<" * (len(header) - 5) + "><<<"
-    room = terminal.width - 2 - max(map(width_of, terminal.table(header[1:], rows, align)))
+        return [
+            *[terminal.text(request.get("tenant") or "", 16)] * has_tenants,
+            duration(request.get("age")),
+            terminal.paint(terminal.text(phase, 12), PHASE_STYLES.get(phase, "cyan")),
+            _progress(request, terminal),
+            terminal.text(request.get("wait_reason") or "", 14),
+        ]
+
+    header = [*["Tenant"] * has_tenants, "Age", "Phase", "Tokens", "Waits for"]
+    rows, align = list(map(cells, requests)), "<" * has_tenants + "><<<"
+    room = terminal.width - 2 - max(map(width_of, terminal.table(header, rows, align)))
     longest = max(room, 16) if terminal.interactive else None  # A pipe may be searched for an id.
     for request, row in zip(requests, rows, strict=True):
         row.insert(0, terminal.text(request.get("id") or request.get("trace_id"), longest))
-    return terminal.table(header, rows, "<" + align)
+    return terminal.table(["Request", *header], rows, "<" + align)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, ParamSpec, TextIO
 
 from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.analysis.wording import duration, escape
+from vllm_tracing.transport import QueryError
 
 if TYPE_CHECKING:
     import rich.console
@@ -274,7 +275,7 @@ def quiet_exits(run: Callable[P, int]) -> Callable[P, int]:
             if isinstance(problem, BrokenPipeError):
                 return 141
             message = str(problem)
-        except Refused as problem:
+        except (Refused, QueryError) as problem:
             message = str(problem)
         except MemoryError:
             message = "This needs more memory than the process may use. Give it fewer files."

@@ -3,11 +3,10 @@
 import argparse
 import gc
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from vllm_tracing.analysis.clock import EXAMPLES, parse_time, resolve
-from vllm_tracing.analysis.errors import UnreadableFile
 from vllm_tracing.analysis.model import Traces
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.analysis.selection import SHORT_KEYS, Condition, rows_have
@@ -65,20 +64,10 @@ def sources(args: argparse.Namespace) -> list[Source]:
         if args.server or args.last:
             args.usage_error("--server and --last go with --live. For a file, see --where, --since")
         return list(args.files)
-    from vllm_tracing.transport.query import QueryError, choose_server
+    from vllm_tracing.transport.query import choose_server
 
-    try:
-        server = choose_server(args.server)
-    except QueryError as problem:
-        raise UnreadableFile(str(problem)) from None
-
-    def lines() -> Iterator[bytes]:
-        try:
-            yield from server.recorded_lines(args.last)
-        except QueryError as problem:
-            raise UnreadableFile(f"Cannot read server {server.name}: {problem}.") from None
-
-    return [Lines(f"The recorder of server {server.name}", lines())]
+    server = choose_server(args.server)
+    return [Lines(f"The recorder of server {server.name}", server.recorded_lines(args.last))]
 
 
 typed_time = typed(parse_time)

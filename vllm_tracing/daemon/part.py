@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Concatenate, ParamSpec
 
 from vllm_tracing import guard
@@ -39,6 +40,9 @@ class Parts(list["Part"]):
                 method(*args, **kwargs)
             except Exception as error:
                 guard.failed(f"the export process's {type(method.__self__).__name__}", error)
+
+    def teller(self, hook: Callable[Concatenate["Part", P], None]) -> Callable[P, None]:
+        return partial(self.tell, hook)
 
     def tick(self, now: int) -> None:
         for part in self:

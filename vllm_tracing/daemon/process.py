@@ -9,7 +9,6 @@ import socket
 import sys
 import threading
 import time
-from functools import partial
 from time import monotonic_ns
 
 from vllm_tracing import guard
@@ -82,8 +81,8 @@ class ExportProcess:
         plugins, recorder = Plugins(), Recorder(settings.RECORDER_SIZE.get())
         self._exporter = exporter = Exporter(plugins)
         self._parts = parts = Parts()
-        hooks = Part.on_arrival, Part.on_query, Part.on_step, Part.on_timed
-        on_arrival, on_query, on_step, on_timed = (partial(parts.tell, hook) for hook in hooks)
+        on_arrival, on_query = parts.teller(Part.on_arrival), parts.teller(Part.on_query)
+        on_step, on_timed = parts.teller(Part.on_step), parts.teller(Part.on_timed)
         self._intake = Intake(listener, on_arrival, on_query, exporter.is_worth_waiting_for)
         self._table = JourneyTable(origin, self._on_journey, on_step, on_timed)
         traces = EngineTraces(exporter, recorder)

@@ -225,14 +225,14 @@ class Timelines(Part):
 
     def _write(self, *, everything: bool) -> None:
         clock, wall = self.intake.clock, wall_offset()
-        for engine, timeline in list(self._timelines.items()):
+        for engine, writer in list(self._timelines.items()):
             if is_gone := engine not in self.table.engines:
                 del self._timelines[engine]
-            for span in timeline.take(clock, wall, everything=everything or is_gone):
+            for span in writer.take(clock, wall, everything=everything or is_gone):
                 if isinstance(holders := span.attributes.get(_HOLDER), list):
                     span.attributes[_HOLDER] = [name and self._redacted(name) for name in holders]
                 self.traces.publish([span], file_only=self._file_only)
-            if (model := timeline.take_model(clock, is_last=is_gone)) is not None:
+            if (model := writer.take_model(clock, is_last=is_gone)) is not None:
                 name = f"{names.STEP_MODEL_SPAN} {engine.rank}"
                 self.traces.publish([model], file_only=self._file_only, repeat_as=name)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from vllm_tracing.schema.records import Query
-from vllm_tracing.transport import address, frames, protocol
+from vllm_tracing.transport import QueryError, address, frames, protocol
 
 NO_SERVER = (
     "No traced vLLM server of this user is running here. One appears when it is started with "
@@ -17,10 +17,6 @@ NO_SERVER = (
 )
 # Ends the body of an answer, so that one that was cut short is noticed.
 END_OF_BODY = b".\n"
-
-
-class QueryError(Exception):
-    """Its message is a sentence for the user."""
 
 
 class _Gone(QueryError):
@@ -46,7 +42,7 @@ class Server:
                     return
                 if line.endswith(b"\n"):
                     yield line
-        raise QueryError("its export process ended in the middle of the answer")
+        raise QueryError(f"Server {self.name} ended in the middle of its answer.")
 
     @contextlib.contextmanager
     def _asking(self, query: Query, timeout: float) -> Iterator[tuple[dict[str, Any], IO[bytes]]]:
@@ -57,18 +53,18 @@ class Server:
                 greeting = protocol.parse_greeting(_line_of(lines))
                 if not greeting.is_compatible:
                     raise QueryError(
-                        f"it runs {greeting}, and this command is {protocol.ours()}. "
-                        "Use the command of that release, or restart the server"
+                        f"Server {self.name} runs {greeting}, and this command is "
+                        f"{protocol.ours()}. Use the command of that release, or restart it."
                     )
                 connection.sendall(protocol.greeting() + frames.encode([query])[0])
                 answer = dict(json.loads(_line_of(lines)))
                 if "error" in answer:
-                    raise QueryError(answer["error"])
+                    raise QueryError(f"Server {self.name}: {answer['error']}.")
                 yield answer, lines
         except (ConnectionError, FileNotFoundError):
-            raise _Gone("its export process has ended") from None
+            raise _Gone(f"Server {self.name} has ended.") from None
         except (OSError, ValueError) as error:
-            raise QueryError(f"no answer from its export process ({error})") from None
+            raise QueryError(f"There is no answer from server {self.name} ({error}).") from None
 
 
 def _line_of(lines: IO[bytes]) -> bytes:

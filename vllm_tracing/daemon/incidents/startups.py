@@ -71,8 +71,8 @@ class Startups(Part):
 
     def on_record(self, sender: Sender, record: Record) -> None:
         if isinstance(record, Building):
-            start = self._building[sender] = _Start(record.time)
-            start.describe(record)
+            self._building[sender] = _Start(record.time)
+            self._building[sender].describe(record)
             self._observed_ranks.add(record.rank)
         elif isinstance(record, EngineInfo):
             start = self._building.pop(sender, None) or _Start(self.intake.clock, observed=False)

@@ -60,7 +60,9 @@ def _works(engine: EngineLog) -> list[Work]:
         share = min((plan.batch - len(prefills)) / held.decoders, 1) if held.decoders else 0
         attention = sum(holders.attention(*prefill) for prefill in prefills)
         context = held.decoder_tokens * share
-        works.append(Work(plan.batch, plan.tokens or plan.batch, attention, context, bool(prefills)))
+        works.append(
+            Work(plan.batch, plan.tokens or plan.batch, attention, context, bool(prefills))
+        )
     return works
 
 
