@@ -12,7 +12,7 @@ from tests.tools import tracefile
 from vllm_tracing import timeline
 from vllm_tracing.schema import names
 from vllm_tracing.schema.steps import EngineSecond
-from vllm_tracing.simulator.curves import BatchSums, Member
+from vllm_tracing.simulator.curves import Member
 from vllm_tracing.simulator.timing import Device, DeviceSettings
 
 
@@ -32,16 +32,16 @@ def _batch(running, budget=2048):
 
 
 def _note(second, members, seconds):
-    sums = BatchSums.of(members)
+    prefills = [each for each in members if each.is_prefill]
     second.busy += seconds
     second.running += seconds * len(members)
     second.work_time += seconds
     second.work_steps += 1
-    second.work_prefills += sums.has_prefill
+    second.work_prefills += bool(prefills)
     second.work_sequences += len(members)
-    second.work_tokens += sums.tokens
-    second.work_attention += round(sums.attention)
-    second.work_context += sums.context
+    second.work_tokens += sum(each.tokens for each in members)
+    second.work_attention += round(sum(m.tokens * (m.position + m.tokens / 2) for m in prefills))
+    second.work_context += sum(each.position for each in members if not each.is_prefill)
 
 
 def serve(seed, seconds=60, *, rate=2.0, slow=lambda time: 1.0, start=0, curve="stairs"):

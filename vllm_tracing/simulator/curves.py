@@ -23,26 +23,6 @@ class Member(NamedTuple):
     is_prefill: bool
 
 
-class BatchSums(NamedTuple):
-    """The sums over a step that every curve is a function of."""
-
-    tokens: int
-    attention: float  # c (p + c/2) for each prefill chunk of c tokens at position p.
-    context: int  # The decoders' contexts.
-    has_prefill: bool
-
-    @classmethod
-    def of(cls, members: Sequence[Member]) -> "BatchSums":
-        total, attention, context = 0, 0.0, 0
-        for position, tokens, is_prefill in members:
-            total += tokens
-            if is_prefill:
-                attention += tokens * (position + tokens / 2)
-            else:
-                context += position
-        return cls(total, attention, context, has_prefill=attention > 0)
-
-
 class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A sum of terms, in seconds. The first six are the form that the tracer's step model has."""
 
@@ -50,8 +30,8 @@ class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     per_token: Amount = 0.0
     # Each is a number of tokens, and what every token beyond that number adds.
     knees: Sequence[tuple[Amount, Amount]] = ()
-    per_attention: Amount = 0.0
-    per_context: Amount = 0.0
+    per_attention: Amount = 0.0  # A prefill chunk of c tokens at position p has c (p + c/2).
+    per_context: Amount = 0.0  # For each token in the decoders' contexts.
     # Added to `per_context` in a step that holds a prefill, which takes a slower kernel.
     per_context_with_prefill: Amount = 0.0
     # A batch is padded to a CUDA graph's size or to whole tiles, so its cost rises in jumps. Each
@@ -68,8 +48,10 @@ class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return (self._seconds(members) + self._seconds(clipped)) / 2
 
     def _seconds(self, members: Sequence[Member]) -> float:
-        tokens, attention, context, has_prefill = BatchSums.of(members)
-        per_context = self.per_context + self.per_context_with_prefill * has_prefill
+        tokens = sum(each.tokens for each in members)
+        attention = sum(m.tokens * (m.position + m.tokens / 2) for m in members if m.is_prefill)
+        context = sum(each.position for each in members if not each.is_prefill)
+        per_context = self.per_context + self.per_context_with_prefill * (attention > 0)
         reading = self.constant + per_context * context
         computing = self.per_token * tokens + self.per_attention * attention
         computing += sum(slope * max(0, tokens - knee) for knee, slope in self.knees)

@@ -56,10 +56,6 @@ class SimulatedWorker(worker_base.WorkerBase):
         self._answer = BatchResult([], [])
         self._ready_at: Callable[[], float] = lambda: 0.0
         self._has_shards = parallel.distributed_executor_backend == "mp" and parallel.world_size > 1
-        self._loads_done_at: dict[str, float] = {}
-        self._sends_done_at: dict[str, float] = {}
-        self._failed_blocks: set[int] = set()
-        self._adapters: set[int] = set()
         _let_requests_slow_their_grammars()
 
     def _join_process_groups(self) -> None:
@@ -79,13 +75,7 @@ class SimulatedWorker(worker_base.WorkerBase):
         )
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        loads = scheduler_output.kv_connector_metadata
-        if hasattr(loads, "failed_blocks"):
-            self._failed_blocks |= loads.failed_blocks
-            for request_id, seconds in loads.seconds.items():
-                self._loads_done_at[request_id] = time.time() + seconds
-            for request_id, seconds in loads.sends.items():
-                self._sends_done_at[request_id] = time.time() + seconds
+        self._ended_transfers = getattr(scheduler_output.kv_connector_metadata, "ended", None)
         answer = self._model.answer(scheduler_output)
         if not answer.ids:
             return self._output(answer)
@@ -118,34 +108,14 @@ class SimulatedWorker(worker_base.WorkerBase):
             answer.tokens,
             logprobs=self._model.logprobs(answer),
             pooler_output=answer.vectors,
-            kv_connector_output=self._finished_loads(),
+            kv_connector_output=self._ended_transfers,
         )
-
-    def _finished_loads(self) -> Any:
-        loaded, sent = _take_due(self._loads_done_at), _take_due(self._sends_done_at)
-        if not (loaded or sent or self._failed_blocks):
-            return None
-        output = outputs.KVConnectorOutput(finished_recving=loaded, finished_sending=sent)
-        output.invalid_block_ids, self._failed_blocks = self._failed_blocks, set()
-        return output
 
     def add_lora(self, lora_request: Any) -> bool:
         path = os.path.join(lora_request.lora_path, simulator.ADAPTER_CONFIG)
         if not os.path.isfile(path):
             raise ValueError(f"No LoRA adapter here: {path} is missing")
-        self._adapters.add(lora_request.lora_int_id)
         return True
-
-    def remove_lora(self, lora_id: int) -> bool:
-        held = lora_id in self._adapters
-        self._adapters.discard(lora_id)
-        return held
-
-    def pin_lora(self, lora_id: int) -> bool:
-        return lora_id in self._adapters
-
-    def list_loras(self) -> set[int]:
-        return set(self._adapters)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("embed",) if self._model.pooling else ("generate",)
@@ -189,13 +159,6 @@ def runner_output(ids: list[str], tokens: list[list[int]], **fields: Any) -> Any
     if "req_id_to_index" in OUTPUT_FIELDS:
         fields["req_id_to_index"] = {id_: index for index, id_ in enumerate(ids)}
     return outputs.ModelRunnerOutput(req_ids=ids, sampled_token_ids=tokens, **fields)
-
-
-def _take_due(due_at: dict[str, float]) -> set[str]:
-    done = {request_id for request_id, due in due_at.items() if due <= time.time()}
-    for request_id in done:
-        del due_at[request_id]
-    return done
 
 
 @functools.cache
