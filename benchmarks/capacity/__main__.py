@@ -93,10 +93,10 @@ def predict(suite: Mapping[str, cases.Case], directory: Path) -> None:
             if found.recorded is None:
                 print(f"{name}: {' '.join(found.check.doubts)}")
                 continue
-            limit = found.recorded.limit
+            limit = found.recorded
             answer = {"load": limit.max_load, "range": [limit.low, limit.high]}
             answer |= {"gives_way": limit.gives_way(), "flags": found.tuned_flags}
-            answer |= {"tuned": found.tuned and found.tuned.limit.max_load}
+            answer |= {"tuned": found.tuned and found.tuned.max_load}
             print(name, answer, flush=True)
             (home / _PREDICTION).write_text(json.dumps(answer))
 

@@ -18,7 +18,7 @@ from vllm_tracing.cli.replaying import add_replay_arguments, experimenting, fact
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.trace_files import typed
 from vllm_tracing.cli.whatif_table import flags, outcome_json
-from vllm_tracing.replay.capacity import Capacity, Sizing
+from vllm_tracing.replay.capacity import Capacity
 from vllm_tracing.replay.experiment import REPLICAS
 from vllm_tracing.replay.goals import NAMES
 from vllm_tracing.replay.outcomes import Outcome
@@ -65,7 +65,7 @@ def _lines(found: Capacity, terminal: Terminal, *, was_tuned: bool) -> list[str]
         doubts = terminal.wrap([*check.doubts, "So nothing is recommended."], "yellow")
         return [*lines, *terminal.sections(checked), "", *doubts]
     aim = whatif_table.aim(found.experiment)
-    sections = checked | {"Attainment against load": _curve(found, found.recorded.limit, terminal)}
+    sections = checked | {"Attainment against load": _curve(found, found.recorded, terminal)}
     sections[f"Capacity with {aim}"] = terminal.wrap(_sentences(found, found.recorded))
     if found.tuned:
         sections[f"With {flags(found.tuned_flags)}"] = _tuned(found, found.tuned, terminal)
@@ -92,8 +92,8 @@ def _curve(found: Capacity, limit: Limit, terminal: Terminal) -> list[str]:
     return whatif_table.latency_table(figures, more, rows, terminal)
 
 
-def _sentences(found: Capacity, sizing: Sizing) -> Iterator[str]:
-    limit, peak = sizing
+def _sentences(found: Capacity, limit: Limit) -> Iterator[str]:
+    peak = limit.peak
     if limit.best is None:
         yield f"Not even {LEAST_LOAD:g}x the recorded load meets it, so more replicas do not help."
     else:
@@ -139,9 +139,9 @@ def _limited_by(found: Capacity, limit: Limit) -> dict[str, Any] | None:
     }
 
 
-def _tuned(found: Capacity, tuned: Sizing, terminal: Terminal) -> list[str]:
-    before = found.recorded.limit.max_load if found.recorded else 0
-    gain = f"That carries {tuned.limit.max_load / before - 1:.0%} more load. " if before else ""
+def _tuned(found: Capacity, tuned: Limit, terminal: Terminal) -> list[str]:
+    before = found.recorded.max_load if found.recorded else 0
+    gain = f"That carries {tuned.max_load / before - 1:.0%} more load. " if before else ""
     costs = "; ".join(_costs(*found.both)) or "no latency is over 10% longer"
     texts = [f"{gain}At {found.both[0].load:g}x, {costs}."]
     recorded = found.experiment.recorded
@@ -157,8 +157,8 @@ def _costs(recorded: Outcome, tuned: Outcome) -> Iterator[str]:
             yield f"{rank} {NAMES[measure]} rises from {duration(before)} to {duration(after)}"
 
 
-def _sizing_json(found: Capacity, sizing: Sizing) -> dict[str, Any]:
-    limit, peak = sizing
+def _limit_json(found: Capacity, limit: Limit) -> dict[str, Any]:
+    peak = limit.peak
     return {
         "max_load": limit.max_load,
         "max_load_range": [limit.low, limit.high],
@@ -170,12 +170,8 @@ def _sizing_json(found: Capacity, sizing: Sizing) -> dict[str, Any]:
         "limited_by": _limited_by(found, limit),
         "extrapolated": bool(limit.best and limit.best.extrapolation),
         "curve": [
-            {
-                "load": point.load,
-                "requests_a_second": found.requests_a_second(point.load),
-                **outcome_json(point),
-                "extrapolated": point.extrapolation is not None,
-            }
+            {"load": point.load, "requests_a_second": found.requests_a_second(point.load)}
+            | outcome_json(found.check, point)
             for point in limit.points
         ],
     }
@@ -185,8 +181,8 @@ def _json(found: Capacity) -> dict[str, Any]:
     tuned = found.tuned and {
         "changes": found.tuned_flags,
         "flags": flags(found.tuned_flags),
-        **_sizing_json(found, found.tuned),
+        **_limit_json(found, found.tuned),
         "costs": list(_costs(*found.both)),
     }
-    answer = _sizing_json(found, found.recorded) if found.recorded else _NO_ANSWER
+    answer = _limit_json(found, found.recorded) if found.recorded else _NO_ANSWER
     return answer | {"load": found.load, "tuned": tuned} | whatif_table.check_json(found.check)

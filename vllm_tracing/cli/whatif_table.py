@@ -154,31 +154,25 @@ def prediction_lines(found: Prediction, terminal: Terminal) -> list[str]:
     )
 
 
-def outcome_json(outcome: Outcome) -> dict[str, Any]:
-    latency, slo = outcome.latency, outcome.slo
+def outcome_json(found: Prediction, outcome: Outcome) -> dict[str, Any]:
+    slo = outcome.slo
     return {
-        "latency": msgspec.to_builtins(latency),
+        "settings": outcome.settings,
+        "changes": outcome.changes,
+        "latency": msgspec.to_builtins(outcome.latency),
         "output_tokens_a_second": outcome.output_tokens_a_second,
         "preemptions": outcome.preemptions,
         "cache_hit_rate": outcome.cache_hit_rate,
         "slo": slo and {"attainment": slo.attainment, "goodput": slo.goodput, "misses": slo.misses},
-    }
-
-
-def _candidate_json(found: Prediction, candidate: Outcome) -> dict[str, Any]:
-    return {
-        "settings": candidate.settings,
-        "changes": candidate.changes,
-        **outcome_json(candidate),
-        "meets_goal": found.meets_goal(candidate),
-        "extrapolated": candidate.extrapolation is not None,
-        "extrapolation": candidate.extrapolation,
-        "refusal": candidate.refusal,
+        "meets_goal": found.meets_goal(outcome),
+        "extrapolated": outcome.extrapolation is not None,
+        "extrapolation": outcome.extrapolation,
+        "refusal": outcome.refusal,
     }
 
 
 def check_json(found: Prediction) -> dict[str, Any]:
-    experiment, measured = found.experiment, outcome_json(found.measured)
+    experiment, measured = found.experiment, outcome_json(found, found.measured)
     errors = {
         measure: {rank: found.error(measure, rank) for rank in RANKS}
         for measure in found.measured.latency or ()
@@ -202,7 +196,7 @@ def check_json(found: Prediction) -> dict[str, Any]:
         "stretches": stretches,
         "slo": aim and aim | measured["slo"],
         "measured": measured,
-        "replay": _candidate_json(found, found.replay) | {"error": errors},
+        "replay": outcome_json(found, found.replay) | {"error": errors},
         "doubts": found.doubts,
         "notes": found.notes,
     }
@@ -210,7 +204,7 @@ def check_json(found: Prediction) -> dict[str, Any]:
 
 def prediction_json(found: Prediction) -> dict[str, Any]:
     return check_json(found) | {
-        "candidates": [_candidate_json(found, candidate) for candidate in found.candidates],
+        "candidates": [outcome_json(found, candidate) for candidate in found.candidates],
         "routing": found.experiment.routing,
         "goals": [goal._asdict() for goal in found.goals],
         "verdict": _verdict(found),

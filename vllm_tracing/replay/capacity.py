@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from vllm_tracing.analysis.wording import count, duration, percent
 from vllm_tracing.replay.experiment import FLAGS, REPLICAS, Experiment
@@ -17,24 +16,16 @@ _SEARCH_REPLAYS, _PEAK_REPLAYS, _TUNE_REPLAYS = 8.5, 2.0, 22.0
 _FEW_MISSES = 5
 
 
-class Sizing(NamedTuple):
-    """Under one set of settings."""
-
-    limit: Limit
-    peak: Limit  # Of the busiest stretch. In a short file, the same.
-
-
 class Capacity:
     def __init__(self, experiment: Experiment, load: float = 1.0, *, tune: bool = False) -> None:
         """The replicas are counted for `load`. Raises CannotReplay."""
         self.experiment, self.load = experiment, load
-        self.recorded: Sizing | None = None  # None with a doubt.
-        self.tuned: Sizing | None = None
+        self.recorded: Limit | None = None  # None with a doubt.
+        self.tuned: Limit | None = None
         self.both: list[Outcome] = []  # The recorded and the tuned settings, at one load.
         _refuse_early(experiment)
         notes = _limit_the_wait(experiment)
-        self._is_long = len(experiment.stretches) > 1
-        more = _PEAK_REPLAYS * self._is_long + _TUNE_REPLAYS * tune
+        more = _PEAK_REPLAYS * (len(experiment.stretches) > 1) + _TUNE_REPLAYS * tune
         experiment.expected_replays = _SEARCH_REPLAYS + more
         check = self.check = Prediction(experiment)
         search = self.search = Search(check)
@@ -51,16 +42,10 @@ class Capacity:
                 "names it."
             )
             return
-        self.recorded = self._sizing(limit)
+        self.recorded = search.with_peak(limit)
         if tune and (better := search.tune(limit)):
-            self.tuned = self._sizing(better)
+            self.tuned = search.with_peak(better)
             self.both = search.at_load([{}, self.tuned_flags], limit.max_load or better.max_load)
-
-    def _sizing(self, limit: Limit) -> Sizing:
-        if not self._is_long or not limit.best:
-            return Sizing(limit, limit)
-        busiest = self.experiment.stretches[0]
-        return Sizing(limit, self.search.highest_load(limit.changes, limit.max_load, 1.15, busiest))
 
     def replicas(self, max_load: float) -> int | None:
         servers = self.experiment.recorded[REPLICAS]
@@ -72,7 +57,7 @@ class Capacity:
 
     @property
     def tuned_flags(self) -> dict[str, int]:
-        changes, recorded = self.tuned.limit.changes if self.tuned else {}, self.experiment.recorded
+        changes, recorded = self.tuned.changes if self.tuned else {}, self.experiment.recorded
         return {n: changes[n] for n in FLAGS if changes.get(n, recorded[n]) != recorded[n]}
 
 

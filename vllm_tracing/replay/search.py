@@ -32,6 +32,11 @@ class Limit(NamedTuple):
     beyond: Outcome | None  # The first that fails. None if the most load does not.
     low: float
     high: float
+    busiest: "Limit | None" = None  # The same for the busiest stretch of a long file.
+
+    @property
+    def peak(self) -> "Limit":
+        return self.busiest or self
 
     @property
     def max_load(self) -> float:
@@ -86,6 +91,13 @@ class Search:
         curve = [points[each] for each in sorted(points)]
         low, high = self._range(curve, best) if best else (0.0, 0.0)
         return Limit(changes, curve, best, beyond, low, high)
+
+    def with_peak(self, limit: Limit) -> Limit:
+        busiest, *others = self._experiment.stretches
+        if not others or not limit.best:
+            return limit
+        peak = self.highest_load(limit.changes, limit.max_load, _NEXT_HEAT, busiest)
+        return limit._replace(busiest=peak)
 
     def tune(self, recorded: Limit) -> Limit | None:
         """Changes one setting at a time, for as long as that helps. None if nothing does."""
