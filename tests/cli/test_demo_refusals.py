@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cli.support import TOOL, run
-from vllm_tracing.demo.client import DemoError
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.demo.output import claimed
 
 
@@ -27,17 +27,17 @@ def test_a_rerun_removes_only_the_demos_files(tmp_path):
 
 def test_a_users_own_traces_are_not_replaced(tmp_path):
     (tmp_path / "traces.jsonl").write_text("production")
-    with pytest.raises(DemoError, match="traces.jsonl is not from a demo"), claimed(tmp_path):
+    with pytest.raises(Refused, match="traces.jsonl is not from a demo"), claimed(tmp_path):
         pass
     assert (tmp_path / "traces.jsonl").read_text() == "production"
 
 
 def test_two_demos_do_not_share_a_directory(tmp_path):
-    with claimed(tmp_path), pytest.raises(DemoError, match="Another demo"), claimed(tmp_path):
+    with claimed(tmp_path), pytest.raises(Refused, match="Another demo"), claimed(tmp_path):
         pass
 
 
 def test_a_file_is_no_directory(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(DemoError, match="Cannot write to"), claimed(tmp_path / "file"):
+    with pytest.raises(Refused, match="Cannot write to"), claimed(tmp_path / "file"):
         pass

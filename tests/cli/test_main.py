@@ -21,6 +21,10 @@ def test_help_lists_every_command_and_imports_none():
         assert f"import 'vllm_tracing.cli.{name}'" not in done.stderr
 
 
+def test_the_demo_starts_without_the_readers():
+    assert "import 'numpy'" not in run(TOOL, "demo", "--help", PYTHONVERBOSE="1").stderr
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_help_of_its_own(name):
     done = run(TOOL, name, "--help")

@@ -8,6 +8,7 @@ import pytest
 from tests.demo.support import Demo
 from tests.support.receiver import Receiver, spans_in_file
 from tests.support.traces import check_spans, events, finish, request_spans
+from tests.tools.pages import readable
 from vllm_tracing.demo.output import claimed
 from vllm_tracing.demo.traffic import SCENES
 
@@ -153,6 +154,7 @@ def test_it_ends_on_the_culprits_and_the_slo(demo, named, sent):
     late = sum((call["first_token_seconds"] or 0) > 1.2 for call in sent)
     assert int(missed) > late  # The frozen stream began in time, and missed the other limit.
     assert ending.index("Was the SLO met?") < ending.index("What to run next")
+    assert "TTFT within 1.00 s" in readable((demo.output / "report.html").read_text())
 
 
 def test_the_collector_has_the_same_spans_and_nothing_is_left_running(demo, receiver, traces):

@@ -88,7 +88,7 @@ def _halves(args: argparse.Namespace) -> list[Half]:
 def run(args: argparse.Namespace) -> int:
     halves = _halves(args)
     before, after = (half.traces for half in halves)
-    comparison, terminal = compare(before, after, chosen_slo(args, before, after)), Terminal()
+    comparison, terminal = compare(before, after, chosen_slo(args.slo, before, after)), Terminal()
     code = REGRESSION if args.check and comparison.regressions else 0
     if args.json:
         found = comparison_json(comparison)

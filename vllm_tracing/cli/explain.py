@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     traces, period = where(everything, args.where), chosen_period(args, everything)
     if not is_summary:
         return _explain_by_id(during(traces, period).requests, everything, args)
-    slo = chosen_slo(args, during(traces, period))
+    slo = chosen_slo(args.slo, during(traces, period))
     answer = investigate(
         traces, period=period, by=args.by, top=top, most_groups=most_groups, slo=slo
     )

@@ -6,14 +6,7 @@ import shutil
 import sys
 
 _PYTHON = re.compile(r"python[\d.]*t?")
-_ABSENT = 42
-_PROBE = f"""
-import importlib.metadata as metadata
-try:
-    metadata.distribution("vllm-tracing")
-except metadata.PackageNotFoundError:
-    raise SystemExit({_ABSENT})
-"""
+_PROBE = "import importlib.metadata as metadata; metadata.distribution('vllm-tracing')"
 
 
 def python_of(command: list[str], environment: dict[str, str]) -> str | None:
@@ -64,7 +57,7 @@ def why_untraced(command: list[str], environment: dict[str, str]) -> str | None:
         )
     except (OSError, subprocess.TimeoutExpired):
         return None
-    if probe.returncode != _ABSENT:
+    if b"PackageNotFoundError" not in probe.stderr:
         return None
     return (
         f"nothing will be traced: the command runs on {python}, which lacks vllm-tracing. "

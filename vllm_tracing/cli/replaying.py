@@ -65,7 +65,7 @@ def experimenting(
                 period,
                 run_jobs,
                 lambda share: progress.update(share, "importing vLLM" if share is None else ""),
-                slo=chosen_slo(args, chosen),
+                slo=chosen_slo(args.slo, chosen),
                 attainment=args.attainment,
                 routing=routing,
                 whole=args.whole,

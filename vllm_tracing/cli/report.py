@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     path = args.output or ("report.perfetto.json" if args.perfetto else "report.html")
     output.check(path, output.REPORT)
     traces, by_node = _read(args)
-    slo = chosen_slo(args, traces)
+    slo = chosen_slo(args.slo, traces)
     write_report(traces, path, for_perfetto=args.perfetto, slo=slo, by_node=by_node)
     if path != output.STDOUT:
         # Not on stdout, which the path may name.

@@ -33,9 +33,9 @@ def _parsed(text: str, source: str) -> Slo | None:
         return None
 
 
-def chosen_slo(args: argparse.Namespace, *chosen: Traces) -> Slo | None:
+def chosen_slo(given: Slo | None, *chosen: Traces) -> Slo | None:
     """Servers that disagree give none: a share that met different limits would mean nothing."""
-    if slo := args.slo or _parsed(os.environ.get(_VARIABLE, ""), _VARIABLE):
+    if slo := given or _parsed(os.environ.get(_VARIABLE, ""), _VARIABLE):
         return slo
     servers = set().union(*(traces.table["server"].tolist() for traces in chosen))
     texts = sorted({server.resource.get(SLO_ATTRIBUTE, "") for server in servers})

@@ -18,10 +18,6 @@ _HTTP = urllib3.PoolManager(headers={"Connection": "close"}, retries=False, time
 _THREADS = ThreadPoolExecutor(16)
 
 
-class DemoError(Refused):
-    pass
-
-
 def fetch(url: str) -> str | None:
     """None unless the server answers well."""
     try:
@@ -77,7 +73,7 @@ class Call:
 
     def end(self) -> "Call":
         if problem := self._sending.exception():
-            raise DemoError(f"The request {self.name!r} failed: {problem!r}")
+            raise Refused(f"The request {self.name!r} failed: {problem!r}")
         return self
 
     def record(self) -> dict[str, Any]:

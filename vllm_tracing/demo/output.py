@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vllm_tracing.demo.client import DemoError
+from vllm_tracing.analysis.errors import Refused
 
 TRACES = "traces.jsonl"
 REPORT = "report.html"
@@ -25,17 +25,17 @@ def claimed(directory: Path) -> Iterator[None]:
     try:
         directory.mkdir(parents=True, exist_ok=True)
         if not marker.exists() and (taken := next(filter(os.path.lexists, files), None)):
-            raise DemoError(f"{taken} is not from a demo. Choose another directory with --output.")
+            raise Refused(f"{taken} is not from a demo. Choose another directory with --output.")
         lock = marker.open("a")
     except OSError as error:
-        raise DemoError(
+        raise Refused(
             f"Cannot write to {directory}: {error.strerror}. Choose a directory with --output."
         ) from None
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise DemoError(f"Another demo is writing to {directory}.") from None
+            raise Refused(f"Another demo is writing to {directory}.") from None
         for file in (*files, *directory.glob(f"{DUMPS}/*-freeze.jsonl*")):
             file.unlink(missing_ok=True)
         yield

@@ -12,12 +12,13 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from vllm_tracing import simulator
+from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.demo import output, traffic
-from vllm_tracing.demo.client import TENANT_HEADER, DemoError, fetch
+from vllm_tracing.demo.client import TENANT_HEADER, fetch
 from vllm_tracing.schema import settings
 
 _STOP_SECONDS = 20.0
@@ -43,9 +44,9 @@ _DOWNLOAD_FAILED = re.compile(
 
 def check_set_up() -> None:
     if variable := settings.switched_off_by():
-        raise DemoError(f"{variable} switches tracing off. Unset it to run the demo.")
+        raise Refused(f"{variable} switches tracing off. Unset it to run the demo.")
     if importlib.util.find_spec("vllm") is None:
-        raise DemoError(
+        raise Refused(
             "The demo runs a real vLLM server, which needs no GPU, and vLLM is not installed. "
             f"Run: {shlex.quote(sys.executable)} -m pip install vllm"
         )
@@ -107,25 +108,25 @@ class Server:
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(_WARNING.findall(self.log)))
 
-    def starting(self, timeout: float) -> Iterator[str]:
-        """Says again and again what it is doing, until it is ready."""
-        deadline = time.monotonic() + timeout
+    def wait_until_ready(self, timeout: float, on_stage: Callable[[str], None]) -> None:
+        deadline, stage = time.monotonic() + timeout, None
         while fetch(f"{self.url}/health") is None:
             code, log = self._process.poll(), self.log
-            *_, stage = (stage for sign, stage in _STAGES.items() if sign in log)
+            *_, latest = (stage for sign, stage in _STAGES.items() if sign in log)
+            if latest != stage:
+                on_stage(stage := latest)
             if code is not None and _DOWNLOAD_FAILED.search(log):
-                raise DemoError(
+                raise Refused(
                     f"vLLM could not download the configuration and tokenizer of {simulator.MODEL} "
                     "(no weights are needed). Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
                 )
             if code is not None:
-                raise DemoError(f"vLLM exited with code {code} while {stage}.")
+                raise Refused(f"vLLM exited with code {code} while {stage}.")
             if time.monotonic() > deadline:
-                raise DemoError(
+                raise Refused(
                     f"vLLM was not ready after {timeout:g} s, while {stage}. "
                     "--start-timeout gives it longer."
                 )
-            yield stage
             time.sleep(0.25)
 
     def stop(self) -> None:

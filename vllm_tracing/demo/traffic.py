@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vllm_tracing import simulator
-from vllm_tracing.demo.client import Call, DemoError, fetch
+from vllm_tracing.analysis.errors import Refused
+from vllm_tracing.demo.client import Call, fetch
 
 STEP_MS = 10.0
 TOKEN_US = 100.0
@@ -72,7 +73,7 @@ class Traffic:
 
     def metrics(self) -> str:
         if (text := fetch(f"{self._url}/metrics")) is None:
-            raise DemoError("vLLM stopped answering.")
+            raise Refused("vLLM stopped answering.")
         return text
 
     def metric(self, name: str) -> float:
