@@ -21,7 +21,7 @@ from vllm_tracing.replay.jobs import Arrival, CannotReplay
 from vllm_tracing.schema.kv_groups import KvGroup, parse_groups
 from vllm_tracing.simulator.kv_cache import KvLayers
 from vllm_tracing.simulator.pipeline import PipelineExecutor
-from vllm_tracing.simulator.worker import SimulatedWorker, runner_output
+from vllm_tracing.simulator.worker import SimulatedWorker
 
 # The scheduler reads none of these, but vLLM checks them.
 _MODEL = {
@@ -58,40 +58,31 @@ class ReplayWorker(SimulatedWorker):
         return KvLayers(self.vllm_config, self.groups)
 
 
-class Engine:
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        """Raises CannotReplay if vLLM would not start with these settings."""
-        try:
-            core = _build(settings)
-        except ValueError as problem:
-            raise CannotReplay(f"vLLM refuses these settings: {_why(problem, settings)}") from None
-        self.scheduler, self.depth = core.scheduler, core.batch_queue_size
-        self._hasher = core.request_block_hasher
+def request_of(request_id: str, arrival: Arrival, core: Any) -> Any:
+    tokens: list[int] = []
+    for source, end in arrival.prompt:
+        tokens += [source] * (end - len(tokens))
+    number = arrival.adapter
+    values = {
+        "request_id": request_id,
+        "prompt_token_ids": tokens,
+        "sampling_params": SamplingParams(max_tokens=arrival.output_tokens, ignore_eos=True),
+        "arrival_time": arrival.time,
+        "priority": arrival.priority,
+        "lora_request": LoRARequest(str(number), number, "none") if number else None,
+        "block_hasher": core.request_block_hasher,
+    }
+    request = Request(**{**dict.fromkeys(_REQUIRED), **values})
+    request.num_computed_tokens = arrival.loaded_tokens  # As when a connector's load has ended.
+    return request
 
-    def add(self, request_id: str, arrival: Arrival) -> Any:
-        tokens: list[int] = []
-        for source, end in arrival.prompt:
-            tokens += [source] * (end - len(tokens))
-        number = arrival.adapter
-        values = {
-            "request_id": request_id,
-            "prompt_token_ids": tokens,
-            "sampling_params": SamplingParams(max_tokens=arrival.output_tokens, ignore_eos=True),
-            "arrival_time": arrival.time,
-            "priority": arrival.priority,
-            "lora_request": LoRARequest(str(number), number, "none") if number else None,
-            "block_hasher": self._hasher,
-        }
-        request = Request(**{**dict.fromkeys(_REQUIRED), **values})
-        request.num_computed_tokens = arrival.loaded_tokens  # As when a connector's load has ended.
-        self.scheduler.add_request(request)
-        return request
 
-    def update(self, batch: Any, answer: Mapping[str, list[int]]) -> list[Any]:
-        """Gives the scheduler a step's tokens, and returns what it sends to the API server."""
-        sampled = runner_output(list(answer), list(answer.values()))
-        by_client = self.scheduler.update_from_output(batch, sampled)
-        return [output for own in by_client.values() for output in own.outputs]
+def core_with(settings: Mapping[str, Any]) -> Any:
+    """Raises CannotReplay if vLLM would not start with them."""
+    try:
+        return _build(settings)
+    except ValueError as problem:
+        raise CannotReplay(f"vLLM refuses these settings: {_why(problem, settings)}") from None
 
 
 def _why(problem: ValueError, settings: Mapping[str, Any]) -> str:

@@ -16,8 +16,9 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import RequestStatus
 
 from vllm_tracing.daemon.causes.step_curve import Work
-from vllm_tracing.replay.engine import Engine
+from vllm_tracing.replay.engine import core_with, request_of
 from vllm_tracing.replay.jobs import Arrival, Job, Served, can_coast
+from vllm_tracing.simulator.worker import runner_output
 
 _PREFILL = "others_prefill"
 _NEVER = 1 << 62
@@ -58,9 +59,9 @@ class _Flight:
 
 class Rank:
     def __init__(self, job: Job, history: History, on_end: Callable[[Arrival, Served], None]):
-        self._engine, self._history, self._on_end = Engine(job.settings), history, on_end
+        self._core, self._history, self._on_end = core_with(job.settings), history, on_end
         self._settings, self._curve = job.settings, job.fit.curve
-        self._scheduler, self.depth = self._engine.scheduler, self._engine.depth
+        self._scheduler, self.depth = self._core.scheduler, self._core.batch_queue_size
         self._budget = self._scheduler.max_num_scheduled_tokens
         self.flights: dict[str, _Flight] = {}
         # Seconds so far: of prefill, and of a queue for each reason.
@@ -76,7 +77,7 @@ class Rank:
     def add(self, request_id: str, arrival: Arrival, served: Served, now: float) -> None:
         self._count_the_wait(now)
         served.before["queue_running_step"] = now - arrival.time
-        request = self._engine.add(request_id, arrival)
+        self._scheduler.add_request(request := request_of(request_id, arrival, self._core))
         self.flights[request_id] = _Flight(request, arrival, served, dict(self._totals))
 
     def hang_up(self, request_id: str, step: int) -> None:
@@ -122,7 +123,9 @@ class Rank:
             self._history.token_gaps[gap] += planned.counted_coasters
         if planned.batch is None:
             return
-        for output in self._engine.update(planned.batch, planned.answer):
+        sampled = runner_output(list(planned.answer), list(planned.answer.values()))
+        by_client = self._scheduler.update_from_output(planned.batch, sampled)
+        for output in (output for own in by_client.values() for output in own.outputs):
             flight = self.flights[output.request_id]
             if output.new_token_ids:
                 self._deliver(flight, step, now)
