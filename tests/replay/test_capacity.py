@@ -74,6 +74,12 @@ def test_the_text_has_the_curve_and_the_answer(capacity):
         assert words in prose
 
 
+def test_a_burst_that_met_the_slo_but_could_not_last_says_so(capacity):
+    prose = capacity([request(n / 10) for n in range(8)], SLO).prose
+    assert "There is no headroom" in prose and "The recording met the SLO, but" in prose
+    assert "The recording met" not in capacity(CALM, SLO).prose
+
+
 def test_a_fleets_figures_are_for_one_replica_and_its_count_for_all(tool, tmp_path, jobs):
     paths = [
         tracefile.write(tmp_path / host, [*engine(), *map(request, range(30))], {"host.name": host})

@@ -93,7 +93,7 @@ def _curve(found: Capacity, limit: Limit, terminal: Terminal) -> list[str]:
 
 
 def _sentences(found: Capacity, limit: Limit) -> Iterator[str]:
-    peak = limit.peak
+    check, peak = found.check, limit.peak
     if limit.best is None:
         yield f"Not even {LEAST_LOAD:g}x the recorded load meets it, so more replicas do not help."
     else:
@@ -107,6 +107,8 @@ def _sentences(found: Capacity, limit: Limit) -> Iterator[str]:
             headroom = f"There is no headroom: the load must fall by {1 - limit.max_load:.0%}"
         at_peak = f", and the busiest stretch takes {peak.max_load:g}x" * (peak is not limit)
         yield f"{headroom}{at_peak}."
+        if limit is found.recorded and limit.max_load < 1 and check.meets_goal(check.replay):
+            yield "The recording met the SLO, but the same load would not if it went on."
         if limit.best.extrapolation:
             yield f"That load is an extrapolation. {limit.best.extrapolation}"
     if limited_by := _limited_by(found, limit):

@@ -112,8 +112,7 @@ def _notes(experiment: Experiment, candidates: Sequence[Changes]) -> Iterator[st
     if any(core.external_cached_tokens for core in cores_of(traffic.requests)):
         yield "The KV connector loads what it loaded, as fast as it did, whatever the load."
     if traffic.left_out:
-        others_count = count(traffic.left_out, "other request")
-        yield f"They ran beside {others_count}, which the predictions leave out."
+        yield f"The predictions leave out {count(traffic.left_out, 'request')} beside these."
     if cut_short := sum(request.outcome not in SUCCESSES for request in traffic.requests):
         yield f"The percentiles leave out {count(cut_short, 'request')} that ended early."
     yield from experiment.left_out
