@@ -104,7 +104,7 @@ def _capacity(
     traces: Traces, server: Server, own: Table, period: Period
 ) -> tuple[int, float, float]:
     """Its GPUs, and the GPU-seconds that it had and that it spent in steps."""
-    timelines = [each for each in traces.timelines if each.server is server and each.seconds]
+    timelines = [each for each in traces.timelines_of(server) if each.seconds]
     engines: set[int | None] = {each.engine for each in timelines}
     engines |= {event.span.engine for event in traces.events if event.server is server}
     indexes = own["engine"][own["engine_server"] == server]
@@ -116,17 +116,13 @@ def _capacity(
     if not times.size:
         return 0, 0.0, 0.0
     since, until = max(int(times.min()), period[0]), min(int(times.max()), period[1])
-    length_ns = max(until - since, 0) - sum(
-        max(min(until, hole.end_ns) - max(since, hole.start_ns), 0)
-        for hole in traces.holes
-        if hole.server is server
-    )
+    length = traces.seconds_covered(server, (since, until))
     inside = (np.minimum(ticks + 10**9, until) - np.maximum(ticks, since)).clip(min=0) / 1e9
     # A split request's row names only the decode node's engine.
     least = int((own["prefill_server"] == server).any())
     each = _gpus_of_an_engine(server)
-    gpus = each * max(len(engines - {None}), least) * (length_ns > 0)
-    return gpus, gpus * length_ns / 1e9, each * float(inside @ [s.busy for s in seconds])
+    gpus = each * max(len(engines - {None}), least) * (length > 0)
+    return gpus, gpus * length, each * float(inside @ [s.busy for s in seconds])
 
 
 def costs_of(

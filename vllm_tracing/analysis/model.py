@@ -1,8 +1,9 @@
 """The schema's structs, with what only a reader knows: how the spans of a file belong together."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -142,37 +143,39 @@ class Request(request.Request, eq=False, gc=True):
     def timeline(self) -> list[Phase]:
         """Its life in order, along the followed cores, clipped to the request."""
         if self.handover:
-            return self.handover.timeline()
+            prefill, decode = self.handover  # Where they ran side by side, it shows the first.
+            gap = stretch(prefill.end_ns, decode.start_ns, HANDOVER)
+            both = *prefill.timeline(), gap, *decode.timeline()
+            return _clipped(both, self.start_ns, self.end_ns)
         cores = self.followed_cores
         is_whole = all(core.phases and not core.phases_omitted for core in cores)
         if not cores or not is_whole or self._lacks_rounds():
-            return self._timeline_from_times()
+            lengths = (round(self.times.get(name, 0.0) * 1e9) for name in names.TIME_PARTS)
+            ends = zip(names.TIME_PARTS, accumulate(lengths), strict=True)
+            parts = (stretch(0, self.start_ns + end, name) for name, end in ends)
+            return _clipped(parts, self.start_ns, self.end_ns)
         # After a stop string or a disconnect, the core runs on while the response is ending.
         respond_ns = self.end_ns - round(self.times.get("respond", 0.0) * 1e9)
-        timeline, cursor = [], self.start_ns
-        for each in cores:
-            for phase in (stretch(cursor, each.phases[0].start_ns, "preprocess"), *each.phases):
-                start, end = max(phase.start_ns, cursor), min(phase.end_ns, respond_ns)
-                if end > start:
-                    timeline.append(stretch(start, end, phase.name, phase.wait_reason))
-                    cursor = end
-        if cursor < self.end_ns:
-            timeline.append(stretch(cursor, self.end_ns, "respond"))
-        return timeline
+        own = [
+            p for c in cores for p in (stretch(0, c.phases[0].start_ns, "preprocess"), *c.phases)
+        ]
+        timeline = _clipped(own, self.start_ns, respond_ns)
+        return _clipped([*timeline, stretch(0, self.end_ns, "respond")], self.start_ns, self.end_ns)
 
     def _lacks_rounds(self) -> bool:
         """Earlier rounds that are unmarked or left out would be drawn as a long preprocess."""
         before = (self.followed_cores[0].start_ns - self.start_ns) / 1e9
         return len(self.cores) > 1 and before > self.times.get("preprocess", 0.0) + 0.001
 
-    def _timeline_from_times(self) -> list[Phase]:
-        timeline, cursor = [], self.start_ns
-        for name in names.TIME_PARTS:
-            end = min(cursor + round(self.times.get(name, 0.0) * 1e9), self.end_ns)
-            if end > cursor:
-                timeline.append(stretch(cursor, end, name))
-                cursor = end
-        return timeline
+
+def _clipped(phases: Iterable[Phase], start_ns: int, end_ns: int) -> list[Phase]:
+    """The part of each that lies in that time, and after those before it."""
+    timeline = []
+    for phase in phases:
+        if (end := min(phase.end_ns, end_ns)) > (start := max(phase.start_ns, start_ns)):
+            timeline.append(stretch(start, end, phase.name, phase.wait_reason))
+            start_ns = end
+    return timeline
 
 
 class Handover(NamedTuple):
@@ -180,14 +183,6 @@ class Handover(NamedTuple):
 
     prefill: Request
     decode: Request
-
-    @property
-    def start_ns(self) -> int:
-        return min(self.prefill.start_ns, self.decode.start_ns)
-
-    @property
-    def end_ns(self) -> int:
-        return max(self.prefill.end_ns, self.decode.end_ns)
 
     @property
     def between(self) -> float:
@@ -202,16 +197,6 @@ class Handover(NamedTuple):
     def kv_load(self) -> float | None:
         """The decode node's wait for the connector."""
         return self.decode.verdict.ledger.get("queue_remote_kv")
-
-    def timeline(self) -> list[Phase]:
-        """Where the halves ran side by side, it shows the prefill node's."""
-        timeline, cursor = [], self.start_ns
-        gap = stretch(self.prefill.end_ns, self.decode.start_ns, HANDOVER)
-        for phase in (*self.prefill.timeline(), gap, *self.decode.timeline()):
-            if phase.end_ns > cursor:
-                timeline.append(stretch(cursor, phase.end_ns, phase.name, phase.wait_reason))
-                cursor = phase.end_ns
-        return timeline
 
 
 class Coverage(coverage.CoverageNote):
@@ -304,9 +289,12 @@ class Traces:
     coverage: list[Coverage] = field(default_factory=list)
     servers: list[Server] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    simulated: bool = False
     spans: int = 0
     other_spans: int = 0
+
+    @property
+    def simulated(self) -> bool:
+        return any(each.resource.get(names.SIMULATED_RESOURCE) == "true" for each in self.servers)
 
     @cached_property
     def table(self) -> Table:
@@ -318,18 +306,29 @@ class Traces:
         """The traces that were decoded, for the detail."""
         return list(filter(None, self.rows["trace"].tolist()))
 
+    def seconds_covered(self, server: Server, period: Period) -> float:
+        """Of a period, without the holes in that server's requests."""
+        (start, end), holes = period, (hole for hole in self.holes if hole.server is server)
+        missing = sum(max(min(end, hole.end_ns) - max(start, hole.start_ns), 0) for hole in holes)
+        return (max(end - start, 0) - missing) / 1e9
+
     def arrival_rate(self, chosen: Table, periods: Sequence[Period]) -> float | None:
-        """The requests a second, if these rows arrived in those periods. Holes are left out."""
+        """The requests a second, if these rows arrived in those periods."""
         rate, weights = 0.0, chosen["weight"]
         for server, rows in chosen.groups("server").items():
-            length_ns = sum(end - start for start, end in periods) - sum(
-                max(min(end, hole.end_ns) - max(start, hole.start_ns), 0)
-                for hole in self.holes
-                if hole.server is server
-                for start, end in periods
-            )
-            rate += weights[rows].sum() / (length_ns / 1e9) if length_ns >= 10**9 else np.nan
+            seconds = sum(self.seconds_covered(server, period) for period in periods)
+            rate += weights[rows].sum() / seconds if seconds >= 1 else np.nan
         return float(rate) if rate > 0 else None
+
+    def on_each_server(self) -> Iterator[tuple[Server, Table]]:
+        """A split request is on both of its nodes."""
+        served, prefilled = map(self.table.groups, ("server", "prefill_server"))
+        for server in self.servers:
+            own = [rows.get(server, np.arange(0)) for rows in (served, prefilled)]
+            yield server, self.table.rows(np.sort(np.concatenate(own)))
+
+    def timelines_of(self, server: Server) -> list[Timeline]:
+        return [timeline for timeline in self.timelines if timeline.server is server]
 
     @property
     def arrivals_a_second(self) -> float | None:

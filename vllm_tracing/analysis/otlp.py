@@ -87,7 +87,7 @@ class Span(_Message):
     attributes: Raw = Raw(b"[]")  # Decoded when they are asked for.
 
     def bare_attributes(self) -> Json:
-        return _bare(_decode_pairs(self.attributes))
+        return _bare(decode_pairs(self.attributes))
 
     def last_event(self) -> Json:
         """The attributes of FINISHED, or else of the last: Grafana can drop the events' names."""
@@ -131,7 +131,7 @@ class Document(_Message):
 
 
 decode_document = msgspec.json.Decoder(Document, strict=False).decode
-_decode_pairs = msgspec.json.Decoder(list[Pair] | None, strict=False).decode
+decode_pairs = msgspec.json.Decoder(list[Pair] | None, strict=False).decode
 _decode_event = msgspec.json.Decoder(Event, strict=False).decode
 
 

@@ -70,18 +70,15 @@ class Periods(NamedTuple):
 
 
 def bad_periods(traces: Traces) -> Periods:
-    periods, unjudged, rows = [], [], traces.table.groups("server")
-    # A split request counts on both of its nodes, and each symptom goes to the one where it arose.
-    prefilled, none = traces.table.groups("prefill_server"), np.arange(0)
-    for server in traces.servers:
-        own = np.concatenate([rows.get(server, none), prefilled.get(server, none)])
-        table = traces.table.rows(np.sort(own))
-        timelines = [timeline for timeline in traces.timelines if timeline.server is server]
+    periods, unjudged, used = [], [], 0
+    for server, table in traces.on_each_server():
+        timelines, used = traces.timelines_of(server), used + bool(table.size)
         symptoms = [
             Symptom(event.kind, event.start_ns, event.end_ns, value=event.seconds)
             for event in traces.events
             if event.server is server and event.kind != "startup"
         ]
+        # Each symptom of split requests goes to the node where it arose.
         symptoms += [
             each
             for each in symptoms_of(table, timelines)
@@ -93,8 +90,7 @@ def bad_periods(traces: Traces) -> Periods:
         elif table.size and not can_be_judged(table, timelines):
             unjudged.append(server)
     periods.sort(key=lambda period: period.start_ns)
-    used = {*rows, *prefilled} - {None}
-    return Periods(periods if periods or len(unjudged) < len(used) else None, unjudged)
+    return Periods(periods if periods or len(unjudged) < used else None, unjudged)
 
 
 def _join(server: Server, symptoms: Iterable[Symptom]) -> list[BadPeriod]:

@@ -147,10 +147,9 @@ def _pieces(file: IO[AnyStr]) -> Iterator[AnyStr]:
 
 
 def _scanned(lines: Iterator[bytes], name: str, warn: Callable[[str], None]) -> Iterator[Document]:
-    yield from (scanner := Scanner(lines, warn))
+    yield from (scanner := Scanner(warn)).documents(lines)
     if scanner.head and not scanner.began_a_document:
         raise UnreadableFile(f"{name} {_what_it_is(scanner.head)}")
-    scanner.report_damage()
 
 
 def documents(

@@ -54,9 +54,15 @@ def pooled(works: Sequence[Work]) -> Work:
     return Work(*map(np.concatenate, zip(*works, strict=True)))
 
 
+def median(values: Column) -> float:
+    """numpy's own takes several times as long for a few values, and imports more of numpy."""
+    ordered = np.sort(values)
+    return float(ordered[(ordered.size - 1) // 2] + ordered[ordered.size // 2]) / 2
+
+
 def _spread(values: Column) -> float:
     """A standard deviation that outliers do not move."""
-    return 1.48 * float(np.median(abs(values - np.median(values))))
+    return 1.48 * median(abs(values - median(values)))
 
 
 class _Prices:
@@ -66,8 +72,8 @@ class _Prices:
         for _ in range(3):
             self._fit(kept)
             errors = np.log(self.ratios(known))
-            kept = known.rows(abs(errors - np.median(errors)) <= max(2.5 * _spread(errors), 0.03))
-        self._level = float(np.exp(np.median(errors)))
+            kept = known.rows(abs(errors - median(errors)) <= max(2.5 * _spread(errors), 0.03))
+        self._level = float(np.exp(median(errors)))
 
     def _fit(self, known: Work) -> None:
         both = np.column_stack([known.time, known.sizes])
@@ -101,7 +107,7 @@ def factor_of(work: Work, known: Work) -> Factor | None:
     ratios, own = np.log(prices.ratios(work.rows(doubts <= doubt))), np.log(prices.ratios(known))
     # Three standard errors of a median, where neighbouring seconds count as one.
     noise = 3 * 1.25 * np.sqrt(sum(2 * _spread(each) ** 2 / each.size for each in (ratios, own)))
-    return Factor(float(np.exp(np.median(ratios))), float(doubt * np.exp(noise)))
+    return Factor(float(np.exp(median(ratios))), float(doubt * np.exp(noise)))
 
 
 def against_its_past(work: Work) -> tuple[Column, Column]:

@@ -3,15 +3,17 @@
 They are what `row_of` gives for a request that has a verdict and one core.
 """
 
-from collections.abc import Sequence
-from itertools import repeat
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.structs import FieldInfo
+from msgspec.structs import FieldInfo, asdict, fields
 
 from vllm_tracing.analysis.model import Server
-from vllm_tracing.analysis.otlp import Json, Span
+from vllm_tracing.analysis.otlp import Span, decode_pairs
+from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import Seconds, name_of, names_in
 from vllm_tracing.schema.core import Core, Milestone
 from vllm_tracing.schema.engine import CrashMark
@@ -19,28 +21,30 @@ from vllm_tracing.schema.request import MEDIA, Hold, Request
 from vllm_tracing.schema.request_log import COPIED_FROM_REQUEST
 from vllm_tracing.schema.verdict import Culprit, Verdict
 
+Columns = dict[str, list[Any]]
+
 
 def _fields(kind: type[msgspec.Struct], *same: str, **renamed: str) -> dict[str, FieldInfo]:
-    fields = {field.name: field for field in msgspec.structs.fields(kind)}
-    return {name: fields[renamed.get(name, name)] for name in (*same, *renamed)}
+    by_name = {field.name: field for field in fields(kind)}
+    return {name: by_name[renamed.get(name, name)] for name in (*same, *renamed)}
 
 
 # The field that each column is read from.
 _OF_THE_REQUEST = {
-    **_fields(Request, *COPIED_FROM_REQUEST, *MEDIA, "id", "kept_for", per_token="tpot"),
+    **_fields(Request, *COPIED_FROM_REQUEST, "id", "kept_for", per_token="tpot"),
     **_fields(Verdict, "cause", "ttft_cause", "unusual", "device_time", "delayed_others"),
     **_fields(Culprit, culprit_id="request_id", culprit_span_id="span_id"),
     **_fields(Culprit, culprit_tenant="tenant", culprit_cause="cause"),
-    **_fields(Hold, held_by="by", held_at="at", held_by_api="seconds"),
 }
 _OF_THE_CORE = _fields(
     Core,
     *("engine", "longest_gap", "preemptions", "drafted_tokens", "accepted_tokens"),
-    *("miss_reason", "missed_tokens", "external_cached_tokens"),
+    *("miss_reason", "missed_tokens"),
+    transferred_tokens="external_cached_tokens",
 )
 _TIMES = {part: name_of(Request, "times").replace("<part>", part) for part in ("queue", "idle")}
 _TIMES["culprit_time"] = name_of(Culprit, "seconds")
-_LEDGERS = {f"{n}.": name_of(Verdict, n).partition("<")[0] for n in ("ledger", "ttft_ledger")}
+_LEDGERS = {name_of(Verdict, n).partition(".<")[0]: n for n in ("ledger", "ttft_ledger")}
 # Converting to this checks the type of every value.
 _Checked = msgspec.defstruct(
     "_Checked",
@@ -49,86 +53,75 @@ _Checked = msgspec.defstruct(
         ("times", dict[str, list[Seconds | None]]),
     ],
 )
-_CAUSE, _DECODE_DONE = name_of(Verdict, "cause"), name_of(Milestone, "decode_done")
 # A summary needs more than the row of a trace that has one of these.
-NOT_ORDINARY = frozenset(
-    [*names_in(CrashMark), *(name_of(Request, n) for n in ("split_role", "partial", "core_only"))]
-)
-
-Columns = dict[str, list[Any]]
+NOT_ORDINARY = [*names_in(CrashMark)]
+NOT_ORDINARY += (name_of(Request, name) for name in ("split_role", "partial", "core_only"))
+_RARE = [*NOT_ORDINARY, name_of(Hold, "by"), *(name_of(Request, name) for name in MEDIA)]
 
 
 class RawTrace(NamedTuple):
+    spans: Sequence[Span]  # A request, and each of its cores before that core's phases.
     server: Server
-    request: Span
-    cores: list[Span]
-    phases: list[Span]
 
 
-def attributes_if_ordinary(trace: RawTrace) -> Json | None:
-    """If it has a verdict and one core, of which no phase is missing or repeated."""
-    core, *others = trace.cores
-    filled = sum([span.end_time_unix_nano - span.start_time_unix_nano for span in trace.phases])
-    if others or filled != core.end_time_unix_nano - core.start_time_unix_nano:
-        return None
-    found = trace.request.bare_attributes()
-    return found if _CAUSE in found and found.keys().isdisjoint(NOT_ORDINARY) else None
+def _attributes(spans: Sequence[Span], wanted: Mapping[str, FieldInfo]) -> Columns:
+    """A column for each, by the attribute's name."""
+    columns = {field.encode_name: [field.default] * len(spans) for field in wanted.values()}
+    found = defaultdict(lambda: [None] * len(spans), columns)
+    for row, span in enumerate(spans):
+        for pair in decode_pairs(span.attributes) or ():
+            if (own := pair.value) is not None:
+                value = own.double_value or own.string_value or own.int_value or own.bare()
+                found[pair.key][row] = value
+    return found
 
 
-def _column(spans: Sequence[Json], name: str, default: Any = None) -> list[Any]:
-    return list(map(dict.get, spans, repeat(name), repeat(default)))
+def rows_of(traces: Sequence[RawTrace]) -> Columns:
+    """Of those that are ordinary. Raises one of `MALFORMED` if a value is not as it should be."""
+    requests = _attributes([trace.spans[0] for trace in traces], _OF_THE_REQUEST)
+    cores = _attributes([trace.spans[1] for trace in traces], _OF_THE_CORE)
+    given: dict[str, Any] = {n: requests[f.encode_name] for n, f in _OF_THE_REQUEST.items()}
+    given |= {name: cores[field.encode_name] for name, field in _OF_THE_CORE.items()}
+    given["times"] = {name: requests[key] for name, key in _TIMES.items()}
+    for key, values in requests.items():
+        family, _, cause = key.rpartition(".")
+        if family in _LEDGERS:
+            given["times"][f"{_LEDGERS[family]}.{cause}"] = [value or 0.0 for value in values]
+    columns = asdict(msgspec.convert(given, _Checked, strict=False))
+    columns |= columns.pop("times")
 
-
-def _checked_columns(requests: Sequence[Json], cores: Sequence[Json]) -> Columns:
-    columns: dict[str, Any] = {
-        name: _column(spans, field.encode_name, field.default)
-        for spans, fields in ((requests, _OF_THE_REQUEST), (cores, _OF_THE_CORE))
-        for name, field in fields.items()
-    }
-    times = columns["times"] = {name: _column(requests, key) for name, key in _TIMES.items()}
-    for key in set().union(*requests):
-        for family, prefix in _LEDGERS.items():
-            if key.startswith(prefix):
-                times[family + key.removeprefix(prefix)] = _column(requests, key, 0.0)
-    checked: dict[str, Any] = msgspec.structs.asdict(
-        msgspec.convert(columns, _Checked, strict=False)
-    )
-    return {**checked.pop("times"), **checked}
-
-
-def rows_of(traces: Sequence[RawTrace], attributes: Sequence[Json]) -> Columns:
-    """Raises one of `otlp.MALFORMED` if a value of one of them is not as it should be."""
-    columns = _checked_columns(attributes, [trace.cores[0].bare_attributes() for trace in traces])
-    if not all(columns["id"]) or not all(columns["outcome"]) or None in columns["preemptions"]:
-        raise ValueError("an attribute is missing")
-    trace_ids, span_ids, _, starts, ends = zip(*[t.request.identity() for t in traces], strict=True)
-    columns |= {"trace_id": [*trace_ids], "span_id": [*span_ids], "start_ns": [*starts]}
+    trace_ids, span_ids, _, starts, ends = zip(*[t.spans[0].identity() for t in traces])  # noqa: B905
+    columns |= {"trace_id": trace_ids, "span_id": span_ids, "start_ns": starts}
     columns["duration"] = [(end - start) / 1e9 for start, end in zip(starts, ends, strict=True)]
     columns["server"] = columns["engine_server"] = [trace.server for trace in traces]
-    columns["transferred_tokens"] = columns.pop("external_cached_tokens")
-    media = zip(*map(columns.pop, MEDIA), strict=True)
-    columns["media"] = [sum(filter(None, counts)) or None for counts in media]
-    holds = zip(*map(columns.pop, ("held_by", "held_at", "held_by_api")), strict=True)
-    columns["held_by_api"] = [s if (by, at) == ("api_busy", "gap") else None for by, at, s in holds]
     misses = list(zip(columns.pop("miss_reason"), columns.pop("missed_tokens"), strict=True))
     for reason in {reason for reason, _ in misses if reason}:
         columns[f"missed_tokens.{reason}"] = [n or 0 if r == reason else None for r, n in misses]
     columns["per_token"] = list(map(_per_token, traces, columns["per_token"], columns.pop("idle")))
     culprits = columns["culprit_span_id"], columns["culprit_id"]
     columns["culprit_span_id"] = list(map(_culprit_span_id, traces, *culprits))
-    return columns
+
+    needed = zip(*(columns[n] for n in ("id", "outcome", "cause", "preemptions")), strict=True)
+    rare = zip(*(requests[key] for key in _RARE), strict=True)
+    is_ordinary = list(map(_is_ordinary, traces, needed, rare))
+    return {name: list(compress(values, is_ordinary)) for name, values in columns.items()}
+
+
+def _is_ordinary(trace: RawTrace, needed: tuple[Any, ...], rare: tuple[Any, ...]) -> bool:
+    cores = [span.name for span in trace.spans].count(names.CORE_SPAN)
+    return cores == 1 and None not in needed and "" not in needed and not any(rare)
 
 
 def _per_token(trace: RawTrace, tpot: float | None, idle: float | None) -> float | None:
     """As `Request.per_token`."""
     if tpot is not None or idle:
         return tpot
-    starts = [span.start_time_unix_nano for span in trace.phases if span.name == "vllm.decode"]
-    if not starts or (tokens := int(trace.cores[0].last_event().get(_DECODE_DONE) or 0)) < 2:
-        return None
-    return (trace.cores[0].end_time_unix_nano - min(starts)) / 1e9 / (tokens - 1)
+    _, core, *phases = trace.spans
+    starts = [span.start_time_unix_nano for span in phases if span.name == "vllm.decode"]
+    tokens = int(core.last_event().get(name_of(Milestone, "decode_done")) or 0) if starts else 0
+    return (core.end_time_unix_nano - min(starts)) / 1e9 / (tokens - 1) if tokens > 1 else None
 
 
 def _culprit_span_id(trace: RawTrace, span_id: str | None, request_id: str | None) -> str | None:
-    link = trace.request.first_link() if request_id and not span_id else None
+    link = trace.spans[0].first_link() if request_id and not span_id else None
     return link.span_id if link else span_id or request_id

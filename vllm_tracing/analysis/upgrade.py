@@ -5,12 +5,11 @@ prefill took of a core's decode. It also names the largest prefill that the core
 little that had cost, so such a name is kept only if the file bears it out.
 """
 
-from collections import defaultdict
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_tracing.analysis.joining import derive_verdict
 from vllm_tracing.analysis.model import Core, Request, Server
 from vllm_tracing.analysis.otlp import Json, Span
 from vllm_tracing.schema.attributes import from_attributes
@@ -35,22 +34,12 @@ def unrecorded_settings(server: Server) -> frozenset[str]:
 
 class Upgrade:
     def __init__(self) -> None:
-        self._requests: list[Request] = []  # Those that `finish` has work on.
-        self._stalls: dict[Core, float] = {}
+        self.stalls: dict[Core | None, float] = {}  # What others' prefill took of its decode.
         self._suspects: dict[Core, tuple[Culprit, str | None]] = {}  # With the trace id.
 
-    def request(self, request: Request, span: Span) -> None:
-        if request.others.pop("vllm.bottleneck", None) and not request.others:
-            request.others = {}  # An emptied dictionary keeps its room.
-        verdict = request.verdict
-        if verdict.culprit and verdict.culprit.request_id and (link := span.first_link()):
-            verdict.culprit.span_id = verdict.culprit.span_id or link.span_id
-        if not verdict.ledger or (verdict.advice and not verdict.advice_for):
-            self._requests.append(request)
-
-    def core(self, core: Core, span: Span, attributes: Json) -> None:
+    def note(self, core: Core, span: Span, attributes: Json) -> None:
         if isinstance(stall := attributes.get("vllm.stall.time"), float | int) and stall > 0:
-            self._stalls[core] = stall
+            self.stalls[core] = stall
             if "vllm.stall.culprit.request_id" in attributes:
                 renamed = {key.replace(".stall.", "."): value for key, value in attributes.items()}
                 suspect, link = from_attributes(Culprit, renamed), span.first_link()
@@ -59,26 +48,25 @@ class Upgrade:
 
     def finish(self, requests: Sequence[Request]) -> None:
         """Call it when the requests have their cores."""
-        cores: defaultdict[tuple[Server, int | None], list[Core]] = defaultdict(list)
-        unjudged = [request for request in self._requests if not request.verdict.ledger]
-        unjudged += [r for r in requests if r.core_only and r.main_core in self._stalls]
-        for request in requests if unjudged and self._suspects else ():
-            for core in request.cores:
-                cores[core.server, core.engine].append(core)
-        prefills = {engine: _Prefills(its_cores) for engine, its_cores in cores.items()}
-        for request in self._requests:
-            if request.verdict.advice:
-                request.verdict.advice_for = _subject_of_advice(request)
-        for request in unjudged:
-            if named := [core for core in request.cores if core in self._suspects]:
-                core = max(named, key=self._stalls.__getitem__)
-                (suspect, trace_id), stall = self._suspects[core], self._stalls[core]
-                share = prefills[core.server, core.engine].share(core, stall, suspect)
-                if share > 0 and share >= max(threshold(request.seconds), stall / 3):
-                    suspect.seconds = share
-                    request.verdict.culprit, request.linked_trace_id = suspect, trace_id
-            main = request.main_core
-            derive_verdict(request, self._stalls.get(main, 0.0) if main else 0.0)
+        old = [request for request in requests if FORMAT_ATTRIBUTE not in request.server.resource]
+
+        @functools.cache
+        def prefills_of(*engine: object) -> _Prefills:
+            cores = (core for request in requests for core in request.cores)
+            return _Prefills([core for core in cores if (core.server, core.engine) == engine])
+
+        for request in old:
+            verdict = request.verdict
+            # A new dictionary, as an emptied one keeps its room.
+            request.others = {k: v for k, v in request.others.items() if k != "vllm.bottleneck"}
+            if verdict.advice and not verdict.advice_for:
+                verdict.advice_for = _subject_of_advice(request)
+            if not verdict.ledger and (named := [c for c in request.cores if c in self._suspects]):
+                core = max(named, key=self.stalls.__getitem__)
+                (suspect, trace_id), stall = self._suspects[core], self.stalls[core]
+                suspect.seconds = prefills_of(core.server, core.engine).share(core, stall, suspect)
+                if suspect.seconds >= max(threshold(request.seconds), stall / 3):
+                    verdict.culprit, request.linked_trace_id = suspect, trace_id
 
 
 def _subject_of_advice(request: Request) -> str | None:

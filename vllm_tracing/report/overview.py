@@ -5,8 +5,6 @@ import os
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
 from vllm_tracing.analysis.crashes import common_traits, describe, describe_traits
 from vllm_tracing.analysis.culprits import LEAST_OWED, NOTABLE_SECONDS
 from vllm_tracing.analysis.figures import models_of
@@ -145,22 +143,13 @@ def _replica(replica: Replica) -> dict[str, Any]:
 
 def _servers(traces: Traces, rows: Rows) -> list[dict[str, Any]]:
     """What tells them apart where their names do not."""
-    found, columns, none = [], traces.table, np.arange(0)
-    served, prefilled = traces.table.groups("server"), traces.table.groups("prefill_server")
-    for server in traces.servers:
-        own = np.union1d(served.get(server, none), prefilled.get(server, none))
-        role = "prefill node" if server in prefilled else None
-        if not role and np.count_nonzero(columns["prefill_server"][own]):
-            role = "decode node"
-        edges = [columns["start_ns"][own].min(), columns["end_ns"][own].max()] if own.size else []
-        found.append(
-            {
-                "name": server.name,
-                "role": role,
-                "model": ", ".join(models_of(traces.table.rows(own))[:1]),
-                "served": [rows.time(int(edge)) for edge in edges],
-            }
-        )
+    found = []
+    for server, own in traces.on_each_server():
+        prefilled_on = set(own["prefill_server"].tolist()) - {None}
+        role = "prefill node" if server in prefilled_on else "decode node" if prefilled_on else None
+        edges = [own["start_ns"].min(), own["end_ns"].max()] if own.size else []
+        served, model = [rows.time(int(edge)) for edge in edges], "".join(models_of(own)[:1])
+        found.append({"name": server.name, "role": role, "model": model, "served": served})
     return found
 
 
