@@ -8,7 +8,7 @@ import pytest
 from tests.tools import tracefile
 from tests.tools.busy import on
 from tests.tools.tracefile import EPOCH_NS, Journey, decided, journey
-from vllm_tracing.analysis.clock import parse_time, resolve
+from vllm_tracing.analysis.clock import parse_time, period_meant
 from vllm_tracing.analysis.errors import BadSelection
 
 EIGHT = EPOCH_NS  # 2027-01-15 08:00:00 UTC
@@ -96,7 +96,8 @@ def test_a_period_is_set_against_the_rest(explain):
 
 def seconds_after_eight(since, until=None, hours=1):
     typed = [text and parse_time(text) for text in (since, until)]
-    return [(ns - EIGHT) / 1e9 for ns in resolve(*typed, (EIGHT, EIGHT + hours * 3600 * 10**9))]
+    extent = EIGHT, EIGHT + hours * 3600 * 10**9
+    return [(min(max(ns, EIGHT), extent[1]) - EIGHT) / 1e9 for ns in period_meant(*typed, extent)]
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from vllm_tracing.analysis.errors import UnreadableFile
 from vllm_tracing.analysis.investigation import investigate
 from vllm_tracing.analysis.reader import read_traces
 from vllm_tracing.analysis.request_json import request_json
+from vllm_tracing.analysis.selection import Selection
 from vllm_tracing.cli.overview import overview
 from vllm_tracing.cli.terminal import Terminal
 from vllm_tracing.cli.waterfall import waterfall
@@ -226,6 +227,13 @@ def test_a_line_too_long_to_hold_is_skipped(read, monkeypatch):
     assert "line 2 is over" in traces.warnings[0]
 
 
+def test_a_long_log_after_a_batch_does_not_make_it_too_long(read, monkeypatch):
+    monkeypatch.setattr(scanner, "MAX_LINE", 20_000)
+    traces = read("vllm-1 | " + text_of([journey("first")]) + "INFO Avg throughput: 0\n" * 2000)
+    assert ids(traces) == ["first"]
+    assert [warning.split(": ")[1][:19] for warning in traces.warnings] == ["skipped 2,000 lines"]
+
+
 NAMESAKES = [tracefile.span(name, "a" * 32, None, 0, 1) for name in ("llm_request", "llm_core")]
 NAMESAKES[1]["events"] = journey("r").spans[1]["events"]
 BUILT_IN = tracefile.span("llm_request", "a" * 32, None, 0, 1, {"gen_ai.latency.e2e": 1.0})
@@ -370,7 +378,7 @@ def test_junk_in_any_field_spares_the_other_requests(read, changes):
         node[key] = junk
     traces = read(json.dumps(document) + "\n" + text_of([journey("sound")]))
     assert "sound" in ids(traces)
-    summary = investigate(traces)
+    summary = investigate(Selection(traces, traces))
     json.dumps([explanations(traces), summary_json(summary)], allow_nan=False)
     lines = overview(summary, Terminal())
     lines += [row for request in traces.requests for row in waterfall(request, Terminal())]

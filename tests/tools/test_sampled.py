@@ -81,6 +81,21 @@ def test_skimming_the_traces_changes_no_answer(tool, files, monkeypatch, words, 
     assert skimmed == pytest.approx(answer(), rel=1e-3, abs=1e-5)
 
 
+@pytest.mark.parametrize("spans_in_a_batch", [3, 5, 9, 14, 1000])
+@pytest.mark.parametrize("has_log", [False, True])
+def test_a_trace_that_a_collector_cut_in_two_is_skimmed_whole(tmp_path, spans_in_a_batch, has_log):
+    made = [decided(f"r{n}", n) for n in range(12)]
+    for number, each in list(enumerate(made))[::3]:
+        phases = [("queue", 1), ("preempted", 1), ("decode", 0.1)]
+        each.spans += tracefile.core_spans(each.spans[0], "second", number + 0.01, phases)
+    spans = [s for each in (logged(tmp_path, made, made) if has_log else made) for s in each.spans]
+    batches = [spans[at : at + spans_in_a_batch] for at in range(0, len(spans), spans_in_a_batch)]
+    (path := tmp_path / "cut").write_text("".join(map(tracefile.line, batches)))
+    traces = read_traces([str(path)], keep=0)
+    assert traces.table["preemptions"].tolist() == [1, 0, 0] * 4 and not traces.warnings
+    assert traces.table["id"].tolist() == [each.id for each in made]
+
+
 def test_the_same_traffic_compares_as_equal(tool, files):
     rows = tool("compare", files["whole"], files["5%"], "--json").json["rows"]
     assert len(rows) > 15 and all(row["ratio"] == pytest.approx(1, rel=1e-3) for row in rows)

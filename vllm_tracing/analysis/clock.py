@@ -107,12 +107,6 @@ def parse_time(text: str) -> TypedTime:
     return TypedTime(text, candidates, is_whole_day=not has_time)
 
 
-def resolve(since: TypedTime | None, until: TypedTime | None, extent: Period) -> Period:
-    """Cut to the file's extent."""
-    since_ns, until_ns = period_meant(since, until, extent)
-    return max(since_ns, extent[0]), min(until_ns, extent[1])
-
-
 def period_meant(since: TypedTime | None, until: TypedTime | None, extent: Period) -> Period:
     """Raises BadSelection if that is unclear."""
     first_ns, last_ns = extent

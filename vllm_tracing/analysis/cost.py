@@ -8,8 +8,8 @@ from operator import attrgetter
 import numpy as np
 from msgspec import Struct
 
-from vllm_tracing.analysis.model import ALWAYS, Period, Server, Traces
-from vllm_tracing.analysis.selection import labels_of
+from vllm_tracing.analysis.model import Period, Server, Traces
+from vllm_tracing.analysis.selection import Selection, able_to_label, labels_of
 from vllm_tracing.analysis.table import Column, Groups, Table
 from vllm_tracing.schema.causes import HANDOVER
 
@@ -125,17 +125,10 @@ def _capacity(
     return gpus, gpus * length, each * float(inside @ [s.busy for s in seconds])
 
 
-def costs_of(
-    everything: Traces,
-    chosen: Traces,
-    price: float,
-    *,
-    period: Period = ALWAYS,
-    by: str | None = None,
-    top: int = 100,
-) -> Costs | None:
+def costs_of(asked: Selection, price: float, by: str | None, top: int) -> Costs | None:
     """None if no request has a device time. Idle time is that of whole servers."""
-    table = chosen.table
+    everything, chosen = asked.everything, able_to_label(asked.chosen, by or "tenant")
+    table, period = chosen.table, asked.meant
     is_known = ~np.isnan(table["device_time"])
     if not is_known.any():
         return None
@@ -146,9 +139,8 @@ def costs_of(
         rows, seconds = every.get(server, _NONE)
         served = everything.table.rows(rows)
         its_gpus, had, in_steps = _capacity(everything, server, served, period)
-        if (
-            its_gpus and served.size and not in_steps
-        ):  # Without a timeline, the requests must account for all.
+        # Without a timeline, the requests must account for all.
+        if its_gpus and served.size and not in_steps:
             lacking = np.isnan(served["device_time"] * served["weight"])
             is_idle_known &= (lacking & (served["output_tokens"] > 0)).mean() < 0.01
         # Estimates, from a sample or at a period's edge, can add up to more than the GPUs had.

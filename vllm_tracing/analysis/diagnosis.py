@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from vllm_tracing.analysis.crashes import describe_role
-from vllm_tracing.analysis.handover import describe
-from vllm_tracing.analysis.model import Request
+from vllm_tracing.analysis.model import Handover, Request
 from vllm_tracing.analysis.wording import count, duration, share_of
 from vllm_tracing.schema.advice import flag_of
 from vllm_tracing.schema.causes import NO_LOSS, ROUTINE, advice_for, clause, threshold
@@ -67,7 +66,7 @@ def diagnose(request: Request) -> Diagnosis:
             for role, half in (("prefill", prefill), ("decode", decode))
             for setting, effect in half.advice
         ]
-        return Diagnosis(f"{describe(request.handover)} {said}", advice)
+        return Diagnosis(f"{describe_handover(request.handover)} {said}", advice)
     sentences, advice = [_ending(request), describe_role(request)], []
     if (
         request.cores
@@ -87,6 +86,23 @@ def diagnose(request: Request) -> Diagnosis:
         sentences.append("Some of its records were missing, so this is only what is known.")
     sentence = " ".join(filter(None, sentences)) or "The trace does not say where its time went."
     return Diagnosis(sentence, advice)
+
+
+def describe_handover(halves: Handover) -> str:
+    prefill, decode = halves
+    text = f"Prefill took {duration(prefill.seconds)} on {prefill.server.name}. "
+    if halves.between >= 0:
+        text += f"It reached {decode.server.name} {duration(halves.between)} later"
+    else:
+        text += f"It had reached {decode.server.name} {duration(-halves.between)} before that ended"
+    if decode.transferred_tokens:
+        text += f", which loaded the KV cache of {count(decode.transferred_tokens, 'token')}"
+        text += f" in {duration(halves.kv_load)}." if halves.kv_load else "."
+    else:
+        text += ", which loaded no KV cache from a connector." if decode.cores else "."
+    if not halves.same_clock:
+        text += " Times across the two hosts are only as good as their clocks agree."
+    return text
 
 
 def _flag_advised(request: Request, text: str) -> str | None:

@@ -14,7 +14,7 @@ from vllm_tracing.analysis.notes import notes_on
 from vllm_tracing.analysis.periods import BadPeriod, bad_periods
 from vllm_tracing.analysis.rebuilding import requests_of
 from vllm_tracing.analysis.replicas import Replica, replicas_of
-from vllm_tracing.analysis.selection import able_to_label, during, group_by
+from vllm_tracing.analysis.selection import Selection, able_to_label, group_by
 from vllm_tracing.analysis.table import Groups
 from vllm_tracing.analysis.wording import moment
 from vllm_tracing.schema.slo import Slo
@@ -52,15 +52,14 @@ class Investigation(Struct):
 
 
 def investigate(
-    traces: Traces,
+    asked: Selection,
     *,
-    period: Period | None = None,
     by: str | None = None,
     top: int = 5,
     most_groups: int = 5,
     slo: Slo | None = None,
 ) -> Investigation:
-    chosen = able_to_label(during(traces, period), by or "tenant")
+    traces, period, chosen = asked.traces, asked.period, able_to_label(asked.chosen, by or "tenant")
     rows, table = chosen.rows, chosen.table
     figures, culprits = figures_of(table, chosen.timelines), culprits_of(chosen, top)
     # What is usual comes from all of the traces, also when only a period is asked about.

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vllm_tracing.analysis.table import TURNED_AWAY, Column, Table, among, table_of
 from vllm_tracing.schema import core, coverage, names, request, steps
@@ -144,9 +145,8 @@ class Request(request.Request, eq=False, gc=True):
         """Its life in order, along the followed cores, clipped to the request."""
         if self.handover:
             prefill, decode = self.handover  # Where they ran side by side, it shows the first.
-            gap = stretch(prefill.end_ns, decode.start_ns, HANDOVER)
-            both = *prefill.timeline(), gap, *decode.timeline()
-            return _clipped(both, self.start_ns, self.end_ns)
+            both = *prefill.timeline(), stretch(0, decode.start_ns, HANDOVER), *decode.timeline()
+            return _clipped((replace(p, start_ns=0) for p in both), self.start_ns, self.end_ns)
         cores = self.followed_cores
         is_whole = all(core.phases and not core.phases_omitted for core in cores)
         if not cores or not is_whole or self._lacks_rounds():
@@ -156,10 +156,8 @@ class Request(request.Request, eq=False, gc=True):
             return _clipped(parts, self.start_ns, self.end_ns)
         # After a stop string or a disconnect, the core runs on while the response is ending.
         respond_ns = self.end_ns - round(self.times.get("respond", 0.0) * 1e9)
-        own = [
-            p for c in cores for p in (stretch(0, c.phases[0].start_ns, "preprocess"), *c.phases)
-        ]
-        timeline = _clipped(own, self.start_ns, respond_ns)
+        own = ((stretch(0, each.phases[0].start_ns, "preprocess"), *each.phases) for each in cores)
+        timeline = _clipped(chain(*own), self.start_ns, respond_ns)
         return _clipped([*timeline, stretch(0, self.end_ns, "respond")], self.start_ns, self.end_ns)
 
     def _lacks_rounds(self) -> bool:

@@ -37,7 +37,7 @@ def _arrow(table: Table, causes: list[str]) -> pa.Table:
     return pa.table(
         {
             "arrival": pa.array(table["start_ns"] // 1000, pa.timestamp("us", "UTC")),
-            **{name: _texts(values) for name, values in texts.items()},
+            **{name: pa.array(values, pa.string()) for name, values in texts.items()},
             **{name: _array(name, table[name]) for name in (*_OWN, "weight")},
             **{f"time_{cause}": table.ledger.get(cause, zeros) for cause in causes},
             **{f"ttft_time_{cause}": table.ttft_ledger.get(cause, zeros) for cause in causes},
@@ -45,15 +45,8 @@ def _arrow(table: Table, causes: list[str]) -> pa.Table:
     )
 
 
-def _texts(values: list[str | None]) -> pa.Array:
-    try:
-        return pa.array(values, pa.string())
-    except UnicodeError:  # A back end's JSON can hold half of a surrogate pair.
-        return pa.array([value and value.encode(errors="replace") for value in values], pa.string())
-
-
 def _array(name: str, column: Column) -> pa.Array:
     if column.dtype == object:
-        return _texts(column.tolist())
+        return pa.array(column.tolist(), pa.string())
     array = pa.array(column, from_pandas=True)  # NaN becomes null.
     return array.cast(pa.int64(), safe=False) if name.endswith(_WHOLE) else array

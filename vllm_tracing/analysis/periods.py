@@ -15,8 +15,7 @@ from msgspec import Struct
 
 from vllm_tracing.analysis.culprits import culprit_ids
 from vllm_tracing.analysis.model import Server, Timed, Timeline, Traces
-from vllm_tracing.analysis.split_rows import is_of_node
-from vllm_tracing.analysis.symptoms import SECOND, Symptom, can_be_judged, symptoms_of
+from vllm_tracing.analysis.symptoms import SECOND, Symptom, can_be_judged, is_of_node, symptoms_of
 from vllm_tracing.analysis.table import Table
 from vllm_tracing.timeline import Second
 

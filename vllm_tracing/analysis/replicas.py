@@ -1,9 +1,8 @@
 """Sets each replica against its peers, to tell one that is slower from one that gets more load."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from statistics import median_low
 
 import numpy as np
 
@@ -83,7 +82,7 @@ def _compare_speeds(peers: list[Replica], timelines: list[Timeline]) -> None:
 
     def against(known: Work) -> dict[Timeline, Factor]:
         found = {each: f for each, work in works.items() if (f := factor_of(work, known))}
-        middle = median_low([factor.value for factor in found.values()] or [1])
+        middle = _middle([factor.value for factor in found.values()] or [1])
         return {each: f._replace(value=f.value / middle) for each, f in found.items()}
 
     # Any one engine shows which are typical. Those together are then the measure for all.
@@ -116,21 +115,22 @@ def _compare_loads(peers: list[Replica], holes: list[Hole]) -> None:
             [np.histogram(t["start_ns"], edges, weights=_amounts(t, unit))[0] for t in tables]
         )
         others = (loads.sum(axis=0) - loads) / np.maximum(is_up.sum(axis=0) - 1, 1)
-        shares, margins = {}, {}
+        shares, margins, mean = {}, {}, loads.sum(axis=0) / is_up.sum(axis=0).clip(1)
         for at, blocks in enumerate(is_up & (is_up.sum(axis=0) > 1)):
             own, rest = loads[at, blocks], others[at, blocks]
             if own.size >= noise.FEWEST_BLOCKS and own.any() and rest.any():
-                shares[at] = (
-                    own.sum() / (loads.sum(axis=0) / is_up.sum(axis=0).clip(1))[blocks].sum()
-                )
+                shares[at] = own.sum() / mean[blocks].sum()
                 margins[at] = noise.of_a_ratio(own, rest)
         for at, share in shares.items():
-            setattr(
-                peers[at], unit, Factor(float(share / median_low(shares.values())), margins[at])
-            )
+            setattr(peers[at], unit, Factor(float(share / _middle(shares.values())), margins[at]))
 
 
-def _amounts(columns: Mapping[str, Column], unit: str) -> Column:
+def _middle(values: Collection[float]) -> float:
+    """Of two, the lower."""
+    return sorted(values)[(len(values) - 1) // 2]
+
+
+def _amounts(columns: Table, unit: str) -> Column:
     tokens = np.nan_to_num(columns["input_tokens"]) + np.nan_to_num(columns["output_tokens"])
     weights: Column = np.nan_to_num(columns["weight"], nan=1)
     return weights * tokens if unit == "tokens" else weights

@@ -5,9 +5,8 @@ Every field of the schema's `Request`, `Verdict` and `Core` is there under its o
 
 from msgspec.structs import asdict
 
-from vllm_tracing.analysis.diagnosis import diagnose
-from vllm_tracing.analysis.handover import describe
-from vllm_tracing.analysis.model import Core, Request, Traces
+from vllm_tracing.analysis.diagnosis import describe_handover, diagnose
+from vllm_tracing.analysis.model import Core, Handover, Request, Traces
 from vllm_tracing.analysis.otlp import Json
 from vllm_tracing.schema.attributes import Attributed, Spanned, as_written
 
@@ -84,15 +83,14 @@ def request_json(request: Request, traces: Traces) -> Json:
         "settings": [advice._asdict() for advice in diagnosis.advice],
         "verdict": _verdict_json(request),
         "cores": [_core_json(core, request) for core in request.cores],
+        "handover": request.handover and _handover_json(request.handover, request, traces),
         **picked(traces, "simulated warnings"),
     }
 
 
-def handover_json(request: Request, traces: Traces) -> Json | None:
-    if (handover := request.handover) is None:
-        return None
+def _handover_json(handover: Handover, request: Request, traces: Traces) -> Json:
     return {
-        "explanation": describe(handover),
+        "explanation": describe_handover(handover),
         "duration": request.seconds,
         "first_token": request.first_token,
         **picked(handover, "between same_clock kv_load"),

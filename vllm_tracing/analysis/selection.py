@@ -4,14 +4,14 @@ import dataclasses
 import difflib
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.figures import Figures, figures_of
-from vllm_tracing.analysis.model import Period, Request, Timeline, Traces
+from vllm_tracing.analysis.model import ALWAYS, Period, Request, Server, Timeline, Traces
 from vllm_tracing.analysis.table import Column, Groups, Table, among
 from vllm_tracing.analysis.wording import label as as_typed
 from vllm_tracing.analysis.wording import listed, moment
@@ -66,10 +66,8 @@ def able_to_label(traces: Traces, key: str) -> Traces:
 def labels_of(traces: Traces, table: Table, key: str) -> Column:
     """Each row's value as a text. An attribute is looked for on the spans, then on the resource."""
     if key == "engine":
-        engines = _engines_of(table).tolist()
-        prefix = "{}/" if len(traces.servers) > 1 else ""
-        names = {e: e and prefix.format(e[0].name) + str(e[1]) for e in set(engines)}
-        return _objects(map(names.get, engines))
+        form = "{0.name}/{1:.0f}" if len(traces.servers) > 1 else "{1:.0f}"
+        return _objects(form.format(*pair) if pair[1] >= 0 else None for pair in _engines_of(table))
     if key == "server":
         return _objects(server.name for server in table["server"])
     if key in SHORT_KEYS:
@@ -119,20 +117,17 @@ def _same(typed: str, value: str | None) -> bool:
     return "." in typed and typed.rstrip("0").removesuffix(".") == value
 
 
-def _engines_of(table: Table) -> Column:
-    """As pairs of a server and a rank. None for a request that reached no engine."""
-    engines, ranks = np.full(table.size, None), table["engine"]
-    for server, rows in table.groups("engine_server").items():
-        for rank in set(ranks[rows][~np.isnan(ranks[rows])].tolist()):
-            engines[rows[ranks[rows] == rank]] = _objects([(server, int(rank))])
-    return engines
+def _engines_of(table: Table) -> Iterator[tuple[Server, float]]:
+    """The rank is -1 for a request that reached no engine."""
+    ranks = np.nan_to_num(table["engine"], nan=-1).tolist()
+    return zip(table["engine_server"].tolist(), ranks, strict=True)
 
 
 def where(traces: Traces, conditions: Sequence[Condition]) -> Traces:
     """Several values for one key are alternatives. Raises BadSelection if nothing is left."""
     if not conditions:
         return traces
-    every_engine = Counter(_engines_of(traces.table).tolist())
+    every_engine = Counter(_engines_of(traces.table))
     keys = dict.fromkeys(condition.key for condition in conditions)
     traces = functools.reduce(able_to_label, keys, traces)
     rows = traces.rows
@@ -152,7 +147,7 @@ def where(traces: Traces, conditions: Sequence[Condition]) -> Traces:
             raise BadSelection(f"No request has {' and '.join(map(str, own))}. {has}")
         rows = rows.rows(among(labels, passing))
     # A timeline covers all of an engine's traffic, so it stays only if all of that was chosen.
-    chosen = Counter(_engines_of(rows.rows(~rows["uncounted"])).tolist())
+    chosen = Counter(_engines_of(rows.rows(~rows["uncounted"])))
     whole = [engine for engine, size in chosen.items() if size == every_engine[engine]]
     servers = {*rows["server"], *rows["engine_server"]}
     return dataclasses.replace(
@@ -194,12 +189,31 @@ def in_period(traces: Traces, period: Period, inside: bool = True) -> Traces:
     )
 
 
-def during(traces: Traces, period: Period | None) -> Traces:
-    """Raises BadSelection if nothing happened in it."""
-    if period and (traces := in_period(traces, period)).is_empty and not traces.events:
-        since, until = map(moment, period)
-        raise BadSelection(f"No request was in flight from {since} to {until}.")
-    return traces
+@dataclasses.dataclass
+class Selection:
+    """What a command was asked about."""
+
+    everything: Traces
+    traces: Traces  # What the conditions leave, at any time.
+    meant: Period = ALWAYS
+
+    @property
+    def period(self) -> Period | None:
+        """If one was given, its part within the files."""
+        if self.meant == ALWAYS:
+            return None
+        first_ns, last_ns = self.everything.extent()
+        return max(self.meant[0], first_ns), min(self.meant[1], last_ns)
+
+    @functools.cached_property
+    def chosen(self) -> Traces:
+        """Raises BadSelection if nothing happened in the period."""
+        if not (period := self.period):
+            return self.traces
+        if (chosen := in_period(self.traces, period)).is_empty and not chosen.events:
+            since, until = map(moment, period)
+            raise BadSelection(f"No request was in flight from {since} to {until}.")
+        return chosen
 
 
 def group_by(traces: Traces, key: str, top: int) -> Groups[Figures]:
@@ -207,15 +221,13 @@ def group_by(traces: Traces, key: str, top: int) -> Groups[Figures]:
     table, labels = traces.table, labels_of(traces, traces.table, key)
     if set(labels.tolist()) == {None}:
         raise BadSelection(f"Cannot group by {key}. {_why_none(key)}")
-    costs, engines = np.nan_to_num(table["delayed_others"]), _engines_of(table)
-    every_engine = Counter(engines.tolist())
+    costs, every_engine = np.nan_to_num(table["delayed_others"]), Counter(_engines_of(table))
 
     def figures(rows: Column) -> Figures:
         """With its engines' timelines, unless it shares one of them with another group."""
-        own = Counter(engines[rows].tolist())
-        if any(engine and size < every_engine[engine] for engine, size in own.items()):
-            return figures_of(table.rows(rows))
+        own = Counter(_engines_of(table.rows(rows)))
+        is_shared = any(engine[1] >= 0 and own[engine] < every_engine[engine] for engine in own)
         timelines = [each for each in traces.timelines if (each.server, each.engine) in own]
-        return figures_of(table.rows(rows), timelines)
+        return figures_of(table.rows(rows), () if is_shared else timelines)
 
     return Groups(labels, top, lambda rows: (costs[rows].sum(), len(rows)), figures)

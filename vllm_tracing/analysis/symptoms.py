@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vllm_tracing.analysis.model import Timed, Timeline
+from vllm_tracing.analysis.model import Server, Timed, Timeline
 from vllm_tracing.analysis.speed import against_its_past, work_of
 from vllm_tracing.analysis.table import Column, Table
 
@@ -191,3 +191,20 @@ def symptoms_of(table: Table, timelines: Sequence[Timeline]) -> Iterator[Symptom
     arrivals = np.nansum(table["weight"])
     for timeline in (each for each in timelines if each.seconds):
         yield from _of_an_engine(timeline, arrivals / sum(len(each.seconds) for each in timelines))
+
+
+def is_of_node(server: Server, symptom: Symptom, table: Table) -> bool:
+    """Whether a symptom of the requests that passed through a node arose there."""
+    during = table.in_flight(symptom.start_ns, symptom.end_ns)
+    if symptom.kind in ("failures", "shed"):
+        during &= table["outcome"] != "success"
+    nodes = table["prefill_server"][during]
+    if 2 * np.count_nonzero(nodes) <= len(nodes):
+        return True
+    on_prefill_node = symptom.kind == "cache"
+    if symptom.kind == "first_token":
+        before = np.nan_to_num(table["prefill_time"])
+        parts = before, np.nan_to_num(table["first_token"] - before)
+        grown = [part[during].mean() - np.median(part[~during].tolist() or 0) for part in parts]
+        on_prefill_node = grown[0] > grown[1]
+    return on_prefill_node == (server in nodes.tolist())

@@ -5,7 +5,7 @@ import glob
 import os
 
 from vllm_tracing.analysis.as_json import comparison_json
-from vllm_tracing.analysis.clock import resolve
+from vllm_tracing.analysis.clock import parse_time, period_meant
 from vllm_tracing.analysis.comparison import compare
 from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.halves import Half, halves_at, halves_by
@@ -16,11 +16,7 @@ from vllm_tracing.analysis.wording import count, duration, moment
 from vllm_tracing.cli.side_by_side import comparison_sections, verdict_lines
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Terminal
-from vllm_tracing.cli.trace_files import (
-    add_where_argument,
-    load_for,
-    typed_time,
-)
+from vllm_tracing.cli.trace_files import add_where_argument, load_for, typed
 
 REGRESSION = 3
 
@@ -35,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     split = parser.add_mutually_exclusive_group()
     split.add_argument(
-        "--at", type=typed_time, metavar="TIME", help="split the files at this time, such as 14:05"
+        "--at", type=typed(parse_time), metavar="TIME", help="split the files then, such as 14:05"
     )
     split.add_argument(
         "--by",
@@ -49,7 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--check", action="store_true", help=f"exit with {REGRESSION} on a regression beyond noise"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.set_defaults(usage_error=parser.error)
 
 
 def _matches(pattern: str) -> list[str]:
@@ -80,7 +75,7 @@ def _halves(args: argparse.Namespace) -> list[Half]:
         return [Half(pattern, _read([pattern], args.where)) for pattern in args.files]
     if args.at is not None:
         traces = _read(args.files, args.where)
-        return halves_at(traces, resolve(args.at, None, traces.extent())[0])
+        return halves_at(traces, period_meant(args.at, None, traces.extent())[0])
     key, equals, old = (part.strip() for part in args.by.partition("="))
     return halves_by(_read(args.files, args.where, key), key, old if equals else None)
 

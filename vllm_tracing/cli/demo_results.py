@@ -13,20 +13,21 @@ from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.wording import clock, duration
-from vllm_tracing.cli.report import write_report
+from vllm_tracing.cli.output import REPORT, write
 from vllm_tracing.cli.slo import chosen_slo, headline
 from vllm_tracing.cli.terminal import Terminal, warn
 from vllm_tracing.cli.trace_files import load
 from vllm_tracing.cli.waterfall import cause_text, outcome_text, waterfall
 from vllm_tracing.demo import output
 from vllm_tracing.demo.traffic import SCENES, Scene, Traffic
+from vllm_tracing.report.page import page
 from vllm_tracing.schema import settings
 
 
 def show_results(traffic: Traffic, directory: Path, terminal: Terminal) -> None:
-    traces = load([directory / output.TRACES])
+    traces = load([str(directory / output.TRACES)])
     slo = chosen_slo(None, traces)
-    write_report(traces, directory / output.REPORT, slo=slo)
+    write(str(directory / output.REPORT), REPORT, map(str.encode, page(traces, slo=slo)))
     # Whether a refused request gets vLLM's prefix depends on the release.
     traced = {re.sub("^(chat)?cmpl-", "", request.id): request for request in traces.requests}
     shown = {s: request for s in SCENES if (request := traced.get(traffic.shown_in(s).name))}

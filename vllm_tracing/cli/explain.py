@@ -4,28 +4,24 @@ import argparse
 import sys
 
 from vllm_tracing.analysis.as_json import session_json, summary_json
-from vllm_tracing.analysis.clock import period_meant
 from vllm_tracing.analysis.cost import costs_of, parse_price
 from vllm_tracing.analysis.investigation import investigate
 from vllm_tracing.analysis.model import Request, Traces
 from vllm_tracing.analysis.notes import notes_on_request
-from vllm_tracing.analysis.request_json import brief_json, handover_json, request_json
+from vllm_tracing.analysis.request_json import brief_json, request_json
 from vllm_tracing.analysis.search import find_requests
-from vllm_tracing.analysis.selection import during, where
 from vllm_tracing.analysis.session import find_session, is_named, session_of
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli.overview import candidates, overview
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Terminal, error, warn
 from vllm_tracing.cli.trace_files import (
-    add_file_arguments,
-    add_period_arguments,
-    add_where_argument,
-    chosen_period,
+    add_input_arguments,
     is_about_nodes,
     load,
     load_for,
     positive,
+    select,
     sources,
     typed,
 )
@@ -34,11 +30,11 @@ from vllm_tracing.cli.waterfall import waterfall
 from vllm_tracing.replay.suggestion import KV_ROOM_FLAG, whatif_command
 
 _MOST_CANDIDATES, _MOST_TURNS = 20, 50
-_TOP, _TOP_GROUPS, _TOP_GROUPS_IN_JSON = 5, 20, 100
+_TOP, _TOP_GROUPS, _TOP_IN_JSON = 5, 20, 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_file_arguments(parser)
+    add_input_arguments(parser)
     view = parser.add_mutually_exclusive_group()
     view.add_argument(
         "-r",
@@ -54,8 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument(
         "--by", metavar="KEY", help="a row for each tenant, model, server, engine or any attribute"
     )
-    add_period_arguments(parser)
-    add_where_argument(parser)
     add_slo_argument(parser)
     parser.add_argument(
         "--price",
@@ -68,39 +62,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         metavar="N",
         help=f"how many rows each list has (default: {_TOP}, and {_TOP_GROUPS} for --by; with "
-        f"--json, {_TOP_GROUPS_IN_JSON} tenants or groups)",
+        f"--json, {_TOP_IN_JSON} tenants or groups)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.request is not None or args.session is not None:
+        return _explain_by_id(args)
     top, terminal = args.top or _TOP, Terminal()
-    most_groups = args.top or (
-        _TOP_GROUPS_IN_JSON if args.json else _TOP_GROUPS if args.by else top
-    )
-    is_summary = args.request is None and args.session is None
-    if (args.slo or args.price) and not is_summary:
-        args.usage_error("--slo and --price do not go with --request or --session")
-    if is_summary:
-        everything = load_for(sources(args), args.where, args.by)
-    else:
-        everything = load(sources(args), by_node=is_about_nodes(args.where))
-    traces, period = where(everything, args.where), chosen_period(args, everything)
-    if not is_summary:
-        return _explain_by_id(during(traces, period).requests, everything, args)
-    slo = chosen_slo(args.slo, during(traces, period))
-    answer = investigate(
-        traces, period=period, by=args.by, top=top, most_groups=most_groups, slo=slo
-    )
+    most_groups = args.top or (_TOP_IN_JSON if args.json else _TOP_GROUPS if args.by else top)
+    asked = select(load_for(sources(args), args.where, args.by), args)
+    traces, slo = asked.traces, chosen_slo(args.slo, asked.chosen)
+    answer = investigate(asked, by=args.by, top=top, most_groups=most_groups, slo=slo)
     if args.price:
-        answer.cost = costs_of(
-            everything,
-            answer.traces,
-            args.price,
-            period=period_meant(args.since, args.until, everything.extent()),
-            by=args.by,
-            top=args.top or max(most_groups, _TOP_GROUPS),
-        )
+        most_bills = args.top or max(most_groups, _TOP_GROUPS)
+        answer.cost = costs_of(asked, args.price, args.by, most_bills)
         if answer.cost is None:
             warn("No cost can be told: none of these requests has a device time.")
     whatif = None
@@ -109,8 +86,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         terminal.print_json(summary_json(answer) | {"whatif": whatif})
     else:
-        lines = overview(answer, terminal, top=top)
-        terminal.print(*lines, *_whatif_lines(whatif, terminal))
+        terminal.print(*overview(answer, terminal, top=top), *_whatif_lines(whatif, terminal))
     return 0
 
 
@@ -122,7 +98,11 @@ def _whatif_lines(command: str | None, terminal: Terminal) -> list[str]:
     return ["", f"To see what a change would bring{unit}:", f"  {terminal.text(command)}"]
 
 
-def _explain_by_id(requests: list[Request], traces: Traces, args: argparse.Namespace) -> int:
+def _explain_by_id(args: argparse.Namespace) -> int:
+    if args.slo or args.price:
+        args.usage_error("--slo and --price do not go with --request or --session")
+    traces = load(sources(args), by_node=is_about_nodes(args.where))
+    requests = select(traces, args).chosen.requests
     query = args.request if args.session is None else args.session
     found = find_requests(requests, query)
     if args.session is None and len(found) == 1:
@@ -145,11 +125,9 @@ def _explain_request(request: Request, traces: Traces, args: argparse.Namespace)
         subject = request.verdict.advice_for or request.verdict.cause
         whatif = whatif_command([subject], request.server, traces.files)
     if args.json:
-        more = {"handover": handover_json(request, traces), "whatif": whatif}
-        terminal.print_json(request_json(request, traces) | more)
+        terminal.print_json(request_json(request, traces) | {"whatif": whatif})
         return 0
-    lines = waterfall(request, terminal)
-    lines += _whatif_lines(whatif, terminal)
+    lines = waterfall(request, terminal) + _whatif_lines(whatif, terminal)
     for note in notes_on_request(request, traces):
         lines += ["", *terminal.wrap(note, "dim")]
     terminal.print(*lines)

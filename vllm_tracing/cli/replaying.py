@@ -9,8 +9,8 @@ from typing import Any
 from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.cli.slo import add_slo_argument, chosen_slo
 from vllm_tracing.cli.terminal import Progress, Terminal
-from vllm_tracing.cli.trace_files import typed
-from vllm_tracing.cli.workload import add_traffic_arguments, read_traffic
+from vllm_tracing.cli.trace_files import add_input_arguments, typed
+from vllm_tracing.cli.workload import read_traffic
 from vllm_tracing.replay import process
 from vllm_tracing.replay.experiment import Experiment
 from vllm_tracing.replay.traffic import ROUND_ROBIN
@@ -36,7 +36,7 @@ def _share(text: str) -> float:
 
 
 def add_replay_arguments(parser: argparse.ArgumentParser) -> None:
-    add_traffic_arguments(parser)
+    add_input_arguments(parser)
     add_slo_argument(parser)
     parser.add_argument(
         "--attainment",

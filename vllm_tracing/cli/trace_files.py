@@ -2,14 +2,13 @@
 
 import argparse
 import gc
-import os
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from vllm_tracing.analysis.clock import EXAMPLES, parse_time, resolve
-from vllm_tracing.analysis.model import Traces
+from vllm_tracing.analysis.clock import EXAMPLES, parse_time, period_meant
+from vllm_tracing.analysis.model import ALWAYS, Traces
 from vllm_tracing.analysis.reader import read_traces
-from vllm_tracing.analysis.selection import SHORT_KEYS, Condition, rows_have
+from vllm_tracing.analysis.selection import SHORT_KEYS, Condition, Selection, rows_have, where
 from vllm_tracing.analysis.source import Lines, Source
 from vllm_tracing.cli.servers import add_server_option, period
 from vllm_tracing.cli.terminal import Progress, warn
@@ -36,7 +35,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_file_arguments(parser: argparse.ArgumentParser) -> None:
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files",
         nargs="*",
@@ -53,11 +52,21 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--last", type=period, metavar="TIME", help="with --live: only so much, such as 30s or 2m"
     )
-    parser.set_defaults(usage_error=parser.error)
+    parser.add_argument(
+        "--since",
+        type=typed(parse_time),
+        metavar="TIME",
+        help=f"only the requests in flight from then on. TIME is like {EXAMPLES}. It is "
+        "local unless it has a zone, and 10m means ten minutes ago",
+    )
+    parser.add_argument(
+        "--until", type=typed(parse_time), metavar="TIME", help="the end of that period"
+    )
+    add_where_argument(parser)
 
 
 def sources(args: argparse.Namespace) -> list[Source]:
-    """What the arguments of `add_file_arguments` name. Raises UnreadableFile."""
+    """What the arguments of `add_input_arguments` name."""
     if args.live == bool(args.files):
         args.usage_error("give either FILE or --live")
     if not args.live:
@@ -70,23 +79,11 @@ def sources(args: argparse.Namespace) -> list[Source]:
     return [Lines(f"The recorder of server {server.name}", server.recorded_lines(args.last))]
 
 
-typed_time = typed(parse_time)
-
-
-def add_period_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--since",
-        type=typed_time,
-        metavar="TIME",
-        help=f"only the requests in flight from then on. TIME is like {EXAMPLES}. It is "
-        "local unless it has a zone, and 10m means ten minutes ago",
-    )
-    parser.add_argument("--until", type=typed_time, metavar="TIME", help="the end of that period")
-
-
-def chosen_period(args: argparse.Namespace, traces: Traces) -> tuple[int, int] | None:
-    """Raises BadSelection."""
-    return resolve(args.since, args.until, traces.extent()) if args.since or args.until else None
+def select(everything: Traces, args: argparse.Namespace) -> Selection:
+    """By the arguments of `add_input_arguments`. Raises BadSelection."""
+    traces, is_timed = where(everything, args.where), args.since or args.until
+    meant = period_meant(args.since, args.until, everything.extent()) if is_timed else ALWAYS
+    return Selection(everything, traces, meant)
 
 
 def _condition(text: str) -> Condition:
@@ -106,6 +103,7 @@ def add_where_argument(parser: argparse.ArgumentParser) -> None:
         help=f"only the requests with that value, or without it for KEY!=VALUE. KEY is "
         f"{', '.join(SHORT_KEYS)} or any attribute. May be repeated",
     )
+    parser.set_defaults(usage_error=parser.error)
 
 
 def is_about_nodes(conditions: Sequence[Condition], by: str | None = None) -> bool:
@@ -126,22 +124,10 @@ def load_for(
     return traces
 
 
-def load(
-    paths: Sequence[Source | os.PathLike[str]],
-    *,
-    by_node: bool = False,
-    for_replay: bool = False,
-    keep: int | None = None,
-) -> Traces:
-    """Reads with a progress bar and prints the warnings. Raises UnreadableFile."""
-    with Progress("Reading:") as progress:
-        traces = read_traces(
-            [path if isinstance(path, Lines) else os.fspath(path) for path in paths],
-            lambda share, spans: progress.update(share, f"{spans:,} spans"),
-            by_node=by_node,
-            for_replay=for_replay,
-            keep=keep,
-        )
+def load(paths: Sequence[Source], **how: Any) -> Traces:
+    """As `read_traces`, with a progress bar, and it prints the warnings."""
+    with Progress("Reading:") as bar:
+        traces = read_traces(paths, lambda share, n: bar.update(share, f"{n:,} spans"), **how)
     # What was read lives until the command ends, so the collector need never walk it.
     gc.freeze()
     for warning in traces.warnings:

@@ -12,27 +12,12 @@ import sys
 
 from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.model import Traces
-from vllm_tracing.analysis.selection import where
 from vllm_tracing.analysis.wording import count
 from vllm_tracing.cli import output
 from vllm_tracing.cli.terminal import Terminal, warn
-from vllm_tracing.cli.trace_files import (
-    add_file_arguments,
-    add_period_arguments,
-    add_where_argument,
-    chosen_period,
-    load,
-    positive,
-    sources,
-)
+from vllm_tracing.cli.trace_files import add_input_arguments, load, positive, select, sources
 from vllm_tracing.replay.recording import missing_traffic
 from vllm_tracing.replay.traffic import traffic_in
-
-
-def add_traffic_arguments(parser: argparse.ArgumentParser) -> None:
-    add_file_arguments(parser)
-    add_period_arguments(parser)
-    add_where_argument(parser)
 
 
 def read_traffic(args: argparse.Namespace) -> tuple[Traces, Traces, tuple[int, int] | None]:
@@ -40,11 +25,12 @@ def read_traffic(args: argparse.Namespace) -> tuple[Traces, Traces, tuple[int, i
     everything = load(sources(args), by_node=True, for_replay=True)
     if not everything.requests:
         raise BadSelection("The file holds no request.")
-    return everything, where(everything, args.where), chosen_period(args, everything)
+    asked = select(everything, args)
+    return everything, asked.traces, asked.period
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_traffic_arguments(parser)
+    add_input_arguments(parser)
     parser.add_argument(
         "-o", "--output", default=output.STDOUT, metavar="FILE", help="default: standard output"
     )
