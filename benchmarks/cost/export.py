@@ -37,7 +37,7 @@ class Traffic:
         sampling = 0, 1, PROMPT, TOKENS, 0.7, 0.9, None, "text_completion"
         handoff = r.Handoff(join_key, None, None, now - 300_000, MODEL, name, name, *sampling)
         queued = r.Queued(1, self.made, join_key, self._step, now, PROMPT, TOKENS, None)
-        for record in (call, call, handoff, queued):
+        for record in (call, handoff, queued):
             sender.note(record)
         return call, handoff, queued
 

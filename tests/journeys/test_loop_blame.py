@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_tracing.daemon.journeys.event_loop import MAX_BLOCKS, Block, LoopLog
-from vllm_tracing.daemon.journeys.verdicts import block_behind
+from vllm_tracing.daemon.journeys.holds import block_behind
 from vllm_tracing.probe.hooks.loop_blame import Reading, split
 from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID, Blocker, LoopBlocked
 

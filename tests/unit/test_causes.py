@@ -7,7 +7,7 @@ from tests.support.traces import causes
 from tests.unit.scenario import MS, Script
 from vllm_tracing.daemon.causes import step_history
 from vllm_tracing.daemon.export.otlp.model import Link
-from vllm_tracing.daemon.journeys import phases
+from vllm_tracing.daemon.journeys import progress
 from vllm_tracing.schema import records as r
 
 
@@ -114,7 +114,7 @@ def test_a_request_preempted_in_prefill_returns_to_it_after_catching_up():
 
 
 def test_an_endless_series_of_preemptions_stays_bounded_and_keeps_its_totals(monkeypatch):
-    monkeypatch.setattr(phases, "MAX_PHASES", 64)
+    monkeypatch.setattr(progress, "MAX_PHASES", 64)
     monkeypatch.setattr(step_history, "REMEMBERED", 64)
     script = Script()
     request = script.streaming(tokens=20, prompt=100)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.busy import Busy
 from tests.unit.scenario import MS, Script, World
-from vllm_tracing.daemon.journeys import completed, open_journeys, table
+from vllm_tracing.daemon.journeys import open_journeys, table
 from vllm_tracing.schema import records as r
 
 
@@ -63,8 +63,8 @@ def test_a_stop_closes_packed_journeys_too(monkeypatch):
 def test_past_every_limit_no_span_id_comes_twice(monkeypatch, generation):
     """The cores' ends come long before the API side's, and more of them than are remembered."""
     monkeypatch.setattr(table, "MAX_OPEN", 50)
-    monkeypatch.setattr(completed, "_RECENT", 10)
-    monkeypatch.setattr(completed, "_GENERATION", generation)
+    monkeypatch.setattr(open_journeys, "_RECENT", 10)
+    monkeypatch.setattr(open_journeys, "_GENERATION", generation)
     notes = offline_batch(300)
     world = World().hear([note for note in notes if not isinstance(note[1], r.ApiEnd)]).wait()
     world.hear([note for note in notes if isinstance(note[1], r.ApiEnd)]).wait(120)

@@ -24,4 +24,6 @@ def test_requests_close_after_the_grace_and_a_late_end_adds_nothing():
     assert [span.attributes["error.type"] for span in requests] == ["process_died"] * 2
     assert [span.attributes["gen_ai.usage.output_tokens"] for span in requests] == [7, 0]
     assert len(world.named("llm_core")) == 2
-    assert list(world.table.open) == [for_another_engine.join_key[r.REQUEST_SPAN_ID]]
+    assert [journey.key for journey in world.table.open.unpacked()] == [
+        for_another_engine.join_key[r.REQUEST_SPAN_ID]
+    ]

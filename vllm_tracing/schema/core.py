@@ -79,11 +79,11 @@ class Milestone(Attributed):
     """The prompt's length."""
     decode_done: Tokens | None = attribute("decode.done_tokens")
     """Tokens generated so far."""
-    max_tokens: Tokens | None = attribute("decode.max_tokens")
-    """The most that it may generate."""
     preemptions: Count | None = attribute("num_preemptions")
     """Preemptions so far."""
     schedule_kind: str | None = attribute("schedule.kind")
     """On SCHEDULED: `FIRST` or `RESUME`."""
+    max_tokens: Tokens | None = attribute("decode.max_tokens")
+    """The most that it may generate."""
     finish_status: str | None = attribute("finish.status")
     """On FINISHED: `stopped`, `length`, `aborted`, `ignored` or `error`."""

@@ -7,9 +7,8 @@ from msgspec import Struct
 from vllm_tracing.daemon.causes.attribution import FOR_LORA_SLOTS
 from vllm_tracing.daemon.causes.prefixes import CacheMiss, Prefixes, Use, explain_miss
 from vllm_tracing.daemon.causes.usage import IDLE, KEPT, LOADING, Allocation, RequestUsage
-from vllm_tracing.daemon.journeys.engine import EngineLog
-from vllm_tracing.daemon.journeys.lanes import Lane, TokenTimes
-from vllm_tracing.daemon.journeys.phases import Phases, TimedPhase
+from vllm_tracing.daemon.journeys.engine import EngineLog, Lane
+from vllm_tracing.daemon.journeys.progress import Phases, TimedPhase, TokenTimes
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema.core import Milestone
 from vllm_tracing.schema.endings import Ending
@@ -21,6 +20,7 @@ class CoreRequest(Struct, eq=False):
     queued: r.Queued
     engine: EngineLog
     usage: RequestUsage
+    journey_key: str
     phases: Phases
     busy_on_arrival: tuple[int, int]
     prefill_total: int | None
@@ -63,30 +63,32 @@ class CoreRequest(Struct, eq=False):
     _earlier_uses: Sequence[Sequence[tuple[Use, ...]] | None] = ()
 
     @classmethod
-    def enqueue(cls, queued: r.Queued, engine: EngineLog, usage: RequestUsage) -> "CoreRequest":
-        busy, phases = engine.busy_period(queued.time), Phases.from_queue(engine, queued.time)
-        request = cls(queued, engine, usage, phases, busy, queued.prompt_tokens, engine.losses)
+    def enqueue(
+        cls, queued: r.Queued, engine: EngineLog, usage: RequestUsage, journey_key: str
+    ) -> "CoreRequest":
+        now, total = queued.time, queued.prompt_tokens
+        busy = engine.busy_period(now)
+        phases = Phases([TimedPhase("queue", now, {})], engine, now, engine.wait_clock(now))
+        request = cls(queued, engine, usage, journey_key, phases, busy, total, engine.losses)
+        request.milestones.append(Milestone("QUEUED", now, queued.step, "queue", 0, total, 0, 0))
         engine.core_requests[queued.serial] = request
         usage.members += 1
-        request._start_waiting(queued.time)
-        request._mark("QUEUED", queued.step, queued.time)
+        request._start_waiting(now)
         return request
 
     @property
     def phase(self) -> str:
         return self.phases.all[-1].name
 
-    def _mark(self, name: str, step: int, time: int, schedule_kind: str | None = None) -> None:
-        milestones = self.milestones
+    def _mark(self, name: str, at: r.Moment, schedule_kind: str | None = None) -> None:
+        (step, time), milestones = at, self.milestones
         if len(milestones) >= MAX_MILESTONES:
             self.milestones_omitted += 1
             return
-        if milestones and time < milestones[-1].time:
+        if time < milestones[-1].time:
             time = milestones[-1].time
-        progress = self.prefill_done, self.prefill_total, self.decode_done
-        milestone = Milestone(name, time, step, self.phases.all[-1].name, *progress)
-        milestone.preemptions, milestone.schedule_kind = self.preemptions, schedule_kind
-        milestones.append(milestone)
+        progress = self.prefill_done, self.prefill_total, self.decode_done, self.preemptions
+        milestones.append(Milestone(name, time, step, self.phase, *progress, schedule_kind))
 
     def _start_waiting(self, now: int) -> None:
         self._waits = True
@@ -165,7 +167,7 @@ class CoreRequest(Struct, eq=False):
         return again > 0 and self._last_preempted_for == r.NO_ROOM
 
     def _admit(self, first: int, known: int, at: r.Moment) -> None:
-        phase, (step, now), history = "prefill", at, self.engine.history
+        phase, now, history = "prefill", at[1], self.engine.history
         if self.prefill_total is None and not self.scheduled:
             self.prefill_total = known
         if self.phase == "preempted":
@@ -190,7 +192,7 @@ class CoreRequest(Struct, eq=False):
         self.unpark(now)
         self.allocation = history.admit(self.usage, now, known, has_lora=self.queued.has_lora)
         self.engine.running += 1
-        self._mark("SCHEDULED", step, now, "RESUME" if self.scheduled else "FIRST")
+        self._mark("SCHEDULED", at, "RESUME" if self.scheduled else "FIRST")
         self.scheduled = self.scheduled or at
 
     def _explain_miss(self, use: Use, prefix: r.Prefix, hit: int, now: int) -> None:
@@ -217,9 +219,9 @@ class CoreRequest(Struct, eq=False):
             self.tokens.join(lane, decoded=False)
             if self.queued.max_tokens != 1:
                 self.engine.history.holders.start_decoding(self.allocation, now)
-            if self.first_token and self.phase != "decode":
+            if self.first_token and admitted.name != "decode":
                 self.phases.enter("decode", now)
-        elif self.phase == "recompute" and first + count >= self._high_water:
+        elif admitted.name == "recompute" and first + count >= self._high_water:
             if not self.first_token:
                 self.phases.enter("prefill", now)
 
@@ -233,7 +235,7 @@ class CoreRequest(Struct, eq=False):
         # With async scheduling the token can come after a preemption, and that phase goes on.
         if goes_on and self.phase in ("prefill", "recompute") and self._prefill_is_planned:
             self.phases.enter("decode", at[1])
-        self._mark("FIRST_TOKEN", *at)
+        self._mark("FIRST_TOKEN", at)
 
     def preempted(self, record: r.Preempted) -> None:
         if self.phase == "preempted":
@@ -251,7 +253,7 @@ class CoreRequest(Struct, eq=False):
         self._start_waiting(record.at[1])
         # It may still get a token from a step that is under way, so it leaves its lane later.
         self.engine.preempted.append(self)
-        self._mark("PREEMPTED", *record.at)
+        self._mark("PREEMPTED", record.at)
 
     def turned(self, record: r.Turn) -> None:
         self.had_turns = True
@@ -280,7 +282,7 @@ class CoreRequest(Struct, eq=False):
             self.engine.kept[self.queued.serial] = self
         if self.tokens is not None:
             self.tokens.leave()
-            if self.engine.history.settings.get("num_speculative_tokens") and not self.had_turns:
+            if self.engine.drafts and not self.had_turns:
                 decoded = (end.output_tokens or 0) - 1
                 if decoded >= self.tokens.decode_steps > 0:
                     self.engine.history.holders.decoded(decoded, self.tokens.decode_steps)
@@ -322,3 +324,13 @@ class CoreRequest(Struct, eq=False):
         step = self.engine.last_plan.step if self.engine.last_plan else self.queued.step
         known = self.scheduled, self.first_token, None, self.preemptions
         self.ended(r.CoreEnd(self.queued, (step, now), ending, *known, error_type=error_type))
+
+    def as_api_end(self, handoff: r.Handoff) -> r.ApiEnd:
+        """For a request that has ended, and has no API side."""
+        end = self.end
+        assert end is not None
+        local, external = end.cache_hits or (None, None)
+        first_output = self.first_token[1] if self.first_token else None
+        output = None if handoff.max_tokens is None else self.decode_done
+        tokens = self.prefill_total, output, None if local is None else local + (external or 0)
+        return r.ApiEnd(handoff, end.at[1], end.ending, first_output, *tokens, None, end.error_type)

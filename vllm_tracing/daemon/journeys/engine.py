@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from vllm_tracing.daemon.causes.attribution import FOR_BLOCKS, FOR_SLOTS
 from vllm_tracing.daemon.causes.finished_step import Prefill
-from vllm_tracing.daemon.causes.series import RunningTotals
+from vllm_tracing.daemon.causes.series import Peaks, RunningTotals
 from vllm_tracing.daemon.causes.slow_steps import Evidence
 from vllm_tracing.daemon.causes.step_history import Occupancy, StepHistory
 from vllm_tracing.daemon.causes.step_timing import ENCODER, UNTRACED, StepTiming
 from vllm_tracing.daemon.causes.usage import Allocation, RequestUsage
-from vllm_tracing.daemon.journeys.lanes import Lane
 from vllm_tracing.schema.records import EngineInfo, Plan
 
 _MAX_PENDING_STEPS = 64
@@ -31,6 +30,16 @@ class StepSummary(Struct, gc=False):
     # The time since the last token of the requests that simply decoded on, and their number.
     token_gap: int = 0
     decoders: int = 0
+
+
+class Lane(Struct, eq=False, gc=False):
+    """A series of batches with much the same decoders. Their tokens come as its steps end."""
+
+    steps: int = 0
+    uneven_steps: int = 0  # Those in which not every decoder had all its drafts.
+    last_end: int = 0
+    members: int = 0
+    gaps: Peaks = field(default_factory=Peaks)
 
 
 class PendingStep(Struct):
@@ -53,6 +62,8 @@ class EngineLog:
     def __init__(self, core_requests: dict[int, Any], evidence: Evidence) -> None:
         self.core_requests = core_requests  # Its process's open requests, by serial.
         self.about: EngineInfo | None = None
+        self.rank: int | None = None
+        self.drafts = 0  # In each step, with speculation.
         self.history = StepHistory(evidence, lambda step: self.on_timed(self, step))
         self.on_timed: Callable[[EngineLog, StepTiming], None] = lambda engine, step: None
         self.peers: Sequence[EngineLog] = ()  # All of the server's engines on this host.
@@ -75,12 +86,9 @@ class EngineLog:
         self._full_since: int | None = None
 
     def introduce(self, about: EngineInfo) -> None:
-        self.about = about
         self.history.configure(about.settings or {})
-
-    @property
-    def rank(self) -> int | None:
-        return self.about.rank if self.about else None
+        self.about, self.rank = about, about.rank
+        self.drafts = self.history.settings.get("num_speculative_tokens", 0)
 
     @property
     def in_step_since(self) -> int | None:
@@ -214,8 +222,7 @@ class EngineLog:
         gap = end - lane.last_end if lane.members else 0
         lane.steps, lane.last_end = lane.steps + 1, end
         lane.gaps.add(lane.steps, gap)
-        drafts = self.history.settings.get("num_speculative_tokens", 0)
-        lane.uneven_steps += tokens - prefill_tokens != decoders * (1 + drafts)
+        lane.uneven_steps += tokens - prefill_tokens != decoders * (1 + self.drafts)
         self.last_step = StepSummary(
             self.rank, plan, start, end, prefill_tokens, len(pending.leaving), 0, gap, lane.members
         )

@@ -3,19 +3,13 @@
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from vllm_tracing.schema.records import (
-    NO_SPAN,
-    REQUEST_SPAN_ID,
-    Blocker,
-    LoopBlocked,
-    PreprocessPart,
-    RendererJob,
-)
+from vllm_tracing.schema import records as r
+from vllm_tracing.schema.records import NO_SPAN, REQUEST_SPAN_ID, Blocker
 
 # A block lasts at least 50 ms, so this holds minutes even of a loop that is always blocked.
 MAX_BLOCKS = 8192
@@ -32,8 +26,7 @@ class Block(NamedTuple):
     blocker: Blocker | None = None
 
 
-@dataclass(slots=True)
-class Blocking:
+class Blocking(Struct):
     """What one request did to the loop."""
 
     blocker: Blocker
@@ -44,40 +37,40 @@ class Blocking:
 
 class LoopLog:
     def __init__(self) -> None:
-        self._blocks: list[LoopBlocked] = []
-        self._jobs: list[RendererJob] = []  # In the order of their ends.
+        self._blocks: list[r.LoopBlocked] = []
+        self._jobs: list[r.RendererJob] = []  # In the order of their ends.
         self._blockers: OrderedDict[str, Blocking] = OrderedDict()  # By the span's id.
 
-    def add(self, block: LoopBlocked) -> None:
-        if self._blocks and block.start < self._blocks[-1].end:
+    def add(self, record: r.LoopBlocked) -> None:
+        if self._blocks and record.start < self._blocks[-1].end:
             return  # It was sent twice.
-        self._blocks.append(block)
+        self._blocks.append(record)
         if len(self._blocks) > MAX_BLOCKS:
             del self._blocks[: MAX_BLOCKS // 8]
-        if block.request_key and (blocking := self.blocking_by(block.request_key)):
-            blocking.time += block.end - block.start
+        if record.request_key and (blocking := self.blocking_by(record.request_key)):
+            blocking.time += record.end - record.start
 
-    def add_job(self, job: RendererJob) -> None:
-        self._jobs.append(job)
+    def add_job(self, record: r.RendererJob) -> None:
+        self._jobs.append(record)
         if len(self._jobs) > MAX_BLOCKS:
             del self._jobs[: MAX_BLOCKS // 8]
-        if blocking := self.blocking_by(job.request_key):
-            blocking.others_queued += round((job.end - job.start) * job.queued / job.threads)
+        if blocking := self.blocking_by(record.request_key):
+            blocking.others_queued += round(
+                (record.end - record.start) * record.queued / record.threads
+            )
 
-    def thread_holders(
-        self, wait: PreprocessPart, but_not_by: str
-    ) -> Iterator[tuple[Blocker, int]]:
+    def thread_holders(self, wait: r.PreprocessPart, own_key: str) -> Iterator[tuple[Blocker, int]]:
         """Whose jobs ran during this wait, each with its share of it."""
         first = bisect_right(self._jobs, wait.start, key=lambda job: job.end)
         for job in self._jobs[first : first + _MOST_JOBS_IN_A_WAIT]:
             overlap = min(job.end, wait.end) - max(job.start, wait.start)
-            is_own = job.request_key[REQUEST_SPAN_ID] == but_not_by[REQUEST_SPAN_ID]
+            is_own = job.request_key[REQUEST_SPAN_ID] == own_key[REQUEST_SPAN_ID]
             if overlap > 0 and job.pool == wait.name and not is_own:
                 if blocking := self.blocking_by(job.request_key):
                     yield blocking.blocker, overlap // job.threads
 
-    def name(self, blocker: Blocker) -> None:
-        key = blocker.request_key[REQUEST_SPAN_ID]
+    def name(self, record: Blocker) -> None:
+        blocker, key = record, record.request_key[REQUEST_SPAN_ID]
         if not blocker.has_span:  # A link would lead nowhere, and it has no id but its route.
             unlinked = blocker.request_key[: REQUEST_SPAN_ID.start] + NO_SPAN
             name = blocker.request_id or f"POST {blocker.route or 'to an unknown route'}"
@@ -88,7 +81,7 @@ class LoopLog:
             self._blockers.popitem(last=False)
 
     def blocking_by(self, request_key: str) -> Blocking | None:
-        return self._blockers.get(request_key[REQUEST_SPAN_ID])
+        return self._blockers.get(request_key[REQUEST_SPAN_ID]) if self._blockers else None
 
     def attribute_wait(self, start: int, end: int, request_key: str) -> None:
         """This request needed the loop from `start` to `end`, so its blockers delayed it."""

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog
-from vllm_tracing.daemon.journeys.event_loop import LoopLog
 from vllm_tracing.daemon.journeys.source import Source
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import ApiEnd, CallEnd, CallStart, Handoff, Queued
@@ -18,8 +18,8 @@ CORE_GRACE = 5 * SECOND
 FRONTEND_GRACE = 5 * SECOND
 # For a record that would change the trace: a shutdown, another choice, a background request.
 SHORT_GRACE = SECOND
-# For a connector to free its blocks, if after CORE_GRACE the queue is waiting for blocks.
-KEPT_GRACE = 60 * SECOND
+# A core that has run no step for this long is waiting for input, and reads it at once.
+_IDLE = SECOND // 20
 
 DIED = "process_died"
 BACKGROUND_ROUTE = "/v1/responses"
@@ -36,14 +36,20 @@ class EngineRequest(Struct, eq=False, gc=False):
     core: CoreRequest | None = None
 
     @property
+    def ending(self) -> Ending | None:
+        if self.api_end is not None and self.api_end.ending is not None:
+            return self.api_end.ending
+        ending = self.core.end.ending if self.core and self.core.end else None
+        # To the core alone, a stop string and a hang-up look the same.
+        return None if ending is Ending.CORE_ABORT and self.api_end else ending
+
+    @property
     def never_ran(self) -> bool:
         """vLLM refused it after the hand-off, and before the scheduler."""
         end = self.api_end
         if self.core is not None or end is None or end.first_output is not None:
             return False
-        return (
-            end.ending is not None and end.ending.is_refusal
-        ) or end.error_type == "engine_paused"
+        return bool(end.ending and end.ending.is_refusal) or end.error_type == "engine_paused"
 
 
 class Journey(Struct, eq=False, gc=False):
@@ -54,9 +60,10 @@ class Journey(Struct, eq=False, gc=False):
     first: Handoff | None = None
     open_api_sides: int = 0
     ended_cores: int = 0
+    last_core_end: int = 0  # When the last of its engine requests left its scheduler, once ended.
     usages: tuple[tuple[EngineLog, RequestUsage], ...] = ()
     source: Source | None = None  # The API process that reports it.
-    losses_before: int = 0  # How often that had lost records when it began.
+    losses_before: int = 0  # The records that that had lost when it began.
     lost_records: bool = False
     remote_cores: bool = False
     only_cores: bool = False  # Only llm_core is ours to export.
@@ -73,8 +80,8 @@ class Journey(Struct, eq=False, gc=False):
         return None if self.only_cores else self.call or self.first
 
     @property
-    def loop(self) -> LoopLog:
-        return self.source.loop if self.source else LoopLog()
+    def begins_its_trace(self) -> bool:
+        return self.opening is not None and not self.opening.parent
 
     @property
     def reached_no_core(self) -> bool:
@@ -96,13 +103,10 @@ class Journey(Struct, eq=False, gc=False):
             return False
         api_ends = [child.api_end for child in self.children.values() if child.api_end]
         # A client that hangs up also ends its engine request just after the call.
+        slack: dict[Ending | None, int] = {Ending.CLIENT_DISCONNECT: SECOND // 10}
         return not api_ends or any(
-            api_end.time > end.time
-            and (
-                api_end.ending != Ending.CLIENT_DISCONNECT or api_end.time > end.time + SECOND // 10
-            )
-            or api_end.start.time > end.time
-            for api_end in api_ends
+            max(each.start.time, each.time - slack.get(each.ending, 0)) > end.time
+            for each in api_ends
         )
 
     def handed_off(self, handoff: Handoff) -> EngineRequest:
@@ -144,9 +148,23 @@ class Journey(Struct, eq=False, gc=False):
         if (child := self.children.get(record.join_key)) is None:
             child = self.children[record.join_key] = EngineRequest(record.join_key, record)
         if child.core is None:
-            child.core = CoreRequest.enqueue(record, engine, self._usage_on(engine, record))
+            usage = self._usage_on(engine, record)
+            child.core = CoreRequest.enqueue(record, engine, usage, self.key)
             if child.handoff is not None:
                 self._match_sides(child.handoff, child.core)
+
+    def stand_in(self, noted: Handoff, engine: EngineLog) -> None:
+        """The core reads its input before each plan, so the request came after the last one."""
+        arrival, time = noted.arrival or noted.time, noted.time
+        if engine.last_plan and engine.busy_period(time)[1] > max(arrival, time - _IDLE):
+            time = min(max(arrival, engine.last_plan.time), time)
+        self.has_stand_in = True
+        self.handed_off(replace(noted, time=time, model=engine.about and engine.about.model))
+
+    def core_ended(self, core: CoreRequest) -> None:
+        self.ended_cores += 1
+        if self.has_stand_in and (handoff := self.children[core.queued.join_key].handoff):
+            self.api_ended(core.as_api_end(handoff))
 
     def _match_sides(self, handoff: Handoff, core: CoreRequest) -> None:
         core.usage.request_id, core.usage.tenant = handoff.request_id, handoff.tenant
@@ -168,11 +186,6 @@ class Journey(Struct, eq=False, gc=False):
     @property
     def cores(self) -> list[CoreRequest]:
         return [child.core for child in self.children.values() if child.core]
-
-    @property
-    def last_core_end(self) -> int:
-        """When the last of its engine requests left its scheduler."""
-        return max([core.end.at[1] for core in self.cores if core.end] or [0])
 
     @property
     def is_idle(self) -> bool:
@@ -197,6 +210,13 @@ class Journey(Struct, eq=False, gc=False):
                 return True
         return False
 
+    def was_ended_by(self, stop: int, now: int) -> bool:
+        """Another engine may be built in the process later, so a stop explains only its time."""
+        api_ends = [child.api_end.time for child in self.children.values() if child.api_end]
+        end = max(api_ends, default=self.call_end.time if self.call_end else now)
+        began_in_time = self.in_call or self.first is None or self.first.time <= stop
+        return began_in_time and -SECOND <= end - stop <= 30 * SECOND
+
     def grace(self) -> int | None:
         """How long to wait for more records; None while it is still running."""
         if self.open_api_sides or (self.call_end is None and self.in_call):
@@ -217,6 +237,9 @@ class Journey(Struct, eq=False, gc=False):
             # In lock step, the other ranks' records of its last steps are still to come.
             if len(engine.history.ranks) > 1:
                 return SHORT_GRACE
+        # It blocked the event loop, and what that cost the others is not all counted yet.
+        if self.call and self.source and self.source.loop.blocking_by(self.call.request_key):
+            return SHORT_GRACE
         return SHORT_GRACE if self.may_be_shutdown or self.runs_in_background else 0
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
-from vllm_tracing.daemon.journeys.phases import WAITING
+from vllm_tracing.daemon.journeys.progress import WAITING
 from vllm_tracing.schema.records import TRACE_ID
 
 MAX_LISTED = 5000

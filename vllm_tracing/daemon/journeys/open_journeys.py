@@ -1,8 +1,4 @@
-"""The journeys that are under way. Past some thousands, the idle ones are kept compressed.
-
-An offline batch queues all its prompts at once, and reads their results only afterwards. As
-objects, each of those would take several kilobytes. Packed, one takes about 600 bytes.
-"""
+"""The journeys that are under way, and the spans that have been built, in bounded memory."""
 
 import copyreg
 import pickle
@@ -17,6 +13,7 @@ from vllm_tracing.daemon.journeys.journey import Journey
 from vllm_tracing.daemon.journeys.source import Source
 
 MAX_UNPACKED = 10_000
+_RECENT, _GENERATION = 8192, 250_000  # Span ids.
 # A larger journey would be packed and unpacked for each of its many records.
 _MOST_CHILDREN_TO_PACK = 16
 _WINDOW_BITS = -13  # Negative for no header. A small window makes a compressor cheap to set up.
@@ -38,6 +35,12 @@ copyreg.pickle(Source, _refer_to)
 
 
 class OpenJourneys:
+    """Past some thousands, the idle ones are kept compressed.
+
+    An offline batch queues all its prompts at once, and reads their results only afterwards. As
+    objects, each of those would take several kilobytes. Packed, one takes about 600 bytes.
+    """
+
     def __init__(self) -> None:
         self.is_crowded = False
         self._unpacked: OrderedDict[str, Journey] = OrderedDict()
@@ -51,14 +54,7 @@ class OpenJourneys:
         return len(self._unpacked) + self._packed_count
 
     def __contains__(self, key: str) -> bool:
-        if key in self._unpacked:
-            return True
-        return bool(self._packed) and any(key in packed for packed in self._packed.values())
-
-    def __iter__(self) -> Iterator[str]:
-        yield from self._unpacked
-        for packed in self._packed.values():
-            yield from packed
+        return key in self._unpacked or any(key in packed for packed in self._packed.values())
 
     def unpacked(self) -> list[Journey]:
         """Every journey with a running request is among these."""
@@ -128,3 +124,37 @@ class OpenJourneys:
             self._packed, self._engines, self._examples = {}, set(), {}
         self.add(journey)
         return journey
+
+
+class CompletedSpans:
+    """Keeps a late record from making a span twice.
+
+    A span whose records all came needs remembering only briefly, against a repeat. One that was
+    built without some of them is remembered for much longer. When even those must be forgotten,
+    `forgotten_until` says up to when they had begun, and nothing that old is started.
+    """
+
+    def __init__(self) -> None:
+        self.forgotten_until = 0
+        self._recent: OrderedDict[str, None] = OrderedDict()
+        self._newer: set[int] = set()  # Hashes take half the room of the ids.
+        self._older: set[int] = set()
+        self._newer_began = self._older_began = 0
+
+    def __contains__(self, span_id: str) -> bool:
+        if span_id in self._recent:
+            return True
+        return bool(self._newer) and (hash(span_id) in self._newer or hash(span_id) in self._older)
+
+    def add(self, span_ids: list[str]) -> None:
+        for span_id in span_ids:
+            self._recent[span_id] = None
+        while len(self._recent) > _RECENT:
+            self._recent.popitem(last=False)
+
+    def add_incomplete(self, span_ids: list[str], began: int) -> None:
+        if len(self._newer) >= _GENERATION:
+            self.forgotten_until = max(self.forgotten_until, self._older_began)
+            self._older, self._older_began, self._newer = self._newer, self._newer_began, set()
+        self._newer.update(map(hash, span_ids))
+        self._newer_began = max(self._newer_began, began)

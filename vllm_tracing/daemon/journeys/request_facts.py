@@ -4,9 +4,14 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from vllm_tracing.daemon.journeys.outcome import ending_of
-from vllm_tracing.daemon.journeys.stages import followed_cores, stages_of
-from vllm_tracing.daemon.journeys.summary import MAX_CORES, CoreSummary, Summary, seconds
+from vllm_tracing.daemon.journeys.summary import (
+    MAX_CORES,
+    CoreSummary,
+    Stage,
+    Summary,
+    clamp,
+    seconds,
+)
 from vllm_tracing.schema import messages
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import BEAM, PROBE, REQUEST_SPAN_ID, TRACE_ID, ApiEnd
@@ -26,42 +31,85 @@ def request_of(summary: Summary) -> Request:
             last_output = api_end.time
         if api_end.start.role != PROBE and not (call and api_end.start.join_key in call.discarded):
             answers.append(api_end)
-    first = answers[0].start if answers else None
     if call is not None:
         start, end, tenant = call.start.time, call.time, call.start.tenant
-        operation = call.start.operation or (first.operation if first else None)
-        model = call.start.model or (first.model if first else None)
-        if last_output and journey.runs_in_background:
-            end = max(end, last_output)
+        operation = call.start.operation or (answers[0].start.operation if answers else None)
+        model = call.start.model or (answers[0].start.model if answers else None)
+        if last_output > end and journey.runs_in_background:
+            end = last_output
     else:
         handoff = api_ends[0].start
         start, end, tenant = handoff.arrival or handoff.time, last_output, handoff.tenant
         operation, model = handoff.operation, handoff.model
-    end = max(start, end)
+    end = end if end > start else start
     summary.start, summary.end, summary.model, summary.answers = start, end, model, answers
-    summary.followed = followed_cores(api_ends, summary.cores)
-    summary.stages = stages_of(summary, is_session=operation == "realtime")
+    summary.followed = _followed_cores(api_ends, summary.cores)
+    summary.stages = _stages(summary, is_session=operation == "realtime")
 
     parent_id = summary.parent.span_id if summary.parent else ""
     key, wall = summary.key, summary.wall
     request = Request(key[TRACE_ID], key[REQUEST_SPAN_ID], parent_id, start + wall, end + wall)
     request.operation, request.provider, request.tenant = operation, "vllm", tenant
-    request.id = call and (call.response_id or call.start.request_id) or None
     request.model, request.outcome, request.core_only = model, result.outcome, journey.has_stand_in
-    if result.ending is Ending.ENGINE_ERROR:
+    if result.failed:
         request.error_type = result.error_type or str(call and call.status)
-    if call is not None and (usage := call.usage) is not None:
-        request.input_tokens, request.output_tokens = usage.input, usage.output
-        request.cached_tokens, request.reasoning_tokens = usage.cached, usage.reasoning
-    request.last_token = seconds(min(last_output, end), start) if api_ends else None
+    if call is not None:
+        request.id = call.response_id or call.start.request_id or None
+        if usage := call.usage:
+            request.input_tokens, request.output_tokens = usage.input, usage.output
+            request.cached_tokens, request.reasoning_tokens = usage.cached, usage.reasoning
+    request.last_token = seconds(clamp(last_output, start, end), start) if api_ends else None
+    times = request.times
     for stage in summary.stages:
-        time = (stage.end - stage.start) / 1e9
-        request.times[stage.name] = request.times.get(stage.name, 0.0) + time
+        times[stage.name] = times.get(stage.name, 0.0) + (stage.end - stage.start) / 1e9
     request.partial = journey.lost_records
     if answers:
         _add_answers(request, summary)
     _add_cores(request, summary)
     return request
+
+
+def _followed_cores(api_ends: list[ApiEnd], cores: list[CoreSummary]) -> list[CoreSummary]:
+    """The cores that the request waited for, in order; none if one of them is unknown.
+
+    Engine requests that overlap form a round, which lasts as long as its slowest member. Choices
+    and a batch of prompts are one round. Beam search, long audio and a tool loop are several.
+    """
+    if len(api_ends) == len(cores) == 1 and cores[0].child.api_end:
+        return cores
+    slowest: list[ApiEnd] = []
+    for api_end in api_ends:
+        if not slowest or api_end.start.time > slowest[-1].time:
+            slowest.append(api_end)
+        elif api_end.time > slowest[-1].time:
+            slowest[-1] = api_end
+    by_key = {core.child.join_key: core for core in cores}
+    found = [by_key[key] for api_end in slowest if (key := api_end.start.join_key) in by_key]
+    return found if len(found) == len(slowest) else []
+
+
+def _stages(summary: Summary, *, is_session: bool) -> Sequence[Stage]:
+    """Its time with no gap or overlap. A core can outlast its request, so all is clipped to that.
+
+    Outside the engine, a session (a WebSocket) is waiting for its client.
+    """
+    reached, end = summary.start, summary.end
+    if not summary.followed:
+        is_refused = not summary.result.succeeded and summary.journey.reached_no_core
+        return [Stage("preprocess", reached, end)] if is_refused else ()
+    before, after = ("idle", "idle") if is_session else ("preprocess", "respond")
+    stages = []
+    for core in summary.followed:
+        if not core.phases or core.child.api_end is None:
+            return ()
+        limit = clamp(core.child.api_end.time, reached, end)
+        stages.append(Stage(before, reached, reached := clamp(core.start, reached, limit)))
+        for phase in core.phases:
+            if (until := phase.end if phase.end < limit else limit) > reached:
+                stages.append(Stage(phase.name, reached, until, core, phase))
+                reached = until
+    stages.append(Stage(after, reached, end))
+    return stages
 
 
 def _add_answers(request: Request, summary: Summary) -> None:
@@ -76,15 +124,14 @@ def _add_answers(request: Request, summary: Summary) -> None:
     elif len(answers) < first.choices:
         request.partial |= summary.result.succeeded
     # With some of its engine requests missing, a sum or a first time would be wrong.
-    has_all = not request.partial
-    outputs = [api_end.first_output for api_end in answers if api_end.first_output]
-    if has_all and outputs:
-        summary.first_output = min(max(min(outputs), summary.start), summary.end)
+    for api_end in () if request.partial else answers:
+        if output := api_end.first_output:
+            summary.first_output = clamp(output, summary.start, summary.first_output or summary.end)
     if summary.is_beam_search:
         return  # The engine saw single steps, not what the client asked for.
     endings = _endings(summary)
-    if has_all:
-        _add_usage(request, answers, all(ending and ending.is_natural for ending in endings))
+    if not request.partial:
+        _add_usage(request, answers, endings)
     request.first_token, request.tpot = seconds(summary.first_output, summary.start), _tpot(summary)
     if first.max_tokens is not None or answers[0].output_tokens is not None:
         request.temperature, request.top_p = first.temperature, first.top_p
@@ -98,10 +145,10 @@ def _add_answers(request: Request, summary: Summary) -> None:
 
 def _endings(summary: Summary) -> list[Ending | None]:
     children = summary.journey.children
-    return [end.ending or ending_of(children[end.start.join_key]) for end in summary.answers]
+    return [end.ending or children[end.start.join_key].ending for end in summary.answers]
 
 
-def _add_usage(request: Request, answers: Sequence[ApiEnd], ran_to_the_end: bool) -> None:
+def _add_usage(request: Request, answers: Sequence[ApiEnd], endings: list[Ending | None]) -> None:
     """The response's own figures where vLLM keeps them; otherwise the sum over the prompts."""
     inputs, outputs, cached, hits = [], [], [], []
     for api_end in answers:
@@ -114,15 +161,16 @@ def _add_usage(request: Request, answers: Sequence[ApiEnd], ran_to_the_end: bool
             cached.append(api_end.cached_tokens)
         if api_end.cached_tokens is not None:
             hits.append(api_end.cached_tokens)
-    # A handler that was cut short may have counted only some.
-    if request.input_tokens is None or not ran_to_the_end:
+    for ending in endings:
+        if not (ending and ending.is_natural):  # A handler that was cut short may count only some.
+            request.input_tokens = request.output_tokens = None
+            request.cached_tokens = request.reasoning_tokens = None
+    if request.input_tokens is None:
         request.input_tokens = _total(inputs)
-    if request.output_tokens is None or not ran_to_the_end:
+    if request.output_tokens is None:
         request.output_tokens = _total(outputs)
-    if request.cached_tokens is None or not ran_to_the_end:
+    if request.cached_tokens is None:
         request.cached_tokens = min(hits) if hits and len(inputs) == 1 else _total(cached)
-    if not ran_to_the_end:
-        request.reasoning_tokens = None
 
 
 def _total(counts: list[Any]) -> int | None:
@@ -132,12 +180,11 @@ def _total(counts: list[Any]) -> int | None:
 def _tpot(summary: Summary) -> float | None:
     time = gaps = 0
     for api_end in summary.answers:
-        ran = summary.journey.children[api_end.start.join_key].core
+        ran, tokens = summary.journey.children[api_end.start.join_key].core, api_end.output_tokens
         # With streaming input, the time between two tokens can be the client's.
-        if api_end.first_output and api_end.output_tokens and not (ran and ran.had_turns):
-            if api_end.output_tokens > 1:
-                time += max(api_end.time - api_end.first_output, 0)
-                gaps += api_end.output_tokens - 1
+        if api_end.first_output and tokens and tokens > 1 and not (ran and ran.had_turns):
+            time += max(api_end.time - api_end.first_output, 0)
+            gaps += tokens - 1
     return time / gaps / 1e9 if gaps else None
 
 
@@ -172,7 +219,7 @@ def _add_engine_latencies(request: Request, core: CoreSummary) -> None:
     # A probe is not what the client asked for.
     if ran is None or ran.scheduled is None or api_end is None or api_end.start.role == PROBE:
         return
-    scheduled, end = ran.scheduled[1], min(core.end, api_end.time)
+    scheduled, end = ran.scheduled[1], clamp(api_end.time, 0, core.end)
     generates = api_end.start.operation in ("text_completion", "chat", None)
     pooled = not generates and api_end.first_output is not None
     first_token = ran.first_token[1] if ran.first_token else None
@@ -194,9 +241,8 @@ def _add_cores(request: Request, summary: Summary) -> None:
     for core in cores:
         request.partial |= core.span.partial
     request.partial |= not summary.stages
-    if len(cores) > 1:
-        for core in followed:
-            core.span.followed = True
+    for core in followed:
+        core.span.followed = len(cores) > 1
     if len(cores) > MAX_CORES:
         # Those that the request's phases follow are the last to be left out.
         kept = list(dict.fromkeys(map(id, (*reversed(followed), *cores))))[:MAX_CORES]

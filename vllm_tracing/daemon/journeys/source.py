@@ -2,24 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from inspect import isfunction
 from typing import Any
 
 from vllm_tracing.daemon.causes.finished_step import Prefill
 from vllm_tracing.daemon.causes.slow_steps import CpuProbe, Evidence, Stall
 from vllm_tracing.daemon.causes.step_timing import UNTRACED
+from vllm_tracing.daemon.causes.usage import RequestUsage
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, PendingStep, StepSummary
 from vllm_tracing.daemon.journeys.event_loop import LoopLog
 from vllm_tracing.schema import records as r
 
-# What an engine request does with the records that are about it alone.
-OF_ONE_REQUEST: dict[type, Callable[[CoreRequest, Any], None]] = {
-    r.Preempted: CoreRequest.preempted,
-    r.Blocked: CoreRequest.blocked,
-    r.Loading: CoreRequest.began_to_load,
-    r.LoadFailed: CoreRequest.load_failed,
-    r.Turn: CoreRequest.turned,
-}
+
+def handlers_of(owner: type) -> dict[type, Callable[..., None]]:
+    """Its methods that have a parameter `record`, by that parameter's type."""
+    methods = [each for each in vars(owner).values() if isfunction(each)]
+    return {kind: each for each in methods if (kind := each.__annotations__.get("record"))}
 
 
 class Source:
@@ -37,42 +36,46 @@ class Source:
         self.frontend: r.ApiInfo | None = None
         self.snapshot: r.Snapshot | None = None
         self.suspected: set[str] = set()  # Missing from the last snapshot.
-        self.losses = 0  # How often it has reported lost records.
+        self.losses = 0  # The records that it has reported as lost.
+
+    def feed(self, any_record: Any) -> None:
+        """To its own handler, its event loop's, or that of the engine request that it is about."""
+        kind = type(any_record)
+        if kind in _OF_SOURCE:
+            _OF_SOURCE[kind](self, any_record)
+        elif kind in _OF_LOOP:
+            _OF_LOOP[kind](self.loop, any_record)
+        elif kind in _OF_REQUEST and (request := self.request(any_record.serial)):
+            _OF_REQUEST[kind](request, any_record)
 
     def request(self, serial: int) -> CoreRequest | None:
         found = self.core_requests.get(serial)
-        if not isinstance(found, str):
-            return found
-        self.unpack(found)
-        found = self.core_requests.get(serial)
-        return None if isinstance(found, str) else found
+        if type(found) is str:
+            self.unpack(found)
+            found = self.core_requests[serial]
+        return found if type(found) is CoreRequest else None
 
-    def planned(self, plan: r.Plan) -> None:
-        engine = self.engines[plan.engine]
-        pending = engine.plan(plan)
-        if pending is None:
+    def planned(self, record: r.Plan) -> None:
+        engine, at = self.engines[record.engine], (record.step, record.time)
+        if (pending := engine.plan(record)) is None:
             return
-        at = plan.step, plan.time
-        for chunk in plan.chunks:
+        for chunk in record.chunks:
             if (request := self.request(chunk.serial)) is not None:
                 recomputes = request.chunk_planned(chunk, at)
                 pending.chunks.append((request, chunk, request.preemptions, recomputes))
-        if len(pending.chunks) < len(plan.chunks) or (plan.running or 0) > engine.running:
+        if len(pending.chunks) < len(record.chunks) or (record.running or 0) > engine.running:
             pending.hidden_work = UNTRACED
 
-    def step_done(self, record: r.StepDone) -> StepSummary | None:
-        engine = self.engines[record.engine]
-        pending = engine.take_step(record.step, record.time)
-        if pending is None:
+    def step_done(self, done: r.StepDone) -> StepSummary | None:
+        engine = self.engines[done.engine]
+        if (pending := engine.take_step(done.step, done.time)) is None:
             return None
-        plan = pending.plan
-        for request in (*pending.leaving, *map(self.request, (*plan.left, *plan.joined))):
+        joined = [*map(self.request, pending.plan.joined)]
+        for request in (*pending.leaving, *map(self.request, pending.plan.left), *joined):
             if request is not None and request.tokens is not None:
                 request.tokens.leave()
-        lane = engine.step_done(
-            pending, record.time, _prefills(engine, pending) if plan.chunks else ()
-        )
-        for request in map(self.request, plan.joined):
+        lane = engine.step_done(pending, done.time, _prefills(engine, pending))
+        for request in joined:
             if request is not None and request.tokens is not None:
                 request.tokens.join(lane, decoded=True)
         for request, chunk, preemptions, _ in pending.chunks:
@@ -84,10 +87,6 @@ class Source:
         for serial, count in record.counts:
             if request := self.request(serial):
                 request.got_first_token(record.at, count)
-
-    def pass_on(self, record: Any) -> None:
-        if request := self.request(record.serial):
-            OF_ONE_REQUEST[type(record)](request, record)
 
     def measured(self, record: r.Interval) -> None:
         if record.name == r.CACHE_RESET:
@@ -101,23 +100,24 @@ class Source:
         if self.rank is not None:
             self.evidence.passed(self.rank, record.latest, record.times)
 
-    def lost_records(self) -> None:
-        self.losses += 1
-        for engine in self.engines.values():
+    def reported_losses(self, record: r.Health) -> None:
+        self.losses += record.dropped
+        for engine in self.engines.values() if record.dropped else ():
             engine.losses += 1
             while engine.kept:  # The record of their release may be among the lost.
                 engine.kept.popitem()[1].unpark(0)
 
 
+_OF_SOURCE, _OF_LOOP, _OF_REQUEST = map(handlers_of, (Source, LoopLog, CoreRequest))
+
+
 def _prefills(engine: EngineLog, pending: PendingStep) -> list[Prefill]:
-    by_request: dict[int, Prefill] = {}
+    by_request: dict[RequestUsage, Prefill] = {}
     for request, (_, position, tokens, _), _, recomputes in pending.chunks:
         # A single token, as on a decode node or after a full cache hit, is decoding.
         if tokens > 1:
-            usage = request.usage
-            prefill = by_request.get(id(usage))
-            if prefill is None:
-                prefill = by_request[id(usage)] = Prefill(usage, usage.state)
+            if (prefill := by_request.get(usage := request.usage)) is None:
+                prefill = by_request[usage] = Prefill(usage, usage.state)
             prefill.sequences += 1
             prefill.tokens += tokens
             prefill.attention += engine.history.holders.attention(position, tokens)

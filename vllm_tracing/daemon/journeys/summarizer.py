@@ -32,48 +32,50 @@ class Summarizer:
         key = journey.call.request_key if opening and journey.call else next(iter(journey.children))
         parent = opening.parent if opening else None
         summary = Summary(journey, wall, key, parent, result, cores, cores)
-        if opening is None:
-            return summary
-        with guard.guarded("the llm_request span"):
-            request = request_of(summary)
-            if journey.call_end is not None:
-                add_call(request, summary, journey.call_end)
-            if self._slo is not None and request.outcome not in UNCOUNTED_OUTCOMES:
-                request.slo_missed = _missed_limits(self._slo, request) or None
-                summary.counts_for_slo = _is_whole(request)
-            if self._content_limit:
-                with guard.guarded("content capture"):
-                    add_content(request, summary, self._content_limit)
-            summary.request = request
+        try:
+            summary.request = self._request_of(summary) if opening else None
+        except Exception as error:
+            guard.failed("the llm_request span", error)
         return summary
+
+    def _request_of(self, summary: Summary) -> Request:
+        request, journey = request_of(summary), summary.journey
+        if journey.call_end and journey.source:
+            add_call(request, summary, journey.call_end, journey.source.loop)
+        if self._slo is not None and request.outcome not in UNCOUNTED_OUTCOMES:
+            request.slo_missed = _missed_limits(self._slo, request) or None
+            summary.counts_for_slo = _is_whole(request)
+        if self._content_limit:
+            with guard.guarded("content capture"):
+                add_content(request, summary, self._content_limit)
+        return request
 
     def add_verdict(self, summary: Summary) -> Summary:
         """Call it once: it closes the journey's usages."""
-        journey = summary.journey
-        with guard.guarded("the verdict"):
-            for engine, _ in journey.usages:
-                engine.history.flush(journey.last_core_end)
+        try:
+            for engine, _ in summary.journey.usages:
+                engine.history.flush(summary.journey.last_core_end)
             if summary.request is not None:
                 self._add_verdict(summary, summary.request)
-        journey.close()
+        except Exception as error:
+            guard.failed("the verdict", error)
+        summary.journey.close()
         return summary
 
     def _add_verdict(self, summary: Summary, request: Request) -> None:
         finding = find_causes(summary, request)
         summary.unusual = finding.unusual
-        if (details := details_of(summary, finding)) is None:
-            request.verdict = finding.verdict
+        if summary.hold is None and not finding.is_notable:
+            request.verdict = finding.verdict  # There is nothing to say, as for most requests.
             return
-        verdict, linked = shown_to(finding, details, self._operator_may_see)
+        details = details_of(summary)
+        verdict, linked = shown_to(finding, details, lambda tenant: self._names_culprits)
         # A back end may route a trace to the caller who began it, who is only one of the tenants.
         if self._shields_tenants and summary.parent:
             own = request.tenant
             summary.for_caller = shown_to(finding, details, lambda it: bool(own) and it == own)
         # Last, so that a fault above lets no name through.
         request.verdict, summary.linked = verdict, linked
-
-    def _operator_may_see(self, tenant: str | None) -> bool:
-        return self._names_culprits
 
 
 def _missed_limits(slo: Slo, request: Request) -> list[str]:

@@ -3,15 +3,15 @@
 The metrics, the request log and sampling read the same structs. Times here are monotonic.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from vllm_tracing.daemon.journeys.core import CoreRequest
+from vllm_tracing.daemon.causes.wording import StreamHold
 from vllm_tracing.daemon.journeys.event_loop import Block
 from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
 from vllm_tracing.daemon.journeys.outcome import Conclusion
-from vllm_tracing.daemon.journeys.phases import TimedPhase
+from vllm_tracing.daemon.journeys.progress import TimedPhase
 from vllm_tracing.schema.core import Core, Milestone
 from vllm_tracing.schema.records import ApiEnd, Parent, PreprocessPart
 from vllm_tracing.schema.request import Request
@@ -23,11 +23,11 @@ MAX_CORES, MAX_PHASE_SPANS = 128, 1024
 class CoreSummary(Struct, gc=False):
     span: Core
     child: EngineRequest
-    start: int
-    end: int
-    phases: list[TimedPhase]  # They fill start to end exactly, or there are none.
-    milestones: list[Milestone]
     result: Conclusion
+    start: int = 0
+    end: int = 0
+    phases: Sequence[TimedPhase] = ()  # They fill start to end exactly, or there are none.
+    milestones: Sequence[Milestone] = ()
     longest_gap: int | None = None
 
 
@@ -39,16 +39,6 @@ class Stage(Struct, gc=False):
     end: int
     core: CoreSummary | None = None
     phase: TimedPhase | None = None
-
-
-class HeldStream(Struct, gc=False):
-    """Tokens that the engine had made were not sent for `time`, between `start` and `end`."""
-
-    by: str  # `buffering`, `api_busy` or `client`
-    at: str  # `first_chunk` or `gap`
-    time: int
-    start: int
-    end: int
 
 
 class Summary(Struct, gc=False):
@@ -71,7 +61,7 @@ class Summary(Struct, gc=False):
     stages: Sequence[Stage] = ()  # They fill start to end exactly, or there are none.
     counts_for_slo: bool = False
 
-    held: HeldStream | None = None
+    hold: StreamHold | None = None  # If it was long enough for a sentence.
     blocks: Sequence[Block] = ()  # When something else blocked the event loop.
     thread_waits: Sequence[PreprocessPart] = ()
     blocked_others: int = 0  # What other calls lost to it outside the engine.
@@ -82,13 +72,20 @@ class Summary(Struct, gc=False):
     for_caller: tuple[Verdict, Mapping[str, str]] | None = None
     hides_route: bool = False  # From its caller: the route of another tenant's blocking request.
 
-    @property
-    def last_run(self) -> CoreRequest | None:
-        """The engine request that the API side saw end last."""
-        return self.followed[-1].child.core if self.followed else None
-
 
 def seconds(end: int | None, start: int | None = 0) -> float | None:
     if end is None or start is None:
         return None
     return (end - start) / 1e9 if end > start else 0.0
+
+
+def clamp(time: int, earliest: int, latest: int) -> int:
+    """`earliest` wins. This takes a quarter of the time of `max` and `min`."""
+    if time > latest:
+        time = latest
+    return time if time > earliest else earliest
+
+
+def time_within(intervals: Iterable[Block | Stage | PreprocessPart], start: int, end: int) -> int:
+    """How much of `start` to `end` these disjoint intervals cover."""
+    return sum(max(min(other.end, end) - max(other.start, start), 0) for other in intervals)

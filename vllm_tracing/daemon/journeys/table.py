@@ -4,29 +4,19 @@ The sockets are not ordered against each other, either side may be missing, and 
 come twice. Time is an argument: nothing here reads a clock.
 """
 
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from vllm_tracing.daemon.causes.prefixes import Prefixes
 from vllm_tracing.daemon.causes.step_timing import StepTiming
-from vllm_tracing.daemon.journeys.completed import CompletedSpans
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
-from vllm_tracing.daemon.journeys.journey import (
-    DIED,
-    FRONTEND_GRACE,
-    KEPT_GRACE,
-    SECOND,
-    SHORT_GRACE,
-    Journey,
-)
-from vllm_tracing.daemon.journeys.open_journeys import OpenJourneys
-from vllm_tracing.daemon.journeys.settling import Settling
-from vllm_tracing.daemon.journeys.source import OF_ONE_REQUEST, Source
-from vllm_tracing.daemon.journeys.stand_in import api_end_of, handoff_on
+from vllm_tracing.daemon.journeys.journey import DIED, FRONTEND_GRACE, SECOND, SHORT_GRACE, Journey
+from vllm_tracing.daemon.journeys.open_journeys import CompletedSpans, OpenJourneys
+from vllm_tracing.daemon.journeys.source import Source, handlers_of
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.endings import Ending
@@ -35,9 +25,13 @@ from vllm_tracing.schema.steps import ranks_in_lock_step
 # Past these, start records are ignored, and end records alone give partial traces.
 MAX_OPEN = 250_000
 MAX_CHILDREN = 25_000  # Of one journey.
+# For a connector to free a journey's blocks, if after its usual grace the queue waits for blocks.
+KEPT_GRACE = 60 * SECOND
 
 
 class JourneyTable:
+    """A method with a parameter `record` handles that type of record. `Source` has the others."""
+
     def __init__(
         self,
         origin: str,
@@ -47,7 +41,8 @@ class JourneyTable:
     ) -> None:
         """`on_step` is called when a step ends, and `on_timed` up to some seconds later."""
         self.open = OpenJourneys()
-        self.settling = Settling()
+        # Since when and until when each ended journey waits for more records. The oldest first.
+        self.settling: OrderedDict[str, tuple[int, int]] = OrderedDict()
         self.engines: list[EngineLog] = []  # Those that still run.
         self.abandoned = 0  # Requests that get no trace.
         self.unfollowed = 0  # Engine requests that came past the limits.
@@ -64,35 +59,13 @@ class JourneyTable:
         self._died_in_step: deque[tuple[int, int]] = deque(maxlen=16)
         self._has_api_side = False
         self._now = 0
-        self._handlers: dict[type, Callable[[Source, Any], None]] = {
-            r.CallStart: self._call_started,
-            r.CallEnd: self._call_ended,
-            r.Handoff: self._handed_off,
-            r.ApiEnd: self._api_ended,
-            r.Queued: self._queued,
-            r.CoreEnd: self._core_ended,
-            r.StepDone: self._step_done,
-            r.Stopping: self._stopping,
-            r.Snapshot: self._reconcile,
-            r.Health: self._health,
-            r.ApiInfo: self._api_introduced,
-            r.EngineInfo: self._engine_introduced,
-            r.EngineGone: self._engine_gone,
-            r.Prefix: self._prefix_known,
-            r.Plan: Source.planned,
-            r.FirstTokens: Source.first_tokens,
-            r.Kept: self._kept,
-            r.Interval: Source.measured,
-            r.WorkerMarks: Source.worker_passed,
-            r.LoopBlocked: lambda source, record: source.loop.add(record),
-            r.RendererJob: lambda source, record: source.loop.add_job(record),
-            r.Blocker: lambda source, record: source.loop.name(record),
-            **dict.fromkeys(OF_ONE_REQUEST, Source.pass_on),
-        }
 
-    def feed(self, source: Source, record: r.Record, now: int) -> None:
+    def feed(self, source: Source, any_record: r.Record, now: int) -> None:
         self._now = now
-        self._handlers[type(record)](source, record)
+        if handle := _HANDLERS.get(type(any_record)):
+            handle(self, source, any_record)
+        else:
+            source.feed(any_record)
         if self.open.is_crowded:
             self.open.trim()
 
@@ -103,16 +76,17 @@ class JourneyTable:
             engine.history.flush_if_due(now)
         for source, died in list(self._lost_a_core.items()):
             if now - died >= FRONTEND_GRACE:
-                del self._lost_a_core[source]
-                self._close_orphans(source, died)
-        for key in self.settling.due(now, hurry_before):
-            since, _ = self.settling[key]
-            if (journey := self.open.get(key)) is None:
-                del self.settling[key]
-            elif hurry_before <= since and now < since + KEPT_GRACE and journey.keeps_others_out:
-                self.settling.wait(key, now, KEPT_GRACE)
-            else:
-                self._complete(journey)
+                self._close_orphans(source, self._lost_a_core.pop(source))
+        latest = max(now - SHORT_GRACE, hurry_before)  # No grace is shorter.
+        old = takewhile(lambda item: item[1][0] <= latest, self.settling.items())
+        due = [(until, key) for key, (since, until) in old if until <= now or since < hurry_before]
+        for _, key in sorted(due):
+            if journey := self.open.get(key):
+                since, _ = self.settling[key]
+                if hurry_before <= since and now < since + KEPT_GRACE and journey.keeps_others_out:
+                    self.settling[key] = since, since + KEPT_GRACE
+                else:
+                    self._complete(journey)
 
     def source_gone(self, source: Source, now: int, *, on_purpose: bool = False) -> None:
         self._now = now
@@ -121,15 +95,18 @@ class JourneyTable:
             self._crashed_at = now
         for engine in source.engines.values():
             self._retire(engine)
-        for serial in list(source.core_requests):
-            if (core_request := source.request(serial)) is not None:
-                core_request.cut_off(now, Ending.SHUTDOWN if on_purpose else Ending.ERROR, error)
-                self._core_request_ended(core_request, died_at=None if on_purpose else now)
-                self.open.trim()
+        for core in self._core_requests(source):
+            core.cut_off(now, Ending.SHUTDOWN if on_purpose else Ending.ERROR, error)
+            self._left_its_core(core, died_at=None if on_purpose else now)
         self._lost_a_core.pop(source, None)
         for journey in self.open.of_source(source):
             journey.end_api_side(now, ending, error, {})
             self._review(journey)
+
+    def _core_requests(self, source: Source) -> Iterator[CoreRequest]:
+        for core in filter(None, map(source.request, list(source.core_requests))):
+            yield core
+            self.open.trim()
 
     def _close_orphans(self, source: Source, died: int) -> None:
         snapshot = source.snapshot
@@ -151,20 +128,18 @@ class JourneyTable:
         return journey
 
     def _journey_of(self, join_key: str, began: int, *, must: bool) -> Journey | None:
-        request, core = join_key[r.REQUEST_SPAN_ID], join_key[r.CORE_SPAN_ID]
-        journey = self.open.get(request)
+        journey = self.open.get(request := join_key[r.REQUEST_SPAN_ID])
         if journey is not None and join_key in journey.children and not journey.remote_cores:
             return journey
-        if core in self._completed:
+        if (core := join_key[r.CORE_SPAN_ID]) in self._completed:
             return None
         foreign = join_key[r.ORIGIN] != self._origin
-        if not foreign and (journey or request not in self._completed) and core not in self.open:
+        if not foreign and (journey or request not in self._completed) and not self.open.get(core):
             journey = journey or self._journey(request, began, must=must)
             if journey is None or must or len(journey.children) < MAX_CHILDREN:
                 return journey
             return journey if join_key in journey.children else None
-        journey = self._journey(core, began, must=must)
-        if journey is not None:
+        if journey := self._journey(core, began, must=must):
             journey.only_cores, journey.foreign = True, foreign
         return journey
 
@@ -209,10 +184,9 @@ class JourneyTable:
     def _call_started(self, source: Source, record: r.CallStart) -> None:
         journey = self._journey(record.request_key[r.REQUEST_SPAN_ID], record.time, must=False)
         if journey is not None and journey.call_end is None:
-            is_resent, journey.call = journey.call is not None, record
-            if not is_resent:
-                self._attach(journey, source)
-                self._review(journey)
+            self._attach(journey, source)
+            journey.call = record
+            self._review(journey)
 
     def _call_ended(self, source: Source, record: r.CallEnd) -> None:
         start = record.start
@@ -248,64 +222,47 @@ class JourneyTable:
             return
         source.unpack = self.open.get
         if journey := self._journey_of(record.join_key, record.time, must=must):
-            engine = source.engines[record.engine]
             if record.stand_in and self._has_api_side:
                 # Its join key did not get through, and the API side has an llm_request for it.
                 journey.only_cores = journey.foreign = True
             elif record.stand_in:
-                journey.has_stand_in = True
-                journey.handed_off(handoff_on(engine, record.stand_in))
-            journey.queued(record, engine)
+                journey.stand_in(record.stand_in, source.engines[record.engine])
+            journey.queued(record, source.engines[record.engine])
             self._review(journey)
         elif not must and record.join_key[r.CORE_SPAN_ID] not in self._completed:
             self.unfollowed += 1
 
     def _prefix_known(self, source: Source, record: r.Prefix) -> None:
-        if core_request := source.request(record.serial):
-            core_request.prefix_known(record, self._prefixes)
+        if core := source.request(record.serial):
+            core.prefix_known(record, self._prefixes)
 
     def _kept(self, source: Source, record: r.Kept) -> None:
         if released := source.engines[record.engine].kept.pop(record.serial, None):
             released.unpark(record.time)
-            if journey := self._journey_with(released):
+            if journey := self.open.get(released.journey_key):
                 self._review(journey)
-        elif core_request := source.request(record.serial):
-            core_request.kept_tokens = record.tokens
+        elif core := source.request(record.serial):
+            core.kept_tokens = record.tokens
 
     def _core_ended(self, source: Source, record: r.CoreEnd) -> None:
-        serial = record.start.serial
-        core_request = source.request(serial)
-        if core_request is None:
+        if (core := source.request(record.start.serial)) is None:
             self._queued(source, record.start, must=True)
-            if (core_request := source.request(serial)) is not None:
-                core_request.partial = True
+            if core := source.request(record.start.serial):
+                core.partial = True
         if record.error_type:
             self._crashed_at = record.at[1]
         if step := source.engines[record.start.engine].last_step:
             step.finished += 1
-        if core_request is not None:
-            core_request.ended(record)
-            self._core_request_ended(core_request)
+        if core is not None:
+            core.ended(record)
+            self._left_its_core(core)
 
-    def _journey_with(self, core_request: CoreRequest) -> Journey | None:
-        join_key = core_request.queued.join_key
-        for span_id in (join_key[r.REQUEST_SPAN_ID], join_key[r.CORE_SPAN_ID]):
-            journey = self.open.get(span_id)
-            child = journey.children.get(join_key) if journey else None
-            if child is not None and child.core is core_request:
-                return journey
-        return None
-
-    def _core_request_ended(self, core_request: CoreRequest, died_at: int | None = None) -> None:
-        if (journey := self._journey_with(core_request)) is None:
-            return
-        if died_at is not None and journey.source is not None:
-            self._lost_a_core.setdefault(journey.source, died_at)
-        journey.ended_cores += 1
-        if journey.has_stand_in:
-            if handoff := journey.children[core_request.queued.join_key].handoff:
-                journey.api_ended(api_end_of(handoff, core_request))
-        self._review(journey)
+    def _left_its_core(self, core: CoreRequest, died_at: int | None = None) -> None:
+        if journey := self.open.get(core.journey_key):
+            if died_at is not None and journey.source is not None:
+                self._lost_a_core.setdefault(journey.source, died_at)
+            journey.core_ended(core)
+            self._review(journey)
 
     def _step_done(self, source: Source, record: r.StepDone) -> None:
         if summary := source.step_done(record):
@@ -317,62 +274,53 @@ class JourneyTable:
         elif self._crashed_at is None or not 0 < record.time - self._crashed_at < 5 * SECOND:
             self._stops.append(record.time)  # Otherwise it is the clean-up after a crash.
 
-    def _health(self, source: Source, record: r.Health) -> None:
-        if record.dropped:
-            source.lost_records()
-
-    def _reconcile(self, source: Source, snapshot: r.Snapshot) -> None:
+    def _reconcile(self, source: Source, record: r.Snapshot) -> None:
         """Forgets what the process no longer holds: an end record was lost, or an engine freed."""
-        source.snapshot = snapshot
-        if not snapshot.complete:
+        source.snapshot = record
+        if not record.complete:
             return
-        held, before = {key for key, _ in snapshot.rows}, snapshot.time - SECOND
+        held, before = {key for key, _ in record.rows}, record.time - SECOND
         # Missing once may be a race with its end record, so it must be missing twice.
         previous, source.suspected = source.suspected, set()
-        for core_request in map(source.request, list(source.core_requests)):
-            if core_request is not None and core_request.queued.time < before:
-                if (join_key := core_request.queued.join_key) not in held:
-                    source.suspected.add(join_key)
-                    if join_key in previous:
-                        core_request.partial = True
-                        core_request.cut_off(core_request.milestones[-1].time, None, None)
-                        self._core_request_ended(core_request)
-            self.open.trim()
+        for core in self._core_requests(source):
+            if core.queued.time < before and (join_key := core.queued.join_key) not in held:
+                source.suspected.add(join_key)
+                if join_key in previous:
+                    core.partial = True
+                    core.cut_off(core.milestones[-1].time, None, None)
+                    self._left_its_core(core)
         for journey in self.open.of_source(source):
             start = journey.call or journey.first
             keys = {*journey.children, journey.call.request_key if journey.call else ""}
-            if start and start.time < before and journey.key not in self.settling:
-                if held.isdisjoint(keys):
-                    source.suspected.add(journey.key)
-                    if journey.key in previous:
-                        self.abandoned += 1
-                        self._forget(journey)
-                        journey.close()
+            is_running = start and start.time < before and journey.key not in self.settling
+            if is_running and held.isdisjoint(keys):
+                source.suspected.add(journey.key)
+                if journey.key in previous:
+                    self.abandoned += 1
+                    self._forget(journey)
+                    journey.close()
 
     def _review(self, journey: Journey) -> None:
-        grace = journey.grace()
-        if grace == 0 and journey.call and journey.source is not None:
-            # It blocked the event loop, and what that cost the others is not all counted yet.
-            if journey.source.loop.blocking_by(journey.call.request_key):
-                grace = SHORT_GRACE
-        if grace is None:
-            self.settling.pop(journey.key, None)
-        elif grace == 0:
+        if (grace := journey.grace()) == 0:
             self._complete(journey)
-        else:
-            self.settling.wait(journey.key, self._now, grace)
+        elif grace is not None:
+            since, _ = self.settling.get(journey.key, (self._now, None))
+            self.settling[journey.key] = since, since + grace
+        elif journey.key in self.settling:
+            del self.settling[journey.key]
 
     def _forget(self, journey: Journey) -> None:
         self.open.remove(journey)
         waited = self.settling.pop(journey.key, None) is not None and journey.grace() != 0
         span_ids = [journey.key] if journey.call or journey.first or journey.only_cores else []
-        began = 0
         for join_key, child in journey.children.items():
             span_ids.append(join_key[r.CORE_SPAN_ID])
-            began = max(began, child.start.time)
             if child.core is not None and child.core.end is None:
                 child.core.cut_off(child.api_end.time if child.api_end else self._now, None, None)
+            if child.core and child.core.end and child.core.end.at[1] > journey.last_core_end:
+                journey.last_core_end = child.core.end.at[1]
         if waited or journey.is_cut_short:
+            began = max([child.start.time for child in journey.children.values()], default=0)
             self._completed.add_incomplete(span_ids, began)
         else:
             self._completed.add(span_ids)
@@ -382,7 +330,7 @@ class JourneyTable:
         if journey.source is not None:
             journey.lost_records |= journey.source.losses != journey.losses_before
         if self._stops:
-            journey.stopped = any(_ended_by(journey, stop, self._now) for stop in self._stops)
+            journey.stopped = any(journey.was_ended_by(stop, self._now) for stop in self._stops)
         if journey.ended_cores < len(journey.children):
             began = min(child.start.time for child in journey.children.values())
             busy = [engine.in_step_since for engine in self.engines]
@@ -392,9 +340,4 @@ class JourneyTable:
         self._on_journey(journey)
 
 
-def _ended_by(journey: Journey, stop: int, now: int) -> bool:
-    """Another engine may be built in the process later, so a stop explains only its own time."""
-    api_ends = [child.api_end.time for child in journey.children.values() if child.api_end]
-    end = max(api_ends, default=journey.call_end.time if journey.call_end else now)
-    began_in_time = journey.in_call or journey.first is None or journey.first.time <= stop
-    return began_in_time and -SECOND <= end - stop <= 30 * SECOND
+_HANDLERS = handlers_of(JourneyTable)

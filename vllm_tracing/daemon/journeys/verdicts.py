@@ -1,22 +1,23 @@
-"""Has a finished journey's verdict decided, and gathers what its sentences need."""
-
-from collections.abc import Sequence
+"""Draws up a finished journey's ledger, has its verdict decided, and gathers what that may say."""
 
 from vllm_tracing.daemon.causes.attribution import FOR_ROOM, FOR_TOKENS
+from vllm_tracing.daemon.causes.blame import Share, Window, queue_cause
+from vllm_tracing.daemon.causes.ledger import Ledger
+from vllm_tracing.daemon.causes.prefixes import SKIPPED
 from vllm_tracing.daemon.causes.slow_step_log import Trait, Visit
-from vllm_tracing.daemon.causes.verdict import CULPRIT_SHARE, Finding, decide
-from vllm_tracing.daemon.causes.wording import Details, StreamHold
+from vllm_tracing.daemon.causes.usage import RequestUsage, prefills_within
+from vllm_tracing.daemon.causes.verdict import Finding, decide
+from vllm_tracing.daemon.causes.wording import Details
 from vllm_tracing.daemon.journeys.core import CoreRequest
-from vllm_tracing.daemon.journeys.event_loop import Block
-from vllm_tracing.daemon.journeys.ledgers import ledger_of
-from vllm_tracing.daemon.journeys.stages import time_within
-from vllm_tracing.daemon.journeys.summary import CoreSummary, HeldStream, Summary
-from vllm_tracing.schema.causes import threshold
-from vllm_tracing.schema.records import BY_GC, BY_UNKNOWN, FOR_MEDIA
+from vllm_tracing.daemon.journeys.progress import TimedPhase
+from vllm_tracing.daemon.journeys.summary import CoreSummary, Summary, time_within
+from vllm_tracing.schema.causes import TOKENIZER, threshold
+from vllm_tracing.schema.records import BY_UNKNOWN, FOR_MEDIA, LOAD_FAILED, Blocker
 from vllm_tracing.schema.request import Request
 from vllm_tracing.schema.verdict import Verdict
 
 _LIMITS = (*FOR_TOKENS, *FOR_ROOM)
+_BEHIND_A_STEP = {"running_step": 1}
 # Parameters that add work to a step which its tokens do not show, by the fields of `Request`.
 _KINDS = {
     "logprobs": "logprobs",
@@ -28,7 +29,7 @@ _KINDS = {
 
 
 def find_causes(summary: Summary, request: Request) -> Finding:
-    ledger, verdict, ran = ledger_of(summary, request), Verdict(), summary.last_run
+    ledger, verdict = _ledger_of(summary, request), Verdict()
     delay = -ledger.held_by_itself
     # Records that were lost may have held some of its steps.
     for engine, usage in () if request.partial else summary.journey.usages:
@@ -37,7 +38,8 @@ def find_causes(summary: Summary, request: Request) -> Finding:
         delay += costs.delayed_others
     if verdict.device_time is not None or summary.blocked_others:
         verdict.delayed_others = max(delay, 0.0) + summary.blocked_others / 1e9
-    finding = decide(verdict, ledger, ran.engine.history if ran else None, request.tenant)
+    last = summary.followed[-1].child.core if summary.followed else None
+    finding = decide(verdict, ledger, last.engine.history if last else None, request.tenant)
     for core in summary.followed:
         if (ran := core.child.core) and ran.engine.history.timer.slow_steps.has_runs:
             _note_visit(core, ran)
@@ -48,20 +50,13 @@ def find_causes(summary: Summary, request: Request) -> Finding:
     return finding
 
 
-def details_of(summary: Summary, finding: Finding) -> Details | None:
-    """None if there is nothing to say, as for most requests."""
-    held, duration, hold = summary.held, finding.ledger.seconds, None
-    if held is not None and held.time / 1e9 >= threshold(duration):
-        hold = StreamHold(held.by, held.at == "first_chunk", held.time / 1e9)
-        if block := block_behind(held, summary.blocks, duration):
-            hold.blocker, hold.by_collection = block.blocker, block.by == BY_GC
-    elif not finding.is_notable:
-        return None
+def details_of(summary: Summary) -> Details:
     longest_wait = max(summary.thread_waits, key=lambda wait: wait.end - wait.start, default=None)
+    for_media = longest_wait is not None and longest_wait.name == FOR_MEDIA
     # Positive if the loop stood idle for most of the time in which it was blocked.
     idle = sum([(b.end - b.start) * (1 if b.by == BY_UNKNOWN else -1) for b in summary.blocks])
-    details = Details(hold, idle > 0, longest_wait is not None and longest_wait.name == FOR_MEDIA)
-    if (ran := summary.last_run) is not None:
+    details = Details(summary.hold, idle > 0, for_media)
+    if summary.followed and (ran := summary.followed[-1].child.core):
         span = summary.followed[-1].span
         details.longest_gap = span.longest_gap or 0.0
         details.room_elsewhere = span.other_engine_had_room or 0.0
@@ -70,17 +65,81 @@ def details_of(summary: Summary, finding: Finding) -> Details | None:
     return details
 
 
-def block_behind(held: HeldStream, blocks: Sequence[Block], duration: float) -> Block | None:
-    """The block of the event loop that held up a stream, by the rule for any culprit."""
-    if held.by != "api_busy" or not blocks:
-        return None
-    # One request often blocks in pieces, as when a collection interrupts the parsing of its body.
-    pieces: dict[object, list[Block]] = {}
-    for block in blocks:
-        pieces.setdefault((block.by, block.blocker), []).append(block)
-    own = max(pieces.values(), key=lambda blocks: time_within(blocks, held.start, held.end))
-    enough = max(threshold(duration) * 1e9, held.time * CULPRIT_SHARE)
-    return own[0] if time_within(own, held.start, held.end) >= enough else None
+def _ledger_of(summary: Summary, request: Request) -> Ledger:
+    # The first output of a beam search is no token that its client sees.
+    first_token = None if summary.is_beam_search else summary.first_output
+    ledger = Ledger(summary.start, summary.end, first_token)
+    if not summary.stages:
+        ledger.spent("unknown", summary.start, summary.end)
+    for stage in summary.stages:
+        if stage.core is None or (phase := stage.phase) is None or stage.name == "idle":
+            ledger.spent(stage.name, stage.start, stage.end)
+        elif (ran := stage.core.child.core) is None or ran.partial or phase.merged > 1:
+            _without_steps(ledger, phase, stage.start, stage.end)
+        else:
+            _with_steps(ledger, ran, phase, stage.start, stage.end)
+    if summary.thread_waits and (source := summary.journey.source):
+        ledger.move(request.preprocess["wait"], ["preprocess"], TOKENIZER)
+        ledger.shares[TOKENIZER] = [
+            _share_of(blocker, time / 1e9)
+            for wait in summary.thread_waits
+            for blocker, time in source.loop.thread_holders(wait, summary.key)
+        ]
+    if summary.blocks:
+        _take_out_blocked_loop(ledger, summary)
+    return ledger
+
+
+def _without_steps(ledger: Ledger, phase: TimedPhase, start: int, end: int) -> None:
+    """Its steps cannot be looked up, but a wait may still have its reasons."""
+    waits, length = phase.waits or {}, end - start
+    if not (whole := sum(waits.values())):
+        ledger.spent("preempted" if phase.name == "recompute" else "unknown", start, end)
+        return
+    for reason, waited in waits.items():
+        ledger.spent(queue_cause(reason), start, start := start + length * waited // whole)
+
+
+def _with_steps(ledger: Ledger, ran: CoreRequest, phase: TimedPhase, start: int, end: int) -> None:
+    history, usage = ran.engine.history, ran.usage
+    if phase.waits is not None:
+        if any(phase.waits.values()):
+            ledger.cut(phase.name, Window(history, usage, start, end, phase.waits, ran.queued.time))
+        else:
+            ledger.spent("queue_unknown", start, end)
+        return
+    if began := phase.first_step:
+        # A step begins with its launch, and in lock step not before the other ranks' has ended.
+        if usage.members == 1 and (own := prefills_within(usage.prefill_costs, began, phase.end)):
+            began = own[0].start
+        if (until := began if began < end else end) > start:
+            ledger.cut("queue", Window(history, usage, start, until, _BEHIND_A_STEP, until))
+            start = until
+    name, redone = LOAD_FAILED if phase.after_failed_load else phase.name, None
+    if name == "prefill" and ran.first_computed:
+        if ran.failed_to_load:
+            redone = {LOAD_FAILED: ran.failed_to_load / ran.first_computed}
+        # A request that may not read the cache has asked for that work.
+        elif ran.miss is not None and ran.miss.reason != SKIPPED:
+            redone = {"cache_miss": min(ran.miss.tokens / ran.first_computed, 1.0)}
+    ledger.cut(name, Window(history, usage, start, end), redone)
+
+
+def _take_out_blocked_loop(ledger: Ledger, summary: Summary) -> None:
+    shares = ledger.shares["api_blocked"] = []
+    for name in ("preprocess", "respond"):
+        stages = [stage for stage in summary.stages if stage.name == name]
+        for block in summary.blocks:
+            overlap = time_within(stages, block.start, block.end) / 1e9
+            seconds = ledger.move(overlap, [name], "api_blocked")
+            if seconds and block.blocker is not None:
+                shares.append(_share_of(block.blocker, seconds))
+
+
+def _share_of(blocker: Blocker, seconds: float) -> Share:
+    usage = RequestUsage(blocker.request_key)
+    usage.request_id, usage.tenant = blocker.request_id, blocker.tenant
+    return Share(usage, seconds)
 
 
 def _note_visit(core: CoreSummary, ran: CoreRequest) -> None:

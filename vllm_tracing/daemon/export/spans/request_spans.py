@@ -1,26 +1,30 @@
 """A summary's spans: `llm_request`, then each `llm_core` with its phases."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
 from msgspec.structs import replace
 
 from vllm_tracing.daemon.export.otlp.model import (
     KIND_INTERNAL,
     KIND_SERVER,
-    Attributes,
     Event,
     Link,
     Span,
     Withheld,
 )
 from vllm_tracing.daemon.export.spans.values import new_id, span_of
-from vllm_tracing.daemon.journeys.summary import MAX_PHASE_SPANS, CoreSummary, Summary
+from vllm_tracing.daemon.journeys.summary import MAX_PHASE_SPANS, CoreSummary, Summary, clamp
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import name_of, to_attributes
 from vllm_tracing.schema.core import Core, Phase
 from vllm_tracing.schema.records import TRACE_ID
 from vllm_tracing.schema.request import Request
 
-_WAIT_REASON = name_of(Phase, "wait_reason")
+_WAIT_REASON, _BLOCKED_ROUTE = name_of(Phase, "wait_reason"), name_of(Request, "blocked_route")
 _PHASE_SPANS = {name: f"vllm.{name}" for name in names.CORE_PHASES}
+_EVENTS = {name.removeprefix("journey."): name for name in names.CORE_EVENTS}
 # Only a replay needs these.
 _PREFIX = Withheld({name_of(Core, "prefix_parts"): None, name_of(Core, "prefix_stride"): None})
 
@@ -36,39 +40,40 @@ def spans_of(summary: Summary) -> list[Span]:
 
 
 def _request_span(summary: Summary, request: Request) -> Span:
-    links, withheld = [], None
-    for span_id, key in summary.linked.items():
-        links.append(Link(key[TRACE_ID], span_id))
-    if summary.for_caller is not None and request.verdict is not None:
-        verdict, allowed = summary.for_caller
-        shown, everything = to_attributes(verdict), to_attributes(request.verdict)
-        withheld = Withheld(
-            {name: shown.get(name) for name, v in everything.items() if shown.get(name) != v},
-            [link for link in links if link.span_id not in allowed],
-        )
-    if summary.hides_route:
-        withheld = withheld or Withheld({})
-        withheld.attributes[name_of(Request, "blocked_route")] = None
+    is_shielded = summary.for_caller is not None or summary.hides_route
     return span_of(
         request,
         events=_events(summary, request),
-        links=links,
+        links=_links(summary.linked) if summary.linked else (),
         kind=KIND_SERVER if request.method else KIND_INTERNAL,
         failed=request.error_type is not None,
         parent_is_remote=summary.parent is not None and summary.parent.is_remote,
-        withheld=withheld,
+        withheld=_withheld(summary, request) if is_shielded else None,
     )
 
 
+def _links(keys: Mapping[str, str]) -> list[Link]:
+    return [Link(key[TRACE_ID], span_id) for span_id, key in keys.items()]
+
+
+def _withheld(summary: Summary, request: Request) -> Withheld:
+    """What its caller may not learn of other tenants."""
+    instead: dict[str, Any] = {_BLOCKED_ROUTE: None} if summary.hides_route else {}
+    if summary.for_caller is None or request.verdict is None:
+        return Withheld(instead)
+    verdict, allowed = summary.for_caller
+    shown, everything = to_attributes(verdict), to_attributes(request.verdict)
+    instead |= {name: shown.get(name) for name, v in everything.items() if shown.get(name) != v}
+    return Withheld(instead, [it for it in _links(summary.linked) if it.span_id not in allowed])
+
+
 def _events(summary: Summary, request: Request) -> list[Event]:
-    events = [Event("api.ARRIVED", request.start_ns, {})]
+    events, wall = [Event("api.ARRIVED", request.start_ns, {})], summary.wall
     if summary.answers:
-        time = min(max(summary.answers[0].start.time, summary.start), summary.end)
-        events.append(Event("api.HANDOFF_TO_CORE", time + summary.wall, {}))
+        time = clamp(summary.answers[0].start.time, summary.start, summary.end)
+        events.append(Event("api.HANDOFF_TO_CORE", time + wall, {}))
     if summary.first_output is not None:
-        events.append(
-            Event("api.FIRST_RESPONSE_FROM_CORE", summary.first_output + summary.wall, {})
-        )
+        events.append(Event("api.FIRST_RESPONSE_FROM_CORE", summary.first_output + wall, {}))
     if request.outcome == "success":
         events.append(Event("api.DEPARTED", request.end_ns, {}))
     elif request.outcome is not None:
@@ -78,18 +83,18 @@ def _events(summary: Summary, request: Request) -> list[Event]:
 
 def _add_core(spans: list[Span], summary: Summary, core: CoreSummary) -> None:
     span, wall = core.span, summary.wall
-    events = [Event(f"journey.{m.name}", m.time + wall, to_attributes(m)) for m in core.milestones]
+    # A milestone is flat, so all of them can become attributes in one call.
+    events = [
+        Event(_EVENTS[fields.pop("name")], fields.pop("time") + wall, fields)
+        for fields in msgspec.to_builtins(core.milestones)
+    ]
+    failed, withheld = span.error_type is not None, _PREFIX if span.prefix_parts else None
+    is_remote = summary.journey.foreign and bool(span.parent_id)
     spans.append(
-        span_of(
-            span,
-            events=events,
-            failed=span.error_type is not None,
-            parent_is_remote=summary.journey.foreign and bool(span.parent_id),
-            withheld=_PREFIX if span.prefix_parts else None,
-        )
+        span_of(span, events=events, failed=failed, parent_is_remote=is_remote, withheld=withheld)
     )
     for phase in core.phases[:MAX_PHASE_SPANS]:
-        attributes: Attributes = {}
+        attributes: dict[str, Any] = {}
         if (waits := phase.waits) is not None:
             attributes[_WAIT_REASON] = max(waits, key=waits.__getitem__) if waits else "unknown"
         name, start, end = _PHASE_SPANS[phase.name], phase.start + wall, phase.end + wall

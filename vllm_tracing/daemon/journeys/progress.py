@@ -1,8 +1,8 @@
-"""The phases of one engine request, and the reasons for those in which it waited."""
+"""One engine request's phases, the reasons for its waits, and when it got its tokens."""
 
 from msgspec import Struct
 
-from vllm_tracing.daemon.journeys.engine import EngineLog
+from vllm_tracing.daemon.journeys.engine import EngineLog, Lane
 
 WAITING = ("queue", "preempted")
 # A session or a thrashing request could otherwise grow without end.
@@ -29,10 +29,6 @@ class Phases(Struct):
     _wait_since: int
     _wait_clock: dict[str, int]
     own_reason: str | None = None
-
-    @classmethod
-    def from_queue(cls, engine: EngineLog, time: int) -> "Phases":
-        return cls([TimedPhase("queue", time, {})], engine, time, engine.wait_clock(time))
 
     def enter(self, name: str, time: int) -> TimedPhase:
         last = self.all[-1]
@@ -91,3 +87,35 @@ class Phases(Struct):
         for name, total in sums.items():
             total.start, start = start, start + lengths[name]
         self.all[first:-1] = sums.values()
+
+
+class TokenTimes(Struct, gc=False):
+    """While it is in a lane, it gets a token as each of that lane's steps ends."""
+
+    longest_gap: int | None = None
+    last_token: int | None = None
+    decode_steps: int = 0
+    uneven_steps: int = 0
+    lane: Lane | None = None
+    _steps_before: int = 0
+    _uneven_before: int = 0
+
+    def join(self, lane: Lane, *, decoded: bool) -> None:
+        """It got a token in the step of this lane that has just ended."""
+        self.leave()
+        if self.last_token is not None:
+            self.longest_gap = max(self.longest_gap or 0, lane.last_end - self.last_token)
+        self.lane, self._steps_before = lane, lane.steps
+        self._uneven_before = lane.uneven_steps
+        self.decode_steps += decoded
+        lane.members += 1
+
+    def leave(self) -> None:
+        if (lane := self.lane) is None:
+            return
+        if (gap := lane.gaps.after(self._steps_before)) is not None:
+            self.longest_gap = max(self.longest_gap or 0, int(gap))
+        self.decode_steps += lane.steps - self._steps_before
+        self.uneven_steps += lane.uneven_steps - self._uneven_before
+        self.lane, self.last_token = None, lane.last_end
+        lane.members -= 1
