@@ -8,7 +8,6 @@ import trustme
 from tests.support.receiver import Receiver
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
-from vllm_tracing.daemon.export.plugins import Plugins
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +59,7 @@ def start(receiver):
                 **{name: str(value) for name, value in variables.items()},
             }
         )
-        exporters.append(Exporter(Plugins()))
+        exporters.append(Exporter())
         return exporters[-1]
 
     yield start

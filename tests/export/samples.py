@@ -2,6 +2,7 @@
 
 import time
 
+from vllm_tracing.daemon.export.otlp.diagnosis import send_test_span
 from vllm_tracing.daemon.export.otlp.model import Span
 
 
@@ -30,3 +31,9 @@ def eventually(condition, timeout=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
+
+
+def error_of_the_test_span(timeout=20):
+    [only] = send_test_span(timeout)["sinks"]
+    assert bool(only["sent"]) != bool(only["last_error"])
+    return only["last_error"]

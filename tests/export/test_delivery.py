@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from tests.export.samples import eventually, numbers, sink, trace, warnings
+from tests.export.samples import error_of_the_test_span, eventually, numbers, sink, trace, warnings
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp.clients import backoff
-from vllm_tracing.daemon.export.otlp.diagnosis import TEST_SPAN, send_test_span
+from vllm_tracing.daemon.export.otlp.diagnosis import TEST_SPAN
 
 SECRET = "s3cr3t-t0ken"
 NO_TIMER = {"OTEL_BSP_SCHEDULE_DELAY": "10m"}
@@ -230,7 +230,7 @@ def test_an_invalid_endpoint_costs_one_warning(start, logged):
     assert not exporter.flush(10)
     exporter.shutdown(5)
     assert len(warnings(logged)) == 1 and sink(exporter)["dropped"] == 5
-    assert "OTEL_EXPORTER_OTLP_ENDPOINT" in send_test_span(10)[0][1]
+    assert "OTEL_EXPORTER_OTLP_ENDPOINT" in error_of_the_test_span()
 
 
 def test_a_server_cannot_echo_secrets_or_escapes_into_the_log(start, receiver, protocol, logged):
@@ -257,16 +257,18 @@ def test_credentials_in_the_url_are_sent_and_not_shown(start, receiver, logged):
 
 def test_the_test_span(start, receiver, protocol):
     start(protocol)
-    assert [error for _, error in send_test_span(10)] == [None]
+    os.environ.update(OTEL_METRICS_EXPORTER="otlp", OTEL_METRIC_EXPORT_INTERVAL="1")
+    assert error_of_the_test_span() is None
+    assert [call.signal for call in receiver.calls] == ["traces"]
     assert [span.name for span in receiver.spans] == [TEST_SPAN]
     receiver.hang()
-    assert "answer within 0.2 s" in send_test_span(0.2)[0][1]
+    assert "answer within 0.2 s" in error_of_the_test_span(0.2)
 
 
 def test_common_mistakes_are_named(start, receiver):
     def error(protocol, url):
         start(protocol, OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=url)
-        return send_test_span(10)[0][1]
+        return error_of_the_test_span()
 
     assert "PROTOCOL=http/protobuf" in error("grpc", receiver.http_endpoint)
     assert "PROTOCOL=grpc" in error("http", receiver.grpc_endpoint)

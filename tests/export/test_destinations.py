@@ -201,9 +201,8 @@ import vllm_tracing.daemon.export.otlp.otel_settings
 assert not [name for name in sys.modules if name.startswith("opentelemetry")]
 from vllm_tracing.daemon.export.otlp.diagnosis import send_test_span
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
-from vllm_tracing.daemon.export.plugins import Plugins
-Exporter(Plugins()).shutdown(5)
-assert [error for _, error in send_test_span(20)] == [None]
+Exporter().shutdown(5)
+assert [sink["sent"] for sink in send_test_span(20)["sinks"]] == [1]
 assert not {"grpc", "urllib3", "google.protobuf", "opentelemetry.sdk.trace"} & sys.modules.keys()
 """
     os.environ["TRACE_VLLM_FILE"] = str(tmp_path / "t")

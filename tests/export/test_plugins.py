@@ -14,7 +14,7 @@ from tests.support import example_plugins as examples
 from tests.support.example_plugins import PROMPT, REDACTOR
 from tests.support.receiver import Receiver, spans_in_file
 from vllm_tracing.daemon.export.otlp.model import KIND_SERVER, Event, Link, Span, Withheld
-from vllm_tracing.daemon.export.plugins import Plugins, kinds
+from vllm_tracing.daemon.export.plugins import kinds
 from vllm_tracing.probe.activation import Instrumentor
 from vllm_tracing.schema import names, settings
 
@@ -215,26 +215,26 @@ def test_nothing_gets_past_a_processor_that_cannot_be_loaded(start, receiver, lo
     assert "5 spans dropped in all" in logged[-1] and "span processor" in logged[-1]
 
 
-def test_a_sampler_gets_its_argument_and_its_attributes_are_kept(logged):
+def test_a_sampler_gets_its_argument_and_its_attributes_are_kept(start, logged):
     os.environ.update(OTEL_TRACES_SAMPLER="example", OTEL_TRACES_SAMPLER_ARG="batch")
-    plugins = Plugins()
-    assert plugins.sampler.sample(request("batch-1")) == []
-    assert plugins.sampler.sample(request())[0].attributes["sampler.type"] == "example"
-    plugins.shutdown(10)
+    exporter = start()
+    assert exporter.sampler.sample(request("batch-1")) == []
+    assert exporter.sampler.sample(request())[0].attributes["sampler.type"] == "example"
+    exporter.shutdown(10)
     assert logged == []
 
 
 @pytest.mark.parametrize("name", ["raising", "slow", "jaeger_remote"])
-def test_a_failed_sampler_says_so_and_keeps_one_percent(name, logged):
+def test_a_failed_sampler_says_so_and_keeps_one_percent(start, name, logged):
     os.environ["OTEL_TRACES_SAMPLER"] = name
-    plugins, ids = Plugins(), random.Random(1)
+    exporter, ids = start(), random.Random(1)
     traces = [request(trace_id=f"{ids.getrandbits(128):032x}") for _ in range(2000)]
-    assert 10 <= sum(bool(plugins.sampler.sample(each)) for each in traces) <= 45
-    assert plugins.sampler.sample(request(parent_id="ef" * 8))
-    plugins.shutdown(10)
+    assert 10 <= sum(bool(exporter.sampler.sample(each)) for each in traces) <= 45
+    assert exporter.sampler.sample(request(parent_id="ef" * 8))
+    exporter.shutdown(10)
     [warning] = logged
     assert f"The sampler {name} failed" in warning and "1% of requests" in warning
-    assert plugins.health()[0]["failures"] > 1900 and PROMPT not in warning
+    assert exporter.health()["plugins"][0]["failures"] > 1900 and PROMPT not in warning
 
 
 def test_an_editable_install_is_found_although_site_is_off(tmp_path):
@@ -249,9 +249,9 @@ def test_an_editable_install_is_found_although_site_is_off(tmp_path):
     subprocess.run([sys.executable, "-S", "-c", script], env={"PYTHONPATH": path}, check=True)
 
 
-def test_what_cannot_be_honoured_gets_a_line_with_the_alternative(logged):
+def test_what_cannot_be_honoured_gets_a_line_with_the_alternative(start, logged):
     os.environ.update(OTEL_CONFIG_FILE="otel.yaml", TRACE_VLLM_ENABLED="false")
-    Plugins()
+    start()
     Instrumentor().instrument(tracer_provider=object())
     assert "OTEL_CONFIG_FILE" in logged[0] and "tracer_provider" in logged[1]
     assert all("TRACE_VLLM_SPAN_PROCESSOR" in line for line in logged)

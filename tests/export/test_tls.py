@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.export.samples import error_of_the_test_span as error
 from tests.export.samples import sink, trace
 from tests.support.receiver import Receiver
-from vllm_tracing.daemon.export.otlp.diagnosis import send_test_span
 
 
 @pytest.fixture
@@ -21,11 +21,6 @@ def aim(receiver, protocol, host="127.0.0.1", **variables):
     port = receiver.grpc_port if protocol == "grpc" else receiver.http_port
     variables = {"PROTOCOL": protocol, "ENDPOINT": f"{host}:{port}", **variables}
     os.environ.update({f"OTEL_EXPORTER_OTLP_{name}": str(v) for name, v in variables.items()})
-
-
-def error():
-    [(_, error)] = send_test_span(20)
-    return error
 
 
 def test_a_private_ca(secure, protocol, pki):

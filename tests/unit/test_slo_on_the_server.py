@@ -110,7 +110,7 @@ def test_misses_are_kept_at_a_bounded_rate_and_crowd_out_no_error():
     served(script, first_ms=150)
     met, missed = script.world(slo=SLO).summaries
     assert [reason_to_keep(met), reason_to_keep(missed)] == [None, "slo_miss"]
-    sampling = Sampling(mock.Mock(intake=mock.Mock(clock=START)), plugins=mock.Mock())
+    sampling = Sampling(mock.Mock(intake=mock.Mock(clock=START)))
     assert sum(sampling.kept_for(missed) == "slo_miss" for _ in range(1000)) == 60 * 5
     assert sampling._admit("error")
 

@@ -197,7 +197,6 @@ def _show_plugins(found: _Findings, plugins: list[dict[str, Any]]) -> None:
 
 def _delivery(found: _Findings) -> None:
     from vllm_tracing.daemon.export.otlp import diagnosis
-    from vllm_tracing.daemon.export.plugins import Plugins
 
     if endpoint := _builtin_endpoint(found.command):
         os.environ[settings.BUILTIN_ENDPOINT] = endpoint
@@ -207,24 +206,18 @@ def _delivery(found: _Findings) -> None:
         found.row("test span", "not sent, as tracing is off")
         return
     _socket(found)
-    plugins, span = Plugins(), diagnosis.new_test_span()
-    plugins.wait_until_loaded()
-    if plugins.sampler:
-        plugins.sampler.sample([span])
-    processed = plugins.process([span])
-    _show_plugins(found, plugins.health())
-    if processed is None:
-        found.row("test span", "not sent, as the span processor failed", "red")
-        return
-    results = diagnosis.send_test_span(TEST_SPAN_TIMEOUT, plugins.exporters, processed[0])
-    plugins.shutdown(TEST_SPAN_TIMEOUT)
-    for target, error in results:
-        if error:
+    health = diagnosis.send_test_span(TEST_SPAN_TIMEOUT)
+    _show_plugins(found, health["plugins"])
+    for sink in health["sinks"]:
+        target, error = sink["target"], sink["last_error"]
+        if sink["sent"]:
+            found.row("test span", f"delivered to {target}", "green")
+        elif error:
             cause = f"The test span did not reach {target}: {error}"
             found.problem("test span", f"FAILED for {target}", cause)
         else:
-            found.row("test span", f"delivered to {target}", "green")
-    if not results:
+            found.row("test span", "not sent, as the span processor failed", "red")
+    if not health["sinks"]:
         why = f"{otel_settings.TRACES_EXPORTER.variable} is none, and no trace file is set"
         found.problem("test span", "not sent", f"Spans have nowhere to go: {why}.")
 

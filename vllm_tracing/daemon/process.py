@@ -16,7 +16,6 @@ from vllm_tracing.daemon.coverage import Coverage
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
-from vllm_tracing.daemon.export.plugins import Plugins
 from vllm_tracing.daemon.flushes import LAST_DELIVERY, LONGEST_LAST_DELIVERY, Flushes, Receipts
 from vllm_tracing.daemon.health import Reconciler, Upkeep
 from vllm_tracing.daemon.incidents.crashes import Crashes
@@ -78,8 +77,8 @@ class ExportProcess:
     """One thread feeds the join, publishes each finished journey, and runs the parts."""
 
     def __init__(self, listener: Listener, origin: str) -> None:
-        plugins, recorder = Plugins(), Recorder(settings.RECORDER_SIZE.get())
-        self._exporter = exporter = Exporter(plugins)
+        recorder = Recorder(settings.RECORDER_SIZE.get())
+        self._exporter = exporter = Exporter()
         self._parts = parts = Parts()
         on_arrival, on_query = parts.teller(Part.on_arrival), parts.teller(Part.on_query)
         on_step, on_timed = parts.teller(Part.on_step), parts.teller(Part.on_timed)
@@ -90,7 +89,7 @@ class ExportProcess:
 
         self._dumps, self._flushes = Dumps(hub), Flushes(hub)
         crashes, log, tenants = Crashes(hub, self._dumps), RequestLog(hub), Tenants(hub)
-        sampling = Sampling(hub, plugins)
+        sampling = Sampling(hub)
         self._publisher = Publisher(hub, sampling, crashes, log, tenants)
         parts += [
             Control(hub),

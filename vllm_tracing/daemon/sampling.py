@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp.model import Span
-from vllm_tracing.daemon.export.plugins import Plugins
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.daemon.part import Hub, Part
@@ -56,10 +55,10 @@ def reason_to_keep(summary: Summary, slower_than: float | None = None) -> str | 
 class Sampling(Part):
     """Each reason to keep has its own allowance, so a flood of one kind crowds out no other."""
 
-    def __init__(self, hub: Hub, plugins: Plugins) -> None:
+    def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self.undecided: set[str] = set()  # Requests that have ended, until each one's turn.
-        self._plugins, self._rate = plugins, settings.KEEP_RATE.get()
+        self._rate = settings.KEEP_RATE.get()
         self._kept, self._over_limit = Counter[str](), Counter[str]()
         self._allowances: dict[str, tuple[float, int]] = {}  # Traces, and as of when.
         # Culprits that a kept trace links to, and that will be exported when they end.
@@ -68,7 +67,7 @@ class Sampling(Part):
 
     def _read_settings(self) -> None:
         is_standard = settings.SAMPLER.get() in settings.STANDARD_SAMPLERS
-        self.plugin = None if is_standard else self._plugins.sampler
+        self.plugin = None if is_standard else self.exporter.sampler
         self._slower_than = settings.KEEP_SLOWER_THAN.get()
 
     def status(self) -> dict[str, Any]:

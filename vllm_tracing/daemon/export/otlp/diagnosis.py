@@ -1,17 +1,15 @@
 """What `--info` shows of the destinations: their settings, and whether a test span arrives."""
 
-import os
-import threading
 import time
-from collections.abc import Iterable
+from typing import Any
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp import resource
-from vllm_tracing.daemon.export.otlp.clients import Client
 from vllm_tracing.daemon.export.otlp.destinations import resolve
-from vllm_tracing.daemon.export.otlp.exporter import configured_clients
+from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.spans.values import new_trace
 from vllm_tracing.schema import settings
 
 TEST_SPAN = "vllm_tracing.test"
@@ -37,31 +35,23 @@ def describe() -> list[tuple[str, str]]:
     return rows
 
 
-def new_test_span() -> Span:
-    now = time.time_ns()
-    return Span(os.urandom(16).hex(), os.urandom(8).hex(), "", TEST_SPAN, now, now + 1_000_000, {})
-
-
-def send_test_span(
-    timeout: float, plugins: Iterable[Client] = (), span: Span | None = None
-) -> list[tuple[str, str | None]]:
-    """Try each destination of traces once, all within `timeout`. Gives (target, error or None)."""
-    deadline, sent = time.monotonic() + timeout, span or new_test_span()
-    clients, attributes = [*configured_clients({}), *plugins], resource.detect()
-    errors: list[str | None] = [f"no answer within {timeout:g} s"] * len(clients)
-
-    def attempt(index: int, client: Client) -> None:
-        with guard.guarded("test span"):
-            encoder = client.encoder(attributes)
-            failure = client.send(encoder.batch([encoder.trace([sent])]))
-            errors[index] = failure.cause if failure and failure.rejected != 0 else None
-            client.close()
-
-    threads = [
-        threading.Thread(target=attempt, args=job, daemon=True) for job in enumerate(clients)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
-    return [(client.target, error) for client, error in zip(clients, errors, strict=True)]
+def send_test_span(timeout: float) -> dict[str, Any]:
+    """The exporter's health after one attempt."""
+    exporter, now = Exporter(with_metrics=False), time.time_ns()
+    for plugin in exporter.plugins:
+        plugin.wait_until_loaded()
+    spans = [Span(*new_trace(), TEST_SPAN, now, now + 1_000_000, {})]
+    guard.log.disabled = True  # The caller shows each failure, and none will be retried.
+    try:
+        exporter.export(
+            exporter.sampler and exporter.sampler.sample(spans) or spans, important=False
+        )
+        exporter.flush(timeout)
+        health = exporter.health()
+        exporter.close(timeout)
+    finally:
+        guard.log.disabled = False
+    for sink in health["sinks"]:
+        if sink["queued"] and not sink["last_error"]:
+            sink["last_error"] = f"no answer within {timeout:g} s"
+    return health

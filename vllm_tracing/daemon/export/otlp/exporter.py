@@ -3,56 +3,54 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
+from vllm_tracing.daemon.export.otlp import resource
 from vllm_tracing.daemon.export.otlp.clients import Client, Console
-from vllm_tracing.daemon.export.otlp.destinations import Destination, resolve
+from vllm_tracing.daemon.export.otlp.destinations import resolve
 from vllm_tracing.daemon.export.otlp.encode_json import JsonLinesEncoder
 from vllm_tracing.daemon.export.otlp.limits import SpanLimits
 from vllm_tracing.daemon.export.otlp.metric_reporter import MetricReporter
-from vllm_tracing.daemon.export.otlp.model import Span
+from vllm_tracing.daemon.export.otlp.model import Attributes, Span
 from vllm_tracing.daemon.export.otlp.sink import Sink
 from vllm_tracing.daemon.export.otlp.trace_file import FILE, TraceFile, claim, hold_open
-from vllm_tracing.daemon.export.plugins import Plugins
+from vllm_tracing.daemon.export.plugins import kinds
 from vllm_tracing.schema import names, settings
 
 # Enough to ride out a blip at exit, and few enough that a dead collector barely delays it.
 _ATTEMPTS_AT_EXIT = 4
 
 
-def configured_clients(headings: Mapping[str, bytes]) -> Iterator[Client]:
-    """Every destination of traces, but for plug-ins."""
-    if isinstance(to := resolve(otel.TRACES), Destination):
-        yield to
-    if path := settings.FILE.get():
-        yield TraceFile(path, headings)
-    if "console" in otel.TRACES_EXPORTER.get():
-        yield Console()
-
-
 class Exporter:
     """Encodes on the caller's thread. Its own threads do all the waiting for destinations."""
 
-    def __init__(self, plugins: Plugins | None = None) -> None:
-        self._plugins = plugins = plugins or Plugins()
-        self._reporter = MetricReporter(plugins.resource)
+    def __init__(self, *, with_metrics: bool = True) -> None:
+        self._resource = found = resource.detect()
+        self._reporter = MetricReporter(found, enabled=with_metrics)
         self.metrics, self.flush_metrics = self._reporter.instruments, self._reporter.flush
         for counter in (names.RECORDS_DROPPED, names.GUARD_FAILURES):
             self.metrics.add(counter, (), 0)
         self.metrics.add(names.SPANS_DROPPED, ("overload", "overload"), 0)
-        self._shed, self.redact = 0, plugins.redact
-        self._limit, self._lines = SpanLimits().apply, JsonLinesEncoder(plugins.resource)
+        self._shed = 0
+        self._limit, self._lines = SpanLimits().apply, JsonLinesEncoder(found)
         self._headings: dict[str, bytes] = {}
-        clients = *configured_clients(self._headings), *plugins.exporters
-        # Both lists are replaced, never changed in place, as flushes read them from other threads.
-        self._sinks = [Sink(client, plugins.resource, self.metrics) for client in clients]
-        self._replaced_sinks: list[Sink] = []
         self._first_file = self.file = settings.FILE.get()  # `file` is the one in force.
-        self._has_left_first_file = False
         self.before_new_file: Callable[[], None] = lambda: None
+        exporters, self.sampler, self._processor = kinds.load(found)
+        self.plugins = [each for each in (*exporters, self.sampler, self._processor) if each]
+        clients = (
+            resolve(otel.TRACES),
+            self.file and TraceFile(self.file, self._headings),
+            "console" in otel.TRACES_EXPORTER.get() and Console(),
+            *exporters,
+        )
+        # Both lists are replaced, never changed in place, as flushes read them from other threads.
+        self._sinks = [Sink(c, found, self.metrics) for c in clients if isinstance(c, Client)]
+        self._replaced_sinks: list[Sink] = []
 
     def export(
         self,
@@ -70,7 +68,7 @@ class Exporter:
         sinks = [s for s in self._sinks if s.name == FILE] if file_only else self._sinks
         if not sinks and repeat_as is None:
             return
-        if (result := self._plugins.process(spans)) is None:
+        if (result := self._processor.process(spans) if self._processor else spans) is None:
             for sink in sinks:
                 sink.lose(len(spans), "processor")
             return
@@ -83,8 +81,12 @@ class Exporter:
 
     def encode_line(self, spans: list[Span]) -> bytes:
         """One trace as a line of a trace file. Empty if the span processor failed on it."""
-        result = self._plugins.process(spans)
+        result = self._processor.process(spans) if self._processor else spans
         return self._line(result) if result else b""
+
+    def redact(self, texts: Attributes) -> Attributes:
+        """A request's attributes as the span processor leaves them, for a table of them."""
+        return self._processor.redact(texts) if self._processor else texts
 
     def set_file(self, path: str | None) -> None:
         """Write later traces to `path`, or to no file. Those queued still go to the earlier file.
@@ -97,17 +99,14 @@ class Exporter:
         if path and path != self._first_file:
             claim(path)
         self.before_new_file()
-        if self._first_file and not self._has_left_first_file:
+        if self._first_file:
             hold_open(self._first_file)
-        self.file, self._has_left_first_file = path, True
         replaced = [sink for sink in self._sinks if sink.name == FILE]
         self._replaced_sinks = [s for s in self._replaced_sinks if not s.closed] + replaced
         sinks = [sink for sink in self._sinks if sink.name != FILE]
         if path:
-            sinks.append(
-                Sink(TraceFile(path, self._headings), self._plugins.resource, self.metrics)
-            )
-        self._sinks = sinks
+            sinks.append(Sink(TraceFile(path, self._headings), self._resource, self.metrics))
+        self.file, self._sinks = path, sinks
         for sink in replaced:
             threading.Thread(target=_deliver_and_close, args=[sink], daemon=True).start()
 
@@ -167,17 +166,23 @@ class Exporter:
         # The metrics go last, so that they count the last spans. They keep a share of the time.
         reserve = max(timeout / 4, 0)
         self.drain(timeout - (reserve if self.metrics.enabled else 0), longest - reserve)
+        self.close(max(started + timeout - time.monotonic(), reserve))
+
+    def close(self, timeout: float) -> None:
+        """Drop what is still queued. The metrics and the plug-ins' own buffers get `timeout`."""
+        deadline = time.monotonic() + timeout
         for sink in self._all_sinks():
             sink.close()
         if self._shed:
             guard.log.warning(f"{self._shed} spans dropped in all because of overload.")
             self._shed = 0
-        deadline = max(started + timeout, time.monotonic() + reserve)
-        self._reporter.shutdown(deadline - time.monotonic())
-        self._plugins.shutdown(deadline - time.monotonic())
+        stopping = [plugin.stopping for plugin in self.plugins]
+        self._reporter.shutdown(timeout)
+        futures.wait(stopping, max(deadline - time.monotonic(), 0))
 
     def health(self) -> dict[str, Any]:
-        return {"sinks": [sink.health() for sink in self._sinks], "plugins": self._plugins.health()}
+        plugins = [plugin.status() for plugin in self.plugins]
+        return {"sinks": [sink.health() for sink in self._sinks], "plugins": plugins}
 
     def _all_sinks(self) -> list[Sink]:
         return self._sinks + self._replaced_sinks

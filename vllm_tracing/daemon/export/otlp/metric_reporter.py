@@ -2,11 +2,12 @@
 
 import json
 import queue
+import re
 import threading
 import time
-from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -21,6 +22,13 @@ from vllm_tracing.daemon.export.otlp.model import SCOPE_NAME, Attributes
 from vllm_tracing.schema.names import Metric
 
 _DELTA, _CUMULATIVE = 1, 2
+# What OTLP's JSON holds as text: ids, 64-bit integers and NaN.
+_FROM_TEXT: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("traceId", "spanId"), bytes.fromhex),
+    **dict.fromkeys(("timeUnixNano", "startTimeUnixNano", "count", "asInt", "intValue"), int),
+    "bucketCounts": lambda counts: list(map(int, counts)),
+    "doubleValue": float,
+}
 # Seconds between warnings, and between tries of a back end that takes no metrics.
 _RARELY = 600.0
 
@@ -31,11 +39,11 @@ class MetricReporter:
     If the settings give metrics no destination, it does nothing and its instruments are off.
     """
 
-    def __init__(self, resource: Attributes) -> None:
+    def __init__(self, resource: Attributes, *, enabled: bool) -> None:
         to = resolve(otel.METRICS)
         self._client = to if isinstance(to, Destination) and not to.problem else None
         self._console = "console" in otel.METRICS_EXPORTER.get()
-        self.instruments = Instruments(enabled=bool(self._client or self._console))
+        self.instruments = Instruments(enabled=enabled and bool(self._client or self._console))
         self._resource, self._totals = resource, Totals()
         self._interval = otel.METRIC_INTERVAL.get() / 1000
         self._paused_until = 0.0
@@ -155,13 +163,13 @@ def _value(metric: Metric, series: Series) -> dict[str, Any]:
 
 
 def _protobuf(request: bytes) -> bytes:
-    """Through the official classes: this runs too rarely for speed to matter."""
-    from google.protobuf.json_format import ParseDict
+    """`json_format.Parse` would take too long for an exit, and read the ids as base64."""
     from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as service
 
-    def ids_to_base64(fields: dict[str, Any]) -> dict[str, Any]:
-        ids = fields.keys() & {"traceId", "spanId"}  # OTLP's JSON has them in hex.
-        return fields | {key: b64encode(bytes.fromhex(fields[key])).decode() for key in ids}
+    snake_case = cache(lambda key: re.sub("([A-Z])", r"_\1", key).lower())
 
-    fields = json.loads(request, object_hook=ids_to_base64)
-    return bytes(ParseDict(fields, service.ExportMetricsServiceRequest()).SerializeToString())
+    def to_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {snake_case(k): _FROM_TEXT[k](v) if k in _FROM_TEXT else v for k, v in pairs}
+
+    fields = json.loads(request, object_pairs_hook=to_fields)
+    return bytes(service.ExportMetricsServiceRequest(**fields).SerializeToString())

@@ -5,6 +5,7 @@ A full one is renamed by its time and compressed, and the oldest of those are de
 
 import errno
 import fcntl
+import functools
 import glob
 import gzip
 import os
@@ -147,6 +148,7 @@ def is_stream(path: str) -> bool:
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
+@functools.cache
 def hold_open(path: str) -> None:
     """Keep a named pipe open until we exit, as its reader would leave at an end-of-file."""
     with suppress(OSError):

@@ -1,4 +1,7 @@
-"""An installed exporter, sampler and span processors, each as the export process calls it."""
+"""An installed exporter, sampler and span processors, each as the export process calls it.
+
+The SDK's tracing modules are imported only if the settings name one.
+"""
 
 import functools
 import os
@@ -7,14 +10,11 @@ import time
 from types import SimpleNamespace
 from typing import Any
 
-from msgspec.structs import replace
-from opentelemetry.sdk.trace.export import SpanExportResult
-
+from vllm_tracing import guard
 from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.clients import Client, SendFailure
 from vllm_tracing.daemon.export.otlp.destinations import configured_endpoint
 from vllm_tracing.daemon.export.otlp.model import Attributes, Span
-from vllm_tracing.daemon.export.plugins import sdk_spans
 from vllm_tracing.daemon.export.plugins.loading import Plugin, PluginError, find
 from vllm_tracing.daemon.export.spans.values import new_trace
 from vllm_tracing.schema import names, settings
@@ -24,6 +24,25 @@ SAMPLER_TIMEOUT, PROCESSOR_TIMEOUT = 1.0, 2.0  # Seconds for one trace.
 # The export process waits for each decision, so a sampler that is always slow is left out a while.
 SLOW_SECONDS, SLOW_CALLS, PAUSE_SECONDS = 0.02, 10, 30.0
 _REMEMBERED_REDACTIONS = 4096
+
+
+def load(
+    resource: Attributes,
+) -> tuple[list["ExporterPlugin"], "SamplerPlugin | None", "ProcessorPlugin | None"]:
+    for variable in ("OTEL_CONFIG_FILE", "OTEL_EXPERIMENTAL_CONFIG_FILE"):
+        if settings.text_of(variable):
+            guard.warn_once(
+                variable,
+                f"{variable} is not read. Name the exporter in {otel.TRACES_EXPORTER.variable}, "
+                f"the sampler in {settings.SAMPLER.variable} and the span processor in "
+                f"{settings.SPAN_PROCESSOR.variable}.",
+            )
+    sampler, processors = settings.SAMPLER.get(), settings.SPAN_PROCESSOR.get()
+    return (
+        [ExporterPlugin(name, resource) for name in otel.plugin_exporters()],
+        None if sampler in settings.STANDARD_SAMPLERS else SamplerPlugin(sampler, resource),
+        ProcessorPlugin(processors, resource) if processors else None,
+    )
 
 
 class ExporterPlugin(Plugin, Client):
@@ -36,20 +55,18 @@ class ExporterPlugin(Plugin, Client):
     def __init__(self, name: str, resource: Attributes) -> None:
         if name in otel.OFFICIAL_EXPORTERS and settings.text_of(settings.BUILTIN_ENDPOINT):
             _restore_users_endpoint()
-        self.target, self._converter = f"the exporter {name}", sdk_spans.Converter(resource)
+        self.target = f"the exporter {name}"
         self.stuck_after += otel.TIMEOUT.of(otel.TRACES).get() / 1000
         # Spans wait as bytes, so that the limit on a queue holds. Only this process reads them.
         self.encoder = lambda _: SimpleNamespace(trace=pickle.dumps, batch=pickle.dumps)
-        super().__init__(name, lambda: find(name, "opentelemetry_traces_exporter")())
+        super().__init__(name, resource, lambda: find(name, "opentelemetry_traces_exporter")())
 
     def send(self, payload: bytes) -> SendFailure | None:
         """A failed batch is not tried again: by the SDK's contract, the exporter has done that."""
-        spans = (span for trace in pickle.loads(payload) for span in pickle.loads(trace))
-        batch = list(map(self._converter.ended, spans))
+        spans = [span for trace in pickle.loads(payload) for span in pickle.loads(trace)]
         self.wait_until_loaded(None)
         try:
-            if self.call(lambda exporter: exporter.export(batch), None) is SpanExportResult.FAILURE:
-                raise PluginError("it reported a failure")
+            self.call(lambda exporter: self.sdk.export(exporter, spans), timeout=None)
         except PluginError as error:
             self.failed(error, log=False)  # The sink logs it, with what was lost.
             return SendFailure(str(error))
@@ -73,9 +90,9 @@ class SamplerPlugin(Plugin):
         f"In its place, {FALLBACK_RATIO:.0%} of requests are sampled, and those whose caller is"
     )
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, resource: Attributes) -> None:
         self._slow_calls, self._paused_until = 0, 0.0
-        super().__init__(name, self._create)
+        super().__init__(name, resource, self._create)
         self.wait_until_loaded()
 
     def sample(self, spans: list[Span]) -> list[Span]:
@@ -98,20 +115,11 @@ class SamplerPlugin(Plugin):
         return sampler
 
     def _ask(self, sampler: Any, spans: list[Span]) -> list[Span]:
-        started, root = time.monotonic(), spans[0]
-        context, given = sdk_spans.parent_context(root), sdk_spans.known(root.attributes)
-        result = sampler.should_sample(
-            context, int(root.trace_id, 16), root.name, sdk_spans.kind_of(root), dict(given), []
-        )
+        started, sampled = time.monotonic(), self.sdk.sample(sampler, spans)
         self._slow_calls = self._slow_calls + 1 if time.monotonic() - started > SLOW_SECONDS else 0
         if self._slow_calls >= SLOW_CALLS:
             self._paused_until = time.monotonic() + PAUSE_SECONDS
-        if not result.decision.is_sampled():
-            return []
-        added = {key: value for key, value in (result.attributes or {}).items() if key not in given}
-        state = result.trace_state.to_header() if result.trace_state else root.trace_state
-        root = replace(root, attributes=root.attributes | added)
-        return [replace(span, trace_state=state) for span in (root, *spans[1:])]
+        return sampled
 
 
 class ProcessorPlugin(Plugin):
@@ -120,9 +128,8 @@ class ProcessorPlugin(Plugin):
     kind, fallback = "span processor", "Traces that it has not processed are dropped and counted"
 
     def __init__(self, chosen: tuple[str, ...], resource: Attributes) -> None:
-        self._converter = sdk_spans.Converter(resource)
         self._redacted = functools.lru_cache(_REMEMBERED_REDACTIONS)(self._redact)
-        super().__init__(",".join(chosen), lambda: list(map(_create_processor, chosen)))
+        super().__init__(",".join(chosen), resource, lambda: list(map(_create_processor, chosen)))
         self.wait_until_loaded()
 
     def stop(self, loaded: Any) -> None:
@@ -131,7 +138,7 @@ class ProcessorPlugin(Plugin):
 
     def process(self, spans: list[Span]) -> list[Span] | None:
         try:
-            return self.call(lambda loaded: self._edit(loaded, spans, True), PROCESSOR_TIMEOUT)
+            return self.call(lambda loaded: self.sdk.process(loaded, spans), PROCESSOR_TIMEOUT)
         except PluginError as error:
             self.failed(error)
             return None
@@ -148,23 +155,8 @@ class ProcessorPlugin(Plugin):
         """A processor may go by a span's name. One that exports leaves an unsampled span alone."""
         now = time.time_ns()
         spans = [Span(*new_trace(), names.REQUEST_SPAN, now, now, dict(texts))]
-        [edited] = self.call(lambda loaded: self._edit(loaded, spans, False), PROCESSOR_TIMEOUT)
-        return edited.attributes
-
-    def _edit(self, processors: list[Any], spans: list[Span], sampled: bool) -> list[Span]:
-        """As in a live trace, parents start before their children and end after them."""
-        pairs = [(span, self._converter.editable(span, sampled=sampled)) for span in spans]
-        for span, editable in pairs:
-            for processor in processors:
-                processor.on_start(editable, parent_context=sdk_spans.parent_context(span))
-        for span, editable in reversed(pairs):
-            editable._end_time = span.end_ns
-            for processor in processors:
-                if hasattr(processor, "_on_ending"):  # The SDK's experimental hook for edits.
-                    processor._on_ending(editable)
-            for processor in processors:
-                processor.on_end(editable)
-        return [sdk_spans.with_edits(span, editable) for span, editable in pairs]
+        edit = functools.partial(self.sdk.process, spans=spans, sampled=False)
+        return self.call(edit, PROCESSOR_TIMEOUT)[0].attributes
 
 
 def _create_processor(name: str) -> Any:

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from vllm_tracing import guard
+from vllm_tracing.daemon.export.otlp.model import Attributes
 
 T = TypeVar("T")
 
@@ -68,8 +69,10 @@ class Plugin:
     kind: str
     fallback: str  # What happens in its place, as a sentence without its full stop.
 
-    def __init__(self, name: str, load: Callable[[], Any]) -> None:
-        self.name, self._failures = name, 0
+    def __init__(self, name: str, resource: Attributes, load: Callable[[], Any]) -> None:
+        from vllm_tracing.daemon.export.plugins.sdk_spans import Converter
+
+        self.name, self.sdk, self._failures = name, Converter(resource), 0
         self._last_error: str | None = None
         # The standard executor would not let the process exit while a plug-in hangs.
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
