@@ -212,7 +212,7 @@ def our_work(engine, steps):
     the steps, since tracemalloc also counts the sender's thread whenever that wakes in a hook.
     """
     work = {"lines": 0}
-    peaks = {"planning": [], "planned": [], "updating": []}
+    peaks = {"begin_plan": [], "end_plan": [], "begin_update": []}
 
     def on_line(frame, event, _):
         work["lines"] += event == "line"
@@ -227,7 +227,7 @@ def our_work(engine, steps):
             or "simulator" in frame.f_code.co_filename
         ):
             return None
-        if frame.f_code.co_name in peaks:  # Not `updated`, which sends from a shared buffer.
+        if frame.f_code.co_name in peaks:  # Not `end_update`, which sends from a shared buffer.
             tracemalloc.start()
         return on_line
 

@@ -29,7 +29,7 @@ class Obstacles:
         self._steps_to_watch = _WATCHED_STEPS
         self._queue = queue
 
-    def begin_plan(self, scheduler: Any, throttled: Any) -> None:
+    def watch_plan(self, scheduler: Any, throttled: Any) -> None:
         step = self.step
         if throttled or step.deferral or self.limits.holds_prefills:
             step.deferral = waiting.deferral(scheduler, self.limits, throttled)

@@ -7,8 +7,8 @@ from time import monotonic_ns
 from typing import Any
 
 from vllm_tracing.probe import context
+from vllm_tracing.probe.extractors import config, waiting
 from vllm_tracing.probe.extractors import scheduler as extract
-from vllm_tracing.probe.extractors import waiting
 from vllm_tracing.probe.extractors.fields import UNREADABLE, read
 from vllm_tracing.probe.hooks.core_request import OpenRequest
 from vllm_tracing.probe.hooks.lanes import Lanes
@@ -61,9 +61,13 @@ class OpenRequests(Owned):
         self._followed_from = 0
         self._preempted = self._has_news = self._saw_join_key = False
         self._policy = context.Policy()
+        # Under `external_launcher` every rank runs the same scheduler, and one of them reports.
+        self.is_silent = config.repeats_another_rank(read(scheduler, "Scheduler", "vllm_config"))
         super().__init__(scheduler)
 
-    def queue(self, scheduler: Any, request: Any) -> None:
+    def queue(self, request: Any) -> None:
+        if self.is_silent:
+            return
         request_id, headers, prompt_tokens, max_tokens, priority, is_session, grammar = (
             _read_new_request(request)
         )
@@ -84,7 +88,7 @@ class OpenRequests(Owned):
         if type(join_key) is not str or len(join_key) < JOIN_KEY_LENGTH:
             if sender.paused:
                 return
-            join_key, stand_in = self._without_join_key(scheduler, request, headers)
+            join_key, stand_in = self._without_join_key(request, headers)
         elif len(join_key) > JOIN_KEY_LENGTH:
             tenant = join_key[JOIN_KEY_LENGTH : JOIN_KEY_LENGTH + MAX_ID_LENGTH]
             join_key = join_key[:JOIN_KEY_LENGTH]
@@ -113,19 +117,19 @@ class OpenRequests(Owned):
         self.open[request_id] = self.waiting[request_id] = tracked
         _note(start)
         if grammar is not None:
-            self.obstacles.set(request_id, waiting.own_reason(scheduler, request, ()), now)
+            self.obstacles.set(request_id, waiting.own_reason(self._owner(), request, ()), now)
 
     def _without_join_key(
-        self, scheduler: Any, request: Any, headers: Mapping[str, Any] | None
+        self, request: Any, headers: Mapping[str, Any] | None
     ) -> tuple[str, Handoff | None]:
         if self._saw_join_key or sender.was_just_paused() or extract.is_stub(request):
             return context.untraced_join_key(), None  # Its API side chose not to trace it.
         caller = self._policy.caller_in(headers or {})
         self._policy.origin = sender.origin
         join_key, parent = self._policy.new_join_key(caller), caller.parent if caller else None
-        return join_key, handoff_for(scheduler, request, join_key, parent, monotonic_ns())
+        return join_key, handoff_for(self._owner(), request, join_key, parent, monotonic_ns())
 
-    def preempt(self, request: Any, *, still_counted: bool) -> None:
+    def preempt(self, request: Any, *, still_counted: bool = True) -> None:
         """`still_counted` is false once vLLM has reset the request's count of computed tokens."""
         request_id, _, output_tokens, _ = _read_standing(request)
         tracked = self.running.get(request_id)
@@ -188,8 +192,8 @@ class OpenRequests(Owned):
         for request_id in list(itertools.filterfalse(requests.__contains__, self.kept)):
             _note(Kept(self._engine, self.kept.pop(request_id), monotonic_ns(), 0))
 
-    def end_all(self, scheduler: Any, failure: str | None) -> None:
-        requests, _ = extract.QUEUES.of(scheduler)
+    def end_all(self, failure: str | None) -> None:
+        requests, _ = extract.QUEUES.of(self._owner())
         self.inside = None
         ending = Ending.ERROR if failure else Ending.SHUTDOWN
         for request_id in list(self.open):

@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from vllm_tracing import guard
+from vllm_tracing.probe.hooks.owned import ATTRIBUTE
 
 # What wrapt calls in a function's place, with (wrapped, instance, args, kwargs).
 Wrapper = Callable[[Any, Any, Any, Any], Any]
@@ -33,14 +34,16 @@ class Observing(NamedTuple):
 
     `noted` is what `before` returned, or with no `before` the hook's arguments. The exception
     itself is never handed out, so that nobody keeps it. A function's instance is None.
+    With `state`, they get the instance's state of that class in the instance's place.
     """
 
     before: Callable[..., Any] | None = None
     after: Callable[..., None] | None = None
     on_error: Callable[..., None] | None = None
+    state: Callable[[Any], Any] | None = None
 
     def wrapper(self, site: Site) -> Wrapper:
-        (before, after, on_error), (name, is_method, is_coroutine, places) = self, site
+        (before, after, on_error, state), (name, is_method, is_coroutine, places) = self, site
         # The hooks of every step and request want no argument or one, and are spared `pick`.
         at, parameter = places[0] if len(places) == 1 else (0, "")
 
@@ -52,6 +55,8 @@ class Observing(NamedTuple):
         def around_function(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             instance = args[0] if is_method and args else None
             try:
+                if state:
+                    instance = getattr(instance, ATTRIBUTE, None) or state(instance)
                 if parameter:
                     argument = args[at] if at < len(args) else kwargs.get(parameter)
                     noted = before(instance, argument) if before else (argument,)
