@@ -13,7 +13,7 @@ from vllm_tracing import guard
 from vllm_tracing.transport import address, frames, launch, protocol
 from vllm_tracing.transport.commands import Command
 
-_READS_IN_A_ROW = 32
+_READS_IN_A_ROW = 128
 _MAX_UNREAD = 1 << 20
 _WRITE_SLICE = 0.02
 _READER_PATIENCE = 60.0

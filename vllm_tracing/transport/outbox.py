@@ -28,7 +28,7 @@ class Outbox:
     """Any thread may append to `pending` and call `send`."""
 
     def __init__(self) -> None:
-        self.pending: deque[Record] = deque()
+        self.pending: list[Record] = []
         self.connection: socket.socket | None = None
         self.reset()
 
@@ -79,8 +79,9 @@ class Outbox:
         try:
             pending = self.pending
             while True:
-                if pending:
-                    self._queue([pending.popleft() for _ in range(min(len(pending), _BATCH))])
+                if records := pending[:_BATCH]:
+                    del pending[: len(records)]
+                    self._queue(records)
                 self._write()
                 if not pending:
                     return
@@ -105,7 +106,7 @@ class Outbox:
                     self._backlog_bytes -= len(self._backlog.popleft().data)
 
     def _queue(self, records: list[Record]) -> None:
-        if self.refused or self.is_full:
+        if self.refused or (self._backlog and self.is_full):
             self._shedding = self._shedding or Shedding()
             kept = self._shedding.kept(records, allowance=self._limit)
             self.dropped += len(records) - len(kept)
@@ -124,8 +125,9 @@ class Outbox:
     def _write(self) -> None:
         while self._backlog and self.connection is not None:
             first = self._backlog[0]
+            rest = memoryview(first.data)[first.written :] if first.written else first.data
             try:
-                sent = self.connection.send(memoryview(first.data)[first.written :], _SEND_FLAGS)
+                sent = self.connection.send(rest, _SEND_FLAGS)
             except OSError:
                 return  # Full or broken; the sender's thread deals with both.
             first.written += sent

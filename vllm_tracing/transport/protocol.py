@@ -21,7 +21,7 @@ _KINDS = (*Record.__args__, *Command.__args__, *Values.__subclasses__())
 _SHAPES = repr(sorted((kind.__name__, kind.__struct_fields__) for kind in _KINDS))
 PROTOCOL = f"{_REVISION}.{zlib.crc32(_SHAPES.encode()):08x}"
 MAX_GREETING = 256
-_READ_SIZE = 256 << 10
+_READ_SIZE = 64 << 10  # For a much larger buffer, malloc would map new pages in each read.
 
 
 class Greeting(NamedTuple):

@@ -38,7 +38,7 @@ class Sender:
         self._outbox = Outbox()
         self.note: Callable[[Record], None] = self._outbox.pending.append
         self.send = self._outbox.send
-        self.trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
+        self.trackers: weakref.WeakKeyDictionary[Tracker, None] = weakref.WeakKeyDictionary()
         # Each runs on the sender's thread. A new command needs only an entry here.
         self.handlers: dict[type, Callable[[Any], None]] = {
             commands.SendSnapshot: self._send_snapshot,
@@ -87,7 +87,7 @@ class Sender:
         if tracker is None:
             self._choose_server()
         else:
-            self.trackers.add(tracker)
+            self.trackers[tracker] = None
             if tracker.introduction is not None:
                 self.note(tracker.introduction)
         if self._thread is not None:
@@ -207,9 +207,8 @@ class Sender:
             stop.wait(TICK)
 
     def _each_tracker(self) -> list[Tracker]:
-        while True:
-            with contextlib.suppress(RuntimeError):  # Another thread has added one meanwhile.
-                return list(self.trackers)
+        """Unlike a loop over them, `keyrefs` bears another thread's adding one."""
+        return [tracker for reference in self.trackers.keyrefs() if (tracker := reference())]
 
     def _introductions(self) -> list[Record]:
         """What a new export process must know before any other record."""

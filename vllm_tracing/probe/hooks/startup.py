@@ -152,5 +152,5 @@ def _end(begun: StartupStage | None, error_type: str | None) -> None:
         liveness.note_failure(in_startup=True)
         sender.drain()
     if has_failed or begun.name == _LAST_STAGE:
-        sender.trackers.discard(build)
+        sender.trackers.pop(build, None)
         build.retire()
