@@ -14,7 +14,6 @@ import time
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from types import TracebackType
 from typing import Any, TypeVar
 
 REPEAT_AFTER_SECONDS = 60.0
@@ -168,12 +167,7 @@ class guarded:
     def __enter__(self) -> None:
         return None
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         if not isinstance(error, Exception):
             return False
         failed(self._site, error)

@@ -86,12 +86,8 @@ def _pass_on(environment: MutableMapping[str, str]) -> None:
         if absolute := path.get():
             environment[path.variable] = absolute
     if "VLLM_PLUGINS" in environment:
-        _extend_list(environment, "VLLM_PLUGINS", PLUGIN_NAME)
-
-
-def _extend_list(environment: MutableMapping[str, str], variable: str, *wanted: str) -> None:
-    present = [name for name in environment.get(variable, "").split(",") if name]
-    environment[variable] = ",".join(present + [name for name in wanted if name not in present])
+        allowed = filter(None, [*environment["VLLM_PLUGINS"].split(","), PLUGIN_NAME])
+        environment["VLLM_PLUGINS"] = ",".join(dict.fromkeys(allowed))
 
 
 class Instrumentor:

@@ -16,6 +16,15 @@ _TRACES_ENDPOINT = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
 _NOT_SETTINGS = (settings.INTERNAL_PREFIX, "TRACE_VLLM_SIMULATOR")
 
 
+def adopt_builtin_endpoint(endpoint: str | None) -> None:
+    """Makes `--otlp-traces-endpoint` the default of the export process. Call it before a start."""
+    if endpoint:
+        os.environ[settings.BUILTIN_ENDPOINT] = endpoint
+        # vLLM is about to overwrite the user's value.
+        if os.environ.get(_TRACES_ENDPOINT, endpoint) != endpoint:
+            os.environ[settings.USER_TRACES_ENDPOINT] = os.environ[_TRACES_ENDPOINT]
+
+
 def server_for_settings() -> str:
     """A name that the processes of one family share just when their tracing variables agree.
 

@@ -11,11 +11,12 @@ from vllm_tracing import guard
 from vllm_tracing.probe.extractors import config, refusals
 from vllm_tracing.probe.extractors import frontend as extract
 from vllm_tracing.probe.extractors.fields import optional, read
-from vllm_tracing.probe.hooks import builtin_endpoint, frontend, liveness
+from vllm_tracing.probe.hooks import frontend, liveness
 from vllm_tracing.probe.hooks.calls import Adding, current_add, current_call
 from vllm_tracing.probe.hooks.frontend_state import FrontendState
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import ApiInfo, Stopping
+from vllm_tracing.transport import address
 from vllm_tracing.transport.sender import sender
 
 _SETTINGS = ("TRACE_VLLM_", "DD_TRACE_VLLM_", "OTEL_")
@@ -25,7 +26,7 @@ def starting(engine: Any, vllm_config: Any) -> ApiInfo | bool:
     """Starts the export process, so that it is up before the core. False: trace nothing here."""
     if config.repeats_another_rank(vllm_config):
         return False
-    builtin_endpoint.adopt(config.builtin_endpoint(vllm_config))
+    address.adopt_builtin_endpoint(config.builtin_endpoint(vllm_config))
     sender.start()
     return ApiInfo(config.served_model(vllm_config), config.cores_may_be_remote(vllm_config))
 
@@ -79,7 +80,7 @@ def step_failed(engine: Any, _: Any, error_type: type[BaseException]) -> None:
 
 def supervising(manager: Any, arguments: Any) -> None:
     """This process outlives the API servers that it kills, so it waits for their last spans."""
-    builtin_endpoint.adopt(config.builtin_endpoint_in(arguments))
+    address.adopt_builtin_endpoint(config.builtin_endpoint_in(arguments))
     sender.start()
 
 

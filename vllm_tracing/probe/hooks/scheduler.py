@@ -17,7 +17,7 @@ from typing import Any
 from vllm_tracing.probe.extractors import config, engine_settings, waiting
 from vllm_tracing.probe.extractors import scheduler as extract
 from vllm_tracing.probe.extractors.fields import read
-from vllm_tracing.probe.hooks import builtin_endpoint, stalls
+from vllm_tracing.probe.hooks import stalls
 from vllm_tracing.probe.hooks.open_requests import OpenRequests
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE
 from vllm_tracing.probe.hooks.patching import patcher
@@ -35,6 +35,7 @@ from vllm_tracing.schema.records import (
     Prefix,
     StepDone,
 )
+from vllm_tracing.transport import address
 from vllm_tracing.transport.sender import sender
 
 _note = sender.note
@@ -68,7 +69,7 @@ class SchedulerState(OpenRequests):
         self.introduction = EngineInfo(self._engine, rank, model, in_force)
         self._note_gone = weakref.finalize(self, _note, EngineGone(self._engine))
         self._note_gone.atexit = False
-        builtin_endpoint.adopt(config.builtin_endpoint(vllm_config))
+        address.adopt_builtin_endpoint(config.builtin_endpoint(vllm_config))
         sender.start(self)
         stalls.watch_collections()
 

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import config, engine_settings, startup_marks
-from vllm_tracing.probe.hooks import builtin_endpoint, liveness
+from vllm_tracing.probe.hooks import liveness
 from vllm_tracing.probe.hooks.wrappers import Observing
 from vllm_tracing.schema.records import NO_ORIGIN, Building, StartupStage
-from vllm_tracing.transport import procfs
+from vllm_tracing.transport import address, procfs
 from vllm_tracing.transport.sender import sender
 from vllm_tracing.transport.trackers import Tracker
 
@@ -64,7 +64,7 @@ def configured(arguments: Any, start: int | None, made: Any, error_type: str | N
 
 def configuring_failed(arguments: Any, start: int | None, kind: type[BaseException]) -> None:
     configured(arguments, start, None, kind.__name__)
-    builtin_endpoint.adopt(config.builtin_endpoint_in(arguments))
+    address.adopt_builtin_endpoint(config.builtin_endpoint_in(arguments))
     sender.start()
     liveness.note_failure(in_startup=True)
 
@@ -84,7 +84,7 @@ def building(executor: Any, vllm_config: Any) -> StartupStage | None:
     _build = None
     if config.repeats_another_rank(vllm_config):
         return None
-    builtin_endpoint.adopt(config.builtin_endpoint(vllm_config))
+    address.adopt_builtin_endpoint(config.builtin_endpoint(vllm_config))
     _build = _Build()
     sender.start(_build)
     rank, model = config.data_parallel_rank(vllm_config), config.served_model(vllm_config)

@@ -1,5 +1,5 @@
 """Every place where we attach. A new vLLM release should change only this and the extractors."""
 
-from vllm_tracing.probe.hooks.table import api, core, engine, worker
+from vllm_tracing.probe.hooks.table import api, core
 
-HOOKS = (*api.HOOKS, *core.HOOKS, *engine.HOOKS, *worker.HOOKS)
+HOOKS = (*api.HOOKS, *core.SCHEDULING, *core.START_AND_END, *core.STALLS)
