@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from vllm_tracing.schema import records as r
+from vllm_tracing.schema.records import ApiEnd, CallEnd
 
 T = TypeVar("T")
 
@@ -67,10 +68,10 @@ def count_ends(records: Sequence[r.Record]) -> int:
     """One record ends each `llm_request`. Both sides count these, to agree on a loss."""
     count = 0
     for record in records:
-        if type(record) is r.ApiEnd:
+        if type(record) is ApiEnd:
             start = record.start
             count += start.arrival is not None and not start.choice
-        elif type(record) is r.CallEnd:
+        elif type(record) is CallEnd:
             count += 1
     return count
 

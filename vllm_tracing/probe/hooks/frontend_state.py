@@ -188,14 +188,15 @@ class FrontendState(Owned):
             parameters = shape.of_engine_request(request, request_id)
         if len(engine_request_id := request_id) > MAX_ID_LENGTH:
             engine_request_id = request_ids.shortened(request_id)
+        # With more keywords Python would build a dictionary of them, at five times the cost.
         start = Handoff(
-            join_key=join_key,
-            parent=parent,
-            arrival=arrival,
-            time=now,
-            model=self.model,
-            request_id=name and name[:MAX_ID_LENGTH],
-            engine_request_id=engine_request_id,
+            join_key,
+            parent,
+            arrival,
+            now,
+            self.model,
+            name and name[:MAX_ID_LENGTH],
+            engine_request_id,
             choice=0 if family is None else choice,
             choices=1 if family is None else extract.choices(family),
             prompt_tokens=prompt_tokens,

@@ -92,11 +92,7 @@ class OpenRequests(Owned):
         elif len(join_key) > JOIN_KEY_LENGTH:
             tenant = join_key[JOIN_KEY_LENGTH : JOIN_KEY_LENGTH + MAX_ID_LENGTH]
             join_key = join_key[:JOIN_KEY_LENGTH]
-        name = (
-            None
-            if join_key[ORIGIN] == sender.origin and not stand_in
-            else request_id[:MAX_ID_LENGTH]
-        )
+        is_named_here = join_key[ORIGIN] == sender.origin and not stand_in
         lora = waiting.lora_of(request) if self.obstacles.limits.loras else None
         now, serial = monotonic_ns(), next(_numbers)
         start = Queued(
@@ -107,7 +103,7 @@ class OpenRequests(Owned):
             time=now,
             prompt_tokens=prompt_tokens,
             max_tokens=max_tokens,
-            engine_request_id=name,
+            engine_request_id=None if is_named_here else request_id[:MAX_ID_LENGTH],
             priority=priority,
             tenant=tenant,
             has_lora=lora is not None,

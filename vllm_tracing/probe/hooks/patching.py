@@ -187,6 +187,8 @@ class Patcher:
         if (owner, hook.method) in self._attached:
             return
         wrapper, own = hook.action.wrapper(hook.site_in(owner)), vars(owner).get(hook.method)
+        # CPython tunes code to what it calls, and code that all hooks shared could suit none.
+        wrapper.__code__ = wrapper.__code__.replace()
         proxy = functools.partial(_Method, owner=owner) if hook.owner else _Function
         ours = wrapt.wrap_object(owner, hook.method, proxy, (wrapper, self._switch))
         self._attached[owner, hook.method] = ours, own

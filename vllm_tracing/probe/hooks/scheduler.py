@@ -111,7 +111,8 @@ class SchedulerState(OpenRequests):
             self.obstacles.admission.end()
 
     def _note_plan(self, scheduler: Any, output: Any) -> None:
-        self.obstacles.admission.end()
+        obstacles, queued = self.obstacles, self.waiting
+        obstacles.admission.end()
         step, now = self.inside or self._now()
         batch, tokens, encoder_inputs = _read_batch(output)
         requests, running = _read_queues(scheduler)
@@ -122,13 +123,12 @@ class SchedulerState(OpenRequests):
         if count is None or count != self._running_before or self._preempted:
             self._follow_queues(requests, batch, count)
         reason = "paused" if self._paused else None
-        if self.waiting:
-            shared = self.obstacles.shared(
-                scheduler, running=count, batch=len(batch), tokens=tokens
-            )
+        size = len(batch)
+        if queued:
+            shared = obstacles.shared(scheduler, running=count, batch=size, tokens=tokens)
             # vLLM admits nobody in a step in which it preempts.
             reason = "kv_cache" if self._preempted else reason or shared
-            self.obstacles.review(scheduler, requests, reason, now)
+            obstacles.review(scheduler, requests, reason, now)
         lane = 0
         chunks: Sequence[Chunk] = ()
         left: Sequence[int] = ()
@@ -142,33 +142,33 @@ class SchedulerState(OpenRequests):
             lanes = self._lanes
             if len(lanes.members) > 1:
                 lane = lanes.lane_of(batch, self.running)
-            if not len(self.running) == len(batch) == len(lanes.members[lane]) + len(prefills):
+            if not len(self.running) == size == len(lanes.members[lane]) + len(prefills):
                 left, joined = lanes.follow(lane, batch, prefills, self.running)
             if prefills:
                 chunks = self._chunks(requests, batch, prefills, lane)
-        elif self._last_idle_plan == (reason, count, len(self.waiting)):
+        elif self._last_idle_plan == (reason, count, len(queued)):
             return  # The scheduler spins while a grammar compiles or remote KV loads.
-        self._last_idle_plan = None if batch else (reason, count, len(self.waiting))
+        self._last_idle_plan = None if batch else (reason, count, len(queued))
         usage = None
         if self._traces_steps or chunks or not batch or step % _KV_USAGE_EVERY == 0:
             usage = extract.kv_usage(scheduler)
         leaves_prefills_out = self.prefilling and batch and not chunks
         plan = Plan(
-            engine=self._engine,
-            step=step,
-            time=now,
-            tokens=tokens,
-            batch=len(batch),
-            running=count,
-            waiting=len(self.waiting),
-            kv_usage=usage,
-            wait_reason=reason,
-            chunks=chunks,
-            left=left,
-            joined=joined,
-            lane=lane,
+            self._engine,
+            step,
+            now,
+            tokens,
+            size,
+            count,
+            len(queued),
+            usage,
+            reason,
+            chunks,
+            left,
+            joined,
+            lane,
             encodes=bool(encoder_inputs),
-            deferral=self.obstacles.step.deferral if leaves_prefills_out else None,
+            deferral=obstacles.step.deferral if leaves_prefills_out else None,
         )
         _note(plan)
         # If this step kills the process, whoever has just joined is the first suspect.
@@ -225,8 +225,9 @@ class SchedulerState(OpenRequests):
             if computed is not None and known is not None:
                 # vLLM has already counted this step's tokens, drafts included.
                 first = computed - index(batch[request_id])
-                chunks.append((tracked.serial, first, min(computed, known) - first, known))
-                if computed < known:
+                end = computed if computed < known else known
+                chunks.append((tracked.serial, first, end - first, known))
+                if end < known:
                     tracked.computed = computed
                     continue
             del self.prefilling[request_id]

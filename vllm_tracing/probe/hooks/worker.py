@@ -27,7 +27,7 @@ class _Worker(Tracker):
     open = ()
 
     def __init__(self) -> None:
-        self.marks = 0
+        self.introduction, self.marks = None, 0
         self.times = deque([0], maxlen=_MARKS_REPORTED)
         self.compiling: tuple[int, str] | None = None
 
@@ -51,14 +51,16 @@ def starting(wrapper: Any) -> None:
 
 
 def passed_mark(_: Any, __: Any = None, ___: Any = None) -> None:
-    worker, now = _worker, monotonic_ns()
-    worker.marks += 1
-    worker.times.append(now)
+    worker = _worker
     if worker.compiling is not None:
         (start, kernel), worker.compiling = worker.compiling, None
         stalls.note("compile", start, kernel, waits=True)
-    if now - worker.times[-2] > _LONG_GAP and worker.introduction and not sender.paused:
-        sender.send_now(WorkerMarks(worker.marks, list(worker.times)))
+    if worker.introduction is not None:
+        now, times = monotonic_ns(), worker.times
+        worker.marks += 1
+        times.append(now)
+        if now - times[-2] > _LONG_GAP and not sender.paused:
+            sender.send_now(WorkerMarks(worker.marks, list(times)))
 
 
 def marks_passed() -> int:

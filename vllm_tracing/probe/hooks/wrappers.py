@@ -8,7 +8,6 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from vllm_tracing import guard
-from vllm_tracing.probe.hooks.owned import ATTRIBUTE
 
 # What wrapt calls in a function's place, with (wrapped, instance, args, kwargs).
 Wrapper = Callable[[Any, Any, Any, Any], Any]
@@ -53,10 +52,13 @@ class Observing(NamedTuple):
                     on_error(instance, noted, type(error))
 
         def around_function(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            instance = args[0] if is_method and args else None
+            instance: Any = args[0] if is_method and args else None
             try:
                 if state:
-                    instance = getattr(instance, ATTRIBUTE, None) or state(instance)
+                    try:
+                        instance = instance._vllm_tracing
+                    except AttributeError:
+                        instance = state(instance)
                 if parameter:
                     argument = args[at] if at < len(args) else kwargs.get(parameter)
                     noted = before(instance, argument) if before else (argument,)
