@@ -16,12 +16,12 @@ _STRING, _BOOL, _INT, _DOUBLE, _ARRAY = b"\x0a", b"\x10", b"\x18", b"\x21", b"\x
 _TRACE_STATE, _PARENT, _NAME = b"\x1a", b"\x22", b"\x2a"
 _ATTRIBUTE, _EVENT, _LINK = b"\x4a", b"\x5a", b"\x6a"
 _DROPPED_ATTRIBUTES, _DROPPED_EVENTS, _DROPPED_LINKS = b"\x50", b"\x60", b"\x70"
-_EVENT_ATTRIBUTE, _EVENT_DROPPED_ATTRIBUTES = b"\x1a", b"\x20"
+_EVENT_TIME, _EVENT_ATTRIBUTE, _EVENT_DROPPED_ATTRIBUTES = b"\x09", b"\x1a", b"\x20"
 _STATUS_ERROR = b"\x7a\x02\x18\x02"
 
 _double = struct.Struct("<d").pack
-_event_time = partial(struct.Struct("<BQ").pack, 0x09)
-_tagged_numbers = struct.Struct("<BBBQBQ2sI").pack
+_fixed64 = struct.Struct("<Q").pack
+_tagged_numbers = struct.Struct("<BBBQBQHI").pack
 # Most lengths and counts are this small.
 _SHORT = [bytes((n,) if n < 128 else (n & 127 | 128, n >> 7)) for n in range(4096)]
 _CONTINUED = [bytes([n | 128]) for n in range(128)]
@@ -55,23 +55,16 @@ def _any_value(value: Any) -> bytes:
     return _field(_ARRAY, b"".join([_field(_FIELD_1, _any_value(item)) for item in value]))
 
 
-def _attributes_under(tag: bytes) -> Encode:
-    def for_any(key: str) -> Encode:
-        # All that precedes a value depends only on its length.
-        name = _text(_FIELD_1, key)
-        heads = Cache(lambda size: _field(tag, name + _field(_FIELD_2, bytes(size)))[:-size])
+def _for_any(tag: bytes, key: str) -> Encode:
+    # All that precedes a value depends only on its length.
+    name = _text(_FIELD_1, key)
+    heads = Cache(lambda size: _field(tag, name + _field(_FIELD_2, bytes(size)))[:-size])
+    return lambda value: heads[len(body := _any_value(value))] + body
 
-        def encode(value: Any) -> bytes:
-            body = _any_value(value)
-            return heads[len(body)] + body
 
-        return encode
-
-    def for_floats(key: str) -> Encode:
-        head = for_any(key)(0.0)[:-8]
-        return partial(struct.Struct(f"<{len(head)}sd").pack, head)
-
-    return attribute_encoder(for_any, for_floats)
+def _for_floats(tag: bytes, key: str) -> Encode:
+    head = _for_any(tag, key)(0.0)[:-8]
+    return partial(struct.Struct(f"<{len(head)}sd").pack, head)
 
 
 def _ids(of: Span | Link) -> bytes:
@@ -82,14 +75,18 @@ def _ids(of: Span | Link) -> bytes:
     return bytes.fromhex(f"0a10{trace_id}1208{span_id}")
 
 
-_span_attributes, _event_attributes = map(_attributes_under, (_ATTRIBUTE, _EVENT_ATTRIBUTE))
-_span_names, _event_names = Cache(partial(_text, _NAME)), Cache(partial(_text, _FIELD_2))
+_resource_attributes, _span_attributes, _event_attributes = (
+    attribute_encoder(partial(_for_any, tag), partial(_for_floats, tag))
+    for tag in (_FIELD_1, _ATTRIBUTE, _EVENT_ATTRIBUTE)
+)
+_span_names = Cache(partial(_text, _NAME))
+_event_heads = Cache(lambda name: _text(_FIELD_2, name) + _EVENT_TIME)
 _SCOPE = _field(_FIELD_1, _text(_FIELD_1, SCOPE_NAME) + _text(_FIELD_2, __version__))
 
 
 class ProtobufEncoder:
     def __init__(self, resource: Attributes) -> None:
-        self._resource = _field(_FIELD_1, _attributes_under(_FIELD_1)(resource))
+        self._resource = _field(_FIELD_1, _resource_attributes(resource))
 
     def trace(self, spans: list[Span]) -> bytes:
         return b"".join([self._span(span) for span in spans])
@@ -102,21 +99,17 @@ class ProtobufEncoder:
         return b"".join([_FIELD_1, _varint(len(head) + size), head, _SCOPE, *traces])
 
     def _span(self, span: Span) -> bytes:
-        parts = [
-            _ids(span),
-            _span_names[span.name],
-            _tagged_numbers(
-                0x30, span.kind, 0x39, span.start_ns, 0x41, span.end_ns, b"\x85\x01", span.flags()
-            ),
-        ]
+        # The kind, the start, the end and the flags, each after its tag.
+        numbers = 0x30, span.kind, 0x39, span.start_ns, 0x41, span.end_ns, 0x0185, span.flags()
+        parts = [_ids(span), _span_names[span.name], _tagged_numbers(*numbers)]
         if span.parent_id:
-            parts.append(_field(_PARENT, bytes.fromhex(span.parent_id)))
+            parts += _PARENT, _SHORT[len(span.parent_id) // 2], bytes.fromhex(span.parent_id)
         if span.trace_state:
             parts.append(_text(_TRACE_STATE, span.trace_state))
         if span.attributes:
             parts.append(_span_attributes(span.attributes))
         for event in span.events:
-            body = _event_time(event.time_ns) + _event_names[event.name]
+            body = _event_heads[event.name] + _fixed64(event.time_ns)
             if event.attributes:
                 body += _event_attributes(event.attributes)
             if event.dropped_attributes:

@@ -5,9 +5,7 @@ from request to request, so these encoders keep the finished bytes and join them
 """
 
 import numbers
-import operator
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, Protocol
 
 from vllm_tracing.daemon.export.otlp.model import Attributes, Span
@@ -16,7 +14,7 @@ Encode = Callable[[Any], bytes]
 
 CACHE_ENTRIES = 512  # For each attribute.
 _LONGEST_CACHED = 256
-_call = getattr(operator, "call", lambda function, value: function(value))  # New in Python 3.11.
+_MOST_KEYS = 1024
 
 
 class Encoder(Protocol):
@@ -78,28 +76,28 @@ def attribute_encoder(
     A format gives two functions of a key: one makes the encoder of any value under that key, and
     one a faster encoder of floats, which hardly ever recur.
     """
+    known: dict[str, dict[type, Encode]] = {}  # By key and then by type, as True == 1.
 
-    @lru_cache(1024)
-    def for_pair(key: str, kind: type) -> Encode:
-        """Each type has its own cache, as True == 1."""
-        if kind is float:
-            return for_floats(key)
-        encode = for_any(key)
-        if kind is list:  # Most hold one word, such as a finish reason.
-            words = Cache(lambda word: encode([word]))
-            return lambda v: words[v[0]] if len(v) == 1 and type(v[0]) is str else encode(v)
-        if kind in (str, int, bool):
-            return Cache(encode).__getitem__
-        return lambda value: b"" if value is None else encode(value)
+    def learn(key: str, kind: type) -> Encode:
+        if len(known) > _MOST_KEYS:
+            known.clear()
+        if kind not in (by_type := known.setdefault(key, {})):
+            by_type[kind] = for_floats(key) if kind is float else _cached(for_any(key), kind)
+        return by_type[kind]
 
-    @lru_cache(512)
-    def for_shape(keys: tuple[str, ...], kinds: tuple[type, ...]) -> list[Encode]:
-        return list(map(for_pair, keys, kinds))
+    def encode(attributes: Attributes) -> bytes:
+        try:
+            return b"".join([known[key][type(value)](value) for key, value in attributes.items()])
+        except KeyError:
+            return b"".join([learn(key, type(value))(value) for key, value in attributes.items()])
 
-    def encode_all(attributes: Attributes) -> bytes:
-        # Spans have few shapes, so this runs no Python code for a float or a value seen before.
-        values = attributes.values()
-        encoders = for_shape(tuple(attributes), tuple(map(type, values)))
-        return b"".join(map(_call, encoders, values))
+    return encode
 
-    return encode_all
+
+def _cached(encode: Encode, kind: type) -> Encode:
+    if kind in (str, int, bool):
+        return Cache(encode).__getitem__
+    if kind is list:  # Most hold one word, such as a finish reason.
+        words = Cache(lambda word: encode([word]))
+        return lambda v: words[v[0]] if len(v) == 1 and type(v[0]) is str else encode(v)
+    return lambda value: b"" if value is None else encode(value)

@@ -116,12 +116,12 @@ class Exporter:
         One that is dead, stuck or failing is left out, and sheds what does not fit. Plug-in
         exporters count only when none of ours works, and then the fastest sets the pace.
         """
-        if not any(sink.half_full for sink in self._sinks):
+        if not any(map(Sink.is_half_full, self._sinks)):
             return True
         working = [sink for sink in self._sinks if sink.is_working()]
         if own := [sink for sink in working if not sink.client.is_plugin]:
-            return not any(sink.half_full for sink in own)
-        return not working or not all(sink.half_full for sink in working)
+            return not any(map(Sink.is_half_full, own))
+        return not working or not all(map(Sink.is_half_full, working))
 
     def is_worth_waiting_for(self) -> bool:
         """Whether any destination takes traces, or may yet take those of a failure."""

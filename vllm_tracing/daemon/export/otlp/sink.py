@@ -58,8 +58,7 @@ class Sink:
         metrics.add(names.SPANS_DROPPED, (self.name, "queue_full"), 0)
         threading.Thread(target=self._run, name=f"vllm-tracing-{self.name}", daemon=True).start()
 
-    @property
-    def half_full(self) -> bool:
+    def is_half_full(self) -> bool:
         """Read without the lock, as it is asked before every trace."""
         return self._backlog.half_full
 
