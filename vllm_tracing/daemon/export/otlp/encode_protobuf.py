@@ -89,7 +89,7 @@ class ProtobufEncoder:
         self._resource = _field(_FIELD_1, _resource_attributes(resource))
 
     def trace(self, spans: list[Span]) -> bytes:
-        return b"".join([self._span(span) for span in spans])
+        return b"".join(map(self._span, spans))
 
     def batch(self, traces: list[bytes]) -> bytes:
         """An `ExportTraceServiceRequest`."""

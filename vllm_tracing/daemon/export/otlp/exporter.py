@@ -76,7 +76,7 @@ class Exporter:
             with guard.guarded("span encoding"):
                 self._headings[repeat_as] = self._line(result)
         for sink in sinks:
-            allowed = result if sink.name == FILE else [span.for_back_ends() for span in result]
+            allowed = result if sink.name == FILE else list(map(Span.for_back_ends, result))
             sink.put(self._limit(allowed), important)
 
     def encode_line(self, spans: list[Span]) -> bytes:

@@ -3,7 +3,7 @@
 import threading
 import time
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
@@ -28,7 +28,7 @@ class Series:
     """A counter or gauge uses `total` only."""
 
     buckets: list[int]
-    total: float = 0
+    total: float = 0.0
     lowest: float = inf
     highest: float = -inf
     # The newest in each bucket.
@@ -36,12 +36,14 @@ class Series:
     is_new: bool = True  # To the back end.
 
 
-Tables = defaultdict[Metric, dict[Labels, Series]]
+Tables = dict[Metric, dict[Labels, Series]]
 
 
-def _begin(tables: Tables, metric: Metric, labels: Labels) -> Series:
-    table, empty = tables[metric], Series([0] * (len(metric.bounds) + 1))
-    return table.setdefault(labels if len(table) < MAX_SERIES else OVERFLOW, empty)
+def _series(tables: Tables, metric: Metric, labels: Labels) -> Series:
+    table, empty = tables.setdefault(metric, {}), Series([0] * (len(metric.bounds) + 1))
+    return table.setdefault(
+        labels if labels in table or len(table) < MAX_SERIES else OVERFLOW, empty
+    )
 
 
 class Instruments:
@@ -49,7 +51,7 @@ class Instruments:
 
     def __init__(self, *, enabled: bool) -> None:
         self.enabled, self._exemplars = enabled, otel.EXEMPLAR_FILTER.get() != "always_off"
-        self._lock, self._tables = threading.Lock(), Tables(dict)
+        self._lock, self._tables = threading.Lock(), Tables()
         # Series with one of these labels and values end after their next export.
         self.retired: deque[tuple[str, str]] = deque(maxlen=MAX_SERIES)
 
@@ -62,9 +64,12 @@ class Instruments:
             tables = self._tables
             for metric, labels, value in measurements if self.enabled else ():
                 # None is unknown. One NaN or negative value would spoil the series for good.
-                if value is None or not 0 <= value < inf:
+                if value is None or not 0.0 <= value < inf:
                     continue
-                series = tables[metric].get(labels) or _begin(tables, metric, labels)
+                try:
+                    series = tables[metric][labels]
+                except KeyError:
+                    series = _series(tables, metric, labels)
                 series.total += value
                 if metric.bounds:
                     series.buckets[bucket := bisect_left(metric.bounds, value)] += 1
@@ -78,12 +83,11 @@ class Instruments:
     def set(self, metric: Metric, labels: Labels, value: float) -> None:
         with self._lock:
             if self.enabled and 0 <= value < inf:
-                tables = self._tables
-                (tables[metric].get(labels) or _begin(tables, metric, labels)).total = value
+                _series(self._tables, metric, labels).total = value
 
     def take(self) -> Tables:
         with self._lock:
-            tables, self._tables = self._tables, Tables(dict)
+            tables, self._tables = self._tables, Tables()
         return tables
 
 
@@ -91,7 +95,7 @@ class Totals:
     """What the next export is to hold: all since the start, or for deltas since the last one."""
 
     def __init__(self) -> None:
-        self.tables = Tables(dict)
+        self.tables = Tables()
         self.is_delta = otel.TEMPORALITY.get() != "cumulative"
         self.start_ns = self.end_ns = time.time_ns()
         # When a series that is new was last known to be zero.
@@ -103,12 +107,12 @@ class Totals:
             self._retired.add(instruments.retired.popleft())
         for metric, taken in instruments.take().items():
             for labels, new in taken.items():
-                old = self.tables[metric].get(labels) or _begin(self.tables, metric, labels)
+                old = _series(self.tables, metric, labels)
                 old.total = new.total if metric.is_gauge else old.total + new.total
                 old.buckets = list(map(sum, zip(old.buckets, new.buckets, strict=True)))
                 old.lowest, old.highest = min(old.lowest, new.lowest), max(old.highest, new.highest)
                 old.exemplars |= new.exemplars
-            if OVERFLOW in self.tables.get(metric, ()):
+            if OVERFLOW in self.tables[metric]:
                 message = f"{metric.name} has {MAX_SERIES} series; further ones share one."
                 guard.warn_once(metric.name, message)
         self.end_ns = max(time.time_ns(), self.delivered_ns + 2 * _MILLISECOND)
