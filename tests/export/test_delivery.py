@@ -146,6 +146,18 @@ def test_a_full_queue_sheds_whole_traces_unimportant_ones_first(start, receiver,
     assert "150 spans dropped in all" in logged[-1]
 
 
+def test_important_traces_stay_in_order_through_retries_until_only_they_are_left(start, receiver):
+    receiver.fail(503)
+    exporter = start(OTEL_BSP_MAX_QUEUE_SIZE=4, OTEL_BSP_MAX_EXPORT_BATCH_SIZE=1, **NO_TIMER)
+    for number in range(20):
+        exporter.export(trace(number, spans=1), important=number % 3 == 0)
+        assert not exporter.flush(10)
+    receiver.heal()
+    assert exporter.flush(10, retry=True)
+    assert numbers(receiver.spans) == [9, 12, 15, 18]
+    assert sink(exporter)["dropped_by"] == {"queue_full": 16}
+
+
 def test_an_attempt_times_out_and_is_retried(start, receiver, protocol):
     receiver.hang()
     exporter = start(protocol, OTEL_EXPORTER_OTLP_TIMEOUT=300)

@@ -56,6 +56,21 @@ def test_each_kind_arrives_at_shutdown(start, receiver, protocol):
     assert [(p.kind, p.value) for p in points(receiver, names.OPEN_JOURNEYS)] == [("gauge", 2)]
 
 
+@pytest.mark.parametrize("protocol", ["grpc", "http/json"])
+def test_a_detectors_values_keep_their_types(start, receiver, protocol, monkeypatch):
+    found = {
+        "int": 2**62,
+        "float": 0.5,
+        "huge": math.inf,
+        "bool": True,
+        "list": ["é"],
+        "count": "1",
+    }
+    monkeypatch.setattr("vllm_tracing.daemon.export.otlp.resource.detect", lambda: found)
+    start(protocol).shutdown(20)
+    assert repr(receiver.metrics[0].resource) == repr(found)
+
+
 def test_a_cumulative_series_begins_with_one_zero(start, receiver):
     exporter = start(**OFTEN)
     for total in (1, 2):

@@ -78,7 +78,7 @@ def read_pairs(variable: str, names: str, values: str) -> dict[str, str]:
     if malformed:
         guard.warn_once(
             variable,
-            f"{variable}: entry {', '.join(malformed)} is ignored: expected name=value, with "
-            "commas between entries. A header must be ASCII. It is not shown here.",
+            f"{variable}: entry {', '.join(malformed)} is ignored: expected name=value (in ASCII "
+            "for a header), with commas between entries. It is not shown here.",
         )
     return pairs
