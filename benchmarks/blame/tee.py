@@ -121,6 +121,7 @@ def replay(records: Path, spans: Path, directory: Path) -> None:
     time.time_ns = lambda: now - start["monotonic"] + start["wall"]
     time.sleep = lambda seconds: real_sleep(0)
     from vllm_tracing.daemon import cpu_watch
+    from vllm_tracing.daemon.intake import Intake
     from vllm_tracing.daemon.process import main
     from vllm_tracing.transport import address, protocol
     from vllm_tracing.transport.listener import Listener
@@ -140,6 +141,7 @@ def replay(records: Path, spans: Path, directory: Path) -> None:
                 watch.saved.add(entry.start, entry.end, entry.seconds)
 
     cpu_watch.CpuWatch.__init__ = watch_saved
+    cpu_watch.CpuWatch.tick = Intake.nap = lambda *_: None
     cpu_watch.CpuWatch.time_without_cpu = lambda watch, a, b, _: watch.saved.between(a, b)[0]
     saved, read = (entry for entry in entries if isinstance(entry, Received)), Listener.read
     due = next(saved, None)

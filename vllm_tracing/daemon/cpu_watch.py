@@ -8,7 +8,6 @@ seems to wait all the time, so its wait counts only as far as no worker was runn
 """
 
 import contextlib
-import threading
 import time
 from collections import defaultdict
 from functools import partial
@@ -16,12 +15,12 @@ from functools import partial
 from vllm_tracing.daemon.causes.series import RunningTotals
 from vllm_tracing.transport import procfs
 
-_INTERVAL = 0.1
+_INTERVAL = 80_000_000  # Nanoseconds: once in each round of the loop, unless that is in a hurry.
 _FIND_WORKERS_EVERY = 50  # Samples.
 
 
 class CpuWatch:
-    """Follows one core process and its workers, for as long as the core lives."""
+    """Follows one core process and its workers."""
 
     def __init__(self, pid: int) -> None:
         self._pid, self._pids = pid, [pid]
@@ -32,26 +31,21 @@ class CpuWatch:
         self._stopped: set[int] = set()
         self._sampled_at = time.monotonic_ns()
         self._samples = 0
-        self._lock = threading.Lock()
-        threading.Thread(target=self._run, name="vllm-tracing-cpu", daemon=True).start()
+        self._sample()
 
     def time_without_cpu(self, start: int, end: int, worker: int | None = None) -> float:
         """Seconds between these monotonic times: of one worker's pid, or of whichever lost most."""
-        with self._lock:
-            if self._sampled_at < end:
-                self._sample()
-            return self._lost[worker].between(start, end)[0]
+        if self._sampled_at < end:
+            self._sample()
+        return self._lost[worker].between(start, end)[0]
 
-    def _run(self) -> None:
-        while self._pids:
-            with self._lock:
-                self._sample()
-            time.sleep(_INTERVAL)
+    def tick(self, now: int) -> None:
+        if now - self._sampled_at >= _INTERVAL:
+            self._sample()
 
     def _sample(self) -> None:
         if self._samples % _FIND_WORKERS_EVERY == 0:
-            has_gone = procfs.state_of(self._pid) is None
-            self._pids = [] if has_gone else [self._pid, *procfs.workers_of(self._pid)]
+            self._pids = [self._pid, *procfs.workers_of(self._pid)]
         self._samples += 1
         counts, stopped = {}, set()
         for pid in self._pids:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import select
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -132,6 +133,13 @@ class Intake:
                 "that."
             )
 
+    def nap(self, seconds: float) -> None:
+        """Records do not end it, which spares the engine our wake-up. A process's end does."""
+        poller = select.poll()
+        for peer in self.listener.peers:
+            poller.register(peer.connection, select.POLLRDHUP)
+        poller.poll(seconds * 1000)
+
     def receive(self, timeout: float) -> None:
         # A step may be judged as soon as its end is read, so the workers' evidence goes first.
         workers = {peer for peer, sender in self.senders.items() if sender.latest(WorkerInfo)}
@@ -142,6 +150,9 @@ class Intake:
                 self.last_arrival = now
             with guard.guarded("the arrival of records"):
                 self._arrived(peer, data, now)
+        for sender in self.senders.values():
+            if sender.cpu_watch is not None:
+                sender.cpu_watch.tick(now)
         was_refusing = self.refusing
         self.refusing = self.spool.fill >= (_ACCEPTS_AGAIN_AT if was_refusing else 1)
         self.times_full += self.refusing and not was_refusing

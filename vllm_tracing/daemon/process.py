@@ -39,9 +39,8 @@ from vllm_tracing.schema import settings
 from vllm_tracing.transport.commands import Goodbye
 from vllm_tracing.transport.listener import Listener
 
-# Sleeping between reads, rather than blocking on the socket, spares the engine our wake-up. Each
-# wake-up of our own finds the CPU's caches cold, so they are few.
-_NAP, _IDLE_WAIT, _WAIT_FOR_ROOM, _WHILE_DUMPING = 0.05, 0.25, 0.02, 0.001
+# Each wake-up finds the CPU's caches cold, so they are few, unless something waits for us.
+_NAP, _SHORT_NAP, _NAP_IN_A_DUMP, _IDLE_WAIT = 0.1, 0.02, 0.001, 0.25
 _ATTEND_EVERY = SECOND // 50
 _NOT_FOR_THE_JOIN = {r.Flush, r.LiveSettings, *r.EngineRecord.__args__}
 _FOR_THE_PARTS = {r.EngineInfo, r.Health, *_NOT_FOR_THE_JOIN}
@@ -133,7 +132,7 @@ class ExportProcess:
         self._parts.is_ending = True
         self._attend()
         while self._parts.tasks:
-            self._attend(wait=_WHILE_DUMPING)
+            self._attend(wait=_NAP_IN_A_DUMP)
         # The last deliveries block, and the senders wait for them only while they hear from us.
         delivery = threading.Thread(target=self._deliver_the_rest, daemon=True)
         delivery.start()
@@ -150,10 +149,13 @@ class ExportProcess:
             self._exporter.shutdown(LAST_DELIVERY, longest=LONGEST_LAST_DELIVERY)
 
     def _rest(self) -> None:
+        intake = self._intake
         if self._dumps.is_busy:
-            time.sleep(_WHILE_DUMPING)
-        elif monotonic_ns() - self._intake.last_arrival < SECOND:
-            time.sleep(_NAP)
+            intake.nap(_NAP_IN_A_DUMP)
+        elif self._parts.tasks:
+            intake.nap(_SHORT_NAP)
+        elif self._table.open or monotonic_ns() - intake.last_arrival < SECOND:
+            intake.nap(_NAP)
         else:
             self._attend(wait=_IDLE_WAIT)
             return
@@ -196,7 +198,7 @@ class ExportProcess:
         if len(self._publisher.batch) > 1:
             return  # No trace has been queued since the last look.
         while not (has_room := self._exporter.has_room()) and self._waits_for_room:
-            time.sleep(_WAIT_FOR_ROOM)
+            time.sleep(_SHORT_NAP)
             self._attend()
             self._waits_for_room = self._intake.can_wait
         # One that is too slow for good must shed its own queue, and not keep all else late.

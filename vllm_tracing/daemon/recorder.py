@@ -16,6 +16,8 @@ from vllm_tracing.schema.request import Request
 
 # Traces are compressed together, as they have much in common.
 _SPANS_IN_A_BLOCK = 320
+# A small table stays in the CPU's caches, and finds nearly as much.
+_COMPRESSION = zstandard.ZstdCompressionParameters.from_level(1, hash_log=12)
 _BYTES_FOR_EACH_INDEXED = 200
 _CONTENT = name_of(Request, "input_messages"), name_of(Request, "output_messages")
 _encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(list[Span]).decode
@@ -47,7 +49,7 @@ class Recorder:
         self._limit = limit
         self._blocks = deque([_Block()])  # The last is still being filled.
         self._size = 0
-        self._compress = zstandard.ZstdCompressor(level=1).compress
+        self._compress = zstandard.ZstdCompressor(compression_params=_COMPRESSION).compress
         self._pinned: dict[str, list[Span]] = {}
         # By the id of the `llm_request` span: where it is, or None once it has been exported.
         self._index: dict[str, tuple[_Block, int] | None] = {}
