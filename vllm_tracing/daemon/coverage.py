@@ -1,6 +1,7 @@
 """Notes in the trace file and in dumps that say when they do not hold the whole traffic."""
 
 from collections import Counter
+from dataclasses import asdict
 from time import monotonic_ns
 from typing import Any
 
@@ -51,7 +52,9 @@ class Coverage(Part):
 
     def _close_period(self, end: int) -> None:
         """Note what has gone missing since the previous call, if anything has."""
-        start, totals = self._since, self._totals()
+        sinks, start = self.exporter.health()["sinks"], self._since
+        dropped_spans = sum(sink["dropped"] for sink in sinks if sink["name"] == FILE)
+        totals = Counter(asdict(self.missing), dropped_spans=dropped_spans)
         self.recorder.pin(names.COVERAGE_SPAN, _note(start, start, _RECORDER))
         self._since = end = max(end, start)
         missing, self._counted = totals - self._counted, totals
@@ -63,16 +66,6 @@ class Coverage(Part):
         missing["unsampled_requests"], missing["dropped_spans"] = unrecorded, 0
         if +missing or paused:
             self.recorder.add(_note(start, end, {**_RECORDER, "paused": paused, **+missing}))
-
-    def _totals(self) -> Counter[str]:
-        sinks = self.exporter.health()["sinks"]
-        return Counter(
-            unsampled_requests=self.missing.unsampled,
-            unrecorded=self.missing.unrecorded,
-            shed_requests=self.missing.shed,
-            dropped_records=self.missing.records,
-            dropped_spans=sum(sink["dropped"] for sink in sinks if sink["name"] == FILE),
-        )
 
     def _write(self, note: list[Span], repeat_as: str | None = None) -> None:
         self.exporter.export(note, important=True, file_only=self._file_only, repeat_as=repeat_as)

@@ -63,7 +63,7 @@ class Flushes(Part):
     def _losses(self) -> int:
         """Grows with every loss of a record, a span or a trace."""
         spans: int = sum(sink["dropped"] for sink in self.exporter.health()["sinks"])
-        return self.missing.records + self.missing.shed + spans
+        return self.missing.dropped_records + self.missing.shed_requests + spans
 
     def _deliver(self, sender: Sender, deadline: float) -> None:
         with guard.guarded("a flush"):

@@ -23,9 +23,9 @@ class Upkeep(Part):
         self._senders_failures += record.guard_failures
         self.metrics.add(names.GUARD_FAILURES, (), record.guard_failures)
         self._dropped(record.dropped)
-        self.missing.shed += record.shed
+        self.missing.shed_requests += record.shed
         if record.unconfirmed:
-            self.missing.records += record.unconfirmed  # Each one's end record.
+            self.missing.dropped_records += record.unconfirmed  # Each one's end record.
             self.metrics.add(names.RECORDS_DROPPED, (), record.unconfirmed)
             guard.log.warning(
                 f"Up to {record.unconfirmed} traces of finished requests were dropped with the "
@@ -54,26 +54,24 @@ class Upkeep(Part):
 
     def finish(self) -> None:
         self.metrics.set(names.UP, (), 0)
-        if self.missing.records:
-            guard.log.info(f"{self.missing.records} records dropped in all.")
+        if self.missing.dropped_records:
+            guard.log.info(f"{self.missing.dropped_records} records dropped in all.")
 
     def status(self) -> dict[str, Any]:
         return {
-            "records_dropped": self.missing.records,
-            "traces_shed": self.missing.shed,
+            "records_dropped": self.missing.dropped_records,
+            "traces_shed": self.missing.shed_requests,
             "requests_past_limit": self.table.unfollowed,
             "guard_failures": self._senders_failures + guard.failures.total(),
         }
 
     def _dropped(self, count: int) -> None:
         if count:
-            self.missing.records += count
+            self.missing.dropped_records += count
             self.metrics.add(names.RECORDS_DROPPED, (), count)
             cause = f" The spool is full ({settings.SPOOL_SIZE.variable})." * self.intake.refusing
-            guard.warn(
-                "dropped",
-                f"{self.missing.records} records dropped so far; some traces are partial.{cause}",
-            )
+            so_far = f"{self.missing.dropped_records} records dropped so far"
+            guard.warn("dropped", f"{so_far}; some traces are partial.{cause}")
 
 
 class Reconciler(Part):

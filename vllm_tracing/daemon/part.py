@@ -59,12 +59,12 @@ class Parts(list["Part"]):
 
 @dataclass
 class Missing:
-    """What the traces lack, since the export process began."""
+    """What the traces lack, since the export process began. The names are a coverage note's."""
 
-    unsampled: int = 0  # Requests.
+    unsampled_requests: int = 0
     unrecorded: int = 0  # Those of them that are not in the recorder either.
-    shed: int = 0  # Requests.
-    records: int = 0
+    shed_requests: int = 0
+    dropped_records: int = 0
 
 
 @dataclass

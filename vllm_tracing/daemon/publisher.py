@@ -88,10 +88,10 @@ class Publisher(Part):
         if draft.is_sampled:
             spans = sum(1 + len(core.phases) for core in summary.written_cores)
             self.exporter.shed(spans + (summary.request is not None))
-            self.missing.shed += 1
+            self.missing.shed_requests += 1
         else:
             self.missing.unrecorded += 1
-            self.missing.unsampled += 1
+            self.missing.unsampled_requests += 1
         draft.is_recorded = False
         return True
 
@@ -115,7 +115,7 @@ class Publisher(Part):
             spans = draft.spans or self._build(draft)
             spans = sampling.with_culprits(spans, summary.linked) if summary.linked else spans
             draft.for_export = marked_as_kept(spans, reason) if reason else spans
-        self.missing.unsampled += not is_kept
+        self.missing.unsampled_requests += not is_kept
         is_findable = (plugin or not is_sampled) and can_be_kept(summary)
         self.recorder.add(draft.spans, span_id=span_id if is_findable else None, exported=is_kept)
 

@@ -15,7 +15,7 @@ from vllm_tracing.daemon.journeys import live
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.part import Hub, Part, Task
 from vllm_tracing.schema import settings
-from vllm_tracing.schema.records import Query, Snapshot
+from vllm_tracing.schema.records import ApiInfo, EngineInfo, Query, Record, Snapshot
 from vllm_tracing.transport.commands import SendSnapshot
 from vllm_tracing.transport.listener import Peer
 
@@ -34,12 +34,13 @@ class Status(Part):
     def on_query(self, peer: Peer, query: Query) -> None:
         if query.name == "identify":
             pids = [sender.pid for sender in self.intake.senders.values()]
-            peer.answer({"model": self._find_model(), "pids": [*pids, os.getpid()]})
+            peer.answer({"model": self._model, "pids": [*pids, os.getpid()]})
         elif query.name == "status":
             self.parts.tasks.append(self._answer(peer))
 
-    def on_sender_gone(self, sender: Sender) -> None:
-        self._model = self._model or _model_of(sender)
+    def on_arrival(self, sender: Sender, record: Record | None) -> None:
+        if isinstance(record, ApiInfo | EngineInfo):
+            self._model = record.model or self._model
 
     def _answer(self, peer: Peer) -> Task:
         intake, asked, senders = self.intake, monotonic_ns(), self.intake.senders.values()
@@ -56,16 +57,13 @@ class Status(Part):
         if peer in intake.listener.peers:
             peer.answer(self._report(fresh, monotonic_ns()))
 
-    def _find_model(self) -> str | None:
-        return next(filter(None, map(_model_of, self.intake.senders.values())), self._model)
-
     def _report(self, fresh: dict[Sender, Snapshot], now: int) -> dict[str, Any]:
         intake, senders = self.intake, list(self.intake.senders.values())
         behind = intake.lag if intake.lag > _BEHIND_AFTER else 0
         clock = intake.clock if behind else now
         report = {
             "export_pid": os.getpid(),
-            "model": self._find_model(),
+            "model": self._model,
             "uptime": (now - self._started) / SECOND,
             "open_journeys": len(self.table.open),
             "in_flight": _in_flight(list(fresh.values())) if len(fresh) == len(senders) else None,
@@ -112,11 +110,6 @@ class Status(Part):
             idle = (journey for journey in journeys if journey.is_idle)
             journeys = [*islice(running, _RUNNING_LISTED), *islice(idle, _IDLE_LISTED)]
         return live.request_rows(journeys, self.table.engines, tokens, clock)
-
-
-def _model_of(sender: Sender) -> str | None:
-    known = [sender.source.frontend, *(engine.about for engine in sender.source.engines.values())]
-    return next((introduction.model for introduction in known if introduction), None)
 
 
 def _in_flight(snapshots: list[Snapshot]) -> int:
