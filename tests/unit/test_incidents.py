@@ -92,7 +92,8 @@ class Stage(World):
             part.on_sender_gone(core)
         self.table.source_gone(core.source, self.script.now)
         self.parts.is_ending = True
-        self.parts.tick(self.script.now)
+        while self.parts.tasks:
+            self.parts.tick(self.script.now)
         self.parts.tell(Part.finish)
 
     @property
@@ -263,6 +264,24 @@ def test_a_core_killed_while_it_loads_is_one_failed_start(stage):
     assert root.attributes["vllm.startup.failed_stage"] == "load_model"
     assert root.attributes["error.type"] == "process_died"
     assert [span.parent_id for span in stages] == [root.span_id, stages[0].span_id]
+
+
+def test_an_introduction_that_overtakes_its_start_is_no_second_start(stage):
+    script = stage.script
+    ((_, introduction),) = script.notes
+    script.core(r.Building(script.now, introduction.rank, "model", {"max_num_seqs": 8}))
+    script.core(r.StartupStage("workers", script.now, script.now + MS))
+    script.core(introduction)
+    stage.pass_time(5)
+    assert [span.name for span in stage.exported] == [names.STARTUP_SPAN, "vllm.startup.workers"]
+    assert "vllm.startup.observed" not in stage.exported[0].attributes
+
+
+def test_a_crash_just_before_the_end_is_reported_and_saved(stage):
+    stage.begin_step([stage.script.streaming()])
+    stage.lose_core()
+    assert len(named(stage.exported, names.CRASH_SPAN)) == 1
+    stage.dumps.save.assert_called_once_with("crash")
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,7 @@ class Crashes(Part):
 
     def tick(self, now: int) -> None:
         self._memory_kills.append(kernel.out_of_memory_kills())
+        self._recent = [c for c in self._recent if self.intake.clock - c.time < _REMEMBERED_FOR]
 
     def mark(self, summary: Summary, spans: list[Span]) -> list[Span]:
         """A request's spans, with its part in the crash that ended it."""
@@ -125,5 +126,3 @@ class Crashes(Part):
         yield from self.wait(_WAIT_FOR_REQUESTS, until=is_all_known)
         yield  # At the end, the other crashes are reported meanwhile.
         self._dumps.save("crash")
-        yield from self.wait(_REMEMBERED_FOR)
-        self._recent.remove(crash)
