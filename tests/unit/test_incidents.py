@@ -50,7 +50,7 @@ class Stage(World):
         traces = EngineTraces(exporter, recorder)
         hub = Hub(self.intake, self.table, exporter, recorder, traces, self.parts)
         self.crashes = Crashes(hub, self.dumps)
-        self.parts += [Startups(hub), self.crashes, Freezes(hub, self.dumps, self.crashes)]
+        self.parts += [Startups(hub), self.crashes, Freezes(hub, self.dumps)]
 
     def on_step(self, engine, step):
         self.parts.tell(Part.on_step, engine, step)
@@ -61,8 +61,7 @@ class Stage(World):
             process = self.processes[side]
             process.urgent[type(record)] = record
             self.parts.tell(Part.on_arrival, process, record)
-            if not isinstance(record, r.EngineRecord):
-                self.table.feed(process.source, record, self.script.now)
+            self.table.feed(process.source, record, self.script.now)
             self.parts.tell(Part.on_record, process, record)
         self.script.notes.clear()
 

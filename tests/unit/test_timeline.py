@@ -23,7 +23,7 @@ def written(script, wall_at=lambda now: 0):
     world, spans, taken_at = World(), [], START
     world.hear(script.notes[:1])
     (engine,) = world.table.engines
-    writer = EngineTimeline(engine, START, wall=0)
+    writer = EngineTimeline(engine, wall=0)
     engine.on_timed = lambda _, step: writer.add_timing(step)
     for note in script.notes[1:]:
         world.hear([note])

@@ -54,7 +54,7 @@ class Coverage(Part):
         """Note what has gone missing since the previous call, if anything has."""
         sinks, start = self.exporter.health()["sinks"], self._since
         dropped_spans = sum(sink["dropped"] for sink in sinks if sink["name"] == FILE)
-        totals = Counter(asdict(self.missing), dropped_spans=dropped_spans)
+        totals = Counter(asdict(self.missing) | {"dropped_spans": dropped_spans})
         self.recorder.pin(names.COVERAGE_SPAN, _note(start, start, _RECORDER))
         self._since = end = max(end, start)
         missing, self._counted = totals - self._counted, totals

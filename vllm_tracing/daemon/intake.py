@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from vllm_tracing import guard
 from vllm_tracing.daemon.causes.slow_steps import Worker
 from vllm_tracing.daemon.cpu_watch import CpuWatch
+from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.source import Source
 from vllm_tracing.schema import settings
@@ -43,6 +44,11 @@ class Sender:
         # These follow the join.
         self.source = Source(time_without_cpu=self._time_without_cpu)
         self.ended = 0  # Requests whose end it has sent.
+
+    @property
+    def engines(self) -> list[EngineLog]:
+        """Those that have introduced themselves."""
+        return [engine for engine in self.source.engines.values() if engine.about]
 
     def latest(self, kind: type[R]) -> R | None:
         return self.urgent.get(kind)

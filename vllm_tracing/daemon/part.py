@@ -105,7 +105,7 @@ class Part:
         """An urgent record, or None for the sender's end-of-file, ahead of the spool."""
 
     def on_record(self, sender: Sender, record: Record) -> None:
-        """A record that is about a whole engine or process, in its turn and after the join."""
+        """A record of a kind that `process.py` lists, in its turn and after the join."""
 
     def on_sender_gone(self, sender: Sender) -> None:
         """A sender's end-of-file, in its turn and before the join closes its requests."""

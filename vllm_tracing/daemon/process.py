@@ -42,8 +42,7 @@ from vllm_tracing.transport.listener import Listener
 # Each wake-up finds the CPU's caches cold, so they are few, unless something waits for us.
 _NAP, _SHORT_NAP, _NAP_IN_A_DUMP, _IDLE_WAIT = 0.1, 0.02, 0.001, 0.25
 _ATTEND_EVERY = SECOND // 50
-_NOT_FOR_THE_JOIN = {r.Flush, r.LiveSettings, *r.EngineRecord.__args__}
-_FOR_THE_PARTS = {r.EngineInfo, r.Health, *_NOT_FOR_THE_JOIN}
+_FOR_THE_PARTS = {r.EngineInfo, r.Health, r.Flush, r.Building, r.StartupStage, r.Failure}
 
 
 def main() -> None:
@@ -98,7 +97,7 @@ class ExportProcess:
             Startups(hub),
             Timelines(hub),
             crashes,
-            Freezes(hub, self._dumps, crashes),
+            Freezes(hub, self._dumps),
             tenants,
             Upkeep(hub),
             Coverage(hub),
@@ -182,13 +181,11 @@ class ExportProcess:
                 self._table.source_gone(source, clock)
             return
         for record in records:
-            kind = type(record)
             try:
-                if kind not in _NOT_FOR_THE_JOIN:
-                    self._table.feed(source, record, clock)
+                self._table.feed(source, record, clock)
             except Exception as error:
-                guard.failed(f"a {kind.__name__} record", error)
-            if kind in _FOR_THE_PARTS:
+                guard.failed(f"a {type(record).__name__} record", error)
+            if type(record) in _FOR_THE_PARTS:
                 publisher.publish()
                 self._parts.tell(Part.on_record, sender, record)
 

@@ -132,5 +132,5 @@ class Publisher(Part):
 
 def _failed(summary: Summary) -> bool:
     if summary.request is None:
-        return any(core.result.ending and core.result.ending.is_failure for core in summary.cores)
-    return summary.result.ending is not None and summary.result.ending.is_failure
+        return any(core.result.failed for core in summary.cores)
+    return summary.result.failed

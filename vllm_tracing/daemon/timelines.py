@@ -30,12 +30,11 @@ _HOLDER, _TENANT = name_of(EngineSecond, "holder"), name_of(Request, "tenant")
 class EngineTimeline:
     """Times are monotonic. Adding `wall` makes them Unix times."""
 
-    def __init__(self, engine: EngineLog, now: int, wall: int) -> None:
+    def __init__(self, engine: EngineLog, wall: int) -> None:
         self._engine, self.wall = engine, wall
         self._seconds: defaultdict[int, EngineSecond] = defaultdict(EngineSecond)
         self._counted_until = 0
         self._prefill_ends: deque[int] = deque(maxlen=1024)  # Of steps that are not priced yet.
-        self._introduced_at = now
         self._clock_steps = self._clock_stepped_at = 0
         # When its step model was last written, and from how many steps that had learned.
         self._model_at = self._model_steps = 0
@@ -90,7 +89,7 @@ class EngineTimeline:
         engine, until = self._engine, now - _UNKNOWN_YET
         if until > self._counted_until:
             in_step_since = engine.in_step_since
-            start = in_step_since or max(self._counted_until, self._introduced_at)
+            start = in_step_since or max(self._counted_until, engine.introduced_at)
             self._count(start, until, engine.running, engine.waiting, busy=bool(in_step_since))
 
     def take(self, now: int, wall: int, *, everything: bool) -> list[Span]:
@@ -198,7 +197,7 @@ class Timelines(Part):
 
     def _timeline_of(self, engine: EngineLog) -> EngineTimeline:
         if engine not in self._timelines:
-            self._timelines[engine] = EngineTimeline(engine, self.intake.clock, wall_offset())
+            self._timelines[engine] = EngineTimeline(engine, wall_offset())
         return self._timelines[engine]
 
     def on_step(self, engine: EngineLog, step: StepSummary) -> None:

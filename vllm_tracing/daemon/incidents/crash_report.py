@@ -2,7 +2,6 @@
 
 import signal
 import weakref
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -10,7 +9,7 @@ from vllm_tracing.daemon.engine_traces import wall_offset
 from vllm_tracing.daemon.export.otlp.model import Link, Span
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.incidents.unfinished import Unfinished, batch_words, plans_of
-from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
+from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.daemon.journeys.journey import DIED, SECOND, EngineRequest
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.daemon.steps import step_event
@@ -30,14 +29,7 @@ _SIGNALS = {each.value: each.name for each in signal.Signals}
 class CrashReport:
     """Make it before the join closes the engine's requests. With no `failure`, it was killed."""
 
-    def __init__(
-        self,
-        engine: EngineLog,
-        pid: int,
-        failure: Failure | None,
-        now: int,
-        steps_before: Sequence[StepSummary],
-    ) -> None:
+    def __init__(self, engine: EngineLog, pid: int, failure: Failure | None, now: int) -> None:
         self.pid, self.failure, self.time = pid, failure, failure.time if failure else now
         self._engine, self._is_only_engine = weakref.ref(engine), len(engine.peers) == 1
         plans = plans_of(engine)
@@ -50,7 +42,7 @@ class CrashReport:
         self._roles = {one.queued.join_key: role for role in groups for one in groups[role]}
         # Steps from before the engine last stood idle say nothing of the crash.
         began, wall = min([self.time, *(plan.time for plan in plans)]), wall_offset()
-        before = [step for step in steps_before if step.end > began - 10 * SECOND]
+        before = [step for step in engine.recent_steps if step.end > began - 10 * SECOND]
         self._events = [step_event(step, min(step.end, self.time) + wall) for step in before]
         times = min([began, *(step.start for step in before)]) + wall, self.time + wall
         self.facts = crash = Crash(*new_trace(), *times, engine.rank, DIED, pid, steps.batch)

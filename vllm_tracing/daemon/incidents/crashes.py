@@ -1,6 +1,5 @@
 """Reports an engine that died, and marks each request that it ended with its part in that."""
 
-import weakref
 from collections import deque
 
 from vllm_tracing import guard
@@ -9,14 +8,13 @@ from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.incidents import kernel
 from vllm_tracing.daemon.incidents.crash_report import CrashReport
 from vllm_tracing.daemon.intake import Sender
-from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
+from vllm_tracing.daemon.journeys.engine import EngineLog
 from vllm_tracing.daemon.journeys.journey import SECOND
 from vllm_tracing.daemon.journeys.summary import Summary
 from vllm_tracing.daemon.part import Hub, Part, Task
 from vllm_tracing.schema import names
 from vllm_tracing.schema.records import CoresEnding, EngineInfo, Failure, Record, Stopping
 
-_STEPS_BEFORE = 16
 # A killed core's parent says a moment later what ended it.
 _WAIT_FOR_THE_PARENT = SECOND
 # Longer than the join waits for the API side of a dead core's requests.
@@ -26,29 +24,18 @@ _STOP_TAKES = 120 * SECOND
 _REMEMBERED_FOR = 60 * SECOND
 
 
-class _Watched:
-    def __init__(self, since: int) -> None:
-        self.since = since
-        self.steps: deque[StepSummary] = deque(maxlen=_STEPS_BEFORE)
-        self.has_crashed = False
-
-
 class Crashes(Part):
     period = 5 * SECOND
 
     def __init__(self, hub: Hub, dumps: Dumps) -> None:
         super().__init__(hub)
         self._dumps = dumps
-        self._watched = weakref.WeakKeyDictionary[EngineLog, _Watched]()
         self._recent: list[CrashReport] = []
         self._stops: deque[int] = deque(maxlen=16)
         self._dismissed: deque[int | None] = deque(maxlen=1024)  # Process ids.
         self._exits: deque[tuple[int, int]] = deque(maxlen=1024)
         # Two readings, as the newer may already count the kill.
         self._memory_kills = deque([kernel.out_of_memory_kills()], maxlen=2)
-
-    def has_crashed(self, engine: EngineLog) -> bool:
-        return engine in self._watched and self._watched[engine].has_crashed
 
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
         if isinstance(record, CoresEnding):
@@ -57,35 +44,25 @@ class Crashes(Part):
         elif isinstance(record, Stopping):
             self._stops.append(record.time)
         elif isinstance(record, EngineInfo):
+            # An alert on a counter's increase needs it to have been 0.
+            self.metrics.add(names.CRASHES, (record.model,), 0)
             while sender.pid in self._dismissed:  # That was about an earlier engine.
                 self._dismissed.remove(sender.pid)
 
     def on_record(self, sender: Sender, record: Record) -> None:
-        if isinstance(record, EngineInfo):
-            self._watched.setdefault(
-                sender.source.engines[record.engine], _Watched(self.intake.clock)
-            )
-            # An alert on a counter's increase needs it to have been 0.
-            self.metrics.add(names.CRASHES, (record.model,), 0)
-        elif isinstance(record, Failure) and not record.in_startup:
+        if isinstance(record, Failure) and not record.in_startup and sender.engines:
             # A process can hold several engines. The one that ran last is the one that failed.
-            if engines := [e for e in sender.source.engines.values() if e in self._watched]:
-                engine = max(engines, key=lambda e: e.last_plan.time if e.last_plan else 0)
-                self._crashed(sender, engine, record)
-
-    def on_step(self, engine: EngineLog, step: StepSummary) -> None:
-        if (watched := self._watched.get(engine)) is not None:
-            watched.steps.append(step)
+            engine = max(sender.engines, key=lambda e: e.last_plan.time if e.last_plan else 0)
+            self._crashed(sender, engine, record)
 
     def on_sender_gone(self, sender: Sender) -> None:
         if sender.leaving or sender.pid in self._dismissed:
             return
         now = self.intake.clock
-        for engine in sender.source.engines.values():
-            if (watched := self._watched.get(engine)) is not None:
-                since = max(watched.since, now - _STOP_TAKES)
-                if not any(since <= stop <= now - SECOND // 10 for stop in self._stops):
-                    self._crashed(sender, engine, None)
+        for engine in sender.engines:
+            since = max(engine.introduced_at, now - _STOP_TAKES)
+            if not any(since <= stop <= now - SECOND // 10 for stop in self._stops):
+                self._crashed(sender, engine, None)
 
     def tick(self, now: int) -> None:
         self._memory_kills.append(kernel.out_of_memory_kills())
@@ -100,11 +77,10 @@ class Crashes(Part):
         return spans
 
     def _crashed(self, sender: Sender, engine: EngineLog, failure: Failure | None) -> None:
-        watched = self._watched[engine]
-        if watched.has_crashed:
+        if engine.has_crashed:
             return
-        watched.has_crashed = True
-        crash = CrashReport(engine, sender.pid or 0, failure, self.intake.clock, watched.steps)
+        engine.has_crashed = True
+        crash = CrashReport(engine, sender.pid or 0, failure, self.intake.clock)
         if failure is None:
             before, after = self._memory_kills[0], kernel.out_of_memory_kills()
             crash.facts.out_of_memory = before is not None and (after or 0) > before

@@ -10,7 +10,6 @@ from vllm_tracing import guard
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.incidents import freeze_report as report
 from vllm_tracing.daemon.incidents import kernel, unfinished
-from vllm_tracing.daemon.incidents.crashes import Crashes
 from vllm_tracing.daemon.incidents.freeze_report import FreezeReport, FrozenProcess
 from vllm_tracing.daemon.intake import Sender
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
@@ -46,9 +45,9 @@ class _Suspicion(Struct):
 
 
 class Freezes(Part):
-    def __init__(self, hub: Hub, dumps: Dumps, crashes: Crashes) -> None:
+    def __init__(self, hub: Hub, dumps: Dumps) -> None:
         super().__init__(hub)
-        self._dumps, self._crashes = dumps, crashes
+        self._dumps = dumps
         # When the oldest unanswered probe was sent.
         self._silent_since = weakref.WeakKeyDictionary[Sender, int]()
         self._suspicions: dict[_Suspect, _Suspicion] = {}
@@ -108,7 +107,7 @@ class Freezes(Part):
         if is_due := now - self._probed_at >= every:
             self._probed_at = now
         for sender in self.intake.senders.values():
-            is_watched = sender.source.frontend or sender.source.engines
+            is_watched = sender.source.frontend or sender.engines
             if is_watched and (is_due or sender.latest(Pulse) is None):
                 self._silent_since.setdefault(sender, now)
                 sender.peer.send(Probe())
@@ -119,9 +118,7 @@ class Freezes(Part):
             pulse, silent_since = sender.latest(Pulse), self._silent_since.get(sender)
             if pulse and pulse.serves_http:
                 yield _Suspect(sender, None), pulse.loop_stuck_since or silent_since
-            for engine in sender.source.engines.values():
-                if engine.about is None or self._crashes.has_crashed(engine):
-                    continue
+            for engine in [each for each in sender.engines if not each.has_crashed]:
                 since, plan = unfinished.stuck_since(engine), engine.last_plan
                 if since and since <= self._lost_records_at.get(sender, 0):
                     since = None
@@ -165,7 +162,7 @@ class Freezes(Part):
 
     def _moved_on(self, suspect: _Suspect, now: int, *, is_watching: bool) -> None:
         sender, engine = suspect
-        is_dead = engine and (engine not in self.table.engines or self._crashes.has_crashed(engine))
+        is_dead = engine and (engine not in self.table.engines or engine.has_crashed)
         if sender.leaving or is_dead:
             self._end(suspect, report.DIED, now)
         elif not is_watching:

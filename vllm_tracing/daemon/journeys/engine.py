@@ -1,5 +1,6 @@
 """One scheduler as its records describe it: its steps, and what kept its queue waiting."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from vllm_tracing.daemon.causes.usage import Allocation, RequestUsage
 from vllm_tracing.schema.records import EngineInfo, Plan
 
 _MAX_PENDING_STEPS = 64
+_STEPS_BEFORE_A_CRASH = 16
 # Steps closer than this count as one busy period.
 _BRIEF_GAP = 50_000_000
 
@@ -62,6 +64,7 @@ class EngineLog:
     def __init__(self, core_requests: dict[int, Any], evidence: Evidence) -> None:
         self.core_requests = core_requests  # Its process's open requests, by serial.
         self.about: EngineInfo | None = None
+        self.introduced_at, self.has_crashed = 0, False
         self.rank: int | None = None
         self.drafts = 0  # In each step, with speculation.
         self.history = StepHistory(evidence, lambda step: self.on_timed(self, step))
@@ -69,6 +72,7 @@ class EngineLog:
         self.peers: Sequence[EngineLog] = ()  # All of the server's engines on this host.
         self.last_plan: Plan | None = None
         self.last_step: StepSummary | None = None
+        self.recent_steps: deque[StepSummary] = deque(maxlen=_STEPS_BEFORE_A_CRASH)
         self.kv_usage: float | None = None
         self.pending_steps: dict[int, PendingStep] = {}
         self.preempted: list[Any] = []  # Since the last batch was planned.
@@ -226,4 +230,5 @@ class EngineLog:
         self.last_step = StepSummary(
             self.rank, plan, start, end, prefill_tokens, len(pending.leaving), 0, gap, lane.members
         )
+        self.recent_steps.append(self.last_step)
         return lane

@@ -158,6 +158,7 @@ class JourneyTable:
         engine.introduce(record)
         engine.peers, engine.on_timed = self.engines, self._on_timed or engine.on_timed
         if engine not in self.engines:
+            engine.introduced_at = self._now
             self.engines.append(engine)
             self._group_ranks()
 
