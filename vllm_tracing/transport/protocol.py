@@ -7,7 +7,7 @@ process or a `status` command loads the new. So the form of this line must never
 import os
 import socket
 import zlib
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from vllm_tracing import __version__
 from vllm_tracing.schema.records import Record, Values
@@ -17,7 +17,7 @@ from vllm_tracing.transport.commands import Command
 # Raise this when the framing, or the meaning of a field, changes. A record or a field that is
 # added, removed or renamed changes the checksum by itself.
 _REVISION = 3
-_KINDS = (*Record.__args__, *Command.__args__, *Values.__subclasses__())
+_KINDS = (*get_args(Record), *Command.__args__, *Values.__subclasses__())
 _SHAPES = repr(sorted((kind.__name__, kind.__struct_fields__) for kind in _KINDS))
 PROTOCOL = f"{_REVISION}.{zlib.crc32(_SHAPES.encode()):08x}"
 MAX_GREETING = 256

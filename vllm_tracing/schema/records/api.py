@@ -163,6 +163,3 @@ class Blocker(Message, frozen=True):
     tenant: str | None
     route: str | None = None
     has_span: bool = True  # Routes that run no model, such as /tokenize, have none to link to.
-
-
-ApiRecord = CallStart | CallEnd | Handoff | ApiEnd | ApiInfo | LoopBlocked | RendererJob | Blocker

@@ -169,22 +169,3 @@ class WorkerMarks(Message, frozen=True):
 
     latest: int
     times: Sequence[int]  # The latest's comes last.
-
-
-CoreRecord = (
-    EngineInfo
-    | EngineGone
-    | Queued
-    | Plan
-    | StepDone
-    | Prefix
-    | FirstTokens
-    | Preempted
-    | Blocked
-    | Loading
-    | LoadFailed
-    | Kept
-    | Turn
-    | CoreEnd
-    | WorkerMarks
-)

@@ -75,6 +75,3 @@ class Query(Message, frozen=True):
 
     name: str
     arguments: Mapping[str, Any] = {}
-
-
-ProcessRecord = Interval | Health | Snapshot | Stopping | Flush | LiveSettings | Query
