@@ -191,8 +191,11 @@ def test_a_shed_request_is_overloaded_and_no_error(gateway, stream):
     full = gateway.complete("Hello", n=choices, max_tokens=4000, stream=True, wait=False)
     full.next_event()
     shed = gateway.chat("Hello", stream=stream)
+    half = gateway.chat("Hello", max_tokens=1, kv_transfer_params={"do_remote_decode": True})
     full.hang_up()
     trace = gateway.trace(shed)
+    assert gateway.trace(half).attributes["vllm.split.role"] == "prefill"
+    assert half.status == shed.status and "vllm.split.role" not in trace.attributes
     if not LIMITS_ITS_QUEUE:  # Older releases queue without a limit.
         assert trace.attributes["vllm.outcome"] == "success"
         return

@@ -1,5 +1,6 @@
 """`TRACE_VLLM_SLO` in the export process: the span, the metric and the keeping of misses."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,7 +12,10 @@ from vllm_tracing.daemon.export.otlp import resource
 from vllm_tracing.daemon.export.otlp.instruments import Instruments
 from vllm_tracing.daemon.request_log import _row
 from vllm_tracing.daemon.sampling import Sampling, reason_to_keep
+from vllm_tracing.probe.extractors import shape
 from vllm_tracing.schema import names, settings
+from vllm_tracing.schema.endings import Ending
+from vllm_tracing.schema.records import CallEnd
 from vllm_tracing.schema.slo import SLO_ATTRIBUTE, Slo, parse_slo
 
 SLO = Slo(ttft=0.1, tpot=0.02)
@@ -68,8 +72,8 @@ def test_nothing_is_judged_without_limits_or_after_the_callers_own_mistake(slo, 
 
 @pytest.mark.parametrize(("role", "tokens"), [("prefill", 1), ("decode", 3)])
 def test_half_of_a_split_request_is_not_counted_and_names_only_a_certain_miss(role, tokens, capsys):
-    script, shape = Script(), {"split_role": role}
-    quick, slow = (served(script, ms, tokens=tokens, shape=shape) for ms in (10, 150))
+    script, half = Script(), {"split_role": role}
+    quick, slow = (served(script, ms, tokens=tokens, shape=half) for ms in (10, 150))
     served(script)
     world = script.world(slo=SLO).wait()
     assert "vllm.slo.missed" not in world.request_of(quick).attributes
@@ -77,6 +81,18 @@ def test_half_of_a_split_request_is_not_counted_and_names_only_a_certain_miss(ro
     counted = {key: series.total for key, series in measured(world)[names.SLO_REQUESTS].items()}
     assert counted == {("model", None, None): 1}
     assert capsys.readouterr().err.count("left out of vllm.slo.requests") == 1
+
+
+def test_a_half_that_is_shed_before_the_engine_is_not_counted_either():
+    """Beside no half that was served, it would show an attainment of 0."""
+    script = Script()
+    call = script.arrive().call
+    del script.notes[-2:]
+    noted = shape.of_body(SimpleNamespace(kv_transfer_params={"do_remote_prefill": True}))
+    script.api(CallEnd(call, script.now, 503, Ending.OVERLOADED, attributes=noted))
+    world = script.world(slo=SLO).wait()
+    assert world.one("llm_request").attributes["vllm.slo.missed"] == ["failed"]
+    assert names.SLO_REQUESTS not in measured(world)
 
 
 def test_the_span_the_histogram_and_the_log_have_the_same_tpot():

@@ -97,6 +97,10 @@ def of_body(body: Any) -> dict[str, Any]:
         shape["stream"] = True
     if isinstance(session := fields.get("session_id"), str) and session:
         shape["conversation_id"] = session[:MAX_ID_LENGTH]  # Also if the request is then refused.
+    # A half that is shed must not count for the SLO, as those that are served do not.
+    if type(transfer := fields.get("kv_transfer_params")) is dict:
+        if role := _split(transfer, "").get("split_role"):
+            shape["split_role"] = role
     if (tools := fields.get("tools")) is not None and isinstance(tools, Sized) and tools:
         shape["tools"] = len(tools)
         choice = fields.get("tool_choice") or "auto"
