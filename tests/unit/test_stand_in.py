@@ -38,7 +38,11 @@ def test_an_abort_after_a_token_may_have_been_a_stop_string(tokens, outcome):
     request = script.streaming(tokens, http=False) if tokens else script.arrive(http=False)
     script.core_ends(request, "core_abort")
     world = World().hear(core_alone(script)).wait()
-    assert world.one("llm_request").attributes.get("vllm.outcome") == outcome
+    span = world.one("llm_request")
+    assert span.attributes.get("vllm.outcome") == outcome
+    # The response may count fewer than the engine generated.
+    assert span.attributes["gen_ai.usage.output_tokens"] == tokens
+    assert span.for_back_ends().attributes["gen_ai.usage.output_tokens"] == (outcome and tokens)
 
 
 def test_the_death_of_the_core_fails_its_requests():

@@ -59,7 +59,8 @@ def test_requests_have_all_that_the_core_knows(tmp_path):
         stopped = server.complete("Count", max_tokens=500, stop=["five"])
         trace = server.trace(stopped.json["id"], check=False)
         assert trace.core.attributes["vllm.abort.unconfirmed"]
-        assert not {"vllm.outcome", "gen_ai.response.finish_reasons"} & set(trace.attributes)
+        unknown = {"vllm.outcome", "gen_ai.response.finish_reasons", "gen_ai.usage.output_tokens"}
+        assert not unknown & set(trace.attributes)
 
         def counted(name):
             points = server.receiver.latest(f"gen_ai.server.{name}")

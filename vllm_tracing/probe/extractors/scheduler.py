@@ -23,6 +23,7 @@ NEW_REQUEST = Fields(
     only_some_have=("resumable", "structured_output_request"),
 )
 PROGRESS = Fields("Request", {"num_computed_tokens": int, "num_tokens": int})
+OUTPUT = Fields("Request", {"num_output_tokens": int})
 STANDING = Fields(
     "Request",
     {
@@ -70,15 +71,6 @@ def status_name(request: Any) -> str | None:
     """By name, as the numbers shift between releases."""
     status = read(request, "Request", "status", enum.Enum)
     return None if status is None else str(status._name_)
-
-
-def output_tokens(request: Any) -> int | None:
-    try:
-        if type(count := request.num_output_tokens) is int:
-            return count
-    except Exception:
-        pass
-    return read(request, "Request", "num_output_tokens", int)
 
 
 def prompt_tokens(request: Any) -> int | None:

@@ -193,7 +193,7 @@ class OpenRequests(Owned):
         self.inside = None
         ending = Ending.ERROR if failure else Ending.SHUTDOWN
         for request_id in list(self.open):
-            tokens = extract.output_tokens(requests.get(request_id) if requests else None)
+            (tokens,) = extract.OUTPUT.of(requests.get(request_id) if requests else None)
             self._end(request_id, ending, tokens, None, failure)
 
     def _end(
@@ -254,4 +254,4 @@ class OpenRequests(Owned):
         # Keys only: making tuples can start a collection, in which the engine's thread runs.
         for request_id in list(itertools.islice(self.open, MAX_SNAPSHOT_ROWS)):
             if (tracked := self.open.get(request_id)) is not None:
-                yield tracked.start.join_key, extract.output_tokens(requests.get(request_id))
+                yield tracked.start.join_key, extract.OUTPUT.of(requests.get(request_id))[0]

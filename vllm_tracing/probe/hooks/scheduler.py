@@ -41,6 +41,7 @@ from vllm_tracing.transport.sender import sender
 _note = sender.note
 _read_batch, _read_queues = extract.BATCH.of, extract.QUEUES.of
 _read_progress, _read_standing = extract.PROGRESS.of, extract.STANDING.of
+_read_output = extract.OUTPUT.of
 _MAX_PENDING_STEPS = 64
 _KV_USAGE_EVERY = 16  # Steps; often enough for `status`.
 _TOKENS_FOR_A_FINGERPRINT = 256
@@ -331,7 +332,7 @@ class SchedulerState(OpenRequests):
     def _note_first_tokens(self, requests: Any) -> None:
         counts = []
         for request_id, tracked in list(self.without_token.items()):
-            count = extract.output_tokens(requests.get(request_id))
+            (count,) = _read_output(requests.get(request_id))
             if count != 0:
                 del self.without_token[request_id]
             if count is None:

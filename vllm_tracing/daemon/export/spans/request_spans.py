@@ -40,7 +40,9 @@ def spans_of(summary: Summary) -> list[Span]:
 
 
 def _request_span(summary: Summary, request: Request) -> Span:
-    is_shielded = summary.for_caller is not None or summary.hides_route
+    # A core runs on for a few tokens after a stop string, so alone it cannot know the usage.
+    is_usage_unknown = request.core_only and request.outcome is None
+    is_shielded = summary.for_caller is not None or summary.hides_route or is_usage_unknown
     return span_of(
         request,
         events=_events(summary, request),
@@ -48,7 +50,7 @@ def _request_span(summary: Summary, request: Request) -> Span:
         kind=KIND_SERVER if request.method else KIND_INTERNAL,
         failed=request.error_type is not None,
         parent_is_remote=summary.parent is not None and summary.parent.is_remote,
-        withheld=_withheld(summary, request) if is_shielded else None,
+        withheld=_withheld(summary, request, is_usage_unknown) if is_shielded else None,
     )
 
 
@@ -56,9 +58,11 @@ def _links(keys: Mapping[str, str]) -> list[Link]:
     return [Link(key[TRACE_ID], span_id) for span_id, key in keys.items()]
 
 
-def _withheld(summary: Summary, request: Request) -> Withheld:
-    """What its caller may not learn of other tenants."""
+def _withheld(summary: Summary, request: Request, is_usage_unknown: bool) -> Withheld:
+    """What its caller may not learn of other tenants, and what its response may contradict."""
     instead: dict[str, Any] = {_BLOCKED_ROUTE: None} if summary.hides_route else {}
+    if is_usage_unknown:
+        instead[name_of(Request, "output_tokens")] = None
     if summary.for_caller is None or request.verdict is None:
         return Withheld(instead)
     verdict, allowed = summary.for_caller
