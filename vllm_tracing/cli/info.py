@@ -19,6 +19,7 @@ from vllm_tracing.cli import interpreter
 from vllm_tracing.cli.terminal import Progress, Terminal, quiet_exits
 from vllm_tracing.daemon.export.otlp import otel_settings
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.versions import version_of
 from vllm_tracing.transport import address
 
 TEST_SPAN_TIMEOUT = 5.0
@@ -60,18 +61,11 @@ class _Findings:
         self.terminal.print("")
 
 
-def _version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _installation(found: _Findings) -> None:
     found.row("vllm-tracing", __version__)
     found.row("Python", f"{platform.python_version()} at {sys.executable}")
     for name in ("vllm", *_LIBRARIES):
-        found.row(name, _version(name) or "not installed")
+        found.row(name, version_of(name) or "not installed")
     points = importlib.metadata.entry_points(group=_PLUGIN_GROUP)
     if any(point.value.startswith("vllm_tracing.") for point in points):
         found.row("plugin entry point", "visible", "green")
@@ -87,7 +81,7 @@ def _installation(found: _Findings) -> None:
         found.problem(command[0], "not found", f"The command {command[0]!r} was not found.")
     cause = interpreter.why_untraced(command, dict(os.environ))
     # With no command given, the `vllm` on PATH is the likely one only if we have none ourselves.
-    if cause and (found.command or not _version("vllm")):
+    if cause and (found.command or not version_of("vllm")):
         found.problem(command[0], "in another environment", cause[0].upper() + cause[1:])
 
 

@@ -1,7 +1,5 @@
 """The way out for traces that are about an engine, and not about one request."""
 
-import functools
-import importlib.metadata
 import threading
 import time
 
@@ -10,7 +8,9 @@ from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.versions import version_of
 
+VLLM_VERSION = version_of("vllm")  # Read now, as an upgrade leaves a running server as it was.
 _DELIVERY_TIMEOUT = 5.0
 
 
@@ -18,14 +18,6 @@ def wall_offset() -> int:
     """What turns a monotonic time into Unix time right now. One trace uses one reading."""
     # A pause between the two clocks lowers a reading, and would look like the clock stepping back.
     return max(time.time_ns() - time.monotonic_ns(), time.time_ns() - time.monotonic_ns())
-
-
-@functools.cache
-def vllm_version() -> str | None:
-    try:
-        return importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 class EngineTraces:

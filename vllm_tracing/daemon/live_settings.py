@@ -53,28 +53,29 @@ def checked(variable: str, value: str) -> str:
 class Control(Part):
     """The newest change of a variable is in force; when it expires, the one before it is again."""
 
+    period = 0
+
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self._revision = 0
-        self._changes: list[Change] = []
+        self._live = LiveSettings()
         self._first_sampler = settings.SAMPLER.get()
 
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
         if not isinstance(record, LiveSettings):
             return
-        if record.revision > self._revision:  # From the export process before this one.
-            self._adopt(list(record.changes), record.revision)
-        elif record.revision < self._revision:
-            sender.peer.send(self._live())
+        if record.revision > self._live.revision:  # From the export process before this one.
+            self._adopt(record)
+        elif record.revision < self._live.revision:
+            sender.peer.send(self._live)
 
     def tick(self, now: int) -> None:
-        if expired := [c for c in self._changes if c.until is not None and c.until <= now]:
-            self._adopt([c for c in self._changes if c not in expired], now)
-            variables = dict.fromkeys(change.variable for change in expired)
-            guard.log.info(f"A timed setting has ended; now {_in_force(list(variables))}.")
+        changes = self._live.changes
+        if expired := [c for c in changes if c.until is not None and c.until <= now]:
+            self._adopt(LiveSettings(now, [c for c in changes if c not in expired]))
+            guard.log.info(f"A timed setting has ended; now {_in_force(expired)}.")
 
     def status(self) -> dict[str, Any]:
-        now, newest = monotonic_ns(), {change.variable: change for change in self._changes}
+        now, newest = monotonic_ns(), {change.variable: change for change in self._live.changes}
         return {
             "paused": settings.is_paused(),
             "settings": [
@@ -94,12 +95,11 @@ class Control(Part):
     def _set(
         self, peer: Peer, values: dict[str, str], seconds: float | None = None, reset: bool = False
     ) -> None:
-        now = monotonic_ns()
-        earlier = [] if reset else self._changes
+        now, earlier = monotonic_ns(), self._live.changes
         try:
             values = {name: checked(name, value) for name, value in values.items()}
             until = now + int(seconds * SECOND) if seconds else None
-            changes = [c for c in earlier if not _is_outlasted(c, values, until)]
+            changes = [c for c in earlier if not (reset or _is_outlasted(c, values, until))]
             changes += [Change(name, value, until) for name, value in values.items()]
             self._check_together(values, changes)
             # Last, as it is the only check that also acts.
@@ -108,12 +108,10 @@ class Control(Part):
         except ValueError as problem:
             peer.answer({"error": f"{str(problem).rstrip('.')}. Nothing was changed"})
             return
-        undone = [change.variable for change in self._changes if change not in changes]
-        variables = list(dict.fromkeys([*values, *undone]))
-        self._adopt(changes, now)
-        if variables:
+        self._adopt(LiveSettings(now, changes))
+        if changed := [c for c in (*changes, *earlier) if c.variable in values or c not in changes]:
             period = f", for {seconds:g} s" if seconds else ""
-            guard.log.info(f"Set by process {peer.pid}: {_in_force(variables)}{period}.")
+            guard.log.info(f"Set by process {peer.pid}: {_in_force(changed)}{period}.")
         self.parts.tasks.append(self._confirm(peer, now))
 
     def _confirm(self, peer: Peer, revision: int) -> Task:
@@ -137,9 +135,8 @@ class Control(Part):
                 f"Also set {settings.SAMPLER.variable}=parentbased_traceidratio"
             )
 
-    def _adopt(self, changes: list[Change], revision: int) -> None:
-        self._changes, self._revision = changes, revision
-        live = self._live()
+    def _adopt(self, live: LiveSettings) -> None:
+        self._live = live
         settings.override(live.values)
         self.intake.broadcast(live)
         try:
@@ -147,9 +144,6 @@ class Control(Part):
         except ValueError as problem:
             self.exporter.set_file(None)
             guard.log.warning(f"No trace file is written: {problem}")
-
-    def _live(self) -> LiveSettings:
-        return LiveSettings(self._revision, self._changes)
 
 
 def _revision_of(sender: Sender) -> int:
@@ -162,8 +156,8 @@ def _is_outlasted(change: Change, values: Mapping[str, str], until: int | None) 
     return until is None or (change.until is not None and change.until <= until)
 
 
-def _in_force(variables: Sequence[str]) -> str:
-    texts = {variable: settings.text_of(variable) for variable in variables}
+def _in_force(changes: Sequence[Change]) -> str:
+    texts = {change.variable: settings.text_of(change.variable) for change in changes}
     return ", ".join(
         f"{name}={text!r}" if text else f"{name} unset" for name, text in texts.items()
     )

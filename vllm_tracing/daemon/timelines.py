@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from vllm_tracing import guard, timeline
 from vllm_tracing.daemon.causes.step_curve import Observation, Work
 from vllm_tracing.daemon.causes.step_timing import StepTiming
-from vllm_tracing.daemon.engine_traces import vllm_version, wall_offset
+from vllm_tracing.daemon.engine_traces import VLLM_VERSION, wall_offset
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.spans.values import new_trace, span_of
 from vllm_tracing.daemon.journeys.engine import EngineLog, StepSummary
@@ -180,7 +180,7 @@ def _step_model_span(engine: EngineLog, unix_time: int) -> Span:
         balance=round(model.balance, 4),
         problem=model.problem,
         seen=json.dumps(seen, separators=(",", ":")),
-        version=vllm_version(),
+        version=VLLM_VERSION,
         config={"model": engine.about and engine.about.model, **engine.history.settings},
     )
     return span_of(note)

@@ -14,6 +14,7 @@ from pathlib import Path
 from vllm_tracing import simulator
 from vllm_tracing.replay.jobs import CannotReplay, Job, Result
 from vllm_tracing.schema import settings
+from vllm_tracing.schema.versions import version_of
 
 TESTED_RELEASES = "0.19.1 and 0.36.0"
 # It gets the share that is done, or None while vLLM is imported.
@@ -23,7 +24,7 @@ RunJobs = Callable[[Sequence[Job], OnProgress], list[Result]]
 
 def installed_release() -> str:
     """Raises CannotReplay if there is no vLLM."""
-    if release := simulator.vllm_release():
+    if release := version_of("vllm"):
         return release
     raise CannotReplay(
         f"A replay runs vLLM's own scheduler, and {sys.executable} has no vLLM. Run this where "

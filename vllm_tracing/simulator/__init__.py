@@ -14,6 +14,7 @@ import msgspec
 
 from vllm_tracing import guard
 from vllm_tracing.schema import names
+from vllm_tracing.schema.versions import version_of
 from vllm_tracing.simulator.timing import DeviceSettings
 
 # Only their configurations and tokenizers are downloaded.
@@ -136,16 +137,6 @@ def register() -> str | None:
     return "vllm_tracing.simulator.platform.SimulatedPlatform"
 
 
-def vllm_release() -> str | None:
-    """That which is installed."""
-    import importlib.metadata  # At the top, it would be a sixth of a command's start.
-
-    try:
-        return importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _with(listing: str, item: str, separator: str) -> str:
     others = [entry for entry in listing.split(separator) if entry and entry != item]
     return separator.join([*others, item])
@@ -154,4 +145,4 @@ def _with(listing: str, item: str, separator: str) -> str:
 def _cache_root(base: Mapping[str, str]) -> str:
     """A cache for each release, as releases that share one evict each other's model details."""
     cache = base.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(cache, "vllm-tracing", "simulator", vllm_release() or "any")
+    return os.path.join(cache, "vllm-tracing", "simulator", version_of("vllm") or "any")

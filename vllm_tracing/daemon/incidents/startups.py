@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from vllm_tracing.daemon.engine_traces import vllm_version, wall_offset
+from vllm_tracing.daemon.engine_traces import VLLM_VERSION, wall_offset
 from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.daemon.export.spans.values import new_id, new_trace, span_of
 from vllm_tracing.daemon.intake import Sender
@@ -25,7 +25,7 @@ class _Start:
     """Its times are monotonic. One with no `config` failed before a core began to build."""
 
     def __init__(self, time: int, *, observed: bool = True) -> None:
-        self.facts = Startup(*new_trace(), time, time, version=vllm_version(), observed=observed)
+        self.facts = Startup(*new_trace(), time, time, version=VLLM_VERSION, observed=observed)
         self._stages: dict[tuple[str, int], StartupStage] = {}
 
     def describe(self, about: Building | EngineInfo) -> None:
