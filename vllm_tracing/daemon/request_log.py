@@ -100,14 +100,19 @@ def _row(request: Request, summary: Summary) -> Row:
 
 def _core_row(summary: CoreSummary, origin: int) -> CoreRow:
     def at(time: int) -> float:
-        return max(time - origin, 0) // 1000 / 1e6
+        return (time - origin) // 1000 / 1e6 if time > origin else 0.0
 
-    starts = {phase.name: at(phase.start) for phase in reversed(summary.phases)}
+    scheduled = first_token = None
+    for phase in reversed(summary.phases):
+        if phase.name == "prefill":
+            scheduled = at(phase.start)
+        elif phase.name == "decode":
+            first_token = at(phase.start)
     last = summary.milestones[-1]
     return CoreRow(
         at(summary.start),
-        starts.get("prefill"),
-        starts.get("decode"),
+        scheduled,
+        first_token,
         at(summary.end),
         last.prefill_total,
         last.decode_done,

@@ -144,7 +144,8 @@ def row_of(request: Request, cores: Sequence[Core], main: Core | None) -> Row:
         row.culprit_cause, row.culprit_time = culprit.cause, culprit.seconds
     for core in cores:
         row.preemptions += core.preemptions or 0
-        row.longest_gap = max(row.longest_gap or 0.0, core.longest_gap or 0.0) or None
+        if core.longest_gap and core.longest_gap > (row.longest_gap or 0.0):
+            row.longest_gap = core.longest_gap
         if core.drafted_tokens is not None:
             row.drafted_tokens = (row.drafted_tokens or 0) + core.drafted_tokens
         if core.accepted_tokens is not None:
