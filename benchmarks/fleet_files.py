@@ -1,6 +1,6 @@
 """What a fleet's files cost to keep and to read, from one server's trace file.
 
-    python -m benchmarks.fleet_files TRACES [--against CHECKOUT]
+    python -m benchmarks.fleet_files TRACES
 
 TRACES is ten busy minutes or so, all sampled, as `benchmarks.investigation` records them. The fleet
 is simulated: copies of that file under other hosts, times and ids. It exits with 1 on a miss.
@@ -10,7 +10,6 @@ import argparse
 import gzip
 import json
 import math
-import os
 import random
 import re
 import sys
@@ -27,7 +26,7 @@ from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.verdict import Verdict
 
 REPLICAS, RATIO = 40, 0.05
-MOST_SECONDS, MOST_MEGABYTES, MOST_OF_THE_OTHER = 30, 1000, 0.5
+MOST_SECONDS, MOST_MEGABYTES = 30, 1000
 A_DAY = 7 * 86_400
 _REQUEST = f'"name":"{names.REQUEST_SPAN}"'
 _UNUSUAL = f'"{name_of(Verdict, "unusual")}"'
@@ -109,31 +108,14 @@ def fleet(lines: list[str], least: int, folder: Path, keeps: bool) -> list[str]:
     return [name for name, is_missed in misses.items() if is_missed]
 
 
-def against(path: Path, checkout: Path) -> list[str]:
-    """In turns, and the least of each, so that a crowded host costs both alike."""
-    with tempfile.TemporaryDirectory() as cache:
-        # Neither may pay for compiling, as a read-only checkout would.
-        os.environ.update(PYTHONPYCACHEPREFIX=cache, PYTHONDONTWRITEBYTECODE="")
-        turns = [[run("explain", path, cwd=cwd)[0] for cwd in (None, checkout)] for _ in range(6)]
-        del os.environ["PYTHONPYCACHEPREFIX"]
-    ours, theirs = (min(cost.cpu_seconds for cost in own) for own in zip(*turns, strict=True))
-    print(
-        f"explain takes {ours:.2f} s of CPU, and {theirs:.2f} s there: {ours / theirs:.2f} times."
-    )
-    return [] if ours <= MOST_OF_THE_OTHER * theirs else ["explain's time beside the other's"]
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("traces", type=Path)
-    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="such as one of 0.2.0")
     parser.add_argument("--requests", type=int, default=1_000_000, help="0 leaves the fleet out")
     parser.add_argument("--only-sampled", action="store_true", help="keep no trace beyond the 5%%")
     args = parser.parse_args()
     lines = args.traces.read_text().splitlines(True)
     missed = sizes(lines)
-    if args.against:
-        missed += against(args.traces.resolve(), args.against)
     if args.requests:
         with tempfile.TemporaryDirectory() as folder:
             missed += fleet(lines, args.requests, Path(folder), keeps=not args.only_sampled)

@@ -3,8 +3,10 @@
 Run from the repository's root, with Playwright and Chromium as for tests/browser/:
 
     python -m benchmarks.readers
+    python -m benchmarks.readers --against CHECKOUT TRACES
 
-It needs 1.3 GB of temporary disk, and exits with 1 if a target is missed.
+The first needs 1.3 GB of temporary disk. The second only sets `explain` on TRACES, ten busy minutes
+or so, beside that of another checkout, such as one of 0.2.0. Both exit with 1 on a miss.
 """
 
 import argparse
@@ -20,9 +22,11 @@ from typing import Any, NamedTuple
 
 from benchmarks.targets import conclude
 from tests.tools import tracefile
+from vllm_tracing.schema.names import REQUEST_LOG_SPAN
 
 MOST_MEGABYTES = 1000
 MOST_GROWTH = 1.5  # Of the time for each span, from the smallest file to the largest.
+MOST_OF_THE_OTHER = 0.5
 FRAME_BUDGET_MS = 1000 / 60
 PAGE_REQUESTS = 10_000
 SPANS_IN_A_LINE = 512
@@ -132,6 +136,22 @@ def measure_reading(folder: Path, most_spans: int) -> list[str]:
     return missed
 
 
+def measure_against(checkout: Path, traces: Path, folder: Path) -> list[str]:
+    """In turns, and the least of each, so that a crowded host costs both alike."""
+    # Neither may pay for compiling, as a read-only checkout would.
+    os.environ.update(PYTHONPYCACHEPREFIX=str(folder), PYTHONDONTWRITEBYTECODE="")
+    without_log, missed = folder / "without-log.jsonl", []
+    with traces.open() as lines, without_log.open("w") as file:
+        file.writelines(line for line in lines if f'"name":"{REQUEST_LOG_SPAN}"' not in line)
+    for kind, path in (("With", traces.resolve()), ("Without", without_log)):
+        turns = [[run("explain", path, cwd=cwd)[0] for cwd in (None, checkout)] for _ in range(8)]
+        ours, theirs = (min(cost.cpu_seconds for cost in own) for own in zip(*turns, strict=True))
+        print(f"{kind} the log: {ours:.2f} s of CPU against {theirs:.2f} s: {ours / theirs:.2f}")
+        if ours > MOST_OF_THE_OTHER * theirs:
+            missed.append(f"explain's time beside the other's, {kind.lower()} the log")
+    return missed
+
+
 def measure_page(folder: Path) -> list[str]:
     from tests.browser.chromium import chromium  # Only this part needs Playwright.
 
@@ -182,9 +202,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--spans", type=int, default=1_000_000, help="in the largest file")
     parser.add_argument("--only", choices=("reading", "page"))
+    parser.add_argument("--against", nargs=2, type=Path, metavar=("CHECKOUT", "TRACES"))
     args = parser.parse_args()
     missed = []
     with tempfile.TemporaryDirectory() as folder:
+        if args.against:
+            return conclude(measure_against(args.against[0], args.against[1], Path(folder)))
         if args.only != "page":
             missed += measure_reading(Path(folder), args.spans)
         if args.only != "reading":

@@ -78,7 +78,8 @@ def score_pairs(stretches: dict[str, list[Traces]]) -> list[str]:
     equal, missed = stretches["equal"], []
     print("\n| Pairs | Alarms | Step time at equal work |\n|---|--:|---|")
     for kind, afters in (("equal", equal[-_PAIRS:]), ("15% slower", stretches["slower"])):
-        found = [compare(*pair) for pair in zip(equal[:_PAIRS], afters, strict=True)]
+        pairs = zip(equal[:_PAIRS], afters, strict=True)
+        found = [compare([("before", old), ("after", new)]) for old, new in pairs]
         alarms = sum(bool(each.regressions) for each in found)
         ratios = np.array([r.ratio for each in found for r in each.rows if r.key == "step_time"])
         print(f"| {kind} | {alarms} of {_PAIRS} | {ratios.min():.3f} to {ratios.max():.3f} |")

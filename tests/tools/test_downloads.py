@@ -133,7 +133,9 @@ def test_a_small_gzip_of_a_huge_nothing_is_refused_cheaply(tmp_path, start, fill
     (path := tmp_path / "bomb.gz").write_bytes(gzip.compress(start) + megabyte * 80)
     command = [*processes.COMMAND, "explain", path]
     result = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
-    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    # On a crowded host it can last long enough to tell its progress.
+    said = [line for line in result.stderr.splitlines() if not line.startswith("Reading:")]
+    assert (result.returncode, len(said)) == (1, 1)
     assert message in result.stderr
 
 

@@ -98,7 +98,7 @@ def comparison_json(comparison: Comparison, names: tuple[str, str] = ("before", 
 
     sides = [
         picked(side.traces, "files simulated")
-        | {"arrivals_a_second": side.arrivals_a_second}
+        | picked(side, "name arrivals_a_second")
         | {"slo": side.attainment and _slo_json(side.attainment)}
         | asdict(side.figures)
         for side in (comparison.before, comparison.after)

@@ -1,7 +1,7 @@
 """Two sets of requests side by side: before and after a change, or a period and the rest."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -32,6 +32,7 @@ _FAILURES = ("engine_error", "overloaded")
 SPEED, _ATTAINMENT, _VERSION = "step_time", "attainment", "vLLM"
 
 Unit = Literal["seconds", "share", "number"]
+Setting = tuple[str, object, object]  # Its name, and its values before and after.
 
 
 class Row(NamedTuple):
@@ -62,13 +63,8 @@ class Row(NamedTuple):
         return bool(self.beyond_noise) and self.has_risen != (self.key == _ATTAINMENT)
 
 
-class Setting(NamedTuple):
-    name: str
-    before: object
-    after: object
-
-
 class Side(NamedTuple):
+    name: str
     traces: Traces
     figures: Figures
     arrivals_a_second: float | None
@@ -218,10 +214,6 @@ def _rows(sides: list[Side]) -> list[Row]:
     return [row for row in rows if row.before or row.after or row.key == _ATTAINMENT]
 
 
-def _servers_of(traces: Traces) -> list[Server]:
-    return list(dict.fromkeys(traces.table["server"].tolist()))
-
-
 def _settings_of(servers: list[Server]) -> dict[str, object]:
     """Where they disagree, all their values."""
     values: dict[str, dict[str, object]] = {}
@@ -237,13 +229,13 @@ def _settings_of(servers: list[Server]) -> dict[str, object]:
 
 def _changed_settings(before: Traces, after: Traces) -> list[Setting] | None:
     """One that a side lacks is off there, unless that side could not have recorded it."""
-    sides = _servers_of(before), _servers_of(after)
+    sides = [list(each.table.groups("server")) for each in (before, after)]
     if not all(any(server.settings for server in side) for side in sides):
         return None
     old, new = map(_settings_of, sides)
     unknown = {_VERSION}.union(*map(unrecorded_settings, chain(*sides))) - (old.keys() & new.keys())
     names = sorted(name for name in (old | new).keys() - unknown if old.get(name) != new.get(name))
-    return [Setting(name, before=old.get(name), after=new.get(name)) for name in names]
+    return [(name, old.get(name), new.get(name)) for name in names]
 
 
 def _unlike(before: Traces, after: Traces, rows: list[Row]) -> Iterator[str]:
@@ -270,9 +262,9 @@ def _unlike(before: Traces, after: Traces, rows: list[Row]) -> Iterator[str]:
         yield "Only one side has verdicts, so the causes cannot be matched up."
 
 
-def _side(traces: Traces, arrivals_a_second: float | None, slo: Slo | None = None) -> Side:
+def _side(name: str, traces: Traces, rate: float | None, slo: Slo | None = None) -> Side:
     figures = figures_of(traces.table, traces.timelines)
-    return Side(traces, figures, arrivals_a_second, slo and attainment_of(traces, slo))
+    return Side(name, traces, figures, rate, slo and attainment_of(traces, slo))
 
 
 def _side_by_side(sides: list[Side], names: tuple[str, str]) -> Comparison:
@@ -287,11 +279,11 @@ def _side_by_side(sides: list[Side], names: tuple[str, str]) -> Comparison:
     return Comparison(old, new, _rows(sides), _changed_settings(old.traces, new.traces), warnings)
 
 
-def compare(before: Traces, after: Traces, slo: Slo | None = None) -> Comparison:
-    """Both must hold a request."""
-    sides = [_side(each, each.arrivals_a_second, slo) for each in (before, after)]
+def compare(halves: Sequence[tuple[str, Traces]], slo: Slo | None = None) -> Comparison:
+    """Before and after, each with its name. Both must hold a request."""
+    sides = [_side(name, traces, traces.arrivals_a_second, slo) for name, traces in halves]
     found = _side_by_side(sides, ("BEFORE", "AFTER"))
-    found.warnings += _unlike(before, after, found.rows)
+    found.warnings += _unlike(found.before.traces, found.after.traces, found.rows)
     return found
 
 
@@ -304,9 +296,10 @@ def against_the_rest(traces: Traces, period: Period) -> Comparison | None:
     first, last = int(arrivals[0]), int(arrivals[-1])
     since, until = (min(max(time, first), last) for time in period)
     within = (arrivals >= period[0]) & (arrivals <= period[1])
-    old = _side(rest, traces.arrival_rate(table.rows(~within), [(first, since), (until, last)]))
-    new = _side(inside, traces.arrival_rate(table.rows(within), [(since, until)]))
-    found = _side_by_side([old, new], ("The rest", "The period"))
+    usual = traces.arrival_rate(table.rows(~within), [(first, since), (until, last)])
+    rate = traces.arrival_rate(table.rows(within), [(since, until)])
+    sides = [_side("rest", rest, usual), _side("period", inside, rate)]
+    found = _side_by_side(sides, ("The rest", "The period"))
     # A period that was chosen for standing out is no fair test of chance.
     found.rows = [row._replace(margin=None) for row in found.rows]
     return found

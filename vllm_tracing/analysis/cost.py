@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from operator import attrgetter
 
 import numpy as np
@@ -10,7 +9,7 @@ from msgspec import Struct
 
 from vllm_tracing.analysis.model import Period, Server, Traces
 from vllm_tracing.analysis.selection import Selection, able_to_label, labels_of
-from vllm_tracing.analysis.table import Column, Groups, Table
+from vllm_tracing.analysis.table import Column, Groups, Table, groups_in
 from vllm_tracing.schema.causes import HANDOVER
 
 _NONE: tuple[Column, Column] = np.zeros(0, int), np.zeros(0)
@@ -67,17 +66,13 @@ def _weights(table: Table, period: Period) -> Column:
 
 def _gpu_seconds(table: Table, period: Period) -> dict[Server, tuple[Column, Column]]:
     """For each server, its rows and what each used there. A split request is on two."""
-    weights = _weights(table, period)
     whole, early = (np.nan_to_num(table[n]) for n in ("device_time", "prefill_device_time"))
-    parts = defaultdict(list)
-    for name, seconds in (("engine_server", whole - early), ("prefill_server", early)):
-        for server, rows in table.groups(name).items():
-            if server:
-                used = seconds[rows] * weights[rows] * _gpus_of_an_engine(server)
-                parts[server].append((rows, used))
+    servers = np.concatenate([table["engine_server"], table["prefill_server"]])
+    seconds = np.concatenate([whole - early, early]) * np.tile(_weights(table, period), 2)
     return {
-        server: (np.concatenate([p[0] for p in own]), np.concatenate([p[1] for p in own]))
-        for server, own in parts.items()
+        server: (places % table.size, seconds[places] * _gpus_of_an_engine(server))
+        for server, places in groups_in(servers).items()
+        if server
     }
 
 

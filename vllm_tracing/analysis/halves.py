@@ -2,26 +2,15 @@
 
 import dataclasses
 import re
-from typing import NamedTuple
 
 from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.model import ALWAYS, Traces
-from vllm_tracing.analysis.selection import (
-    Condition,
-    able_to_label,
-    in_period,
-    labels_of,
-    where,
-)
+from vllm_tracing.analysis.selection import Condition, able_to_label, in_period, labels_of, where
 from vllm_tracing.analysis.table import groups_in
 from vllm_tracing.analysis.wording import clock, listed, moment
 
 _VERSION = re.compile(r"v?\d+(\.\d+)*")
-
-
-class Half(NamedTuple):
-    name: str
-    traces: Traces
+Half = tuple[str, Traces]  # With its name.
 
 
 def halves_at(traces: Traces, time_ns: int) -> list[Half]:
@@ -34,7 +23,7 @@ def halves_at(traces: Traces, time_ns: int) -> list[Half]:
     for word, is_after in (("until", False), ("from", True)):
         part = in_period(traces, (time_ns, ALWAYS[1]), inside=is_after)
         rows = traces.rows.rows((traces.rows["start_ns"] >= time_ns) == is_after)
-        halves.append(Half(f"{word} {clock(time_ns)}", dataclasses.replace(part, rows=rows)))
+        halves.append((f"{word} {clock(time_ns)}", dataclasses.replace(part, rows=rows)))
     return halves
 
 
@@ -46,7 +35,7 @@ def halves_by(traces: Traces, key: str, old: str | None) -> list[Half]:
         if not (part := where(traces, [each])).table.size:
             raise BadSelection(f"No request that counts in the figures has {each}.")
         values = groups_in(labels_of(part, part.table, key))
-        halves.append(Half(f"{key}={','.join(value or '' for value in values)}", part))
+        halves.append((f"{key}={','.join(value or '' for value in values)}", part))
     return halves
 
 

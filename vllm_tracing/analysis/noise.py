@@ -31,9 +31,9 @@ class Sides:
 
     def margin(self, name: str, figure: Callable[[Column], float], least: int = 5) -> float | None:
         """The factor by which a figure of a column could differ. It takes `least` values."""
-        return _margin(
-            [self._by_block(c["start_ns"], c[name], figure, least) for c in self._tables]
-        )
+        blocks = (self._by_block(c["start_ns"], c[name], figure, least) for c in self._tables)
+        logs = [np.log(figures[figures > 0]) for figures in blocks]
+        return None if min(map(len, logs)) < FEWEST_BLOCKS else float(np.exp(_chance(logs)))
 
     def chance_of_a_share(self, sides: Sequence[tuple[Column, Column]]) -> float | None:
         """By how much a share could differ. Each side has its arrivals, and a flag for each."""
@@ -53,13 +53,6 @@ class Sides:
         count = int(min(np.ptp(starts) / self._shortest_ns, starts.size / least, _MOST_BLOCKS))
         edges = starts.searchsorted(np.linspace(starts[0], starts[-1], count + 1)[1:-1])
         return np.array([figure(block) for block in np.split(values, edges) if block.size])
-
-
-def _margin(sides: list[Column]) -> float | None:
-    logs = [np.log(figures[figures > 0]) for figures in sides]
-    if min(each.size for each in logs) < FEWEST_BLOCKS:
-        return None
-    return float(np.exp(_chance(logs)))
 
 
 def _chance(sides: list[Column]) -> float:

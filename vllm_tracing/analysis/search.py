@@ -11,7 +11,7 @@ _TRACEPARENT = re.compile("[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}
 _SHORTEST_HEX_PREFIX = 4
 
 
-def _ids(request: Request) -> Iterator[str]:
+def ids_of(request: Request) -> Iterator[str]:
     """As a client sent them, and as the tools print them."""
     yield request.id
     yield escape(request.id)
@@ -34,12 +34,12 @@ def find_requests(requests: Sequence[Request], query: str) -> list[Request]:
         lambda r: header is not None and (r.trace_id, r.span_id) == header.groups(),
         lambda r: header is not None and r.trace_id == header[1],
         # vLLM puts a prefix such as `chatcmpl-` before the client's X-Request-Id.
-        lambda r: any(folded in (i.lower(), i.lower().partition("-")[2]) for i in _ids(r)),
-        lambda r: any(folded in i.lower() for i in _ids(r)),
+        lambda r: any(folded in (i.lower(), i.lower().partition("-")[2]) for i in ids_of(r)),
+        lambda r: any(folded in i.lower() for i in ids_of(r)),
         lambda r: long_enough and (r.trace_id.startswith(folded) or r.span_id.startswith(folded)),
         lambda r: (
             bool(tail)
-            and any(i.lower().startswith(head) and i.lower().endswith(tail[0]) for i in _ids(r))
+            and any(i.lower().startswith(head) and i.lower().endswith(tail[0]) for i in ids_of(r))
         ),
     ]
     for matches in tiers:

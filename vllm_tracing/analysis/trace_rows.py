@@ -103,7 +103,8 @@ def rows_of(traces: Sequence[RawTrace]) -> Columns:
 
     needed = zip(*(columns[n] for n in ("id", "outcome", "cause", "preemptions")), strict=True)
     rare = zip(*(requests[key] for key in _RARE), strict=True)
-    is_ordinary = list(map(_is_ordinary, traces, needed, rare))
+    if all(is_ordinary := list(map(_is_ordinary, traces, needed, rare))):
+        return columns
     return {name: list(compress(values, is_ordinary)) for name, values in columns.items()}
 
 

@@ -6,7 +6,7 @@ import os
 
 from vllm_tracing.analysis.as_json import comparison_json
 from vllm_tracing.analysis.clock import parse_time, period_meant
-from vllm_tracing.analysis.comparison import compare
+from vllm_tracing.analysis.comparison import Comparison, compare
 from vllm_tracing.analysis.errors import BadSelection
 from vllm_tracing.analysis.halves import Half, halves_at, halves_by
 from vllm_tracing.analysis.model import Traces
@@ -57,7 +57,7 @@ def _read(patterns: list[str], conditions: list[Condition], key: str | None = No
     traces = load_for(paths, conditions, key)
     name = patterns[0] + (", ..." if len(patterns) > 1 else "")
     if not traces.table.size:
-        kept = ", only traces that were kept for being bad" if traces.requests else ""
+        kept = ", only traces that were kept for being bad" if traces.rows.size else ""
         raise BadSelection(f"{name} holds no request that counts in the figures{kept}.")
     try:
         chosen = where(traces, conditions)
@@ -72,7 +72,7 @@ def _halves(args: argparse.Namespace) -> list[Half]:
     if args.at is None and args.by is None:
         if len(args.files) != 2:
             args.usage_error("give two files, BEFORE and AFTER, or split them with --at or --by")
-        return [Half(pattern, _read([pattern], args.where)) for pattern in args.files]
+        return [(pattern, _read([pattern], args.where)) for pattern in args.files]
     if args.at is not None:
         traces = _read(args.files, args.where)
         return halves_at(traces, period_meant(args.at, None, traces.extent())[0])
@@ -82,16 +82,17 @@ def _halves(args: argparse.Namespace) -> list[Half]:
 
 def run(args: argparse.Namespace) -> int:
     halves = _halves(args)
-    before, after = (half.traces for half in halves)
-    comparison, terminal = compare(before, after, chosen_slo(args.slo, before, after)), Terminal()
-    code = REGRESSION if args.check and comparison.regressions else 0
+    slo = chosen_slo(args.slo, *(traces for _, traces in halves))
+    comparison, terminal = compare(halves, slo), Terminal()
     if args.json:
-        found = comparison_json(comparison)
-        for side, half in zip(("before", "after"), halves, strict=True):
-            found[side]["name"] = half.name
-        found["regressions"] = [row.key for row in comparison.regressions]
-        terminal.print_json(found)
-        return code
+        regressions = [row.key for row in comparison.regressions]
+        terminal.print_json(comparison_json(comparison) | {"regressions": regressions})
+    else:
+        terminal.print(*_lines(comparison, halves, terminal))
+    return REGRESSION if args.check and comparison.regressions else 0
+
+
+def _lines(comparison: Comparison, halves: list[Half], terminal: Terminal) -> list[str]:
     lines = []
     for title, (name, traces) in zip(("Before", "After"), halves, strict=True):
         start_ns, end_ns = traces.extent()
@@ -100,9 +101,8 @@ def run(args: argparse.Namespace) -> int:
             f"{count(traces.table.size, 'request')} in {duration((end_ns - start_ns) / 1e9)}, "
             f"from {moment(start_ns)}"
         )
-    simulated = [SIMULATED_NOTE] if all(half.traces.simulated for half in halves) else []
-    for note in (*simulated, *comparison.warnings):
-        lines += terminal.wrap(note, "yellow")
+    simulated = [SIMULATED_NOTE] if all(traces.simulated for _, traces in halves) else []
     sections = {"Verdict": verdict_lines(comparison, terminal)}
-    terminal.print(*lines, *terminal.sections(sections | comparison_sections(comparison, terminal)))
-    return code
+    sections |= comparison_sections(comparison, terminal)
+    notes = terminal.wrap([*simulated, *comparison.warnings], "yellow")
+    return lines + notes + terminal.sections(sections)

@@ -108,16 +108,12 @@ def add_where_argument(parser: argparse.ArgumentParser) -> None:
 
 def is_about_nodes(conditions: Sequence[Condition], by: str | None = None) -> bool:
     """A question about servers or engines takes each half of a split request by itself."""
-    keys = {by, *(condition.key for condition in conditions)}
-    return not keys.isdisjoint(_NODE_KEYS)
+    return any(key in _NODE_KEYS for key in (by, *(each.key for each in conditions)))
 
 
-def load_for(
-    paths: Sequence[Source], conditions: Sequence[Condition], by: str | None = None
-) -> Traces:
+def load_for(paths: Sequence[Source], asked: Sequence[Condition], by: str | None = None) -> Traces:
     """For figures, so only the traces that they need are decoded."""
-    keys = {by or "tenant", *(condition.key for condition in conditions)}
-    by_node = is_about_nodes(conditions, by)
+    keys, by_node = {by or "tenant", *(each.key for each in asked)}, is_about_nodes(asked, by)
     traces = load(paths, by_node=by_node, keep=0 if all(map(rows_have, keys)) else None)
     if traces.traced > len(traces.requests) and not all(rows_have(key, traces) for key in keys):
         return load(paths, by_node=by_node)

@@ -22,6 +22,7 @@ from vllm_tracing.schema.slo import Slo
 # They share one scope, and the last one starts the page.
 _SCRIPTS = """data format address search figures answers series charts incidents summary groups
 lanes draw panel gestures main""".split()
+OnProgress = Callable[[float], None]
 
 
 def _asset(path: str) -> str:
@@ -42,10 +43,7 @@ def _escaped(data: Any) -> Any:
 
 
 def _data_of(
-    traces: Traces,
-    by_node: Traces | None,
-    slo: Slo | None,
-    on_progress: Callable[[float], None] | None,
+    traces: Traces, by_node: Traces | None, slo: Slo | None, on_progress: OnProgress
 ) -> dict[str, Any]:
     """What assets/data.js unpacks. `by_node` has split requests as their halves."""
     periods = bad_periods(traces)
@@ -54,8 +52,7 @@ def _data_of(
     requests = []
     for request, row in zip(traffic.requests, traffic.rows_of_requests, strict=True):
         requests.append(rows.of(request, row))
-        if on_progress:
-            on_progress(len(requests) / len(traffic.requests))
+        on_progress(len(requests) / len(traffic.requests))
     is_exact = not traffic.is_thinned and seconds_in_a_block(traces) == 1
     return {
         "overview": overview_of(traces, rows, traffic, periods, slo),
@@ -68,7 +65,7 @@ def _data_of(
 
 def page(
     traces: Traces,
-    on_progress: Callable[[float], None] | None = None,
+    on_progress: OnProgress = lambda share: None,
     slo: Slo | None = None,
     by_node: Traces | None = None,
 ) -> Iterator[str]:

@@ -7,7 +7,7 @@ Each engine is a process of its own, with its counters and its freezes and crash
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm_tracing.analysis.crashes import describe
@@ -17,6 +17,7 @@ from vllm_tracing.analysis.model import Event, Request, Server, Timeline, Traces
 from vllm_tracing.analysis.notes import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import escape, moment
 from vllm_tracing.report.overview import events_of, extent_of
+from vllm_tracing.report.page import OnProgress
 from vllm_tracing.schema.attributes import Spanned
 from vllm_tracing.schema.core import Phase
 
@@ -129,16 +130,14 @@ class _Entries:
             yield self._at("f", "stalls", middle, tid=self._tracks[victim], bp="e", **flow)
 
 
-def perfetto(traces: Traces, on_progress: Callable[[float], None] | None = None) -> Iterator[str]:
+def perfetto(traces: Traces, on_progress: OnProgress = lambda share: None) -> Iterator[str]:
     title, entries = "vLLM requests" + " (simulated device)" * traces.simulated, _Entries(traces)
     yield '{"traceEvents":[\n' + json.dumps(_name("process", title))
     for entry in entries.of_the_engines():
         yield ",\n" + json.dumps(entry, separators=(",", ":"))
     for index, request in enumerate(traces.requests):
         yield ",\n" + json.dumps(list(entries.of(request)), separators=(",", ":"))[1:-1]
-        if on_progress:
-            on_progress(index / len(traces.requests))
+        on_progress(index / len(traces.requests))
     about = {"start": moment(entries.origin_ns)}
-    if traces.simulated:
-        about["note"] = SIMULATED_NOTE
+    about |= {"note": SIMULATED_NOTE} if traces.simulated else {}
     yield f'\n],"displayTimeUnit":"ms","otherData":{json.dumps(about)}}}\n'

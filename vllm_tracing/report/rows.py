@@ -9,6 +9,7 @@ from typing import Any
 from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.facts import facts_of
 from vllm_tracing.analysis.model import Request
+from vllm_tracing.analysis.search import ids_of
 from vllm_tracing.schema.causes import HANDOVER, NO_LOSS, threshold
 from vllm_tracing.schema.core import Phase
 
@@ -32,24 +33,11 @@ class Rows:
         return self.words.setdefault(text or "", len(self.words))
 
     def _phases(self, phases: Iterable[Phase], origin_ns: int) -> list[int]:
-        return [
-            field
-            for phase in phases
-            for field in (
-                self.word(phase.name),
-                (phase.start_ns - origin_ns) // 1000,
-                (phase.end_ns - origin_ns) // 1000,
-                self.word(phase.wait_reason),
-            )
-        ]
-
-    def _other_ids(self, request: Request) -> dict[str, list[str]]:
-        """For the search. Most of them begin with the request's own id."""
-        parts = *request.cores, *(request.handover or ())
-        ids = [each for each in (request.custom_id, *(part.id for part in parts)) if each]
-        endings = [each[len(request.id) :] for each in ids if each.startswith(request.id)]
-        others = [each for each in ids if not each.startswith(request.id)]
-        return {"idEndings": list(filter(None, endings)), "otherIds": others}
+        flat: list[int] = []
+        for phase in phases:
+            start, end = (phase.start_ns - origin_ns) // 1000, (phase.end_ns - origin_ns) // 1000
+            flat += self.word(phase.name), start, end, self.word(phase.wait_reason)
+        return flat
 
     def of(self, request: Request, row: int) -> dict[str, Any]:
         """`row` is that of its figures in the traffic."""
@@ -62,7 +50,7 @@ class Rows:
         return {
             "row": row,
             "id": request.id,
-            **self._other_ids(request),
+            "ids": sorted({name for each in halves or (request,) for name in ids_of(each)}),
             "key": request.trace_id + request.span_id,
             "culpritIndex": self._index.get(request.culprit) if request.culprit else None,
             "flatPhases": self._phases(request.timeline(), request.start_ns),

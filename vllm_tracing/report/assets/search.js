@@ -14,9 +14,7 @@ function findRequests(query) {
 function search(query) {
   const folded = query.trim().toLowerCase();
   if (!folded) return [];
-  foldedIds ??= requests.map(({ id, idEndings, otherIds }) =>
-    [id, ...idEndings.map((ending) => id + ending), ...otherIds]
-      .map((each) => each.toLowerCase()));
+  foldedIds ??= requests.map(({ ids }) => ids.map((id) => id.toLowerCase()));
   const anyId = (request, test) => foldedIds[request.index].some(test);
   const header = TRACEPARENT.exec(folded);
   // The tools shorten a long id in the middle, and people paste what they see.
