@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.targets import conclude
@@ -137,15 +138,15 @@ def measure_reading(folder: Path, most_spans: int) -> list[str]:
 
 
 def measure_against(checkout: Path, traces: Path, folder: Path) -> list[str]:
-    """In turns, and the least of each, so that a crowded host costs both alike."""
+    """In turns, and the median of each, so that a crowded host costs both alike."""
     # Neither may pay for compiling, as a read-only checkout would.
     os.environ.update(PYTHONPYCACHEPREFIX=str(folder), PYTHONDONTWRITEBYTECODE="")
     without_log, missed = folder / "without-log.jsonl", []
     with traces.open() as lines, without_log.open("w") as file:
         file.writelines(line for line in lines if f'"name":"{REQUEST_LOG_SPAN}"' not in line)
     for kind, path in (("With", traces.resolve()), ("Without", without_log)):
-        turns = [[run("explain", path, cwd=cwd)[0] for cwd in (None, checkout)] for _ in range(8)]
-        ours, theirs = (min(cost.cpu_seconds for cost in own) for own in zip(*turns, strict=True))
+        turns = [[run("explain", path, cwd=cwd)[0] for cwd in (None, checkout)] for _ in range(12)]
+        ours, theirs = (median(c.cpu_seconds for c in own) for own in zip(*turns, strict=True))
         print(f"{kind} the log: {ours:.2f} s of CPU against {theirs:.2f} s: {ours / theirs:.2f}")
         if ours > MOST_OF_THE_OTHER * theirs:
             missed.append(f"explain's time beside the other's, {kind.lower()} the log")

@@ -22,7 +22,7 @@ from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.request import Request
 
-_MOST_HELD, _AT_ONCE = 4000, 200  # Traces.
+_MOST_HELD, _AT_ONCE = 4000, 100  # Traces.
 _BELOW_A_REQUEST = {names.CORE_SPAN, *(f"vllm.{phase}" for phase in names.CORE_PHASES)}
 _IS_NEEDED = re.compile("|".join(map(re.escape, NOT_ORDINARY)).encode()).search
 _ID = re.compile(

@@ -65,14 +65,14 @@ class RawTrace(NamedTuple):
 
 
 def _attributes(spans: Sequence[Span], wanted: Mapping[str, FieldInfo]) -> Columns:
-    """A column for each, by the attribute's name."""
+    """A column for each, by the attribute's name. An array counts as unknown."""
     columns = {field.encode_name: [field.default] * len(spans) for field in wanted.values()}
     found = defaultdict(lambda: [None] * len(spans), columns)
     for row, span in enumerate(spans):
         for pair in decode_pairs(span.attributes) or ():
             if (own := pair.value) is not None:
-                value = own.double_value or own.string_value or own.int_value or own.bare()
-                found[pair.key][row] = value
+                value = own.double_value or own.string_value or own.bool_value or own.int_value
+                found[pair.key][row] = own.double_value if value is None else value
     return found
 
 
