@@ -136,6 +136,18 @@ def test_a_saved_dump_that_is_too_large_keeps_the_newest(saver, tmp_path, monkey
     assert path.stat().st_size < 22_000 and held == list(range(499, 499 - len(held), -1))
 
 
+def test_a_loop_that_stands_still_is_not_taken_for_a_disk_that_does(saver, tmp_path, monkeypatch):
+    part, now = saver(), [time.monotonic()]
+    monkeypatch.setattr(dumps, "_SLICE", -1)
+    monkeypatch.setattr(dumps, "time", mock.Mock(wraps=time, monotonic=lambda: now[0]))
+    part.save("freeze")
+    part.parts.tick(0)
+    now[0] += 3600
+    save(part, "freeze")
+    (path,) = (tmp_path / "dumps").iterdir()
+    assert saved_numbers(path) == list(range(499, -1, -1))
+
+
 def test_a_place_that_cannot_be_written_costs_one_warning(saver, tmp_path, capsys):
     (tmp_path / "dumps").touch()
     save(saver(), "crash")

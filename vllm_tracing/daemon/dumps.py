@@ -81,16 +81,17 @@ class Dumps(Part):
         writer.start()
         progress_at, has_more, self._is_saving = time.monotonic(), True, True
         try:
-            while writer.is_alive() and time.monotonic() - progress_at < _STUCK_AFTER:
+            while writer.is_alive():
                 if has_more and chunks.qsize() < _CHUNKS_IN_FLIGHT:
                     chunks.put(chunk := _slice_of(lines))
                     progress_at, has_more = time.monotonic(), bool(chunk)
+                elif time.monotonic() - progress_at > _STUCK_AFTER:
+                    guard.warn("dump", "Cannot save the recorder: the disk does not take it.")
+                    return
                 yield
         finally:
             self._is_saving = False
             chunks.put(b"")
-        if writer.is_alive():
-            guard.warn("dump", "Cannot save the recorder: the disk does not take it.")
 
     def _write(self, name: str, chunks: queue.SimpleQueue[bytes]) -> None:
         """An empty chunk is the last."""
