@@ -83,7 +83,7 @@ class Unfinished:
             serials.update(
                 serial
                 for serial, request in running.items()
-                if lane and request.tokens and request.tokens.lane is lane and serial not in left
+                if lane and request.tokens.lane is lane and serial not in left
             )
         self.members = members = [running[serial] for serial in serials if serial in running]
         members.sort(key=lambda request: request.scheduled or (0, 0), reverse=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from vllm_tracing.daemon.causes.attribution import FOR_LORA_SLOTS
 from vllm_tracing.daemon.causes.prefixes import CacheMiss, Prefixes, Use, explain_miss
@@ -31,7 +31,7 @@ class CoreRequest(Struct, eq=False):
     scheduled: r.Moment | None = None
     first_token: r.Moment | None = None
     end: r.CoreEnd | None = None
-    tokens: TokenTimes | None = None  # From its admission on.
+    tokens: TokenTimes = field(default_factory=TokenTimes)
     prefill_done: int = 0
     decode_done: int | None = 0
     partial: bool = False
@@ -178,16 +178,14 @@ class CoreRequest(Struct, eq=False):
             elif self.first_token:
                 phase = "decode"  # The prefix cache still held it all.
         if not self.scheduled:
-            self.tokens, self.first_computed = TokenTimes(), known - first
+            self.first_computed = known - first
             if self._use is not None and self._prefix is not None:
                 self._explain_miss(self._use, self._prefix, first, now)
             if self._load_has_failed:
                 self.failed_to_load = max(self._loading_tokens - first, 0)
         self._prefilled(first)
-        entered = self.phases.enter(phase, now)
-        entered.after_failed_load = (
-            phase == "recompute" and self._last_preempted_for == r.LOAD_FAILED
-        )
+        after_failed_load = phase == "recompute" and self._last_preempted_for == r.LOAD_FAILED
+        self.phases.enter(phase, now).after_failed_load = after_failed_load
         self._leave_the_engine(now)
         self.unpark(now)
         self.allocation = history.admit(self.usage, now, known, has_lora=self.queued.has_lora)
@@ -209,7 +207,7 @@ class CoreRequest(Struct, eq=False):
         _, first, count, known = chunk
         now = lane.last_end
         self._prefilled(first + count)
-        if preemptions_then != self.preemptions or self.allocation is None or self.tokens is None:
+        if preemptions_then != self.preemptions or self.allocation is None:
             return
         admitted = self.phases.all[-1]
         if admitted.start == self.allocation.start and admitted.first_step is None:
@@ -230,7 +228,7 @@ class CoreRequest(Struct, eq=False):
             return
         self.first_token, self.decode_done = at, count
         self._prefilled(self.prefill_total or 0)
-        if self.tokens is not None and self.tokens.lane is None:
+        if self.tokens.lane is None:
             self.tokens.last_token = at[1]
         # With async scheduling the token can come after a preemption, and that phase goes on.
         if goes_on and self.phase in ("prefill", "recompute") and self._prefill_is_planned:
@@ -257,9 +255,8 @@ class CoreRequest(Struct, eq=False):
 
     def turned(self, record: r.Turn) -> None:
         self.had_turns = True
-        if self.tokens is not None:
-            self.tokens.leave()
-            self.tokens.last_token = None  # The client's silence is no gap.
+        self.tokens.leave()
+        self.tokens.last_token = None  # The client's silence is no gap.
         self.prefill_total, self.decode_done = record.prompt_tokens, None
         self.phases.enter("idle" if record.idle else "queue", record.time)
         self.unpark(record.time)
@@ -280,12 +277,10 @@ class CoreRequest(Struct, eq=False):
         if self.kept_tokens:
             self.parked = self.engine.park(self.usage, now, self.kept_tokens, KEPT)
             self.engine.kept[self.queued.serial] = self
-        if self.tokens is not None:
-            self.tokens.leave()
-            if self.engine.drafts and not self.had_turns:
-                decoded = (end.output_tokens or 0) - 1
-                if decoded >= self.tokens.decode_steps > 0:
-                    self.engine.history.holders.decoded(decoded, self.tokens.decode_steps)
+        self.tokens.leave()
+        if self.engine.drafts and not self.had_turns:
+            if (decoded := (end.output_tokens or 0) - 1) >= self.tokens.decode_steps > 0:
+                self.engine.history.holders.decoded(decoded, self.tokens.decode_steps)
         if self._use is not None:
             self._use.released, self._use = now, None
         recorded = self.scheduled is not None, self.first_token is not None, self.preemptions
@@ -297,27 +292,24 @@ class CoreRequest(Struct, eq=False):
 
     def _rebuild_from(self, end: r.CoreEnd) -> None:
         """Records are missing, so keep only what the end record vouches for."""
-        self.partial, self.tokens = True, None
+        self.partial, self.tokens, total = True, TokenTimes(), self.prefill_total
         phases = self.phases.all = [TimedPhase("queue", self.queued.time)]
         del self.milestones[1:]
         self.scheduled, self.first_token = end.scheduled, end.first_token
         self.preemptions, self.followed = end.preemptions or 0, end.preemptions is not None
         self.recomputed = 0 if end.preemptions == 0 else None
-        self.prefill_done = (self.prefill_total or 0) if end.first_token else self.prefill_done
-        for name, phase, at, detail in (
-            ("SCHEDULED", "prefill", end.scheduled, "FIRST"),
-            ("FIRST_TOKEN", "decode", end.first_token, None),
-        ):
-            if at is not None:
-                step, time = at[0], max(at[1], phases[-1].start)
-                # A one-token request never decodes. Step numbers alone may be too coarse to tell.
-                if detail or step < end.at[0] or (end.output_tokens or 0) > 1:
-                    phases.append(TimedPhase(phase, time))
-                total = self.prefill_total
-                done = None if detail else total
-                self.milestones.append(
-                    Milestone(name, time, step, self.phase, done, total, schedule_kind=detail)
-                )
+        self.prefill_done = (total or 0) if end.first_token else self.prefill_done
+        if end.scheduled:
+            step, time = end.scheduled[0], max(end.scheduled[1], self.queued.time)
+            phases.append(TimedPhase("prefill", time))
+            self.milestones.append(Milestone("SCHEDULED", time, step, "prefill", None, total))
+            self.milestones[-1].schedule_kind = "FIRST"
+        if end.first_token:
+            step, time = end.first_token[0], max(end.first_token[1], phases[-1].start)
+            # A one-token request never decodes. Step numbers alone may be too coarse to tell.
+            if step < end.at[0] or (end.output_tokens or 0) > 1:
+                phases.append(TimedPhase("decode", time))
+            self.milestones.append(Milestone("FIRST_TOKEN", time, step, self.phase, total, total))
 
     def cut_off(self, now: int, ending: Ending | None, error_type: str | None) -> None:
         """No end record will come, or none in time."""

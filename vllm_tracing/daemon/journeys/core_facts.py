@@ -6,8 +6,8 @@ from itertools import zip_longest
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.journey import Journey
 from vllm_tracing.daemon.journeys.outcome import Conclusion
-from vllm_tracing.daemon.journeys.progress import TimedPhase
-from vllm_tracing.daemon.journeys.summary import MAX_PHASE_SPANS, CoreSummary, clamp, seconds
+from vllm_tracing.daemon.journeys.progress import TimedPhase, clamp
+from vllm_tracing.daemon.journeys.summary import MAX_PHASE_SPANS, CoreSummary, seconds
 from vllm_tracing.schema.core import Core, Milestone
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import CORE_SPAN_ID, REQUEST_SPAN_ID, TRACE_ID, ApiEnd, CoreEnd
@@ -68,8 +68,7 @@ def _add_progress(core: CoreSummary, finished: Milestone, ran: CoreRequest, end:
         for phase in core.phases[MAX_PHASE_SPANS:]:
             span.phases_omitted += phase.merged
     span.partial = ran.partial or not core.phases or end.ending is None
-    core.longest_gap = ran.tokens.longest_gap if ran.tokens else None
-    span.longest_gap = seconds(core.longest_gap)
+    core.longest_gap, span.longest_gap = ran.tokens.longest_gap, seconds(ran.tokens.longest_gap)
     finished.step = end.at[0] if end.ending else None
     finished.prefill_total, finished.decode_done = ran.prefill_total, tokens
     if not contradicted and (ran.first_token or not ran.partial):
@@ -131,9 +130,9 @@ def _as_ranges(serials: Sequence[int]) -> str:
 
 def _drafts_from_steps(ran: CoreRequest, output: int | None) -> tuple[int | None, int] | None:
     """Each step gives one token, and one more for each draft that is accepted."""
-    if (tokens := ran.tokens) is None or not output or ran.preemptions:
+    if ran.partial or not ran.scheduled or not output or ran.preemptions:
         return None
     if ran.engine.history.settings.get("per_request_spec_decode_metrics", "none") != "none":
         return None  # vLLM's own count includes drafts past the output's end, so do not mix them.
-    drafted = None if tokens.uneven_steps else ran.engine.drafts * tokens.decode_steps
-    return drafted, max(output - 1 - tokens.decode_steps, 0)
+    drafted = None if ran.tokens.uneven_steps else ran.engine.drafts * ran.tokens.decode_steps
+    return drafted, max(output - 1 - ran.tokens.decode_steps, 0)

@@ -60,10 +60,10 @@ class Journey(Struct, eq=False, gc=False):
     first: Handoff | None = None
     open_api_sides: int = 0
     ended_cores: int = 0
-    last_core_end: int = 0  # When the last of its engine requests left its scheduler, once ended.
+    last_core_end: int = 0  # When its last engine request left its scheduler. Set at its end.
     usages: tuple[tuple[EngineLog, RequestUsage], ...] = ()
     source: Source | None = None  # The API process that reports it.
-    losses_before: int = 0  # The records that that had lost when it began.
+    losses_before: int = 0  # The records that its source had lost when it began.
     lost_records: bool = False
     remote_cores: bool = False
     only_cores: bool = False  # Only llm_core is ours to export.
@@ -101,12 +101,11 @@ class Journey(Struct, eq=False, gc=False):
         end = self.call_end
         if end is None or end.start.route != BACKGROUND_ROUTE or end.outcome is not None:
             return False
-        api_ends = [child.api_end for child in self.children.values() if child.api_end]
         # A client that hangs up also ends its engine request just after the call.
         slack: dict[Ending | None, int] = {Ending.CLIENT_DISCONNECT: SECOND // 10}
-        return not api_ends or any(
+        return not self.api_ends or any(
             max(each.start.time, each.time - slack.get(each.ending, 0)) > end.time
-            for each in api_ends
+            for each in self.api_ends
         )
 
     def handed_off(self, handoff: Handoff) -> EngineRequest:
@@ -130,7 +129,7 @@ class Journey(Struct, eq=False, gc=False):
     def call_ended(self, end: CallEnd) -> None:
         if self.call_end is None or (end.outcome and not self.children and self.runs_in_background):
             self.call, self.call_end = end.start, end
-            self.may_be_shutdown |= end.outcome == Ending.ENGINE_ERROR
+            self.may_be_shutdown |= end.outcome in _MAYBE_SHUTDOWN
 
     def end_api_side(
         self, time: int, ending: Ending, error: str | None, tokens: Mapping[str, int | None]
@@ -182,6 +181,10 @@ class Journey(Struct, eq=False, gc=False):
         usage.priority, usage.arrival = first.priority or 0, first.time
         self.usages += ((engine, usage),)
         return usage
+
+    @property
+    def api_ends(self) -> list[ApiEnd]:
+        return [child.api_end for child in self.children.values() if child.api_end]
 
     @property
     def cores(self) -> list[CoreRequest]:

@@ -56,18 +56,17 @@ def judge_child(child: EngineRequest, stopped: bool) -> Conclusion:
 
 def judge(journey: Journey, results: list[Conclusion]) -> Conclusion:
     """`results` are those of its children."""
-    call, children = journey.call_end, journey.children.values()
-    if call is not None and call.outcome is not None:
+    if (call := journey.call_end) is not None and call.outcome is not None:
         if call.outcome is Ending.ENGINE_ERROR and journey.stopped:
             if not any(result.failed for result in results):
                 return _concluded(Ending.SHUTDOWN)
         # Older releases give any failure of a stream the code 400, even the engine's death.
         elif call.outcome is not Ending.VALIDATION_ERROR or not any(
-            child.ending is Ending.ENGINE_ERROR for child in children
+            child.ending is Ending.ENGINE_ERROR for child in journey.children.values()
         ):
             results = [*results, _concluded(call.outcome, call.error_type)]
     if journey.has_stand_in and results == [_concluded(Ending.ABORT)]:
-        if any(child.api_end and child.api_end.first_output for child in children):
+        if any(api_end.first_output for api_end in journey.api_ends):
             return _concluded(None)  # To the core alone, a stop string looks like this too.
     if not (cut_short := [result for result in results if not result.succeeded]):
         return results[-1] if results else _concluded(Ending.STOP)

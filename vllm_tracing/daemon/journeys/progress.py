@@ -9,6 +9,13 @@ WAITING = ("queue", "preempted")
 MAX_PHASES = 8192
 
 
+def clamp(time: int, earliest: int, latest: int) -> int:
+    """`earliest` wins. This takes a quarter of the time of `max` and `min`."""
+    if time > latest:
+        time = latest
+    return time if time > earliest else earliest
+
+
 class TimedPhase(Struct, gc=False):
     """It lasts until the next begins. `waits` is nanoseconds by reason."""
 
@@ -60,8 +67,8 @@ class Phases(Struct):
         """From the hand-off on. The core reads its input only between steps, so `busy` delays."""
         queue = self.all[0]
         if queue.waits is not None and start < queue.start:
-            behind_step = max(min(queue.start, busy[1]) - max(start, busy[0]), 0)
-            if behind_step:
+            since = clamp(busy[0], start, queue.start)
+            if behind_step := clamp(busy[1], since, queue.start) - since:
                 queue.waits["running_step"] = queue.waits.get("running_step", 0) + behind_step
             if rest := queue.start - start - behind_step:
                 queue.waits["unknown"] = queue.waits.get("unknown", 0) + rest
@@ -114,7 +121,8 @@ class TokenTimes(Struct, gc=False):
         if (lane := self.lane) is None:
             return
         if (gap := lane.gaps.after(self._steps_before)) is not None:
-            self.longest_gap = max(self.longest_gap or 0, int(gap))
+            if gap >= (self.longest_gap or 0):
+                self.longest_gap = int(gap)
         self.decode_steps += lane.steps - self._steps_before
         self.uneven_steps += lane.uneven_steps - self._uneven_before
         self.lane, self.last_token = None, lane.last_end

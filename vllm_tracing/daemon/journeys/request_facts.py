@@ -4,14 +4,8 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from vllm_tracing.daemon.journeys.summary import (
-    MAX_CORES,
-    CoreSummary,
-    Stage,
-    Summary,
-    clamp,
-    seconds,
-)
+from vllm_tracing.daemon.journeys.progress import clamp
+from vllm_tracing.daemon.journeys.summary import MAX_CORES, CoreSummary, Stage, Summary, seconds
 from vllm_tracing.schema import messages
 from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import BEAM, PROBE, REQUEST_SPAN_ID, TRACE_ID, ApiEnd
@@ -23,9 +17,8 @@ _HANDED_OFF = attrgetter("start.time")
 def request_of(summary: Summary) -> Request:
     """All but what only its call can tell, and its verdict."""
     journey, call, result = summary.journey, summary.journey.call_end, summary.result
-    api_ends = [child.api_end for child in journey.children.values() if child.api_end]
+    api_ends, answers, last_output = journey.api_ends, [], 0
     api_ends.sort(key=_HANDED_OFF)
-    answers, last_output = [], 0
     for api_end in api_ends:
         if api_end.time > last_output:
             last_output = api_end.time
@@ -170,7 +163,9 @@ def _add_usage(request: Request, answers: Sequence[ApiEnd], endings: list[Ending
     if request.output_tokens is None:
         request.output_tokens = _total(outputs)
     if request.cached_tokens is None:
-        request.cached_tokens = min(hits) if hits and len(inputs) == 1 else _total(cached)
+        request.cached_tokens = (
+            min(hits) if hits and len(inputs) == 1 < len(answers) else _total(cached)
+        )
 
 
 def _total(counts: list[Any]) -> int | None:
@@ -183,7 +178,7 @@ def _tpot(summary: Summary) -> float | None:
         ran, tokens = summary.journey.children[api_end.start.join_key].core, api_end.output_tokens
         # With streaming input, the time between two tokens can be the client's.
         if api_end.first_output and tokens and tokens > 1 and not (ran and ran.had_turns):
-            time += max(api_end.time - api_end.first_output, 0)
+            time += api_end.time - clamp(api_end.first_output, 0, api_end.time)
             gaps += tokens - 1
     return time / gaps / 1e9 if gaps else None
 

@@ -1,7 +1,7 @@
 """What one vLLM process has reported of its schedulers."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import isfunction
 from typing import Any
 
@@ -70,18 +70,19 @@ class Source:
         engine = self.engines[done.engine]
         if (pending := engine.take_step(done.step, done.time)) is None:
             return None
-        joined = [*map(self.request, pending.plan.joined)]
-        for request in (*pending.leaving, *map(self.request, pending.plan.left), *joined):
-            if request is not None and request.tokens is not None:
-                request.tokens.leave()
+        left, joined = self._admitted(pending.plan.left), self._admitted(pending.plan.joined)
+        for request in (*pending.leaving, *left, *joined):
+            request.tokens.leave()
         lane = engine.step_done(pending, done.time, _prefills(engine, pending))
         for request in joined:
-            if request is not None and request.tokens is not None:
-                request.tokens.join(lane, decoded=True)
+            request.tokens.join(lane, decoded=True)
         for request, chunk, preemptions, _ in pending.chunks:
             if request.end is None:
                 request.chunk_done(chunk, lane, preemptions)
         return engine.last_step
+
+    def _admitted(self, serials: Sequence[int]) -> list[CoreRequest]:
+        return [request for request in map(self.request, serials) if request and request.scheduled]
 
     def first_tokens(self, record: r.FirstTokens) -> None:
         for serial, count in record.counts:

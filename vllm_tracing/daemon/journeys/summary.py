@@ -79,13 +79,6 @@ def seconds(end: int | None, start: int | None = 0) -> float | None:
     return (end - start) / 1e9 if end > start else 0.0
 
 
-def clamp(time: int, earliest: int, latest: int) -> int:
-    """`earliest` wins. This takes a quarter of the time of `max` and `min`."""
-    if time > latest:
-        time = latest
-    return time if time > earliest else earliest
-
-
 def time_within(intervals: Iterable[Block | Stage | PreprocessPart], start: int, end: int) -> int:
     """How much of `start` to `end` these disjoint intervals cover."""
     return sum(max(min(other.end, end) - max(other.start, start), 0) for other in intervals)

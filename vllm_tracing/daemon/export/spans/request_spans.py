@@ -15,7 +15,8 @@ from vllm_tracing.daemon.export.otlp.model import (
     Withheld,
 )
 from vllm_tracing.daemon.export.spans.values import new_id, span_of
-from vllm_tracing.daemon.journeys.summary import MAX_PHASE_SPANS, CoreSummary, Summary, clamp
+from vllm_tracing.daemon.journeys.progress import clamp
+from vllm_tracing.daemon.journeys.summary import MAX_PHASE_SPANS, CoreSummary, Summary
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import name_of, to_attributes
 from vllm_tracing.schema.core import Core, Phase
