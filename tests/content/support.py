@@ -26,8 +26,11 @@ def exchange(request, response=b"", *, limit=LIMIT, chunk=1 << 30):
     capture = HttpCapture(limit)
     for piece in pieces(as_bytes(request), chunk):
         capture.request_chunk(piece)
-    for piece in pieces(as_bytes(response), chunk):
-        capture.response_chunk(piece)
+    if isinstance(response, dict):
+        capture.response_document(response)
+    else:
+        for piece in pieces(response, chunk):
+            capture.stream_chunk(piece)
     result = capture.result()
     assert capture.result() == result
     assert all(len(text.encode()) <= limit for text in result if text)

@@ -1,5 +1,4 @@
 import json
-import struct
 import tracemalloc
 
 import pytest
@@ -137,21 +136,11 @@ def bytes_held(request, chunks):
     try:
         capture.request_chunk(as_bytes(request))
         for chunk in chunks:
-            capture.response_chunk(chunk)
+            capture.stream_chunk(chunk)
         del chunk
         return tracemalloc.get_traced_memory()[0], capture.result()[1]
     finally:
         tracemalloc.stop()
-
-
-@pytest.mark.parametrize(
-    "start", [b'{"id":"embd-1","object":"list","data":[{"embedding":[', b"{", b":\n"]
-)
-@pytest.mark.parametrize("number", [b"0.25,", struct.pack("f", 0.25)])
-def test_vectors_are_not_held(start, number):
-    chunks = (start if step == 0 else number * 2000 for step in range(100))
-    held, output = bytes_held({"input": "a"}, chunks)
-    assert held < 4096 and output is None
 
 
 @pytest.mark.parametrize("choices", [1, 64])

@@ -22,7 +22,7 @@ from vllm_tracing.schema.messages.model import (
 _TEXT_FIELDS = "prompt input query queries text_1 data_1 documents text_2 data_2 items".split()
 
 
-def parse_object(data: bytes) -> dict[str, Any] | None:
+def parse_object(data: bytes | bytearray) -> dict[str, Any] | None:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError):

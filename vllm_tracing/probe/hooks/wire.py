@@ -105,8 +105,6 @@ class Wire:
             self.status = 101
         elif type(body := message.get("body")) is bytes and body:
             call.answer.read_body(body, has_scores=call.start.operation in ("score", "rerank"))
-            if call.capture is not None:
-                call.capture.response_chunk(body)
         return message
 
     def _chunk_sent(self, message: Any, dialect: responses.Dialect, now: float) -> None:
@@ -131,7 +129,7 @@ class Wire:
         if self._reads_all:
             self._read_chunks(dialect)
             if self._call.capture is not None:
-                self._call.capture.response_chunk(chunk)
+                self._call.capture.stream_chunk(chunk)
 
     async def _send_once_read(self, message: Any, dialect: responses.Dialect) -> None:
         """The socket's buffers are full, so the chunk leaves only when the client reads."""
