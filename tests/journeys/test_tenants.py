@@ -5,7 +5,7 @@ from urllib.parse import quote
 import pytest
 
 from vllm_tracing import guard
-from vllm_tracing.probe.hooks.headers import AllowList, decoded
+from vllm_tracing.probe.hooks.headers import HeaderReader
 from vllm_tracing.probe.hooks.tenants import MAX_TENANT_LENGTH, TenantSource
 
 HEADERS = {
@@ -66,7 +66,7 @@ def test_api_key_warns_on_a_server_without_keys(tenants, capsys):
 def test_names_in_utf_8_are_kept_and_no_two_become_one(tenants, source):
     def tenant_of(name):
         raw = [(b"x-team", name), (b"baggage", b"team=" + quote(name).encode())]
-        return tenants(source).in_headers(decoded(raw))
+        return tenants(source).in_headers(HeaderReader(None).wanted(raw))
 
     names = ["Müller", "ВТБ", "ВУБ", "東京"]
     assert [tenant_of(name.encode()) for name in names] == names
@@ -86,7 +86,7 @@ def test_a_credential_is_known_by_the_words_of_its_name(tenants, monkeypatch, ca
     names = CREDENTIALS + OTHERS
     monkeypatch.setenv(variable, ",".join(names))
     sent = {**dict.fromkeys(names, "x"), "baggage": ",".join(f"{name}=x" for name in names)}
-    copied = [name for found in AllowList().attributes(sent).values() for name in found]
+    copied = [name for found in HeaderReader().attributes(sent).values() for name in found]
     assert copied == OTHERS
     assert capsys.readouterr().err.count("holds a credential") == len(CREDENTIALS)
 

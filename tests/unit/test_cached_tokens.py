@@ -6,8 +6,7 @@ from types import SimpleNamespace as Shape
 import pytest
 
 from vllm_tracing.probe.extractors import frontend as extract
-from vllm_tracing.probe.hooks import frontend
-from vllm_tracing.probe.hooks.owned import ATTRIBUTE
+from vllm_tracing.probe.hooks.frontend import FrontendState
 
 STATS = Shape(num_cached_tokens=32)
 STOP = enum.IntEnum("FinishReason", {"STOP": 0}).STOP
@@ -17,8 +16,8 @@ def resolved(output, state):
     """What a request ends with, given the fields of its first output and of its state."""
     cached, _ = extract.first_output(Shape(new_token_ids=[1], pooling_output=None, **output))
     request = Shape(first_output=1, cached=cached)
-    processor = Shape(**{ATTRIBUTE: Shape(open={"id": request}, end=lambda *_: None)})
-    frontend.finished(processor, Shape(request_id="id", **state), STOP)
+    frontend = Shape(open={"id": request}, end=lambda *_: None)
+    FrontendState.finished(frontend, Shape(request_id="id", **state), STOP)
     return request.cached
 
 

@@ -1,13 +1,15 @@
 """The watch on a real event loop."""
 
 import asyncio
+import threading
 import time
 
 import pytest
 
 from vllm_tracing.probe.hooks import loop_watch as module
 from vllm_tracing.probe.hooks.calls import Call
-from vllm_tracing.probe.hooks.frontend_state import FrontendRequest, FrontendState
+from vllm_tracing.probe.hooks.frontend import FrontendState
+from vllm_tracing.probe.hooks.handoffs import FrontendRequest
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE
 from vllm_tracing.probe.hooks.tenants import TenantSource
 from vllm_tracing.schema.records import CallStart, LoopBlocked
@@ -47,7 +49,8 @@ def test_a_watch_needs_nothing_set_from_outside_to_name_the_call_of_a_heavy_outp
             assert call in asyncio.run(serve())
             assert any(isinstance(note, LoopBlocked) for note in notes)
     finally:
-        thread = watch._thread
+        threads = [each for each in threading.enumerate() if each.name == "vllm-tracing-loop"]
         watch.stop()
-    thread.join(10)
-    assert not thread.is_alive()
+    for thread in threads:
+        thread.join(10)
+    assert threads and not any(thread.is_alive() for thread in threads)

@@ -45,7 +45,7 @@ class Stream:
 
     def finish(self):
         self.send(DONE, b"")
-        return self.call.wire.finish(), self.call.answer
+        return self.call.wire.finish(), self.call.wire.answer
 
 
 def test_a_long_stream_has_its_first_content_longest_gap_and_reason(monkeypatch):

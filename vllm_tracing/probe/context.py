@@ -34,7 +34,8 @@ _TRACESTATE_MEMBER = re.compile(r"[a-z0-9][a-z0-9_*/@-]{0,255}=[ -+\--<>-~]{1,25
 # Ids come from the OS, in bulk. vLLM seeds `random`, so using it would repeat our ids and change
 # the numbers that vLLM draws.
 _spare_ids: list[str] = []
-os.register_at_fork(after_in_child=_spare_ids.clear)
+forget_spare_ids = _spare_ids.clear  # A fork or a restored snapshot shares them with another copy.
+os.register_at_fork(after_in_child=forget_spare_ids)
 
 
 class Caller(Struct, frozen=True):
@@ -60,11 +61,6 @@ def _new_ids() -> str:
         ids, *more = os.urandom(32 * 256).hex(" ", 32).split()
         _spare_ids.extend(more)
         return ids
-
-
-def forget_spare_ids() -> None:
-    """For a process restored from a snapshot, whose other copies hold the same spare ids."""
-    _spare_ids.clear()
 
 
 def new_span_id() -> str:
@@ -121,6 +117,11 @@ def _tracestate(header: str) -> str:
     return ",".join(kept)
 
 
+def lower_cased(headers: Mapping[str, Any]) -> dict[str, str]:
+    """The `trace_headers` of a direct call can hold anything."""
+    return {str(name).lower(): text for name, text in headers.items() if isinstance(text, str)}
+
+
 def _from_w3c(headers: Mapping[str, str]) -> Caller | None:
     """The API's parser would be imported into every vLLM process, and keeps any length of state."""
     match = _TRACEPARENT.fullmatch(headers.get("traceparent", "").strip())
@@ -144,7 +145,8 @@ def response_headers(key: str, parent: Parent | None) -> list[tuple[bytes, bytes
 def _from_propagator(propagator: Any, headers: Mapping[str, str]) -> Caller | None:
     from opentelemetry.trace import get_current_span
 
-    return _from_span(get_current_span(propagator.extract(headers)))
+    bounded = {name: text for name, text in headers.items() if len(text) <= MAX_HEADER}
+    return _from_span(get_current_span(propagator.extract(bounded)))
 
 
 def _load_propagator(name: str) -> Callable[[Mapping[str, str]], Caller | None] | None:
@@ -196,11 +198,7 @@ class Policy:
         )
 
     def caller_in(self, headers: Mapping[str, Any]) -> Caller | None:
-        texts = {
-            name.lower(): value
-            for name, value in headers.items()
-            if isinstance(value, str) and (len(value) <= MAX_HEADER or name.lower() == "tracestate")
-        }
+        texts = lower_cased(headers)
         for extract in self._propagators:
             if caller := extract(texts):
                 return caller

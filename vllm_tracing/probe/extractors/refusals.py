@@ -32,9 +32,6 @@ class Refusal(NamedTuple):
     kind: str | None = None
     parameter: str | None = None
 
-    def attributes(self) -> dict[str, Any]:
-        return {"refusal_kind": self.kind, "refusal_parameter": self.parameter}
-
 
 def of_type(error_type: type) -> Refusal:
     name = error_type.__name__

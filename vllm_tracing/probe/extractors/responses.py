@@ -5,6 +5,7 @@ Client text cannot forge these patterns, as its quotes and newlines are escaped 
 
 import json
 import re
+from collections import deque
 from typing import Any
 
 from msgspec import Struct
@@ -19,7 +20,7 @@ _MAX_PARSED_EVENT = 64 << 10
 
 # A stream that began with 200 reports its failure in the body. So do some refusals in old releases.
 _ERROR_STARTS = (b'data: {"error"', b'{"error"', b"event: error", b"event: response.failed")
-DONE = b"data: [DONE]\n\n"
+_DONE = b"data: [DONE]\n\n"
 _FINISHED = b'"finish_reason":"'  # How the OpenAI APIs mark a chunk that ends its choice.
 _ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
 _INDEX = re.compile(rb'\[\{"index":(\d{1,9})')
@@ -75,10 +76,7 @@ DIALECTS: dict[str | None, Dialect] = {
 
 
 def is_event_stream(headers: list[Any]) -> bool:
-    for name, value in headers:
-        if name == b"content-type":
-            return bool(value.find(b"text/event-stream") >= 0)
-    return False
+    return b"text/event-stream" in dict(headers).get(b"content-type", b"")
 
 
 class Answer(Struct):
@@ -94,22 +92,27 @@ class Answer(Struct):
             return [*self.reasons.values()]
         return [self.reasons[index] for index in sorted(self.reasons)] or None
 
-    def read_chunk(self, chunk: bytes, dialect: Dialect) -> None:
-        if chunk.startswith(_ERROR_STARTS):
-            self._read_error(chunk)
-        if (at := chunk.find(dialect.last)) < 0:
-            return
-        reason = dialect.reason.match(chunk, at - dialect.before_last, at + dialect.after_last)
-        index = 0
-        if dialect.last != _FINISHED:
-            if reasoning := _REASONING_TOKENS.search(chunk, at, at + HEAD):
-                self.usage = Usage(reasoning=int(reasoning[1]) or None)
-        elif found := _INDEX.search(chunk, chunk.find(b"["), HEAD):
-            index = int(found[1])
-        if reason and index < MAX_CHOICES:
-            self.reasons[index] = text = reason[1].decode()
-            if text == _COHERE_FAILURE:
-                self.error_code = 500
+    def read_chunks(self, messages: deque[Any], dialect: Dialect, *, of_one_choice: bool) -> None:
+        """Takes ASGI messages from the end, until it knows how each choice ended."""
+        while messages and not (of_one_choice and self.reasons and not self.error_code):
+            chunk = messages.pop().get("body")
+            if not chunk or chunk == _DONE or type(chunk) is not bytes:
+                continue
+            if chunk.startswith(_ERROR_STARTS):
+                self._read_error(chunk)
+            if (at := chunk.find(dialect.last)) < 0:
+                continue
+            reason = dialect.reason.match(chunk, at - dialect.before_last, at + dialect.after_last)
+            index = 0
+            if dialect.last is not _FINISHED:
+                if reasoning := _REASONING_TOKENS.search(chunk, at, at + HEAD):
+                    self.usage = Usage(reasoning=int(reasoning[1]) or None)
+            elif not of_one_choice and (found := _INDEX.search(chunk, chunk.find(b"["), HEAD)):
+                index = int(found[1])
+            if reason and index < MAX_CHOICES:
+                self.reasons[index] = text = reason[1].decode()
+                if text == _COHERE_FAILURE:
+                    self.error_code = 500
 
     def _read_error(self, chunk: bytes) -> None:
         code = _ERROR_CODE.search(chunk[-256:])

@@ -8,7 +8,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 from vllm_tracing.probe.extractors.fields import UNREADABLE, Fields, optional, read
-from vllm_tracing.schema.records import THREAD_WAITS, Usage
+from vllm_tracing.schema.records import MAX_ID_LENGTH, THREAD_WAITS, Usage
 
 # These get a span even when refused. Any other POST gets one if it reaches the engine.
 OPERATIONS = {
@@ -90,12 +90,13 @@ def response_id_and_usage(scope: Mapping[str, Any]) -> tuple[str | None, Usage |
     """What the handler put in the response, where it keeps a copy."""
     metadata = (scope.get("state") or {}).get("request_metadata")
     name, usage = (None, None) if metadata is None else _read_metadata(metadata)
+    name = name and name[:MAX_ID_LENGTH]
     if usage is None:
         return name, None
     prompt, completion, prompt_details, details = _read_usage(usage)
     cached = prompt_details and read(usage, "UsageInfo", "prompt_tokens_details.cached_tokens", int)
     reasoning = details and optional(details, "CompletionTokensDetails", "reasoning_tokens", int)
-    return name, Usage(input=prompt, output=completion, cached=cached, reasoning=reasoning)
+    return name, Usage(prompt, completion, cached, reasoning)
 
 
 def parsed_json(handler_arguments: Mapping[str, Any]) -> dict[str, Any] | None:

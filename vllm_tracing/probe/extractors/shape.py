@@ -29,13 +29,14 @@ _read_request = Fields(
     {"priority": int, "session_id": str, "sampling_params": object, "mm_features": list},
     only_some_have=("priority", "session_id", "sampling_params", "mm_features"),
 ).of
+# Their types are checked only if they are set.
 _read_sampling = Fields(
     "SamplingParams",
     {
         "structured_outputs": object,
         "guided_decoding": object,
         "extra_args": object,
-        **{name: float if name.endswith("penalty") else int for name in _UNSET},
+        **dict.fromkeys(_UNSET, object),
     },
     only_some_have=("structured_outputs", "guided_decoding", "extra_args", *_UNSET),
 ).of
@@ -44,7 +45,9 @@ _read_sampling = Fields(
 def of_engine_request(request: Any, request_id: str) -> dict[str, Any] | None:
     """As the engine got them, so they mean the same on every route. Defaults are left out."""
     priority, session, params, media = _read_request(request)
-    shape = {} if params is None else _of_sampling(params, request_id)
+    shape: dict[str, Any] = {}
+    if params is not None and (fields := _read_sampling(params)) != _NONE_SET:
+        shape = _of_sampling(params, fields, request_id)
     if priority:
         shape["priority"] = priority
     if session:
@@ -55,14 +58,14 @@ def of_engine_request(request: Any, request_id: str) -> dict[str, Any] | None:
     return shape or None
 
 
-def _of_sampling(params: Any, request_id: str) -> dict[str, Any]:
+def _of_sampling(params: Any, fields: tuple[Any, ...], request_id: str) -> dict[str, Any]:
     shape: dict[str, Any] = {}
-    if (fields := _read_sampling(params)) == _NONE_SET:
-        return shape
     structure, guided, extra, *values = fields
     for (name, unset), value in zip(_UNSET.items(), values, strict=True):
         if value is not None and value != unset:
-            shape[name] = value
+            shape[name] = optional(
+                params, "SamplingParams", name, float if "penalty" in name else int
+            )
     if shape.get("top_k") == -1:  # The older way to say 0.
         del shape["top_k"]
     structure = structure or guided

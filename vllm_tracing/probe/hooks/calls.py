@@ -1,64 +1,64 @@
 """The call that an engine request belongs to, carried in the caller's context."""
 
-from collections import deque
 from collections.abc import Mapping
 from contextvars import ContextVar
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct, field
 from msgspec.structs import replace
 
 from vllm_tracing.probe import context
 from vllm_tracing.probe.extractors import request_ids, routes, shape
 from vllm_tracing.probe.extractors.refusals import Refusal
-from vllm_tracing.probe.extractors.responses import Answer
-from vllm_tracing.probe.hooks.part_timer import PartTimer
 from vllm_tracing.probe.hooks.tenants import TenantSource
-from vllm_tracing.schema.records import (
-    MAX_ID_LENGTH,
-    REQUEST_SPAN_ID,
-    Blocker,
-    CallEnd,
-    CallStart,
-    Stream,
-    Usage,
-)
+from vllm_tracing.schema import records as r
 from vllm_tracing.transport.sender import sender
 
 if TYPE_CHECKING:
-    from vllm_tracing.probe.content.capture import HttpCapture
     from vllm_tracing.probe.hooks.wire import Wire
 
+# A tool loop renders again for each turn. Later turns than this allows are not split into parts.
+MAX_PARTS = 64
 
-class Call(Struct, eq=False):
+
+class Call:
     """An HTTP request, a WebSocket connection or a row of `run-batch`.
 
     Tasks that it started keep this object, so it lets go of everything large at its end.
     """
 
-    start: CallStart
-    scope: Mapping[str, Any] | None  # None once it has ended.
-    tenants: TenantSource
-    has_bodies: bool = True  # Otherwise content is captured from its engine requests.
-    attributes: dict[str, Any] = {}
-    answer: Answer = field(default_factory=Answer)
-    timer: PartTimer = field(default_factory=PartTimer)
-    handed_off: bool = False
-    has_blocked: bool = False  # It has blocked the event loop.
-    refusal: Refusal | None = None
-    early_end: CallEnd | None = None  # A success before any engine request began.
-    wire: "Wire | None" = None
-    capture: "HttpCapture | None" = None
-    # For a transcription that may be tried again: each attempt's join key, by its id.
-    attempts: dict[str, str] | None = None
-    discarded: tuple[str, ...] = ()
+    def __init__(self, start: r.CallStart, scope: Any, tenants: TenantSource) -> None:
+        self.start, self._tenants = start, tenants
+        self.scope: Mapping[str, Any] | None = scope  # None once it has ended.
+        self.has_bodies = bool(scope)  # Otherwise content is captured from its engine requests.
+        self.wire: Wire | None = None
+        self.attributes: dict[str, Any] = {}
+        self.handed_off = self._has_blocked = False
+        self.refusal: Refusal | None = None
+        self._early_end: r.CallEnd | None = None  # A success before any engine request began.
+        # For a transcription that may be tried again: each attempt's join key, by its id.
+        self.attempts: dict[str, str] | None = None
+        self.discarded: tuple[str, ...] = ()
+        # Its time before the engine: the parts so far, the one under way, and media being fetched.
+        self.parts: list[r.PreprocessPart] = []
+        self.part: str | None = None
+        self._part_since = self.fetches = self.fetching_since = self.last_job_end = 0
 
     def read_body(self, body: Any) -> None:
         """`body` is the model that vLLM parsed and validated."""
-        self.attributes |= shape.of_body(body)
-        if self.tenants.is_in_the_body and (tenant := self.tenants.of_user(shape.user(body))):
+        self.attributes = shape.of_body(body)
+        if self._tenants.is_in_the_body and (tenant := self._tenants.of_user(shape.user(body))):
             self.start = replace(self.start, tenant=tenant)
+
+    def add_part(self, name: str, start: int, end: int) -> None:
+        if len(self.parts) < MAX_PARTS:
+            self.parts.append(r.PreprocessPart(name, start, end))
+
+    def switch_part(self, name: str | None) -> None:
+        now = monotonic_ns()
+        if self.part and len(self.parts) < MAX_PARTS:
+            self.parts.append(r.PreprocessPart(self.part, self._part_since, now))
+        self.part, self._part_since = name, now
 
     def hand_off(self, policy: context.Policy, external_id: str) -> None:
         """Its first engine request gives it an id. With a second, it may have several choices."""
@@ -68,96 +68,70 @@ class Call(Struct, eq=False):
             return
         self.handed_off = True
         name = routes.response_id(self.scope) or request_ids.call_id(external_id)
-        self.start = start = replace(self.start, request_id=name[:MAX_ID_LENGTH])
+        self.start = start = replace(self.start, request_id=name[: r.MAX_ID_LENGTH])
         # The application's own server span begins inside our wrapper, and shows only now.
         if caller := context.current_span(only_recording=True):
-            trace = policy.new_join_key(caller)[: REQUEST_SPAN_ID.start]
-            key = trace + start.request_key[REQUEST_SPAN_ID]
+            trace = policy.new_join_key(caller)[: r.REQUEST_SPAN_ID.start]
+            key = trace + start.request_key[r.REQUEST_SPAN_ID]
             self.start = replace(start, request_key=key, parent=caller.parent)
         if caller or start.route is None:
             sender.note(self.start)
-        if self.has_blocked:
+        if self._has_blocked:
             self.name_as_blocker()
 
     def name_as_blocker(self) -> None:
-        start, self.has_blocked = self.start, True
-        blocker = Blocker(
-            request_key=start.request_key,
-            request_id=start.request_id,
-            tenant=start.tenant,
-            route=start.route or routes.matched_route(self.scope or {}),
-            has_span=self.handed_off or start.route is not None,
-        )
-        sender.note(blocker)
+        start, self._has_blocked = self.start, True
+        route = start.route or routes.matched_route(self.scope or {})
+        has_span = self.handed_off or start.route is not None
+        sender.note(r.Blocker(start.request_key, start.request_id, start.tenant, route, has_span))
 
     def refuse(self, refusal: Refusal) -> None:
         self.refusal = self.refusal or refusal
         # A background request can be refused after its 200 was sent, so the recorded outcome
         # must be corrected.
-        if (end := self.early_end) is not None:
-            self.early_end = None
-            corrected = replace(
-                end,
-                time=monotonic_ns(),
-                outcome=refusal.ending,
-                error_type=refusal.error_type,
-                attributes=self.attributes | refusal.attributes(),
-            )
-            sender.note(corrected)
+        if (end := self._early_end) is not None:
+            self._early_end = None
+            self.end(end.status, refusal, end.response_id, end.usage, end.content, end.stream)
 
     def end(
         self,
         status: int | None,
         refusal: Refusal | None,
         response_id: str | None = None,
-        usage: Usage | None = None,
+        usage: r.Usage | None = None,
         content: tuple[str | None, str | None] | None = None,
-        stream: Stream | None = None,
+        stream: r.Stream | None = None,
     ) -> None:
-        now = monotonic_ns()
+        # The client may have left during a part or a fetch.
+        if self.part:
+            self.switch_part(None)
+        now, attributes, outcome, error_type = monotonic_ns(), self.attributes, None, None
+        if self.fetches:
+            self.add_part("fetch", self.fetching_since, now)
         if refusal is not None:
-            self.attributes |= refusal.attributes()
-        end = CallEnd(
-            start=self.start,
-            time=now,
-            status=status,
-            outcome=refusal.ending if refusal else None,
-            error_type=refusal.error_type if refusal else None,
-            response_id=response_id,
-            usage=usage,
-            content=content,
-            attributes=self.attributes or None,
-            stream=stream,
-            preprocess=self.timer.finish(now),
-            discarded=self.discarded,
+            outcome, error_type, kind, parameter = refusal
+            attributes = attributes | {"refusal_kind": kind, "refusal_parameter": parameter}
+        end = r.CallEnd(
+            self.start,
+            now,
+            status,
+            outcome,
+            error_type,
+            response_id,
+            usage,
+            content,
+            attributes or None,
+            stream,
+            self.parts.copy(),
+            self.discarded,
         )
         if refusal is None and not self.handed_off:
-            self.early_end = end
-        if self.has_blocked:
+            self._early_end = end
+        if self._has_blocked:
             self.name_as_blocker()
         sender.note(end)
-        sender.send()
-
-    def release(self) -> None:
-        self.scope = self.wire = self.capture = self.answer.error = None
-        self.timer.leave_queues()
-
-
-class Adding(Struct):
-    """One `AsyncLLM.add_request`. A streaming-input task keeps this object after it."""
-
-    request_id: Any
-    headers: Mapping[str, Any] | None
-    arrival: int
-    earlier: "Adding | None"
-    opened: list[str] = []
-    untraced: set[str] = set()  # Those that began while tracing was paused.
-    under_way: bool = True
 
 
 current_call: ContextVar[Call | None] = ContextVar("vllm_tracing.call", default=None)
-current_add: ContextVar[Adding | None] = ContextVar("vllm_tracing.add", default=None)
-# The conversations of an offline `chat` whose engine requests are still to come.
-current_chats: ContextVar[deque[Any] | None] = ContextVar("vllm_tracing.chats", default=None)
 # True in a call that arrived while tracing was paused.
 call_is_untraced: ContextVar[bool] = ContextVar("vllm_tracing.untraced", default=False)

@@ -11,11 +11,13 @@ from vllm_tracing import guard
 from vllm_tracing.probe.extractors import config, refusals
 from vllm_tracing.probe.extractors import frontend as extract
 from vllm_tracing.probe.extractors.fields import optional, read
-from vllm_tracing.probe.hooks import frontend, liveness
-from vllm_tracing.probe.hooks.calls import Adding, current_add, current_call
-from vllm_tracing.probe.hooks.frontend_state import FrontendState
+from vllm_tracing.probe.hooks import liveness
+from vllm_tracing.probe.hooks.calls import current_call
+from vllm_tracing.probe.hooks.frontend import FrontendState
+from vllm_tracing.probe.hooks.handoffs import Adding, current_add
+from vllm_tracing.probe.hooks.owned import ATTRIBUTE
 from vllm_tracing.schema.endings import Ending
-from vllm_tracing.schema.records import ApiInfo, Stopping
+from vllm_tracing.schema.records import MAX_ID_LENGTH, ApiInfo, Stopping
 from vllm_tracing.transport import address
 from vllm_tracing.transport.sender import sender
 
@@ -34,7 +36,7 @@ def starting(engine: Any, vllm_config: Any) -> ApiInfo | bool:
 def started(engine: Any, introduction: ApiInfo | bool | None, _: Any) -> None:
     processor = extract.processor_of(engine)
     if processor is not None and introduction is False:
-        setattr(processor, frontend.REPEATS_ANOTHER_RANK, True)
+        FrontendState(processor, is_traced=False)
     elif processor is not None:
         state = FrontendState.of(processor)
         weakref.finalize(engine, _freed, state, os.getpid())
@@ -51,8 +53,8 @@ def _freed(state: FrontendState, pid: int) -> None:
 
 
 def state_of(engine: Any) -> FrontendState | None:
-    processor = optional(engine, "engine", "output_processor")
-    return frontend.state_if_any(processor)
+    state = getattr(optional(engine, "engine", "output_processor"), ATTRIBUTE, None)
+    return state if state and state.is_traced else None
 
 
 def stopping(engine: Any) -> FrontendState | None:
@@ -102,7 +104,7 @@ def adding(engine: Any, request_id: Any, trace_headers: Any) -> Adding:
     """vLLM drops the caller's headers unless its own tracing is on, so carry them past that."""
     if not (trace_headers is None or isinstance(trace_headers, Mapping)):
         raise TypeError("trace_headers is no mapping")
-    add = Adding(request_id, trace_headers, monotonic_ns(), current_add.get())
+    add = Adding(request_id, trace_headers, monotonic_ns(), sender.paused, current_add.get())
     current_add.set(add)
     return add
 
@@ -117,11 +119,11 @@ def added(engine: Any, add: Adding | None, _: Any) -> None:
 def refused(engine: Any, add: Adding | None, _: Any) -> None:
     added(engine, add, None)
     error, processor = sys.exc_info()[1], extract.processor_of(engine)
-    if add is None or not isinstance(error, Exception):
+    if add is None or processor is None or not isinstance(error, Exception):
         return
-    if processor is None or hasattr(processor, frontend.REPEATS_ANOTHER_RANK):
+    if not (state := FrontendState.of(processor)).is_traced:
         return
-    state, refusal = FrontendState.of(processor), refusals.of_exception(error)
+    refusal = refusals.of_exception(error)
     held = extract.states(processor) or {}
     for opened in add.opened:
         state.end(opened, refusal.ending, refusal.error_type)
@@ -130,8 +132,8 @@ def refused(engine: Any, add: Adding | None, _: Any) -> None:
     if (call := current_call.get()) is not None:
         call.refuse(refusal)
     elif not add.opened:
-        name = str(add.request_id)
-        state.note_refusal(refusal, add.arrival, request_id=name, headers=add.headers)
+        name = str(add.request_id)[:MAX_ID_LENGTH]
+        state.handoffs.note_refusal(refusal, add.arrival, add.headers, request_id=name)
     sender.send()
 
 

@@ -1,4 +1,4 @@
-"""The request headers and baggage that the operator asked to see on a span."""
+"""The request headers that we read, and those that the operator asked to see on a span."""
 
 from collections.abc import Collection, Container, Mapping
 from typing import Any
@@ -18,14 +18,29 @@ _OURS = (
 _KEEPS_APART = "backslashreplace"
 
 
-class AllowList:
-    def __init__(self) -> None:
+class HeaderReader:
+    def __init__(
+        self, of_context: Collection[str] | None = (), others: Collection[str] = ()
+    ) -> None:
+        """These are the names that others need. None stands for all."""
         self._headers = _allowed(settings.REQUEST_HEADERS)
         self._baggage = _allowed(settings.BAGGAGE_KEYS)
-        self.header_names = [*self._headers, *["baggage"] * bool(self._baggage)]
+        names = ["x-request-id", *self._headers, *(of_context or ()), *others]
+        names += ["baggage"] if self._baggage else []
+        self._wanted = frozenset(name.encode("latin-1", "replace") for name in names)
+        self._wants_all = of_context is None
+
+    def wanted(self, pairs: Any) -> dict[str, str]:
+        """Of ASGI's pairs. Repeats are joined, so a repeated traceparent is invalid, as it must."""
+        headers: dict[str, str] = {}
+        for raw_name, raw_value in pairs:
+            if raw_name in self._wanted or self._wants_all:
+                name, value = raw_name.decode("latin-1"), raw_value.decode(errors=_KEEPS_APART)
+                headers[name] = f"{headers[name]},{value}" if name in headers else value
+        return headers
 
     def attributes(self, headers: Mapping[str, str]) -> dict[str, Any]:
-        if not self.header_names:
+        if not (self._headers or self._baggage):
             return {}
         copied = {
             name: [headers[name][:MAX_ID_LENGTH]] for name in self._headers if name in headers
@@ -55,26 +70,3 @@ def _allowed(setting: settings.Setting[tuple[str, ...]]) -> list[str]:
         else:
             allowed.append(name)
     return allowed
-
-
-def wanted(*names: Collection[str] | None) -> frozenset[bytes] | None:
-    """The headers that someone reads. None, in `names` too, stands for all."""
-    if None in names:
-        return None
-    listed = ["x-request-id", *(name for own in names for name in own or ())]
-    return frozenset(name.encode("latin-1", "replace") for name in listed)
-
-
-def decoded(raw: Any, only: Container[bytes] | None = None) -> dict[str, str]:
-    """ASGI's header pairs. Repeats are joined, so a repeated traceparent is invalid, as it must."""
-    headers: dict[str, str] = {}
-    for raw_name, raw_value in raw:
-        if only is None or raw_name in only:
-            name, value = raw_name.decode("latin-1"), raw_value.decode(errors=_KEEPS_APART)
-            headers[name] = f"{headers[name]},{value}" if name in headers else value
-    return headers
-
-
-def lower_cased(headers: Mapping[str, Any]) -> dict[str, str]:
-    """The `trace_headers` of a direct call, which can hold anything."""
-    return {str(name).lower(): text for name, text in headers.items() if isinstance(text, str)}

@@ -16,7 +16,6 @@ import time
 from collections import deque
 from contextvars import Context
 from time import monotonic, monotonic_ns
-from types import FrameType
 from typing import Any
 
 from msgspec import Struct
@@ -36,65 +35,44 @@ _SHORTEST_COLLECTION = 10 * _MS
 # A request that came during a block needs a few turns of the loop to reach us.
 _AFTERMATH = 250 * _MS
 _SAMPLES_KEPT = 2000 * _MS
+# Where threads have no clocks of their own, as on macOS, no block is anybody's fault.
+clock_of_thread: Any = getattr(time, "pthread_getcpuclockid", lambda thread: None)
 
 
-class _Job(Struct):
+class Job(Struct, gc=False):
+    """What one of the renderer's threads is running."""
+
     call: Call
     clock: int
     cpu_at_start: int
 
 
-class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        has_clock = hasattr(time, "pthread_getcpuclockid")
-        self.cpu_clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else None
-
-
-_this_thread = _ThisThread()
-
-
 class LoopWatch:
     def __init__(self) -> None:
-        self._reset()
-
-    def _reset(self) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None
         # These two are in seconds. A task that runs now began after the loop's last progress.
         self.last_progress = 0.0
         self.last_lag = 0.0  # When the timer last fired a whole period late.
-        self.loop: asyncio.AbstractEventLoop | None = None
-        self._open = 0
-        self._is_ticking = False
-        # Empty, or the timer would keep the first call alive and pass for it.
-        self._context = Context()
-        self._due = self._last_block_end = self._collecting_since = 0
+        self.jobs: dict[int, Job] = {}  # By thread.
+        self._open = self._due = self._last_block_end = self._collecting_since = 0
         self._clock: int | None = None
-        self._baseline = Reading(0, 0)  # From when the timer was set.
-        self._readings: deque[Reading] = deque(maxlen=1024)
+        self._readings: deque[Reading] = deque(maxlen=1024)  # Since the timer was set.
         self._collections: deque[tuple[int, int]] = deque(maxlen=32)
         self._samples: list[Sample] = []  # Of the latest blocks.
-        self._loop_thread = 0
-        self._jobs: dict[int, _Job] = {}
-        self._thread: threading.Thread | None = None
-        self._wanted = threading.Event()
+        self._ticking = threading.Event()  # Each loop's timer and thread have one of their own.
 
     def stop(self) -> None:
         """Leave no thread and no callback behind. The timer lapses by itself."""
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._on_collection)
-        self._thread = self.loop = None
-        wanted, self._wanted = self._wanted, threading.Event()
-        wanted.set()
-
-    def after_fork(self) -> None:
-        self._wanted = threading.Event()  # A thread that is gone may hold the old one's lock.
-        self.stop()
-        self._reset()
+        ticking, self._ticking, self.loop = self._ticking, threading.Event(), None
+        ticking.set()
 
     def call_began(self, now: int) -> bool:
         """Returns whether a block has just ended, which may have kept this call unread."""
         self._open += 1
         if self._open == 1 or self.loop is None:
-            self._start(now)
+            self._start()
         elif now - self._due >= SHORTEST_BLOCK:
             self._report(now)
         self.last_progress = monotonic()
@@ -102,80 +80,65 @@ class LoopWatch:
 
     def call_ending(self) -> None:
         """Reports a block that is under way, so that its record precedes the call's end."""
-        try:
-            if (now := monotonic_ns()) - self._due >= SHORTEST_BLOCK:
-                self._report(now)
-        finally:
-            self._open -= 1
-            self.last_progress = monotonic()
+        self._open -= 1
+        if (now := monotonic_ns()) - self._due >= SHORTEST_BLOCK and self.loop is not None:
+            self._report(now)
+        self.last_progress = monotonic()
 
-    def job_started(self, call: Call) -> None:
-        if (clock := _this_thread.cpu_clock) is not None:
-            self._jobs[threading.get_ident()] = _Job(call, clock, time.thread_time_ns())
-
-    def job_ended(self, now: int) -> None:
-        if self._open and now > self._due:  # If it kept the GIL, nobody else could take a reading.
+    def read_if_late(self) -> None:
+        if self._open and monotonic_ns() > self._due:
             self._readings.append(self._read())
-        self._jobs.pop(threading.get_ident(), None)
 
-    def _start(self, now: int) -> None:
+    def _start(self) -> None:
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:  # ASGI apps can run on other event loops than asyncio's.
             return
         if loop is not self.loop:
-            self._attach(loop)
-        self._due, self._baseline = now + PERIOD, self._read()
-        if not self._is_ticking:
-            self._is_ticking = True
-            loop.call_later(PERIOD / 1e9, self._tick, self._context, context=self._context)
-        if not self._wanted.is_set():
-            self._wanted.set()
-
-    def _attach(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self._loop_thread = loop, threading.get_ident()
-        self._context, self._is_ticking = Context(), False
-        self._clock = _this_thread.cpu_clock
-        if self._on_collection not in gc.callbacks:
+            self.stop()
+            self.loop, self._clock = loop, clock_of_thread(thread := threading.get_ident())
             gc.callbacks.append(self._on_collection)
-        if self._clock is not None and self._thread is None:
-            self._thread = threading.Thread(
-                target=self._watch, args=(self._wanted,), name="vllm-tracing-loop", daemon=True
-            )
-            self._thread.start()
+            arguments = loop, thread, self._ticking
+            threading.Thread(None, self._watch, "vllm-tracing-loop", arguments, daemon=True).start()
+        self._due = monotonic_ns() + PERIOD
+        self._begin_readings()
+        if not self._ticking.is_set():
+            self._ticking.set()
+            # In an empty context, or the timer would keep the first call alive and pass for it.
+            loop.call_later(PERIOD / 1e9, self._tick, loop, self._ticking, context=Context())
 
-    def _tick(self, context: Context) -> None:
-        if (loop := self.loop) is None or context is not self._context:
+    def _tick(self, loop: asyncio.AbstractEventLoop, ticking: threading.Event) -> None:
+        if ticking is not self._ticking:
             return  # The watch that set this timer was stopped.
+        if not self._open:
+            ticking.clear()
+            self._readings.clear()  # These two hold calls.
+            self._samples.clear()
+            return
         try:
-            if not self._open:
-                self._is_ticking, self._samples = False, []
-                self._baseline = Reading(0, 0)  # It may hold a call.
-            else:
-                loop.call_later(PERIOD / 1e9, self._tick, context, context=context)
-                now = monotonic_ns()
-                if (late := now - self._due) > PERIOD:
-                    self.last_lag = monotonic()
-                    if late >= SHORTEST_BLOCK:
-                        self._report(now)
-                self._due = now + PERIOD
-                if self._jobs or self._clock is None:
-                    self._baseline = self._read()
-                else:
-                    self._baseline = Reading(now, time.thread_time_ns())
-            self._readings.clear()
+            loop.call_later(PERIOD / 1e9, self._tick, loop, ticking)
+            now = monotonic_ns()
+            if (late := now - self._due) > PERIOD:
+                self.last_lag = monotonic()
+                if late >= SHORTEST_BLOCK:
+                    self._report(now)
+            self._due = now + PERIOD
+            self._begin_readings()
         except Exception as error:
             guard.failed("the event loop's timer", error)
 
+    def _begin_readings(self) -> None:
+        self._readings.clear()
+        if self.jobs or self._clock is None:
+            self._readings.append(self._read())
+        else:
+            self._readings.append(Reading(monotonic_ns(), time.thread_time_ns()))
+
     def _report(self, now: int) -> None:
-        if self.loop is None:
-            return
         start = self._due
         self._due = self._last_block_end = now
-        last = self._read()
-        readings = sorted([self._baseline, *self._readings.copy(), last], key=lambda r: r.time)
-        self._readings.clear()
-        self._baseline = last
+        readings = sorted([*self._readings.copy(), self._read()], key=lambda each: each.time)
+        self._begin_readings()
         collections = [pause for pause in self._collections.copy() if pause[1] > start]
         recent = [sample for sample in self._samples if sample.time > start - _SAMPLES_KEPT]
         self._samples = [*recent, *samples_of(readings)]
@@ -187,34 +150,35 @@ class LoopWatch:
 
     def _read(self, call: Call | None = None) -> Reading:
         since, now = int(self.last_progress * 1e9), monotonic_ns()
-        jobs = list(self._jobs.values())
-        job = jobs[0] if len(jobs) == 1 else None
-        try:
-            cpu = 0 if self._clock is None else time.clock_gettime_ns(self._clock)
-            job_cpu = time.clock_gettime_ns(job.clock) - job.cpu_at_start if job else 0
-        except OSError:  # That thread has ended.
-            return Reading(now, self._baseline.cpu)
-        return Reading(now, cpu, call, since, job, job_cpu)
-
-    def _sample(self, task: "asyncio.Task[Any] | None") -> Reading:
-        reading = self._read(_call_of(task))
-        reading.is_sample = True
-        if task is not None and reading.call is None:
-            reading.output_for = _call_of_output(sys._current_frames().get(self._loop_thread))
+        reading = Reading(now, 0, call, since)
+        if self._clock is not None:
+            try:
+                reading.cpu = time.clock_gettime_ns(self._clock)
+                if len(jobs := list(self.jobs.values())) == 1:
+                    reading.job_cpu = time.clock_gettime_ns(jobs[0].clock) - jobs[0].cpu_at_start
+                    reading.job = jobs[0]
+            except OSError:
+                pass  # That thread has ended.
         return reading
 
-    def _watch(self, wanted: threading.Event) -> None:
-        while wanted is self._wanted:
-            time.sleep(PERIOD / 1e9)
-            try:
-                if not self._open:
-                    wanted.clear()
-                    if not self._open and wanted is self._wanted:  # Either can change in between.
-                        wanted.wait()
-                elif monotonic_ns() > self._due and (loop := self.loop) is not None:
-                    self._readings.append(self._sample(asyncio.current_task(loop)))
-            except Exception as error:
-                guard.failed("the event loop's watcher", error)
+    def _watch(self, loop: Any, thread: int, ticking: threading.Event) -> None:
+        while ticking is self._ticking and (ticking.is_set() or ticking.wait()):
+            # Each waking takes the GIL from the loop, so it sleeps through two timely ticks.
+            time.sleep(max(self._due + PERIOD * 1.25 - monotonic_ns(), PERIOD) / 1e9)
+            if self._open and monotonic_ns() > self._due and ticking is self._ticking:
+                with guard.guarded("the event loop's watcher"):
+                    self._sample(asyncio.current_task(loop), thread)
+
+    def _sample(self, task: "asyncio.Task[Any] | None", thread: int) -> None:
+        reading = self._read(_call_of(task) if task else None)
+        reading.is_sample = True
+        if task is not None and reading.call is None:
+            processor, request_id = routes.output_in_progress(sys._current_frames().get(thread))
+            state = getattr(processor, ATTRIBUTE, None)
+            request = state and state.open.get(request_id)
+            if request and request.call and request.call.scope is not None:
+                reading.output_for = request.call
+        self._readings.append(reading)
 
     def _on_collection(self, phase: str, info: Any) -> None:
         now = monotonic_ns()
@@ -224,9 +188,7 @@ class LoopWatch:
             self._collections.append((self._collecting_since, now))
 
 
-def _call_of(task: "asyncio.Task[Any] | None") -> Call | None:
-    if task is None:
-        return None
+def _call_of(task: "asyncio.Task[Any]") -> Call | None:
     if hasattr(task, "get_context"):
         contexts = [task.get_context()]
     else:  # Before Python 3.12, only the garbage collector shows a task's context.
@@ -238,12 +200,5 @@ def _call_of(task: "asyncio.Task[Any] | None") -> Call | None:
     return call
 
 
-def _call_of_output(frame: FrameType | None) -> Call | None:
-    processor, request_id = routes.output_in_progress(frame)
-    state = getattr(processor, ATTRIBUTE, None)
-    call: Call | None = state and state.call_of(request_id)
-    return call if call is not None and call.scope is not None else None
-
-
 loop_watch = LoopWatch()
-os.register_at_fork(after_in_child=loop_watch.after_fork)
+os.register_at_fork(after_in_child=loop_watch.__init__)  # type: ignore[misc]

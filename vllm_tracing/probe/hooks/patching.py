@@ -118,7 +118,7 @@ class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
         return self.__qualname__
 
 
-class _Method(_Function):
+class Method(_Function):
     """Binds as a function does, which costs half as much as wrapt's new proxy for each call.
 
     So it is also the same object whenever it is fetched from its class. Ray pickles the methods of
@@ -189,7 +189,7 @@ class Patcher:
         wrapper, own = hook.action.wrapper(hook.site_in(owner)), vars(owner).get(hook.method)
         # CPython tunes code to what it calls, and code that all hooks shared could suit none.
         wrapper.__code__ = wrapper.__code__.replace()
-        proxy = functools.partial(_Method, owner=owner) if hook.owner else _Function
+        proxy = functools.partial(Method, owner=owner) if hook.owner else _Function
         ours = wrapt.wrap_object(owner, hook.method, proxy, (wrapper, self._switch))
         self._attached[owner, hook.method] = ours, own
         guard.log.debug(f"attached to {owner.__name__}.{hook.method} in process {os.getpid()}")

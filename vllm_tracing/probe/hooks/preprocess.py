@@ -3,68 +3,66 @@
 from time import monotonic_ns
 from typing import Any
 
-from vllm_tracing import guard
 from vllm_tracing.probe.extractors import routes
-from vllm_tracing.probe.hooks.calls import current_call
-from vllm_tracing.probe.hooks.part_timer import NO_PART, PartTimer
+from vllm_tracing.probe.hooks.calls import Call, current_call
 
 
 def handler_starting(_: Any, arguments: Any) -> None:
     """FastAPI has read, parsed and validated the body, so we need not parse it again."""
     call = current_call.get()
-    if call is None or call.scope is None:
+    if call is None or call.wire is None:
         return
-    call.timer.add("read", call.start.time, monotonic_ns())
+    call.add_part("read", call.start.time, monotonic_ns())
     call.read_body(arguments.get("request"))
-    if call.capture is not None and (document := routes.parsed_json(arguments)) is not None:
-        with guard.guarded("content capture"):
-            call.capture.request_document(document)
+    if call.wire.capture is not None and (document := routes.parsed_json(arguments)) is not None:
+        call.wire.capture.request_document(document)
 
 
-def rendering(renderer: Any) -> PartTimer | None:
+def rendering(renderer: Any) -> Call | None:
     """vLLM renders all of a call's prompts, then tokenizes them, then processes their media."""
+    if call := current_call.get():
+        call.switch_part("render")
+    return call
+
+
+def rendered(renderer: Any, call: Call | None, _: Any) -> None:
+    if call is not None:
+        if call.part == "render":
+            call.part = None  # This release tokenized it where we have no hook.
+        call.switch_part(None)
+
+
+def rendering_failed(renderer: Any, call: Call | None, _: Any) -> None:
+    if call is not None:
+        call.switch_part(None)
+
+
+def tokenizing(renderer: Any) -> str | None:
+    """Returns the part that follows."""
     if (call := current_call.get()) is None:
         return None
-    call.timer.switch("render")
-    return call.timer
+    following = "media" if call.part == "render" else None
+    call.switch_part("tokenize")
+    return following
 
 
-def rendered(renderer: Any, timer: PartTimer | None, _: Any) -> None:
-    if timer is not None:
-        if timer.current == "render":
-            timer.current = NO_PART  # This release tokenized it where we have no hook.
-        timer.switch(NO_PART)
+def tokenized(renderer: Any, following: str | None, _: Any) -> None:
+    if call := current_call.get():
+        call.switch_part(following)
 
 
-def rendering_failed(renderer: Any, timer: PartTimer | None, _: Any) -> None:
-    if timer is not None:
-        timer.switch(NO_PART)
-
-
-def tokenizing(renderer: Any) -> tuple[PartTimer, str] | None:
-    """Returns the timer, and the part that follows."""
-    if (call := current_call.get()) is None:
-        return None
-    timer = call.timer
-    following = "media" if timer.current == "render" else NO_PART
-    timer.switch("tokenize")
-    return timer, following
-
-
-def tokenized(renderer: Any, noted: tuple[PartTimer, str] | None, _: Any) -> None:
-    if noted is not None:
-        timer, following = noted
-        timer.switch(following)
-
-
-def fetching(connector: Any) -> PartTimer | None:
+def fetching(connector: Any) -> Call | None:
     call = current_call.get()
-    if call is None or call.timer.current != "render":
+    if call is None or call.part != "render":
         return None
-    call.timer.fetch_began()
-    return call.timer
+    if not call.fetches:
+        call.fetching_since = monotonic_ns()
+    call.fetches += 1
+    return call
 
 
-def fetched(connector: Any, timer: PartTimer | None, _: Any) -> None:
-    if timer is not None:
-        timer.fetch_ended()
+def fetched(connector: Any, call: Call | None, _: Any) -> None:
+    if call is not None:
+        call.fetches -= 1
+        if not call.fetches:
+            call.add_part("fetch", call.fetching_since, monotonic_ns())

@@ -4,6 +4,7 @@ A method is wrapped as its class holds it, so its instance is the first of `args
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -19,12 +20,20 @@ class Site(NamedTuple):
     is_coroutine: bool
     places: list[tuple[int, str]]  # Each wanted argument's position in this release, and name.
 
-    def pick(self, args: Any, kwargs: Any) -> list[Any]:
-        """The hook's arguments. One that is not given is None."""
-        picked = []
-        for at, name in self.places:
-            picked.append(args[at] if at < len(args) else kwargs.get(name))
-        return picked
+    def picker(self) -> Callable[[Any, Any], Any]:
+        """It takes the hook's arguments from `args` and `kwargs`. One that is not given is None."""
+        places, last = self.places, max([at for at, _ in self.places], default=0)
+        by_position = itemgetter(*[at for at, _ in places]) if len(places) > 1 else None
+
+        def pick(args: Any, kwargs: Any) -> Any:
+            if by_position and len(args) > last:
+                return by_position(args)
+            picked = []
+            for at, name in places:
+                picked.append(args[at] if at < len(args) else kwargs.get(name))
+            return picked
+
+        return pick
 
 
 class Observing(NamedTuple):
@@ -45,6 +54,7 @@ class Observing(NamedTuple):
         (before, after, on_error, state), (name, is_method, is_coroutine, places) = self, site
         # The hooks of every step and request want no argument or one, and are spared `pick`.
         at, parameter = places[0] if len(places) == 1 else (0, "")
+        pick = site.picker()
 
         def interrupted(instance: Any, noted: Any, error: BaseException) -> None:
             if on_error:
@@ -65,7 +75,7 @@ class Observing(NamedTuple):
                 elif not places:
                     noted = before(instance) if before else ()
                 else:
-                    picked = site.pick(args, kwargs)
+                    picked = pick(args, kwargs)
                     noted = before(instance, *picked) if before else picked
             except Exception as error:
                 noted = None
@@ -85,13 +95,16 @@ class Observing(NamedTuple):
         async def around_coroutine(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             instance = args[0] if is_method and args else None
             try:
-                picked = site.pick(args, kwargs) if places else []
-                noted = before(instance, *picked) if before else picked
+                if places:
+                    picked = pick(args, kwargs)
+                    noted = before(instance, *picked) if before else picked
+                else:
+                    noted = before(instance) if before else ()
             except Exception as error:
                 noted = None
                 guard.failed(name, error)
             try:
-                result = await wrapped(*args, **kwargs)
+                result = await (wrapped(*args, **kwargs) if kwargs else wrapped(*args))
             except BaseException as error:
                 interrupted(instance, noted, error)
                 raise
@@ -116,10 +129,12 @@ class Deciding(NamedTuple):
     choose: Callable[..., Any]
 
     def wrapper(self, site: Site) -> Wrapper:
+        (choose,), is_method, pick = self, site.is_method, site.picker()
+
         def decide(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            instance = args[0] if site.is_method and args else None
+            instance = args[0] if is_method and args else None
             try:
-                chosen = self.choose(instance, *site.pick(args, kwargs))
+                chosen = choose(instance, *pick(args, kwargs))
             except Exception as error:
                 chosen = None
                 guard.failed(site.name, error)

@@ -1,7 +1,10 @@
 """Where we attach on the API side."""
 
+from functools import partial
+
 from vllm_tracing.probe.extractors import refusals
 from vllm_tracing.probe.hooks import engine, frontend, http, offline, preprocess, retries, startup
+from vllm_tracing.probe.hooks.frontend import FrontendState as Frontend
 from vllm_tracing.probe.hooks.patching import hook, optional_hook
 from vllm_tracing.probe.hooks.wrappers import Deciding, Observing
 
@@ -13,6 +16,12 @@ _LLM = "vllm.entrypoints.llm:LLM"
 _ENGINE_START = Observing(engine.starting, engine.started, startup.failed)
 _RENDER = Observing(preprocess.rendering, preprocess.rendered, preprocess.rendering_failed)
 _TOKENIZE = Observing(preprocess.tokenizing, preprocess.tokenized, preprocess.tokenized)
+_CHAT = offline.llm_call("chat")
+_OFFLINE_OPERATIONS = {
+    **dict.fromkeys(("generate", "enqueue", "beam_search"), "text_completion"),
+    **dict.fromkeys(("encode", "score")),
+}
+_on_state = partial(Observing, state=Frontend)
 
 HOOKS = (
     # It is outside all middleware, so it sees the status that the client gets.
@@ -82,27 +91,17 @@ HOOKS = (
         Observing(on_error=engine.step_failed),
         "the failure of an offline engine",
     ),
-    hook(
-        f"{_LLM}.chat(messages)",
-        Deciding(offline.choose_for_chat),
-        "the chat operation and its roles, offline",
-    ),
+    hook(f"{_LLM}.chat(messages)", _CHAT, "the chat operation and its roles, offline"),
+    optional_hook(f"{_LLM}.enqueue_chat(messages)", _CHAT, "the same, for enqueued chats"),
     *(
-        optional_hook(f"{_LLM}.{call}", Deciding(choose), "offline refusals")
-        for call, choose in (
-            ("generate", offline.choose_for_generate),
-            ("enqueue", offline.choose_for_generate),
-            ("enqueue_chat(messages)", offline.choose_for_chat),
-            ("beam_search", offline.choose_for_generate),
-            ("encode", offline.choose_for_llm),
-            ("score", offline.choose_for_llm),
-        )
+        optional_hook(f"{_LLM}.{method}", offline.llm_call(operation), "offline refusals")
+        for method, operation in _OFFLINE_OPERATIONS.items()
     ),
     # A row goes through one of these two: the second if its endpoint is not served.
     *(
         optional_hook(
             f"vllm.entrypoints.{package}.run_batch:{function}(request)",
-            Deciding(offline.choose_for_batch_row),
+            Observing(offline.row_began, offline.row_ended, offline.row_failed),
             "one llm_request for each row of run-batch",
         )
         for package in ("launchers", "openai")
@@ -135,28 +134,28 @@ HOOKS = (
     # and before the request is serialized for the core.
     hook(
         f"{_PROCESSOR}.add_request(request)",
-        Observing(after=frontend.added),
+        _on_state(after=Frontend.added),
         "the link between llm_request and llm_core",
     ),
     hook(
         f"{_PROCESSOR}.process_outputs(engine_core_outputs)",
-        Observing(frontend.outputs_arriving, frontend.outputs_handled, frontend.outputs_handled),
+        _on_state(Frontend.outputs_arriving, Frontend.outputs_handled, Frontend.outputs_handled),
         "the first response and cached tokens",
     ),
     # Runs with stats off too, and is the only place that knows of a stop string.
     hook(
         f"{_PROCESSOR}._update_stats_from_finished(req_state, finish_reason)",
-        Observing(frontend.finished),
+        _on_state(Frontend.finished),
         "finish reasons",
     ),
     hook(
         f"{_PROCESSOR}.abort_requests",
-        Observing(frontend.aborting, frontend.aborted, frontend.aborted),
+        _on_state(Frontend.aborting, Frontend.aborted, Frontend.aborted),
         "why a request was aborted",
     ),
     hook(
         f"{_PROCESSOR}.propagate_error(e)",
-        Observing(frontend.engine_failed),
+        _on_state(Frontend.engine_failed),
         "the failure of the engine",
     ),
     optional_hook(
