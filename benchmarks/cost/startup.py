@@ -32,7 +32,7 @@ def _measure_here() -> None:
         sender.sender.start()
     seconds = time.perf_counter() - began
     schedule = vars(vllm.v1.core.sched.scheduler.Scheduler)["schedule"]
-    patched = "vllm_tracing" in schedule.__code__.co_filename
+    patched = type(schedule).__module__.startswith("vllm_tracing.")
     print(json.dumps([seconds, patched, threading.active_count() - threads]))
 
 
