@@ -17,7 +17,8 @@ from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import Seconds, name_of, names_in
 from vllm_tracing.schema.core import Core, Milestone
 from vllm_tracing.schema.engine import CrashMark
-from vllm_tracing.schema.request import MEDIA, Hold, Request
+from vllm_tracing.schema.records import MEDIA
+from vllm_tracing.schema.request import Hold, Request
 from vllm_tracing.schema.request_log import COPIED_FROM_REQUEST
 from vllm_tracing.schema.verdict import Culprit, Verdict
 

@@ -18,7 +18,7 @@ from vllm_tracing.schema.kv_groups import (
     parse_groups,
     text_of_groups,
 )
-from vllm_tracing.schema.request import MEDIA
+from vllm_tracing.schema.records import MEDIA
 from vllm_tracing.schema.steps import StepModelNote, ranks_in_lock_step
 
 # The settings that the replay is given, by the names of vLLM's flags.

@@ -17,9 +17,6 @@ from vllm_tracing.schema.attributes import (
 from vllm_tracing.schema.engine import CrashMark
 from vllm_tracing.schema.verdict import Verdict
 
-# The fields that count a request's media, each with vLLM's name for its modality.
-MEDIA = {"images": "image", "audios": "audio", "videos": "video"}
-
 
 class Hold(Attributed):
     """Tokens that the engine had made, and that the client was sent late."""

@@ -18,7 +18,8 @@ from vllm_tracing.schema.attributes import (
     family,
 )
 from vllm_tracing.schema.core import Core
-from vllm_tracing.schema.request import MEDIA, Request
+from vllm_tracing.schema.records import MEDIA
+from vllm_tracing.schema.request import Request
 from vllm_tracing.schema.verdict import Verdict
 
 PREFIX = "vllm.log."

@@ -11,8 +11,15 @@ from vllm_tracing.daemon.journeys.summary import Summary, seconds, time_within
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.causes import threshold
 from vllm_tracing.schema.endings import Ending
-from vllm_tracing.schema.records import BY_GC, BY_REQUEST, THREAD_WAITS, CallEnd, PreprocessPart
-from vllm_tracing.schema.request import MEDIA, Hold, Request
+from vllm_tracing.schema.records import (
+    BY_GC,
+    BY_REQUEST,
+    MEDIA,
+    THREAD_WAITS,
+    CallEnd,
+    PreprocessPart,
+)
+from vllm_tracing.schema.request import Hold, Request
 
 
 def add_call(request: Request, summary: Summary, call: CallEnd, loop: LoopLog) -> None:

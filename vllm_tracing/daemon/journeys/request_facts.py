@@ -8,8 +8,8 @@ from vllm_tracing.daemon.journeys.progress import clamp
 from vllm_tracing.daemon.journeys.summary import MAX_CORES, CoreSummary, Stage, Summary, seconds
 from vllm_tracing.schema import messages
 from vllm_tracing.schema.endings import Ending
-from vllm_tracing.schema.records import BEAM, PROBE, REQUEST_SPAN_ID, TRACE_ID, ApiEnd
-from vllm_tracing.schema.request import MEDIA, Request
+from vllm_tracing.schema.records import BEAM, MEDIA, PROBE, REQUEST_SPAN_ID, TRACE_ID, ApiEnd
+from vllm_tracing.schema.request import Request
 
 _HANDED_OFF = attrgetter("start.time")
 

@@ -81,7 +81,7 @@ def optional(source: Any, owner: str, name: str, kind: Any = object) -> Any:
 class Fields:
     """Several fields of one object, read for every request or step.
 
-    `of(source)` gives their values in order. It is generated, as a dataclass's methods are: one
+    `of(source)` gives their values in order. Its code is generated in its first call: one
     flat function costs a third of a loop, and falls back to `read` on anything unusual.
     """
 
@@ -95,14 +95,19 @@ class Fields:
         """The fields in `none_is_an_answer` become UNREADABLE, not None."""
         self._owner, self._kinds = owner, kinds
         self._none_is_an_answer, self._only_some_have = none_is_an_answer, only_some_have
-        self._absent: set[str] = set()  # Only these need `getattr`, which costs ten plain reads.
-        self.of: Callable[[Any], tuple[Any, ...]] = self._generate()
+        self._absent: set[str] | None = None
 
-    def _generate(self) -> Any:
-        kinds = self._kinds
+        def of(source: Any, carefully: Any = self._carefully) -> Any:
+            return carefully(source)
+
+        self.of: Callable[[Any], tuple[Any, ...]] = of
+
+    def _generate(self, absent: set[str]) -> None:
+        """Only absent fields are read with `getattr`, which costs ten plain reads."""
+        kinds, self._absent = self._kinds, absent
         reads = [
             f"{name} = "
-            + (f"getattr(source, {name!r}, None)" if name in self._absent else f"source.{name}")
+            + (f"getattr(source, {name!r}, None)" if name in absent else f"source.{name}")
             for name in kinds
         ]
         checks = [_USUAL[kind].format(name) for name, kind in kinds.items() if kind is not object]
@@ -111,16 +116,17 @@ class Fields:
             reads="; ".join(reads),
             checks=" and ".join(checks) or True,
         )
-        scope = {**globals(), "carefully": self._carefully}
+        scope: dict[str, Any] = {}
         exec(compile(code, f"<fields of {self._owner}>", "exec"), scope)
-        return scope["of"]
+        self.of.__code__ = scope["of"].__code__
 
     def _carefully(self, source: Any) -> tuple[Any, ...]:
+        absent = set(self._absent or ())
         for name in self._only_some_have:
-            if name not in self._absent:
-                if read(source, self._owner, name, object, _ABSENT, required=False) is _ABSENT:
-                    self._absent.add(name)
-                    self.of.__code__ = self._generate().__code__
+            if read(source, self._owner, name, object, _ABSENT, required=False) is _ABSENT:
+                absent.add(name)
+        if absent != self._absent:
+            self._generate(absent)
         return tuple(
             read(
                 source,
@@ -135,7 +141,7 @@ class Fields:
 
 
 _READER = """
-def of(source):
+def of(source, carefully):
     try:
         {reads}
         if {checks}:

@@ -6,8 +6,7 @@ from collections.abc import Sized
 from typing import Any
 
 from vllm_tracing.probe.extractors.fields import Fields, optional, read
-from vllm_tracing.schema.records import MAX_ID_LENGTH
-from vllm_tracing.schema.request import MEDIA
+from vllm_tracing.schema.records import MAX_ID_LENGTH, MEDIA
 
 _STRUCTURES = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _MEDIA = {modality: field for field, modality in MEDIA.items()}

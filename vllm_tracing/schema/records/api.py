@@ -13,6 +13,9 @@ from vllm_tracing.schema.records.base import Message, Values
 BEAM = "beam"  # One step of one beam.
 PROBE = "probe"  # It prepares the real request, as Whisper's language detection does.
 
+# The keys of `Handoff.shape` that count media, each with vLLM's name for its modality.
+MEDIA = {"images": "image", "audios": "audio", "videos": "video"}
+
 # Values of `LoopBlocked.by`.
 BY_REQUEST, BY_GC, BY_LOAD, BY_UNKNOWN = "request", "gc", "load", "unknown"
 # The parts of preprocess in which a call waits for one of the renderer's two pools of threads.
