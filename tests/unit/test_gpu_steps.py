@@ -4,6 +4,7 @@ import gzip
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks import gpu_steps
 from tests.unit import gpu
@@ -42,7 +43,7 @@ def test_it_scores_each_file_of_a_folder(tmp_path, capsys):
 
 def test_an_unpriced_step_is_wholly_wrong():
     rows = gpu.run(gpu.Card(), steps=900)
-    timings = [one._replace(curve=None) for one in gpu_steps.play(rows, gpu.Card().settings)]
+    timings = [replace(one, curve=None) for one in gpu_steps.play(rows, gpu.Card().settings)]
     score = gpu_steps.score(rows, gpu_steps.truth_of(rows), timings, on_one_card=False)
     assert score[:2] == (1, -1)
 

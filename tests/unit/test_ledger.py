@@ -272,3 +272,43 @@ def test_blocks_that_are_never_freed_do_not_hold_back_the_trace(reason, seconds)
     script.finish(holder)
     script.core(r.Plan(1, script.steps, script.now, 0, 0, 0, 1, 1.0, reason))
     assert script.world().wait(6).wait(seconds).request_of(holder)
+
+
+def with_saves(saves_in, slow_card=(), slow_store=()):
+    """A request in whose steps a KV save lasts until the device is done, and then some."""
+    busy = Busy()
+    script, victim = busy.script, busy.arrive(20, 60)
+    for index in range(60):
+        start, first, busy.factor = script.now, len(script.notes), 3 if index in slow_card else 1
+        busy.extra_seconds = 0.5 * (index in slow_store)
+        busy.step()
+        if index in saves_in:
+            about = {"detail": "save", "waits_for_device": True}
+            save = r.Interval("kv_transfer", start + MS // 2, script.now - MS // 2, about)
+            script.notes.insert(first, ("core", save))
+    return busy.verdicts()[victim.name]
+
+
+@pytest.mark.parametrize("saves_in", [range(60), range(1, 60, 4)], ids=["always", "at times"])
+def test_a_save_that_waits_for_a_slow_card_is_not_its_cause(saves_in):
+    verdict = with_saves(saves_in, slow_card=range(40, 55))
+    assert verdict.time("slow_step_unexplained") == pytest.approx(15 * 2 * 0.0135, rel=0.1)
+    assert not verdict.time("slow_step_kv_transfer")
+
+
+def test_slow_saves_are_named_while_the_card_is_well():
+    verdict = with_saves([40, 41, 50], slow_store=[40, 41, 50])
+    assert verdict.time("slow_step_kv_transfer") == pytest.approx(1.5, rel=0.02)
+
+
+def test_device_time_leaves_out_the_hosts_delays_even_while_the_fit_is_poor():
+    busy = Busy()
+    busy.chat(20, rate=8)
+    busy.drain()
+    requests, before = [busy.arrive(20, 1500) for _ in range(2)], busy.device_time
+    while busy.waiting or busy.running:
+        busy.extra_seconds = 0.025 * (busy.script.steps % 3 > 0) + 0.025 * (busy.script.steps % 3)
+        busy.step()
+    verdict = busy.verdicts()[requests[0].name]
+    assert verdict["vllm.cause.unpriced"] == "poor_fit"
+    assert verdict["vllm.device.time"] < 1.5 * (busy.device_time - before) / 2

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from vllm_tracing.daemon.causes.finished_step import FinishedStep
 from vllm_tracing.daemon.causes.holders import Held
 from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
+from vllm_tracing.daemon.causes.step_model import POOR_FIT
 from vllm_tracing.daemon.causes.step_timing import LOCK_STEP, StepTiming
 from vllm_tracing.daemon.causes.step_totals import Rate, Rates, Totals
 from vllm_tracing.daemon.causes.usage import RUNNING, WAITING, PrefillCost
@@ -59,8 +60,8 @@ class StepSplit:
     Amounts are seconds.
     """
 
-    def __init__(self, step: FinishedStep, timing: StepTiming, start: int) -> None:
-        """Its work began at `start`."""
+    def __init__(self, step: FinishedStep, timing: StepTiming, start: int, fit: StepCurve) -> None:
+        """Its work began at `start`. `fit` is the model's curve, however poorly that fits."""
         self._step, self._timing, self._batches = step, timing, (step.batch, *step.peers)
         self._curve = curve = timing.curve or StepCurve()
         self._prefills = [prefill for batch in self._batches for prefill in batch.prefills]
@@ -87,7 +88,7 @@ class StepSplit:
             batch, is_full = step.batch, step.wait_reason in FOR_TOKENS
             by_tokens = 1 - batch.decoding.tokens / batch.work.tokens if is_full else 0.0
             self._waited_for_prefills = max(by_tokens * self._seconds, self._added)
-        self._split_device_time()
+        self._split_device_time(fit if timing.problem == POOR_FIT else curve)
         self.prefill_costs = self._prefill_costs(start) if self._prefills else []  # Its own first.
 
     def totals(self) -> Totals:
@@ -165,19 +166,20 @@ class StepSplit:
             return Rate(each * victims, per_token * victims)
         return Rate(sum(losses) / held.decoders if held.decoders else 0.0)
 
-    def _split_device_time(self) -> None:
+    def _split_device_time(self, curve: StepCurve) -> None:
         """To each request its own attention and context, and the rest by tokens."""
-        curve, batch, held = self._curve, self._step.batch, self._step.held
+        step, seconds, self._peer_device = self._step, self._timing.seconds, 0.0
+        batch, held, own = step.batch, step.held, curve.seconds(step.batch.work)
         sequences, tokens, attention, _, has_prefill = batch.work
-        own = curve.seconds(batch.work) if self._step.peers else self._expected
-        # For as long as this rank waited for another's prefill, that prefill took its device.
-        self._peer_device = self._scale * (self._expected - max(own, self._base))
-        seconds = self._timing.seconds
-        if self._expected and not self._step.rotation:
-            # The time between two reports also holds the host's delays.
+        # The time between two reports also holds the host's delays.
+        if self._expected and not step.rotation:
             seconds = self._timing.expected or seconds
-            self._peer_device *= seconds / (self._scale * self._expected or 1.0)
-        seconds -= self._peer_device
+        elif own and not step.peers:
+            seconds = min(seconds, _MOST_OVERRUN * own)
+        if self._expected and step.peers:
+            # For as long as this rank waited for another's prefill, that prefill took its device.
+            self._peer_device = seconds * (1 - max(own, self._base) / self._expected)
+            seconds -= self._peer_device
         for_attention = for_context = 0.0
         if own:
             no_context = curve.time(sequences, tokens, attention, 0.0, has_prefill)

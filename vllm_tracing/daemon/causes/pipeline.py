@@ -6,6 +6,8 @@ The ledger needs the time from one end to the next, which is what the running re
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from vllm_tracing.daemon.causes.finished_step import Batch, FinishedStep
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 
@@ -59,4 +61,4 @@ def between_ends(timing: StepTiming, step: FinishedStep) -> StepTiming:
         seconds and seconds.scaled(part) for seconds in (timing.excess, timing.regained)
     )
     seconds = part * timing.seconds
-    return timing._replace(start=step.start, seconds=seconds, excess=excess, regained=regained)
+    return replace(timing, start=step.start, seconds=seconds, excess=excess, regained=regained)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right, insort
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from vllm_tracing.schema.causes import SLOW_STEPS
@@ -121,18 +121,26 @@ class Evidence:
 
     def stoppage(self, start: int, end: int) -> float:
         """The time that was surely no part of a step's work."""
+        if not self._stalls or self._stalls[-1].end <= start:
+            return self._without_cpu(start, end)
         stalls = [s for s in self.within(start, end) if s.cause != LATE and not s.waits_for_device]
         return covered(stalls) + self._without_cpu(start, end)
 
-    def explain(self, start: int, end: int, excess: float) -> Excess:
-        found = self._explain(start, end, excess)
+    def waited_for_device(self, start: int, end: int) -> set[str]:
+        """The causes of the calls that took most of this step, which was on time all the same."""
+        over = [one for one in self.within(start, end) if one.waits_for_device and one.end < end]
+        return {one.cause for one in over if one.end - one.start > (end - start) / 2}
+
+    def explain(self, start: int, end: int, excess: float, doubted: Container[str] = ()) -> Excess:
+        """A stall with a `doubted` cause may only have waited for a slow device."""
+        found = self._explain(start, end, excess, doubted)
         for engine, peer in self.peers.items() if found.unexplained > excess / 2 else ():
-            theirs = peer._explain(start, end, excess)
+            theirs = peer._explain(start, end, excess, doubted)
             if theirs.clue and theirs.unexplained < found.unexplained / 2:
                 found, theirs.clue = theirs, theirs.clue._replace(engine=engine)
         return found
 
-    def _explain(self, start: int, end: int, excess: float) -> Excess:
+    def _explain(self, start: int, end: int, excess: float, doubted: Container[str]) -> Excess:
         stalls = self.within(start, end)
         lateness = _by_rank([stall for stall in stalls if stall.cause == LATE])
         late = _standing_out(lateness, excess)
@@ -140,6 +148,8 @@ class Evidence:
         if late is not None:
             # Whatever the other ranks did meanwhile, they would have waited for this one.
             stalls = [stall for stall in stalls if stall.rank in (late, None)]
+        else:
+            stalls = [one for one in stalls if not (one.waits_for_device and one.cause in doubted)]
         times, known = by_cause(stalls, excess), min(covered(stalls), excess)
         if late is None:
             times[NO_CPU] = min(self._without_cpu(start, end), excess - known)

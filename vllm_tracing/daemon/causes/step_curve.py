@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 # Each is a number of tokens, and an amount that applies to a batch with more than that.
 Thresholds = tuple[tuple[int, float], ...]
 
@@ -22,7 +24,7 @@ def attention_of(position: float, tokens: float) -> float:
 
 
 def sum_past(thresholds: Thresholds, tokens: int) -> float:
-    return sum([amount for threshold, amount in thresholds if tokens > threshold])
+    return sum([amount for size, amount in thresholds if tokens > size]) if tokens else 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +43,8 @@ class StepCurve:
     tile: int = 1  # A batch of over two tiles costs as much as whole ones.
 
     def seconds(self, work: Work) -> float:
-        return self.time(*work)
+        sequences, tokens, attention, context, has_prefill = work
+        return self.time(sequences, tokens, attention, context, has_prefill)
 
     def time(
         self, sequences: int, tokens: int, attention: float, context: float, has_prefill: bool
@@ -74,7 +77,7 @@ class StepCurve:
         return cls(**{**fields, "tile": max(int(terms.get("tile", 1)), 1)})
 
 
-class Observation(NamedTuple):
+class Observation(Struct, eq=False, gc=False):
     """On one card, the core launches the next batch before it reports a step.
 
     So `seconds` can hold the launch of the next batch, and lack the step's own. Each is given by

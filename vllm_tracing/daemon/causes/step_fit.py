@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
@@ -40,7 +41,7 @@ class _Term(NamedTuple):
 def fit_steps(
     observations: Sequence[Observation], weights: ArrayLike = 1.0, graph_tokens: int | None = None
 ) -> Fit:
-    table = np.array([(*seen.work, *seen[1:]) for seen in observations], dtype=float).T
+    table = np.array([seen.work + astuple(seen)[1:] for seen in observations], dtype=float).T
     fit, errors = _fit(table, weights, graph_tokens, tile=1)
     is_large = table[1] > 2 * _TILE
     if is_large.sum() < _ENOUGH_FOR_TILES:

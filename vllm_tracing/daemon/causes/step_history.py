@@ -264,7 +264,7 @@ class StepHistory:
 
     def _attribute(self, step: FinishedStep, timing: StepTiming) -> None:
         start = self._add_excess(step, timing)
-        split = StepSplit(step, timing, start)
+        split = StepSplit(step, timing, start, self.model.curve)
         totals, rates, self._late_delay = split.totals(), split.rates(self._late_delay), 0.0
         self.totals.add(start, timing.end, totals, rates, step.held.progress)
         self.deferral = step.deferral or self.deferral

@@ -5,10 +5,11 @@ decode steps do not drown out the one long prompt of an hour ago.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Collection
+from collections.abc import Container
 from math import exp, log2
 from statistics import median, median_low
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from vllm_tracing.daemon.causes.step_curve import Fit, Observation, StepCurve, Work
 
@@ -30,8 +31,9 @@ _ALWAYS_SLOW = 4
 SLOWDOWN_STEPS = 3
 # They become the new normal after this long. Fast ones need only be this many.
 _LASTING_SECONDS, _LASTING_STEPS = 30.0, 24
-# The speed has drifted if this many prefills in a row differ from their kinds by about this factor.
-_DRIFT_STEPS, _DRIFT = 9, 1.1
+# The speed has drifted if this many prefills in a row differ from their kinds by about this factor,
+# and each of them by the lesser one. A busy host's jitter often passes the first test alone.
+_DRIFT_STEPS, _DRIFT, _LEAST_DRIFT = 9, 1.1, 1.03
 # No model's attention or context costs more, in tokens, than these say.
 _ATTENTION_FOR_A_TOKEN, _CONTEXT_FOR_A_TOKEN = 2048, 64
 # A prefill, or a batch that is too large for the CUDA graphs, can take this much longer to launch.
@@ -41,20 +43,17 @@ TOO_FEW_STEPS, POOR_FIT = "too_few_steps", "poor_fit"
 Kind = tuple[int, int, int, int]
 
 
-class Expectation(NamedTuple):
+class Expectation(Struct, gc=False):
     seconds: float
     is_slow: bool
 
 
-class _Samples:
+class _Samples(Struct, gc=False):
     """The latest steps of one kind."""
 
-    __slots__ = ("recent", "slow", "undisturbed")
-
-    def __init__(self, most: int) -> None:
-        self.recent: deque[Observation] = deque(maxlen=most)
-        self.slow: list[Observation] = []  # Since the last that was not.
-        self.undisturbed = 0
+    recent: deque[Observation]
+    slow: list[Observation] = []  # Since the last that was not.
+    undisturbed: int = 0
 
 
 class StepModel:
@@ -133,7 +132,7 @@ class StepModel:
 
     def learn(self, seen: Observation, expectation: Expectation) -> float | None:
         """Takes a step in. Returns the factor of a lasting change of speed."""
-        expected, is_slow = expectation
+        expected, is_slow = expectation.seconds, expectation.is_slow
         kind, seconds = self._kind_of(seen.work), self.fit.own_seconds(seen)
         samples = self._kinds.get(kind)
         if seen.is_disturbed:
@@ -151,7 +150,7 @@ class StepModel:
                 self._follow_drift(seen, samples)
         if samples is None:
             most = _KEPT_OF_A_KIND if seen.work.has_prefill else _KEPT_OF_DECODING
-            samples = self._kinds[kind] = _Samples(most)
+            samples = self._kinds[kind] = _Samples(deque(maxlen=most))
             if len(self._kinds) > _MAX_KINDS:
                 self._kinds.popitem(last=False)
         self._kinds.move_to_end(kind)
@@ -249,24 +248,24 @@ class StepModel:
         drift.append(max(self._ratio(seen), 1e-9) / max(usual, 1e-9))
         if len(drift) < _DRIFT_STEPS or not self.is_settled:
             return
-        _, low, *_, high, _ = sorted(drift)
+        least, low, *_, high, most = sorted(drift)
         factor = median(drift)
         size = max(factor, 1 / factor)
-        # A larger change makes slow steps and may soon be over, so it waits until the fit fails.
-        is_due = size < 1 + _SLOW_SHARE or self.problem == POOR_FIT
-        if size > _DRIFT and is_due and not low <= 1 <= high:
+        if self.problem == POOR_FIT:
+            is_due = not low <= 1 <= high
+        else:
+            # A larger change makes slow steps and may soon be over, so it waits for a poor fit.
+            is_due = size < 1 + _SLOW_SHARE and max(least, 1 / most) > _LEAST_DRIFT
+        if size > _DRIFT and is_due:
             current = {*self._recent, *list(self._recent_prefills)[1 - _DRIFT_STEPS :]}
             self._rescale(factor, current)
 
-    def _rescale(self, factor: float, current: Collection[Observation] = ()) -> None:
+    def _rescale(self, factor: float, current: Container[Observation] = ()) -> None:
         """Brings the earlier steps to the present speed, which the `current` ones have already."""
         for samples in self._kinds.values():
-            rescaled = [
-                seen if seen in current else seen._replace(seconds=seen.seconds * factor)
-                for seen in samples.recent
-            ]
-            samples.recent.clear()
-            samples.recent.extend(rescaled)
+            for seen in samples.recent:
+                if seen not in current:
+                    seen.seconds *= factor
         for outdated in (self._drift, self._recent, self._recent_prefills):
             outdated.clear()
         self._refit()

@@ -1,9 +1,11 @@
 """Decides how much of each finished step's time its work explains, and teaches the step model."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from vllm_tracing.daemon.causes.slow_step_log import SlowStepLog
 from vllm_tracing.daemon.causes.slow_steps import Evidence, Excess
@@ -14,6 +16,7 @@ from vllm_tracing.daemon.causes.step_model import (
     Expectation,
     StepModel,
 )
+from vllm_tracing.schema.causes import SLOW_STEPS
 
 # Why a step can hold work that its `Work` does not show.
 LOCK_STEP, ENCODER, UNTRACED = "lock_step", "encoder", "untraced"
@@ -37,7 +40,7 @@ class _Margin(NamedTuple):
 _STOPPAGE, _STALL, _FREEZE = _Margin(1.2, 0.005), _Margin(2.5, 0.08), _Margin(10, 0.5)
 
 
-class ObservedStep(NamedTuple):
+class ObservedStep(Struct, gc=False):
     start: int  # The end of the step before, if requests were running in between.
     end: int
     work: Work
@@ -51,7 +54,7 @@ class ObservedStep(NamedTuple):
         return (self.end - self.start) / 1e9
 
 
-class StepTiming(NamedTuple):
+class StepTiming(Struct, gc=False):
     """end - start = seconds + excess - regained. A batch's launch counts to its own step."""
 
     start: int
@@ -67,8 +70,7 @@ class StepTiming(NamedTuple):
     on_device: Observation | None = None
 
 
-@dataclass(slots=True)
-class _Previous:
+class _Previous(Struct, gc=False):
     """What the steps so far mean for the next. Learning and timing each go through them once."""
 
     reported: int = 0  # The last step's end as observed,
@@ -86,7 +88,7 @@ class _Previous:
         return self.slow_in_a_row >= enough
 
 
-class _Assessment(NamedTuple):
+class _Assessment(Struct, gc=False):
     start: int
     end: int
     seconds: float  # With what was regained.
@@ -104,7 +106,7 @@ class StepTimer:
         self._learned, self._timed = _Previous(), _Previous()
         self._launches: deque[float] = deque(maxlen=16)  # The latest that were measured.
         self._launches_in_core = self._was_held_up = self._works_ahead = False
-        self._last_excess: Excess | None = None  # Of the last step that was timed.
+        self._last: StepTiming | None = None
         self._slowdown = 0, 0, 1.0  # The latest: its start, its end and its factor.
 
     @property
@@ -114,8 +116,6 @@ class StepTimer:
 
     def judge(self, steps: Sequence[ObservedStep]) -> list[StepTiming]:
         """Learns from all of the steps before it times any, and gives their timings in order."""
-        if not steps:
-            return []
         setting, model = self.settings.get, self.model
         model.graph_tokens = setting("max_cudagraph_capture_size") or None
         cards = setting("tensor_parallel_size", 1) * setting("pipeline_parallel_size", 1)
@@ -201,66 +201,58 @@ class StepTimer:
         return launches[len(launches) * 3 // 4 - 1] if len(launches) >= 4 else _LONGEST_LAUNCH / 2
 
     def _learn(self, step: ObservedStep) -> float | None:
-        start, end, seconds, _, _, expectation, seen = self._assess(step, self._learned)
-        if seen is None or step.hidden_work not in (None, LOCK_STEP):
+        it = self._assess(step, self._learned)
+        if (seen := it.seen) is None or step.hidden_work not in (None, LOCK_STEP):
             return None
-        held_up = self.evidence.stoppage(start, end) if self._was_held_up else 0.0
+        held_up = self.evidence.stoppage(it.start, it.end) if self._was_held_up else 0.0
         # Unless steps overlap, nothing runs on the device while the engine is held up.
         if held_up and not self._works_ahead:
             held_up = min(held_up, 0.95 * seen.seconds)
-            seen = seen._replace(seconds=seen.seconds - held_up)
-            if expectation.is_slow:
-                expectation = self.model.expect(step.work, seconds - held_up)
-        if held_up > _DISTURBED_SHARE * seconds:
-            seen = seen._replace(is_disturbed=True)
-        return self.model.learn(seen, expectation)
+            seen.seconds -= held_up
+            if it.expectation.is_slow:
+                it.expectation = self.model.expect(step.work, it.seconds - held_up)
+        seen.is_disturbed = held_up > _DISTURBED_SHARE * it.seconds
+        return self.model.learn(seen, it.expectation)
 
     def _time(self, step: ObservedStep, speed_change: float | None) -> StepTiming:
-        model, last_excess = self.model, self._last_excess
-        start, end, seconds, made_up, continued, expectation, _ = self._assess(step, self._timed)
-        curve = model.curve
-        if continued:
-            curve = replace(curve, with_prefill=curve.with_prefill + continued)
-            expectation = expectation._replace(seconds=expectation.seconds + continued)
-        problem, expected = step.hidden_work, expectation.seconds
+        model, it = self.model, self._assess(step, self._timed)
+        curve, expected = model.curve, it.expectation.seconds + it.continued
+        if it.continued:
+            curve = replace(curve, with_prefill=curve.with_prefill + it.continued)
+        problem = step.hidden_work
         if problem in (None, LOCK_STEP):
             problem = model.problem or problem
-        excess = regained = None
+        seconds, excess, regained = it.seconds, None, None
         if problem in (None, LOCK_STEP, POOR_FIT):
-            excess = self._excess(step, start, end, seconds, expectation, problem)
+            excess = self._excess(step, it, expected, problem)
             self._audit(step, seconds, expected, excess)
         if excess is not None:
             seconds = expected
             if (factor := speed_change or model.slow_factor) > 1:
                 began, until, _ = self._slowdown
-                self._slowdown = began if start - until < _SECOND else start, end, factor
-        elif made_up and last_excess is not None:
-            regained = last_excess.scaled(made_up / sum(last_excess))
-        self.slow_steps.add(start, end, excess)
-        self._last_excess, self._timed.lost = excess, sum(excess or ())
-        timing = StepTiming(
-            start, end, seconds, expected, excess, regained, curve, problem, speed_change
+                self._slowdown = began if it.start - until < _SECOND else it.start, it.end, factor
+        elif it.regained and self._last and (lost := self._last.excess):
+            regained = lost.scaled(it.regained / sum(lost))
+        self.slow_steps.add(it.start, it.end, excess)
+        self._timed.lost = sum(excess or ())
+        timing = self._last = StepTiming(
+            it.start, it.end, seconds, expected, excess, regained, curve, problem, speed_change
         )
         if step.hidden_work is None:
             unexplained = excess.unexplained if excess else 0.0
-            timing = timing._replace(on_device=Observation(step.work, seconds + unexplained))
-        if problem in (None, LOCK_STEP):
-            return timing
-        return timing._replace(expected=None, curve=None, problem=step.hidden_work or problem)
+            timing.on_device = Observation(step.work, seconds + unexplained)
+        if problem not in (None, LOCK_STEP):
+            timing.expected, timing.curve, timing.problem = None, None, step.hidden_work or problem
+        return timing
 
     def _excess(
-        self,
-        step: ObservedStep,
-        start: int,
-        end: int,
-        seconds: float,
-        expectation: Expectation,
-        problem: str | None,
+        self, step: ObservedStep, it: _Assessment, expected: float, problem: str | None
     ) -> Excess | None:
-        expected, is_slow = expectation
+        seconds, is_slow = it.seconds, it.expectation.is_slow
         if not _STOPPAGE.is_exceeded(seconds, expected):
             return None
-        excess = self.evidence.explain(start, end, seconds - expected)
+        doubted = self._doubted(overrun=seconds / (expected or seconds) - 1)
+        excess = self.evidence.explain(it.start, it.end, seconds - expected, doubted)
         # A stoppage that overlaps the device's work may have cost nothing.
         if not excess.unexplained and (is_slow or not self._works_ahead):
             return excess
@@ -268,6 +260,18 @@ class StepTimer:
             margin = _STALL if step.hidden_work == LOCK_STEP else _FREEZE
             is_slow = is_slow and margin.is_exceeded(seconds, expected)
         return excess if is_slow else None
+
+    def _doubted(self, overrun: float) -> Container[str]:
+        """A call that waits for the device, as a KV save may, is as slow as the device.
+
+        So it is no evidence if the device was about as slow in the step before, or if it took
+        that step's ordinary time too.
+        """
+        if (last := self._last) is None or last.on_device is None:
+            return ()
+        if last.expected and last.on_device.seconds / last.expected - 1 > overrun / 2:
+            return SLOW_STEPS
+        return () if last.excess else self.evidence.waited_for_device(last.start, last.end)
 
     def _audit(
         self, step: ObservedStep, seconds: float, expected: float, excess: Excess | None
