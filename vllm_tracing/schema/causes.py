@@ -1,7 +1,7 @@
 """The one table of causes: what each is called, how it is said, and what to do about it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_tracing.schema import advice
 from vllm_tracing.schema.advice import Advice, Advise, EngineSettings
@@ -26,8 +26,13 @@ class Cause(NamedTuple):
     held: str | None = None  # What a culprit holds, to cause it.
 
 
-def _wait(reason: str, meaning: str, clause: str, **more: Any) -> Cause:
-    return Cause(f"queue_{reason}", f"queue: {reason}", meaning, clause, "queue", **more)
+def _wait(
+    reason: str, why: str, advise: Advise | None = None, *, note: str = "", held: str | None = None
+) -> Cause:
+    """`note` is for the reference alone."""
+    meaning = f"It waited {why} ({note})." if note else f"It waited {why}."
+    words = f"queue: {reason}", meaning, "waited {} " + why
+    return Cause(f"queue_{reason}", *words, "queue", LOSS, advise, held)
 
 
 def _slow_step(evidence: str, label: str, when: str, remedy: str | None = None) -> Cause:
@@ -74,113 +79,76 @@ _CAUSES = (
             "more replicas, or give long contexts a replica of their own."
         ),
     ),
-    _wait(
-        "max_num_seqs",
-        "Every sequence slot was taken (`--max-num-seqs`).",
-        "waited {} because every sequence slot was taken",
-        advise=advice.more_slots,
-        held="slots",
-    ),
+    _wait("max_num_seqs", "because every sequence slot was taken", advice.more_slots, held="slots"),
     _wait(
         "token_budget",
-        "Other requests used the step's tokens (`--max-num-batched-tokens`).",
-        "waited {} because other requests used up each step's tokens",
-        advise=advice.more_tokens,
+        "because other requests used up each step's tokens",
+        advice.more_tokens,
+        note="`--max-num-batched-tokens`",
     ),
     _wait(
         "kv_cache",
-        "The KV cache had no room for it, or for the request ahead of it.",
-        "waited {} because the KV cache was full",
-        advise=advice.more_kv_room,
+        "because the KV cache was full",
+        advice.more_kv_room,
+        note="for it, or for the request ahead of it",
         held="KV blocks",
     ),
     _wait(
         "lora_slots",
-        "Other adapters held every LoRA slot (`--max-loras`).",
-        "waited {} because other adapters held every LoRA slot",
-        advise=advice.higher("max_loras", "runs more adapters in one batch"),
+        "because other adapters held every LoRA slot",
+        advice.higher("max_loras", "runs more adapters in one batch"),
+        note="`--max-loras`",
         held="a LoRA slot",
     ),
     _wait(
         "grammar",
-        "Its structured-output grammar was compiling.",
-        "waited {} while its structured-output grammar compiled",
-        advise=advice.fixed("A simpler schema compiles sooner, and a repeated one is cached."),
+        "while its structured-output grammar compiled",
+        advice.fixed("A simpler schema compiles sooner, and a repeated one is cached."),
     ),
+    _wait("remote_kv", "while a KV connector loaded its cache"),
     _wait(
-        "remote_kv",
-        "A KV connector was loading its cache.",
-        "waited {} while a KV connector loaded its cache",
+        "remote_encoder", "while a connector fetched its encoded media", note="from another node"
     ),
-    _wait(
-        "remote_encoder",
-        "An encoder-cache connector was fetching what another node made of its media.",
-        "waited {} while a connector fetched its encoded media",
-    ),
-    _wait(
-        "prefix_in_flight",
-        "It shares a prefix that the step was computing, and its cache can read that only after.",
-        "waited {} while another request computed the prefix that they share",
-    ),
+    _wait("prefix_in_flight", "while another request computed the prefix that they share"),
     _wait(
         "priority",
-        "Requests that came later and were more urgent took what it waited for.",
-        "waited {} while later, more urgent requests passed it",
-        advise=advice.fixed(
+        "while later, more urgent requests passed it",
+        advice.fixed(
             "Under --scheduling-policy priority, a request waits for as long as more urgent ones "
             "come. A lower `priority` value in the request makes it more urgent."
         ),
     ),
-    _wait(
-        "microbatch_cap",
-        "Pipeline parallelism capped the step's tokens.",
-        "waited {} because the pipeline's micro-batches were full",
-    ),
+    _wait("microbatch_cap", "because the pipeline's micro-batches were full"),
     _wait(
         "draft_slots",
-        "The room that speculation reserves for drafts used the step's last tokens.",
-        "waited {} because draft tokens took the rest of each step",
-        advise=advice.higher("max_num_batched_tokens", "leaves room beside the drafts"),
+        "because draft tokens took the rest of each step",
+        advice.higher("max_num_batched_tokens", "leaves room beside the drafts"),
     ),
     _wait(
         "encoder_budget",
-        "The multimodal encoder's budget or cache was used up.",
-        "waited {} because the multimodal encoder's budget was used up",
-        advise=advice.higher("max_num_batched_tokens", "raises the encoder's budget too"),
+        "because the multimodal encoder's budget was used up",
+        advice.higher("max_num_batched_tokens", "raises the encoder's budget too"),
+        note="or its cache",
     ),
-    _wait(
-        "kv_load_limit",
-        "A KV connector was at its limit of loads.",
-        "waited {} because the KV connector was at its limit of loads",
-        advise=advice.more_loads,
-    ),
+    _wait("kv_load_limit", "because the KV connector was at its limit of loads", advice.more_loads),
     _wait(
         "prefill_interval",
-        "Prefills were deferred (`--prefill-schedule-interval`).",
-        "waited {} for a step in which prefills are allowed",
-        advise=advice.lower("prefill_schedule_interval", "admits prompts more often"),
+        "for a step in which prefills are allowed",
+        advice.lower("prefill_schedule_interval", "admits prompts more often"),
+        note="`--prefill-schedule-interval`",
     ),
     _wait(
         "prefill_hold",
-        "The ranks held prefills back, to run them in the same steps (`--enable-prefill-hold`).",
-        "waited {} while the ranks held prefills back to run them together",
-        advise=advice.higher("prefill_hold_ttft_weight", "holds prefills for less long"),
+        "while the ranks held prefills back to run them together",
+        advice.higher("prefill_hold_ttft_weight", "holds prefills for less long"),
+        note="`--enable-prefill-hold`",
     ),
-    _wait(
-        "paused",
-        "The scheduler was paused.",
-        "waited {} while the scheduler was paused",
-    ),
-    _wait(
-        "running_step",
-        "It arrived while a step ran, and the scheduler had not looked at it yet.",
-        "waited {} behind a step that was already running",
-        advise=advice.shorter_steps,
-    ),
+    _wait("paused", "while the scheduler was paused"),
+    _wait("running_step", "behind a step that was already running", advice.shorter_steps),
     _wait(
         "unknown",
-        "None of the above was seen to hold, as in the brief hand-over to an idle core.",
-        "waited {} for a reason that the scheduler did not show",
+        "for a reason that the scheduler did not show",
+        note="as in the brief hand-over to an idle core",
     ),
     Cause(
         "preempted",
@@ -262,7 +230,6 @@ _CAUSES = (
         "API server blocked",
         "The API server's event loop was blocked, before or after the engine's work.",
         "lost {} while the API server's event loop was blocked",
-        phase="preempted",
         advise=advice.fixed(
             "With a higher --api-server-count, a blocked API process holds up fewer requests."
         ),

@@ -19,7 +19,7 @@ from vllm_tracing.daemon.causes.holders import Held
 from vllm_tracing.daemon.causes.step_curve import StepCurve, Work
 from vllm_tracing.daemon.causes.step_model import POOR_FIT
 from vllm_tracing.daemon.causes.step_timing import LOCK_STEP, StepTiming
-from vllm_tracing.daemon.causes.step_totals import Rate, Rates, Totals
+from vllm_tracing.daemon.causes.step_totals import NOTHING, Rate, Rates, Totals
 from vllm_tracing.daemon.causes.usage import RUNNING, WAITING, PrefillCost
 
 # The waits that other requests are to blame for, by what those requests take.
@@ -30,6 +30,7 @@ FOR_LORA_SLOTS = "lora_slots"
 FOR_ROOM = (*FOR_SLOTS, *FOR_BLOCKS, FOR_LORA_SLOTS)
 # A step may take this many times its expected time before the rest stops being anyone's doing.
 _MOST_OVERRUN = 1.15
+_NO_CURVE = StepCurve()
 
 
 def added_by_prefills(curve: StepCurve, seconds: float, work: Work, decoding: Work) -> float:
@@ -40,17 +41,14 @@ def added_by_prefills(curve: StepCurve, seconds: float, work: Work, decoding: Wo
 
 
 def slowest(curve: StepCurve, works: Sequence[Work]) -> Work:
-    if len(works) == 1:
-        return works[0]
     return max(works, key=lambda work: (curve.seconds(work), work.tokens))
 
 
 def for_room(reason: str, seconds: float, held: Held) -> Rate:
     """A wait for a slot is every holder's doing alike, and one for KV blocks by their lengths."""
-    return Rate(
-        each=seconds / (held.holders or 1) if reason in FOR_SLOTS else 0.0,
-        per_token=seconds / (held.tokens or 1) if reason in FOR_BLOCKS else 0.0,
-    )
+    if reason in FOR_SLOTS:
+        return seconds / (held.holders or 1), 0.0
+    return (0.0, seconds / (held.tokens or 1)) if reason in FOR_BLOCKS else NOTHING
 
 
 class StepSplit:
@@ -63,15 +61,17 @@ class StepSplit:
     def __init__(self, step: FinishedStep, timing: StepTiming, start: int, fit: StepCurve) -> None:
         """Its work began at `start`. `fit` is the model's curve, however poorly that fits."""
         self._step, self._timing, self._batches = step, timing, (step.batch, *step.peers)
-        self._curve = curve = timing.curve or StepCurve()
-        self._prefills = [prefill for batch in self._batches for prefill in batch.prefills]
-        work = slowest(curve, [batch.work for batch in self._batches])
-        decoding = slowest(curve, [batch.decoding for batch in self._batches])
+        self._curve = curve = timing.curve or _NO_CURVE
+        work, decoding, self._prefills = step.batch.work, step.batch.decoding, step.batch.prefills
+        if step.peers:
+            self._prefills = [prefill for batch in self._batches for prefill in batch.prefills]
+            work = slowest(curve, [batch.work for batch in self._batches])
+            decoding = slowest(curve, [batch.decoding for batch in self._batches])
         # T(batch) = scale * curve(batch), and `base` is curve(only the decoders).
         self._seconds, self._expected = timing.seconds, curve.seconds(work)
         self._base = curve.seconds(decoding) if self._prefills else self._expected
         self._scale = self._added = self._decoders_added = self._waited_for_prefills = 0.0
-        self._decode = Rate()
+        self._decode = NOTHING
         if self._expected:
             self._scale = min(timing.seconds / self._expected, _MOST_OVERRUN)
             if timing.problem == LOCK_STEP:
@@ -106,19 +106,19 @@ class StepSplit:
     def rates(self, late_delay: float) -> Rates:
         """`late_delay` is what the running requests cost some that the scheduler saw only later."""
         step, held, seconds = self._step, self._step.held, self._seconds
-        room = for_room(step.wait_reason, seconds, held)
+        each, per_token = room = for_room(step.wait_reason, seconds, held)
         for_all = seconds - self._waited_for_prefills if step.wait_reason in FOR_STEPS else 0.0
         # A request was preempted for the room that others hold, so they caused its recomputation.
         recomputing = 0.0
         for prefill, cost in zip(step.batch.prefills, self.prefill_costs, strict=False):
             if prefill.recomputes and self._added:
                 recomputing += seconds - cost.prefill_loss - cost.decode_loss
-        room_delay = Rate(
-            room.each * step.waiting + (for_all * step.waiting + late_delay) / (held.holders or 1),
-            room.per_token * step.waiting + recomputing / (held.tokens or 1),
+        room_delay = (
+            each * step.waiting + (for_all * step.waiting + late_delay) / (held.holders or 1),
+            per_token * step.waiting + recomputing / (held.tokens or 1),
         )
         lora = seconds / held.lora_holders if step.waiting_for_lora and held.lora_holders else 0.0
-        lora_rates = Rate(lora), Rate(lora * step.waiting_for_lora)
+        lora_rates = (lora, 0.0), (lora * step.waiting_for_lora, 0.0)
         return Rates(
             self._device, self._decode, self._decode_delay(), room, room_delay, *lora_rates
         )
@@ -150,26 +150,28 @@ class StepSplit:
             others = held.decoders - 1
             lost = lost * (held.decoders / others) if others else self._scale * whole
             if whole:
-                self._decode = Rate(lost / whole * each, lost / whole * per_token)
+                self._decode = lost / whole * each, lost / whole * per_token
             else:
-                self._decode = Rate(lost / held.decoders)
+                self._decode = lost / held.decoders, 0.0
         self._decoders_added = lost
 
     def _decode_delay(self) -> Rate:
         """Each decoder's share, for every other decoding request, and what the prefills lost."""
         held, (each, per_token) = self._step.held, self._decode
-        pairs = zip(self._prefills, self.prefill_costs, strict=True)
-        losses = [cost.decode_loss for prefill, cost in pairs if prefill.state == RUNNING]
-        victims = max(sum([batch.running for batch in self._batches]) - len(losses) - 1, 0)
+        victims, lost = sum([batch.running for batch in self._batches]) - 1, 0.0
+        for prefill, cost in zip(self._prefills, self.prefill_costs, strict=True):
+            if prefill.state == RUNNING:
+                victims, lost = victims - 1, lost + cost.decode_loss
         if whole := each * held.decoders + per_token * held.decoder_tokens:
-            victims += sum(losses) / whole
-            return Rate(each * victims, per_token * victims)
-        return Rate(sum(losses) / held.decoders if held.decoders else 0.0)
+            victims = max(victims, 0) + lost / whole
+            return each * victims, per_token * victims
+        return lost / held.decoders if held.decoders else 0.0, 0.0
 
     def _split_device_time(self, curve: StepCurve) -> None:
         """To each request its own attention and context, and the rest by tokens."""
         step, seconds, self._peer_device = self._step, self._timing.seconds, 0.0
-        batch, held, own = step.batch, step.held, curve.seconds(step.batch.work)
+        batch, held = step.batch, step.held
+        own = self._expected if self._expected and not step.peers else curve.seconds(batch.work)
         sequences, tokens, attention, _, has_prefill = batch.work
         # The time between two reports also holds the host's delays.
         if self._expected and not step.rotation:
@@ -190,7 +192,7 @@ class StepSplit:
         self._device_per_token = (seconds - for_attention - for_context) / max(tokens, 1)
         self._device_per_attention = for_attention / attention if attention else 0.0
         for_tokens = self._device_per_token * batch.decoding.tokens
-        self._device = Rate(
+        self._device = (
             for_tokens / held.decoders if held.decoders else 0.0,
             for_context / held.decoder_tokens if held.decoder_tokens else 0.0,
         )
@@ -215,35 +217,36 @@ class StepSplit:
 
     def _prefill_costs(self, start: int) -> list[PrefillCost]:
         step, added, own = self._step, self._added, self._step.batch.prefills
+        end, base, expected = self._timing.end, self._base, self._expected
         for_waiting = self._waited_for_prefills / added if added else 0.0
         costs = [
-            PrefillCost(start, self._timing.end, one.usage, one.tokens, share, for_waiting * share)
+            PrefillCost(start, end, one.usage, one.tokens, share, for_waiting * share)
             for one, share in zip(self._prefills, self._shares(), strict=True)
         ]
         # A decoder loses all of each share. A request in prefill loses a part of the others'.
         victims = max(step.batch.running - sum([one.state == RUNNING for one in own]), 0)
         time, (count, tokens, _, context, _) = self._curve.time, step.batch.decoding
         for one, cost in zip(own, costs, strict=False):
-            alone = time(one.sequences, one.tokens, one.attention, 0.0, True)
+            usage, alone = one.usage, time(one.sequences, one.tokens, one.attention, 0.0, True)
             both = time(count + one.sequences, tokens + one.tokens, one.attention, context, True)
-            both = max(both, self._base, alone)  # Its own part and the decoders.
+            both = max(both, base, alone)  # Its own part and the decoders.
             cost.prefills_added, cost.decoders_added = added, self._decoders_added
             cost.decode_loss = self._scale * (both - alone)
-            if cost.share < added and both < self._expected:
-                cost.prefill_loss = added * (self._expected - both) / (self._expected - self._base)
+            if cost.share < added and both < expected:
+                cost.prefill_loss = added * (expected - both) / (expected - base)
             # No request delays itself.
             if one.state == WAITING:
-                one.usage.delayed_others -= cost.wait_share * min(step.waiting, 1)
+                usage.delayed_others -= cost.wait_share * min(step.waiting, 1)
             elif one.state == RUNNING and cost.prefill_loss:
                 exposure = cost.prefill_loss / (added - cost.share)
                 victims += exposure
-                one.usage.delayed_others -= cost.share * exposure
-            one.usage.device += self._device_per_token * one.tokens
-            one.usage.device += self._device_per_attention * one.attention
+                usage.delayed_others -= cost.share * exposure
+            usage.device += self._device_per_token * one.tokens
+            usage.device += self._device_per_attention * one.attention
         for cost in costs:
             cost.usage.delayed_others += cost.share * victims + cost.wait_share * step.waiting
             cost.usage.prefill += cost.wait_share or cost.share  # The larger of the two.
-        if of_peers := sum([cost.share for cost in costs[len(own) :]]):
+        if step.peers and (of_peers := sum([cost.share for cost in costs[len(own) :]])):
             for cost in costs[len(own) :]:
                 cost.usage.device += self._peer_device * cost.share / of_peers
         return costs

@@ -1,12 +1,10 @@
 """Who caused a request's losses, each by its own share."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
-from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from vllm_tracing.daemon.causes.attribution import FOR_LORA_SLOTS, FOR_ROOM, FOR_STEPS
 from vllm_tracing.daemon.causes.step_history import StepHistory
@@ -31,6 +29,10 @@ def queue_cause(reason: str) -> str:
 
 QUEUE_FOR_STEPS, QUEUE_FOR_ROOM = (tuple(map(queue_cause, it)) for it in (FOR_STEPS, FOR_ROOM))
 QUEUE_FOR_LIMITS = (*QUEUE_FOR_STEPS, *QUEUE_FOR_ROOM)
+
+
+class _TooManyError(Exception):
+    pass
 
 
 class Window(Struct, gc=False):
@@ -62,51 +64,29 @@ class Interference:
 
     causes: Sequence[str]
 
-    def __init__(self, windows: Iterable[Window]) -> None:
-        self._windows = [part for window in windows for part in self.parts_of(window)]
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self._windows = windows
 
     @cached_property
     def shares(self) -> list[Share]:
-        found: list[Share] = []
-        for window in self._windows:
-            if (entries := self.entries_in(window)) is None:
-                return []
-            found += self.shares_of(entries, window)
+        try:
+            found = [share for window in self._windows for share in self._shares_in(window)]
+        except _TooManyError:
+            return []
         own = {window.usage.identity for window in self._windows}
         return [share for share in found if share.seconds > 0 and share.usage.identity not in own]
 
     def most(self) -> float:
         """No one request's shares add up to more than this, which usually spares the search."""
-        return sum(map(self.most_in, self._windows))
+        return float("inf")
 
-    @staticmethod
-    def parts_of(window: Window) -> Sequence[Window]:
-        return (window,)
-
-    @staticmethod
-    def entries_in(window: Window) -> Sequence[Any] | None:
-        """The allocations, unless a subclass says otherwise. None if they are too many."""
-        holders = window.history.holders
-        first = bisect_right(holders.past, window.start, key=END)
-        if len(holders.past) - first > _MOST_LOOKED_AT:
-            return None
-        return [one for one in (*holders.past[first:], *holders.current) if one.start < window.end]
-
-    @staticmethod
-    def shares_of(entries: Sequence[Any], window: Window) -> list[Share]:
-        raise NotImplementedError
-
-    @staticmethod
-    def most_in(window: Window) -> float:
+    def _shares_in(self, window: Window) -> list[Share]:
         raise NotImplementedError
 
 
 class KnownShares(Interference):
     def __init__(self, cause: str, shares: list[Share]) -> None:
         self.causes, self.shares = (cause,), shares
-
-    def most(self) -> float:
-        return float("inf")
 
 
 class FillingSteps(Interference):
@@ -118,30 +98,11 @@ class FillingSteps(Interference):
         peaks = [window.history.largest_prefill.after(window.start) for window in self._windows]
         return max(filter(None, peaks), default=0.0)
 
-    @staticmethod
-    def entries_in(window: Window) -> list[PrefillCost] | None:
+    def _shares_in(self, window: Window) -> list[Share]:
         costs = prefills_within(window.history.prefill_costs, window.start, window.end)
-        return costs if len(costs) <= _MOST_LOOKED_AT else None
-
-    @staticmethod
-    def shares_of(entries: Sequence[PrefillCost], window: Window) -> list[Share]:
-        start, end, waits, shares = window.start, window.end, bool(window.waits), []
-        in_queue = 1 - window.part_for(*_OWN_OBSTACLES) if waits else 0.0
-        # In a step with its own prefill, it lost only a part of what the decoders did.
-        exposures = {
-            own.end: own.prefill_loss / (own.prefills_added - own.share)
-            for own in prefills_within(window.usage.prefill_costs, start, end)
-            if own.prefills_added > own.share
-        }
-        for cost in entries:
-            within = cost.part_within(start, end)
-            if waits:
-                unseen = cost.part_within(start, min(window.unseen_until, end))
-                seconds = cost.share * unseen + cost.wait_share * (within - unseen) * in_queue
-            else:
-                seconds = cost.share * within * exposures.get(cost.end, 1.0)
-            shares.append(Share(cost.usage, seconds, waits, cost.tokens if within > 0.5 else 0))
-        return shares
+        if len(costs) > _MOST_LOOKED_AT:
+            raise _TooManyError
+        return shares_of_prefills(costs, window)
 
 
 class TakingRoom(Interference):
@@ -149,24 +110,12 @@ class TakingRoom(Interference):
 
     causes = QUEUE_FOR_ROOM
 
-    @staticmethod
-    def parts_of(window: Window) -> Sequence[Window]:
-        return (window,) if window.waits else ()
+    def most(self) -> float:
+        waits = [window for window in self._windows if window.waits]
+        return sum([_most_accrued(rate, w.history, w) for w in waits for rate in (ROOM, LORA)])
 
-    @staticmethod
-    def most_in(window: Window) -> float:
-        return _most_accrued(ROOM, window) + _most_accrued(LORA, window)
-
-    @staticmethod
-    def shares_of(entries: Sequence[Allocation], window: Window) -> list[Share]:
-        totals, start, end, shares = window.history.totals, window.start, window.end, []
-        in_queue, for_lora = 1 - window.part_for(*_OWN_OBSTACLES), window.part_for(FOR_LORA_SLOTS)
-        for one in entries if for_lora or any(totals.rate(ROOM, start, end)) else ():
-            seconds = totals.accrued(ROOM, one, start, end) * in_queue
-            if one.has_lora:
-                seconds += totals.accrued(LORA, one, start, end) * for_lora
-            shares.append(Share(one.usage, seconds, while_waiting=True, parked=one.parked))
-        return shares
+    def _shares_in(self, window: Window) -> list[Share]:
+        return shares_of_room(_holders(window.history, window), window) if window.waits else []
 
 
 class Decoding(Interference):
@@ -174,22 +123,58 @@ class Decoding(Interference):
 
     causes = ("others_decode",)
 
-    @staticmethod
-    def parts_of(window: Window) -> Sequence[Window]:
-        return () if window.waits else [replace(window, history=it) for it in window.history.ranks]
+    def most(self) -> float:
+        runs = [window for window in self._windows if not window.waits]
+        return sum([_most_accrued(DECODE, rank, run) for run in runs for rank in run.history.ranks])
 
-    @staticmethod
-    def most_in(window: Window) -> float:
-        return _most_accrued(DECODE, window)
-
-    @staticmethod
-    def shares_of(entries: Sequence[Allocation], window: Window) -> list[Share]:
-        accrued, start, end = window.history.totals.accrued, window.start, window.end
-        return [Share(one.usage, accrued(DECODE, one, start, end)) for one in entries]
+    def _shares_in(self, window: Window) -> list[Share]:
+        return [
+            Share(one.usage, rank.totals.accrued(DECODE, one, window.start, window.end))
+            for rank in (() if window.waits else window.history.ranks)
+            for one in _holders(rank, window)
+        ]
 
 
-def _most_accrued(column: int, window: Window) -> float:
-    history = window.history
+def shares_of_prefills(costs: list[PrefillCost], window: Window) -> list[Share]:
+    start, end, waits, shares = window.start, window.end, bool(window.waits), []
+    in_queue = 1 - window.part_for(*_OWN_OBSTACLES) if waits else 0.0
+    # In a step with its own prefill, it lost only a part of what the decoders did.
+    exposures = {
+        own.end: own.prefill_loss / (own.prefills_added - own.share)
+        for own in prefills_within(window.usage.prefill_costs, start, end)
+        if own.prefills_added > own.share
+    }
+    for cost in costs:
+        within = cost.part_within(start, end)
+        if waits:
+            unseen = cost.part_within(start, min(window.unseen_until, end))
+            seconds = cost.share * unseen + cost.wait_share * (within - unseen) * in_queue
+        else:
+            seconds = cost.share * within * exposures.get(cost.end, 1.0)
+        shares.append(Share(cost.usage, seconds, waits, cost.tokens if within > 0.5 else 0))
+    return shares
+
+
+def shares_of_room(holders: Sequence[Allocation], wait: Window) -> list[Share]:
+    totals, start, end, shares = wait.history.totals, wait.start, wait.end, []
+    in_queue, for_lora = 1 - wait.part_for(*_OWN_OBSTACLES), wait.part_for(FOR_LORA_SLOTS)
+    for one in holders if for_lora or any(totals.rate(ROOM, start, end)) else ():
+        seconds = totals.accrued(ROOM, one, start, end) * in_queue
+        if one.has_lora:
+            seconds += totals.accrued(LORA, one, start, end) * for_lora
+        shares.append(Share(one.usage, seconds, while_waiting=True, parked=one.parked))
+    return shares
+
+
+def _holders(history: StepHistory, window: Window) -> list[Allocation]:
+    holders = history.holders
+    first = bisect_right(holders.past, window.start, key=END)
+    if len(holders.past) - first > _MOST_LOOKED_AT:
+        raise _TooManyError
+    return [one for one in (*holders.past[first:], *holders.current) if one.start < window.end]
+
+
+def _most_accrued(column: int, history: StepHistory, window: Window) -> float:
     each, per_token = history.totals.rate(column, window.start, window.end)
     return history.most_members * (each + history.holders.longest_since(window.start) * per_token)
 
@@ -200,7 +185,10 @@ def overtakes(other: RequestUsage, victim: RequestUsage) -> bool:
 
 def time_passed_over(wait: Window) -> float:
     """Seconds from when its turn would have come, in order of arrival, to the last overtaking."""
-    holders = TakingRoom.entries_in(wait) or ()
+    try:
+        holders = _holders(wait.history, wait)
+    except _TooManyError:
+        return 0.0
     admitted = [one for one in holders if one.start > wait.start and not one.parked]
     passing = [one.start for one in admitted if overtakes(one.usage, wait.usage)]
     if not passing:

@@ -9,7 +9,7 @@ from vllm_tracing.daemon.causes.step_curve import Work
 from vllm_tracing.daemon.causes.usage import RequestUsage
 
 
-class Prefill(Struct):
+class Prefill(Struct, gc=False):
     """One request's chunks in a step."""
 
     usage: RequestUsage
@@ -20,7 +20,7 @@ class Prefill(Struct):
     recomputes: bool = False
 
 
-class Batch(Struct):
+class Batch(Struct, gc=False):
     """One rank's part in a step."""
 
     work: Work
@@ -29,7 +29,7 @@ class Batch(Struct):
     running: float  # The rank's running requests, as a mean over the step's time.
 
 
-class FinishedStep(Struct):
+class FinishedStep(Struct, gc=False):
     start: int  # The end of the step before, if requests were running in between.
     submitted: int  # When it was planned.
     planned: int  # The same, or the end of the step before if that is later.

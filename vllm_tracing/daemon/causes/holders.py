@@ -25,7 +25,7 @@ _REVIEW_EVERY = 32  # Tokens of progress.
 _ACCEPTANCE_DECAY = 0.98
 
 
-class Held(Struct):
+class Held(Struct, gc=False):
     """The holders at one moment: how many have each thing, and the sums of their lengths."""
 
     holders: int = 0  # Of a slot.
@@ -40,6 +40,7 @@ class Holders:
     def __init__(self) -> None:
         self.current: set[Allocation] = set()
         self.past: list[Allocation] = []  # In the order of their ends.
+        self._last_end = 0
         self.progress = 0.0  # Tokens that a request decoding from the start would have by now.
         self._with_slot = self._with_lora = self._decoders = 0
         self._offsets = self._slopes = self._decoder_offsets = self._decoder_slopes = 0.0
@@ -58,14 +59,8 @@ class Holders:
     def held(self) -> Held:
         tokens = self._offsets + self._slopes * self.progress if self.current else 0.0
         decoding = self._decoder_offsets + self._decoder_slopes * self.progress
-        return Held(
-            holders=self._with_slot,
-            tokens=max(tokens, 0.0),
-            lora_holders=self._with_lora,
-            decoders=self._decoders,
-            decoder_tokens=max(decoding, 0.0) if self._decoders else 0.0,
-            progress=self.progress,
-        )
+        decoders = self._decoders, max(decoding, 0.0) if self._decoders else 0.0
+        return Held(self._with_slot, max(tokens, 0.0), self._with_lora, *decoders, self.progress)
 
     def longest_since(self, time: int) -> float:
         """An upper bound."""
@@ -111,8 +106,8 @@ class Holders:
             self._count_decoder(allocation, 1)
 
     def release(self, allocation: Allocation, now: int) -> None:
-        past = self.past
-        allocation.end = max(now, allocation.start, past[-1].end or 0 if past else 0)
+        past, allocation.end = self.past, max(now, allocation.start, self._last_end)
+        self._last_end = allocation.end
         self.current.remove(allocation)
         self._count(allocation, -1)
         past.append(allocation)

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from vllm_tracing.daemon.causes.blame import (
     QUEUE_FOR_ROOM,
     QUEUE_FOR_STEPS,
-    FillingSteps,
     Share,
-    TakingRoom,
     Window,
     queue_cause,
+    shares_of_prefills,
+    shares_of_room,
 )
 from vllm_tracing.daemon.causes.slow_steps import by_cause
 from vllm_tracing.daemon.causes.step_totals import DECODE, FOREVER
@@ -28,10 +28,6 @@ _ROUNDING = 1e-6  # Seconds, in the running totals.
 class Ledger:
     """Give it the request's time from `start` to `end` in order, by `spent` and `cut`."""
 
-    slow_while_waiting = 0.0
-    held_by_itself = 0.0  # What its own engine requests held while it waited.
-    unpriced = unsplit = 0.0  # See `Totals`.
-
     def __init__(self, start: int, end: int, first_token: int | None) -> None:
         self.start, self.end, self.seconds = start, end, (end - start) / 1e9
         self.times: dict[str, float] = {}  # Seconds by cause.
@@ -39,6 +35,8 @@ class Ledger:
         # For finding out who caused them: in the engines, and outside by cause.
         self.windows: list[Window] = []
         self.shares: dict[str, list[Share]] = {}
+        self.slow_while_waiting = self.unpriced = self.unsplit = 0.0  # For those two, see `Totals`.
+        self.held_by_itself = 0.0  # What its own engine requests held while it waited.
         self._first_token = first_token or FOREVER  # While it is still to come.
 
     def spent(self, cause: str, start: int, end: int) -> None:
@@ -50,10 +48,15 @@ class Ledger:
 
     def cut(self, phase: str, window: Window, redone: Mapping[str, float] | None = None) -> None:
         """Time in an engine. `redone` is the share of its own work that is a loss, by cause."""
-        if window.end >= self._first_token:
-            self._cut(phase, replace(window, end=self._first_token), redone)
-            window.start = self._reach_first_token()
-        self._cut(phase, window, redone)
+        if window.end > (first_token := self._first_token):
+            self.cut(phase, replace(window, end=first_token), redone)
+            window.start = first_token
+        if window.waits and window.end > window.start:
+            self._cut_wait(window)
+        elif window.end > window.start:
+            self._cut_run(phase, window, redone)
+        if window.end == self._first_token:
+            self._reach_first_token()
 
     def total(self, causes: Iterable[str]) -> float:
         return total_of(self.times, causes)
@@ -88,12 +91,6 @@ class Ledger:
         time, self._first_token, self.until_first_token = self._first_token, FOREVER, {**self.times}
         return time
 
-    def _cut(self, phase: str, window: Window, redone: Mapping[str, float] | None) -> None:
-        if window.waits and window.end > window.start:
-            self._cut_wait(window)
-        elif window.end > window.start:
-            self._cut_run(phase, window, redone)
-
     def _cut_run(self, phase: str, window: Window, redone: Mapping[str, float] | None) -> None:
         history, usage, start, end = window.history, window.usage, window.start, window.end
         # It lost what all prefills and all decoders added to these steps, less its own decoding.
@@ -122,7 +119,7 @@ class Ledger:
         left = (end - start) / 1e9
         for cause, seconds in losses.items():
             if seconds > _ROUNDING:
-                self._add(cause, seconds := min(seconds, left))
+                self._add(cause, seconds := seconds if seconds < left else left)
                 left -= seconds
         for cause, share in redone.items() if redone else ():
             self._add(cause, left * share)
@@ -140,9 +137,9 @@ class Ledger:
         if usage.members > 1:
             # Waiting behind its own other prompts and choices is its own work.
             prefills = prefills_within(usage.prefill_costs, wait.start, wait.end)
-            filled = sum([share.seconds for share in FillingSteps.shares_of(prefills, wait)])
+            filled = sum([share.seconds for share in shares_of_prefills(prefills, wait)])
             self.move(filled, QUEUE_FOR_STEPS, "own_prefill")
-            held = sum([share.seconds for share in TakingRoom.shares_of(usage.allocations, wait)])
+            held = sum([share.seconds for share in shares_of_room(usage.allocations, wait)])
             decodes = any(own.decodes_from is not None for own in usage.allocations)
             own_work = "own_decode" if decodes else "own_prefill"
             self.held_by_itself += self.move(held, QUEUE_FOR_ROOM, own_work)

@@ -5,9 +5,10 @@ A fingerprint lets its reader test a guess at a prompt, so none leaves this proc
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from vllm_tracing.schema.advice import EngineSettings
 from vllm_tracing.schema.records import Prefix
@@ -18,8 +19,7 @@ OTHER_ENGINE, NOT_RETAINED, SKIPPED = "other_engine", "not_retained", "skipped"
 MAX_FINGERPRINTS = 100_000
 
 
-@dataclass(slots=True, eq=False)
-class Use:
+class Use(Struct, eq=False, gc=False):
     """One request's use of its prefix on one engine. All its fingerprints point here."""
 
     engine: int
@@ -36,7 +36,7 @@ class CacheMiss(NamedTuple):
     age: int | None = None  # Nanoseconds since they were last in use.
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct, gc=False):
     serial: int
     uses: tuple[Use, ...]  # The latest on each engine.
 
@@ -57,23 +57,19 @@ class Prefixes:
         salt = hash(tenant) if self._by_tenant else 0
         keys = [fingerprint ^ salt for fingerprint in fingerprints]
         entries = self._entries
-        known = list(itertools.takewhile(bool, map(entries.get, keys)))
-        earlier = [entry.uses for entry in known if entry]
-        serials = [entry.serial for entry in known if entry]
-        serials += itertools.islice(self._serials, len(keys) - len(known))
+        known = [entries[key] for key in itertools.takewhile(entries.__contains__, keys)]
+        earlier, only_this = [entry.uses for entry in known], (use,)
+        for entry in known:
+            entry.uses = *[past for past in entry.uses if past.engine != use.engine], use
+        for key in keys[len(known) :]:
+            entries[key] = _Entry(next(self._serials), only_this)
+        serials = [entries[key].serial for key in keys]
         # From the end, so that a prompt's tail is forgotten before its head, as in vLLM's cache.
-        only_this = (use,)
-        for index in reversed(range(len(keys))):
-            others = _elsewhere(earlier[index], use.engine) if index < len(earlier) else ()
-            entries[keys[index]] = _Entry(serials[index], (*others, use) if others else only_this)
-            entries.move_to_end(keys[index])
+        for key in reversed(keys):
+            entries.move_to_end(key)
         while len(entries) > MAX_FINGERPRINTS:
             entries.popitem(last=False)
         return serials, None if self._by_tenant and tenant is None else earlier
-
-
-def _elsewhere(uses: Iterable[Use], engine: int) -> tuple[Use, ...]:
-    return tuple(use for use in uses if use.engine != engine)
 
 
 def explain_miss(
@@ -102,8 +98,8 @@ def explain_miss(
         elif reason == EVICTED and _was_not_retained(use, here, hit, stride, settings):
             reason = NOT_RETAINED
     else:
-        elsewhere = [one for uses in missed if (one := _computed_elsewhere(uses, use.engine))]
-        if not elsewhere:
+        computed = ([past for past in uses if past.is_computed] for uses in missed)
+        if not (elsewhere := [uses[0] for uses in computed if uses]):
             return CacheMiss(NEW)
         past, length, reason = elsewhere[0], len(elsewhere), OTHER_ENGINE
     if prefix.hit_limit is not None and prefix.hit_limit < hit + stride:
@@ -133,7 +129,3 @@ def _was_not_retained(
     if interval:
         ends.add(shared // interval * interval)
     return not any(hit + stride <= end <= shared for end in ends)
-
-
-def _computed_elsewhere(uses: Iterable[Use], engine: int) -> Use | None:
-    return next((use for use in _elsewhere(uses, engine) if use.is_computed), None)

@@ -26,7 +26,6 @@ from vllm_tracing.daemon.causes.step_totals import (
     FOREVER,
     LORA_DELAY,
     ROOM_DELAY,
-    Rate,
     Rates,
     StepTotals,
     Totals,
@@ -41,20 +40,21 @@ from vllm_tracing.daemon.causes.usage import (
     prefills_within,
 )
 from vllm_tracing.schema.causes import SLOW_STEPS
+from vllm_tracing.schema.records import Plan
 from vllm_tracing.schema.steps import ranks_in_lock_step
 
 _MOST_PENDING = 512
 _SLOW_STEPS_IN_DETAIL, _PAUSES_IN_DETAIL = 8192, 1024
 
 
-class Costs(Struct, frozen=True):
+class Costs(Struct, gc=False):
     """Seconds."""
 
     device: float
     delayed_others: float
 
 
-class Occupancy(Struct, frozen=True):
+class Occupancy(Struct, frozen=True, gc=False):
     """Request-nanoseconds so far."""
 
     time: int
@@ -107,11 +107,8 @@ class StepHistory:
         """Changes how many of the request's engine requests are in each state."""
         usage.running += running
         usage.waiting += waiting
-        before, after = (
-            usage.state,
-            WAITING if usage.waiting else RUNNING if usage.running else None,
-        )
-        if after != before:
+        after = WAITING if usage.waiting else RUNNING if usage.running else None
+        if after != (before := usage.state):
             self.occupancy(now)
             usage.state = after
             self.running += (after == RUNNING) - (before == RUNNING)
@@ -140,24 +137,22 @@ class StepHistory:
 
     def step_done(
         self,
+        plan: Plan,
         since: Occupancy,
         *,
-        submitted: int,
         planned: int,
         end: int,
-        sequences: int,
         tokens: int,
         prefills: Sequence[Prefill],
         hidden_work: str | None,
         wait_reason: str,
-        deferral: str | None,
         lanes: int,
         next_prefill_batch: int,
     ) -> None:
         """`since` was read at the step's start."""
         now, held = self.occupancy(end), self.holders.held()
         length = max(end - since.time, 1)
-        decoders, decode_tokens, attention = sequences, tokens, 0.0
+        decoders, decode_tokens, attention = plan.batch, tokens, 0.0
         for prefill in prefills:
             decoders, decode_tokens = decoders - prefill.sequences, decode_tokens - prefill.tokens
             attention += prefill.attention
@@ -165,12 +160,12 @@ class StepHistory:
         in_batch = decoders / held.decoders if held.decoders else 0.0
         work = decoding = Work(decoders, decode_tokens, 0.0, held.decoder_tokens * in_batch, False)
         if prefills:
-            work = Work(sequences, tokens, attention, decoding.context, True)
+            work = Work(plan.batch, tokens, attention, decoding.context, True)
         if len(self.ranks) < ranks_in_lock_step(self.settings):
             hidden_work = hidden_work or LOCK_STEP
         step = FinishedStep(
             start=since.time,
-            submitted=submitted,
+            submitted=plan.time,
             planned=planned,
             end=end,
             batch=Batch(work, decoding, prefills, running=(now.running - since.running) / length),
@@ -178,7 +173,7 @@ class StepHistory:
             waiting=(now.waiting - since.waiting) / length,
             waiting_for_lora=self.waiting_for_lora,
             wait_reason=wait_reason,
-            deferral=deferral,
+            deferral=plan.deferral,
             hidden_work=hidden_work,
             lanes=lanes,
             next_prefill_batch=next_prefill_batch,
@@ -196,7 +191,7 @@ class StepHistory:
         self.flush()
         held, waiting = self.holders.held(), max(self.waiting - self.waiting_for_own_reason, 0)
         each, per_token = room = for_room(reason, (end - start) / 1e9, held)
-        rates = Rates(room=room, room_delay=Rate(each * waiting, per_token * waiting))
+        rates = Rates(room=room, room_delay=(each * waiting, per_token * waiting))
         self.totals.add(start, end, Totals(), rates, held.progress)
 
     def arrived_during_steps(self, start: int, end: int) -> None:
@@ -225,9 +220,8 @@ class StepHistory:
 
     def excess_between(self, start: int, end: int) -> dict[str, float]:
         """Of slow steps, by cause."""
-        return (
-            Excess(self._excess.between(start, end)).by_cause() if start < self._excess.end else {}
-        )
+        excess = self._excess
+        return Excess(excess.between(start, end)).by_cause() if start < excess.end else {}
 
     def costs_of(self, usage: RequestUsage, only: Iterable[Allocation] | None = None) -> Costs:
         """So far, if it still runs."""
@@ -237,7 +231,7 @@ class StepHistory:
             delay += accrued(DECODE_DELAY, one) + accrued(ROOM_DELAY, one)
             if one.has_lora:
                 delay += accrued(LORA_DELAY, one)
-        return Costs(max(device, 0.0), max(delay, 0.0))
+        return Costs(device if device > 0 else 0.0, delay if delay > 0 else 0.0)
 
     def _sum_up_old_entries(self, usage: RequestUsage) -> None:
         """A streaming-input session adds entries for as long as it lasts."""
@@ -253,7 +247,8 @@ class StepHistory:
         timings = self.timer.judge([self._observed(step) for step in steps])
         for step, timing in zip(steps, timings, strict=True):
             self._attribute(step, between_ends(timing, step) if self._pipeline else timing)
-        self._attribute_late_arrivals()
+        if self._late_arrivals:
+            self._attribute_late_arrivals()
 
     def _observed(self, step: FinishedStep) -> ObservedStep:
         work = lock_step.shared_work(step, self.model.curve) if step.peers else step.batch.work

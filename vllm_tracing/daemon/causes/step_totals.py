@@ -6,9 +6,7 @@ a holder, whose length is `offset + slope * progress` (see `holders`). So over a
     seconds = sum(each) + offset * sum(per_token) + slope * sum(per_token * progress)
 """
 
-from collections.abc import Sequence
 from operator import sub
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -20,7 +18,7 @@ FOREVER = 1 << 62
 _STEPS_IN_DETAIL = 16384
 
 
-class Totals(Struct):
+class Totals(Struct, gc=False):
     """The seconds that a step adds for every running request alike."""
 
     prefill: float = 0.0  # What all prefills added.
@@ -31,27 +29,26 @@ class Totals(Struct):
     deferred_decode: float = 0.0  # and their part of `decode`.
 
 
-class Rate(NamedTuple):
-    each: float = 0.0
-    per_token: float = 0.0
+Rate = tuple[float, float]  # Seconds for each holder, and for each token of its length.
+NOTHING = 0.0, 0.0
 
 
-class Rates(NamedTuple):
+class Rates(Struct, gc=False):
     """What a step puts on each holder. A delay is what that holder cost all others together."""
 
     # While it decodes: its device time, and what it cost one running request.
-    device: Rate = Rate()
-    decode: Rate = Rate()
-    decode_delay: Rate = Rate()
+    device: Rate = NOTHING
+    decode: Rate = NOTHING
+    decode_delay: Rate = NOTHING
     # While it holds room or a LoRA slot: what it cost one request that waited for that.
-    room: Rate = Rate()
-    room_delay: Rate = Rate()
-    lora_slot: Rate = Rate()
-    lora_slot_delay: Rate = Rate()
+    room: Rate = NOTHING
+    room_delay: Rate = NOTHING
+    lora_slot: Rate = NOTHING
+    lora_slot_delay: Rate = NOTHING
 
 
 _TOTALS = len(Totals.__struct_fields__)
-_WIDTH = _TOTALS + 3 * len(Rates._fields)
+_WIDTH = _TOTALS + 3 * len(Rates.__struct_fields__)
 # The first of each rate's three columns.
 DEVICE, DECODE, DECODE_DELAY, ROOM, ROOM_DELAY, LORA, LORA_DELAY = range(_TOTALS, _WIDTH, 3)
 
@@ -62,7 +59,7 @@ class StepTotals:
 
     def add(self, start: int, end: int, totals: Totals, rates: Rates, progress: float) -> None:
         row = [*astuple(totals)]
-        for each, per_token in rates:
+        for each, per_token in astuple(rates):
             row += each, per_token, per_token * progress
         self._sums.add(start, end, row)
 
@@ -71,7 +68,7 @@ class StepTotals:
 
     def rate(self, column: int, start: int, end: int) -> Rate:
         before, after = self._sums.at(start), self._sums.at(end)
-        return Rate(after[column] - before[column], after[column + 1] - before[column + 1])
+        return after[column] - before[column], after[column + 1] - before[column + 1]
 
     def accrued(self, column: int, holder: Allocation, start: int = 0, end: int = FOREVER) -> float:
         """What a rate put on it, in as much of this interval as the rate applied to it."""
@@ -84,18 +81,14 @@ class StepTotals:
             end = holder.end
         if end <= start:
             return 0.0
-        before, after, seconds = self._sums.at(start), self._sums.at(end), 0.0
-        if not holder.has_slot:
-            return holder.offset * (after[column + 1] - before[column + 1])
-        if holder.within_window is not None:
-            until, offset = holder.within_window
-            then = self._sums.at(min(max(until, start), end))
-            seconds, before = _on_line(column, before, then, offset, 1.0), then
-        return seconds + _on_line(column, before, after, holder.offset, holder.slope)
-
-
-def _on_line(
-    column: int, before: Sequence[float], after: Sequence[float], offset: float, slope: float
-) -> float:
-    seconds = after[column] - before[column] + offset * (after[column + 1] - before[column + 1])
-    return seconds + slope * (after[column + 2] - before[column + 2])
+        if holder.within_window is not None and start < (outgrown := holder.within_window[0]):
+            # Until then it grew as any request does.
+            young = Allocation(holder.usage, start, holder.within_window[1], decodes_from=start)
+            early = self.accrued(column, young, start, min(outgrown, end))
+            return early + self.accrued(column, holder, outgrown, end)
+        before, after = self._sums.at(start), self._sums.at(end)
+        return (
+            holder.has_slot * (after[column] - before[column])
+            + holder.offset * (after[column + 1] - before[column + 1])
+            + holder.slope * (after[column + 2] - before[column + 2])
+        )

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from msgspec import Struct
@@ -17,29 +18,30 @@ REMEMBERED = 8192
 START, END = attrgetter("start"), attrgetter("end")
 
 
+@dataclass(slots=True, eq=False)
 class RequestUsage:
-    """One request on one engine. Its choices and prompts share it, so none blames another.
+    """One request on one engine. Its choices and prompts share it, so none blames another."""
 
-    Defaults live on the class, so that a request that only waits stays small.
-    """
-
+    key: str  # A join key or a request key.
     request_id: str | None = None
     tenant: str | None = None
-    priority = arrival = 0
-    running = waiting = 0  # Its engine requests in each state.
+    priority: int = 0
+    arrival: int = 0
+    members: int = 0  # All of its engine requests so far, and those in each state.
+    running: int = 0
+    waiting: int = 0
     state: str | None = None  # It ends with the last of them, so it waits while any of them does.
-    members = 0  # All of its engine requests so far.
-    prefill = 0.0  # The most that its prefills can have cost any one other request.
-    delayed_others = 0.0  # Seconds that its prefills cost all others.
-    device = 0.0  # Device time of its prefills, and of allocations dropped from the list.
-    is_closed = False
+    prefill: float = 0.0  # The most that its prefills can have cost any one other request.
+    delayed_others: float = 0.0  # Seconds that its prefills cost all others.
+    device: float = 0.0  # Device time of its prefills, and of allocations dropped from the list.
+    is_closed: bool = False
+    identity: str = ""  # The same on every engine: the id of its `llm_request`, if it has one.
+    prefill_costs: list["PrefillCost"] = field(default_factory=list)
+    allocations: list["Allocation"] = field(default_factory=list)
 
-    def __init__(self, key: str) -> None:
-        self.key = key  # A join key or a request key.
-        # The same on every engine: the id of its `llm_request`, if it has one.
-        self.identity = key if key[REQUEST_SPAN_ID] == NO_SPAN else key[REQUEST_SPAN_ID]
-        self.prefill_costs: list[PrefillCost] = []
-        self.allocations: list[Allocation] = []
+    def __post_init__(self) -> None:
+        span_id = self.key[REQUEST_SPAN_ID]
+        self.identity = self.key if span_id == NO_SPAN else span_id
 
     def close(self) -> None:
         """Leaves only its name. Its entries refer back to it, and cycles are slow to be freed."""
@@ -56,7 +58,7 @@ class RequestUsage:
         return self.allocations[max(first - 1, 0) if self.members == 1 else 0 : last]
 
 
-class PrefillCost(Struct):
+class PrefillCost(Struct, gc=False):
     """One request's prefill in one step. Amounts are seconds."""
 
     start: int
@@ -80,12 +82,12 @@ class PrefillCost(Struct):
 
 def prefills_within(costs: list[PrefillCost], start: int, end: int) -> list[PrefillCost]:
     """Those whose step overlaps the window, of `costs` in the order of their steps."""
-    if not costs or costs[-1].end <= start:
+    if not costs or costs[-1].end <= start or costs[0].start >= end:
         return []
     return costs[bisect_right(costs, start, key=END) : bisect_right(costs, end - 1, key=START)]
 
 
-class Allocation(Struct, eq=False):
+class Allocation(Struct, eq=False, gc=False):
     """A time in which an engine request holds KV blocks: among the running, or `parked`."""
 
     usage: RequestUsage

@@ -93,29 +93,32 @@ def _name(finding: Finding) -> None:
     verdict, times, early = finding.verdict, finding.ledger.times, finding.ledger.until_first_token
     # Steps that the model cannot price were shared too.
     routine = (*ROUTINE, "unknown") if finding.ledger.unpriced else ROUTINE
-    notable = (finding.unusual, *finding.culprit.causes) if finding.culprit else (finding.unusual,)
-    tripling = 2 * finding.own_work
-    quiet = [c for c in routine if c not in notable and times.get(c, 0.0) < tripling]
-    verdict.cause = name = _main_cause(times, quiet)
+    name, ttft_name = _main_cause(times), _main_cause(early)
+    if name in routine:
+        notable = (finding.unusual, *(finding.culprit.causes if finding.culprit else ()))
+        tripling = 2 * finding.own_work
+        quiet = [c for c in routine if c not in notable and times.get(c, 0.0) < tripling]
+        name = _main_cause(times, quiet)
     if name in _SLOW_STEPS and times[name] >= _LEAST_STALL:
         finding.stall = name
     # Before the first token, sharing is the main cause only if it took longer than its own work.
-    is_quiet = total_of(early, routine) <= total_of(early, OWN_WORK)
-    verdict.ttft_cause = _main_cause(early, routine if is_quiet else ())
+    if ttft_name in routine and total_of(early, routine) <= total_of(early, OWN_WORK):
+        ttft_name = _main_cause(early, routine)
+    verdict.cause, verdict.ttft_cause = name, ttft_name
 
 
-def _main_cause(times: Mapping[str, float], quiet: Container[str]) -> str | None:
+def _main_cause(times: Mapping[str, float], quiet: Container[str] = ()) -> str | None:
     """The largest loss that matters and is not `quiet`, or else most of its own work."""
-    ranked, own = sorted(times, key=times.__getitem__, reverse=True), None
-    for cause in ranked:
+    own, loss, worked, lost = None, None, 0.0, 0.0
+    for cause, seconds in times.items():
         if cause in _OWN_WORK:
-            own = own or cause
-        elif cause not in quiet:
-            if times[cause] >= threshold(sum(times.values())):
-                return cause
-            if own:
-                break
-    return own or next(iter(ranked), None)
+            if seconds > worked:
+                own, worked = cause, seconds
+        elif seconds > lost and cause not in quiet:
+            loss, lost = cause, seconds
+    if loss and lost >= threshold(sum(times.values())):
+        return loss
+    return own or max(times, key=times.__getitem__, default=None)
 
 
 def _look_into_losses(finding: Finding) -> None:

@@ -207,16 +207,14 @@ class EngineLog:
         tokens = prefill_tokens + decoders if plan.tokens is None else plan.tokens
         following = next(iter(self.pending_steps.values()), None)
         self.history.step_done(
+            plan,
             since,
-            submitted=plan.time,
             planned=start,
             end=end,
-            sequences=plan.batch,
             tokens=tokens,
             prefills=prefills,
             hidden_work=pending.hidden_work,
             wait_reason=reason,
-            deferral=plan.deferral,
             lanes=sum([lane.members > 0 for lane in self.lanes.values()]) or 1,
             next_prefill_batch=following.prefill_batch if following else 0,
         )

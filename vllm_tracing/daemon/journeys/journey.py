@@ -176,8 +176,7 @@ class Journey(Struct, eq=False, gc=False):
         for known, usage in self.usages:
             if known is engine:
                 return usage
-        usage = RequestUsage(first.join_key)
-        usage.request_id, usage.tenant = first.engine_request_id, first.tenant
+        usage = RequestUsage(first.join_key, first.engine_request_id, first.tenant)
         usage.priority, usage.arrival = first.priority or 0, first.time
         self.usages += ((engine, usage),)
         return usage

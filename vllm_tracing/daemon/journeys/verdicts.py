@@ -137,9 +137,7 @@ def _take_out_blocked_loop(ledger: Ledger, summary: Summary) -> None:
 
 
 def _share_of(blocker: Blocker, seconds: float) -> Share:
-    usage = RequestUsage(blocker.request_key)
-    usage.request_id, usage.tenant = blocker.request_id, blocker.tenant
-    return Share(usage, seconds)
+    return Share(RequestUsage(blocker.request_key, blocker.request_id, blocker.tenant), seconds)
 
 
 def _note_visit(core: CoreSummary, ran: CoreRequest) -> None:
