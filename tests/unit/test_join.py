@@ -1,9 +1,12 @@
 """How the two sides' records become one trace."""
 
+from typing import get_args
+
 import pytest
 
 from tests.unit.scenario import MS, START, Script, World
 from vllm_tracing.daemon.journeys import table
+from vllm_tracing.daemon.journeys.source import _OF_LOOP, _OF_REQUEST, _OF_SOURCE
 from vllm_tracing.schema import records as r
 
 
@@ -30,6 +33,13 @@ def test_either_socket_may_be_read_first(whole, order):
     assert parts == {"preprocess": 0.002, "prefill": 0.01, "decode": 0.02, "respond": 0.001}
     assert "vllm.partial" not in request
     assert not world.table.open
+
+
+def test_each_record_has_one_handler_unless_it_is_for_another_part():
+    """The join passes over a record that has none, so a mistyped parameter would be silent."""
+    handled = [*table._HANDLERS, *_OF_SOURCE, *_OF_LOOP, *_OF_REQUEST]
+    for_parts = [r.Flush, r.LiveSettings, r.Query, *get_args(r.EngineRecord)]
+    assert sorted(map(repr, handled + for_parts)) == sorted(map(repr, get_args(r.Record)))
 
 
 def test_a_stop_string_is_no_abort_and_its_surplus_tokens_do_not_count():

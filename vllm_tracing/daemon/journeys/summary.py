@@ -11,7 +11,7 @@ from vllm_tracing.daemon.causes.wording import StreamHold
 from vllm_tracing.daemon.journeys.event_loop import Block
 from vllm_tracing.daemon.journeys.journey import EngineRequest, Journey
 from vllm_tracing.daemon.journeys.outcome import Conclusion
-from vllm_tracing.daemon.journeys.progress import TimedPhase
+from vllm_tracing.daemon.journeys.progress import TimedPhase, clamp
 from vllm_tracing.schema.core import Core, Milestone
 from vllm_tracing.schema.records import ApiEnd, Parent, PreprocessPart
 from vllm_tracing.schema.request import Request
@@ -81,4 +81,4 @@ def seconds(end: int | None, start: int | None = 0) -> float | None:
 
 def time_within(intervals: Iterable[Block | Stage | PreprocessPart], start: int, end: int) -> int:
     """How much of `start` to `end` these disjoint intervals cover."""
-    return sum(max(min(other.end, end) - max(other.start, start), 0) for other in intervals)
+    return sum([clamp(it.end, start, end) - clamp(it.start, start, end) for it in intervals])
