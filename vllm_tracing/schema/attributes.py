@@ -119,18 +119,12 @@ def _flatten(values: dict[str, Any], kind: type[Attributed]) -> dict[str, Any]:
     for name in layout.groups:
         if name in values:
             values |= _flatten(values.pop(name), layout.groups[name])
-    for pattern in layout.families:
-        if (entries := values.pop(pattern, None)) and (prefix := layout.families[pattern]):
-            values.update(zip(_prefixed(prefix, *entries), entries.values(), strict=False))
-        elif entries:  # A client can choose these keys, so they replace nothing.
-            values |= {key: value for key, value in entries.items() if key not in values}
+    # Last, as a client can choose some of these keys.
+    for pattern, prefix in layout.families.items():
+        if pattern in values:
+            for key, value in values.pop(pattern).items():
+                values.setdefault(prefix + key, value)
     return values
-
-
-@functools.lru_cache(maxsize=1024)
-def _prefixed(prefix: str, *keys: str) -> list[str]:
-    """Spans share a few sets of keys, and a name that is made once is hashed once."""
-    return [prefix + key for key in keys]
 
 
 def from_attributes(kind: type[A], attributes: Mapping[str, Any], *parts: Any, **own: Any) -> A:

@@ -1,7 +1,6 @@
 """What `llm_request` says of its engine requests: what was asked, its tokens and its times."""
 
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 from vllm_tracing.daemon.journeys.progress import clamp
@@ -11,14 +10,13 @@ from vllm_tracing.schema.endings import Ending
 from vllm_tracing.schema.records import BEAM, MEDIA, PROBE, REQUEST_SPAN_ID, TRACE_ID, ApiEnd
 from vllm_tracing.schema.request import Request
 
-_HANDED_OFF = attrgetter("start.time")
-
 
 def request_of(summary: Summary) -> Request:
     """All but what only its call can tell, and its verdict."""
     journey, call, result = summary.journey, summary.journey.call_end, summary.result
     api_ends, answers, last_output = journey.api_ends, [], 0
-    api_ends.sort(key=_HANDED_OFF)
+    if len(api_ends) > 1:
+        api_ends.sort(key=lambda api_end: api_end.start.time)
     for api_end in api_ends:
         if api_end.time > last_output:
             last_output = api_end.time
