@@ -140,6 +140,10 @@ def test_a_narrow_terminal_cuts_no_word(monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
     path, terminal = "/a-long/path" * 8, Terminal(Screen())
     assert terminal.wrap(f"see {path} there") == ["  see", f"  {path}", "  there"]
+    assert terminal.wrap("the longest stage took 35.2 ms") == [
+        "  the longest stage took",
+        "  35.2 ms",
+    ]
     assert terminal.table((), [["see", path]], "<<") == [f"  see  {path}"]
     assert terminal.fields([["file", path, "3 sent", "0 queued"], ["note", "word " * 6]]) == [
         f"  file  {path}",

@@ -50,12 +50,7 @@ def overview(found: Investigation, terminal: Terminal, top: int = 5) -> list[str
             _, sections["Tenants"] = group_tables("Tenant", found.tenants, figures, terminal)
         sections["Slowest requests"] = _slowest(found, terminal)
         sections["Worst culprits"] = _culprits(found, terminal)
-    return [
-        *_header(found, terminal),
-        *terminal.sections(sections),
-        "",
-        terminal.paint(hint, "dim"),
-    ]
+    return [*_header(found, terminal), *terminal.sections(sections, hint)]
 
 
 def _header(found: Investigation, terminal: Terminal) -> list[str]:
@@ -139,13 +134,9 @@ def cause_lines(figures: Figures, terminal: Terminal) -> list[str]:
 def _engine(figures: Figures, terminal: Terminal) -> list[str]:
     if (state := figures.engine) is None:
         return []
-    return terminal.flow(
-        [
-            f"{state.running:,.0f} running and {state.waiting:,.1f} waiting on average",
-            f"at most {state.most_waiting:,.0f} waiting",
-            f"KV cache {percent(state.kv_usage or 0)}",
-        ]
-    )
+    means = f"{state.running:,.0f} running and {state.waiting:,.1f} waiting on average"
+    most = f"at most {state.most_waiting:,.0f} waiting"
+    return terminal.flow([means, most, f"KV cache {percent(state.kv_usage or 0)}"])
 
 
 def _cache(figures: Figures, terminal: Terminal) -> list[str]:
@@ -186,29 +177,22 @@ def _main_cause(request: Request, terminal: Terminal) -> str:
 
 
 def _culprits(found: Investigation, terminal: Terminal) -> list[str]:
-    if not found.worst_culprits and found.figures.with_culprit:
+    figures, culprits = found.figures, found.worst_culprits
+    if not culprits and figures.with_culprit:
         return ["  No one: those that are named account for little of the time lost."]
-    if not found.worst_culprits:
-        return ["  No request names a culprit."] if found.figures.requests else []
+    if not culprits:
+        return ["  No request names a culprit."] if figures.requests else []
     # Without verdicts, there is no telling what was routine.
-    if found.figures.unusual is not None and not any(c.is_notable for c in found.worst_culprits):
+    if figures.unusual is not None and not any(each.is_notable for each in culprits):
         return ["  None caused more than the routine sharing of steps."]
-    rows = []
-    for culprit in found.worst_culprits:
-        name = culprit.id or f"tenant {culprit.tenant}"
-        is_missing = culprit.id and not culprit.span_id
-        rows.append(
-            [
-                terminal.text(name, max(terminal.width - 59, 20)) + ("*" if is_missing else ""),
-                f"{culprit.victims:,}",
-                duration(culprit.seconds),
-                cause_text(culprit.cause, terminal),
-            ]
-        )
-    figures = found.figures
-    note = f"{figures.with_culprit:,} of {count(figures.requests, 'request')} name one."
-    if any(culprit.id and not culprit.span_id for culprit in found.worst_culprits):
-        note += " * Its own trace is not in the file."
+    rows, footnote = [], ""
+    for each in culprits:
+        name = terminal.text(each.id or f"tenant {each.tenant}", max(terminal.width - 59, 20))
+        if each.id and not each.span_id:
+            name, footnote = f"{name}*", " * Its own trace is not in the file."
+        cause = cause_text(each.cause, terminal)
+        rows.append([name, f"{each.victims:,}", duration(each.seconds), cause])
+    note = f"{figures.with_culprit:,} of {count(figures.requests, 'request')} name one.{footnote}"
     table = terminal.table(("Culprit", "Victims", "Its share", "Through"), rows, "<>><")
     return table + terminal.wrap(note, "dim")
 

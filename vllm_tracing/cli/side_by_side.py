@@ -36,11 +36,8 @@ def _change(row: Row, terminal: Terminal) -> str:
         return f"{points:+} points" if abs(points) > 1 else ""
     if row.section == "causes":
         change = row.after - row.before
-        text = ("+" if change > 0 else "-") + duration(abs(change)) if abs(change) > 5e-6 else ""
-    elif row.ratio is None:
-        text = ""
-    else:
-        text = _factor(row.ratio)
+        return ("+" if change > 0 else "-") + duration(abs(change)) if abs(change) > 5e-6 else ""
+    text = "" if row.ratio is None else _factor(row.ratio)
     is_marked = row.beyond_noise and row.section == "latency"
     return terminal.paint(text, "red" if row.has_risen else "green") if is_marked else text
 

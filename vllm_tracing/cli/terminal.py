@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shutil
 import sys
 import time
@@ -27,6 +28,8 @@ _SIZE_OF_A_PIPE = 100, 24
 _REDRAW_EVERY, _TELL_A_PIPE_EVERY = 0.1, 15.0
 # A table is laid out in this many columns, as rich would cut what does not fit.
 _UNLIMITED = 1 << 20
+# No line ends between a number and its unit. Escaped text cannot hold the glue.
+_BEFORE_A_UNIT, _GLUE = re.compile(r"(?<=\d) (?=(ms|s|min|h)\b)"), "\ue000"
 
 PHASE_STYLES = {
     "queue": "yellow",
@@ -122,8 +125,10 @@ class Terminal:
         """Never within a word, which may be an id or a path that someone will copy."""
         from rich.text import Text
 
-        widths = [width_of(word) for word in painted.split()]
-        return self._lines(Text.from_ansi(painted), max(width, *widths)) if widths else []
+        glued = _BEFORE_A_UNIT.sub(_GLUE, painted)
+        widths = [width_of(word) for word in glued.split()]
+        lines = self._lines(Text.from_ansi(glued), max(width, *widths)) if widths else []
+        return [line.replace(_GLUE, " ") for line in lines]
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> list[str]:
         """`align` has a `<` or `>` for each column. Without rows there is no header either."""
@@ -182,10 +187,10 @@ class Terminal:
         ) as live:
             yield show
 
-    def sections(self, bodies: Mapping[str, Sequence[str]]) -> list[str]:
+    def sections(self, bodies: Mapping[str, Sequence[str]], hint: str = "") -> list[str]:
         """Each under its heading. An empty one is left out."""
-        blocks = (["", self.paint(title, "bold"), *body] for title, body in bodies.items() if body)
-        return [line for block in blocks for line in block]
+        blocks = ([self.paint(title, "bold"), *body] for title, body in bodies.items() if body)
+        return ["", *spaced(*blocks, [self.paint(hint, "dim")] if hint else [])]
 
     def print(self, *lines: str) -> None:
         self.stream.write(self._encodable("\n".join(lines)) + "\n")

@@ -70,5 +70,4 @@ def session_lines(session: Session, terminal: Terminal, top: int) -> list[str]:
     number, worst = max(numbered, key=lambda each: each[1].request.verdict.lost)
     if worst.request.verdict.cause not in (None, *NO_LOSS):
         sections[f"Turn {number} lost most"] = terminal.wrap(diagnose(worst.request).sentence)
-    hint = terminal.paint("For one turn, give --request its span.", "dim")
-    return [*lines, *terminal.sections(sections), "", hint]
+    return lines + terminal.sections(sections, "For one turn, give --request its span.")
