@@ -87,6 +87,7 @@ JOBS = {
     ),
     "preempting": job(*GROWING, num_gpu_blocks_override=41, max_model_len=512),
     "no room": job(*GROWING, num_gpu_blocks_override=20),
+    "vast": job(arrival(0, 1), num_gpu_blocks_override=10**9),
     "contradictory": job(arrival(0, 1), max_num_batched_tokens=8),
     "busy": job(*BUSY, async_scheduling=True, num_gpu_blocks_override=300),
     "busy again": job(*BUSY, async_scheduling=True, num_gpu_blocks_override=300),
@@ -206,6 +207,7 @@ def test_a_full_cache_preempts_the_later_request(results):
 
 def test_settings_that_cannot_serve_the_traffic_are_refused(results):
     assert results["no room"].refusal == "The KV cache holds 304 tokens, and a request has 399."
+    assert results["vast"].refusal == "A replay holds at most 5,000,000 KV blocks."
     assert "max_num_batched_tokens (8) must be" in results["contradictory"].refusal
 
 

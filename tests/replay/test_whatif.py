@@ -57,6 +57,18 @@ def test_every_combination_is_a_candidate_and_none_is_run_twice(whatif, jobs):
     assert latency["duration"]["p50"] == pytest.approx(0.49) and answer["doubts"] == []
 
 
+def test_a_small_multiple_is_not_rounded_to_nothing(whatif):
+    words = "--max-num-seqs=0.01x", "--long-prefill-token-threshold=2x", "--json"
+    [candidate] = whatif([*engine(), *CALM], *words).json["candidates"]
+    assert candidate["changes"] == {"max_num_seqs": 1, "long_prefill_token_threshold": 0}
+
+
+def test_the_halves_of_split_requests_are_not_taken_for_whole_ones(whatif):
+    halves = [request(t, values={"vllm.split.role": "prefill"}) for t in range(30)]
+    assert "half of a split request" in whatif([*engine(), *halves]).prose
+    assert "half of a split request" not in whatif([*engine(), *CALM]).prose
+
+
 def test_goals_mark_the_candidates_that_meet_them(whatif):
     spans, budgets = [*engine(), *CALM], "--max-num-batched-tokens=512,1024"
     answer = whatif(spans, budgets, "--goal=ttft.p99=100ms,itl=1s", "--json").json

@@ -136,7 +136,7 @@ def _limited_by(found: Capacity, limit: Limit) -> dict[str, Any] | None:
     return {
         "limit": name,
         "cause": cause,
-        "text": f"{LIMITS[name]} gives way first. A typical miss {why}.",
+        "text": f"The limit on {LIMITS[name]} gives way first. A typical miss {why}.",
         "advice": advice and advice.text,
     }
 

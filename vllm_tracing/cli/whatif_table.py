@@ -120,7 +120,7 @@ def heading(found: Prediction, terminal: Terminal) -> list[str]:
     )
     shown = {name: recorded[name] for name in FLAGS}
     blocks = shown.pop("num_gpu_blocks_override")
-    on = f" on {recorded[REPLICAS]} replicas" * (recorded[REPLICAS] > 1)
+    on = f" on {recorded[REPLICAS]} servers" * (recorded[REPLICAS] > 1)
     return [
         terminal.paint(title, "bold"),
         *terminal.wrap(f"Recorded{on} with {flags(shown)}, and {blocks:,} KV blocks."),

@@ -14,14 +14,18 @@ from vllm_tracing.simulator.timing import Stages
 
 # A scheduler may plan nothing a few times in a row, as when it preempts or defers.
 _MOST_EMPTY_PLANS = 64
+# vLLM makes an object for each block, in each worker, and this host may be serving.
+_MOST_BLOCKS = 5_000_000
 
 
 def replay(job: Job, on_progress: Callable[[float], None]) -> Result:
+    if (blocks := job.settings["num_gpu_blocks_override"]) > _MOST_BLOCKS:
+        return Result(refusal=f"A replay holds at most {_MOST_BLOCKS:,} KV blocks.")
     groups = parse_groups(job.settings.get("kv_cache_groups", "FullAttention"))
     sizes = [
         g.block_size or job.settings["block_size"] for g in groups if g.kind == "FullAttention"
     ]
-    room = (job.settings["num_gpu_blocks_override"] - 1) * max(sizes, default=math.inf)
+    room = (blocks - 1) * max(sizes, default=math.inf)
     longest = max((each.prompt_tokens + each.output_tokens - 1 for each in job.arrivals), default=0)
     if longest > room:
         # vLLM would preempt that request forever.

@@ -44,6 +44,10 @@ class Times(NamedTuple):
 
     factor: float
 
+    def of(self, recorded: int) -> int:
+        """Only 0 gives 0, which means no limit."""
+        return recorded and max(round(self.factor * recorded), 1)
+
 
 class _Plan(NamedTuple):
     """One stretch under one candidate. Candidates that would run the same jobs share it."""
@@ -98,9 +102,7 @@ class Experiment:
                 "share a prefix. Record with caching on; turning it off can then be predicted."
             )
         lists = [
-            dict.fromkeys(
-                round(v.factor * recorded[name]) if isinstance(v, Times) else v for v in own
-            )
+            dict.fromkeys(v.of(recorded[name]) if isinstance(v, Times) else v for v in own)
             for name, own in choices.items()
         ]
         if (total := math.prod(map(len, lists))) > MOST_CANDIDATES:

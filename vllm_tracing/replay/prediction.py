@@ -99,6 +99,8 @@ def _notes(experiment: Experiment, candidates: Sequence[Changes]) -> Iterator[st
         yield _stretches_note(experiment)
     if len(engines) > 1:
         yield f"Each of the {len(engines)} engines is replayed with the requests that it got."
+    if any(request.split_role for request in traffic.requests):
+        yield "Each node's half of a split request counts by itself. Clients wait for both."
     if len({tuple(map(each.settings.get, FLAGS[:3])) for each in engines.values()}) > 1:
         yield "The servers' settings differ, and the first's are shown. See --where server=NAME."
     if any(REPLICAS in each for each in candidates):
