@@ -67,7 +67,7 @@ class EngineTimeline:
         prefill = 0.0
         while self._prefill_ends and self._prefill_ends[0] <= step.end:
             self._prefill_ends.popleft()
-            prefill = self._engine.history.between(step.start, step.end).prefill
+            prefill = self._engine.history.totals.between(step.start, step.end).prefill
         if step.end <= self._clock_stepped_at:
             return  # By the new clock it would be all that its second holds.
         if step.on_device is not None:

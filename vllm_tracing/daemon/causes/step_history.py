@@ -67,7 +67,6 @@ class StepHistory:
         self.settings: Mapping[str, Any] = {}
         self.timer, self.baseline = StepTimer(evidence), Baseline()
         self.model, self.holders, self.totals = self.timer.model, Holders(), StepTotals()
-        self.between = self.totals.between
         self.pauses = RunningTotals(1, _PAUSES_IN_DETAIL)
         self.ranks = [self]  # Those on this host with which it runs in lock step, itself included.
         self.prefill_costs: list[PrefillCost] = []  # In the order of their steps.
