@@ -78,17 +78,18 @@ class LogReader:
         for note in traces.coverage:
             if note.paused and note.end_ns > note.start_ns:
                 yield Hole(note.server, note.start_ns, note.end_ns, requests=None)
+        served = traces.table.groups("server")
         for server, notes in self._notes.items():
+            own = traces.table.rows(served.get(server, ()))
+            ends, is_traced = own["end_ns"], ~own["in_log"]
             numbered = {note.rows_before: note for note in notes if note.rows_before is not None}
             for (first, earlier), (second, later) in pairwise(sorted(numbered.items())):
-                if second == first + earlier.rows:
+                if not (missing := second - first - earlier.rows):
                     continue
-                since, until, ends = earlier.end_ns, later.end_ns, traces.table["end_ns"]
-                is_own = (traces.table["server"] == server) & (ends > since) & (ends <= until)
+                is_inside = (ends > earlier.end_ns) & (ends <= later.end_ns)
                 # Traces can fill a part of it, as they are written before their rows.
-                traced = int((is_own & ~traces.table["in_log"]).sum())
-                if (missing := second - first - earlier.rows - traced) > 0:
-                    edges = np.sort([since, *ends[is_own], until])
+                if (missing := missing - int((is_inside & is_traced).sum())) > 0:
+                    edges = np.sort([earlier.end_ns, *ends[is_inside], later.end_ns])
                     at = int(np.diff(edges).argmax())
                     yield Hole(server, int(edges[at]), int(edges[at + 1]), missing)
 
