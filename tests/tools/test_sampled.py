@@ -96,6 +96,13 @@ def test_a_trace_that_a_collector_cut_in_two_is_skimmed_whole(tmp_path, spans_in
     assert traces.table["id"].tolist() == [each.id for each in made]
 
 
+def test_the_notes_count_partial_requests_whose_traces_were_not_sampled(explain, tmp_path):
+    values = {"vllm.partial": True, "vllm.core_only": True}
+    made = [decided(f"r{n}", n, values=values if n < 4 else None) for n in range(9)]
+    notes = " ".join(explain(logged(tmp_path, made, made[:1]), "--json").json["notes"])
+    assert "side is known for 4 requests" in notes and "were missing for 4 requests" in notes
+
+
 def test_the_same_traffic_compares_as_equal(tool, files):
     rows = tool("compare", files["whole"], files["5%"], "--json").json["rows"]
     assert len(rows) > 15 and all(row["ratio"] == pytest.approx(1, rel=1e-3) for row in rows)

@@ -152,7 +152,7 @@ def _whole_rows(prefill: Table, decode: Table) -> Table:
     between = whole["duration"] - first["duration"] - second["duration"]
     whole["queue"] = _sum(first["queue"], np.maximum(second["queue"] + between.clip(max=0), 0))
     whole |= {n: _sum(first[n], second[n]) for n in first if n.startswith(_ADDED)}
-    whole |= {name: first[name] | second[name] for name in ("unusual", "derived")}
+    whole |= {name: first[name] | second[name] for name in ("unusual", "derived", "partial")}
     whole["tenant"] = np.where(decode.has("tenant"), second["tenant"], first["tenant"])
     # It has the ids of a half whose trace is in the files.
     is_decodes = decode.has("id") | decode.has("span_id") & ~prefill.has("id")

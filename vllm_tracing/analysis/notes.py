@@ -68,8 +68,8 @@ def notes_on(traces: Traces) -> list[str]:
             f"Sampling kept {kept:,} more for being slow, unsuccessful or a culprit. They are "
             "listed, but stay out of the figures, as the file has no request log."
         )
-    if core_only := sum([request.core_only for request in traces.requests]):
-        notes.append(f"Only the engine core's side is known in {count(core_only, 'trace')}.")
+    if core_only := int(traces.rows["core_only"].sum()):
+        notes.append(f"Only the engine core's side is known for {count(core_only, 'request')}.")
     if wholes := np.count_nonzero(table["prefill_server"]):
         notes.append(
             f"{wholes:,} of these ran on a prefill node and a decode node, and count once. "
@@ -77,8 +77,8 @@ def notes_on(traces: Traces) -> list[str]:
         )
     if halves := np.count_nonzero(table["split_role"]):
         notes.append(f"{halves:,} of these are one half of a request that was split between nodes.")
-    if partial := sum([request.partial for request in traces.requests]):
-        notes.append(f"Some records were missing for {count(partial, 'trace')}.")
+    if partial := int(traces.rows["partial"].sum()):
+        notes.append(f"Some records were missing for {count(partial, 'request')}.")
     if derived := int((table["derived"] & ~table["turned_away"]).sum()):
         subject = "This trace has" if table["derived"].all() else f"{derived:,} of these have"
         notes.append(f"{subject} {_DERIVED}")

@@ -78,10 +78,13 @@ def bad_periods(traces: Traces) -> Periods:
             if event.server is server and event.kind != "startup"
         ]
         # Each symptom of split requests goes to the node where it arose.
+        is_a_node = table.has("prefill_server").any()
         symptoms += [
             each
             for each in symptoms_of(table, timelines)
-            if (timelines and each.kind in _OF_AN_ENGINE) or is_of_node(server, each, table)
+            if not is_a_node
+            or (timelines and each.kind in _OF_AN_ENGINE)
+            or is_of_node(server, each, table)
         ]
         if found := _join(server, symptoms):
             _explain(found, table, timelines)
@@ -103,7 +106,8 @@ def _join(server: Server, symptoms: Iterable[Symptom]) -> list[BadPeriod]:
 
 
 def _explain(periods: list[BadPeriod], table: Table, timelines: list[Timeline]) -> None:
-    inside = [np.flatnonzero(table.in_flight(each.start_ns, each.end_ns)) for each in periods]
+    times = Table({name: table[name] for name in ("start_ns", "end_ns")})
+    inside = [np.flatnonzero(times.in_flight(each.start_ns, each.end_ns)) for each in periods]
     calm = np.delete(np.arange(table.size), np.concatenate(inside))
     # A few thousand give the usual well enough.
     usual = _totals(table.rows(calm[:: calm.size // 5000 + 1]))

@@ -131,7 +131,8 @@ class _Reader:
 
     def has_skimmed_too_much(self) -> bool:
         """Several crashes are set against all other traces. A bare id could be any trace's."""
-        rows, crashes = self.traces.rows, sum(each.kind == "crash" for each in self.traces.events)
+        rows, marks = self.traces.rows, {r.crash.id for r in self.traces.requests if r.crash}
+        crashes = max(len(marks), sum(each.kind == "crash" for each in self.traces.events))
         is_bare = rows.has("culprit_id") & (rows["culprit_id"] == rows["culprit_span_id"])
         is_lacking = crashes > 1 or is_bare.any() or self._joiner.has_late_cores
         return bool(self._skimmer.skimmed and is_lacking)

@@ -63,7 +63,8 @@ class LogReader:
         columns["uncounted"] = _would_skew(table)
         # A server's whole log also has the rows of its dumps.
         whole = table["server"][table["in_log"] & ~table["in_dump"]]
-        is_kept = ~(table["in_dump"] & among(table["server"], whole))
+        is_kept = ~table["in_dump"]
+        is_kept[table["in_dump"]] = ~among(table["server"][table["in_dump"]], whole)
         pairs = _same_requests(table.rows(is_kept))
         traced, rows = np.flatnonzero(is_kept)[np.array(pairs, int).reshape(-1, 2).T]
         for name in _OF_A_TRACE if pairs else ():

@@ -8,7 +8,7 @@ import re
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from itertools import count, cycle, pairwise
 from typing import Any
 
 import msgspec
@@ -17,14 +17,14 @@ from vllm_tracing.analysis.model import Server
 from vllm_tracing.analysis.otlp import MALFORMED, Span
 from vllm_tracing.analysis.request_log import LAG_NS
 from vllm_tracing.analysis.table import TableBuilder
-from vllm_tracing.analysis.trace_rows import NOT_ORDINARY, RawTrace, rows_of
+from vllm_tracing.analysis.trace_rows import RawTrace, needs_its_trace, rows_of
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.request import Request
 
 _MOST_HELD, _AT_ONCE = 4000, 100  # Traces.
+_FACTS = ("split_role", "outcome", "duration", "delayed_others")
 _BELOW_A_REQUEST = {names.CORE_SPAN, *(f"vllm.{phase}" for phase in names.CORE_PHASES)}
-_IS_NEEDED = re.compile("|".join(map(re.escape, NOT_ORDINARY)).encode()).search
 _ID = re.compile(
     rb'"%b","value":{"stringValue":("[^"\\]*(?:\\.[^"\\]*)*")}' % name_of(Request, "id").encode()
 ).search
@@ -81,18 +81,19 @@ class Skimmer:
     def on_rows(self, columns: Mapping[str, Sequence[Any]]) -> None:
         """The latest of the builder, which get the ids of their traces."""
         span_ids = columns.get("span_id", ())
-        facts = [columns.get(name, [None]) for name in ("duration", "delayed_others", "outcome")]
         ids: list[str | None] = [None] * len(span_ids)
         trace_ids = ids.copy()
-        for at, span_id in enumerate(span_ids):
+        # A column with a single value has that in every row.
+        facts = (cycle(columns.get(name, [None])) for name in _FACTS)
+        for at, span_id, role, outcome, duration, cost in zip(count(), span_ids, *facts):
             if not (trace := self._held.pop(span_id, None)):
                 continue
-            if not (name := _id_if_ordinary(trace)):
+            if needs_its_trace(outcome, role) or not (name := _id_if_ordinary(trace)):
                 self._decode(*trace)
                 continue
             ids[at], trace_ids[at], self.skimmed[span_id] = name, trace.spans[0].trace_id, True
             if self._keep:
-                rank = interest(span_id, *(each[at % len(each)] for each in facts))
+                rank = interest(span_id, duration, cost, outcome)
                 push = heapq.heappush if len(self._kept) < self._keep else heapq.heappushpop
                 push(self._kept, (rank, span_id, trace))
         self._builder.amend("id", ids)
@@ -127,10 +128,9 @@ class Skimmer:
 
 
 def _id_if_ordinary(trace: RawTrace) -> str | None:
-    attributes = trace.spans[0].attributes
     # On such a node, its core may be all that shows it to be one half of a request.
     is_of_a_node = trace.server.settings.get("kv_role") in ("kv_producer", "kv_consumer")
-    if is_of_a_node or _IS_NEEDED(attributes) or not (found := _ID(attributes)):
+    if is_of_a_node or not (found := _ID(trace.spans[0].attributes)):
         return None
     try:
         return str(msgspec.json.decode(found[1]))

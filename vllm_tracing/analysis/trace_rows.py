@@ -14,9 +14,8 @@ from msgspec.structs import FieldInfo, asdict, fields
 from vllm_tracing.analysis.model import Server
 from vllm_tracing.analysis.otlp import Span, decode_pairs
 from vllm_tracing.schema import names
-from vllm_tracing.schema.attributes import Seconds, name_of, names_in
+from vllm_tracing.schema.attributes import Seconds, name_of
 from vllm_tracing.schema.core import Core, Milestone
-from vllm_tracing.schema.engine import CrashMark
 from vllm_tracing.schema.records import MEDIA
 from vllm_tracing.schema.request import Hold, Request
 from vllm_tracing.schema.request_log import COPIED_FROM_REQUEST
@@ -32,7 +31,8 @@ def _fields(kind: type[msgspec.Struct], *same: str, **renamed: str) -> dict[str,
 
 # The field that each column is read from.
 _OF_THE_REQUEST = {
-    **_fields(Request, *COPIED_FROM_REQUEST, "id", "kept_for", per_token="tpot"),
+    **_fields(Request, *COPIED_FROM_REQUEST, "id", "kept_for", "partial", "core_only"),
+    **_fields(Request, per_token="tpot"),
     **_fields(Verdict, "cause", "ttft_cause", "unusual", "device_time", "delayed_others"),
     **_fields(Culprit, culprit_id="request_id", culprit_span_id="span_id"),
     **_fields(Culprit, culprit_tenant="tenant", culprit_cause="cause"),
@@ -54,10 +54,8 @@ _Checked = msgspec.defstruct(
         ("times", dict[str, list[Seconds | None]]),
     ],
 )
-# A summary needs more than the row of a trace that has one of these.
-NOT_ORDINARY = [*names_in(CrashMark)]
-NOT_ORDINARY += (name_of(Request, name) for name in ("split_role", "partial", "core_only"))
-_RARE = [*NOT_ORDINARY, name_of(Hold, "by"), *(name_of(Request, name) for name in MEDIA)]
+# A trace that has one of these is left to `row_of`.
+_RARE = [name_of(Hold, "by"), *(name_of(Request, name) for name in MEDIA)]
 
 
 class RawTrace(NamedTuple):
@@ -102,16 +100,22 @@ def rows_of(traces: Sequence[RawTrace]) -> Columns:
     culprits = columns["culprit_span_id"], columns["culprit_id"]
     columns["culprit_span_id"] = list(map(_culprit_span_id, traces, *culprits))
 
-    needed = zip(*(columns[n] for n in ("id", "outcome", "cause", "preemptions")), strict=True)
-    rare = zip(*(requests[key] for key in _RARE), strict=True)
-    if all(is_ordinary := list(map(_is_ordinary, traces, needed, rare))):
+    rare = map(any, zip(*(requests[key] for key in _RARE), strict=True))
+    facts = (columns[name] for name in ("outcome", "split_role", "id", "cause", "preemptions"))
+    if all(is_ordinary := list(map(_is_ordinary, traces, rare, *facts))):
         return columns
     return {name: list(compress(values, is_ordinary)) for name, values in columns.items()}
 
 
-def _is_ordinary(trace: RawTrace, needed: tuple[Any, ...], rare: tuple[Any, ...]) -> bool:
+def needs_its_trace(outcome: str | None, split_role: str | None) -> bool:
+    """A summary needs more than the row of a crash's suspect, or of half of a request."""
+    return outcome == "engine_error" or split_role is not None
+
+
+def _is_ordinary(trace: RawTrace, is_rare: bool, outcome: str, role: str, *needed: Any) -> bool:
     cores = [span.name for span in trace.spans].count(names.CORE_SPAN)
-    return cores == 1 and None not in needed and "" not in needed and not any(rare)
+    is_lacking = not outcome or None in needed
+    return cores == 1 and not (is_rare or is_lacking or needs_its_trace(outcome, role))
 
 
 def _per_token(trace: RawTrace, tpot: float | None, idle: float | None) -> float | None:

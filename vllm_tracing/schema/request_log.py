@@ -107,6 +107,8 @@ class Row(Attributed, gc=False):
     unusual: bool = attribute("vllm.log.unusual", False)
     derived: bool = attribute("vllm.log.derived", False)
     """`true` if it has no verdict, so that its ledger is at best its phases."""
+    partial: bool = attribute("vllm.log.partial", False)
+    core_only: bool = attribute("vllm.log.core_only", False)
     device_time: Seconds | None = attribute("vllm.log.device_time")
     delayed_others: Seconds | None = attribute("vllm.log.delayed_others")
     culprit_span_id: str | None = attribute("vllm.log.culprit_span_id")
@@ -140,6 +142,7 @@ def row_of(request: Request, cores: Sequence[Core], main: Core | None) -> Row:
     row.ledger, row.ttft_ledger = verdict.ledger, verdict.ttft_ledger
     row.device_time, row.delayed_others = verdict.device_time, verdict.delayed_others
     row.derived, row.preemptions = not verdict.ledger, 0
+    row.partial, row.core_only = request.partial, request.core_only
     if culprit := verdict.culprit:
         row.culprit_span_id, row.culprit_tenant = culprit.span_id, culprit.tenant
         row.culprit_cause, row.culprit_time = culprit.cause, culprit.seconds
