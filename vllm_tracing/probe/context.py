@@ -27,6 +27,7 @@ MAX_TRACESTATE = 512
 MAX_HEADER = 8192
 _MOST_MEMBERS, _LONG_MEMBER = 32, 128
 _LONGEST_TRACESTATE = _MOST_MEMBERS * (256 + 256 + 3)
+_ALL_IDS = 2**64
 _SAMPLED, _RANDOM = 0x01, 0x02  # W3C trace flags.
 _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 _TRACESTATE_MEMBER = re.compile(r"[a-z0-9][a-z0-9_*/@-]{0,255}=[ -+\--<>-~]{1,256}")
@@ -42,15 +43,6 @@ class Caller(Struct, frozen=True):
     trace_id: str
     sampled: bool
     parent: Parent
-
-
-class _Sampler(Struct, frozen=True):
-    follows_parent: bool
-    off: bool
-    bound: int  # A trace is sampled if the low 64 bits of its id are below this.
-
-
-_ALL_IDS = 2**64
 
 
 def _new_ids() -> str:
@@ -190,12 +182,10 @@ class Policy:
         if name not in settings.STANDARD_SAMPLERS:
             name = settings.SAMPLER.default
         ratio = settings.SAMPLER_ARG.get() if name.endswith("ratio") else 1.0
+        # A trace is sampled if the low 64 bits of its id are below this.
+        bound = round(ratio * _ALL_IDS)
         # One assignment, so that a request on another thread never sees half of a change.
-        self._sampler = _Sampler(
-            follows_parent=name.startswith("parentbased_"),
-            off=name.endswith("always_off"),
-            bound=round(ratio * _ALL_IDS),
-        )
+        self._sampler = name.startswith("parentbased_"), name.endswith("always_off"), bound
 
     def caller_in(self, headers: Mapping[str, Any]) -> Caller | None:
         texts = lower_cased(headers)
@@ -205,14 +195,14 @@ class Policy:
         return None
 
     def new_join_key(self, caller: Caller | None) -> str:
-        ids, sampler = _new_ids(), self._sampler
+        ids, (follows_parent, is_off, bound) = _new_ids(), self._sampler
         if caller is not None:
             ids = caller.trace_id + ids[32:]
-        if caller is not None and sampler.follows_parent:
+        if caller is not None and follows_parent:
             decision = SAMPLED if caller.sampled else REFUSED_BY_CALLER
-        elif sampler.off:
+        elif is_off:
             decision = REFUSED_BY_CALLER
-        elif sampler.bound == _ALL_IDS or int(ids[16:32], 16) < sampler.bound:
+        elif bound == _ALL_IDS or int(ids[16:32], 16) < bound:
             decision = SAMPLED
         else:
             decision = OUTSIDE_RATIO if caller is None or caller.sampled else REFUSED_BY_CALLER

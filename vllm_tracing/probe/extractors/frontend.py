@@ -38,6 +38,7 @@ FINISHED = Fields(
     {"request_id": str, "remote_prefill_cached_tokens": int},
     only_some_have=("remote_prefill_cached_tokens",),
 )
+PROCESSOR = Fields("OutputProcessor", {"request_states": Mapping})
 _read_output = Fields(
     "EngineCoreOutput",
     {
@@ -64,18 +65,6 @@ def processor_of(engine: Any) -> Any:
         return found
     guard.failed("engine.output_processor", f"this vLLM holds a {type(found).__name__} there")
     return None
-
-
-def states(processor: Any) -> Mapping[str, Any] | None:
-    try:
-        if type(found := processor.request_states) is dict:
-            return found
-    except Exception:
-        pass
-    checked: Mapping[str, Any] | None = read(
-        processor, "OutputProcessor", "request_states", Mapping
-    )
-    return checked
 
 
 def takes_our_header(request: Any) -> bool:

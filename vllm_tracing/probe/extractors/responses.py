@@ -79,7 +79,7 @@ def is_event_stream(headers: list[Any]) -> bool:
     return b"text/event-stream" in dict(headers).get(b"content-type", b"")
 
 
-class Answer(Struct):
+class Answer(Struct, gc=False):
     """The finish reasons, error and token counts that one response holds."""
 
     reasons: dict[int, str] = {}  # By the choice's index.

@@ -40,7 +40,7 @@ class Call:
         self.attempts: dict[str, str] | None = None
         self.discarded: tuple[str, ...] = ()
         # Its time before the engine: the parts so far, the one under way, and media being fetched.
-        self.parts: list[r.PreprocessPart] = []
+        self.parts: list[Any] = []  # A tuple is encoded as a `PreprocessPart` is, and costs less.
         self.part: str | None = None
         self._part_since = self.fetches = self.fetching_since = self.last_job_end = 0
 
@@ -52,12 +52,12 @@ class Call:
 
     def add_part(self, name: str, start: int, end: int) -> None:
         if len(self.parts) < MAX_PARTS:
-            self.parts.append(r.PreprocessPart(name, start, end))
+            self.parts.append((name, start, end))
 
     def switch_part(self, name: str | None) -> None:
         now = monotonic_ns()
         if self.part and len(self.parts) < MAX_PARTS:
-            self.parts.append(r.PreprocessPart(self.part, self._part_since, now))
+            self.parts.append((self.part, self._part_since, now))
         self.part, self._part_since = name, now
 
     def hand_off(self, policy: context.Policy, external_id: str) -> None:
@@ -132,6 +132,7 @@ class Call:
         sender.note(end)
 
 
-current_call: ContextVar[Call | None] = ContextVar("vllm_tracing.call", default=None)
+CALL: ContextVar[Call | None] = ContextVar("vllm_tracing.call", default=None)
+current_call, enter_call = CALL.get, CALL.set  # Python would bind them anew at each use.
 # True in a call that arrived while tracing was paused.
 call_is_untraced: ContextVar[bool] = ContextVar("vllm_tracing.untraced", default=False)

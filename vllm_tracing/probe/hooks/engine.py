@@ -124,12 +124,8 @@ def refused(engine: Any, add: Adding | None, _: Any) -> None:
     if not (state := FrontendState.of(processor)).is_traced:
         return
     refusal = refusals.of_exception(error)
-    held = extract.states(processor) or {}
-    for opened in add.opened:
-        state.end(opened, refusal.ending, refusal.error_type)
-        if opened in held:  # vLLM never ends a request that it could not send to the core.
-            state.stranded.add(opened)
-    if (call := current_call.get()) is not None:
+    state.refused(add.opened, refusal)
+    if (call := current_call()) is not None:
         call.refuse(refusal)
     elif not add.opened:
         name = str(add.request_id)[:MAX_ID_LENGTH]
@@ -139,5 +135,5 @@ def refused(engine: Any, add: Adding | None, _: Any) -> None:
 
 def overloaded(error: Any) -> None:
     """Handlers check the queue's limits before they render, and answer with a bare 503."""
-    if (call := current_call.get()) is not None:
+    if (call := current_call()) is not None:
         call.refuse(refusals.of_type(type(error)))

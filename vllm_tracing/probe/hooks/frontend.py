@@ -21,6 +21,7 @@ from vllm_tracing.transport.trackers import MAX_SNAPSHOT_ROWS
 
 _note = sender.note
 _read_request, _read_finished = extract.REQUEST.of, extract.FINISHED.of
+_read_processor = extract.PROCESSOR.of
 # While the server is being stopped, these are all its doing.
 _ENDINGS_OF_A_STOP = (Ending.CORE_ABORT, Ending.CLIENT_DISCONNECT, Ending.ENGINE_ERROR)
 
@@ -32,7 +33,7 @@ class FrontendState(Owned):
         """It is not traced if another process reports the same requests."""
         self.open: dict[str, FrontendRequest] = {}
         self._without_output: dict[str, FrontendRequest] = {}
-        self.stranded: set[str] = set()  # Requests that are over, and that vLLM still holds.
+        self._stranded: set[str] = set()  # Requests that are over, and that vLLM still holds.
         self.is_traced = is_traced
         self.stopping = self.failed = self._has_news = False
         self.last_failure = 0
@@ -52,7 +53,7 @@ class FrontendState(Owned):
             return
         if not self._joins or headers is UNREADABLE:
             headers = self._check_joining(request, headers)
-        states = extract.states(self._owner())
+        (states,) = _read_processor(self._owner())
         if (opened := self.open.get(request_id)) is not None:
             self._next_chunk(request_id, opened, extract.chunk_tokens(request), states)
         else:
@@ -102,9 +103,9 @@ class FrontendState(Owned):
 
     def outputs_handled(self, outputs: Any, _: Any) -> None:
         loop_watch.last_progress = monotonic()
-        if self.open and (states := extract.states(self._owner())) is not None:
+        if self.open and (states := _read_processor(self._owner())[0]) is not None:
             # Requests from a pause in tracing are in `states` only, and would hide a departure.
-            if len(self.open) + len(self.stranded) != len(states):
+            if len(self.open) + len(self._stranded) != len(states):
                 # An output that carries an error ends its request without the hook for finishes.
                 with guard.guarded("the end of a request"):
                     for output in extract.outputs_for(outputs, self.open):
@@ -138,10 +139,17 @@ class FrontendState(Owned):
         """Runs when vLLM raises too, as 0.10 does for a pooling request."""
         for request_id in removed if isinstance(removed, list) else ():
             self.end(request_id, ending)
-            self.stranded.discard(request_id)
-        if (states := extract.states(self._owner())) is not None:
+            self._stranded.discard(request_id)
+        if (states := _read_processor(self._owner())[0]) is not None:
             self._end_departed(states, ending)
         sender.send()
+
+    def refused(self, request_ids: list[str], refusal: refusals.Refusal) -> None:
+        (states,) = _read_processor(self._owner())
+        for request_id in request_ids:
+            self.end(request_id, refusal.ending, refusal.error_type)
+            if states and request_id in states:  # vLLM never ends one that it could not send.
+                self._stranded.add(request_id)
 
     def engine_failed(self, error: Any) -> None:
         self.failed = not self.stopping
@@ -188,9 +196,9 @@ class FrontendState(Owned):
 
     def _end_departed(self, states: Mapping[str, Any], ending: Ending | None) -> None:
         """The last resort, for requests that left without passing a hook. It looks at them all."""
-        if len(self.open) + len(self.stranded) > len(states):
-            self.stranded &= states.keys()
-        if len(self.open) + len(self.stranded) > len(states):
+        if len(self.open) + len(self._stranded) > len(states):
+            self._stranded &= states.keys()
+        if len(self.open) + len(self._stranded) > len(states):
             for request_id in [known for known in self.open if known not in states]:
                 self.end(request_id, ending)
 

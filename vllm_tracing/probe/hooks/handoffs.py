@@ -29,7 +29,7 @@ Place = tuple[str, Parent | None, str | None, Any]
 _UNTRACED: Any = ()
 
 
-class Adding(Struct):
+class Adding(Struct, gc=False):
     """One `AsyncLLM.add_request`. A streaming-input task keeps this object after it."""
 
     request_id: Any
@@ -46,7 +46,7 @@ current_add: ContextVar[Adding | None] = ContextVar("vllm_tracing.add", default=
 current_chats: ContextVar[deque[Any] | None] = ContextVar("vllm_tracing.chats", default=None)
 
 
-class FrontendRequest(Struct):
+class FrontendRequest(Struct, gc=False):
     start: Handoff
     call: Call | None
     detokenizer: Any  # An abort drops vLLM's state before we can read the tokens so far.
@@ -73,7 +73,7 @@ class Handoffs:
         )
         name = name or extract.external_id(family, request_id)
         operation = "text_completion" if pooling is None else extract.pooling_operation(pooling)
-        call, adding, now = current_call.get(), current_add.get(), monotonic_ns()
+        call, adding, now = current_call(), current_add.get(), monotonic_ns()
         arrival = chat = tenant = role = None
         if call is not None:
             call.hand_off(self._policy, name or "")
@@ -169,6 +169,6 @@ class Handoffs:
         self, refusal: Refusal, arrival: int, headers: Any = None, **facts: Any
     ) -> None:
         """For a request outside any call that was refused before it became an engine request."""
-        if current_call.get() is not None or not (sender.paused or call_is_untraced.get()):
+        if current_call() is not None or not (sender.paused or call_is_untraced.get()):
             self.new_call(arrival, headers, **facts).end(None, refusal)
             sender.send()

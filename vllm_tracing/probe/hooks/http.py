@@ -12,7 +12,7 @@ from vllm_tracing import guard
 from vllm_tracing.probe import context
 from vllm_tracing.probe.extractors import config, refusals, routes
 from vllm_tracing.probe.extractors.refusals import Refusal
-from vllm_tracing.probe.hooks.calls import Call, call_is_untraced, current_call
+from vllm_tracing.probe.hooks.calls import Call, call_is_untraced, current_call, enter_call
 from vllm_tracing.probe.hooks.headers import HeaderReader
 from vllm_tracing.probe.hooks.loop_watch import loop_watch
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE, Owned
@@ -45,7 +45,7 @@ def choose(app: Any, scope: Any, receive: Any, send: Any) -> Any:
 
 def json_response(response: Any, content: Any) -> None:
     """Sees a response before it is serialized, so that a large one need not be parsed."""
-    call = current_call.get()
+    call = current_call()
     if call is not None and call.wire is not None and type(content) is dict:
         call.wire.answer.read_document(content)
         if call.wire.capture is not None:
@@ -118,8 +118,8 @@ class AppState(Owned):
             guard.failed(_WATCHER, error)
         if call.start.route is not None:
             sender.note(call.start)
-        earlier = current_call.get()
-        current_call.set(call)
+        earlier = current_call()
+        enter_call(call)
         error_type: type[BaseException] | None = None
         try:
             return await wrapped(scope, wire.receive, wire.send)
@@ -127,7 +127,7 @@ class AppState(Owned):
             error_type = type(error)
             raise
         finally:
-            current_call.set(earlier)
+            enter_call(earlier)
             self.open.discard(call)
             try:
                 loop_watch.call_ending()

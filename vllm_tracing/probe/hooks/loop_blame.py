@@ -28,7 +28,7 @@ _LATE_READING = 60 * _MS
 _LEAST_SAMPLES, _SHARE_OF_LOAD, _SHARE_IF_STARVED = 6, 1 / 3, 2 / 3
 
 
-class Reading(Struct):
+class Reading(Struct, gc=False):
     time: int
     cpu: int  # The CPU clock of the loop's thread.
     call: Any = None  # The call whose task the loop was running.

@@ -22,7 +22,7 @@ from msgspec import Struct
 
 from vllm_tracing import guard
 from vllm_tracing.probe.extractors import routes
-from vllm_tracing.probe.hooks.calls import Call, current_call
+from vllm_tracing.probe.hooks.calls import CALL, Call
 from vllm_tracing.probe.hooks.loop_blame import Reading, Sample, samples_of, share_out, split
 from vllm_tracing.probe.hooks.owned import ATTRIBUTE
 from vllm_tracing.schema.records import LoopBlocked
@@ -193,7 +193,7 @@ def _call_of(task: "asyncio.Task[Any]") -> Call | None:
         contexts = [task.get_context()]
     else:  # Before Python 3.12, only the garbage collector shows a task's context.
         contexts = [held for held in gc.get_referents(task) if type(held) is Context]
-    call: Call | None = contexts[0].get(current_call) if contexts else None
+    call: Call | None = contexts[0].get(CALL) if contexts else None
     # Long-lived tasks, such as vLLM's output handler, keep the context of the call that began them.
     if call is None or call.scope is None or routes.serves_everyone(task):
         return None

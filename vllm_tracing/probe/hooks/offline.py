@@ -8,7 +8,7 @@ from typing import Any
 from vllm_tracing.probe.extractors import refusals, routes, shape
 from vllm_tracing.probe.extractors.fields import optional
 from vllm_tracing.probe.hooks import engine
-from vllm_tracing.probe.hooks.calls import Call, call_is_untraced, current_call
+from vllm_tracing.probe.hooks.calls import Call, call_is_untraced, enter_call
 from vllm_tracing.probe.hooks.frontend import FrontendState
 from vllm_tracing.probe.hooks.handoffs import current_chats
 from vllm_tracing.probe.hooks.wrappers import Observing
@@ -66,7 +66,7 @@ def row_began(_: Any, row: Any) -> Call | None:
     facts = {"operation": routes.OPERATIONS.get(url or ""), "attributes": {"custom_id": name}}
     call = state.handoffs.new_call(monotonic_ns(), request_id=name, **facts)
     call.read_body(body)
-    current_call.set(call)
+    enter_call(call)
     return call
 
 
@@ -83,5 +83,5 @@ def row_failed(_: Any, call: Call | None, error_type: type[BaseException]) -> No
 def _end_row(call: Call, refusal: refusals.Refusal | None) -> None:
     call.end(None, refusal)
     call.scope = None
-    current_call.set(None)
+    enter_call(None)
     sender.send()

@@ -112,13 +112,7 @@ def _lacks_module(name: str) -> bool:
     return bool(paths) and not any(os.path.isdir(p) or os.path.exists(p + ".py") for p in paths)
 
 
-class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """By name, as a function is pickled. wrapt's own proxy refuses to be."""
-        return self.__qualname__
-
-
-class Method(_Function):
+class HookedFunction(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     """Binds as a function does, which costs half as much as wrapt's new proxy for each call.
 
     So it is also the same object whenever it is fetched from its class. Ray pickles the methods of
@@ -134,6 +128,10 @@ class Method(_Function):
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """By name, as a function is pickled. wrapt's own proxy refuses to be."""
+        return self.__qualname__
 
 
 class Patcher:
@@ -189,7 +187,7 @@ class Patcher:
         wrapper, own = hook.action.wrapper(hook.site_in(owner)), vars(owner).get(hook.method)
         # CPython tunes code to what it calls, and code that all hooks shared could suit none.
         wrapper.__code__ = wrapper.__code__.replace()
-        proxy = functools.partial(Method, owner=owner) if hook.owner else _Function
+        proxy = functools.partial(HookedFunction, owner=owner)
         ours = wrapt.wrap_object(owner, hook.method, proxy, (wrapper, self._switch))
         self._attached[owner, hook.method] = ours, own
         guard.log.debug(f"attached to {owner.__name__}.{hook.method} in process {os.getpid()}")

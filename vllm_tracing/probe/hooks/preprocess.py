@@ -9,7 +9,7 @@ from vllm_tracing.probe.hooks.calls import Call, current_call
 
 def handler_starting(_: Any, arguments: Any) -> None:
     """FastAPI has read, parsed and validated the body, so we need not parse it again."""
-    call = current_call.get()
+    call = current_call()
     if call is None or call.wire is None:
         return
     call.add_part("read", call.start.time, monotonic_ns())
@@ -20,7 +20,7 @@ def handler_starting(_: Any, arguments: Any) -> None:
 
 def rendering(renderer: Any) -> Call | None:
     """vLLM renders all of a call's prompts, then tokenizes them, then processes their media."""
-    if call := current_call.get():
+    if call := current_call():
         call.switch_part("render")
     return call
 
@@ -39,7 +39,7 @@ def rendering_failed(renderer: Any, call: Call | None, _: Any) -> None:
 
 def tokenizing(renderer: Any) -> str | None:
     """Returns the part that follows."""
-    if (call := current_call.get()) is None:
+    if (call := current_call()) is None:
         return None
     following = "media" if call.part == "render" else None
     call.switch_part("tokenize")
@@ -47,12 +47,12 @@ def tokenizing(renderer: Any) -> str | None:
 
 
 def tokenized(renderer: Any, following: str | None, _: Any) -> None:
-    if call := current_call.get():
+    if call := current_call():
         call.switch_part(following)
 
 
 def fetching(connector: Any) -> Call | None:
-    call = current_call.get()
+    call = current_call()
     if call is None or call.part != "render":
         return None
     if not call.fetches:

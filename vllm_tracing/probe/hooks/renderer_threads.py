@@ -10,12 +10,12 @@ import wrapt
 from vllm_tracing import guard
 from vllm_tracing.probe.hooks.calls import Call, current_call
 from vllm_tracing.probe.hooks.loop_watch import Job, clock_of_thread, loop_watch
-from vllm_tracing.probe.hooks.patching import Method
+from vllm_tracing.probe.hooks.patching import HookedFunction
 from vllm_tracing.schema.records import RendererJob
 from vllm_tracing.transport.sender import sender
 
 # A shorter job is an ordinary request's, and is not recorded.
-_LONG_JOB = 10_000_000
+LONG_JOB = 10_000_000
 
 
 class TimedSubmit:
@@ -27,7 +27,7 @@ class TimedSubmit:
         self._last_job_end = 0
         # The class's function is wrapped, as the bound method would keep the pool alive.
         self._pool = weakref.ref(pool)
-        self._wrapper = Method(type(pool).submit, self._submit, None, type(pool))
+        self._wrapper = HookedFunction(type(pool).submit, self._submit, None, type(pool))
         wrapt.apply_patch(pool, "submit", self._wrapper)
 
     def remove(self) -> None:
@@ -35,7 +35,7 @@ class TimedSubmit:
             del pool.submit
 
     def _submit(self, submit: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        call, now = current_call.get(), monotonic_ns()
+        call, now = current_call(), monotonic_ns()
         # Up to 0.19 one task tokenizes for everyone, in the context of the call that began it.
         if call is None or call.scope is None or (call.handed_off and not call.part):
             return submit(self._pool(), self._run_for_no_call, args, kwargs)
@@ -62,7 +62,7 @@ class TimedSubmit:
             return args[0](*args[1:], **kwargs)
         finally:
             self._last_job_end = call.last_job_end = end = monotonic_ns()
-            if end - start >= _LONG_JOB:
+            if end - start >= LONG_JOB:
                 with guard.guarded("a renderer's job"):
                     self._note_long_job(call, start, end, queued)
             loop_watch.jobs.pop(thread, None)

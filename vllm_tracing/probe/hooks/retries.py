@@ -12,7 +12,7 @@ from vllm_tracing.probe.hooks.calls import current_call
 
 def choose(_: Any, piece: Any) -> Any:
     """Only the outputs tell which is kept: the last, or the first if long audio fails in all."""
-    call = current_call.get()
+    call = current_call()
     if call is None:
         return None
     attempts = call.attempts = {} if call.attempts is None else call.attempts
