@@ -1,10 +1,12 @@
 """What we make of a stream's chunks, most of which we never look at. The clock is staged."""
 
 import json
+import tracemalloc
 
 import pytest
 
 from vllm_tracing.probe import context
+from vllm_tracing.probe.content.capture import HttpCapture
 from vllm_tracing.probe.hooks import wire
 from vllm_tracing.probe.hooks.calls import Call
 from vllm_tracing.probe.hooks.tenants import TenantSource
@@ -125,3 +127,20 @@ def test_each_api_has_its_reason(monkeypatch, route, content, closing, reason):
     stream.send(*[content] * 20, *closing)
     times, answer = stream.finish()
     assert (times.first_content, answer.finish_reasons()) == ((100 + 1 / 64) * 1e9, [reason])
+
+
+def test_vectors_are_not_held_for_content_capture():
+    call = Call(CallStart("k" * 57, None, 0, "/v1/embeddings"), {}, TenantSource())
+    watched = wire.Wire(call, None, len, traceresponse=False)
+    watched.capture = HttpCapture(16 << 10)
+    watched.capture.request_document({"input": "a"})
+    headers = [(b"content-type", b"application/json")]
+    watched.send({"type": "http.response.start", "status": 200, "headers": headers})
+    tracemalloc.start()
+    try:
+        for start in (b'{"object":"list","data":[{"embedding":[', *[b""] * 100):
+            watched.send({"type": "http.response.body", "body": start + b"0.25," * 2000})
+        assert tracemalloc.get_traced_memory()[0] < 4096
+    finally:
+        tracemalloc.stop()
+    assert watched.capture.result()[1] is None
