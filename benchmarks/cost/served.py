@@ -62,7 +62,7 @@ class SteppedServer:
                 stream.read_token()
         for stream in streams:
             stream.finish()
-        time.sleep(1)  # The handlers end after their last bytes.
+        modes.ask(self._api, "wait_for_handlers")
         self.sent += count
         return [instructions / count for instructions in self.both("read")]
 

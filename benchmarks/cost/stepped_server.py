@@ -18,6 +18,8 @@ from vllm_tracing import simulator
 class Controls:
     """Its methods are called over a pipe. There is one in each of the two processes."""
 
+    web_server: Any = None
+
     def __init__(self, tracer: modes.Tracer, engine: Any, connection: Connection) -> None:
         self._tracer, self._engine, self._counter = tracer, engine, callgrind.Counter()
         self.start, self.zero = self._counter.start, self._counter.zero
@@ -31,6 +33,12 @@ class Controls:
         core = self._engine
         while len(core.scheduler.requests) + core.input_queue.qsize() < count:
             time.sleep(0.25)
+
+    def wait_for_handlers(self) -> None:
+        """They end after their last bytes, and on a busy host long after."""
+        time.sleep(1)
+        while self.web_server.server_state.tasks:
+            time.sleep(1)
 
     def read(self) -> int:
         if hasattr(self._engine, "output_processor") or self._tracer.mode == modes.OURS:
@@ -67,6 +75,7 @@ def _take_control(tracer: modes.Tracer, to_api: Connection, to_core: Connection)
             take_in(core)
 
     async def on_tick(server: Any, _: int) -> bool:
+        Controls.web_server = server
         await asyncio.sleep(10)  # Ten ticks a second would be noise, as runs differ in length.
         return server.should_exit
 
