@@ -103,10 +103,10 @@ class Timers:
 
     def __init__(self) -> None:
         from vllm_tracing.probe.hooks import loop_watch, renderer_threads
-        from vllm_tracing.transport.link import Link
+        from vllm_tracing.transport.link import Uplink
 
-        self._running, listen = threading.Event(), Link.listen
-        Link.listen = lambda link: self._running.wait() and listen(link)
+        self._running, listen = threading.Event(), Uplink.listen
+        Uplink.listen = lambda link: self._running.wait() and listen(link)
         self._loop_watch, self._period = loop_watch, loop_watch.PERIOD
         # The loop would always seem to be blocked, and each of the renderer's jobs to be long.
         loop_watch.SHORTEST_BLOCK = renderer_threads.LONG_JOB = _NEVER

@@ -10,7 +10,7 @@ from tests.faults.rig import request_lines, requests_in
 from tests.faults.staging import kill_export_process
 from tests.support.traces import check_spans
 from tests.support.waiting import eventually
-from vllm_tracing.transport.query import Server as ExportProcess
+from vllm_tracing.transport.query import RunningServer as ExportProcess
 
 NO_CALLER = {"traceparent": None}
 PROCESSES = 7  # The parent, two API servers, and two cores with a worker each.

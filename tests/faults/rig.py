@@ -15,7 +15,7 @@ from vllm_tracing.schema import records as r
 from vllm_tracing.schema import settings
 from vllm_tracing.transport import frames
 from vllm_tracing.transport.query import choose_server, running_servers
-from vllm_tracing.transport.sender import Sender
+from vllm_tracing.transport.sender import RecordSender
 
 
 def is_running(pid):
@@ -76,7 +76,7 @@ class SlowReader:
 
 class Rig:
     def __init__(self, runtime_dir):
-        self.runtime_dir, self.sender, self.script = Path(runtime_dir), Sender(), Script()
+        self.runtime_dir, self.sender, self.script = Path(runtime_dir), RecordSender(), Script()
         self.script.now = time.monotonic_ns()
         self.bytes_sent = 0
 

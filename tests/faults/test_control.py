@@ -17,7 +17,7 @@ from vllm_tracing.schema import attributes, names, settings
 from vllm_tracing.schema import records as r
 from vllm_tracing.schema.coverage import CoverageNote
 from vllm_tracing.transport.query import QueryError, choose_server, running_servers
-from vllm_tracing.transport.sender import Sender
+from vllm_tracing.transport.sender import RecordSender
 
 RATIO = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0"}
 
@@ -81,7 +81,7 @@ def test_changes_outlast_the_export_process_and_reach_a_later_sender(rig, file, 
     assert dict.fromkeys(rig.serve(), 1) == names_in(exported(rig, other))
     assert not request_lines(file)
 
-    later = Sender()
+    later = RecordSender()
     later.start()
     try:
         eventually(lambda: later.paused, "the later sender to pause")
@@ -129,7 +129,7 @@ def test_a_bad_value_changes_nothing_and_says_why(rig, tmp_path, variable, value
 def test_with_several_servers_it_asks_which(rig, monkeypatch):
     first = rig.status()["server"]
     monkeypatch.setenv("OTEL_SERVICE_NAME", "second")
-    second = Sender()
+    second = RecordSender()
     second.start()
     try:
         assert second.wait_for_delivery(60)

@@ -13,7 +13,7 @@ from vllm_tracing.analysis.comparison import Comparison
 from vllm_tracing.analysis.cost import Costs
 from vllm_tracing.analysis.crashes import describe
 from vllm_tracing.analysis.investigation import Investigation
-from vllm_tracing.analysis.model import Event, Server
+from vllm_tracing.analysis.model import EngineEvent, Server
 from vllm_tracing.analysis.otlp import Json
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod
@@ -60,7 +60,7 @@ def _replicas_json(replicas: list[Replica]) -> Json:
     return found
 
 
-def _event_json(event: Event) -> Json:
+def _event_json(event: EngineEvent) -> Json:
     batch = fields_json(event.batch)
     return {
         **picked(event, "kind id server of_event_loop state stacks threads stages"),

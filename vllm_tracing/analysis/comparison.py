@@ -35,7 +35,7 @@ Unit = Literal["seconds", "share", "number"]
 Setting = tuple[str, object, object]  # Its name, and its values before and after.
 
 
-class Row(NamedTuple):
+class ComparedRow(NamedTuple):
     section: str  # "slo", "load", "tenants", "latency", "causes" or "engine".
     key: str
     label: str
@@ -75,7 +75,7 @@ class Side(NamedTuple):
 class Comparison:
     before: Side
     after: Side
-    rows: list[Row]
+    rows: list[ComparedRow]
     settings: list[Setting] | None  # Those that differ. None if a side does not record any.
     warnings: list[str]
 
@@ -85,7 +85,7 @@ class Comparison:
         return any(row.has_risen or (row.ratio or 0) > _SAME_TRAFFIC for row in _work(self.rows))
 
     @property
-    def checked(self) -> list[Row]:
+    def checked(self) -> list[ComparedRow]:
         """The rows in which a change for the worse beyond noise is a regression."""
         keys = {SPEED, "engine_error"}
         if not self.has_more_work:
@@ -93,11 +93,11 @@ class Comparison:
         return [row for row in self.rows if row.margin and row.key.partition(".")[0] in keys]
 
     @property
-    def regressions(self) -> list[Row]:
+    def regressions(self) -> list[ComparedRow]:
         return [row for row in self.checked if row.is_worse]
 
 
-def _work(rows: list[Row]) -> list[Row]:
+def _work(rows: list[ComparedRow]) -> list[ComparedRow]:
     keys = {row.key for row in rows} & {"arrivals_a_server"} or {"arrivals_a_second"}
     keys |= {"mean_input_tokens", "mean_output_tokens"}
     return [row for row in rows if row.section == "load" and row.key in keys]
@@ -116,9 +116,9 @@ def _margin_of_shares(shares: tuple[float, float], chance: float) -> float | Non
     return 1 + chance / min(shares) if min(shares) else 2 if max(shares) > chance else None
 
 
-def _load_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
+def _load_rows(sides: list[Side], noise: Sides) -> Iterator[ComparedRow]:
     old, new = (side.figures for side in sides)
-    yield Row("load", "requests", "requests", "number", old.requests, new.requests)
+    yield ComparedRow("load", "requests", "requests", "number", old.requests, new.requests)
     rates = [side.arrivals_a_second for side in sides]
     loads = {"arrivals_a_second": ("arrivals a second", rates)}
     if max(servers := [_servers_at_once(side.traces) for side in sides]) > 1.2:
@@ -126,27 +126,33 @@ def _load_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
         loads["arrivals_a_server"] = "arrivals for each server", shared
     for key, (name, (before, after)) in loads.items():
         margin = _at_least(noise.margin("weight", np.sum), _LEAST_LOAD_MARGIN)
-        yield Row("load", key, name, "number", before, after, margin)
+        yield ComparedRow("load", key, name, "number", before, after, margin)
     for key, name in (("input_tokens", "prompt"), ("output_tokens", "output")):
         before, after = (getattr(figures, f"mean_{key}") for figures in (old, new))
         margin = _at_least(noise.margin(key, np.mean), _LEAST_LOAD_MARGIN)
-        yield Row("load", f"mean_{key}", f"{name} tokens, mean", "number", before, after, margin)
+        yield ComparedRow(
+            "load", f"mean_{key}", f"{name} tokens, mean", "number", before, after, margin
+        )
     hits = old.cache_hit_rate, new.cache_hit_rate
-    yield Row("load", "cache_hit_rate", "prefix cache hit rate", "share", *hits)
+    yield ComparedRow("load", "cache_hit_rate", "prefix cache hit rate", "share", *hits)
     for outcome in sorted((old.outcomes | new.outcomes).keys() - {"success"}):
         counts = [figures.outcomes.get(outcome, 0) for figures in (old, new)]
         shares = counts[0] / old.requests, counts[1] / new.requests
         # Failures come in bursts, so the limit is four standard errors of their joint share.
         joint = sum(counts) / (old.requests + new.requests)
         chance = 4 * (joint * (1 - joint) * (1 / old.requests + 1 / new.requests)) ** 0.5
-        yield Row("load", outcome, outcome, "share", *shares, _margin_of_shares(shares, chance))
+        yield ComparedRow(
+            "load", outcome, outcome, "share", *shares, _margin_of_shares(shares, chance)
+        )
     tenants = [Counter(side.traces.table["tenant"].tolist()) for side in sides]
     for tenant, _ in (tenants[0] + tenants[1]).most_common(50):
         if tenant is not None:
-            yield Row("tenants", tenant, tenant, "share", *(t[tenant] / t.total() for t in tenants))
+            yield ComparedRow(
+                "tenants", tenant, tenant, "share", *(t[tenant] / t.total() for t in tenants)
+            )
 
 
-def _slo_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
+def _slo_rows(sides: list[Side], noise: Sides) -> Iterator[ComparedRow]:
     old, new = (side.attainment for side in sides)
     if old is None or new is None:
         return
@@ -159,17 +165,21 @@ def _slo_rows(sides: list[Side], noise: Sides) -> Iterator[Row]:
         better = judged[shares[1] > shares[0]]
         narrow = judge(better.table, tighter).is_missed.mean() - better.is_missed.mean()
         margin = _margin_of_shares(shares, max(chance, float(narrow), _LEAST_POINTS))
-    yield Row("slo", _ATTAINMENT, "met the SLO", "share", *shares, margin)
-    yield Row("slo", "goodput", "goodput, a second", "number", old.whole.goodput, new.whole.goodput)
+    yield ComparedRow("slo", _ATTAINMENT, "met the SLO", "share", *shares, margin)
+    yield ComparedRow(
+        "slo", "goodput", "goodput, a second", "number", old.whole.goodput, new.whole.goodput
+    )
     for limit in old.whole.misses | new.whole.misses:
         missed = (
             sum(e.whole.misses.get(limit, {}).values()) / e.whole.requests for e in (old, new)
         )
         name = f"missed {LIMITS[limit]}" if limit in LIMITS else "failed or shed"
-        yield Row("slo", f"missed_{limit}", name, "share", *missed)
+        yield ComparedRow("slo", f"missed_{limit}", name, "share", *missed)
 
 
-def _latency_rows(sides: list[Side], noise: Sides, load: list[Row]) -> Iterator[Row]:
+def _latency_rows(
+    sides: list[Side], noise: Sides, load: list[ComparedRow]
+) -> Iterator[ComparedRow]:
     # A side that happened to get more tokens a second is slower by about as much.
     arrivals, *lengths = (row.ratio or 1.0 for row in _work(load))
     extra = max(arrivals * max(lengths, default=1.0), 1.0)
@@ -177,11 +187,13 @@ def _latency_rows(sides: list[Side], noise: Sides, load: list[Row]) -> Iterator[
     if factor := factor_of(work, known):
         step, margin = float(np.median(work.time)), max(factor.margin, _LEAST_SPEED_MARGIN)
         times = step / factor.value, step
-        yield Row("latency", SPEED, "a step, at equal work", "seconds", *times, margin)
+        yield ComparedRow("latency", SPEED, "a step, at equal work", "seconds", *times, margin)
     for measure, name in MEASURES.items():
         for rank in _RANKS if measure in _CHECKED else (50, 99):
             old, new = (getattr(s.figures.latency.get(measure), f"p{rank}", None) for s in sides)
-            row = Row("latency", f"{measure}.p{rank}", f"{name} p{rank}", "seconds", old, new)
+            row = ComparedRow(
+                "latency", f"{measure}.p{rank}", f"{name} p{rank}", "seconds", old, new
+            )
             if measure in _CHECKED and old:
                 found = noise.margin(measure, partial(np.percentile, q=rank), _RANKS[rank])
                 least = max(_LEAST_MARGIN, 1 + _LEAST_SECONDS / old * (measure != "per_token"))
@@ -200,17 +212,17 @@ _ENGINE_ROWS: dict[str, tuple[str, Unit]] = {
 }
 
 
-def _rows(sides: list[Side]) -> list[Row]:
+def _rows(sides: list[Side]) -> list[ComparedRow]:
     noise = Sides([side.traces.table for side in sides])
     load = list(_load_rows(sides, noise))
     rows = [*_slo_rows(sides, noise), *load, *_latency_rows(sides, noise, load)]
     old, new = ({t.cause: t.seconds / s.figures.requests for t in s.figures.causes} for s in sides)
     for cause in sorted(old | new, key=lambda each: -abs(new.get(each, 0) - old.get(each, 0))):
         seconds = old.get(cause, 0.0), new.get(cause, 0.0)
-        rows.append(Row("causes", cause, cause_named(cause).label, "seconds", *seconds))
+        rows.append(ComparedRow("causes", cause, cause_named(cause).label, "seconds", *seconds))
     for key, (name, unit) in _ENGINE_ROWS.items():
         values = (getattr(side.figures.engine, key, None) for side in sides)
-        rows.append(Row("engine", key, name, unit, *values))
+        rows.append(ComparedRow("engine", key, name, unit, *values))
     return [row for row in rows if row.before or row.after or row.key == _ATTAINMENT]
 
 
@@ -238,7 +250,7 @@ def _changed_settings(before: Traces, after: Traces) -> list[Setting] | None:
     return [(name, old.get(name), new.get(name)) for name in names]
 
 
-def _unlike(before: Traces, after: Traces, rows: list[Row]) -> Iterator[str]:
+def _unlike(before: Traces, after: Traces, rows: list[ComparedRow]) -> Iterator[str]:
     """Why a difference in latency need not come from the change."""
     differing = [
         f"{row.label} {row.before:,.{places}f} against {row.after:,.{places}f}"

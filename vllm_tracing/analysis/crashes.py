@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from vllm_tracing.analysis.model import Event, Request, Traces
+from vllm_tracing.analysis.model import EngineEvent, Request, Traces
 from vllm_tracing.analysis.wording import count, duration, listed, percent
 
 # A trait is worth naming if chance alone would put it in those steps less often than this.
@@ -19,7 +19,7 @@ _STAGE_MATTERS = 0.03  # As a share of the start.
 _WORKER = re.compile(r"rank (\d+): ")  # How `vllm.freeze.stacks` names its thread.
 
 
-class Trait(Struct, order=True):
+class CrashTrait(Struct, order=True):
     """Something that a request in the failing step had, in most of the crashes."""
 
     text: str
@@ -32,7 +32,7 @@ def _listed(ids: Sequence[str], total: int) -> str:
     return listed(list(dict.fromkeys(ids)), total=total)
 
 
-def _batch(event: Event) -> str:
+def _batch(event: EngineEvent) -> str:
     batch, sentences = event.batch, []
     if batch.size:
         step = "The failing step" if event.kind == "crash" else "The step"
@@ -54,14 +54,14 @@ def _batch(event: Event) -> str:
     return " ".join(sentences)
 
 
-def _stages(event: Event) -> str:
+def _stages(event: EngineEvent) -> str:
     """In the order in which they began."""
     least = _STAGE_MATTERS * event.seconds
     long = [f"{name} {duration(time)}" for name, time in event.own_time.items() if time > least]
     return f" Its longest stages: {', '.join(long)}." if long else ""
 
 
-def describe(event: Event) -> str:
+def describe(event: EngineEvent) -> str:
     engine = f"Engine {event.span.engine}" if event.span.engine else "The engine"
     error = f" ({event.span.error_type})" if event.span.error_type else ""
     if event.kind == "startup":
@@ -91,7 +91,7 @@ def _ranks(ranks: Sequence[object]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
-def where_it_stood(event: Event, frames: int = 3) -> list[str]:
+def where_it_stood(event: EngineEvent, frames: int = 3) -> list[str]:
     """The innermost frames of the first thread, or else what the kernel said. Then the workers',
     with those that stood in one place together, and the rarest place first."""
     own, workers = [], defaultdict(list)
@@ -135,7 +135,7 @@ def _traits(request: Request, long_prompt: float) -> set[str]:
     return traits
 
 
-def common_traits(traces: Traces) -> list[Trait] | None:
+def common_traits(traces: Traces) -> list[CrashTrait] | None:
     """The least likely by chance first. None without two crashes whose requests are here."""
     steps: dict[str, list[Request]] = {}
     others = []
@@ -150,7 +150,7 @@ def common_traits(traces: Traces) -> list[Trait] | None:
     lengths = sorted(request.input_tokens or 0 for request in others)
     long_prompt = lengths[len(lengths) * 99 // 100] if lengths else math.inf
     usual = Counter(trait for request in others for trait in _traits(request, long_prompt))
-    found: dict[str, tuple[float, Trait]] = {}
+    found: dict[str, tuple[float, CrashTrait]] = {}
     # A request that had just joined is the better suspect, and among few a trait means more.
     for just_joined in (True, False):
         groups = [
@@ -168,12 +168,12 @@ def common_traits(traces: Traces) -> list[Trait] | None:
             if text.startswith(("a prompt of exactly", "the id")):
                 chance *= min(map(len, filter(None, groups)))
             if crashes >= max(2, 0.6 * len(steps)) and chance < _CHANCE:
-                trait = Trait(text, just_joined, crashes, usual[text] / (len(others) or 1))
+                trait = CrashTrait(text, just_joined, crashes, usual[text] / (len(others) or 1))
                 found.setdefault(text, (chance, trait))
     return [trait for _, trait in sorted(found.values())]
 
 
-def describe_traits(traits: list[Trait], traces: Traces) -> list[str]:
+def describe_traits(traits: list[CrashTrait], traces: Traces) -> list[str]:
     crashes = len({r.crash.id for r in traces.requests if r.crash and r.crash.role == "in_step"})
     if not traits:
         return [f"The requests in the {crashes} failing steps share nothing beyond chance."]

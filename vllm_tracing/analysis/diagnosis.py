@@ -9,7 +9,7 @@ from vllm_tracing.schema.advice import flag_of
 from vllm_tracing.schema.causes import NO_LOSS, ROUTINE, advice_for, clause, threshold
 
 
-class Advice(NamedTuple):
+class AdviceLine(NamedTuple):
     setting: str | None  # As a flag.
     effect: str
 
@@ -27,9 +27,9 @@ _REFUSALS = {
     "queued_tokens": "too many prompt tokens were queued",
 }
 _REFUSAL_ADVICE = {
-    "too_long": Advice("--max-model-len", "It limits the prompt and max_tokens together."),
-    "queued_tokens": Advice("--max-num-queued-tokens", "A higher value sheds fewer requests."),
-    "queued_requests": Advice(
+    "too_long": AdviceLine("--max-model-len", "It limits the prompt and max_tokens together."),
+    "queued_tokens": AdviceLine("--max-num-queued-tokens", "A higher value sheds fewer requests."),
+    "queued_requests": AdviceLine(
         "--max-num-queued-reqs", "A higher value queues instead of shedding."
     ),
 }
@@ -54,7 +54,7 @@ _BLOCKED_BY = {
 
 class Diagnosis(NamedTuple):
     sentence: str  # It can hold client text, which the caller escapes.
-    advice: list[Advice]
+    advice: list[AdviceLine]
 
 
 def diagnose(request: Request) -> Diagnosis:
@@ -62,7 +62,7 @@ def diagnose(request: Request) -> Diagnosis:
         prefill, decode = map(diagnose, request.handover)
         said = f"On the prefill node: {prefill.sentence} On the decode node: {decode.sentence}"
         advice = [
-            Advice(setting, f"On the {role} node: {effect}")
+            AdviceLine(setting, f"On the {role} node: {effect}")
             for role, half in (("prefill", prefill), ("decode", decode))
             for setting, effect in half.advice
         ]
@@ -76,7 +76,7 @@ def diagnose(request: Request) -> Diagnosis:
     ):
         sentences += _verdict(request)
     if text := request.verdict.advice:
-        advice.append(Advice(_flag_advised(request, text), text))
+        advice.append(AdviceLine(_flag_advised(request, text), text))
     sentences += _api_side(request)
     if request.refusal_kind in _REFUSAL_ADVICE and not advice:
         advice = [_REFUSAL_ADVICE[request.refusal_kind]]

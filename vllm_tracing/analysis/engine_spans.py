@@ -5,7 +5,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from vllm_tracing import timeline
-from vllm_tracing.analysis.model import Coverage, Event, Server, Timeline, Traces
+from vllm_tracing.analysis.model import Coverage, EngineEvent, Server, Timeline, Traces
 from vllm_tracing.analysis.otlp import Span
 from vllm_tracing.schema import names
 from vllm_tracing.schema.attributes import from_attributes
@@ -22,7 +22,7 @@ class EngineSpans:
         self._seconds: defaultdict[tuple[Server, int], dict[int, timeline.Second]] = defaultdict(
             dict
         )
-        self._events: dict[tuple[str, str], Event] = {}
+        self._events: dict[tuple[str, str], EngineEvent] = {}
         self._stages: defaultdict[str, list[tuple[str, EngineSpan]]] = defaultdict(list)
 
     def add(self, span: Span, server: Server) -> bool:
@@ -62,14 +62,14 @@ class EngineSpans:
             server.settings |= span.config
             if not (span.seconds or span.error_type):
                 return
-        event = Event(span, server)
+        event = EngineEvent(span, server)
         other = self._events.get(key := (event.kind, event.id))
         if isinstance(span, Freeze) and other and isinstance(other.span, Freeze):
             # A freeze has one span while it lasts, with the stacks, and another with its length.
             first, last = (span, other.span) if event.state == "ongoing" else (other.span, span)
             whole = replace(first, end_ns=max(first.end_ns, last.end_ns), state=last.state)
             whole.stacks, whole.threads = first.stacks or last.stacks, first.threads or last.threads
-            event = Event(whole, server)
+            event = EngineEvent(whole, server)
         self._events[key] = event
 
     def finish(self) -> None:
@@ -83,7 +83,7 @@ class EngineSpans:
             _add_stages(event, self._stages.get(event.span.trace_id, []))
 
 
-def _add_stages(event: Event, stages: list[tuple[str, EngineSpan]]) -> None:
+def _add_stages(event: EngineEvent, stages: list[tuple[str, EngineSpan]]) -> None:
     names_by_id = {span.span_id: name for name, span in stages}
     own: defaultdict[str, float] = defaultdict(float)
     for name, span in sorted(stages, key=lambda stage: (stage[1].start_ns, -stage[1].end_ns)):

@@ -48,7 +48,7 @@ def _document(message: Any) -> otlp.Document:
     """Protobuf's own conversion to a dictionary takes ten times as long."""
     return otlp.Document(
         [
-            otlp.Batch(
+            otlp.ResourceSpans(
                 otlp.raw({"attributes": _pairs(batch.resource.attributes)}),
                 [otlp.Scope(list(map(_span, scope.spans))) for scope in batch.scope_spans],
             )

@@ -6,7 +6,7 @@ from msgspec import Struct
 from vllm_tracing.analysis.attainment import Attainment, attainment_of
 from vllm_tracing.analysis.comparison import Comparison, against_the_rest
 from vllm_tracing.analysis.cost import Costs
-from vllm_tracing.analysis.crashes import Trait, common_traits
+from vllm_tracing.analysis.crashes import CrashTrait, common_traits
 from vllm_tracing.analysis.culprits import LEAST_OWED, Offender, culprits_of
 from vllm_tracing.analysis.figures import Figures, figures_of, models_of
 from vllm_tracing.analysis.model import Period, Request, Server, Traces
@@ -28,7 +28,7 @@ class Investigation(Struct):
     bad_periods: list[BadPeriod] | None  # None if there is too little traffic to tell.
     too_little_traffic: list[Server]
     replicas: list[Replica]
-    crash_traits: list[Trait] | None  # None without several crashes.
+    crash_traits: list[CrashTrait] | None  # None without several crashes.
     tenants: Groups[Figures] | None  # None if no request has one.
     worst_culprits: list[Offender]
     slowest: list[Request]

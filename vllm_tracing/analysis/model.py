@@ -232,7 +232,7 @@ def gap_counts(seconds: Iterable[Second]) -> dict[float, int]:
     return {seconds_of(bucket): int(count) for bucket, count in enumerate(totals) if count}
 
 
-class Event:
+class EngineEvent:
     """A start, a freeze or a crash, with what the three have in common under one name."""
 
     def __init__(self, span: Startup | Freeze | Crash, server: Server) -> None:
@@ -283,7 +283,7 @@ class Traces:
     holes: list[Hole] = field(default_factory=list)
     only_traced_for: str | None = None  # An attribute for which the table was cut to the traces.
     timelines: list[Timeline] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
+    events: list[EngineEvent] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     servers: list[Server] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

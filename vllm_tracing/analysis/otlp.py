@@ -26,11 +26,11 @@ LATEST_NS = 9 * 10**18  # Within 64 bits, also after rounding.
 _is_hex = re.compile("[0-9a-f]+").fullmatch
 
 
-class _Message(Struct, rename="camel", gc=False):
+class _OtlpMessage(Struct, rename="camel", gc=False):
     pass
 
 
-class Value(_Message, omit_defaults=True):
+class Value(_OtlpMessage, omit_defaults=True):
     string_value: str | None = None
     double_value: float | None = None
     int_value: int | None = None
@@ -48,11 +48,11 @@ class Value(_Message, omit_defaults=True):
         return self.bool_value if self.double_value is None else self.double_value
 
 
-class Array(_Message):
+class Array(_OtlpMessage):
     values: Sequence[Value] = ()
 
 
-class Pair(_Message):
+class Pair(_OtlpMessage):
     key: str
     value: Value | None = None
 
@@ -65,17 +65,17 @@ def _bare(pairs: Sequence[Pair] | None) -> Json:
     }
 
 
-class Event(_Message):
+class Event(_OtlpMessage):
     attributes: Sequence[Pair] | None = None
     name: str | None = None
 
 
-class Link(_Message):
+class Link(_OtlpMessage):
     trace_id: str = ""
     span_id: str = ""
 
 
-class Span(_Message):
+class Span(_OtlpMessage):
     trace_id: str = ""
     span_id: str = ""
     parent_span_id: str | None = None
@@ -116,17 +116,17 @@ class Span(_Message):
             return None
 
 
-class Scope(_Message):
+class Scope(_OtlpMessage):
     spans: Sequence[Span] = ()
 
 
-class Batch(_Message):
+class ResourceSpans(_OtlpMessage):
     resource: Raw = Raw(b"{}")  # A file repeats a few, and each is decoded once.
     scope_spans: Sequence[Scope] = ()
 
 
-class Document(_Message):
-    resource_spans: Sequence[Batch]
+class Document(_OtlpMessage):
+    resource_spans: Sequence[ResourceSpans]
     malformed: int = 0  # Spans that were left out of it.
 
 
@@ -169,7 +169,9 @@ def document_from(parsed: Json) -> Document:
             span = _from_jaeger(span) if "spans" in parsed else span
             span["attributes"] = raw(span.get("attributes"))
             span["events"] = list(map(raw, span.get("events") or ()))
-            batches.append(Batch(resource, [Scope([msgspec.convert(span, Span, strict=False)])]))
+            batches.append(
+                ResourceSpans(resource, [Scope([msgspec.convert(span, Span, strict=False)])])
+            )
         except MALFORMED:
             malformed += 1
     return Document(batches, malformed)

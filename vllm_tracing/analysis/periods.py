@@ -30,7 +30,7 @@ FALLS = {
 }
 
 
-class Excess(Struct):
+class ExtraLoss(Struct):
     """What the period's requests lost to a cause, beyond what such requests usually do."""
 
     cause: str
@@ -46,7 +46,7 @@ class BadPeriod(Timed, eq=False):
     requests: int = 0  # In flight at some moment of it.
     unfinished: int = 0  # Those of them that were in flight when the traces end.
     lost: float = 0.0  # Seconds, for all of them.
-    causes: list[Excess] = []  # The main one first.
+    causes: list[ExtraLoss] = []  # The main one first.
     culprit_id: str | None = None
     culprit_tenant: str | None = None
 
@@ -135,7 +135,7 @@ def _explain(periods: list[BadPeriod], table: Table, timelines: list[Timeline]) 
             period.culprit_tenant = _tenant_to_blame(period, totals, usual, seconds)
 
 
-class _Totals(NamedTuple):
+class _PeriodTotals(NamedTuple):
     ledger: Counter[str]
     served: int
     input_tokens: float
@@ -152,9 +152,9 @@ class _Totals(NamedTuple):
         return self.input_tokens if cause == "own_prefill" else self.served
 
 
-def _totals(table: Table) -> _Totals:
+def _totals(table: Table) -> _PeriodTotals:
     ledger = Counter({cause: column.sum() for cause, column in table.ledger.items()})
-    return _Totals(
+    return _PeriodTotals(
         # The ledger has a blocked loop only before and after the engine's work.
         ledger=ledger + Counter(api_blocked=np.nansum(table["held_by_api"])),
         served=table.served.size,
@@ -176,7 +176,7 @@ def _left_in_flight(timeline: Timeline, table: Table) -> int:
     return max(round(last.running + last.waiting) - int((ended & is_its_own).sum()), 0)
 
 
-def _growth_in(seconds: list[Second], usual: _Totals, likely_wait: str) -> Counter[str]:
+def _growth_in(seconds: list[Second], usual: _PeriodTotals, likely_wait: str) -> Counter[str]:
     losses: Counter[str] = Counter()
     for second in seconds:
         wait = f"queue_{second.wait_reason}" if second.wait_reason else likely_wait
@@ -213,7 +213,7 @@ def _name_causes(period: BadPeriod, grown: dict[str, float]) -> None:
         return cause != root, cause == "unknown" and share < 0.6, -share
 
     main = sorted((cause for cause in shares if cause == root or shares[cause] >= 0.1), key=rank)
-    period.causes = [Excess(cause, losses[cause], shares[cause]) for cause in main]
+    period.causes = [ExtraLoss(cause, losses[cause], shares[cause]) for cause in main]
 
 
 def is_no_ones_doing(cause: str) -> bool:
@@ -233,7 +233,7 @@ def _request_to_blame(period: BadPeriod, own: Table) -> str | None:
 
 
 def _tenant_to_blame(
-    period: BadPeriod, own: _Totals, usual: _Totals, seconds: list[Second]
+    period: BadPeriod, own: _PeriodTotals, usual: _PeriodTotals, seconds: list[Second]
 ) -> str | None:
     """By what each held while others waited, or by whom victims name, or by what each cost."""
     lost, held = period.causes[0].seconds, Counter[str]()

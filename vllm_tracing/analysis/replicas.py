@@ -9,7 +9,7 @@ import numpy as np
 from vllm_tracing.analysis import noise
 from vllm_tracing.analysis.figures import models_of
 from vllm_tracing.analysis.model import Hole, Server, Timeline, Traces
-from vllm_tracing.analysis.speed import Factor, Work, factor_of, pooled, work_of
+from vllm_tracing.analysis.speed import Factor, WorkSeries, factor_of, pooled, work_of
 from vllm_tracing.analysis.table import Column, Table
 
 # Peers agree in these settings.
@@ -80,7 +80,7 @@ def _compare_speeds(peers: list[Replica], timelines: list[Timeline]) -> None:
     by_server = {replica.server: replica for replica in peers}
     works = {each: work_of([each]) for each in timelines if each.server in by_server}
 
-    def against(known: Work) -> dict[Timeline, Factor]:
+    def against(known: WorkSeries) -> dict[Timeline, Factor]:
         found = {each: f for each, work in works.items() if (f := factor_of(work, known))}
         middle = _middle([factor.value for factor in found.values()] or [1])
         return {each: f._replace(value=f.value / middle) for each, f in found.items()}

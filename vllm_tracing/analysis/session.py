@@ -13,7 +13,7 @@ from vllm_tracing.analysis.table import among, table_of
 from vllm_tracing.analysis.wording import count, label
 
 
-class Turn(NamedTuple):
+class SessionTurn(NamedTuple):
     request: Request
     between: float | None  # Since all earlier turns ended. Negative if one still ran.
     cached_tokens: int | None
@@ -24,7 +24,7 @@ class Turn(NamedTuple):
 
 class Session(NamedTuple):
     id: str
-    turns: list[Turn]
+    turns: list[SessionTurn]
     seconds: float
     between: float  # While none of its turns was on a server.
     figures: Figures
@@ -70,16 +70,16 @@ def _engine(request: Request) -> tuple[object, int | None]:
     return (core.server, core.engine) if core else (request.server, None)
 
 
-def _turn(request: Request, between: float | None, last: Request | None) -> Turn:
+def _turn(request: Request, between: float | None, last: Request | None) -> SessionTurn:
     core, cached = next(iter(request.cores), None), request.cached_tokens
     if cached is None and core and core.local_cached_tokens is not None:
         cached = core.local_cached_tokens + (core.external_cached_tokens or 0)
     reason = core.miss_reason if core else None
     if last is None or not request.input_tokens or request.was_turned_away:
-        return Turn(request, between, cached, None, reason, False)
+        return SessionTurn(request, between, cached, None, reason, False)
     reusable = min((last.input_tokens or 0) + (last.output_tokens or 0), request.input_tokens)
     has_moved = _engine(last) != _engine(request)
-    return Turn(request, between, cached, reusable, reason, has_moved)
+    return SessionTurn(request, between, cached, reusable, reason, has_moved)
 
 
 def _missing_turns(requests: list[Request], traces: Traces) -> str | None:

@@ -57,7 +57,7 @@ class Lines(NamedTuple):
 Source = str | Lines  # A path, or "-" for standard input.
 
 
-class _Stream(io.RawIOBase):
+class _RawReader(io.RawIOBase):
     def __init__(self, read_into: Callable[[Any], int]) -> None:
         self.readinto = read_into  # type: ignore[method-assign]
 
@@ -87,7 +87,7 @@ def _decompressed(data: io.BufferedReader, warn: Callable[[str], None]) -> io.Bu
             unpacked.close()
             return 0
 
-    return io.BufferedReader(_Stream(read_into))
+    return io.BufferedReader(_RawReader(read_into))
 
 
 def size_of(path: Source) -> int | None:
@@ -120,7 +120,7 @@ def _open(path: str, on_bytes: Callable[[int], None]) -> Iterator[io.BufferedRea
 
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            yield io.BufferedReader(_Stream(read_into), 1 << 18)
+            yield io.BufferedReader(_RawReader(read_into), 1 << 18)
     except IsADirectoryError:
         raise UnreadableFile(f"{path} is a directory. Name the trace files in it.") from None
     except OSError as error:

@@ -22,7 +22,7 @@ _NEAR, _DOUBT = 4, 0.02
 _STILL_NORMAL = 1.12
 
 
-class Work(NamedTuple):
+class WorkSeries(NamedTuple):
     """A row for each second. Times and sizes are those of its mean step."""
 
     start_ns: Column
@@ -30,8 +30,8 @@ class Work(NamedTuple):
     time: Column
     sizes: Column
 
-    def rows(self, chosen: Column | slice) -> "Work":
-        return Work(*(column[chosen] for column in self))
+    def rows(self, chosen: Column | slice) -> "WorkSeries":
+        return WorkSeries(*(column[chosen] for column in self))
 
 
 class Factor(NamedTuple):
@@ -41,17 +41,17 @@ class Factor(NamedTuple):
     margin: float
 
 
-def work_of(timelines: Iterable[Timeline]) -> Work:
+def work_of(timelines: Iterable[Timeline]) -> WorkSeries:
     """Empty for files of format 2, which lack these series."""
     seconds = [s for each in timelines for s in each.seconds if s.work_steps and s.work_time > 0.02]
     get = attrgetter(*(f"work_{name}" for name in ("steps", "time", *_SIZES)))
     sums = np.array(list(map(get, seconds)), float).reshape(-1, 2 + len(_SIZES))
     means, starts = sums / sums[:, :1], np.array([second.start_ns for second in seconds], np.int64)
-    return Work(starts, sums[:, 0], means[:, 1], means[:, 2:])
+    return WorkSeries(starts, sums[:, 0], means[:, 1], means[:, 2:])
 
 
-def pooled(works: Sequence[Work]) -> Work:
-    return Work(*map(np.concatenate, zip(*works, strict=True)))
+def pooled(works: Sequence[WorkSeries]) -> WorkSeries:
+    return WorkSeries(*map(np.concatenate, zip(*works, strict=True)))
 
 
 def median(values: Column) -> float:
@@ -66,7 +66,7 @@ def _spread(values: Column) -> float:
 
 
 class _Prices:
-    def __init__(self, known: Work) -> None:
+    def __init__(self, known: WorkSeries) -> None:
         kept = known = known.rows(slice(None, None, known.time.size // _MOST_SECONDS + 1))
         # The second and third fits leave out the seconds that the one before found odd.
         for _ in range(3):
@@ -75,7 +75,7 @@ class _Prices:
             kept = known.rows(abs(errors - median(errors)) <= max(2.5 * _spread(errors), 0.03))
         self._level = float(np.exp(median(errors)))
 
-    def _fit(self, known: Work) -> None:
+    def _fit(self, known: WorkSeries) -> None:
         both = np.column_stack([known.time, known.sizes])
         self._mean = np.average(both, axis=0, weights=known.steps)
         covariance = np.cov(both.T, aweights=known.steps, ddof=0)
@@ -85,19 +85,19 @@ class _Prices:
         self._slopes = self._inverse @ covariance[1:, 0]
         self._shortest, self._level = known.time.min(), 1.0
 
-    def ratios(self, work: Work) -> Column:
+    def ratios(self, work: WorkSeries) -> Column:
         prices = self._mean[0] + (work.sizes - self._mean[1:]) @ self._slopes
         ratios: Column = work.time / np.maximum(prices, 0.9 * self._shortest) / self._level
         return ratios
 
-    def doubts(self, work: Work) -> Column:
+    def doubts(self, work: WorkSeries) -> Column:
         offsets = work.sizes - self._mean[1:]
         distances = np.sqrt(((offsets @ self._inverse) * offsets).sum(axis=1))
         doubts: Column = 1 + _DOUBT * np.maximum(distances - _NEAR, 0)
         return doubts
 
 
-def factor_of(work: Work, known: Work) -> Factor | None:
+def factor_of(work: WorkSeries, known: WorkSeries) -> Factor | None:
     """By the seconds whose work is nearest to the known. None if either has too few."""
     if min(work.time.size, known.time.size) < _ENOUGH_SECONDS:
         return None
@@ -110,7 +110,7 @@ def factor_of(work: Work, known: Work) -> Factor | None:
     return Factor(float(np.exp(median(ratios))), float(doubt * np.exp(noise)))
 
 
-def against_its_past(work: Work) -> tuple[Column, Column]:
+def against_its_past(work: WorkSeries) -> tuple[Column, Column]:
     """Each second's factor, and the doubt in it. Slow seconds never become what is normal."""
     factors, doubts, start = np.ones(work.time.size), np.ones(work.time.size), _FIRST_SECONDS
     while start < work.time.size:

@@ -17,8 +17,8 @@ from vllm_tracing import simulator
 from vllm_tracing.analysis.errors import Refused
 from vllm_tracing.cli.terminal import Terminal, warn
 from vllm_tracing.demo import output
-from vllm_tracing.demo.server import Server, check_set_up
-from vllm_tracing.demo.traffic import ATTEMPTS, SCENES, STEP_MS, TOKEN_US, Traffic
+from vllm_tracing.demo.server import DemoServer, check_set_up
+from vllm_tracing.demo.traffic import ATTEMPTS, SCENES, STEP_MS, TOKEN_US, DemoTraffic
 from vllm_tracing.schema import parsers, settings
 
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _play(directory: Path, start_timeout: float) -> Traffic:
+def _play(directory: Path, start_timeout: float) -> DemoTraffic:
     """Starts the server, plays every scene, stops it, and saves what the client saw."""
     notes, started = Terminal(sys.stderr), time.monotonic()
 
@@ -81,11 +81,11 @@ def _play(directory: Path, start_timeout: float) -> Traffic:
         notes.print(f"  {time.monotonic() - started:3.0f} s  {stage}")
 
     notes.print(f"Starting vllm serve {simulator.MODEL}. This can take a minute or two.")
-    server = Server(directory)
+    server = DemoServer(directory)
     try:
         server.wait_until_ready(start_timeout, tell)
         tell(f"ready at {server.url}")
-        traffic = Traffic(server.url)
+        traffic = DemoTraffic(server.url)
         for number, scene in enumerate(SCENES, start=1):
             tell(f"[{number:2}/{len(SCENES)}] {scene.title}")
             if not traffic.stage(scene):

@@ -19,12 +19,12 @@ from vllm_tracing.cli.terminal import Terminal, warn
 from vllm_tracing.cli.trace_files import load
 from vllm_tracing.cli.waterfall import cause_text, outcome_text, waterfall
 from vllm_tracing.demo import output
-from vllm_tracing.demo.traffic import SCENES, Scene, Traffic
+from vllm_tracing.demo.traffic import SCENES, DemoTraffic, Scene
 from vllm_tracing.report.page import page
 from vllm_tracing.schema import settings
 
 
-def show_results(traffic: Traffic, directory: Path, terminal: Terminal) -> None:
+def show_results(traffic: DemoTraffic, directory: Path, terminal: Terminal) -> None:
     traces = load([str(directory / output.TRACES)])
     slo = chosen_slo(None, traces)
     write(str(directory / output.REPORT), REPORT, map(str.encode, page(traces, slo=slo)))

@@ -1,6 +1,6 @@
 """Tables that compare: two sets of requests in columns, or a row for each group."""
 
-from vllm_tracing.analysis.comparison import SPEED, Comparison, Row
+from vllm_tracing.analysis.comparison import SPEED, ComparedRow, Comparison
 from vllm_tracing.analysis.figures import Figures
 from vllm_tracing.analysis.table import Groups
 from vllm_tracing.analysis.wording import duration, label, percent, share_met
@@ -18,7 +18,7 @@ _SECTIONS = {
 _MOST_ROWS = {"tenants": 5, "causes": 8}
 
 
-def _value(row: Row, value: float | None) -> str:
+def _value(row: ComparedRow, value: float | None) -> str:
     if value is None:
         return "-"
     if row.unit == "number":
@@ -28,7 +28,7 @@ def _value(row: Row, value: float | None) -> str:
     return duration(value) if row.unit == "seconds" else percent(value)
 
 
-def _change(row: Row, terminal: Terminal) -> str:
+def _change(row: ComparedRow, terminal: Terminal) -> str:
     if row.key == "requests" or row.before is None or row.after is None:
         return ""
     if row.unit == "share":
@@ -48,7 +48,7 @@ def _factor(ratio: float) -> str:
     return f"x{ratio:,.1f}" if ratio >= 2 else f"{round(100 * (ratio - 1)):+}%"
 
 
-def _noise(row: Row) -> str:
+def _noise(row: ComparedRow) -> str:
     return "" if row.margin is None else "beyond noise" if row.beyond_noise else "within noise"
 
 
@@ -103,7 +103,7 @@ def comparison_sections(
     return sections
 
 
-def _repeats_the_engine(row: Row, comparison: Comparison) -> bool:
+def _repeats_the_engine(row: ComparedRow, comparison: Comparison) -> bool:
     measure = row.key.partition(".")[0]
     sides = comparison.before, comparison.after
     return measure != SPEED and not any(side.figures.shows(measure) for side in sides)

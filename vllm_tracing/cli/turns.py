@@ -3,7 +3,7 @@
 import heapq
 
 from vllm_tracing.analysis.diagnosis import diagnose
-from vllm_tracing.analysis.session import Session, Turn
+from vllm_tracing.analysis.session import Session, SessionTurn
 from vllm_tracing.analysis.wording import count, duration, moment, percent, share_of
 from vllm_tracing.cli.overview import cause_lines
 from vllm_tracing.cli.terminal import Terminal
@@ -14,7 +14,7 @@ from vllm_tracing.schema.causes import NO_LOSS
 _ROUNDING_TOKENS = 64
 
 
-def _remark(turn: Turn, terminal: Terminal) -> str:
+def _remark(turn: SessionTurn, terminal: Terminal) -> str:
     request, remarks = turn.request, []
     if request.outcome != "success":
         remarks.append(outcome_text(request.outcome, terminal))
@@ -29,7 +29,7 @@ def _remark(turn: Turn, terminal: Terminal) -> str:
     return ", ".join(remarks)
 
 
-def _row(number: int, turn: Turn, terminal: Terminal) -> list[str]:
+def _row(number: int, turn: SessionTurn, terminal: Terminal) -> list[str]:
     request = turn.request
     tokens = request.input_tokens, turn.cached_tokens, request.output_tokens
     return [

@@ -19,7 +19,7 @@ _SIGN_OF_LIFE_EVERY = 60 * SECOND  # An idle server writes nothing else, and its
 _RECORDER: dict[str, Any] = {"sampler": "recorder", "ratio": 1.0}
 
 
-class Coverage(Part):
+class CoverageNotes(Part):
     period = 10 * SECOND
 
     def __init__(self, hub: Hub) -> None:

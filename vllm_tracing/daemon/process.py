@@ -12,7 +12,7 @@ import time
 from time import monotonic_ns
 
 from vllm_tracing import guard
-from vllm_tracing.daemon.coverage import Coverage
+from vllm_tracing.daemon.coverage import CoverageNotes
 from vllm_tracing.daemon.dumps import Dumps
 from vllm_tracing.daemon.engine_traces import EngineTraces
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
@@ -100,7 +100,7 @@ class ExportProcess:
             Freezes(hub, self._dumps),
             tenants,
             Upkeep(hub),
-            Coverage(hub),
+            CoverageNotes(hub),
             self._flushes,
             Receipts(hub),
             Reconciler(hub),

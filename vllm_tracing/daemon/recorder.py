@@ -30,7 +30,7 @@ def _pack(spans: list[Span]) -> Raw:
         return Raw(_encode(exportable(to_builtins(spans))))
 
 
-class _Block:
+class _TraceBlock:
     def __init__(self) -> None:
         self.contents: list[Raw] | bytes = []
         self.span_ids: list[str] = []
@@ -47,12 +47,12 @@ class Recorder:
     def __init__(self, limit: int) -> None:
         self.enabled = limit > 0
         self._limit = limit
-        self._blocks = deque([_Block()])  # The last is still being filled.
+        self._blocks = deque([_TraceBlock()])  # The last is still being filled.
         self._size = 0
         self._compress = zstandard.ZstdCompressor(compression_params=_COMPRESSION).compress
         self._pinned: dict[str, list[Span]] = {}
         # By the id of the `llm_request` span: where it is, or None once it has been exported.
-        self._index: dict[str, tuple[_Block, int] | None] = {}
+        self._index: dict[str, tuple[_TraceBlock, int] | None] = {}
 
     def add(self, spans: list[Span], *, span_id: str | None = None, exported: bool = False) -> None:
         """With `span_id`, a trace that was not exported can be taken for export later."""
@@ -116,8 +116,8 @@ class Recorder:
             "limit": self._limit,
         }
 
-    def _seal(self, block: _Block) -> None:
-        self._blocks.append(_Block())
+    def _seal(self, block: _TraceBlock) -> None:
+        self._blocks.append(_TraceBlock())
         # The result keeps the room of its input, so it is copied.
         block.contents = bytes(memoryview(self._compress(_encode(block.contents))))
         block.size = len(block.contents) + len(block.span_ids) * _BYTES_FOR_EACH_INDEXED

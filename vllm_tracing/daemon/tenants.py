@@ -19,18 +19,18 @@ WINDOW, _SLOT = 300 * SECOND, 15 * SECOND
 _MAX_IN_A_SLOT, _MAX_LISTED = 500, 50
 
 
-class _Use(Struct):
+class _TenantUse(Struct):
     requests: int = 0
     running: int = 0  # The slots that it holds now.
     device_time: float = 0.0
     lost: float = 0.0
     delayed_others: float = 0.0
 
-    def __add__(self, other: "_Use") -> "_Use":
-        return _Use(*map(add, astuple(self), astuple(other)))
+    def __add__(self, other: "_TenantUse") -> "_TenantUse":
+        return _TenantUse(*map(add, astuple(self), astuple(other)))
 
 
-_Uses = defaultdict[str | None, _Use]
+_Uses = defaultdict[str | None, _TenantUse]
 
 
 class Tenants(Part):
@@ -48,12 +48,12 @@ class Tenants(Part):
             return
         now, tenant = self.intake.clock, request.tenant and label_of(request.tenant)
         if not self._slots or now - self._slots[-1][0] >= _SLOT:
-            self._slots.append((now, _Uses(_Use)))
+            self._slots.append((now, _Uses(_TenantUse)))
         uses = self._slots[-1][1]
         if tenant not in uses and len(uses) >= _MAX_IN_A_SLOT:
             _keep_heaviest(uses, _MAX_IN_A_SLOT // 2)
         device_time, delayed_others = verdict.device_time or 0.0, verdict.delayed_others or 0.0
-        uses[tenant] += _Use(1, 0, device_time, verdict.lost, delayed_others)
+        uses[tenant] += _TenantUse(1, 0, device_time, verdict.lost, delayed_others)
 
     def status(self) -> dict[str, Any]:
         totals = self._in_flight()
@@ -71,11 +71,13 @@ class Tenants(Part):
     def _in_flight(self) -> _Uses:
         for engine in self.table.engines:
             engine.history.flush(self.intake.clock - SECOND)
-        totals = _Uses(_Use)
+        totals = _Uses(_TenantUse)
         for journey in self.table.open.unpacked():
             for number, (engine, usage) in enumerate(journey.usages):
                 costs = engine.history.costs_of(usage)
-                use = _Use(int(number == 0), usage.running, costs.device, 0.0, costs.delayed_others)
+                use = _TenantUse(
+                    int(number == 0), usage.running, costs.device, 0.0, costs.delayed_others
+                )
                 totals[usage.tenant and label_of(usage.tenant)] += use
         return totals
 

@@ -27,7 +27,7 @@ def fetch(url: str) -> str | None:
     return response.data.decode() if response.status == 200 else None
 
 
-class Call:
+class DemoCall:
     """One request, sent at once from another thread. Its public attributes are its record."""
 
     def __init__(
@@ -66,12 +66,12 @@ class Call:
     def has_ended(self) -> bool:
         return self._sending.done()
 
-    def begin(self) -> "Call":
+    def begin(self) -> "DemoCall":
         """Waits for its first token."""
         self._begun.wait()
         return self.end() if self.has_ended else self
 
-    def end(self) -> "Call":
+    def end(self) -> "DemoCall":
         if problem := self._sending.exception():
             raise Refused(f"The request {self.name!r} failed: {problem!r}")
         return self

@@ -78,7 +78,7 @@ def _command(port: int) -> list[str]:
     return [*launcher, *vllm, "serve", simulator.MODEL, *options]
 
 
-class Server:
+class DemoServer:
     def __init__(self, directory: Path) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

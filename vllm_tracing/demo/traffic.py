@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from vllm_tracing import simulator
 from vllm_tracing.analysis.errors import Refused
-from vllm_tracing.demo.client import Call, fetch
+from vllm_tracing.demo.client import DemoCall, fetch
 
 STEP_MS = 10.0
 TOKEN_US = 100.0
@@ -38,9 +38,9 @@ FREEZE_SECONDS = 12
 _WORDS = "red blue green black white sun moon star rain snow wind fire tree leaf rock".split()
 
 
-class Traffic:
+class DemoTraffic:
     def __init__(self, url: str) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[DemoCall] = []
         self._url = url
         self._words = iter(_WORDS)
         self._suffix = ""
@@ -53,21 +53,23 @@ class Traffic:
                 return True
         return False
 
-    def chat(self, name: str, question: str, max_tokens: int, **options: Any) -> Call:
+    def chat(self, name: str, question: str, max_tokens: int, **options: Any) -> DemoCall:
         messages = [{"role": "user", "content": question}]
         if system := options.pop("system", None):
             messages.insert(0, {"role": "system", "content": system})
         return self._send(name, messages=messages, max_tokens=max_tokens, **options)
 
-    def complete(self, name: str, prompt_tokens: int, max_tokens: int, **options: Any) -> Call:
+    def complete(self, name: str, prompt_tokens: int, max_tokens: int, **options: Any) -> DemoCall:
         prompt = f" {next(self._words)}" * prompt_tokens
         return self._send(name, prompt=prompt, max_tokens=max_tokens, **options)
 
-    def _send(self, name: str, **options: Any) -> Call:
-        self.calls.append(Call(self._url, name + self._suffix, model=simulator.MODEL, **options))
+    def _send(self, name: str, **options: Any) -> DemoCall:
+        self.calls.append(
+            DemoCall(self._url, name + self._suffix, model=simulator.MODEL, **options)
+        )
         return self.calls[-1]
 
-    def shown_in(self, scene: "Scene") -> Call:
+    def shown_in(self, scene: "Scene") -> DemoCall:
         """The call that the scene is about, from its last attempt."""
         return [call for call in self.calls if call.name.startswith(scene.shows)][-1]
 
@@ -81,31 +83,31 @@ class Traffic:
         return sum(map(float, values))
 
 
-def _plain(traffic: Traffic) -> bool:
+def _plain(traffic: DemoTraffic) -> bool:
     return traffic.chat("plain-chat", "Count to ten.", 20, stream=True).end().status == 200
 
 
-def _with_parent(traffic: Traffic) -> bool:
+def _with_parent(traffic: DemoTraffic) -> bool:
     return traffic.chat("with-parent", "Count for me.", 20, has_parent=True).end().status == 200
 
 
-def _cache_hit(traffic: Traffic) -> bool:
+def _cache_hit(traffic: DemoTraffic) -> bool:
     rules = "You are a patient teacher who counts aloud, slowly and clearly. " * 60
     traffic.chat("cache-miss", "Count the apples.", 20, system=rules).end()
     usage = traffic.chat("cache-hit", "Count the pears.", 20, system=rules).end().usage or {}
     return bool((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
 
 
-def _stop_string(traffic: Traffic) -> bool:
+def _stop_string(traffic: DemoTraffic) -> bool:
     return traffic.chat("stop-string", "Count to four.", 50, stop=["five"]).end().status == 200
 
 
-def _four_choices(traffic: Traffic) -> bool:
+def _four_choices(traffic: DemoTraffic) -> bool:
     call = traffic.chat("four-choices", "Count, four times over.", 12, n=4, temperature=0.8)
     return call.end().status == 200
 
 
-def _hang_up(traffic: Traffic) -> bool:
+def _hang_up(traffic: DemoTraffic) -> bool:
     call = traffic.chat("hang-up", "Count for ever.", 2000, stream=True, hang_up_after=15).end()
     # The next scene needs every slot, and vLLM takes a moment to notice.
     deadline = time.monotonic() + 5
@@ -114,18 +116,18 @@ def _hang_up(traffic: Traffic) -> bool:
     return call.hung_up
 
 
-def _too_long(traffic: Traffic) -> bool:
+def _too_long(traffic: DemoTraffic) -> bool:
     return traffic.complete("too-long", MAX_MODEL_LEN + 100, 10).end().status == 400
 
 
-def _stall(traffic: Traffic) -> bool:
+def _stall(traffic: DemoTraffic) -> bool:
     victim = traffic.chat("stalled-stream", "Count steadily.", 150, stream=True).begin()
     culprit = traffic.complete("long-prompt", LONG_PROMPT, 4, tenant="documents").end()
     was_streaming = not victim.has_ended
     return victim.end().status == culprit.status == 200 and was_streaming
 
 
-def _queue(traffic: Traffic) -> bool:
+def _queue(traffic: DemoTraffic) -> bool:
     holders = [
         traffic.chat(f"slot-holder-{slot}", "Count on and on.", 160, stream=True, tenant="batch")
         for slot in range(1, SLOTS + 1)
@@ -142,7 +144,7 @@ def _queue(traffic: Traffic) -> bool:
     return seen_waiting
 
 
-def _preemption(traffic: Traffic) -> bool:
+def _preemption(traffic: DemoTraffic) -> bool:
     before = traffic.metric("num_preemptions_total")
     # Both prompts fit. As the answers grow the cache fills, and vLLM evicts the later request.
     first = traffic.complete("kv-hog", 3400, 400, stream=True, tenant="agents").begin()
@@ -152,7 +154,7 @@ def _preemption(traffic: Traffic) -> bool:
     return traffic.metric("num_preemptions_total") > before
 
 
-def _freeze(traffic: Traffic) -> bool:
+def _freeze(traffic: DemoTraffic) -> bool:
     orders = {"sim_freeze_after": 10, "sim_freeze_seconds": FREEZE_SECONDS}
     call = traffic.chat("frozen-stream", "Count to thirty.", 30, stream=True, vllm_xargs=orders)
     return call.end().seconds > FREEZE_SECONDS
@@ -160,7 +162,7 @@ def _freeze(traffic: Traffic) -> bool:
 
 class Scene(NamedTuple):
     title: str
-    play: Callable[[Traffic], bool]
+    play: Callable[[DemoTraffic], bool]
     shows: str  # The name of the call that it is about.
     # An everyday scene gets one line, with this fact of the trace. An incident is shown in full.
     fact: str | None = None

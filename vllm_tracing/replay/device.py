@@ -31,18 +31,18 @@ def replay(job: Job, on_progress: Callable[[float], None]) -> Result:
         # vLLM would preempt that request forever.
         return Result(refusal=f"The KV cache holds {room:,} tokens, and a request has {longest:,}.")
     try:
-        return _Run(job).to_the_end(on_progress)
+        return _DeviceRun(job).to_the_end(on_progress)
     except CannotReplay as problem:
         return Result(refusal=str(problem))
 
 
-class _Step(NamedTuple):
+class _DeviceStep(NamedTuple):
     parts: Sequence[tuple[Rank, Planned]]
     ready_at: float
     prefill: float  # The seconds that prompts added to it.
 
 
-class _Run:
+class _DeviceRun:
     """Ranks in lock step share each step, which is as long as the slowest one's."""
 
     def __init__(self, job: Job) -> None:
@@ -51,7 +51,7 @@ class _Run:
         ranks = sorted({arrival.rank for arrival in job.arrivals})
         self._ranks = {rank: Rank(job, self._history, self._judge) for rank in ranks}
         self._depth = max((rank.depth for rank in self._ranks.values()), default=1)
-        self._under_way: deque[_Step] = deque()
+        self._under_way: deque[_DeviceStep] = deque()
         self._stage_count: int = job.settings.get("pipeline_parallel_size", 1)
         self._stages = Stages(self._stage_count)
         self._now, self._planned, self._had_prefill = 0.0, 0, False
@@ -134,7 +134,7 @@ class _Run:
             # The core's own thread launches the batch, so the step before it is reported late.
             self._now += sum_past(fit.launch, work.tokens) if self._under_way else 0.0
         _, end = self._stages.run(now, seconds * pace)
-        self._under_way.append(_Step(parts, end, prefill))
+        self._under_way.append(_DeviceStep(parts, end, prefill))
         self._planned, self._had_prefill = self._planned + 1, work.has_prefill
         sequences, tokens, attention, context, has_prefill = work
         rounded = Work(sequences, tokens, _rounded(attention), _rounded(context), has_prefill)

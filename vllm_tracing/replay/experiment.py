@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vllm_tracing.analysis.model import Traces, gap_counts
 from vllm_tracing.replay import outcomes, recording, stretches
 from vllm_tracing.replay.jobs import CannotReplay, Job, Result
-from vllm_tracing.replay.outcomes import Outcome, Part
+from vllm_tracing.replay.outcomes import Outcome, StretchOutcome
 from vllm_tracing.replay.process import OnProgress, RunJobs
 from vllm_tracing.replay.recording import RecordedEngine
 from vllm_tracing.replay.traffic import ROUND_ROBIN, Sent, Traffic, traffic_in
@@ -49,7 +49,7 @@ class Times(NamedTuple):
         return recorded and max(round(self.factor * recorded), 1)
 
 
-class _Plan(NamedTuple):
+class _Trial(NamedTuple):
     """One stretch under one candidate. Candidates that would run the same jobs share it."""
 
     stretch: Traffic
@@ -89,7 +89,7 @@ class Experiment:
         self.recorded |= {LOAD: 1.0, REPLICAS: traffic.replicas}
         laps = _MOST_REPEATED * stretches.affordable_requests(traffic) / len(traffic.requests)
         self.most_laps = max(laps, 1) if len(self.stretches) == 1 else 1
-        self._done: dict[_Plan, Part] = {}
+        self._done: dict[_Trial, StretchOutcome] = {}
         # In replays of all stretches, for the estimate of the time left.
         self.expected_replays = self._replays = 0.0
 
@@ -119,7 +119,7 @@ class Experiment:
             since, until = stretch.start_ns - 10**9, stretch.end_ns
             gaps = gap_counts(s for each in own for s in each if since < s.start_ns <= until)
             rows = list(map(outcomes.measured_row, stretch.requests))
-            parts.append(Part(rows, Counter(gaps), stretch.weight))
+            parts.append(StretchOutcome(rows, Counter(gaps), stretch.weight))
         return self._outcome({}, parts, self.traffic.rate)
 
     def replay(
@@ -160,7 +160,7 @@ class Experiment:
             for changes, own in zip(candidates, plans, strict=True)
         ]
 
-    def _outcome(self, changes: Changes, parts: Sequence[Part], rate: float) -> Outcome:
+    def _outcome(self, changes: Changes, parts: Sequence[StretchOutcome], rate: float) -> Outcome:
         found = Outcome(
             changes,
             self.recorded | changes,
@@ -172,7 +172,7 @@ class Experiment:
             outcomes.add_figures(found, parts, rate * found.load, self.slo, self.attainment)
         return found
 
-    def _plan(self, stretch: Traffic, changes: Changes | None, hold: float) -> _Plan:
+    def _plan(self, stretch: Traffic, changes: Changes | None, hold: float) -> _Trial:
         settings = self.recorded | (changes or {})
         # Each server's traffic goes to whole copies of it, and its pace makes up for the rest.
         per_server = settings[REPLICAS] / self.recorded[REPLICAS]
@@ -183,10 +183,10 @@ class Experiment:
         if all(flags <= each.settings.items() for each in self.engines.values()):
             flags = frozenset()
         only_chosen = changes is not None and stretch.left_out > 0
-        return _Plan(stretch, flags, load, laps, copies, only_chosen)
+        return _Trial(stretch, flags, load, laps, copies, only_chosen)
 
     def _jobs(
-        self, plan: _Plan, most_misses: float
+        self, plan: _Trial, most_misses: float
     ) -> list[tuple[Job, RecordedEngine, list[Sent]]]:
         by_copy = plan.stretch.send(
             load=plan.load,
@@ -214,12 +214,14 @@ def _first(texts: Iterable[str | None]) -> str | None:
     return next(filter(None, texts), None)
 
 
-def _part(plan: _Plan, ran: Sequence[tuple[RecordedEngine, list[Sent], Result]]) -> Part:
+def _part(plan: _Trial, ran: Sequence[tuple[RecordedEngine, list[Sent], Result]]) -> StretchOutcome:
     results = [result for _, _, result in ran]
     if any(result.refusal or result.gave_up for result in results):
-        return Part((), Counter(), 0, refusal=_first(result.refusal for result in results))
+        return StretchOutcome(
+            (), Counter(), 0, refusal=_first(result.refusal for result in results)
+        )
     pairs = [pair for _, sent, result in ran for pair in zip(sent, result.served, strict=True)]
-    return Part(
+    return StretchOutcome(
         rows=outcomes.replayed_rows(pairs),
         token_gaps=sum((result.token_gaps for result in results), Counter()),
         weight=plan.stretch.weight,

@@ -20,7 +20,7 @@ from vllm_tracing.schema.slo import Slo
 _MEASURES = ("duration", "first_token", "per_token", "longest_gap", "queue")
 
 
-class Part(NamedTuple):
+class StretchOutcome(NamedTuple):
     """What became of one stretch. It has no rows if its replay was refused, or given up."""
 
     rows: Sequence[Row]
@@ -72,7 +72,7 @@ class Outcome:
 
 
 def add_figures(
-    found: Outcome, parts: Sequence[Part], rate: float, slo: Slo | None, attainment: float
+    found: Outcome, parts: Sequence[StretchOutcome], rate: float, slo: Slo | None, attainment: float
 ) -> None:
     """`rate` is the arrivals a second."""
     rows, builder = [row for part in parts for row in part.rows], TableBuilder()
@@ -148,7 +148,7 @@ def _first_token_ns(core: Core) -> int:
     return next((phase.start_ns for phase in core.phases if phase.name == "decode"), core.end_ns)
 
 
-def _served(parts: Sequence[Part], rate: float) -> float:
+def _served(parts: Sequence[StretchOutcome], rate: float) -> float:
     """The requests a second that were served, where `rate` arrived."""
     arriving = serving = 0.0
     for rows, _, weight, *_ in parts:

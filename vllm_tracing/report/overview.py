@@ -8,14 +8,14 @@ from typing import Any
 from vllm_tracing.analysis.crashes import common_traits, describe, describe_traits
 from vllm_tracing.analysis.culprits import LEAST_OWED, NOTABLE_SECONDS
 from vllm_tracing.analysis.figures import models_of
-from vllm_tracing.analysis.model import Event, Hole, Timeline, Traces, gap_counts
+from vllm_tracing.analysis.model import EngineEvent, Hole, Timeline, Traces, gap_counts
 from vllm_tracing.analysis.notes import SIMULATED_NOTE, notes_on
 from vllm_tracing.analysis.period_words import title_of, what_happened, why
 from vllm_tracing.analysis.periods import BadPeriod, Periods
 from vllm_tracing.analysis.replicas import Replica, finding_of, replicas_of
 from vllm_tracing.analysis.wording import count, duration
 from vllm_tracing.report.rows import Rows, microseconds
-from vllm_tracing.report.traffic import Traffic
+from vllm_tracing.report.traffic import PageRows
 from vllm_tracing.schema.causes import CAUSES, NO_LOSS, ROUTINE, cause_named
 from vllm_tracing.schema.slo import LIMITS, Slo
 
@@ -36,13 +36,13 @@ def extent_of(traces: Traces) -> tuple[int, int]:
     return min(times), max(times)
 
 
-def events_of(traces: Traces) -> list[Event]:
+def events_of(traces: Traces) -> list[EngineEvent]:
     """A start among the requests is a restart. The first one is news only if it failed."""
     first_ns = extent_of(traces)[0]
     return [event for event in traces.events if event.is_trouble or event.start_ns >= first_ns]
 
 
-def _place(item: BadPeriod | Event | Hole, rows: Rows) -> dict[str, Any]:
+def _place(item: BadPeriod | EngineEvent | Hole, rows: Rows) -> dict[str, Any]:
     return {"server": item.server, "start": rows.time(item.start_ns), "end": rows.time(item.end_ns)}
 
 
@@ -57,7 +57,7 @@ def _period(period: BadPeriod, rows: Rows) -> dict[str, Any]:
     }
 
 
-def _event(event: Event, rows: Rows) -> dict[str, Any]:
+def _event(event: EngineEvent, rows: Rows) -> dict[str, Any]:
     batch, joined = event.batch, event.batch.joined_ids or ()
     stages = [f"{stage}: {duration(seconds)}" for stage, seconds in event.stages.items()]
     start = "failed start" if event.is_trouble else "start"
@@ -97,7 +97,7 @@ def _timeline(timeline: Timeline, length: int, rows: Rows) -> dict[str, Any]:
     return {"server": timeline.server.name, "blocks": blocks}
 
 
-def _notes(traces: Traces, traffic: Traffic) -> list[str]:
+def _notes(traces: Traces, traffic: PageRows) -> list[str]:
     notes = [
         note.replace("--by server compares them", "The table of servers compares them").replace(
             "--by server shows each node's half", "A server's own figures are of its half"
@@ -154,7 +154,7 @@ def _servers(traces: Traces, rows: Rows) -> list[dict[str, Any]]:
 
 
 def overview_of(
-    traces: Traces, rows: Rows, traffic: Traffic, periods: Periods, slo: Slo | None
+    traces: Traces, rows: Rows, traffic: PageRows, periods: Periods, slo: Slo | None
 ) -> dict[str, Any]:
     # Only base names: the page gets passed on, and a path says who and where its author is.
     names = [os.path.basename(path) for path in traces.files]

@@ -16,7 +16,7 @@ from vllm_tracing.analysis.wording import escape
 from vllm_tracing.report.exact import summaries
 from vllm_tracing.report.overview import extent_of, overview_of, seconds_in_a_block
 from vllm_tracing.report.rows import Rows
-from vllm_tracing.report.traffic import Traffic
+from vllm_tracing.report.traffic import PageRows
 from vllm_tracing.schema.slo import Slo
 
 # They share one scope, and the last one starts the page.
@@ -47,7 +47,7 @@ def _data_of(
 ) -> dict[str, Any]:
     """What assets/data.js unpacks. `by_node` has split requests as their halves."""
     periods = bad_periods(traces)
-    traffic = Traffic(traces, by_node, periods.found or [])
+    traffic = PageRows(traces, by_node, periods.found or [])
     rows = Rows(traffic.requests, origin_ns=extent_of(traces)[0] // 10**9 * 10**9)
     requests = []
     for request, row in zip(traffic.requests, traffic.rows_of_requests, strict=True):

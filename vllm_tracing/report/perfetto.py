@@ -13,7 +13,7 @@ from typing import Any
 from vllm_tracing.analysis.crashes import describe
 from vllm_tracing.analysis.diagnosis import diagnose
 from vllm_tracing.analysis.facts import facts_of
-from vllm_tracing.analysis.model import Event, Request, Server, Timeline, Traces
+from vllm_tracing.analysis.model import EngineEvent, Request, Server, Timeline, Traces
 from vllm_tracing.analysis.notes import SIMULATED_NOTE
 from vllm_tracing.analysis.wording import escape, moment
 from vllm_tracing.report.overview import events_of, extent_of
@@ -63,7 +63,9 @@ class _Entries:
         time = max(time_ns - self.origin_ns, 0) // 1000
         return {"ph": kind, "name": name, "pid": _REQUESTS, "ts": time, **more}
 
-    def _slice(self, name: str, span: Spanned | Event, args: dict[str, str], **place: int) -> Entry:
+    def _slice(
+        self, name: str, span: Spanned | EngineEvent, args: dict[str, str], **place: int
+    ) -> Entry:
         args = {key: escape(value) for key, value in args.items()}
         entry = self._at("X", name, span.start_ns, cat="vllm", args=args, **place)
         return entry | {"dur": max(span.end_ns - self.origin_ns, 0) // 1000 - entry["ts"]}

@@ -55,7 +55,7 @@ def _draw(table: Table, periods: Sequence[BadPeriod], most: int) -> Column:
     return counts
 
 
-class Traffic:
+class PageRows:
     """The rows that were drawn or that a trace needs, and then those of `by_node`."""
 
     def __init__(self, traces: Traces, by_node: Traces | None, periods: list[BadPeriod]) -> None:

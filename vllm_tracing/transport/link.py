@@ -23,7 +23,7 @@ _REPAIR_TICKS = 8
 _LONGEST_SILENCE_AT_EXIT = 10.0
 
 
-class Link:
+class Uplink:
     """Used by the sender's thread, but for `signal` and `hang_up`."""
 
     def __init__(

@@ -23,7 +23,7 @@ class _Gone(QueryError):
     """The export process is exiting, or it was killed and left its socket file."""
 
 
-class Server:
+class RunningServer:
     def __init__(self, path: str) -> None:
         self.path = path
         self.name = os.path.basename(path).removesuffix(address.SUFFIX)
@@ -74,17 +74,17 @@ def _line_of(lines: IO[bytes]) -> bytes:
     return line
 
 
-def _sockets() -> Iterator[Server]:
+def _sockets() -> Iterator[RunningServer]:
     for directory in address.candidate_directories():
         try:
             address.check_private(directory)
         except OSError:
             continue
         pattern = os.path.join(glob.escape(directory), "*" + address.SUFFIX)
-        yield from map(Server, sorted(glob.glob(pattern)))
+        yield from map(RunningServer, sorted(glob.glob(pattern)))
 
 
-def _statuses(question: str, timeout: float) -> Iterator[tuple[Server, dict[str, Any]]]:
+def _statuses(question: str, timeout: float) -> Iterator[tuple[RunningServer, dict[str, Any]]]:
     for server in _sockets():
         try:
             yield server, {"server": server.name, **server.ask(question, timeout=timeout)}
@@ -99,7 +99,7 @@ def running_servers(timeout: float = 2.0) -> list[dict[str, Any]]:
     return [status for _, status in _statuses("status", timeout)]
 
 
-def choose_server(wanted: str | None = None) -> Server:
+def choose_server(wanted: str | None = None) -> RunningServer:
     """The only running server, or the one with this name, start of a name, model or process id."""
     servers = list(_statuses("identify", timeout=2.0))
     if not servers:

@@ -22,7 +22,7 @@ from vllm_tracing import guard
 from vllm_tracing.schema import settings
 from vllm_tracing.schema.records import NO_ORIGIN, Flush, Health, LiveSettings, Record, Stopping
 from vllm_tracing.transport import address, checkpoint, commands
-from vllm_tracing.transport.link import TICK, Link
+from vllm_tracing.transport.link import TICK, Uplink
 from vllm_tracing.transport.outbox import Outbox
 from vllm_tracing.transport.trackers import Tracker, snapshot_of
 
@@ -33,7 +33,7 @@ _JUST_PAUSED = 10.0
 _NEAREST_SENDER = settings.INTERNAL_PREFIX + "SENDER"
 
 
-class Sender:
+class RecordSender:
     def __init__(self) -> None:
         self._outbox = Outbox()
         self.note: Callable[[Record], None] = self._outbox.pending.append
@@ -52,7 +52,7 @@ class Sender:
 
     def _reset(self) -> None:
         self._outbox.reset()
-        self._link: Link | None = None
+        self._link: Uplink | None = None
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
         self._flushes: dict[int, queue.SimpleQueue[bool]] = {}  # Where each awaits its answer.
@@ -97,7 +97,7 @@ class Sender:
         inherited = ancestors_server == server and pid != str(os.getpid())
         self._parent_waits_at_exit = self.parent_sends()
         os.environ[_NEAREST_SENDER] = f"{os.getpid()} {server}"
-        self._link = Link(self._outbox, server, self._introductions, inherited)
+        self._link = Uplink(self._outbox, server, self._introductions, inherited)
         self.origin = self._link.origin
         arguments = self._link, self._stop, checkpoint.release_file()
         thread = threading.Thread(
@@ -186,7 +186,7 @@ class Sender:
         finally:
             self._flushes.pop(number, None)
 
-    def _run(self, link: Link, stop: threading.Event, release_file: str | None) -> None:
+    def _run(self, link: Uplink, stop: threading.Event, release_file: str | None) -> None:
         if release_file is not None and not os.path.exists(release_file):
             while not os.path.exists(release_file):
                 if stop.wait(TICK):
@@ -215,7 +215,7 @@ class Sender:
         known = [tracker.introduction for tracker in self._each_tracker()]
         return [self._live, *(record for record in known if record is not None)]
 
-    def _report_health(self, link: Link) -> None:
+    def _report_health(self, link: Uplink) -> None:
         outbox, failures = self._outbox, guard.failures.total() - self._failures_reported
         if outbox.is_full:
             guard.warn(
@@ -250,5 +250,5 @@ class Sender:
         self.note(self._live)
 
 
-sender = Sender()
+sender = RecordSender()
 os.register_at_fork(after_in_child=sender.forget_parent)

@@ -26,7 +26,7 @@ class EndedRequest(Struct, gc=False):
     delayed_others: float
 
 
-class _Snapshot:
+class _RecentRequests:
     """The latest requests at one time. Its figures are worked out only if someone asks."""
 
     def __init__(self, time: int, ended: int, recent: deque[EndedRequest]) -> None:
@@ -61,7 +61,7 @@ class Baseline:
     def __init__(self) -> None:
         self._recent: deque[EndedRequest] = deque(maxlen=_REQUESTS)
         self._ended = 0
-        self._snapshots: list[_Snapshot] = []
+        self._snapshots: list[_RecentRequests] = []
 
     def add(self, now: int, request: EndedRequest) -> None:
         self._recent.append(request)
@@ -72,11 +72,11 @@ class Baseline:
         else:
             is_due = self._ended >= _ENOUGH
         if is_due:
-            snapshots.append(_Snapshot(now, self._ended, self._recent))
+            snapshots.append(_RecentRequests(now, self._ended, self._recent))
             while len(snapshots) > _SNAPSHOTS or self._ended - snapshots[0].ended > _STEADY:
                 del snapshots[0]
 
-    def _before(self, time: int, enough: int) -> _Snapshot | None:
+    def _before(self, time: int, enough: int) -> _RecentRequests | None:
         """If nothing is known from before, as in a large batch, the oldest that is known."""
         index = bisect_right(self._snapshots, time, key=attrgetter("time"))
         found = self._snapshots[max(index - 1, 0)] if index or self._ended > _REQUESTS else None

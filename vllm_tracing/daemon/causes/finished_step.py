@@ -20,7 +20,7 @@ class Prefill(Struct, gc=False):
     recomputes: bool = False
 
 
-class Batch(Struct, gc=False):
+class RankBatch(Struct, gc=False):
     """One rank's part in a step."""
 
     work: Work
@@ -34,7 +34,7 @@ class FinishedStep(Struct, gc=False):
     submitted: int  # When it was planned.
     planned: int  # The same, or the end of the step before if that is later.
     end: int
-    batch: Batch
+    batch: RankBatch
     held: Held
     waiting: float  # Requests in the queue, as a mean over the step's time.
     waiting_for_lora: int
@@ -43,7 +43,7 @@ class FinishedStep(Struct, gc=False):
     hidden_work: str | None
     next_prefill_batch: int  # See `ObservedStep`.
     lanes: int  # With decoders in them. In a pipeline, a decoder is in one step of that many.
-    peers: Sequence[Batch] = ()  # Of the other ranks, in lock step.
+    peers: Sequence[RankBatch] = ()  # Of the other ranks, in lock step.
     rotation: Sequence[Work] = ()  # The decoders of the batches before it in a pipeline.
 
     @property

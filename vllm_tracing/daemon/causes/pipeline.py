@@ -8,7 +8,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from vllm_tracing.daemon.causes.finished_step import Batch, FinishedStep
+from vllm_tracing.daemon.causes.finished_step import FinishedStep, RankBatch
 from vllm_tracing.daemon.causes.step_timing import StepTiming
 
 # A step had queued behind the one before if it ended less than a stage's time after it. As ends are
@@ -28,7 +28,7 @@ class Pipeline:
     def __init__(self, stages: int) -> None:
         self._stages, self._first_stage_free = stages, 0
         self._ends = deque([0] * stages, maxlen=stages)
-        self._batches: deque[Batch] = deque(maxlen=stages - 1)
+        self._batches: deque[RankBatch] = deque(maxlen=stages - 1)
 
     def latency(self, step: FinishedStep) -> int:
         """S x, in nanoseconds. Call it for each step in turn, which also gets its `rotation`."""
@@ -50,7 +50,7 @@ class Pipeline:
         return max(self._stages * in_a_stage, gap)
 
 
-def _size(batch: Batch) -> float:
+def _size(batch: RankBatch) -> float:
     return _EMPTY_STEP + batch.work.tokens + _CONTEXT * batch.work.context
 
 

@@ -36,7 +36,7 @@ class CacheMiss(NamedTuple):
     age: int | None = None  # Nanoseconds since they were last in use.
 
 
-class _Entry(Struct, gc=False):
+class _PrefixEntry(Struct, gc=False):
     serial: int
     uses: tuple[Use, ...]  # The latest on each engine.
 
@@ -45,7 +45,7 @@ class Prefixes:
     def __init__(self, *, by_tenant: bool) -> None:
         """With `by_tenant`, a request learns nothing from other tenants' prompts."""
         self._by_tenant = by_tenant
-        self._entries: OrderedDict[int, _Entry] = OrderedDict()  # The latest used comes last.
+        self._entries: OrderedDict[int, _PrefixEntry] = OrderedDict()  # The latest used comes last.
         self._serials = itertools.count(1)
 
     def admit(
@@ -62,7 +62,7 @@ class Prefixes:
         for entry in known:
             entry.uses = *[past for past in entry.uses if past.engine != use.engine], use
         for key in keys[len(known) :]:
-            entries[key] = _Entry(next(self._serials), only_this)
+            entries[key] = _PrefixEntry(next(self._serials), only_this)
         serials = [entries[key].serial for key in keys]
         # From the end, so that a prompt's tail is forgotten before its head, as in vLLM's cache.
         for key in reversed(keys):

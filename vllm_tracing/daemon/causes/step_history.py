@@ -13,7 +13,7 @@ from msgspec import Struct
 from vllm_tracing.daemon.causes import lock_step
 from vllm_tracing.daemon.causes.attribution import StepSplit, for_room
 from vllm_tracing.daemon.causes.baseline import Baseline
-from vllm_tracing.daemon.causes.finished_step import Batch, FinishedStep, Prefill
+from vllm_tracing.daemon.causes.finished_step import FinishedStep, Prefill, RankBatch
 from vllm_tracing.daemon.causes.holders import Holders
 from vllm_tracing.daemon.causes.pipeline import Pipeline, between_ends
 from vllm_tracing.daemon.causes.series import Peaks, RunningTotals
@@ -47,7 +47,7 @@ _MOST_PENDING = 512
 _SLOW_STEPS_IN_DETAIL, _PAUSES_IN_DETAIL = 8192, 1024
 
 
-class Costs(Struct, gc=False):
+class RequestCosts(Struct, gc=False):
     """Seconds."""
 
     device: float
@@ -167,7 +167,9 @@ class StepHistory:
             submitted=plan.time,
             planned=planned,
             end=end,
-            batch=Batch(work, decoding, prefills, running=(now.running - since.running) / length),
+            batch=RankBatch(
+                work, decoding, prefills, running=(now.running - since.running) / length
+            ),
             held=held,
             waiting=(now.waiting - since.waiting) / length,
             waiting_for_lora=self.waiting_for_lora,
@@ -222,7 +224,9 @@ class StepHistory:
         excess = self._excess
         return Excess(excess.between(start, end)).by_cause() if start < excess.end else {}
 
-    def costs_of(self, usage: RequestUsage, only: Iterable[Allocation] | None = None) -> Costs:
+    def costs_of(
+        self, usage: RequestUsage, only: Iterable[Allocation] | None = None
+    ) -> RequestCosts:
         """So far, if it still runs."""
         device, delay, accrued = usage.device, usage.delayed_others, self.totals.accrued
         for one in usage.allocations if only is None else only:
@@ -230,7 +234,7 @@ class StepHistory:
             delay += accrued(DECODE_DELAY, one) + accrued(ROOM_DELAY, one)
             if one.has_lora:
                 delay += accrued(LORA_DELAY, one)
-        return Costs(device if device > 0 else 0.0, delay if delay > 0 else 0.0)
+        return RequestCosts(device if device > 0 else 0.0, delay if delay > 0 else 0.0)
 
     def _sum_up_old_entries(self, usage: RequestUsage) -> None:
         """A streaming-input session adds entries for as long as it lasts."""

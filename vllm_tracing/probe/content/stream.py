@@ -9,8 +9,8 @@ from vllm_tracing.schema.messages.model import (
     SMALLEST_ITEM,
     TEXT,
     TOOL_CALL,
-    Message,
-    Part,
+    ChatMessage,
+    MessagePart,
     finish_reason,
     get,
     items,
@@ -40,8 +40,8 @@ class StreamReader:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._line: bytearray | None = bytearray()  # None while a line is being skipped.
-        self._choices: dict[int, Message] = {}
-        self._parts: dict[tuple[int, str, int], Part] = {}
+        self._choices: dict[int, ChatMessage] = {}
+        self._parts: dict[tuple[int, str, int], MessagePart] = {}
         self._characters = 0
         self._failed = False
 
@@ -56,13 +56,13 @@ class StreamReader:
             if len(self._line) > MAX_UNFINISHED_LINE:
                 self._line = None
 
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[ChatMessage]:
         self.feed(b"\n")
         choices = [self._choices[index] for index in sorted(self._choices)]
         if self._failed and not any(choice.parts for choice in choices):
             return []
         unfinished = "error" if self._failed else CUT_OFF
-        return [Message(c.role, c.parts, c.finish_reason or unfinished) for c in choices]
+        return [ChatMessage(c.role, c.parts, c.finish_reason or unfinished) for c in choices]
 
     def _read_line(self, line: bytes) -> None:
         event = parse_object(line[5:]) if line.startswith(b"data:") else None
@@ -112,16 +112,16 @@ class StreamReader:
         if message and (reason := get(block, "stop_reason")):
             message.finish_reason = finish_reason(reason)
 
-    def _choice(self, index: int) -> Message | None:
+    def _choice(self, index: int) -> ChatMessage | None:
         if index not in self._choices and len(self._choices) <= self._limit // SMALLEST_ITEM:
-            self._choices[index] = Message("assistant", [])
+            self._choices[index] = ChatMessage("assistant", [])
         return self._choices.get(index)
 
-    def _part(self, index: int, kind: str, slot: int) -> Part | None:
+    def _part(self, index: int, kind: str, slot: int) -> MessagePart | None:
         key = (index, kind, slot)
         if key not in self._parts and len(self._parts) <= self._limit // SMALLEST_ITEM:
             if message := self._choice(index):
-                self._parts[key] = Part(kind)
+                self._parts[key] = MessagePart(kind)
                 message.parts.append(self._parts[key])
         return self._parts.get(key)
 

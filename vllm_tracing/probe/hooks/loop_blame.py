@@ -55,7 +55,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Evidence:
+class _BlockEvidence:
     start: int
     end: int = 0
     seen: int = 0  # The time between start and end in which it was seen.
@@ -134,8 +134,8 @@ def share_out(pieces: Sequence[Piece], samples: Sequence[Sample]) -> Iterator[Pi
 
 def _gather(
     readings: Sequence[Reading], collections: Sequence[tuple[int, int]]
-) -> dict[Any, _Evidence]:
-    evidence: dict[Any, _Evidence] = {}
+) -> dict[Any, _BlockEvidence]:
+    evidence: dict[Any, _BlockEvidence] = {}
     for before, reading in pairwise(readings):
         call, since, cpu = reading.call, before.time, reading.cpu - before.cpu
         elapsed = reading.time - since
@@ -148,7 +148,7 @@ def _gather(
             since = reading.running_since
         if call is None or cpu < (reading.time - since) / 20:
             continue
-        found = evidence.setdefault(call, _Evidence(start=since))
+        found = evidence.setdefault(call, _BlockEvidence(start=since))
         found.end = reading.time
         found.seen += reading.time - since
         found.cpu += cpu

@@ -39,7 +39,7 @@ _SAMPLES_KEPT = 2000 * _MS
 clock_of_thread: Any = getattr(time, "pthread_getcpuclockid", lambda thread: None)
 
 
-class Job(Struct, gc=False):
+class RunningJob(Struct, gc=False):
     """What one of the renderer's threads is running."""
 
     call: Call
@@ -53,7 +53,7 @@ class LoopWatch:
         # These two are in seconds. A task that runs now began after the loop's last progress.
         self.last_progress = 0.0
         self.last_lag = 0.0  # When the timer last fired a whole period late.
-        self.jobs: dict[int, Job] = {}  # By thread.
+        self.jobs: dict[int, RunningJob] = {}  # By thread.
         self._open = self._due = self._last_block_end = self._collecting_since = 0
         self._clock: int | None = None
         self._readings: deque[Reading] = deque(maxlen=1024)  # Since the timer was set.

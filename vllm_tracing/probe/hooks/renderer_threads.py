@@ -9,7 +9,7 @@ import wrapt
 
 from vllm_tracing import guard
 from vllm_tracing.probe.hooks.calls import Call, current_call
-from vllm_tracing.probe.hooks.loop_watch import Job, clock_of_thread, loop_watch
+from vllm_tracing.probe.hooks.loop_watch import RunningJob, clock_of_thread, loop_watch
 from vllm_tracing.probe.hooks.patching import HookedFunction
 from vllm_tracing.schema.records import RendererJob
 from vllm_tracing.transport.sender import sender
@@ -55,7 +55,7 @@ class TimedSubmit:
             # Once a thread is free, the time that it takes to wake is no wait for others.
             if self._last_job_end > submitted:
                 self.note_wait(call, submitted, self._last_job_end)
-            loop_watch.jobs[thread] = Job(call, clock_of_thread(thread), thread_time_ns())
+            loop_watch.jobs[thread] = RunningJob(call, clock_of_thread(thread), thread_time_ns())
         except Exception as error:
             guard.failed("a renderer's job", error)
         try:

@@ -21,7 +21,7 @@ _LONG_GAP = 50_000_000  # Nanoseconds.
 _MARKS_REPORTED = 8
 
 
-class _Worker(Tracker):
+class _WorkerTracker(Tracker):
     """This process's own. It has no introduction in the core's process, where it has no peer."""
 
     open = ()
@@ -35,7 +35,7 @@ class _Worker(Tracker):
         self.introduction = None
 
 
-_worker = _Worker()
+_worker = _WorkerTracker()
 
 
 def starting(wrapper: Any) -> None:

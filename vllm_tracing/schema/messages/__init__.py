@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from vllm_tracing.schema.messages.encoding import encode_input, encode_output
 from vllm_tracing.schema.messages.model import (
-    Message,
+    ChatMessage,
     conversation,
     finish_reason,
     items,
@@ -19,7 +19,7 @@ from vllm_tracing.schema.messages.model import (
 
 def prompt_messages(text: str, limit: int) -> str:
     """A plain prompt, as one user message."""
-    return encode_input([Message("user", text_parts(text))], limit)
+    return encode_input([ChatMessage("user", text_parts(text))], limit)
 
 
 def chat_messages(messages: object, limit: int) -> str:
@@ -31,5 +31,6 @@ def chat_messages(messages: object, limit: int) -> str:
 def output_messages(choices: Iterable[tuple[str, str | None]], limit: int) -> str:
     """One assistant message for each text and finish reason. No reason means it was cut off."""
     return encode_output(
-        [Message("assistant", text_parts(text), finish_reason(why)) for text, why in choices], limit
+        [ChatMessage("assistant", text_parts(text), finish_reason(why)) for text, why in choices],
+        limit,
     )

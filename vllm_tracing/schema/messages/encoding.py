@@ -10,8 +10,8 @@ from vllm_tracing.schema.messages.model import (
     TEXT,
     TOOL_CALL,
     TOOL_RESULT,
-    Message,
-    Part,
+    ChatMessage,
+    MessagePart,
 )
 
 CUT_MARK = "…"
@@ -24,7 +24,7 @@ _STUB_CHARACTERS = 48
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
-def encode_input(messages: list[Message], limit: int, omitted: int = 0) -> str:
+def encode_input(messages: list[ChatMessage], limit: int, omitted: int = 0) -> str:
     """The latest messages get the room first; up to half of it is held back for older ones.
 
     `omitted` counts the messages before these, which were not even read.
@@ -53,7 +53,7 @@ def encode_input(messages: list[Message], limit: int, omitted: int = 0) -> str:
     return _finish(kept[::-1], total)
 
 
-def encode_output(messages: list[Message], limit: int, omitted: int = 0) -> str:
+def encode_output(messages: list[ChatMessage], limit: int, omitted: int = 0) -> str:
     """The choices share the room evenly. `omitted` counts those after these."""
     if not omitted and (whole := _whole(messages, limit)):
         return whole
@@ -66,7 +66,7 @@ def encode_output(messages: list[Message], limit: int, omitted: int = 0) -> str:
     return _finish(_fit(messages[: max(count, 1)], room - 1), total)
 
 
-def _whole(messages: list[Message], limit: int) -> str | None:
+def _whole(messages: list[ChatMessage], limit: int) -> str | None:
     least = sum(SMALLEST_ITEM + sum(len(part.text) for part in m.parts) for m in messages)
     if least > limit:
         return None
@@ -80,7 +80,7 @@ def _finish(kept: list[dict[str, Any]], total: int) -> str:
     return _utf8(kept).decode()
 
 
-def _fit(messages: list[Message], room: int) -> list[dict[str, Any]]:
+def _fit(messages: list[ChatMessage], room: int) -> list[dict[str, Any]]:
     """All the messages, with as many parts and then as much text as `room` takes; or none."""
 
     def shown(characters: int, parts: int) -> list[dict[str, Any]]:
@@ -110,7 +110,7 @@ def _largest(fits: Callable[[int], bool], most: int) -> int:
     return low
 
 
-def _message(message: Message, characters: int, parts: int) -> dict[str, Any]:
+def _message(message: ChatMessage, characters: int, parts: int) -> dict[str, Any]:
     shown: dict[str, Any] = {
         "role": message.role,
         "parts": [_part(part, characters) for part in message.parts[:parts]],
@@ -120,7 +120,7 @@ def _message(message: Message, characters: int, parts: int) -> dict[str, Any]:
     return shown
 
 
-def _part(part: Part, characters: int) -> dict[str, Any]:
+def _part(part: MessagePart, characters: int) -> dict[str, Any]:
     cut = part.cut or len(part.text) > characters
     text = part.text[:characters] + CUT_MARK if cut else part.text
     shown: dict[str, Any] = {"type": part.kind}

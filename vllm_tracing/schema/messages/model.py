@@ -44,7 +44,7 @@ _MEDIA = {
 
 
 @dataclass(slots=True)
-class Part:
+class MessagePart:
     """`text` is the content, a call's arguments or a tool's result. Media has none."""
 
     kind: str
@@ -55,13 +55,13 @@ class Part:
 
 
 @dataclass(slots=True)
-class Message:
+class ChatMessage:
     role: str
-    parts: list[Part]
+    parts: list[MessagePart]
     finish_reason: str = ""
 
 
-Reader = Callable[[Any, int], Message | None]
+Reader = Callable[[Any, int], ChatMessage | None]
 
 
 def get(source: object, *names: str) -> Any:
@@ -87,16 +87,16 @@ def finish_reason(value: object) -> str:
     return _FINISH_REASONS.get(reason, reason) or CUT_OFF
 
 
-def text_parts(text: object, kind: str = TEXT) -> list[Part]:
-    return [Part(kind, text)] if isinstance(text, str) and text else []
+def text_parts(text: object, kind: str = TEXT) -> list[MessagePart]:
+    return [MessagePart(kind, text)] if isinstance(text, str) and text else []
 
 
-def conversation(entries: Sequence[Any], limit: int, read: Reader) -> tuple[list[Message], int]:
+def conversation(entries: Sequence[Any], limit: int, read: Reader) -> tuple[list[ChatMessage], int]:
     """The latest messages, and how many entries before them could not have fitted.
 
     An entry that is a list is one conversation of a batch.
     """
-    found: list[Message] = []
+    found: list[ChatMessage] = []
     room = limit
     for position in reversed(range(len(entries))):
         inner = items(entries[position]) or (entries[position],)
@@ -115,43 +115,43 @@ def first_items(value: object, limit: int) -> Sequence[Any]:
     return items(value)[: limit // SMALLEST_ITEM + 1]
 
 
-def message(source: object, limit: int) -> Message | None:
+def message(source: object, limit: int) -> ChatMessage | None:
     """A chat or Anthropic message, or an item of the Responses API."""
     role = label(get(source, "role"), 32)
     if not role:
         return _responses_item(source, limit)
     content = get(source, "content")
     if role in ("tool", "function"):
-        return Message(role, _tool_result(get(source, "tool_call_id"), content, limit))
+        return ChatMessage(role, _tool_result(get(source, "tool_call_id"), content, limit))
     parts = text_parts(get(source, "reasoning", "reasoning_content"), REASONING)
     parts += content_parts(content, limit)
     parts += text_parts(get(source, "refusal"))
     parts += [tool_call(call, limit) for call in first_items(get(source, "tool_calls"), limit)]
     if legacy_call := get(source, "function_call"):
         parts.append(tool_call(legacy_call, limit))
-    return Message(role, parts)
+    return ChatMessage(role, parts)
 
 
-def _responses_item(item: object, limit: int) -> Message | None:
+def _responses_item(item: object, limit: int) -> ChatMessage | None:
     kind = label(get(item, "type"))
     if kind == "reasoning":
         blocks = first_items(get(item, "content") or get(item, "summary"), limit)
         parts = [part for block in blocks for part in text_parts(get(block, "text"), REASONING)]
-        return Message("assistant", parts)
+        return ChatMessage("assistant", parts)
     if kind.endswith("_call_output"):
-        return Message("tool", _tool_result(get(item, "call_id"), get(item, "output"), limit))
+        return ChatMessage("tool", _tool_result(get(item, "call_id"), get(item, "output"), limit))
     if kind.endswith("_call"):
-        return Message("assistant", [tool_call(item, limit)])
+        return ChatMessage("assistant", [tool_call(item, limit)])
     return None
 
 
-def tool_call(call: object, limit: int) -> Part:
+def tool_call(call: object, limit: int) -> MessagePart:
     function = get(call, "function", "custom") or call
     arguments = get(function, "arguments", "input")
     if not isinstance(arguments, str):
         arguments = _as_json(arguments, limit)
     name = label(get(function, "name")) or label(get(call, "type"))
-    return Part(TOOL_CALL, arguments, label(get(call, "call_id", "id")), name)
+    return MessagePart(TOOL_CALL, arguments, label(get(call, "call_id", "id")), name)
 
 
 def _as_json(value: object, limit: int) -> str:
@@ -172,18 +172,18 @@ def _type_name(value: object) -> str:
     return f"<{type(value).__name__}>"
 
 
-def _tool_result(call_id: object, content: object, limit: int) -> list[Part]:
+def _tool_result(call_id: object, content: object, limit: int) -> list[MessagePart]:
     if isinstance(content, Mapping) and _media_kind(content) is None:
-        return [Part(TOOL_RESULT, _as_json(content, limit), label(call_id))]
+        return [MessagePart(TOOL_RESULT, _as_json(content, limit), label(call_id))]
     parts = [part for block in _blocks(content, limit) for part in _plain_parts(block)]
     text = "\n".join(part.text[: limit + 1] for part in parts if part.kind == TEXT)
     cut = len(items(content)) > len(first_items(content, limit))
-    result = Part(TOOL_RESULT, text, label(call_id), cut=cut)
+    result = MessagePart(TOOL_RESULT, text, label(call_id), cut=cut)
     return [result, *(part for part in parts if part.kind != TEXT)]
 
 
-def content_parts(content: object, limit: int) -> list[Part]:
-    parts: list[Part] = []
+def content_parts(content: object, limit: int) -> list[MessagePart]:
+    parts: list[MessagePart] = []
     room = limit
     for block in _blocks(content, limit):
         kind = label(get(block, "type"))
@@ -205,15 +205,15 @@ def _blocks(content: object, limit: int) -> Sequence[Any]:
     return () if content is None else (content,)
 
 
-def _plain_parts(block: object) -> list[Part]:
+def _plain_parts(block: object) -> list[MessagePart]:
     """Only fields known to hold text are read, so that new kinds of media cannot leak."""
     if isinstance(block, str):
         return text_parts(block)
     if media := _media_kind(block):
-        return [Part(media)]
+        return [MessagePart(media)]
     text = get(block, "text", "thinking", "refusal")
     if not isinstance(text, str):
-        return [Part("other")]
+        return [MessagePart("other")]
     thought = label(get(block, "type")) in ("thinking", "reasoning_text")
     return text_parts(text, REASONING if thought else TEXT)
 

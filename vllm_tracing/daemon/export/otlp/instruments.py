@@ -91,7 +91,7 @@ class Instruments:
         return tables
 
 
-class Totals:
+class MetricTotals:
     """What the next export is to hold: all since the start, or for deltas since the last one."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from vllm_tracing.daemon.export.otlp import otel_settings as otel
 from vllm_tracing.daemon.export.otlp.clients import Console, SendFailure, backoff
 from vllm_tracing.daemon.export.otlp.destinations import Destination, resolve
 from vllm_tracing.daemon.export.otlp.encode_json import key_values
-from vllm_tracing.daemon.export.otlp.instruments import OVERFLOW, Instruments, Series, Totals
+from vllm_tracing.daemon.export.otlp.instruments import OVERFLOW, Instruments, MetricTotals, Series
 from vllm_tracing.daemon.export.otlp.model import SCOPE_NAME, Attributes
 from vllm_tracing.schema.names import Metric
 
@@ -44,7 +44,7 @@ class MetricReporter:
         self._client = to if isinstance(to, Destination) and not to.problem else None
         self._console = "console" in otel.METRICS_EXPORTER.get()
         self.instruments = Instruments(enabled=enabled and bool(self._client or self._console))
-        self._resource, self._totals = resource, Totals()
+        self._resource, self._totals = resource, MetricTotals()
         self._interval = otel.METRIC_INTERVAL.get() / 1000
         self._paused_until = 0.0
         self._printing = threading.Thread()
@@ -110,7 +110,7 @@ class MetricReporter:
             guard.warn(f"{target} metrics", message, every=_RARELY)
 
 
-def _request(resource: Attributes, totals: Totals) -> bytes:
+def _request(resource: Attributes, totals: MetricTotals) -> bytes:
     """An `ExportMetricsServiceRequest`, as a line of OTLP JSON."""
     metrics = []
     for metric in totals.tables:
@@ -130,7 +130,7 @@ def _request(resource: Attributes, totals: Totals) -> bytes:
     return msgspec.json.encode({"resourceMetrics": [group]}) + b"\n"
 
 
-def _points(metric: Metric, totals: Totals) -> Iterator[dict[str, Any]]:
+def _points(metric: Metric, totals: MetricTotals) -> Iterator[dict[str, Any]]:
     for labels, series in totals.tables[metric].items():
         named: Attributes = dict(zip(metric.labels, labels, strict=False))
         pairs = key_values({"otel.metric.overflow": True} if labels == OVERFLOW else named)

@@ -21,30 +21,30 @@ KIND_SERVER = 2
 RANDOM_FLAG = 0x02
 
 
-class _Value(Struct, frozen=True, array_like=True, gc=False):
+class _Frozen(Struct, frozen=True, array_like=True, gc=False):
     """Copy one with `msgspec.structs.replace`."""
 
 
-class Event(_Value, frozen=True):
+class Event(_Frozen, frozen=True):
     name: str
     time_ns: int
     attributes: Attributes
     dropped_attributes: int = 0
 
 
-class Link(_Value, frozen=True):
+class Link(_Frozen, frozen=True):
     trace_id: str
     span_id: str
 
 
-class Withheld(_Value, frozen=True):
+class Withheld(_Frozen, frozen=True):
     """What only trace files and dumps get of a span."""
 
     attributes: Attributes  # What any other destination gets in their place.
     links: Sequence[Link] = ()
 
 
-class Dropped(_Value, frozen=True):
+class Dropped(_Frozen, frozen=True):
     """How many of a span's parts went over the limits."""
 
     attributes: int = 0
@@ -52,7 +52,7 @@ class Dropped(_Value, frozen=True):
     links: int = 0
 
 
-class Span(_Value, frozen=True):
+class Span(_Frozen, frozen=True):
     """Ids are lower-case hex, times are Unix nanoseconds, and a root's `parent_id` is ''."""
 
     trace_id: str
