@@ -14,7 +14,8 @@ from vllm_tracing.daemon import cpu_watch
 from vllm_tracing.daemon.causes.least_squares import fit_non_negative
 from vllm_tracing.daemon.causes.series import RunningTotals
 from vllm_tracing.daemon.causes.slow_steps import Evidence
-from vllm_tracing.daemon.causes.step_curve import StepCurve, Work, attention_of
+from vllm_tracing.daemon.causes.step_curve import Fit, Observation, StepCurve, Work, attention_of
+from vllm_tracing.daemon.causes.step_model import StepModel
 from vllm_tracing.daemon.causes.step_timing import ObservedStep, StepTimer
 
 SECOND = 10**9
@@ -251,3 +252,12 @@ def test_least_squares_finds_the_minimum_from_any_start(seed):
         found = fit_non_negative(terms, targets, start=start)
         slopes = (targets - terms @ found) @ terms
         assert found.min() >= 0 and slopes.max() < 1e-6 and abs(slopes @ found) < 1e-6
+
+
+def test_a_step_that_the_curve_gives_no_time_is_not_slow():
+    model, nothing = StepModel(), Work(0, 0, 0.0, 0.0, False)
+    for seconds in (0.01, 0.01, 0.01, 0.01, 0.5):
+        model.fit = Fit(StepCurve(per_token=0.001))
+        expectation = model.expect(nothing, seconds)
+        assert not expectation.is_slow
+        assert model.learn(Observation(nothing, seconds), expectation) is None

@@ -21,7 +21,7 @@ def _servers_note(traces: Traces) -> str | None:
     kinds = {(server.host, server.resource.get("service.name")) for server in servers}
     what = "runs of a server" if in_turn and len(kinds) == 1 else "servers"
     names = listed(sorted(server.name for server in servers))
-    return f"These are {len(servers):,} {what} ({names}), read as one. --by server compares them."
+    return f"These are {len(servers):,} {what} ({names}), read as one."
 
 
 def coverage_note(traces: Traces) -> str | None:
@@ -73,7 +73,7 @@ def notes_on(traces: Traces) -> list[str]:
     if wholes := np.count_nonzero(table["prefill_server"]):
         notes.append(
             f"{wholes:,} of these ran on a prefill node and a decode node, and count once. "
-            "--by server shows each node's half."
+            "A server's own figures are of its half."
         )
     if halves := np.count_nonzero(table["split_role"]):
         notes.append(f"{halves:,} of these are one half of a request that was split between nodes.")

@@ -98,13 +98,7 @@ def _timeline(timeline: Timeline, length: int, rows: Rows) -> dict[str, Any]:
 
 
 def _notes(traces: Traces, traffic: PageRows) -> list[str]:
-    notes = [
-        note.replace("--by server compares them", "The table of servers compares them").replace(
-            "--by server shows each node's half", "A server's own figures are of its half"
-        )
-        for note in notes_on(traces)
-        if note != SIMULATED_NOTE
-    ]
+    notes = [note for note in notes_on(traces) if note != SIMULATED_NOTE]
     thinned = []
     if len(traffic.requests) < traces.traced:
         thinned.append(

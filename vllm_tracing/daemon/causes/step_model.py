@@ -115,7 +115,7 @@ class StepModel:
         """What a step with this work should take, and whether `seconds` is well above that."""
         expected = self.curve.seconds(work)
         is_above = expected > 0 and self._is_well_above(seconds, expected)
-        if not is_above and seconds < _LAUNCH_JUMP:
+        if not expected or (not is_above and seconds < _LAUNCH_JUMP):
             return Expectation(expected, is_slow=False)
         samples = self._kinds.get(self._kind_of(work))
         if samples is None or len(samples.recent) < _ENOUGH_OF_A_KIND:
