@@ -49,6 +49,9 @@ def run_batch(llm, name, kind, count):
     prompts = [{"prompt_token_ids": [100 + n % 1000, 101, 102]} for n in range(count)]
     choices = [SamplingParams(max_tokens=n + 1, detokenize=False) for n in range(MOST_TOKENS)]
     sampling = [choices[n % MOST_TOKENS] for n in range(count)]
+    if kind == "ctrl_c":  # However late the interrupt comes, these are still there.
+        long = SamplingParams(max_tokens=1000, ignore_eos=True, detokenize=False)
+        sampling[count // 2 :] = [long] * (count - count // 2)
     facts, cpu, began = {"count": count}, cpu_seconds(core.pid), time.monotonic()
     if kind == "plain":
         outputs = llm.generate(prompts, sampling, use_tqdm=False)
