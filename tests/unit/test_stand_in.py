@@ -41,8 +41,9 @@ def test_an_abort_after_a_token_may_have_been_a_stop_string(tokens, outcome):
     span = world.one("llm_request")
     assert span.attributes.get("vllm.outcome") == outcome
     # The response may count fewer than the engine generated.
-    assert span.attributes["gen_ai.usage.output_tokens"] == tokens
-    assert span.for_back_ends().attributes["gen_ai.usage.output_tokens"] == (outcome and tokens)
+    for name in ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"):
+        assert span.attributes[name] == tokens
+        assert span.for_back_ends().attributes[name] == (outcome and tokens)
 
 
 def test_the_death_of_the_core_fails_its_requests():

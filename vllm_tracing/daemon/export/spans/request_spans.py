@@ -24,6 +24,8 @@ from vllm_tracing.schema.records import TRACE_ID
 from vllm_tracing.schema.request import Request
 
 _WAIT_REASON, _BLOCKED_ROUTE = name_of(Phase, "wait_reason"), name_of(Request, "blocked_route")
+_OUTPUT = name_of(Request, "output_tokens")
+_OUTPUT_COUNTS = _OUTPUT, *(alias for alias, name in Request.aliases.items() if name == _OUTPUT)
 _PHASE_SPANS = {name: f"vllm.{name}" for name in names.CORE_PHASES}
 _EVENTS = {name.removeprefix("journey."): name for name in names.CORE_EVENTS}
 # Only a replay needs these.
@@ -63,7 +65,7 @@ def _withheld(summary: Summary, request: Request, is_usage_unknown: bool) -> Wit
     """What its caller may not learn of other tenants, and what its response may contradict."""
     instead: dict[str, Any] = {_BLOCKED_ROUTE: None} if summary.hides_route else {}
     if is_usage_unknown:
-        instead[name_of(Request, "output_tokens")] = None
+        instead |= dict.fromkeys(_OUTPUT_COUNTS)
     if summary.for_caller is None or request.verdict is None:
         return Withheld(instead)
     verdict, allowed = summary.for_caller
