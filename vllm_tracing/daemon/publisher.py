@@ -51,7 +51,10 @@ class Publisher(Part):
         self._events = 0  # A measure of the batch's traces.
         # They are queued with no wait for room, so they must fit half of a queue.
         is_tight = otel.MAX_QUEUE_SPANS.get() or otel.QUEUE_SIZE.get() < otel.QUEUE_SIZE.default
-        self._most_events = 1 if is_tight or settings.content_limit() else _MOST_EVENTS
+        # A plug-in may take seconds over each trace, and no heartbeat is sent during a batch.
+        may_be_slow = self.exporter.sampler or settings.SPAN_PROCESSOR.get()
+        goes_singly = is_tight or may_be_slow or settings.content_limit()
+        self._most_events = 1 if goes_singly else _MOST_EVENTS
 
     def add(self, journey: Journey) -> None:
         self.batch.append(journey)
