@@ -125,6 +125,20 @@ def test_another_tool_and_we_each_see_a_call_once(rig, kind, through_the_class, 
     assert sorted(rig.seen) == [("ours", target, 2), ("theirs", target, 1, 2)]
 
 
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_function_that_another_tool_has_wrapped_is_still_no_method(rig, by_name):
+    def theirs(wrapped, instance, args, kwargs):
+        rig.seen.append(("theirs", instance))
+        return wrapped(*args, **kwargs)
+
+    hook = rig.hook("function")._replace(owner="")
+    module = importlib.import_module(hook.module)
+    wrapt.wrap_function_wrapper(module, "function", theirs)
+    rig.patcher.install([hook])
+    assert (module.function(first=1, second=2) if by_name else module.function(1, 2)) == (1, 2)
+    assert rig.seen == [2, ("theirs", None)]
+
+
 def test_a_wrapper_is_wrapts_and_is_pickled_by_name_as_ray_needs(rig):
     function = rig.hook("function")._replace(owner="")
     rig.patcher.install([rig.hook(), rig.hook("later"), function])

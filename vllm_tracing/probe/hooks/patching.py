@@ -121,7 +121,8 @@ class HookedFunction(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
     def __init__(self, method: Any, wrapper: Wrapper, enabled: Any, owner: type) -> None:
         # Fetched as from its class, another tool's wrapper takes the instance as an argument too.
-        function = method.__get__(None, owner)
+        # A module's function must not be fetched so, or that wrapper would take it for a method.
+        function = method.__get__(None, owner) if isinstance(owner, type) else method
         # Given no instance of its own, wrapt would look for one in each call, and catch the error.
         base: Any = super(wrapt.FunctionWrapper, self)
         base.__init__(function, owner, wrapper, enabled, "function")
