@@ -70,6 +70,15 @@ def test_keep_alives_end_no_gap(monkeypatch):
     assert times.gap_end - times.gap_start == 5e9
 
 
+def test_keep_alives_hide_no_gap_after_a_long_one_that_had_none(monkeypatch):
+    """vLLM sends none while its loop is blocked, or while the client does not read."""
+    stream = Stream(monkeypatch)
+    stream.send(token(), token(), after=2)
+    stream.send(*[KEEP_ALIVE] * 9, token(), after=1)
+    times, _ = stream.finish()
+    assert times.gap_end - times.gap_start == 10e9
+
+
 @pytest.mark.parametrize("at_once", [2, 1, 0], ids=["together", "one is late", "none is seen"])
 def test_a_choice_that_ends_long_before_another_keeps_its_reason(monkeypatch, at_once):
     stream = Stream(monkeypatch, engine_requests=at_once)

@@ -21,6 +21,7 @@ _RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start")
 _COMMENT = ord(":")  # It begins a keep-alive, which shows the client nothing.
 _RECENTLY = 0.3
 _EVERY_CHUNK = -1.0
+_LONGEST_ORDINARY_GAP = 0.5  # vLLM sends a keep-alive after a silence of a second or more.
 # After its finish reason or its error, a stream has only its usage and a few closing events.
 _LAST_CHUNKS = 8
 _SITE = "an HTTP response"
@@ -113,7 +114,7 @@ class Wire:
             if not (chunk := message.get("body")) or type(chunk) is not bytes:
                 return
             if chunk[0] == _COMMENT:
-                # The first comes after the longest silence so far. Later ones need not.
+                # The first comes after a silence that is not ordinary. Later ones need not.
                 self.read_every_chunk()
             elif last := self._last:
                 if now - last > self._gap:
@@ -122,7 +123,7 @@ class Wire:
                     self._lagged_in_gap = loop_watch.last_lag > last
                 self._last, self._recent_wait = now, 0.0
                 if not self._reads_all:
-                    self._ordinary_gap = self._gap
+                    self._ordinary_gap = min(self._gap, _LONGEST_ORDINARY_GAP)
             elif dialect.content.search(chunk, chunk.find(dialect.before_content), responses.HEAD):
                 self._last = self._first_content = self._gap_end = now
                 self._wait_before_content, self._recent_wait = self._wait, 0.0
