@@ -54,3 +54,24 @@ def test_a_watch_needs_nothing_set_from_outside_to_name_the_call_of_a_heavy_outp
     for thread in threads:
         thread.join(10)
     assert threads and not any(thread.is_alive() for thread in threads)
+
+
+def test_a_call_left_open_on_a_closed_loop_does_not_make_the_next_loop_look_blocked(
+    notes, monkeypatch
+):
+    watch, now = module.LoopWatch(), time.monotonic_ns()
+    monkeypatch.setattr(module, "monotonic_ns", lambda: now)
+
+    async def begin():
+        watch.call_began(now)
+        return watch.loop is asyncio.get_running_loop()
+
+    try:
+        assert asyncio.run(begin())
+        now += 10**9
+        assert asyncio.run(begin())
+        now += 10**9
+        watch.call_ending()  # As when the garbage collector closes an abandoned call.
+    finally:
+        watch.stop()
+    assert notes == []

@@ -71,7 +71,8 @@ class LoopWatch:
     def call_began(self, now: int) -> bool:
         """Returns whether a block has just ended, which may have kept this call unread."""
         self._open += 1
-        if self._open == 1 or self.loop is None:
+        # A loop that was stopped may have left calls open for good.
+        if self._open == 1 or self.loop is None or not self.loop.is_running():
             self._start()
         elif now - self._due >= SHORTEST_BLOCK:
             self._report(now)
@@ -81,7 +82,8 @@ class LoopWatch:
     def call_ending(self) -> None:
         """Reports a block that is under way, so that its record precedes the call's end."""
         self._open -= 1
-        if (now := monotonic_ns()) - self._due >= SHORTEST_BLOCK and self.loop is not None:
+        now = monotonic_ns()
+        if now - self._due >= SHORTEST_BLOCK and self.loop is not None and self.loop.is_running():
             self._report(now)
         self.last_progress = monotonic()
 
