@@ -170,6 +170,15 @@ def test_a_cut_off_last_line_is_one_warning(read, incidents, kept):
     assert warning.endswith("the last line (8) is cut off and was skipped.")
 
 
+@pytest.mark.parametrize("end", ["", "\n", "\r\n"])
+def test_an_indented_document_cut_between_its_lines_is_called_cut_off(read, end):
+    rows = FORMS["indented"](text_of([journey("whole"), journey("late", 1)])).splitlines()[:-40]
+    traces = read("\n".join(rows) + end)
+    assert ids(traces) == ["whole"]
+    [warning] = traces.warnings
+    assert warning.endswith(f"the last line ({len(rows):,}) is cut off and was skipped.")
+
+
 def test_a_batch_written_after_a_torn_one_is_read(read):
     torn = line(journey("torn").spans)[:500]
     traces = read(torn + text_of([journey("next", 1)]) + "oops\n" + text_of([journey("last", 2)]))
@@ -243,6 +252,7 @@ BUILT_IN = tracefile.span("llm_request", "a" * 32, None, 0, 1, {"gen_ai.latency.
     ("content", "message"),
     [
         ("", "holds no spans"),
+        (codecs.BOM_UTF8 + b"\r\n", "holds no spans"),
         ("INFO 12-25 Starting vLLM\n" * 2000, "is not a trace file"),
         ("[1, 2]\n", "is not a trace file"),
         ("[" * 200_000, "is not a trace file"),

@@ -64,6 +64,11 @@ def _parse(piece: bytearray, is_snake_case: bool) -> tuple[Json, int]:
     raise _TooLarge
 
 
+def _ran_out_of_text(problem: Exception) -> bool:
+    """As in an indented document that was cut between two of its lines."""
+    return isinstance(problem, json.JSONDecodeError) and problem.pos >= len(problem.doc.rstrip())
+
+
 class Scanner:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn, self.began_a_document = warn, False
@@ -111,15 +116,17 @@ class Scanner:
             except _TooLarge:
                 self._warn(f"line {self._line:,} {TOO_LARGE}")
                 self._last_damaged, end = self._line, len(piece)
-            except (ValueError, RecursionError):
-                is_cut_off, end = bool(stump), len(piece) if stump else 1
+            except (ValueError, RecursionError) as problem:
+                is_cut_off = bool(stump) or (is_last and _ran_out_of_text(problem))
+                end = len(piece) if is_cut_off else 1
                 if not is_cut_off:
                     self._note_damage(self._line)
             self._failures = 0 if parsed else self._failures + 1
             self.began_a_document |= not parsed or not _LISTS_OF_SPANS.isdisjoint(parsed)
         if is_cut_off:
             self.began_a_document = True
-            self._warn(f"the last line ({last_line:,}) is cut off and was skipped.")
+            cut_line = self._line + piece.rstrip().count(b"\n")
+            self._warn(f"the last line ({cut_line:,}) is cut off and was skipped.")
         elif stump:
             piece += b"\n"
         if end < len(piece):
@@ -128,7 +135,7 @@ class Scanner:
 
     def _pass_over(self, text: str, begin: int) -> None:
         """Text before a document on its line is a prefix, and no stray line."""
-        self.head = self.head or text.lstrip(" \t\r\n")[:4096]
+        self.head = self.head or text.lstrip("\ufeff \t\r\n")[:4096]
         strays = _STRAY_LINE.finditer(text, begin, 0 if text.isspace() else text.rfind("\n") + 1)
         if first := next(strays, None):
             line = self._line + text.count("\n", 0, first.start())
