@@ -58,6 +58,14 @@ def test_culprits_rank_by_what_their_victims_lost(explain):
     ]
 
 
+def test_a_culprits_cause_is_the_one_that_cost_most(explain):
+    culprit, waited = journey("culprit"), {"vllm.culprit.cause": "queue_running_step"}
+    first = journey("first", 0, culprit=culprit, stall=0.1, values=waited)
+    later = journey("later", 1, culprit=culprit, stall=0.3)
+    (found,) = explain([culprit, first, later], "--json").json["worst_culprits"]
+    assert (found["cause"], found["victims"]) == ("others_prefill", 2)
+
+
 def test_simulation_and_biased_sampling_are_disclosed(explain):
     kept = [journey("slow", values={"vllm.kept_for": "slow"})]
     simulated = {"vllm.device.simulated": "true"}

@@ -19,7 +19,7 @@ class Offender(Struct):
 
     id: str | None
     tenant: str | None
-    cause: str | None
+    cause: str | None  # The one under which it cost them most.
     victims: int
     seconds: float  # Its own share of what those victims lost.
     beyond_routine: float
@@ -72,8 +72,10 @@ def culprits_of(traces: Traces, top: int) -> list[Offender]:
 
 
 def _offender(victims: Table, own: Table) -> Offender:
-    span_id, tenant, cause = (victims[f"culprit_{n}"][0] for n in ("span_id", "tenant", "cause"))
-    owed = float(np.nansum(victims["culprit_time"])), float(beyond_routine(victims).sum())
+    span_id, tenant = victims["culprit_span_id"][0], victims["culprit_tenant"][0]
+    seconds, causes = np.nan_to_num(victims["culprit_time"]), victims["culprit_cause"]
+    cause = max(dict.fromkeys(causes), key=lambda each: seconds[causes == each].sum())
+    owed = float(seconds.sum()), float(beyond_routine(victims).sum())
     found = Offender(culprit_ids(victims).get(span_id), tenant, cause, victims.size, *owed)
     if own.size:
         found.trace_id, found.span_id = own["trace_id"][0], span_id

@@ -56,12 +56,19 @@ function figuresOf(list, rate) {
   };
 }
 
+function costliestCause(victims) {
+  const times = [...groupBy(victims, ({ blame }) => blame.cause)]
+    .map(([cause, own]) => [cause, total(own, ({ blame }) => blame.time)]);
+  return times.sort((a, b) => b[1] - a[1])[0][0];
+}
+
 // By each one's own share of what these requests lost.
 function culpritsOf(list) {
   const groups = groupBy(list.filter((entry) => entry.blame), ({ blame }) => blame.span || ` ${blame.tenant}`);
   return [...groups.values()]
     .map((victims) => ({
       ...victims[0].blame,
+      cause: costliestCause(victims),
       victims: sizeOf(victims),
       time: total(victims, ({ blame }) => blame.time),
       beyondRoutine: total(victims, ({ blame }) => blame.beyondRoutine),
