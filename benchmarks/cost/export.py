@@ -94,7 +94,7 @@ def _run(rate: int, seconds: int) -> None:
         os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = sink.otlp
         os.environ[settings.SERVER_ID] = os.urandom(6).hex()
         # Small, so that a few seconds of overload reach the point at which traces are shed.
-        os.environ[settings.SPOOL_SIZE.variable] = "64MB" if rate > 1000 else ""
+        os.environ[settings.SPOOL_SIZE.variable] = "32MB" if rate > 1000 else ""
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, cores[-1:])  # The export process and its threads inherit it.
         sender.start()
@@ -132,13 +132,13 @@ def _run(rate: int, seconds: int) -> None:
         share = cpu * rate / 1e6
         common.target("at most 35% of a core", f"{share:.0%}", share <= 0.35)
     else:
-        kept = counts["our failures"] == traffic.failed
+        kept = shed > 0 and counts["our failures"] == traffic.failed
         common.target("overload sheds whole traces, failed ones last", facts, whole and kept)
 
 
 def main() -> None:
     common.heading("The export process on one core")
-    _run(1000, common.rounds(120))
+    _run(1000, common.rounds(140))
     _run(6000, common.rounds(10))
 
 
