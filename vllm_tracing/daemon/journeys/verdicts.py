@@ -10,7 +10,7 @@ from vllm_tracing.daemon.causes.verdict import Finding, decide
 from vllm_tracing.daemon.causes.wording import Details
 from vllm_tracing.daemon.journeys.core import CoreRequest
 from vllm_tracing.daemon.journeys.progress import TimedPhase
-from vllm_tracing.daemon.journeys.summary import CoreSummary, Summary, time_within
+from vllm_tracing.daemon.journeys.summary import CoreSummary, Stage, Summary, time_within
 from vllm_tracing.schema.causes import TOKENIZER, threshold
 from vllm_tracing.schema.records import BY_UNKNOWN, FOR_MEDIA, LOAD_FAILED, Blocker
 from vllm_tracing.schema.request import Request
@@ -18,6 +18,8 @@ from vllm_tracing.schema.verdict import Verdict
 
 _LIMITS = (*FOR_TOKENS, *FOR_ROOM)
 _BEHIND_A_STEP = {"running_step": 1}
+# Nanoseconds. With async scheduling, any request ends a little way into the next step.
+_UNFINISHED = 250_000_000
 # Parameters that add work to a step which its tokens do not show, by the fields of `Request`.
 _KINDS = {
     "logprobs": "logprobs",
@@ -77,7 +79,10 @@ def _ledger_of(summary: Summary, request: Request) -> Ledger:
         elif (ran := stage.core.child.core) is None or ran.partial or phase.merged > 1:
             _without_steps(ledger, phase, stage.start, stage.end)
         else:
-            _with_steps(ledger, ran, phase, stage.start, stage.end)
+            until = _end_of_known_steps(ran, stage)
+            _with_steps(ledger, ran, phase, stage.start, until)
+            if until < stage.end:
+                ledger.spent("unknown", until, stage.end)
     if summary.thread_waits and (source := summary.journey.source):
         ledger.move(request.preprocess["wait"], ["preprocess"], TOKENIZER)
         ledger.shares[TOKENIZER] = [
@@ -88,6 +93,12 @@ def _ledger_of(summary: Summary, request: Request) -> Ledger:
     if summary.blocks:
         _take_out_blocked_loop(ledger, summary)
     return ledger
+
+
+def _end_of_known_steps(ran: CoreRequest, stage: Stage) -> int:
+    """If the engine froze or died in a step, nothing shows what that step's time went to."""
+    since = ran.engine.in_step_since
+    return max(since, stage.start) if since and stage.end > since + _UNFINISHED else stage.end
 
 
 def _without_steps(ledger: Ledger, phase: TimedPhase, start: int, end: int) -> None:

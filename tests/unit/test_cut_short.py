@@ -1,0 +1,35 @@
+"""The ledgers of requests that ended while their engine stood still."""
+
+import pytest
+
+from tests.unit.busy import Busy, Verdict
+from tests.unit.scenario import MS
+from vllm_tracing.schema import records as r
+
+
+def one_runs_and_one_waits():
+    busy = Busy(slots=1)
+    requests = busy.arrive(20, 500), busy.arrive(20, 500)
+    for _ in range(30):
+        busy.step()
+    return busy.script, requests
+
+
+def verdicts_of(script, requests):
+    world = script.world().wait(10**6)
+    return [Verdict(world.request_of(request).attributes) for request in requests]
+
+
+@pytest.mark.parametrize("ending", ["client_disconnect", "engine_error"])
+def test_a_step_that_never_ended_is_neither_own_work_nor_a_lack_of_slots(ending):
+    script, requests = one_runs_and_one_waits()
+    script.core(r.Plan(1, script.steps + 1, script.now, 1, 1, 1, 1, 0.5, "max_num_seqs"))
+    script.now += 30_000 * MS
+    for request in requests:
+        if ending == "engine_error":
+            script.core_ends(request, "error")
+        script.api_ends(request, ending)
+    for verdict in verdicts_of(script, requests):
+        assert verdict["vllm.cause.name"] == "unknown"
+        assert verdict.time("unknown") == pytest.approx(30)
+        assert not verdict.get("vllm.slowdown") and not verdict.get("vllm.cause.advice")
