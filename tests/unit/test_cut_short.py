@@ -33,3 +33,14 @@ def test_a_step_that_never_ended_is_neither_own_work_nor_a_lack_of_slots(ending)
         assert verdict["vllm.cause.name"] == "unknown"
         assert verdict.time("unknown") == pytest.approx(30)
         assert not verdict.get("vllm.slowdown") and not verdict.get("vllm.cause.advice")
+
+
+def test_a_request_given_up_during_a_pause_lost_that_time_to_the_pause():
+    script, requests = one_runs_and_one_waits()
+    script.core(r.Plan(1, script.steps, script.now, 0, 0, 1, 1, None, "paused"))
+    for request in requests:
+        script.now += 10_000 * MS
+        script.core_ends(request, "core_abort")
+        script.api_ends(request, "client_disconnect")
+    paused = [verdict.time("queue_paused") for verdict in verdicts_of(script, requests)]
+    assert paused == pytest.approx([10, 20])

@@ -184,9 +184,6 @@ class StepHistory:
         if len(self._pending) % _MOST_PENDING == 0:
             self.flush(end - lock_step.UNKNOWN_YET)
 
-    def paused(self, start: int, end: int) -> None:
-        self.pauses.add(start, end, [(end - start) / 1e9])
-
     def waited_without_steps(self, start: int, end: int, reason: str) -> None:
         """Requests that do not run held the room that the queue needed."""
         self.flush()

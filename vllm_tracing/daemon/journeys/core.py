@@ -272,6 +272,7 @@ class CoreRequest(Struct, eq=False):
         if end.first_token and end.first_token[0] >= step:
             self.got_first_token(end.first_token, end.output_tokens, goes_on=False)
         self.phases.record_wait(now)
+        self.engine.count_pause(now)
         self._leave_the_engine(now)
         self.unpark(now)
         if self.kept_tokens:

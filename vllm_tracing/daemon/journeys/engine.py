@@ -145,7 +145,8 @@ class EngineLog:
         if plan.kv_usage is not None:
             self.kv_usage = plan.kv_usage
         self._follow_room(plan)
-        self._follow_pause(plan)
+        self.count_pause(plan.time)
+        self._paused_since = plan.time if plan.wait_reason == "paused" and not plan.batch else None
         if not plan.batch or plan.step in self.pending_steps:
             if not self.pending_steps:
                 self._last_occupancy = None
@@ -176,14 +177,13 @@ class EngineLog:
             self._full.add(self._full_since, plan.time, [(plan.time - self._full_since) / 1e9])
             self._full_since = None
 
-    def _follow_pause(self, plan: Plan) -> None:
+    def count_pause(self, now: int) -> None:
+        """Adds a pause that is under way to the history, as far as it has come."""
         if self._paused_since is not None and not self.pending_steps:
-            start = max(self._paused_since, self._last_end)
-            if plan.time > start:
-                self.history.paused(start, plan.time)
+            pauses = self.history.pauses
+            if now > (start := max(self._paused_since, self._last_end, pauses.end)):
+                pauses.add(start, now, [(now - start) / 1e9])
             self._last_occupancy = None
-        is_paused = plan.wait_reason == "paused" and not plan.batch
-        self._paused_since = plan.time if is_paused else None
 
     def take_step(self, step: int, now: int) -> PendingStep | None:
         """The step that is done. Earlier ones whose end record was lost are dropped."""
