@@ -49,8 +49,8 @@ class Stage(World):
         self.parts, recorder = Parts(), Recorder(0)
         traces = EngineTraces(exporter, recorder)
         hub = Hub(self.intake, self.table, exporter, recorder, traces, self.parts)
-        self.crashes = Crashes(hub, self.dumps)
-        self.parts += [Startups(hub), self.crashes, Freezes(hub, self.dumps)]
+        self.crashes, self.watch = Crashes(hub, self.dumps), Freezes(hub, self.dumps)
+        self.parts += [Startups(hub), self.crashes, self.watch]
 
     def on_step(self, engine, step):
         self.parts.tell(Part.on_step, engine, step)
@@ -173,6 +173,31 @@ def test_a_stuck_event_loop_is_a_freeze(stage):
     stage.pass_time(1)
     assert stage.freezes == [("ongoing", 10), ("recovered", 20)]
     assert len(named(stage.exported, names.FREEZE_SPAN, freeze_of="event_loop")) == 2
+
+
+def test_a_stuck_event_loop_has_its_real_length_while_the_join_is_behind(stage):
+    stage.script.api(r.ApiInfo("model", False))
+    stage.pass_time(2)
+    stage.pass_time(1, loop_stuck_since=(since := stage.script.now))
+    for seconds in range(2, 21):
+        stage.parts.tick(since + seconds * SECOND)
+    (text,) = stage.watch.status()["freezes"]
+    assert "has stood still for 20.0 s" in text
+
+
+def test_a_frozen_step_does_not_grow_by_how_far_the_join_is_behind(stage):
+    stage.begin_step([stage.script.streaming()])
+    stage.pass_time(12)
+    late = stage.script.now + 200 * SECOND
+    with mock.patch.object(stage.watch.metrics, "set") as gauge:
+        stage.parts.tick(late)
+    assert max(call.args[2] for call in gauge.call_args_list) == 12
+    # The join comes to a pause, which ends the freeze with no step.
+    stage.script.core(r.Plan(1, 99, stage.script.now, 0, 0, 1, 0, None, "paused"))
+    stage.script.core(r.Pulse(late, False, None, None))
+    stage.send()
+    stage.parts.tick(late + SECOND)
+    assert stage.freezes == [("ongoing", 10), ("recovered", 12)]
 
 
 def test_a_blocked_loop_is_seen_from_another_thread_with_its_stack():

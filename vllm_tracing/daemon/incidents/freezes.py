@@ -40,6 +40,7 @@ class _Suspect(NamedTuple):
 class _Suspicion(Struct):
     since: int
     asked_at: int
+    seen_at: int  # When it was last seen to stand still.
     pulses: dict[Sender, Pulse] = {}  # With stacks: of the process and its workers.
     freeze: FreezeReport | None = None
 
@@ -85,13 +86,12 @@ class Freezes(Part):
             # One standstill can be dated in two ways, by a record and by a silence.
             is_over = (since := watched.get(suspect)) is None or since > suspicion.asked_at
             if is_over and suspect.sender.peer in self.intake.senders:
-                self._moved_on(suspect, now, is_watching=is_watching)
+                self._moved_on(suspect, self._clock_of(suspect, now), is_watching=is_watching)
         for suspect, since in watched.items():
-            # Steps are known only as far as the join has come. Answers to probes are current.
-            clock = self.intake.clock if suspect.engine else now
+            clock = self._clock_of(suspect, now)
             if since is not None and clock - since >= _FROZEN_AFTER - _TIME_TO_ANSWER:
                 self._examine(suspect, since, clock)
-        if self._measure(now) and now >= self._metrics_due:
+        if self._measure() and now >= self._metrics_due:
             self._deliver(now)
 
     def finish(self) -> None:
@@ -99,8 +99,12 @@ class Freezes(Part):
             self._end(suspect, report.UNKNOWN, self.intake.clock)
 
     def status(self) -> dict[str, Any]:
-        freezes = (each.freeze for each in self._suspicions.values() if each.freeze)
-        return {"freezes": [freeze.text(report.ONGOING, self.intake.clock) for freeze in freezes]}
+        held = self._suspicions.values()
+        return {"freezes": [s.freeze.text(report.ONGOING, s.seen_at) for s in held if s.freeze]}
+
+    def _clock_of(self, suspect: _Suspect, now: int) -> int:
+        """Steps are known only as far as the join has come. Answers to probes are current."""
+        return self.intake.clock if suspect.engine else now
 
     def _probe(self, now: int) -> None:
         every = _PROBE_EVERY if self.table.open or self._suspicions else _PROBE_EVERY_WHEN_IDLE
@@ -133,10 +137,12 @@ class Freezes(Part):
         suspicion = self._suspicions.get(suspect)
         if suspicion is None:
             if engine is None or not unfinished.is_expected(engine, (clock - since) / SECOND):
-                self._suspicions[suspect] = _Suspicion(since, asked_at=clock)
+                self._suspicions[suspect] = _Suspicion(since, asked_at=clock, seen_at=clock)
                 for process in (sender, *self.intake.workers_of(sender)):
                     process.peer.send(Probe(stacks=True))
-        elif suspicion.freeze is None and clock - suspicion.asked_at >= _TIME_TO_ANSWER:
+            return
+        suspicion.seen_at = clock
+        if suspicion.freeze is None and clock - suspicion.asked_at >= _TIME_TO_ANSWER:
             # A core in the caller's own process moves only when the caller steps it.
             pulse = suspicion.pulses.get(sender) if engine and sender.source.frontend else None
             if pulse is None or any(_ENGINE_LOOP in stack for stack in pulse.stacks):
@@ -170,22 +176,23 @@ class Freezes(Part):
         else:
             pulse, asked_at = sender.latest(Pulse), self._suspicions[suspect].asked_at
             times = (pulse.loop_ran_at, pulse.time) if pulse else ()
-            end = next((time for time in times if time and time > asked_at), now)
+            # A pulse from long after where the join is says nothing of when this ended.
+            end = next((time for time in times if time and asked_at < time < now + SECOND), now)
             self._end(suspect, report.RECOVERED, end)
 
     def _end(self, suspect: _Suspect, state: str, end: int) -> None:
         if (freeze := self._suspicions.pop(suspect).freeze) is not None:
             guard.log.warning(freeze.text(state, end))
             self.traces.publish([freeze.span(state, end)])
-            self._measure(end)
+            self._measure()
             self._deliver(end)
 
-    def _measure(self, now: int) -> bool:
+    def _measure(self) -> bool:
         """Returns whether anything is frozen."""
-        frozen = [(who.labels, each.since) for who, each in self._suspicions.items() if each.freeze]
+        frozen = [(who.labels, each) for who, each in self._suspicions.items() if each.freeze]
         for labels in self._labels:
-            since = min((since for whose, since in frozen if whose == labels), default=now)
-            self.metrics.set(names.FROZEN, labels, max(now - since, 0) / SECOND)
+            lengths = [each.seen_at - each.since for whose, each in frozen if whose == labels]
+            self.metrics.set(names.FROZEN, labels, max(lengths, default=0) / SECOND)
             # An alert on a counter's increase needs it to have been 0.
             self.metrics.add(names.FREEZES, labels, 0)
         return bool(frozen)
