@@ -83,10 +83,14 @@ class Stage(World):
         self.script.now = start
         return rest
 
-    def lose_core(self):
+    def lose_core(self, *, behind=0):
+        """The join comes to its end-of-file `behind` seconds after that has arrived."""
         self.send()
         core = self.processes["core"]
         del self.intake.senders[core.peer]
+        self.parts.tell(Part.on_arrival, core, None)
+        for seconds in range(behind):
+            self.parts.tick(self.script.now + seconds * SECOND)
         for part in self.parts:
             part.on_sender_gone(core)
         self.table.source_gone(core.source, self.script.now)
@@ -273,6 +277,18 @@ def test_a_killed_core_is_described_as_it_last_reported(stage):
         waiting.name: ("waiting", None),
         unreported.name: ("unknown", None),
     }
+
+
+@pytest.mark.parametrize("behind", [0, 60])
+@pytest.mark.parametrize("kills", [3, 4])
+def test_a_kill_for_lack_of_memory_is_judged_when_it_happens(monkeypatch, behind, kills):
+    monkeypatch.setattr(kernel, "out_of_memory_kills", lambda: 3)
+    stage = Stage()
+    stage.pass_time(20)
+    monkeypatch.setattr(kernel, "out_of_memory_kills", lambda: kills)
+    stage.lose_core(behind=behind)
+    (crash,) = named(stage.exported, names.CRASH_SPAN)
+    assert ("lack of memory" in crash.attributes["vllm.crash.text"]) == (kills == 4)
 
 
 def test_a_core_killed_while_it_loads_is_one_failed_start(stage):

@@ -1,5 +1,6 @@
 """Reports an engine that died, and marks each request that it ended with its part in that."""
 
+import weakref
 from collections import deque
 
 from vllm_tracing import guard
@@ -36,9 +37,14 @@ class Crashes(Part):
         self._exits: deque[tuple[int, int]] = deque(maxlen=1024)
         # Two readings, as the newer may already count the kill.
         self._memory_kills = deque([kernel.out_of_memory_kills()], maxlen=2)
+        self._out_of_memory = weakref.WeakSet[Sender]()
 
     def on_arrival(self, sender: Sender, record: Record | None) -> None:
-        if isinstance(record, CoresEnding):
+        if record is None:  # Judged now, as the join may come to it minutes later.
+            before, after = self._memory_kills[0], kernel.out_of_memory_kills()
+            if before is not None and (after or 0) > before:
+                self._out_of_memory.add(sender)
+        elif isinstance(record, CoresEnding):
             self._dismissed += record.alive
             self._exits += record.exits
         elif isinstance(record, Stopping):
@@ -81,9 +87,7 @@ class Crashes(Part):
             return
         engine.has_crashed = True
         crash = CrashReport(engine, sender.pid or 0, failure, self.intake.clock)
-        if failure is None:
-            before, after = self._memory_kills[0], kernel.out_of_memory_kills()
-            crash.facts.out_of_memory = before is not None and (after or 0) > before
+        crash.facts.out_of_memory = failure is None and sender in self._out_of_memory
         self.metrics.add(names.CRASHES, (engine.about.model if engine.about else None,), 1)
         self._recent.append(crash)
         self.parts.tasks.append(self._report(crash))
