@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import subprocess
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -22,6 +23,7 @@ from vllm_tracing.daemon.recorder import Recorder
 from vllm_tracing.probe.hooks import liveness
 from vllm_tracing.schema import names, settings
 from vllm_tracing.schema import records as r
+from vllm_tracing.transport import procfs
 from vllm_tracing.transport.commands import Probe
 
 SECOND = 1000 * MS
@@ -337,3 +339,17 @@ def test_the_kernels_count_of_kills_is_found_in_both_kinds_of_control_group(tmp_
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert kernel.out_of_memory_kills(tmp_path) == 3
+
+
+def test_only_a_child_with_vllms_title_is_a_worker():
+    titles = ["VLLM::Worker_TP0", "python torch/_inductor/compile_worker", "python worker.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    children = [subprocess.Popen([title], executable="cat", **pipes) for title in titles]
+    try:
+        for child in children:  # Its command line is there once it runs.
+            os.write(child.stdin.fileno(), b".")
+            child.stdout.read(1)
+        assert procfs.workers_of(os.getpid()) == [children[0].pid]
+    finally:
+        for child in children:
+            child.communicate()

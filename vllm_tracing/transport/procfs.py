@@ -45,6 +45,6 @@ def workers_of(pid: int) -> list[int]:
     """Its children that vLLM has named as workers."""
     try:
         children = map(int, read(pid, f"task/{pid}/children").split())
-        return [child for child in children if b"worker" in read(child, "cmdline").lower()]
+        return [child for child in children if b"::Worker" in read(child, "cmdline")]
     except OSError:
         return []
