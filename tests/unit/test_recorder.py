@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import random
 import stat
 import time
 import tracemalloc
@@ -41,6 +42,19 @@ def test_it_keeps_the_newest_within_its_size():
     assert held == list(range(6000 - len(held), 6000)) and 1000 < len(held) < 6000
     assert limit / 2 < used < limit * 1.25
     assert not recorder.can_export("0") and recorder.can_export(str(held[0]))
+
+
+def test_spans_as_large_as_the_request_logs_stay_within_its_size():
+    recorder, rng, held = Recorder(limit := 4 << 20), random.Random(0), []
+    tracemalloc.start()
+    try:
+        for number in range(330):
+            recorder.add(trace(number, column=rng.randbytes(50_000).hex())[:1])
+            held.append(recorder.status()["traces"])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * limit and min(held[50:]) > 30
 
 
 @pytest.mark.parametrize("later", [0, 200], ids=["in the open block", "in a sealed block"])

@@ -14,8 +14,8 @@ from vllm_tracing.daemon.export.otlp.model import Span
 from vllm_tracing.schema.attributes import name_of
 from vllm_tracing.schema.request import Request
 
-# Traces are compressed together, as they have much in common.
-_SPANS_IN_A_BLOCK = 320
+# Traces are compressed together, as they have much in common. This holds some 60 of them.
+_BLOCK_SIZE = 256 << 10
 # A small table stays in the CPU's caches, and finds nearly as much.
 _COMPRESSION = zstandard.ZstdCompressionParameters.from_level(1, hash_log=12)
 _BYTES_FOR_EACH_INDEXED = 200
@@ -34,7 +34,7 @@ class _TraceBlock:
     def __init__(self) -> None:
         self.contents: list[Raw] | bytes = []
         self.span_ids: list[str] = []
-        self.count = self.spans = self.size = 0
+        self.count = self.size = 0
         self.first_end = self.last_end = 0  # Unix nanoseconds.
 
     def packed(self) -> list[Raw]:
@@ -63,15 +63,15 @@ class Recorder:
             attributes = {k: v for k, v in root.attributes.items() if k not in _CONTENT}
             spans = [replace(root, attributes=attributes), *spans[1:]]
         assert isinstance(block.contents, list)
-        block.contents.append(_pack(spans))
+        block.contents.append(packed := _pack(spans))
         if span_id is not None:
             self._index[span_id] = None if exported else (block, block.count)
             block.span_ids.append(span_id)
         block.count += 1
-        block.spans += len(spans)
+        block.size += len(packed)
         block.first_end = block.first_end or root.end_ns
         block.last_end = max(block.last_end, root.end_ns)
-        if block.spans >= _SPANS_IN_A_BLOCK:
+        if block.size >= _BLOCK_SIZE:
             self._seal(block)
 
     def pin(self, name: str, spans: list[Span]) -> None:
