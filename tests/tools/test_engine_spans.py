@@ -55,6 +55,13 @@ def test_slow_steps_are_the_cause_of_the_queue_behind_them(explain):
     assert state["slow_step_share"] == pytest.approx(0.6)
 
 
+def test_a_second_in_parts_keeps_one_holder_with_its_own_share_and_wait():
+    whole = EngineSecond()
+    whole.add(EngineSecond(wait_reason="kv_cache", holder="batch", holder_share=0.9))
+    whole.add(EngineSecond(wait_reason="max_num_seqs", holder="chat", holder_share=0.4))
+    assert whole == EngineSecond(wait_reason="kv_cache", holder="batch", holder_share=0.9)
+
+
 def test_the_timeline_finds_a_period_that_sampling_left_few_requests_of(explain):
     seconds = [second(0.09 if 200 <= at < 230 else 0.02) for at in range(300)]
     [period] = explain([*traffic()[::100], timeline_of(seconds)], "--json").json["bad_periods"]

@@ -17,7 +17,8 @@ from vllm_tracing.schema.attributes import (
 )
 from vllm_tracing.schema.engine import EngineSpan
 
-_NOT_SUMS = ("kv_usage", "speed_change", "clock_steps", "wait_reason", "holder", "holder_share")
+_NOT_SUMS = ("kv_usage", "speed_change", "clock_steps")
+_OF_ONE_WAIT = ("wait_reason", "holder", "holder_share")
 _MOST_BUSY = 1.1  # Seconds in the parts of one second, with room for a drifting clock.
 
 
@@ -85,10 +86,13 @@ class EngineSecond(Attributed):
             return
         # Format 2 does not count the clock's steps, but a second that is too full shows one.
         came_again = other.clock_steps > self.clock_steps or self.busy + other.busy > _MOST_BUSY
+        has_wait = bool(self.wait_reason)
         for name in self.__struct_fields__:
             mine, theirs = getattr(self, name), getattr(other, name)
             if came_again:
                 setattr(self, name, theirs)
+            elif name in _OF_ONE_WAIT:
+                setattr(self, name, mine if has_wait else theirs)
             elif isinstance(mine, dict):
                 mine.update({key: mine.get(key, 0) + amount for key, amount in theirs.items()})
             else:
