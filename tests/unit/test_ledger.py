@@ -1,6 +1,7 @@
 """Verdicts on busy traffic, against the prices of the steps that made it."""
 
 import pytest
+from msgspec.structs import replace
 
 from tests.unit.busy import Busy
 from tests.unit.scenario import MS, Script
@@ -312,3 +313,36 @@ def test_device_time_leaves_out_the_hosts_delays_even_while_the_fit_is_poor():
     verdict = busy.verdicts()[requests[0].name]
     assert verdict["vllm.cause.unpriced"] == "poor_fit"
     assert verdict["vllm.device.time"] < 1.5 * (busy.device_time - before) / 2
+
+
+def arrive_during_a_step(busy, count):
+    """The core reads its input only when the step is over."""
+    script, first = busy.script, len(busy.script.notes)
+    began = script.now
+    busy.step()
+    late = [busy.arrive(20, 4) for _ in range(count)]
+    for request in late:
+        request.call = replace(request.call, time=began)
+        request.handoff = replace(request.handoff, time=began)
+    for index, (side, record) in enumerate(script.notes[first:], first):
+        if isinstance(record, r.CallStart | r.Handoff):
+            script.notes[index] = side, replace(record, time=began)
+    return late
+
+
+def test_a_wait_for_a_running_step_is_owed_by_those_in_it_and_by_no_later_request():
+    busy = Busy(CPU)
+    runner = busy.arrive(40, 60)
+    for _ in range(30):
+        busy.step()
+    late = arrive_during_a_step(busy, count=1)
+    busy.drain()
+    busy.arrive(40, 1)
+    arrive_during_a_step(busy, count=1)
+    busy.drain()
+    busy.script.now += 3600_000 * MS
+    alone = busy.arrive(40, 16)
+    verdicts = busy.verdicts()
+    assert verdicts[alone.name].owes == pytest.approx(0, abs=1e-6)
+    lost = sum(verdicts[late[0].name].time(cause) for cause in OWED)
+    assert verdicts[runner.name].owes == pytest.approx(lost, rel=0.02)

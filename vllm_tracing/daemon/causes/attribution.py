@@ -104,7 +104,7 @@ class StepSplit:
         return Totals(self._added, self._decoders_added, unpriced, unsplit, *deferred)
 
     def rates(self, late_delay: float) -> Rates:
-        """`late_delay` is what the running requests cost some that the scheduler saw only later."""
+        """`late_delay` is what its decoders had cost some that the scheduler saw only later."""
         step, held, seconds = self._step, self._step.held, self._seconds
         each, per_token = room = for_room(step.wait_reason, seconds, held)
         for_all = seconds - self._waited_for_prefills if step.wait_reason in FOR_STEPS else 0.0
@@ -114,14 +114,13 @@ class StepSplit:
             if prefill.recomputes and self._added:
                 recomputing += seconds - cost.prefill_loss - cost.decode_loss
         room_delay = (
-            each * step.waiting + (for_all * step.waiting + late_delay) / (held.holders or 1),
+            (each + for_all / (held.holders or 1)) * step.waiting,
             per_token * step.waiting + recomputing / (held.tokens or 1),
         )
         lora = seconds / held.lora_holders if step.waiting_for_lora and held.lora_holders else 0.0
         lora_rates = (lora, 0.0), (lora * step.waiting_for_lora, 0.0)
-        return Rates(
-            self._device, self._decode, self._decode_delay(), room, room_delay, *lora_rates
-        )
+        decode_delay = self._decode_delay(late_delay)
+        return Rates(self._device, self._decode, decode_delay, room, room_delay, *lora_rates)
 
     def _turn(self, decoding: Work) -> float | None:
         """In a pipeline: the time between two ends, if no batch held a prefill."""
@@ -155,7 +154,7 @@ class StepSplit:
                 self._decode = lost / held.decoders, 0.0
         self._decoders_added = lost
 
-    def _decode_delay(self) -> Rate:
+    def _decode_delay(self, late_delay: float) -> Rate:
         """Each decoder's share, for every other decoding request, and what the prefills lost."""
         held, (each, per_token) = self._step.held, self._decode
         victims, lost = sum([batch.running for batch in self._batches]) - 1, 0.0
@@ -164,8 +163,8 @@ class StepSplit:
                 victims, lost = victims - 1, lost + cost.decode_loss
         if whole := each * held.decoders + per_token * held.decoder_tokens:
             victims = max(victims, 0) + lost / whole
-            return each * victims, per_token * victims
-        return lost / held.decoders if held.decoders else 0.0, 0.0
+            return each * victims + late_delay / held.decoders, per_token * victims
+        return (lost + late_delay) / held.decoders if held.decoders else 0.0, 0.0
 
     def _split_device_time(self, curve: StepCurve) -> None:
         """To each request its own attention and context, and the rest by tokens."""

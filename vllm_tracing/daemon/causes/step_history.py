@@ -6,6 +6,7 @@ passed, so that the model has seen what came after them too.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from heapq import heappop, heappush
 from typing import Any
 
 from msgspec import Struct
@@ -82,7 +83,7 @@ class StepHistory:
         self._on_timed = on_timed
         self._pipeline: Pipeline | None = None
         self._pending: list[FinishedStep] = []
-        self._late_arrivals: list[tuple[int, int, bool]] = []
+        self._late_arrivals: list[tuple[int, int, bool]] = []  # A heap, by their ends.
         self._late_delay = 0.0
         self._occupancy = Occupancy(0, 0, 0)
 
@@ -195,12 +196,12 @@ class StepHistory:
     def arrived_during_steps(self, start: int, end: int) -> None:
         """A request waited this long before the scheduler took it in, which those steps caused."""
         if len(self._late_arrivals) < REMEMBERED:
-            self._late_arrivals.append((start, end, False))
+            heappush(self._late_arrivals, (end, start, False))
 
     def planned_ahead(self, start: int, end: int, usage: RequestUsage) -> None:
         """It counted as running from `start` on, and its first step began only at `end`."""
         if end > start and usage.members == 1 and len(self._late_arrivals) < REMEMBERED:
-            self._late_arrivals.append((start, end, True))
+            heappush(self._late_arrivals, (end, start, True))
 
     def flush_if_due(self, now: int) -> None:
         if self._pending and now - self._pending[0].end > self.timer.patience:
@@ -246,9 +247,10 @@ class StepHistory:
         steps, self._pending = self._pending[:count], self._pending[count:]
         timings = self.timer.judge([self._observed(step) for step in steps])
         for step, timing in zip(steps, timings, strict=True):
+            if self._late_arrivals:
+                self._attribute_late_arrivals(step.planned)
             self._attribute(step, between_ends(timing, step) if self._pipeline else timing)
-        if self._late_arrivals:
-            self._attribute_late_arrivals()
+        self._attribute_late_arrivals(steps[-1].end)
 
     def _observed(self, step: FinishedStep) -> ObservedStep:
         work = lock_step.shared_work(step, self.model.curve) if step.peers else step.batch.work
@@ -294,16 +296,15 @@ class StepHistory:
         if len(self.prefill_costs) > REMEMBERED:
             del self.prefill_costs[: len(self.prefill_costs) - REMEMBERED * 15 // 16]
 
-    def _attribute_late_arrivals(self) -> None:
-        arrivals, self._late_arrivals = self._late_arrivals, []
-        for start, end, was_counted in arrivals:
-            if self._pending and end > self._pending[0].start:
-                self._late_arrivals.append((start, end, was_counted))
-                continue
+    def _attribute_late_arrivals(self, until: int) -> None:
+        """What the prefills did not cause is left to the decoders of the next step."""
+        while self._late_arrivals and self._late_arrivals[0][0] <= until:
+            end, start, was_counted = heappop(self._late_arrivals)
             totals, slow = self.totals.between(start, end), self.excess_between(start, end)
             # While it counted as running, the prefills and the decoders were blamed already.
             blamed = totals.prefill + was_counted * totals.decode
-            self._late_delay += max((end - start) / 1e9 - sum(slow.values()) - blamed, 0)
+            no_ones = sum(slow.values()) + totals.unpriced
+            self._late_delay += max((end - start) / 1e9 - no_ones - blamed, 0)
             if totals.prefill and not was_counted:
                 # In a step with very many prefills, each has next to no share.
                 for cost in prefills_within(self.prefill_costs, start, end)[:16]:
