@@ -143,7 +143,7 @@ class CoreRequest(Struct, eq=False):
 
     def prefix_known(self, prefix: r.Prefix, views: Sequence[Prefixes]) -> None:
         """The first view is the operator's, and the last a caller's."""
-        use = self._use = self._use or Use(id(self.engine), self.engine.cache_resets)
+        use = self._use = self._use or Use(self.engine.identity, self.engine.cache_resets)
         found = [view.admit(use, prefix.fingerprints, self.queued.tenant) for view in views]
         if self.scheduled:  # It ends, and these cover its answer too.
             use.is_computed, use.length = True, self.prefill_total or 0

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 from msgspec import Struct, field
@@ -19,6 +20,7 @@ _MAX_PENDING_STEPS = 64
 _STEPS_BEFORE_A_CRASH = 16
 # Steps closer than this count as one busy period.
 _BRIEF_GAP = 50_000_000
+_IDENTITIES = count()
 
 
 class StepSummary(Struct, gc=False):
@@ -62,6 +64,7 @@ class PendingStep(Struct):
 
 class EngineLog:
     def __init__(self, core_requests: dict[int, Any], evidence: Evidence) -> None:
+        self.identity = next(_IDENTITIES)  # For what outlives it, as `id` may come again.
         self.core_requests = core_requests  # Its process's open requests, by serial.
         self.about: EngineInfo | None = None
         self.introduced_at, self.has_crashed = 0, False
