@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from tests.unit.busy import Busy
 from tests.unit.scenario import MS, Script
+from vllm_tracing.daemon.causes.ledger import Ledger
 from vllm_tracing.schema import records as r
 from vllm_tracing.simulator.curves import Curve
 
@@ -346,3 +347,16 @@ def test_a_wait_for_a_running_step_is_owed_by_those_in_it_and_by_no_later_reques
     assert verdicts[alone.name].owes == pytest.approx(0, abs=1e-6)
     lost = sum(verdicts[late[0].name].time(cause) for cause in OWED)
     assert verdicts[runner.name].owes == pytest.approx(lost, rel=0.02)
+
+
+@pytest.mark.parametrize(("blocked_at", "before_first_token"), [(0, 0.4), (2000, 0.0)])
+def test_a_loss_between_a_calls_turns_leaves_the_first_tokens_ledger_alone(
+    blocked_at, before_first_token
+):
+    ledger = Ledger(0, 3000 * MS, 1500 * MS)
+    for second, cause in enumerate(["preprocess", "own_decode", "preprocess"]):
+        ledger.spent(cause, second * 1000 * MS, (second + 1) * 1000 * MS)
+    assert ledger.move(0.4, ["preprocess"], "api_blocked", blocked_at * MS) == pytest.approx(0.4)
+    assert ledger.times == pytest.approx({"preprocess": 1.6, "own_decode": 1, "api_blocked": 0.4})
+    assert ledger.until_first_token.get("api_blocked", 0) == pytest.approx(before_first_token)
+    assert sum(ledger.until_first_token.values()) == pytest.approx(1.5)

@@ -37,7 +37,8 @@ class Ledger:
         self.shares: dict[str, list[Share]] = {}
         self.slow_while_waiting = self.unpriced = self.unsplit = 0.0  # For those two, see `Totals`.
         self.held_by_itself = 0.0  # What its own engine requests held while it waited.
-        self._first_token = first_token or FOREVER  # While it is still to come.
+        self._first_token_at = first_token or FOREVER
+        self._first_token = self._first_token_at  # While it is still to come.
 
     def spent(self, cause: str, start: int, end: int) -> None:
         """Time in which no steps need to be looked up."""
@@ -68,19 +69,25 @@ class Ledger:
         slow = min(self.slow_while_waiting / (self.total(WAITS) or 1.0), 1.0)
         return self.total(causes) - slow * self.total(WAITS.intersection(causes))
 
-    def move(self, seconds: float, sources: Sequence[str], target: str) -> float:
-        """Takes from each source in proportion, as far as they have it. Returns what moved."""
-        available = self.total(sources)
-        if seconds <= _ROUNDING or not available:
+    def move(
+        self, seconds: float, sources: Sequence[str], target: str, when: int | None = None
+    ) -> float:
+        """Takes from each source in proportion, as far as they have it. Returns what moved.
+
+        With `when`, only from the time on that side of the first token.
+        """
+        if seconds <= _ROUNDING:
+            return 0.0
+        early = {cause: self.until_first_token.get(cause, 0.0) for cause in sources}
+        late = {cause: self.times.get(cause, 0.0) - early[cause] for cause in sources}
+        if when is not None and self.until_first_token:
+            early, late = (early, {}) if when < self._first_token_at else ({}, late)
+        if not (available := sum(early.values()) + sum(late.values())):
             return 0.0
         part = min(seconds / available, 1.0)
-        for times in (self.times, self.until_first_token):
-            if moved := part * total_of(times, sources):
-                for cause in times.keys() & sources:
-                    times[cause] *= 1 - part
-                    if part == 1:
-                        del times[cause]
-                times[target] = times.get(target, 0.0) + moved
+        _shift(self.until_first_token, early, part, target)
+        _shift(self.times, early, part, target)
+        _shift(self.times, late, part, target)
         return available * part
 
     def _add(self, cause: str, seconds: float) -> None:
@@ -138,11 +145,11 @@ class Ledger:
             # Waiting behind its own other prompts and choices is its own work.
             prefills = prefills_within(usage.prefill_costs, wait.start, wait.end)
             filled = sum([share.seconds for share in shares_of_prefills(prefills, wait)])
-            self.move(filled, QUEUE_FOR_STEPS, "own_prefill")
+            self.move(filled, QUEUE_FOR_STEPS, "own_prefill", wait.start)
             held = sum([share.seconds for share in shares_of_room(usage.allocations, wait)])
             decodes = any(own.decodes_from is not None for own in usage.allocations)
             own_work = "own_decode" if decodes else "own_prefill"
-            self.held_by_itself += self.move(held, QUEUE_FOR_ROOM, own_work)
+            self.held_by_itself += self.move(held, QUEUE_FOR_ROOM, own_work, wait.start)
 
     def _take_out_slow_steps(self, wait: Window) -> None:
         """A wait for a limit keeps its reason. One for the running step is that step's doing."""
@@ -150,14 +157,22 @@ class Ledger:
         slow = sum(history.excess_between(start, wait.end).values())
         if slow and seen > start:
             for cause, seconds in history.excess_between(start, seen).items():
-                slow -= self.move(seconds, ["queue_running_step", "queue_unknown"], cause)
+                slow -= self.move(seconds, ["queue_running_step", "queue_unknown"], cause, start)
         elif wait.unseen_until - start > _LONG_HANDOVER:
             # An idle core takes in no request while it serves a call, such as an adapter's load.
             stalls = history.timer.evidence.within(start, seen)
             for cause, seconds in by_cause(stalls, (wait.end - start) / 1e9).items():
-                self.move(seconds, ["queue_unknown"], cause)
+                self.move(seconds, ["queue_unknown"], cause, start)
         self.slow_while_waiting += max(slow, 0.0)
 
 
 def total_of(times: Mapping[str, float], causes: Iterable[str]) -> float:
     return sum(map(times.get, causes, repeat(0.0)))
+
+
+def _shift(times: dict[str, float], amounts: Mapping[str, float], part: float, target: str) -> None:
+    for cause, seconds in amounts.items():
+        if seconds > 0:
+            times[target] = times.get(target, 0.0) + seconds * part
+            if (left := times.pop(cause, 0.0) - seconds * part) > _ROUNDING / 1000:
+                times[cause] = left

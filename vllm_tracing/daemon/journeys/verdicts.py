@@ -31,7 +31,7 @@ _KINDS = {
 
 
 def find_causes(summary: Summary, request: Request) -> Finding:
-    ledger, verdict = _ledger_of(summary, request), Verdict()
+    ledger, verdict = _ledger_of(summary), Verdict()
     delay = -ledger.held_by_itself
     # Records that were lost may have held some of its steps.
     for engine, usage in () if request.partial else summary.journey.usages:
@@ -67,7 +67,7 @@ def details_of(summary: Summary) -> Details:
     return details
 
 
-def _ledger_of(summary: Summary, request: Request) -> Ledger:
+def _ledger_of(summary: Summary) -> Ledger:
     # The first output of a beam search is no token that its client sees.
     first_token = None if summary.is_beam_search else summary.first_output
     ledger = Ledger(summary.start, summary.end, first_token)
@@ -84,7 +84,8 @@ def _ledger_of(summary: Summary, request: Request) -> Ledger:
             if until < stage.end:
                 ledger.spent("unknown", until, stage.end)
     if summary.thread_waits and (source := summary.journey.source):
-        ledger.move(request.preprocess["wait"], ["preprocess"], TOKENIZER)
+        for wait in summary.thread_waits:
+            ledger.move((wait.end - wait.start) / 1e9, ["preprocess"], TOKENIZER, wait.start)
         ledger.shares[TOKENIZER] = [
             _share_of(blocker, time / 1e9)
             for wait in summary.thread_waits
@@ -138,11 +139,10 @@ def _with_steps(ledger: Ledger, ran: CoreRequest, phase: TimedPhase, start: int,
 
 def _take_out_blocked_loop(ledger: Ledger, summary: Summary) -> None:
     shares = ledger.shares["api_blocked"] = []
-    for name in ("preprocess", "respond"):
-        stages = [stage for stage in summary.stages if stage.name == name]
-        for block in summary.blocks:
-            overlap = time_within(stages, block.start, block.end) / 1e9
-            seconds = ledger.move(overlap, [name], "api_blocked")
+    for stage in summary.stages:
+        for block in summary.blocks if stage.name in ("preprocess", "respond") else ():
+            overlap = time_within([stage], block.start, block.end) / 1e9
+            seconds = ledger.move(overlap, [stage.name], "api_blocked", stage.start)
             if seconds and block.blocker is not None:
                 shares.append(_share_of(block.blocker, seconds))
 
