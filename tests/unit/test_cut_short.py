@@ -44,3 +44,13 @@ def test_a_request_given_up_during_a_pause_lost_that_time_to_the_pause():
         script.api_ends(request, "client_disconnect")
     paused = [verdict.time("queue_paused") for verdict in verdicts_of(script, requests)]
     assert paused == pytest.approx([10, 20])
+
+
+def test_a_request_given_up_in_the_queue_has_no_work_to_compare_its_length_with():
+    script, requests = one_runs_and_one_waits()
+    for request in requests:
+        script.core_ends(request, "core_abort")
+        script.api_ends(request, "client_disconnect")
+    ran, waited = verdicts_of(script, requests)
+    assert ran["vllm.slowdown"] == pytest.approx(1, abs=0.1)
+    assert waited.time("queue_max_num_seqs") and not waited.get("vllm.slowdown")

@@ -278,7 +278,7 @@ _CAUSES = (
     Cause(
         "unknown",
         "unknown cause",
-        "Time that lost records hide, or steps that the step model cannot price.",
+        "Time that lost records hide, and steps that never ended or that cannot be priced.",
         "spent {} that the trace cannot account for",
         phase="unknown",
         kind=UNKNOWN,

@@ -28,7 +28,7 @@ class Verdict(Attributed):
     """Its largest loss, if that matters; else its own work. Sharing steps is the name only if it
     was unusual, has a culprit, or tripled the request's time."""
     slowdown: float | None = attribute("vllm.slowdown")
-    """Its length over its own work: 1 if it had the engine to itself."""
+    """Its length over its own work: 1 if it had the engine to itself. Absent if it never ran."""
     ttft_ledger: dict[str, Seconds] = family("vllm.cause.ttft.<cause>")
     """The part of the ledger before the first token. The rest explains its time between tokens."""
     ttft_cause: str | None = attribute("vllm.cause.ttft_name")

@@ -75,7 +75,8 @@ def decide(
     if sum(times.values()) - own_work >= max(threshold(seconds), _LEAST_BLAME):
         _look_into_losses(finding)
     _name(finding)
-    if own_work and times.get("unknown", 0.0) + ledger.unsplit <= _MOST_UNKNOWN * seconds:
+    has_run = "own_prefill" in times or "own_decode" in times
+    if has_run and times.get("unknown", 0.0) + ledger.unsplit <= _MOST_UNKNOWN * seconds:
         verdict.slowdown = max(seconds / own_work, 1.0)
     if history is not None:
         ended = EndedRequest(seconds, times, tenant, verdict.delayed_others or 0.0)
