@@ -225,6 +225,22 @@ def test_a_period_is_replayed_with_what_was_in_flight_around_it(whatif, jobs):
     assert len(jobs[0].arrivals) == len(range(8, 14))
 
 
+def test_a_period_of_steady_traffic_has_that_traffics_throughput(whatif):
+    """One request arrives each second, and its 400 tokens take 16 s."""
+    spans = [*engine(), *(request(t, output=400) for t in range(55))]
+    answer = whatif(spans, "--since=8:00:20", "--until=8:00:30", "--json").json
+    rates = [answer[row]["output_tokens_a_second"] for row in ("measured", "replay")]
+    assert rates == pytest.approx([400, 400], rel=0.01)
+
+
+def test_a_burst_has_the_throughput_of_the_time_that_it_took(whatif):
+    """Twenty requests arrive within 0.2 s, and each gets 25 tokens a second, as does one other."""
+    burst = [request(20 + t / 100, output=400) for t in range(20)]
+    spans = [*engine(), request(0, output=1000), *burst]
+    answer = whatif(spans, "--since=8:00:19", "--json").json
+    assert answer["measured"]["output_tokens_a_second"] == pytest.approx(21 * 25, rel=0.02)
+
+
 def test_a_hang_up_keeps_its_delay_and_stays_out_of_the_percentiles(whatif, jobs):
     gone = request(40, output=3, outcome="client_disconnect", values={"vllm.request.priority": -2})
     answer = whatif([*engine(), *CALM, gone], "--json").json

@@ -119,7 +119,8 @@ class Experiment:
             since, until = stretch.start_ns - 10**9, stretch.end_ns
             gaps = gap_counts(s for each in own for s in each if since < s.start_ns <= until)
             rows = list(map(outcomes.measured_row, stretch.requests))
-            parts.append(StretchOutcome(rows, Counter(gaps), stretch.weight))
+            near = list(map(outcomes.measured_row, stretch.neighbours))
+            parts.append(StretchOutcome(rows, Counter(gaps), stretch.weight, neighbours=near))
         return self._outcome({}, parts, self.traffic.rate)
 
     def replay(
@@ -221,8 +222,10 @@ def _part(plan: _Trial, ran: Sequence[tuple[RecordedEngine, list[Sent], Result]]
             (), Counter(), 0, refusal=_first(result.refusal for result in results)
         )
     pairs = [pair for _, sent, result in ran for pair in zip(sent, result.served, strict=True)]
+    near = plan.stretch.neighbours
     return StretchOutcome(
-        rows=outcomes.replayed_rows(pairs),
+        rows=outcomes.replayed_rows(pair for pair in pairs if pair[0].arrival.is_counted),
+        neighbours=outcomes.replayed_rows(p for p in pairs if p[0].recorded.request in near),
         token_gaps=sum((result.token_gaps for result in results), Counter()),
         weight=plan.stretch.weight,
         extrapolation=_first(_extrapolation(engine, result) for engine, _, result in ran),

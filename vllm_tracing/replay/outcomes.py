@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ class StretchOutcome(NamedTuple):
     refusal: str | None = None
     extrapolation: str | None = None
     most_sequences: int = 0  # In one step.
+    neighbours: Sequence[Row] = ()  # The same traffic, before and after the stretch.
 
 
 @dataclass(eq=False)
@@ -107,11 +108,10 @@ def measured_row(request: Request) -> Row:
     return row
 
 
-def replayed_rows(replayed: Sequence[tuple[Sent, Served]]) -> list[Row]:
+def replayed_rows(replayed: Iterable[tuple[Sent, Served]]) -> list[Row]:
     families = defaultdict(list)
     for sent, served in replayed:
-        if sent.arrival.is_counted:
-            families[sent.recorded.request, sent.lap].append((sent, served))
+        families[sent.recorded.request, sent.lap].append((sent, served))
     return [_replayed_row(request, members) for (request, _), members in families.items()]
 
 
@@ -151,18 +151,24 @@ def _first_token_ns(core: Core) -> int:
 def _served(parts: Sequence[StretchOutcome], rate: float) -> float:
     """The requests a second that were served, where `rate` arrived."""
     arriving = serving = 0.0
-    for rows, _, weight, *_ in parts:
-        starts = np.array([row.start_ns / 1e9 for row in rows])
-        ends = starts + [row.duration for row in rows]
-        arrivals = np.ptp(starts) * len(rows) / max(len(rows) - 1, 1)
-        arriving += weight * arrivals
-        if len(parts) == 1:
-            serving += weight * (ends.max() - starts.min())
-        else:
-            # A stretch is longer than its arrivals by as much as its requests fell behind.
-            behind = np.ptp(np.quantile(ends, [0.1, 0.9])) - np.ptp(np.quantile(starts, [0.1, 0.9]))
-            serving += weight * (arrivals + max(behind, 0.0) / 0.8)
-    return float(rate * arriving / serving if arriving else len(parts[0].rows) / (serving or 1))
+    for part in parts:
+        starts, count = [row.start_ns / 1e9 for row in part.rows], len(part.rows)
+        arriving += part.weight * (max(starts) - min(starts)) * count / max(count - 1, 1)
+        serving += part.weight * _seconds_served(part)
+    return rate * arriving / serving if arriving else len(parts[0].rows) / (serving or 1)
+
+
+def _seconds_served(part: StretchOutcome) -> float:
+    """From its first arrival to its last end, less the share of the neighbours' tokens in that."""
+    since = min(row.start_ns / 1e9 for row in part.rows)
+    until = max(row.start_ns / 1e9 + row.duration for row in part.rows)
+    own, others = sum(row.output_tokens or 0 for row in part.rows), 0.0
+    for row in part.neighbours:
+        end = row.start_ns / 1e9 + row.duration
+        decoding = max(row.duration - (row.first_token or 0), 1e-3)
+        overlap = min(end, until) - max(end - decoding, since)
+        others += (row.output_tokens or 0) * max(overlap, 0) / decoding
+    return (until - since) * (own / (own + others) if own else 1)
 
 
 def _strain(table: Table, slo: Slo, attainment: float) -> float:

@@ -76,6 +76,7 @@ class Traffic:
         until = max(self.end_ns, last_ns + margin_ns)
         self.around = [r for r in others if since <= r.start_ns <= until]
         self.left_out = sum(request not in chosen for request in self.around)
+        self.neighbours = chosen.intersection(self.around).difference(requests)
         # Between one run of a server and the next, nothing was recorded.
         serving, idle = _server_seconds(requests)
         self.rate = len(requests) / (self.seconds - idle)
