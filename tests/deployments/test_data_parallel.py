@@ -125,8 +125,9 @@ def test_a_headless_core_on_another_host(tmp_path):
             call.hang_up()
         for server in (head, far):
             server.assert_no_state_left()
+        head.stop()
+        far.stop_before_the_core_can_say_so()
         for server in (head, far):
-            server.stop()
             server.wait_until_gone()
 
     spans = [*head.receiver.spans, *far_receiver.spans]

@@ -205,6 +205,12 @@ class LiveProcess:
         self.process.send_signal(signal_number)
         return self.process.wait(timeout)
 
+    def stop_before_the_core_can_say_so(self):
+        """vLLM kills a core right after it asks it to stop. This core never gets a turn between."""
+        for child in {process["pid"] for process in self.status()["processes"]} - {self.pid}:
+            os.kill(child, signal.SIGSTOP)
+        self.stop()
+
     def _end_everything(self):
         try:
             with contextlib.suppress(subprocess.TimeoutExpired, AssertionError):

@@ -75,6 +75,10 @@ class RecordSender:
         self.note(record)
         self.send()
 
+    @property
+    def is_started(self) -> bool:
+        return self._thread is not None
+
     def was_just_paused(self) -> bool:
         return self.paused or time.monotonic() - self._resumed_at < _JUST_PAUSED
 
@@ -90,7 +94,7 @@ class RecordSender:
             self.trackers[tracker] = None
             if tracker.introduction is not None:
                 self.note(tracker.introduction)
-        if self._thread is not None:
+        if self.is_started:
             return
         server = address.server_name()
         pid, _, ancestors_server = os.environ.get(_NEAREST_SENDER, "").partition(" ")

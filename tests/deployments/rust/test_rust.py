@@ -69,7 +69,7 @@ def test_requests_have_all_that_the_core_knows(tmp_path):
         wanted = {"request.duration": 5, "time_to_first_token": 5, "time_per_output_token": 4}
         eventually(lambda: {name: counted(name) for name in wanted} == wanted, "the metrics")
         server.assert_no_state_left()
-        server.stop()
+        server.stop_before_the_core_can_say_so()
         server.wait_until_gone()
         summary = json.loads(server.tool("explain", file, "--json"))
     assert summary["requests"] == len(replies) + 1

@@ -86,6 +86,13 @@ def supervising(manager: Any, arguments: Any) -> None:
     sender.start()
 
 
+def launching_cores(manager: Any, vllm_config: Any) -> None:
+    """Headless, or behind the Rust frontend, their parent has no engine, yet it knows their end."""
+    if not sender.is_started:
+        address.adopt_builtin_endpoint(config.builtin_endpoint(vllm_config))
+        sender.start()
+
+
 def stopping_api_servers(manager: Any) -> None:
     if not isinstance(sys.exc_info()[1], Exception):
         sender.send_now(Stopping(monotonic_ns(), leaving=False))

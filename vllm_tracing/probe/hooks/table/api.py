@@ -121,6 +121,11 @@ HOOKS = (
         for method in ("shutdown", "close")
     ),
     hook(
+        "vllm.v1.engine.utils:CoreEngineProcManager.__init__(vllm_config)",
+        Observing(engine.launching_cores),
+        "telling a shutdown from a crash, with no Python API server",
+    ),
+    hook(
         "vllm.v1.engine.utils:get_env_vars_to_copy",
         Observing(after=engine.add_our_settings),
         "llm_core from a Ray actor",
