@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import multiprocessing.forkserver
 import os
 import signal
@@ -103,6 +104,8 @@ def serving(
 
 @functools.cache
 def _forks(real: bool) -> multiprocessing.context.ForkServerContext:
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="vllm_tracing"):
+        sys.exit(f"vLLM would run untraced: install this package for {sys.executable}.")
     # The user's own collector, sampler and trace file have no part in this.
     foreign = ("OTEL_", "TRACE_VLLM_", "VLLM_")
     own = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
