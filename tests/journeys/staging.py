@@ -34,14 +34,15 @@ def vllm_mentions(text, module):
 
 
 LIMITS_ITS_QUEUE = vllm_mentions("max_num_queued_reqs", "config/scheduler.py")
-BREAKS_TIES = vllm_mentions("__lt__", "v1/request.py")
+# A priority queue that breaks no ties crashes on choices, which arrive at the same time.
+POLICY = "priority" if vllm_mentions("__lt__", "v1/request.py") else "fcfs"
 HAS_RENDERER = vllm_mentions("renderer_num_workers", "renderers/base.py")
 
 
 class GatewayServer(Server):
     def __init__(self, directory, env=None, **options):
         args = [
-            *("--api-key", *KEYS, "--scheduling-policy", "priority", "--max-model-len", "4096"),
+            *("--api-key", *KEYS, "--scheduling-policy", POLICY, "--max-model-len", "4096"),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
             *("--middleware", "tests.journeys.scripts.middleware.Staged"),
             *(("--max-num-queued-reqs", str(MAX_QUEUED)) if LIMITS_ITS_QUEUE else ()),

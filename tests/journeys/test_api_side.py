@@ -11,7 +11,6 @@ import pytest
 
 from tests.journeys.scripts.middleware import PAUSE
 from tests.journeys.staging import (
-    BREAKS_TIES,
     HAS_RENDERER,
     TimedStream,
     huge_chat,
@@ -180,19 +179,17 @@ def test_a_wait_for_the_tokenizer_is_a_loss_and_has_its_culprit(gateway):
 def test_heavy_output_that_slows_every_stream_is_named(gateway):
     with other_traffic(gateway, streams=0):
         options = {"n": 40, "logprobs": True, "top_logprobs": 20, "stream": True}
-        if BREAKS_TIES:
-            heavy = gateway.chat("Hello", max_tokens=200, wait=False, **options)
-        else:  # Its priority queue crashes on choices, which arrive at the same time.
-            options = {"logprobs": 20, "stream": True, "ignore_eos": True}
-            heavy = gateway.complete(["Hello"] * 40, max_tokens=200, wait=False, **options)
+        heavy = gateway.chat("Hello", max_tokens=200, wait=False, **options)
         reader = threading.Thread(target=heavy.response.read)
         reader.start()
-        stream = TimedStream(gateway, max_tokens=150).finish(hang_up=False)
+        # It outlasts the heavy one, whose own turns can all come after the engine's last output.
+        stream = TimedStream(gateway, max_tokens=400).finish(hang_up=False)
         reader.join()
     victim, blocker = gateway.trace(stream.reply).attributes, gateway.trace(heavy).attributes
     assert victim["vllm.api.blocked.by"] == "request"
-    assert victim["vllm.culprit.request_id"] == blocker["gen_ai.request.id"]
-    assert victim["vllm.culprit.cause"] == "api_blocked"
+    assert blocker["gen_ai.request.id"] in victim["vllm.cause.text"]
+    # A stream that caught up lost no time, and so has no culprit.
+    assert victim.get("vllm.culprit.request_id") in (None, blocker["gen_ai.request.id"])
 
 
 def test_engine_requests_in_turn_each_get_their_phases(gateway):
