@@ -89,6 +89,19 @@ def test_a_request_that_came_during_a_block_is_timed_from_when_it_came(gateway):
     assert trace.attributes["gen_ai.response.time_to_first_chunk"] == about(late.first_chunk)
 
 
+def test_a_short_request_that_waited_for_a_huge_body_has_it_as_its_culprit(gateway):
+    # It is refused once it has been read, so that nobody waits for the tokenizer instead.
+    body = huge_chat(gateway, 60_000).replace(gateway.model.encode(), b"unknown")
+    with other_traffic(gateway, streams=1) as (stream,):
+        huge = gateway.post("/v1/chat/completions", body, wait=False)
+        eventually(lambda: time.monotonic() - stream.times[-1] > 0.1, "a block", 30, 0.01)
+        late = TimedStream(gateway, max_tokens=20).finish(hang_up=False)
+        assert huge.status == 404
+    victim = gateway.trace(late.reply).attributes
+    assert victim["vllm.culprit.span_id"] == gateway.trace(huge).request.span_id
+    assert victim["vllm.culprit.cause"] == "api_blocked"
+
+
 def test_an_engine_that_stands_still_is_not_blamed_on_the_api_side(gateway):
     orders = {"sim_freeze_after": 10, "sim_freeze_seconds": 1.0}
     stream = TimedStream(gateway, max_tokens=30, vllm_xargs=orders).finish(hang_up=False)
