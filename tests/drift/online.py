@@ -7,6 +7,7 @@ import importlib
 import json
 import multiprocessing
 import re
+import threading
 
 from tests.drift.stage import build, no_tokenizer, on_disk, prompt
 
@@ -177,13 +178,18 @@ def _ending(run, finish, **orders):
     loop.run_until_complete(calls())
 
 
+def _monitors():
+    return {thread for thread in threading.enumerate() if thread.name == "MPClientEngineMonitor"}
+
+
 def engine_death(run):
-    before = len(multiprocessing.active_children())
+    before, earlier_monitors = len(multiprocessing.active_children()), _monitors()
 
     async def wait(engine, task):
         await task
-        # Left alone, the core says why it failed before it exits.
-        while len(multiprocessing.active_children()) > before:
+        # Left alone, the core says why it failed before it exits. vLLM's monitor then calls
+        # hooks from its own thread, whose warnings belong to this run.
+        while len(multiprocessing.active_children()) > before or _monitors() - earlier_monitors:
             await asyncio.sleep(0.005)
 
     _ending(run, wait, sim_crash_after=2)

@@ -65,7 +65,11 @@ ANY_TYPE = (
     *("BatchRequestInput.body", "BatchRequestOutput.error", "StructuredOutputsParams.grammar"),
     *EITHER,
 )
-TAKE_ANY_ARGUMENT = ("JSONResponse.render", "LLMEngine.add_request")
+# The last reads its argument only in a process that has no engine.
+TAKE_ANY_ARGUMENT = (
+    *("JSONResponse.render", "LLMEngine.add_request"),
+    "CoreEngineProcManager.__init__",
+)
 # Without one of these, one side of the trace or its phases are lost.
 HOLD_THE_TRACE_TOGETHER = (
     *("Request.request_id", "Request.trace_headers", "Request.num_output_tokens"),
