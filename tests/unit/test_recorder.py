@@ -15,7 +15,7 @@ from vllm_tracing.daemon import dumps
 from vllm_tracing.daemon.export.otlp.exporter import Exporter
 from vllm_tracing.daemon.export.otlp.model import Event, Link, Span, Withheld
 from vllm_tracing.daemon.part import Parts
-from vllm_tracing.daemon.recorder import Recorder
+from vllm_tracing.daemon.recorder import _BLOCK_SIZE, Recorder
 
 
 def trace(number, *, age=0.0, **attributes):
@@ -40,7 +40,8 @@ def test_it_keeps_the_newest_within_its_size():
         tracemalloc.stop()
     held = numbers(recorder.traces())
     assert held == list(range(6000 - len(held), 6000)) and 1000 < len(held) < 6000
-    assert limit / 2 < used < limit * 1.25
+    # The block that is being filled, with its index, comes on top of the limit.
+    assert limit / 2 < used < limit + 1.5 * _BLOCK_SIZE
     assert not recorder.can_export("0") and recorder.can_export(str(held[0]))
 
 
